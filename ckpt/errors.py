@@ -1,0 +1,78 @@
+"""The errors ckpt raises: TensorFlow's status codes, each also the builtin one would catch."""
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "DataLossError",
+    "Error",
+    "FailedPreconditionError",
+    "InvalidArgumentError",
+    "KeyNotFoundError",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PathNotFoundError",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "UnavailableError",
+    "UnimplementedError",
+]
+
+
+class Error(Exception):
+    """Base of every error that ckpt raises."""
+
+    def __str__(self) -> str:
+        # KeyError would quote the message, and OSError would prefix it with an errno.
+        return Exception.__str__(self)
+
+
+class NotFoundError(Error, LookupError):
+    """Something that was asked for does not exist."""
+
+
+class PathNotFoundError(NotFoundError, FileNotFoundError):
+    """There is no such file, folder or checkpoint."""
+
+
+class KeyNotFoundError(NotFoundError, KeyError):
+    """The checkpoint has no such tensor."""
+
+
+class AlreadyExistsError(Error, FileExistsError):
+    """The name is taken, and replacing it was not asked for."""
+
+
+class FailedPreconditionError(Error, OSError, RuntimeError):
+    """The thing is in the wrong state or of the wrong kind, such as a folder in place of a file."""
+
+
+class InvalidArgumentError(Error, ValueError, TypeError):
+    """The request is wrong whatever the state of the storage."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index or an offset lies past the end."""
+
+
+class DataLossError(Error, OSError, ValueError):
+    """Stored data is damaged, cut short or missing a part."""
+
+
+class UnimplementedError(Error, NotImplementedError):
+    """The format or the filesystem cannot do this."""
+
+
+class ResourceExhaustedError(Error, OSError):
+    """Disk space, a quota, memory or one of ckpt's own limits ran out."""
+
+
+class PermissionDeniedError(Error, PermissionError):
+    """The storage refused access."""
+
+
+class UnavailableError(Error, ConnectionError):
+    """The storage failed or could not be reached. Trying again may work."""
+
+
+class AbortedError(Error, RuntimeError):
+    """Another writer got in the way. Starting again from the top may work."""

@@ -1,0 +1,194 @@
+"""The filesystem contract: three methods to read, two more to write, and the rest derived."""
+
+from __future__ import annotations
+
+import posixpath
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from ckpt.errors import AbortedError, AlreadyExistsError, UnimplementedError
+
+API_VERSION = 1
+
+_COPY_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Stat:
+    """What a path is. `version` is any text that changes whenever the file is replaced."""
+
+    size: int = 0
+    is_dir: bool = False
+    mtime_ns: int = 0
+    version: str = ""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend promises. The defaults promise nothing and suit a remote store."""
+
+    #: Directories exist by themselves. Otherwise they are implied by the files below them.
+    directories: bool = False
+    #: `rename` replaces its target in one step.
+    atomic_rename: bool = False
+    #: `begin_write` checks `exclusive` and `if_version` in the same step that publishes.
+    conditional_writes: bool = False
+    #: Calls may come from several threads at once.
+    thread_safe: bool = False
+    #: How many reads are worth having in flight, if `thread_safe`.
+    concurrency: int = 16
+    #: The best size for one read.
+    read_bytes: int = 8 << 20
+    #: Fetching this many unwanted bytes is cheaper than one more request.
+    gap_bytes: int = 1 << 20
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """How a file is to be written."""
+
+    #: The final size, where it is known: for preallocating and for choosing part sizes.
+    size_hint: int | None = None
+    #: The file must survive a power cut once `commit` returns.
+    durable: bool = True
+    #: Raise `AlreadyExistsError` rather than replace a file.
+    exclusive: bool = False
+    #: Raise `AbortedError` unless the file being replaced has this `Stat.version`.
+    if_version: str | None = None
+    #: Nobody else knows the name, so the bytes may appear before `commit`.
+    scratch: bool = False
+
+
+class FileWriter(Protocol):
+    """A file being written by one thread. Nothing shows under its name before `commit`."""
+
+    def write(self, data: bytes | memoryview, /) -> object:
+        """Append all of `data`, which the caller may reuse afterwards."""
+
+    def commit(self) -> None:
+        """Publish the whole file, replacing any other of that name."""
+
+    def abort(self) -> None:
+        """Drop what was written. Also called after a failed `commit`."""
+
+
+class Reader:
+    """Ranged reads of one file, shared by threads. This default holds nothing open."""
+
+    #: The reader keeps seeing the file it opened, even after that is replaced or deleted.
+    pinned = False
+
+    def __init__(self, fs: FileSystem, path: str) -> None:
+        self._fs = fs
+        self._path = path
+
+    def stat(self) -> Stat:
+        return self._fs.stat(self._path)
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return self._fs.read_into(self._path, offset, buffer)
+
+    def map(self) -> memoryview | None:
+        """The file as read-only memory that outlives the reader, if that needs no copy."""
+        return None
+
+    def close(self) -> None:
+        """Release what the reader holds."""
+
+
+class FileSystem(ABC):
+    """A storage backend.
+
+    Implement `stat`, `children` and `read_into`; to write, also `create` and `delete`. Override
+    the others where the storage can do better. Paths are literal and `/`-separated. A missing
+    path raises `FileNotFoundError`, and no other failure may.
+    """
+
+    api_version = API_VERSION
+    capabilities = Capabilities()
+
+    @abstractmethod
+    def stat(self, path: str) -> Stat:
+        """Describe a file or a directory."""
+
+    @abstractmethod
+    def children(self, path: str) -> list[str]:
+        """The bare names in a directory, in any order."""
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
+        """Read into `buffer` and return the count, which is 0 only at the end of the file."""
+
+    def create(self, path: str) -> FileWriter:
+        """Start writing a file."""
+        raise UnimplementedError("this filesystem is read-only")
+
+    def delete(self, path: str) -> None:
+        """Delete a file or an empty directory."""
+        raise UnimplementedError("this filesystem is read-only")
+
+    def path_of(self, url: str) -> str:
+        """The path that the other methods get for `url`."""
+        path = posixpath.normpath("/" + url.partition("://")[2].lstrip("/"))
+        return path.lstrip("/")
+
+    def open_reader(self, path: str) -> Reader:
+        """Prepare for many reads of one file. A missing file may show only at the first."""
+        return Reader(self, path)
+
+    def begin_write(self, path: str, options: WriteOptions) -> FileWriter:
+        """`create`, with options. This default checks conditions first, which can lose a race."""
+        self.check_conditions(path, options)
+        return self.create(path)
+
+    def check_conditions(self, path: str, options: WriteOptions) -> None:
+        """Raise unless `exclusive` and `if_version` hold at this moment."""
+        if options.exclusive or options.if_version is not None:
+            try:
+                version = self.stat(path).version
+            except FileNotFoundError:
+                version = None
+            if options.exclusive and version is not None:
+                raise AlreadyExistsError("the file already exists")
+            if options.if_version is not None and version != options.if_version:
+                raise AbortedError("another writer replaced the file")
+
+    def make_dir(self, path: str) -> None:
+        """Create one directory. Only a backend with real directories has anything to do."""
+        if self.capabilities.directories:
+            raise UnimplementedError("this filesystem cannot create directories")
+
+    def copy(self, source: str, target: str) -> None:
+        """Copy a file. The target appears whole or not at all."""
+        writer = self.begin_write(target, WriteOptions(size_hint=self.stat(source).size))
+        try:
+            buffer, offset = memoryview(bytearray(_COPY_BYTES)), 0
+            while count := self.read_into(source, offset, buffer):
+                writer.write(buffer[:count])
+                offset += count
+            writer.commit()
+        except BaseException:
+            writer.abort()
+            raise
+
+    def rename(self, source: str, target: str) -> None:
+        """Move a file, replacing the target."""
+        self.copy(source, target)
+        self.delete(source)
+
+    def link(self, source: str, target: str) -> None:
+        """Give a file a second name, which must be free."""
+        raise UnimplementedError("this filesystem has no hard links")
+
+    def lock(self, path: str, *, wait: bool = True) -> AbstractContextManager[object]:
+        """Take an advisory lock on an existing path, which ends with its holder's process.
+
+        Without `wait`, a lock that is held raises `AbortedError`.
+        """
+        raise UnimplementedError("this filesystem has no locks")
+
+    def sync(self, path: str) -> None:
+        """Make a file's bytes, or the names in a directory, survive a power cut."""
+        return

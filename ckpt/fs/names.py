@@ -1,0 +1,20 @@
+"""Temporary names: short, so that they fit wherever the final name does.
+
+.ckpt-0123abcd      a file being written, or the marker of a `Staging`; locked by its writer
+.ckpt-0123abcd-7    a file staged under that marker
+"""
+
+import os
+import re
+
+_TEMPORARY = re.compile(r"(\.ckpt-[0-9a-f]{8})(-\d+)?")
+
+
+def temporary_name() -> str:
+    return f".ckpt-{os.urandom(4).hex()}"
+
+
+def marker_of(name: str) -> str | None:
+    """The file whose lock keeps the temporary file `name` alive; None for any other name."""
+    match = _TEMPORARY.fullmatch(name)
+    return match[1] if match else None
