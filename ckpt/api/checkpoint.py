@@ -1,0 +1,127 @@
+"""`Checkpoint`: the face that every source shows to users."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Shape, parse_index
+from ckpt.core.names import aliases, missing_key
+from ckpt.core.selection import Patterns
+from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
+from ckpt.edits.keys import selected
+from ckpt.errors import Error, InvalidArgumentError
+
+
+class Checkpoint(Mapping[str, Array]):
+    """A lazy, read-only mapping from key to tensor, made by `ckpt.open`. Threads may share one."""
+
+    __eq__ = object.__eq__  # a Mapping would compare by reading every tensor
+    __hash__ = object.__hash__
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self._source.name} ({self.format})>"
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the files, for its views too. Arrays that were read stay valid."""
+        self._source.close()
+
+    @property
+    def format(self) -> str:
+        return self._source.format
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._source.metadata)
+
+    def __len__(self) -> int:
+        return len(self._source.infos())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sorted_keys)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and (self._source.info(key) is not None or key in self._aliases)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default
+
+    def __getitem__(self, key: str) -> Array:
+        return self._source.load([self._stored(key)])[0]
+
+    def info(self, key: str) -> TensorInfo:
+        """A tensor's dtype, shape, size and slices. Reads no tensor data."""
+        return self._source.info(key) or self._source.infos()[self._stored(key)]
+
+    def read(self, key: str, index: Any = ..., out: Array | None = None) -> Array:
+        """Part of a tensor, by any basic NumPy index, as in `c.read("emb", np.s_[100:200, :])`.
+
+        `out` receives the values, and must have their shape and dtype.
+        """
+        key, info = self._stored(key), self.info(key)
+        try:
+            region, shape, to_region = parse_index(index, info.shape)
+            if out is not None:
+                _check_out(out, info, shape)
+        except Error as error:
+            raise type(error)(f"{self._source.name}: cannot read {key!r}: {error}") from None
+        if out is None:
+            if np.prod(shape, dtype=float) * info.dtype.itemsize > CHUNK_BYTES:
+                self._source.check([key])
+            out = self._source.allocate(key, tuple(map(range, shape))).out
+        self._source.fill([Request(key, region, out[to_region])])
+        return out
+
+    def chunks(self, key: str, max_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Shape, Array]]:
+        """A tensor as (start, array) blocks in C order, read once and in bounded memory.
+
+        The checksum covers a whole stored piece, so damage may be raised only at the end.
+        """
+        itemsize = self.info(key).dtype.dtype.itemsize
+        chunks = self._source.chunks(self._stored(key), max(1, max_bytes // itemsize))
+        return ((start, np.require(array, requirements="COW")) for start, array in chunks)
+
+    def select(self, include: Patterns = None, exclude: Patterns = None) -> Checkpoint:
+        """A view with only some of the tensors."""
+        return Checkpoint(selected(self._source, include, exclude))
+
+    @cached_property
+    def _sorted_keys(self) -> list[str]:
+        return sorted(self._source.infos())
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        return aliases(self._source.infos())
+
+    def _stored(self, name: str) -> str:
+        """The key for any name that a listing shows."""
+        if name not in self:
+            problem = f"{self._source.name} has no tensor {name!r}"
+            raise missing_key(problem, str(name), self._source.infos())
+        return name if self._source.info(name) is not None else self._aliases[name]
+
+
+def source_of(checkpoint: Checkpoint) -> Source:
+    return checkpoint._source
+
+
+def _check_out(out: Array, info: TensorInfo, shape: Shape) -> None:
+    if not isinstance(out, np.ndarray) or not out.flags.writeable:
+        raise InvalidArgumentError("`out` must be a writable NumPy array")
+    if out.shape != shape or out.dtype != info.dtype.dtype:
+        raise InvalidArgumentError(
+            f"`out` is {out.dtype} {out.shape}, but the values are {info.dtype} {shape}"
+        )

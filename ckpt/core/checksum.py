@@ -1,0 +1,63 @@
+"""CRC-32C (Castagnoli): computing, masking, and joining the checksums of neighbouring ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar
+
+_POLYNOMIAL = 0x82F63B78  # reflected: the top bit is the coefficient of x^0
+_Crc = TypeVar("_Crc", int, Any)
+
+
+class _Checksum(Protocol):
+    def __call__(self, data: Any, previous: int = 0, /) -> int:
+        """The CRC of a contiguous buffer, carrying on from that of the bytes before it."""
+
+
+def portable() -> _Checksum:
+    """The implementation for platforms that fastcrc does not support: about 40 times slower."""
+    import crcmod.predefined
+
+    update: Callable[[bytes, int], int] = crcmod.predefined.mkCrcFun("crc-32c")
+    return lambda data, previous=0: update(bytes(data), previous)
+
+
+def _fastest() -> _Checksum:
+    try:
+        from fastcrc.crc32 import iscsi
+    except ImportError:
+        return portable()
+    return iscsi
+
+
+crc32c = _fastest()
+
+
+def mask(crc: _Crc) -> _Crc:
+    """The form in which checksums are stored. Takes an int or an array of them."""
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def combine(first: int, second: int, second_size: int) -> int:
+    """The CRC of two ranges joined, from the CRC of each. Neither library offers this."""
+    return _multiply(first, _shift(second_size)) ^ second
+
+
+def _multiply(a: int, b: int) -> int:
+    product = 0
+    while a:
+        if a & 0x80000000:
+            product ^= b
+        a = (a << 1) & 0xFFFFFFFF
+        b = (b >> 1) ^ _POLYNOMIAL if b & 1 else b >> 1
+    return product
+
+
+@lru_cache(maxsize=1024)
+def _shift(size: int) -> int:
+    """x^(8 * size) modulo the polynomial: what appending `size` zero bytes multiplies a CRC by."""
+    if size <= 1:
+        return 0x80000000 >> (8 * size)
+    half = _shift(size // 2)
+    return _multiply(_shift(size % 2), _multiply(half, half))

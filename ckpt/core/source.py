@@ -1,0 +1,189 @@
+"""`Source`: what every format, tree of arrays and edit implements, and every writer consumes.
+
+Users see one through `Checkpoint`, which resolves names and indices. So a source is only ever asked
+for keys that it has, and for regions that are in bounds.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt.core.dtypes import Array, DType
+from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole
+from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
+from ckpt.errors import ResourceExhaustedError
+
+CHUNK_BYTES = 16 << 20
+
+#: Told of each further so many bytes done, from any thread.
+Advance = Callable[[int], object]
+#: Where a block of a tensor starts, and its values.
+Chunk = tuple[Shape, Array]
+
+
+def unobserved(count: int) -> None:
+    """The `Advance` of a job that nobody watches."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor's description, known without reading it."""
+
+    dtype: DType
+    shape: Shape
+    #: The slices it is stored as; none if it is stored whole.
+    slices: tuple[Box, ...] = ()
+    _object_bytes: int = field(default=0, compare=False, repr=False)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """For strings and variants: as stored, which depends on the format."""
+        return self.size * self.dtype.itemsize or self._object_bytes
+
+
+def shape_fault(shape: Sequence[int], dtype: DType) -> str | None:
+    """Why no array can have this shape, if so. Every parser asks before it trusts one."""
+    if len(shape) > MAX_RANK:
+        return f"its rank of {len(shape)} is over the limit of {MAX_RANK}"
+    if min(shape, default=0) < 0:
+        return f"its shape {tuple(shape)} has a negative size"
+    if math.prod(filter(None, shape)) * (dtype.itemsize or 8) > MAX_TENSOR_BYTES:
+        return f"its shape {tuple(shape)} is too large for any array"
+    return None
+
+
+class Request(NamedTuple):
+    """Put a region of a tensor in `out`, which has its shape and dtype but may be any view."""
+
+    key: str
+    region: Region
+    out: Array
+
+
+class Source(ABC):
+    """Lazy, read-only tensors, safe to share between threads. Arrays are in native byte order."""
+
+    #: For messages: the path, without credentials.
+    name: str
+    format: str
+    metadata: Mapping[str, str] = MappingProxyType({})
+    #: What `load_tree` needs beyond the keys. Writers store it beside the metadata.
+    structure: str | None = None
+    #: Whether the format has checksums over its tensor data.
+    checksummed = False
+
+    @abstractmethod
+    def infos(self) -> Mapping[str, TensorInfo]:
+        """Every tensor. Reads no tensor data, and is cheap from the second call on."""
+
+    @abstractmethod
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        """Carry out the requests, in any order."""
+
+    def info(self, key: str) -> TensorInfo | None:
+        return self.infos().get(key)
+
+    def order(self) -> list[str]:
+        """The keys in the order of their data."""
+        return list(self.infos())
+
+    def check(self, keys: Sequence[str]) -> None:
+        """Raise if the files are too short for these tensors. Asked before allocating for them."""
+        return
+
+    def allocate(self, key: str, region: Region | None = None) -> Request:
+        """A request with a new array, for the whole tensor by default."""
+        info = self.info(key)
+        assert info is not None
+        region = region_of(whole(info.shape)) if region is None else region
+        try:
+            return Request(key, region, np.empty(shape_of(region), info.dtype.dtype))
+        except MemoryError:
+            raise ResourceExhaustedError(
+                f"{self.name}: no memory for {key!r}, {info.dtype} {shape_of(region)}; "
+                "read it in parts with read() or chunks()"
+            ) from None
+
+    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
+        """Whole tensors, each a new array that owns its memory."""
+        self.check(keys)
+        requests = [self.allocate(key) for key in keys]
+        self.fill(requests, advance)
+        return [request.out for request in requests]
+
+    def borrow(self, keys: Sequence[str]) -> list[Array]:
+        """Whole tensors for a caller that will not change them, so they need not be copies."""
+        return self.load(keys)
+
+    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        """One pass, cut exactly as `runs(shape, max_elements)`. The arrays are borrowed.
+
+        A checksum over the whole tensor can fail only after the last chunk. A source with such
+        checksums overrides this, or each chunk would cost it a whole pass.
+        """
+        info = self.infos()[key]
+        if not info.dtype.itemsize:
+            yield from cut(self.borrow([key])[0], max_elements)
+            return
+        for box in runs(info.shape, max_elements):
+            request = self.allocate(key, region_of(box))
+            self.fill([request])
+            yield box.start, request.out
+
+    def map(self, key: str) -> Array | None:
+        """A read-only view of the file's own pages, where the tensor is stored in that form."""
+        return None
+
+    def close(self) -> None:
+        """Release the files. Arrays that were handed out stay valid."""
+        return
+
+
+def cut(array: Array, max_elements: int) -> Iterator[Chunk]:
+    for box in runs(array.shape, max_elements):
+        yield box.start, array[index_of(region_of(box))]
+
+
+def stream(
+    source: Source, keys: Iterable[str] | None = None, max_bytes: int = CHUNK_BYTES
+) -> Iterator[tuple[str, TensorInfo, Iterable[Chunk]]]:
+    """Each tensor with its chunks, in bounded memory: the way writers read.
+
+    Small tensors are fetched many at a time, so a remote source does not pay a request for each.
+    Use up a tensor's chunks before taking the next: its checksum is checked at their end.
+    """
+    infos = source.infos()
+    for batch in _batches(infos, source.order() if keys is None else keys, max_bytes):
+        first = infos[batch[0]]
+        if first.nbytes > max_bytes and first.dtype.itemsize:
+            yield batch[0], first, source.chunks(batch[0], max_bytes // first.dtype.itemsize)
+            continue
+        for key, array in zip(batch, source.borrow(batch), strict=True):
+            yield key, infos[key], (((0,) * array.ndim, array),)
+
+
+def _batches(
+    infos: Mapping[str, TensorInfo], keys: Iterable[str], max_bytes: int
+) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for key in keys:
+        size += infos[key].nbytes
+        if size > max_bytes and batch:
+            yield batch
+            batch, size = [], infos[key].nbytes
+        batch.append(key)
+    if batch:
+        yield batch

@@ -1,0 +1,137 @@
+"""Nested containers, flattened to keys and built up again.
+
+The nesting travels as JSON beside the metadata. Each node is a pair:
+
+    ["dict", [[name, node], ...]]    a name is a string, number, boolean or null
+    ["list", [node, ...]]            and likewise "tuple"
+    ["none", null]
+    [kind, key]                      a tensor: "array", or the Python type that it came from
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.limits import MAX_NESTING
+from ckpt.errors import DataLossError, InvalidArgumentError
+
+_SCALARS: dict[str, Callable[[Any], object]] = {
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "complex": complex,
+    "bytes": bytes,
+    "str": lambda data: data.decode("utf-8", "surrogateescape"),
+}
+_SCALAR_TYPES = (bool, int, float, complex, bytes, str)
+
+
+def children(node: object) -> Iterable[tuple[Any, Any]] | None:
+    """A container's (name, child) pairs, or None for a leaf."""
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, list | tuple):
+        return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
+    return None
+
+
+def flatten(tree: object) -> tuple[dict[str, Any], str | None]:
+    """The leaves by key, and the nesting as JSON. A flat dict of arrays needs none."""
+    if type(tree) is dict and _only(tree, str) and _only(tree.values(), np.ndarray):
+        return dict(tree), None
+    if children(tree) is None:
+        raise InvalidArgumentError(
+            f"expected a mapping, list, tuple or dataclass of tensors, not {type(tree).__name__}; "
+            "name a single tensor, as in {'weights': value}"
+        )
+    leaves: dict[str, Any] = {}
+    kind, nodes = root = _describe(tree, (), leaves)
+    if kind == "dict" and all(node == ["array", name] for name, node in nodes):
+        return leaves, None
+    return leaves, json.dumps(root, separators=(",", ":"))
+
+
+def _only(items: Iterable[object], kind: type) -> bool:
+    return set(map(type, items)) <= {kind}
+
+
+def _describe(node: object, path: tuple[str, ...], leaves: dict[str, Any]) -> list[Any]:
+    if node is None:
+        return ["none", None]
+    if (pairs := children(node)) is None:
+        key = "/".join(path)
+        if key in leaves:
+            raise InvalidArgumentError(f"two values would be saved as {key!r}; rename one")
+        leaves[key] = node
+        kinds = (kind.__name__ for kind in _SCALAR_TYPES if isinstance(node, kind))
+        return ["array" if isinstance(node, np.generic) else next(kinds, "array"), key]
+    if len(path) >= MAX_NESTING:
+        raise InvalidArgumentError(
+            f"{'/'.join(path[:4])}/... is nested over {MAX_NESTING} deep; does it contain itself?"
+        )
+    named = [(_plain_name(name, path), child) for name, child in pairs]
+    nodes = [[name, _describe(child, (*path, str(name)), leaves)] for name, child in named]
+    if isinstance(node, list | tuple):
+        return ["list" if isinstance(node, list) else "tuple", [child for _, child in nodes]]
+    return ["dict", nodes]
+
+
+def _plain_name(name: object, path: tuple[str, ...]) -> object:
+    if isinstance(name, np.generic):
+        name = name.item()
+    if name is None or isinstance(name, str | int | float):
+        return name if type(name) in _SCALAR_TYPES else json.loads(json.dumps(name))
+    raise InvalidArgumentError(
+        f"cannot save under {name!r} in {'/'.join(path) or 'the top level'}: "
+        "a name must be a string or a number"
+    )
+
+
+def unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) -> Any:
+    """Nest the arrays again. Edits leave the JSON as it was, so it may not fit the keys.
+
+    A tensor that is gone is left out of a dict, and is None in a list. One that the JSON does not
+    name goes at the top level under its key.
+    """
+    if structure is None:
+        return dict(arrays)
+    unused = dict(arrays)
+    gone = object()
+
+    def build(kind: str, content: Any, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise ValueError(f"it is nested over {MAX_NESTING} deep")
+        if kind == "dict":
+            built = ((name, build(node[0], node[1], depth + 1)) for name, node in content)
+            return {name: value for name, value in built if value is not gone}
+        if kind in ("list", "tuple"):
+            values = (build(node[0], node[1], depth + 1) for node in content)
+            items = [None if value is gone else value for value in values]
+            return items if kind == "list" else tuple(items)
+        if kind == "none":
+            return None
+        if content not in unused:
+            return gone
+        array = unused.pop(content)
+        return array if kind == "array" or array.ndim else _SCALARS[kind](array.item())
+
+    try:
+        kind, content = json.loads(structure)
+        tree = build(kind, content, 0)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DataLossError(
+            f"{where}: the saved nesting is damaged ({error!r}); load() still gives the tensors"
+        ) from error
+    if not unused:
+        return tree
+    if not isinstance(tree, dict) or any(key in tree for key in unused):
+        return dict(arrays)
+    return tree | unused
