@@ -1,0 +1,54 @@
+"""Printing: results to stdout, all else to stderr, and nothing that could steer a terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+from ckpt.core.names import printable
+
+FAILURE = 1
+
+
+def say(*lines: str) -> None:
+    say_all(lines)
+
+
+def say_all(lines: Iterable[str]) -> None:
+    _write(sys.stdout, lines)
+
+
+def warn(message: str) -> None:
+    _write(sys.stderr, f"warning: {message}".split("\n"))
+
+
+def complain(message: str) -> None:
+    _write(sys.stderr, f"error: {message}".split("\n"))
+
+
+def say_json(report: object) -> None:
+    """Strict JSON, in ASCII. It has no NaN or infinity, so those become strings."""
+    import json
+
+    sys.stdout.write(json.dumps(_finite(report), indent=2, allow_nan=False) + "\n")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _write(stream: TextIO, lines: Iterable[str]) -> None:
+    encoding = stream.encoding or "utf-8"
+    for line in map(printable, lines):
+        if not line.isascii():
+            line = line.encode(encoding, "backslashreplace").decode(encoding)
+        stream.write(line + "\n")
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and value - value != 0 else value
