@@ -1,22 +1,137 @@
-"""Writing a source in a named format."""
+"""The formats that can be written: which one a name asks for, and what each cannot hold."""
 
 from __future__ import annotations
 
+import posixpath
+from importlib import import_module
+from typing import NamedTuple
+
 from ckpt.bundle.writer import write_bundle
+from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
+from ckpt.edits.keys import selected
+from ckpt.errors import InvalidArgumentError
 from ckpt.formats.options import SaveOptions
+from ckpt.formats.output import taken
 from ckpt.fs.location import Location
+
+
+class _Format(NamedTuple):
+    """Where a writer lives. Its module also has `unsupported`, and loads on first use."""
+
+    module: str
+    writer: str
+    suffixes: tuple[str, ...] = ()
+    shards: bool = False
+
+
+_FILE_FORMATS = {
+    "safetensors": _Format(
+        "safetensors_writer", "write_safetensors", (".safetensors", ".safetensors.index.json"), True
+    ),
+    "npz": _Format("npz_writer", "write_npz", (".npz",)),
+    "hdf5": _Format("hdf5", "write_hdf5", (".h5", ".hdf5")),
+    "torch": _Format("pytorch", "write_torch", (".pt", ".pth")),
+    "keras": _Format("keras_export", "write_keras"),
+}
+FORMATS = ("bundle", *_FILE_FORMATS)
+
+_OTHER_NAMES = {"h5": "hdf5", "pt": "torch", "pth": "torch", "pytorch": "torch"}
+
+#: Suffixes that promise something other than a bundle, and what to do instead.
+_REFUSED = {
+    ".keras": "a whole Keras model, which ckpt cannot write; for weights that Keras loads, "
+    "end the name in .h5 and pass format='keras' (--format keras)",
+    ".bin": "no one format; for a PyTorch state dict pass format='torch' (--format torch)",
+    ".npy": "a single NumPy array; end the name in .npz",
+    ".gguf": "GGUF, which ckpt cannot write; try .safetensors",
+    ".onnx": "an ONNX model, which ckpt cannot write; try .safetensors",
+    ".zarr": "Zarr, which ckpt cannot write; try .h5",
+    ".pb": "a TensorFlow graph, which ckpt cannot write; drop the suffix to write a bundle",
+    ".index": "one file of a bundle; drop the suffix to name the bundle's prefix",
+}
 
 
 def format_for(path: str, format: str | None = None) -> str:
     """The format to write: the one asked for, or the one that the path, as typed, promises."""
-    return format or "bundle"
+    name = posixpath.basename(path.replace("\\", "/")).lower()
+    if name in ("", ".", ".."):  # the path is not shown: as typed, it may hold a password
+        raise InvalidArgumentError(
+            "the destination names a folder; add a name, such as model.ckpt or model.safetensors"
+        )
+    if format is not None:
+        wanted = str(format).lower()
+        if (wanted := _OTHER_NAMES.get(wanted, wanted)) not in FORMATS:
+            raise InvalidArgumentError(
+                f"cannot write the format {format!r}; choose from {', '.join(FORMATS)}"
+            )
+        return wanted
+    for suffix, promise in _REFUSED.items():
+        if name.endswith(suffix):
+            raise InvalidArgumentError(
+                f"a name that ends in {suffix} stands for {promise}. To keep the name, choose a "
+                f"format with format= (--format): {', '.join(FORMATS)}"
+            )
+    matches = (format for format, spec in _FILE_FORMATS.items() if name.endswith(spec.suffixes))
+    return next(matches, "bundle")
+
+
+def unsupported(source: Source, format: str) -> dict[str, str]:
+    """The keys that keep a source from being written in a format, each with the reason."""
+    return {key: why for key, why in _misfits(source, format).items() if key != OBJECT_GRAPH_KEY}
 
 
 def write_source(source: Source, target: Location, format: str, options: SaveOptions) -> None:
+    if format == "bundle":
+        _write_bundle(source, target, options)
+        return
+    spec = _FILE_FORMATS[format]
+    if options.max_shard_size is not None and not spec.shards:
+        raise InvalidArgumentError(
+            f"{target}: {format} is always one file; drop max_shard_size (--max-shard-size), "
+            "or write a bundle or safetensors"
+        )
+    if misfits := _misfits(source, format):
+        if misfits.keys() != {OBJECT_GRAPH_KEY}:
+            raise refusal(unsupported(source, format), format, target)
+        source = selected(source, None, OBJECT_GRAPH_KEY)
+
+    from ckpt.bundle.files import delete_bundle, index_file
+
+    # A bundle with this prefix would be opened in place of the new file.
+    shadowed = index_file(target).exists()
+    if shadowed and not options.overwrite:
+        raise taken(index_file(target))
+    getattr(import_module(f"ckpt.formats.{spec.module}"), spec.writer)(source, target, options)
+    if shadowed:
+        delete_bundle(target)
+
+
+def refusal(misfits: dict[str, str], format: str, target: object) -> InvalidArgumentError:
+    """The error that lists all that `unsupported` found."""
+    count = "1 tensor" if len(misfits) == 1 else f"{len(misfits)} tensors"
+    lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(misfits.items()))
+    return InvalidArgumentError(
+        f"{target}: {format} cannot hold {count}:{lines}\nNothing was written. Leave them out "
+        "with --skip-unsupported or --exclude (in Python, exclude=), or write a bundle."
+    )
+
+
+def _misfits(source: Source, format: str) -> dict[str, str]:
+    if format == "bundle":
+        return {}
+    return dict(import_module(f"ckpt.formats.{_FILE_FORMATS[format].module}").unsupported(source))
+
+
+def _write_bundle(source: Source, prefix: Location, options: SaveOptions) -> None:
+    # The bundle would hide a one-file checkpoint of that name. A state file may share the name.
+    if not options.overwrite and prefix.name != "checkpoint":
+        found = prefix.find()
+        if found and not found.is_dir:
+            raise taken(prefix)
     write_bundle(
         source,
-        target,
+        prefix,
         overwrite=options.overwrite,
         durable=options.durable,
         max_shard_size=options.max_shard_size,
