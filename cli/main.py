@@ -94,7 +94,7 @@ def _plain_endings() -> Iterator[None]:
 def _drop_output() -> None:
     """Python flushes stdout once more as it exits, and would report the failure again."""
     if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,12 @@ from ckpt.core.geometry import Shape, parse_index
 from ckpt.core.names import aliases, missing_key
 from ckpt.core.selection import Patterns
 from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
-from ckpt.edits.keys import selected
+from ckpt.edits.cast import cast
+from ckpt.edits.keys import rekeyed, selected
+from ckpt.edits.partition import Parts, partitioned, warn_of_unjoinable
+from ckpt.edits.renaming import Rename, Renaming
+from ckpt.edits.rules import Rules
+from ckpt.edits.transpose import transposed
 from ckpt.errors import Error, InvalidArgumentError
 
 
@@ -57,7 +62,7 @@ class Checkpoint(Mapping[str, Array]):
         return isinstance(key, str) and (self._source.info(key) is not None or key in self._aliases)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __getitem__(self, key: str) -> Array:
         return self._source.load([self._stored(key)])[0]
@@ -92,11 +97,40 @@ class Checkpoint(Mapping[str, Array]):
         """
         itemsize = self.info(key).dtype.dtype.itemsize
         chunks = self._source.chunks(self._stored(key), max(1, max_bytes // itemsize))
-        return ((start, np.require(array, requirements="COW")) for start, array in chunks)
+        return ((start, np.require(array, requirements=["C", "O", "W"])) for start, array in chunks)
 
     def select(self, include: Patterns = None, exclude: Patterns = None) -> Checkpoint:
-        """A view with only some of the tensors."""
+        """A view with only some of the tensors. An object graph among them is made to match."""
         return Checkpoint(selected(self._source, include, exclude))
+
+    def rename(self, names: Rename) -> Checkpoint:
+        """A view under other names, with any object graph made to match.
+
+        `names` is an exact mapping, a function of the key, or a list of (regex, replacement).
+        """
+        renaming = Renaming(self._source, self._source.infos())
+        renaming.apply(names)
+        return Checkpoint(rekeyed(self._source, renaming.names))
+
+    def cast(self, dtype: Any, *, allow_overflow: bool = False) -> Checkpoint:
+        """A view with the floats in another float type: one for all, or `{pattern: dtype}`.
+
+        Reading a value that is too large for it raises `OutOfRangeError`, or only warns.
+        """
+        return Checkpoint(cast(self._source, dtype, allow_overflow))
+
+    def transpose(self, axes: Rules[Sequence[int]]) -> Checkpoint:
+        """A view with axes in a new order, as in `c.transpose({"*/kernel": (1, 0)})`."""
+        return Checkpoint(transposed(self._source, axes))
+
+    def partition(self, parts: Rules[Parts]) -> Checkpoint:
+        """A view that a bundle stores as slices: `{pattern: parts}` or `{pattern: (parts, axis)}`.
+
+        One part means whole, so `{"*": 1}` undoes every partition.
+        """
+        view = partitioned(self._source, parts)
+        warn_of_unjoinable(self._source, view)
+        return Checkpoint(view)
 
     @cached_property
     def _sorted_keys(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from ckpt.core.dtypes import Array
@@ -42,3 +43,49 @@ class View(Source):
 
     def close(self) -> None:
         self.inner.close()
+
+
+class Edited(View):
+    """Makes some tensors anew and passes the others through. Subclasses make the new ones."""
+
+    def __init__(self, inner: Source, changed: Mapping[str, TensorInfo]) -> None:
+        super().__init__(inner)
+        self.changed = changed
+        self._infos = {**inner.infos(), **changed}
+
+    @abstractmethod
+    def fill_changed(self, requests: Sequence[Request]) -> None: ...
+
+    @abstractmethod
+    def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]: ...
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        self.inner.fill([each for each in requests if each.key not in self.changed], advance)
+        if own := [each for each in requests if each.key in self.changed]:
+            self.fill_changed(own)
+            advance(sum(each.out.nbytes for each in own))
+
+    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
+        return self._merged(keys, self.inner.load(self._unchanged(keys), advance), advance)
+
+    def borrow(self, keys: Sequence[str]) -> list[Array]:
+        return self._merged(keys, self.inner.borrow(self._unchanged(keys)), unobserved)
+
+    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        if key in self.changed:
+            return self.chunks_of_changed(key, max_elements)
+        return self.inner.chunks(key, max_elements)
+
+    def map(self, key: str) -> Array | None:
+        return None if key in self.changed else self.inner.map(key)
+
+    def _unchanged(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if key not in self.changed]
+
+    def _merged(self, keys: Sequence[str], unchanged: list[Array], advance: Advance) -> list[Array]:
+        new = iter(Source.load(self, [key for key in keys if key in self.changed], advance))
+        old = iter(unchanged)
+        return [next(new if key in self.changed else old) for key in keys]

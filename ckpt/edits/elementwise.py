@@ -1,0 +1,60 @@
+"""Tensors computed element by element from those of one source or several."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.source import Chunk, Request, Source, TensorInfo
+from ckpt.edits.blocks import Blocks, in_step, recut
+from ckpt.edits.view import Edited
+
+
+class Elementwise(Edited):
+    """The tensors that are not computed come from the last of `inputs`."""
+
+    def __init__(self, inputs: Sequence[Source], changed: Mapping[str, TensorInfo]) -> None:
+        super().__init__(inputs[-1], changed)
+        self.inputs = inputs
+
+    @abstractmethod
+    def compute(self, key: str, blocks: Blocks) -> Array:
+        """The values, in their final dtype, for a flat block from each input."""
+
+    def check(self, keys: Sequence[str]) -> None:
+        self.inner.check(keys)
+        for source in self.inputs[:-1]:
+            source.check([key for key in keys if key in self.changed])
+
+    def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        for _, blocks in in_step(self.inputs, [key]):
+            computed = (self.compute(key, each) for each in blocks)
+            yield from recut(computed, self.changed[key], max_elements)
+
+    def fill_changed(self, requests: Sequence[Request]) -> None:
+        whole = [each for each in requests if each.out.shape == self.changed[each.key].shape]
+        passes = in_step(self.inputs, [each.key for each in whole])
+        for (key, blocks), request in zip(passes, whole, strict=True):
+            self._put(key, blocks, request.out)
+        for key, region, out in requests:
+            if out.shape != self.changed[key].shape:
+                parts = [source.allocate(key, region) for source in self.inputs]
+                for source, part in zip(self.inputs, parts, strict=True):
+                    source.fill([part])
+                self._put(key, [tuple(part.out.reshape(-1) for part in parts)], out)
+
+    def _put(self, key: str, blocks: Iterable[Blocks], out: Array) -> None:
+        flat = out.reshape(-1) if out.flags.c_contiguous else np.empty(out.size, out.dtype)
+        at = 0
+        for each in blocks:
+            flat[at : at + each[0].size] = self.compute(key, each)
+            at += each[0].size
+        if not out.flags.c_contiguous:
+            out[...] = flat.reshape(out.shape)
+
+    def close(self) -> None:
+        for source in self.inputs:
+            source.close()

@@ -1,0 +1,47 @@
+"""Rules that give some tensors a setting, such as `{"*/kernel": (1, 0)}`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.selection import select
+from ckpt.core.source import Source
+from ckpt.errors import InvalidArgumentError, KeyNotFoundError
+
+_Setting = TypeVar("_Setting")
+
+#: Patterns, as in `include`, with their settings. Where several fit a tensor, the last counts.
+Rules = Mapping[Any, _Setting] | Iterable[tuple[Any, _Setting]]
+
+
+def matched(
+    source: Source, rules: Rules[_Setting], new_names: Mapping[str, str] | None = None
+) -> list[tuple[object, list[str], _Setting]]:
+    """Each rule's pattern, keys and setting. One that fits no key may fit `new_names` of keys."""
+    try:
+        pairs: Any = rules.items() if isinstance(rules, Mapping) else rules
+        listed = [(pattern, setting) for pattern, setting in pairs]
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(
+            f"{rules!r} does not map patterns to settings, as {{'*/kernel': ...}} does"
+        ) from None
+    return [(pattern, _keys(source, pattern, new_names), setting) for pattern, setting in listed]
+
+
+def _keys(source: Source, pattern: Any, new_names: Mapping[str, str] | None) -> list[str]:
+    try:
+        keys = select(source.infos(), pattern, None, source.name)
+    except KeyNotFoundError:
+        if not new_names:
+            raise
+        origins = {new_names.get(key, key): key for key in source.infos()}
+        keys = [origins[name] for name in select(origins, pattern, None, source.name)]
+    return [key for key in keys if key != OBJECT_GRAPH_KEY]
+
+
+def refusal(source: Source, action: str, reasons: Mapping[str, str], advice: str) -> Exception:
+    """One error for all the tensors that an edit cannot take."""
+    lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(reasons.items()))
+    return InvalidArgumentError(f"{source.name}: cannot {action}:{lines}\n{advice}")
