@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+pytest_plugins = ["tests.servers"]
+
 _SEEDED = {
     "derandomize": True,
     "database": None,

@@ -18,28 +18,35 @@ Progress = bool | Callable[[int, int], object]
 @contextmanager
 def reporting(progress: Progress, label: str, total: int) -> Iterator[Advance]:
     """Give the job's `Advance`. Reports never overlap or go back, and end at the total."""
-    if callable(progress):
+    with reporting_totals(progress, label) as report:
+        if report is None:
+            yield unobserved
+            return
         lock, done = threading.Lock(), 0
 
         def advance(count: int) -> None:
             nonlocal done
             with lock:
                 done = min(total, done + count)
-                progress(done, total)
+                report(done, total)
 
         advance(0)
         yield advance
         if done < total:
             advance(total)
-    elif progress and sys.stderr.isatty():
-        with _bar(label, total) as draw:
-            yield draw
-    else:
-        yield unobserved
 
 
 @contextmanager
-def _bar(label: str, total: int) -> Iterator[Advance]:
+def reporting_totals(
+    progress: Progress, label: str
+) -> Iterator[Callable[[int, int], object] | None]:
+    """Give what takes the bytes done and their total, or None if nobody watches."""
+    if callable(progress):
+        yield progress
+        return
+    if not progress or not sys.stderr.isatty():
+        yield None
+        return
     from rich import progress as bars
     from rich.console import Console
 
@@ -50,11 +57,10 @@ def _bar(label: str, total: int) -> Iterator[Advance]:
         bars.TransferSpeedColumn(),
         bars.TimeRemainingColumn(),
     )
-    with bars.Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda count: bar.advance(task, count)
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def total_bytes(source: Source) -> int:

@@ -20,7 +20,7 @@ def portable() -> _Checksum:
     import crcmod.predefined
 
     update: Callable[[bytes, int], int] = crcmod.predefined.mkCrcFun("crc-32c")
-    return lambda data, previous=0: update(bytes(data), previous)
+    return lambda data, previous=0: update(b"".join([data]), previous)
 
 
 def _fastest() -> _Checksum:

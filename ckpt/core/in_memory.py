@@ -23,6 +23,8 @@ class InMemory(Source):
     def __init__(self, leaves: Mapping[str, Any], structure: str | None = None) -> None:
         self.structure = structure
         self.values: dict[str, Value] = {}
+        #: The keys whose values no later update can change.
+        self.snapshots: set[str] = set()
         self._infos: dict[str, TensorInfo] = {}
         # Models repeat a few dtypes and shapes many times over: check and describe each once.
         plain: dict[object, TensorInfo] = {}
@@ -33,6 +35,8 @@ class InMemory(Source):
                 info = info_of(value)
                 if form and value is leaf:
                     plain[form] = info
+                if hasattr(leaf, "__ckpt_value__"):
+                    self.snapshots.add(key)
                 leaf = value
             self.values[key] = leaf
             self._infos[key] = info

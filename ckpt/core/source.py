@@ -19,7 +19,7 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
-from ckpt.errors import ResourceExhaustedError
+from ckpt.errors import Error, ResourceExhaustedError
 
 CHUNK_BYTES = 16 << 20
 
@@ -81,8 +81,10 @@ class Source(ABC):
     metadata: Mapping[str, str] = MappingProxyType({})
     #: What `load_tree` needs beyond the keys. Writers store it beside the metadata.
     structure: str | None = None
-    #: Whether the format has checksums over its tensor data.
+    #: Whether reads are verified against checksums of the tensor data.
     checksummed = False
+    #: What a source opened for salvage had to leave out.
+    faults: Sequence[Error] = ()
 
     @abstractmethod
     def infos(self) -> Mapping[str, TensorInfo]:

@@ -118,9 +118,10 @@ def unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) ->
             return items if kind == "list" else tuple(items)
         if kind == "none":
             return None
-        if content not in unused:
+        if content not in arrays:
             return gone
-        array = unused.pop(content)
+        array = arrays[content]
+        unused.pop(content, None)  # a shared variable is named more than once
         return array if kind == "array" or array.ndim else _SCALARS[kind](array.item())
 
     try:

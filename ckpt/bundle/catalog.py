@@ -1,0 +1,116 @@
+"""An index being put together, by a writer or by a merge."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ckpt.bundle.entries import Entry, Header, encode_entry, encode_header
+from ckpt.bundle.index import Index
+from ckpt.bundle.plan import Piece
+from ckpt.bundle.slices import Extents, box_of, slice_key
+from ckpt.bundle.table import build_table
+from ckpt.core.geometry import whole
+from ckpt.core.limits import MAX_SLICES
+from ckpt.core.names import decode_key, encode_key
+from ckpt.core.source import TensorInfo
+from ckpt.core.tiling import cover_fault
+from ckpt.errors import InvalidArgumentError
+
+
+class Catalog:
+    def __init__(self, name: str, header: Header) -> None:
+        self.name, self.header = name, header
+        #: Whole tensors and slices, by stored key.
+        self.stored: dict[bytes, Entry] = {}
+        self._parents: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
+        self._encoded: dict[bytes, bytes] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return encode_key(key) in self.stored or encode_key(key) in self._parents
+
+    def reserve(self, key: str) -> bytes:
+        """The stored key for a whole tensor, refused if it is taken."""
+        stored_key = encode_key(key)
+        if stored_key in self.stored or stored_key in self._parents:
+            raise InvalidArgumentError(f"{self.name}: the tensor {key!r} is given twice")
+        return stored_key
+
+    def reserve_slice(self, key: str, full: TensorInfo, extents: Extents) -> bytes:
+        """Note a slice under its parent and give its stored key. A refusal changes nothing."""
+        name = encode_key(key)
+        try:
+            box = box_of(extents, full.shape)
+            if box.shape == full.shape:  # TensorFlow cannot read a tensor's only slice
+                return self.reserve(key)
+            stored_key = slice_key(name, extents)
+            info, others = self._parents.get(name) or (TensorInfo(full.dtype, full.shape), [])
+            if name in self.stored:
+                raise ValueError("it is already there whole")
+            if (info.dtype, info.shape) != (full.dtype, full.shape):
+                raise ValueError(f"it is {info.dtype} {info.shape}, not {full.dtype} {full.shape}")
+            if stored_key in self.stored or stored_key in self._parents:
+                raise ValueError(f"slice {box} is given twice")
+            if len(others) == MAX_SLICES:
+                raise ValueError(f"it has {MAX_SLICES} slices, which is the limit")
+        except InvalidArgumentError:
+            raise
+        except ValueError as error:
+            raise InvalidArgumentError(f"{self.name}: cannot add to {key!r}: {error}") from None
+        others.append(extents)
+        self._parents[name] = info, others
+        return stored_key
+
+    def absorb(self, index: Index, shard_numbers: dict[int, int], first_free: int) -> None:
+        """Add another index's tensors. Its shards are numbered on as entries first name them."""
+        for key, info in index.infos().items():
+            entry = index.entry(key)
+            assert entry is not None
+            shapes = [box.shape for box in info.slices] or [info.shape]
+            for number, piece in enumerate(index.pieces(key)):
+                if info.slices:
+                    stored_key = self.reserve_slice(key, info, entry.extents[number])
+                else:
+                    stored_key = self.reserve(key)
+                shard = shard_numbers.setdefault(piece.file, first_free + len(shard_numbers))
+                stored = TensorInfo(info.dtype, shapes[number]) if info.slices else info
+                self.stored[stored_key] = Entry(stored, Piece(shard, *piece[1:]))
+
+    def check_slices(self, *, gaps_allowed: bool = False) -> None:
+        faults = []
+        for name, (info, extents) in self._parents.items():
+            boxes = [box_of(one, info.shape) for one in extents]
+            fault = cover_fault(boxes, whole(info.shape))
+            if fault and not (gaps_allowed and fault.startswith("no slice")):
+                faults.append(f"{decode_key(name)!r} of shape {info.shape}: {fault}")
+        if faults:
+            more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
+            raise InvalidArgumentError(f"{self.name} was not saved: {'; '.join(faults[:10])}{more}")
+
+    def piece(self, key: bytes) -> Piece:
+        piece = self.stored[key].piece
+        assert piece is not None
+        return piece
+
+    def movable(self) -> bytes | None:
+        """The smallest piece that can leave its shard without emptying it."""
+        pieces = {key: self.piece(key) for key in self.stored}
+        counts = Counter(piece.file for piece in pieces.values())
+        shared = (key for key, piece in pieces.items() if counts[piece.file] > 1)
+        return min(shared, key=lambda key: pieces[key].size, default=None)
+
+    def move(self, key: bytes, piece: Piece) -> None:
+        self.stored[key] = self.stored[key]._replace(piece=piece)
+        self._encoded.clear()
+
+    def encode(self, num_shards: int, moved: Mapping[bytes, Piece] | None = None) -> bytes:
+        """The index file, once all is added. `moved` pieces count for this file only."""
+        if not self._encoded:
+            parents = {key: Entry(info, None, ones) for key, (info, ones) in self._parents.items()}
+            entries = self.stored | parents
+            self._encoded = {key: encode_entry(entries[key]) for key in sorted(entries)}
+        values = {b"": encode_header(replace(self.header, num_shards=num_shards))} | self._encoded
+        for key, piece in (moved or {}).items():
+            values[key] = encode_entry(self.stored[key]._replace(piece=piece))
+        return build_table(list(values.items()))

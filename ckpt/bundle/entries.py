@@ -1,0 +1,149 @@
+"""The values in a bundle's index: a header under the empty key, an entry under every other.
+
+Header fields 1000 and 1001 are ckpt's own. They are left out when empty, and TensorFlow skips them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from ckpt.bundle.messages import COMMON, define
+from ckpt.bundle.objects import least_size
+from ckpt.bundle.plan import Piece
+from ckpt.bundle.slices import Extents, box_of, decode_extents, encode_extents
+from ckpt.core.dtypes import BY_CODE, CODES
+from ckpt.core.geometry import Shape
+from ckpt.core.limits import MAX_SHARDS, MAX_SLICES, MAX_TENSOR_BYTES
+from ckpt.core.source import TensorInfo, shape_fault
+
+_VERSION = 1
+
+_messages = define(
+    {
+        **COMMON,
+        "Note": {"name": (1, "string"), "text": (2, "string")},
+        "Header": {
+            "num_shards": (1, "int32"),
+            "endianness": (2, "int32"),
+            "version": (3, "Version"),
+            "metadata": (1000, "Note[]"),
+            "structure": (1001, "string"),
+        },
+        "Entry": {
+            "dtype": (1, "int32"),
+            "shape": (2, "Shape"),
+            "shard_id": (3, "int32"),
+            "offset": (4, "int64"),
+            "size": (5, "int64"),
+            "crc32c": (6, "fixed32"),
+            "slices": (7, "Slice[]"),
+        },
+    }
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    num_shards: int = 1
+    big_endian: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    structure: str | None = None
+
+
+class Entry(NamedTuple):
+    """A stored piece; or the parent of a sliced tensor, which has `extents` and no piece."""
+
+    info: TensorInfo
+    piece: Piece | None
+    extents: Sequence[Extents] = ()
+
+
+def encode_header(header: Header) -> bytes:
+    message = _messages.Header(
+        num_shards=header.num_shards,
+        endianness=int(header.big_endian),
+        version={"producer": _VERSION},
+        metadata=[{"name": name, "text": text} for name, text in header.metadata.items()],
+        structure=header.structure,
+    )
+    return bytes(message.SerializeToString())
+
+
+def decode_header(data: bytes) -> Header:
+    """Raises ValueError for a malformed header, NotImplementedError for one from the future."""
+    message = _parse(_messages.Header, data)
+    if message.version.min_consumer > _VERSION or _VERSION in message.version.bad_consumers:
+        raise NotImplementedError(f"it refuses readers of bundle version {_VERSION}")
+    if not 1 <= message.num_shards <= MAX_SHARDS:
+        raise ValueError(f"it claims {message.num_shards} shards")
+    if message.endianness not in (0, 1):
+        raise ValueError(f"it claims the byte order {message.endianness}")
+    metadata = {note.name: note.text for note in message.metadata}
+    return Header(message.num_shards, message.endianness == 1, metadata, message.structure or None)
+
+
+def encode_entry(entry: Entry) -> bytes:
+    info, piece, extents = entry
+    if piece is None:
+        message = _messages.Entry()
+        for one in extents:
+            encode_extents(one, message.slices.add())
+    else:
+        file, offset, size, crc = piece
+        message = _messages.Entry(shard_id=file, offset=offset, size=size, crc32c=crc)
+    return _encode_form(info.dtype.name, info.shape) + bytes(message.SerializeToString())
+
+
+@lru_cache(maxsize=1024)
+def _encode_form(dtype: str, shape: Shape) -> bytes:
+    """Fields 1 and 2, which many entries have in common."""
+    dims = [{"size": size} for size in shape]
+    return bytes(_messages.Entry(dtype=CODES[dtype], shape={"dim": dims}).SerializeToString())
+
+
+def decode_form(data: bytes) -> TensorInfo:
+    """The dtype and shape alone."""
+    return _info_in(_parse(_messages.Entry, data))
+
+
+def decode_entry(data: bytes, num_shards: int) -> Entry:
+    """Raises ValueError for a malformed entry, NotImplementedError for an unknown dtype."""
+    message = _parse(_messages.Entry, data)
+    info = _info_in(message)
+    if message.slices:
+        if len(message.slices) > MAX_SLICES:
+            raise ValueError(f"it has {len(message.slices)} slices; the limit is {MAX_SLICES}")
+        extents = [decode_extents(one) for one in message.slices]
+        boxes = tuple(box_of(one, info.shape) for one in extents)
+        return Entry(replace(info, slices=boxes), None, extents)
+    piece = Piece(message.shard_id, message.offset, message.size, message.crc32c)
+    if not 0 <= piece.file < num_shards:
+        raise ValueError(f"it lies in shard {piece.file} of {num_shards}")
+    if not (0 <= piece.offset <= MAX_TENSOR_BYTES and 0 <= piece.size < MAX_TENSOR_BYTES):
+        raise ValueError(f"it claims {piece.size} bytes at offset {piece.offset}")
+    if info.dtype.itemsize and piece.size == info.nbytes:
+        return Entry(info, piece)
+    if not info.dtype.itemsize and piece.size >= least_size(info.dtype, info.size):
+        return Entry(replace(info, _object_bytes=piece.size), piece)
+    raise ValueError(f"{piece.size} bytes do not make {info.dtype} {info.shape}")
+
+
+def _info_in(message: Any) -> TensorInfo:
+    if (dtype := BY_CODE.get(message.dtype)) is None:
+        raise NotImplementedError(f"its dtype, number {message.dtype}, is unknown to ckpt")
+    shape = tuple(dim.size for dim in message.shape.dim)
+    if fault := "its rank is unknown" if message.shape.unknown_rank else shape_fault(shape, dtype):
+        raise ValueError(fault)
+    return TensorInfo(dtype, shape)
+
+
+def _parse(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise ValueError("it is not a valid protocol buffer") from None

@@ -1,0 +1,204 @@
+"""Reading a bundle's index: single entries by decoding only their blocks, or all at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from ckpt.bundle.columns import decode_columns
+from ckpt.bundle.entries import Entry, Header, decode_entry, decode_header
+from ckpt.bundle.files import prefix_of, shards_by_count
+from ckpt.bundle.plan import Piece
+from ckpt.bundle.slices import slice_key
+from ckpt.bundle.table import Table
+from ckpt.core.dtypes import Array
+from ckpt.core.names import decode_key, encode_key
+from ckpt.core.source import TensorInfo
+from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
+from ckpt.fs.location import OpenFile
+
+
+class _Listing:
+    """Every entry. The ordinary ones are rows of numbers, since they may be millions."""
+
+    def __init__(self, keys: list[str], rows: Array, others: dict[str, Entry]) -> None:
+        self.keys, self.rows, self.others = keys, rows, others
+        #: By key, slices included.
+        self.stored: dict[str, TensorInfo] = {}
+        #: What users see.
+        self.visible = self.stored
+
+    @cached_property
+    def row_of(self) -> dict[str, int]:
+        return dict(zip(self.keys, range(len(self.keys)), strict=True))
+
+    def entry(self, key: str) -> Entry | None:
+        if key in self.others or key not in self.stored:
+            return self.others.get(key)
+        return Entry(self.stored[key], Piece(*self.rows[self.row_of[key]].tolist()))
+
+
+class Index:
+    """With `salvage`, what is damaged is left out and noted in `faults`, and not raised."""
+
+    def __init__(self, file: OpenFile, *, salvage: bool = False) -> None:
+        self.location = file.location
+        self.table = Table(file, cached_blocks=16)
+        self.faults: list[Error] = []
+        self._salvage = salvage
+        self._listing: _Listing | None = None
+        self._entries: dict[str, Entry] = {}
+        self._slices: dict[str, list[Piece]] = {}
+        self.header = self._read_header()
+        if salvage:
+            self.infos()
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._listed().visible
+
+    def info(self, key: str) -> TensorInfo | None:
+        # Only the parents tell whether a key that begins with NUL is a slice's.
+        if self._listing is not None or key.startswith("\0"):
+            return self.infos().get(key)
+        entry = self.entry(key)
+        if entry and not entry.piece and not entry.info.dtype.itemsize:
+            return self.infos().get(key)
+        return entry.info if entry else None
+
+    def entry(self, key: str) -> Entry | None:
+        if self._listing is not None:
+            return self._listing.entry(key)
+        if key not in self._entries:
+            try:
+                value = self.table.get(encode_key(key))
+            except InvalidArgumentError:
+                return None
+            if value is None:
+                return None
+            self._entries[key] = self._decode(key, value)
+        return self._entries[key]
+
+    def pieces(self, key: str) -> Sequence[Piece]:
+        """Where a tensor's data is: its slices' pieces, or its own."""
+        parent = self.entry(key)
+        assert parent is not None
+        if parent.piece:
+            return [parent.piece]
+        if key not in self._slices:
+            if len(parent.extents) > 1000:
+                self._listed()
+            found = []
+            for name, box in zip(_slice_keys(key, parent), parent.info.slices, strict=True):
+                entry = self.entry(name)
+                if not entry or not entry.piece:
+                    raise self._fault(f"tensor {key!r}", ValueError(f"slice {box} has no entry"))
+                if entry.info != TensorInfo(parent.info.dtype, box.shape):
+                    cause = f"slice {box} is stored as {entry.info.dtype} {entry.info.shape}"
+                    raise self._fault(f"tensor {key!r}", ValueError(cause))
+                found.append(entry.piece)
+            self._slices[key] = found
+        return self._slices[key]
+
+    def rows(self, keys: Sequence[str]) -> Array:
+        """Each tensor's (shard, offset, size, crc). The size is -1 unless numeric and whole."""
+        listing = self._listed()
+        return listing.rows[np.fromiter(map(listing.row_of.__getitem__, keys), np.int64, len(keys))]
+
+    def _read_header(self) -> Header:
+        try:
+            value = self.table.get(b"")
+        except DataLossError:
+            if not self._salvage:
+                raise
+            return self._guess_header()
+        try:
+            if value is None or value.startswith(b"\x0a"):
+                raise ValueError("there is none, so this table is not a bundle's index")
+            return decode_header(value)
+        except (ValueError, NotImplementedError) as error:
+            raise self._fault("its header", error) from None
+
+    def _guess_header(self) -> Header:
+        """The header was in a damaged block. The names of the shards tell their count."""
+        folder = self.location.parent
+        counts = shards_by_count(folder / (prefix_of(self.location.name) or ""), folder.children())
+        if len(counts) != 1:
+            raise self._fault("its header", ValueError("it is lost, and the shard count with it"))
+        return Header(num_shards=next(iter(counts)))
+
+    def _listed(self) -> _Listing:
+        if self._listing is None:
+            self._listing = self._list()
+        return self._listing
+
+    def _list(self) -> _Listing:
+        keys: list[str] = []
+        infos: list[TensorInfo | None] = []
+        blocks, others = [np.empty((0, 4), np.int64)], {}
+        for raw_keys, values in self._blocks():
+            names = [key.decode("utf-8", "surrogateescape") for key in raw_keys]
+            found, rows = decode_columns(values, self.header.num_shards)
+            for row in [row for row, info in enumerate(found) if info is None]:
+                try:
+                    entry = others[names[row]] = self._decode(names[row], values[row])
+                except Error as error:
+                    self._note(error)
+                    continue
+                found[row], rows[row] = entry.info, (*(entry.piece or (0, 0))[:2], -1, 0)
+            keys += names
+            infos += found
+            blocks.append(rows)
+
+        listing = _Listing(keys, np.concatenate(blocks), others)
+        listing.stored.update((key, info) for key, info in zip(keys, infos, strict=True) if info)
+        if parents := {key: entry for key, entry in others.items() if not entry.piece}:
+            _hide_slices(listing, parents)
+        if self.faults:  # slices may have lost their parents
+            listing.visible = {k: v for k, v in listing.visible.items() if not k.startswith("\0")}
+        return listing
+
+    def _blocks(self) -> Iterator[tuple[list[bytes], list[bytes]]]:
+        """Each data block, less the header."""
+        for number in range(self.table.block_count):
+            try:
+                keys, values = self.table.block(number)
+            except DataLossError as error:
+                self._note(error)
+                continue
+            yield (keys[1:], values[1:]) if keys[:1] == [b""] else (keys, values)
+
+    def _note(self, fault: Error) -> None:
+        if not self._salvage:
+            raise fault
+        self.faults.append(fault)
+
+    def _decode(self, key: str, value: bytes) -> Entry:
+        try:
+            return decode_entry(value, self.header.num_shards)
+        except (ValueError, NotImplementedError) as error:
+            raise self._fault(f"tensor {key!r}", error) from None
+
+    def _fault(self, what: str, cause: Exception) -> Error:
+        if isinstance(cause, NotImplementedError):
+            return UnimplementedError(f"{self.location}: {what}: {cause}; try a newer ckpt")
+        return DataLossError(f"{self.location} is damaged: {what}: {cause}")
+
+
+def _slice_keys(key: str, parent: Entry) -> list[str]:
+    name = key.encode("utf-8", "surrogateescape")
+    return [decode_key(slice_key(name, extents)) for extents in parent.extents]
+
+
+def _hide_slices(listing: _Listing, parents: Mapping[str, Entry]) -> None:
+    """Leave only the parents in view, each with its slices' size and the first one's place."""
+    visible = listing.visible = dict(listing.stored)
+    for key, parent in parents.items():
+        names = [name for name in _slice_keys(key, parent) if visible.pop(name, None)]
+        if names:
+            listing.rows[listing.row_of[key], :2] = listing.rows[listing.row_of[names[0]], :2]
+        if key in visible and not parent.info.dtype.itemsize:
+            size = sum(listing.stored[name].nbytes for name in names)
+            visible[key] = replace(parent.info, _object_bytes=size)

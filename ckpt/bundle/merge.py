@@ -1,0 +1,104 @@
+"""Making one bundle of several, or a copy of one, without decoding any tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from ckpt.bundle.catalog import Catalog
+from ckpt.bundle.entries import Header
+from ckpt.bundle.files import delete_bundle, index_file, shard_file
+from ckpt.bundle.pool import confirm_unchanged
+from ckpt.bundle.protocol import begin_commit
+from ckpt.bundle.reader import Bundle
+from ckpt.errors import InvalidArgumentError
+from ckpt.fs.location import Location
+
+
+def merge_bundles(
+    parts: Sequence[Location],
+    prefix: Location,
+    *,
+    overwrite: bool = True,
+    durable: bool = True,
+    gaps_allowed: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+) -> None:
+    """Join the parts under `prefix`. They are deleted after the commit, and only then."""
+    _assemble(parts, prefix, overwrite, durable, gaps_allowed, progress, expendable=True)
+    for part in parts:
+        if not _same_bundle(part, prefix):
+            delete_bundle(part)
+
+
+def copy_bundle(source: Location, target: Location, *, overwrite: bool = True) -> None:
+    """The copy appears whole or not at all, and shares no file with the source."""
+    _assemble([source], target, overwrite, True, True, None, expendable=False)
+
+
+def _assemble(
+    parts: Sequence[Location],
+    prefix: Location,
+    overwrite: bool,
+    durable: bool,
+    gaps_allowed: bool,
+    progress: Callable[[int, int], object] | None,
+    *,
+    expendable: bool,
+) -> None:
+    if not parts:
+        raise InvalidArgumentError(f"{prefix}: there are no parts to merge")
+    catalog = Catalog(str(prefix), Header())
+    files: list[Location] = []
+    headers, versions = [], []
+    for part in parts:
+        with closing(Bundle(part)) as bundle:
+            header, numbers = bundle.index.header, dict[int, int]()
+            if not expendable:  # a copy keeps the names of its files
+                numbers = {number: number for number in range(header.num_shards)}
+            catalog.absorb(bundle.index, numbers, len(files))
+            bundle.check_sizes(bundle.infos())
+            files += [shard_file(part, number, header.num_shards) for number in numbers]
+            headers.append(header)
+            versions.append(bundle.files.version)
+    catalog.header = _joined(headers, prefix)
+    catalog.check_slices(gaps_allowed=gaps_allowed)
+
+    commit = begin_commit(prefix, len(files) or 1, overwrite=overwrite, durable=durable)
+    try:
+        done = [0, *itertools.accumulate(file.stat().size for file in files if progress)]
+        for number, file in enumerate(files, 1):
+            commit.adopt(file, expendable=expendable)
+            if progress:
+                progress(done[number], done[-1])
+        if not files:
+            commit.add_shard(0).commit()
+        for part, version in zip(parts, versions, strict=True):
+            confirm_unchanged(index_file(part), version)
+        commit.publish(catalog)
+    except BaseException:
+        commit.abort()
+        raise
+
+
+def _joined(headers: Sequence[Header], prefix: Location) -> Header:
+    if len({header.big_endian for header in headers}) > 1:
+        raise InvalidArgumentError(f"{prefix}: the parts differ in byte order; convert them first")
+    metadata: dict[str, str] = {}
+    for header in headers:
+        for name, text in header.metadata.items():
+            if metadata.setdefault(name, text) != text:
+                raise InvalidArgumentError(
+                    f"{prefix}: the parts give metadata {name!r} as {metadata[name]!r} and {text!r}"
+                )
+    structures = {header.structure for header in headers} - {None}
+    structure = structures.pop() if len(structures) == 1 else None
+    return replace(headers[0], metadata=metadata, structure=structure)
+
+
+def _same_bundle(part: Location, prefix: Location) -> bool:
+    """By the file and not the spelling, which links and mounts can vary."""
+    stat = index_file(part).find()
+    return part.name == prefix.name and stat == index_file(prefix).find()

@@ -1,0 +1,73 @@
+"""A checkpoint's data files: opened on first use, few at a time, and only if they are its own.
+
+No commit alters a file that the live index names. So a file that was opened, or bytes that were
+read, belong to an index if that index is still in place afterwards.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+from ckpt.errors import AbortedError, FailedPreconditionError
+from ckpt.fs.location import Location, OpenFile
+
+_MAX_OPEN = 64
+
+
+def confirm_unchanged(location: Location, version: str) -> None:
+    stat = location.find()
+    if stat is None or stat.version != version:
+        fate = "deleted" if stat is None else "replaced"
+        raise AbortedError(f"{location} was {fate} while it was being read; open it again")
+
+
+class Lease:
+    """Keeps a file open while anyone holds it, so the pool never closes one under a reader."""
+
+    def __init__(self, file: OpenFile) -> None:
+        self.file = file
+        self.memory: memoryview | None = None
+        weakref.finalize(self, file.close).atexit = False
+
+
+class FilePool:
+    """`anchor` is the open index or header file, which the pool takes over; `version` is its."""
+
+    def __init__(self, anchor: OpenFile, version: str, locate: Callable[[int], Location]) -> None:
+        self.anchor, self.version, self.locate = anchor.location, version, locate
+        self.pinned = anchor.pinned
+        # Held open, the anchor's inode cannot be reused, which keeps its version unique.
+        self._anchor: Lease | None = Lease(anchor)
+        self._open: dict[int, Lease] = {}
+
+    def lease(self, number: int) -> Lease:
+        anchor = self._anchor
+        if anchor is None:
+            raise FailedPreconditionError(f"{self.anchor} was closed; open it again to read")
+        if (lease := self._open.get(number)) is None:
+            location = self.locate(number)
+            if location == self.anchor:
+                return anchor
+            lease = Lease(location.open())
+            if self.pinned:
+                self.confirm()
+            for oldest in list(self._open)[: 1 - _MAX_OPEN]:
+                self._open.pop(oldest, None)
+            self._open[number] = lease
+        return lease
+
+    def map(self, number: int) -> memoryview | None:
+        """The file as memory. One map serves all its tensors, as each holds a descriptor."""
+        lease = self.lease(number)
+        if lease.memory is None:
+            lease.memory = lease.file.map()
+        return lease.memory
+
+    def confirm(self) -> None:
+        """Raise `AbortedError` if the checkpoint has been replaced since it was opened."""
+        confirm_unchanged(self.anchor, self.version)
+
+    def close(self) -> None:
+        self._anchor = None
+        self._open.clear()

@@ -1,0 +1,99 @@
+"""A tensor bundle as a `Source`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from ckpt.bundle.files import index_file, shard_file
+from ckpt.bundle.index import Index
+from ckpt.bundle.objects import ByteOrder, decode_objects
+from ckpt.bundle.plan import Job, Piece
+from ckpt.bundle.pool import FilePool
+from ckpt.bundle.raw import MISMATCH, RawSource
+from ckpt.bundle.small import SMALL_BYTES, load_small
+from ckpt.core.dtypes import Array
+from ckpt.core.geometry import index_of
+from ckpt.core.source import Advance, Request, TensorInfo, unobserved
+from ckpt.fs.location import Location
+
+_MANY = 64
+
+
+class Bundle(RawSource):
+    """Raises `PathNotFoundError` if there is no `prefix.index`."""
+
+    format = "bundle"
+
+    def __init__(self, prefix: Location, verify: bool = True, salvage: bool = False) -> None:
+        file = index_file(prefix).open()
+        try:
+            self.index = Index(file, salvage=salvage)
+        except BaseException:
+            file.close()
+            raise
+        header = self.index.header
+        locate = partial(shard_file, prefix, count=header.num_shards)
+        super().__init__(FilePool(file, self.index.table.version, locate), verify)
+        self.prefix, self.name, self.faults = prefix, str(prefix), self.index.faults
+        self.metadata, self.structure = header.metadata, header.structure
+        self.big_endian, self.checksummed = header.big_endian, verify
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self.index.infos()
+
+    def info(self, key: str) -> TensorInfo | None:
+        return self.index.info(key)
+
+    def pieces(self, key: str) -> Sequence[Piece]:
+        return self.index.pieces(key)
+
+    def order(self) -> list[str]:
+        keys = list(self.infos())
+        rows = self.index.rows(keys)
+        # An empty tensor has the offset of the one that was written after it.
+        order = np.lexsort((rows[:, 2] != 0, rows[:, 1], rows[:, 0]))
+        return [keys[row] for row in order.tolist()]
+
+    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
+        if len(keys) < _MANY or self.big_endian or len(set(keys)) < len(keys):
+            return super().load(keys, advance)
+        rows = self.index.rows(keys)
+        small = (rows[:, 2] > 0) & (rows[:, 2] <= SMALL_BYTES)
+        if small.sum() < 0.9 * len(keys):  # the others' reads would take these in on their way
+            return super().load(keys, advance)
+        loaded = load_small(self, list(itertools.compress(keys, small)), rows[small], advance)
+        others = list(itertools.compress(keys, ~small))
+        loaded.update(zip(others, super().load(others, advance), strict=True))
+        return list(map(loaded.__getitem__, keys))
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        super().fill([request for request in requests if request.out.dtype != object], advance)
+        if jobs := self.jobs(request for request in requests if request.out.dtype == object):
+            self._fill_objects(jobs, advance)
+
+    def _fill_objects(self, jobs: list[Job], advance: Advance) -> None:
+        """Fetch the pieces as bytes. Their checksums are not those of the bytes, so come later."""
+        self.check(list({job.key for job in jobs}))
+        buffers = [np.empty(job.piece.size, np.uint8) for job in jobs]
+        self.fetch(
+            [
+                Job(key, piece._replace(crc=None), (piece.size,), [((range(piece.size),), buffer)])
+                for (key, piece, _, _), buffer in zip(jobs, buffers, strict=True)
+            ],
+            advance,
+        )
+        order: ByteOrder = "big" if self.big_endian else "little"
+        for key, piece, shape, targets in reversed(jobs):
+            data, dtype = buffers.pop().tobytes(), self._info(key).dtype
+            try:
+                values, crc = decode_objects(data, dtype, shape, order)
+            except ValueError as error:
+                raise self.damage.error(key, piece, f"is damaged: {error}") from None
+            if self.verify and crc != piece.crc:
+                raise self.damage.error(key, piece, MISMATCH)
+            for region, out in targets:
+                out[...] = values[index_of(region)]

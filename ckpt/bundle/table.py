@@ -1,0 +1,194 @@
+"""The sorted map of byte strings that holds a bundle's index or a V1 checkpoint.
+
+    file:     data block ... | empty metaindex block | index block | footer
+    block:    contents | u8 type (0 plain, 1 raw Snappy) | u32 masked CRC of contents and type
+    footer:   metaindex handle | index handle | zeros up to 40 bytes | 8 magic bytes
+    handle:   varint offset | varint size of the contents
+
+The index block maps a key between each data block and the next to that block's handle. This is
+LevelDB's table format; its bindings only open whole databases, so it is coded here.
+"""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ckpt.bundle.block import decode_block, encode_block
+from ckpt.bundle.pool import confirm_unchanged
+from ckpt.bundle.varint import decode_varint, encode_varint
+from ckpt.core.checksum import crc32c, mask
+from ckpt.core.sniff import HEAD_BYTES, what_is
+from ckpt.errors import DataLossError, FailedPreconditionError
+from ckpt.fs.location import OpenFile
+
+MAGIC = bytes.fromhex("57fb808b247547db")
+
+_FOOTER_BYTES = 48
+_TRAILER_BYTES = 5
+_PLAIN, _SNAPPY = 0, 1
+_MAX_SNAPPY_RATIO = 22  # the densest element turns 3 bytes into 64
+_BLOCK_BYTES = 256 << 10  # these two as in TensorFlow, for identical files
+_RESTART_INTERVAL = 16
+
+Block = tuple[list[bytes], list[bytes]]
+
+
+class _Handle(NamedTuple):
+    offset: int
+    size: int
+
+    @classmethod
+    def decode(cls, data: bytes, at: int = 0) -> tuple[_Handle, int]:
+        offset, at = decode_varint(data, at)
+        size, at = decode_varint(data, at)
+        return cls(offset, size), at
+
+    def encode(self) -> bytes:
+        return encode_varint(self.offset) + encode_varint(self.size)
+
+
+class Table:
+    """Reads blocks as they are needed. The file stays the caller's to close."""
+
+    def __init__(self, file: OpenFile, cached_blocks: int = 1) -> None:
+        self.file = file
+        stat = file.stat()
+        if stat.is_dir:
+            raise FailedPreconditionError(f"{file.location} is a folder, not a file")
+        self.version, self._size = stat.version, stat.size
+        self._cache: dict[int, Block] = {}
+        self._cached_blocks = cached_blocks
+        # Where each request is dear, one takes in all but the very largest tables.
+        self._tail_at = max(0, stat.size - (1 << 20 if file.pinned else 64 << 20))
+        self._tail = file.read(self._tail_at, stat.size - self._tail_at)
+        try:
+            self._bounds, self._handles = self._read_index()
+        except ValueError as error:
+            raise self._damage(str(error)) from None
+
+    @property
+    def block_count(self) -> int:
+        return len(self._handles)
+
+    def block(self, number: int) -> Block:
+        """The keys and values of one data block."""
+        handle = self._handles[number]
+        try:
+            keys, values = decode_block(self._contents(handle))
+            after_previous = number == 0 or not keys or keys[0] > self._bounds[number - 1]
+            if not after_previous or (keys and keys[-1] > self._bounds[number]):
+                raise ValueError("its keys belong to another block")
+        except ValueError as error:
+            where = f"block {number + 1} of {self.block_count}, at offset {handle.offset}"
+            hint = "; `ckpt convert --salvage` keeps what the others hold" * (self.block_count > 1)
+            raise self._damage(f"{where}: {error}{hint}") from None
+        return keys, values
+
+    def get(self, key: bytes) -> bytes | None:
+        number = bisect_left(self._bounds, key)
+        if number == self.block_count:
+            return None
+        if (block := self._cache.get(number)) is None:
+            if len(self._cache) >= self._cached_blocks:
+                self._cache.clear()
+            block = self._cache[number] = self.block(number)
+        keys, values = block
+        at = bisect_left(keys, key)
+        return values[at] if keys[at : at + 1] == [key] else None
+
+    def items(self) -> Iterator[tuple[bytes, bytes]]:
+        for number in range(self.block_count):
+            yield from zip(*self.block(number), strict=True)
+
+    def _read_index(self) -> tuple[list[bytes], list[_Handle]]:
+        footer = self._tail[-_FOOTER_BYTES:]
+        if len(footer) < _FOOTER_BYTES or not footer.endswith(MAGIC):
+            raise ValueError(
+                f"its {self._size} bytes do not end in a table's magic number, "
+                "so it is cut short or another kind of file"
+            )
+        _, at = _Handle.decode(footer)
+        try:
+            bounds, values = decode_block(self._contents(_Handle.decode(footer, at)[0]))
+        except ValueError as error:
+            raise ValueError(f"its list of blocks: {error}") from None
+        handles = [_Handle.decode(value)[0] for value in values]
+        ends = [0, *(offset + size + _TRAILER_BYTES for offset, size in handles)]
+        if any(handle.offset < end for handle, end in zip(handles, ends, strict=False)):
+            raise ValueError("its blocks overlap")
+        return bounds, handles
+
+    def _contents(self, handle: _Handle) -> bytes:
+        if handle.offset + handle.size + _TRAILER_BYTES > self._size:
+            raise ValueError("it lies past the end of the file")
+        stored = self._read(handle.offset, handle.size + _TRAILER_BYTES)
+        if mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
+            raise ValueError("the checksum does not match")
+        contents, kind = stored[:-_TRAILER_BYTES], stored[-_TRAILER_BYTES]
+        if kind not in (_PLAIN, _SNAPPY):
+            raise ValueError(f"it has the unknown compression {kind}")
+        return _decompress(contents) if kind == _SNAPPY else contents
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if offset >= self._tail_at:
+            return self._tail[offset - self._tail_at : offset - self._tail_at + size]
+        data = self.file.read(offset, size)
+        if not self.file.pinned:  # a block of a newer file would pass its checksum
+            confirm_unchanged(self.file.location, self.version)
+        return data
+
+    def _damage(self, cause: str) -> DataLossError:
+        if not self.file.pinned:
+            confirm_unchanged(self.file.location, self.version)
+        head = self._read(0, HEAD_BYTES)
+        if not self._tail.endswith(MAGIC) and (impostor := what_is(head)):
+            return DataLossError(f"{self.file.location} is {impostor}")
+        return DataLossError(f"{self.file.location} is damaged: {cause}")
+
+
+def _decompress(data: bytes) -> bytes:
+    import cramjam
+
+    if decode_varint(data, 0)[0] > _MAX_SNAPPY_RATIO * len(data):
+        raise ValueError("it claims a size that Snappy cannot reach")
+    try:
+        return bytes(cramjam.snappy.decompress_raw(data))
+    except cramjam.DecompressionError as error:
+        raise ValueError(str(error)) from None
+
+
+def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
+    """The file for items sorted by key, byte for byte as TensorFlow writes it."""
+    file = bytearray()
+
+    def append(contents: bytes) -> bytes:
+        handle = _Handle(len(file), len(contents))
+        stored = contents + bytes([_PLAIN])
+        file.extend(stored + mask(crc32c(stored)).to_bytes(4, "little"))
+        return handle.encode()
+
+    index, done = [], 0
+    while done < len(items):
+        contents, done = encode_block(items, done, _RESTART_INTERVAL, _BLOCK_BYTES)
+        last = items[done - 1][0]
+        bound = _between(last, items[done][0]) if done < len(items) else _after(last)
+        index.append((bound, append(contents)))
+    handles = append(encode_block([])[0]) + append(encode_block(index)[0])
+    return bytes(file) + handles.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
+
+
+def _between(low: bytes, high: bytes) -> bytes:
+    """A short key that is at least `low` and below `high`."""
+    at = len(os.path.commonprefix([low, high]))
+    if at < len(low) and low[at] + 1 < high[at]:
+        return low[:at] + bytes([low[at] + 1])
+    return low
+
+
+def _after(key: bytes) -> bytes:
+    """A short key that is at least `key`."""
+    at = len(key) - len(key.lstrip(b"\xff"))
+    return key[:at] + bytes([key[at] + 1]) if at < len(key) else key

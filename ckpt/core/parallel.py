@@ -1,0 +1,50 @@
+"""Running I/O on several threads.
+
+Threads start per call. A standing pool would be dead in a forked child, and refuses work once the
+interpreter starts to exit, which is when a last background save still needs it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
+    """Call `work` on every item. After a failure no more are started, and none is left running."""
+    waiting = deque(items)
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        while not failures:
+            try:
+                item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                work(item)
+            except BaseException as error:
+                failures.append(error)
+
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # no new threads to be had: do with fewer
+            for _ in range(min(threads, len(items)) - 1):
+                helper = threading.Thread(target=drain, name="ckpt-io", daemon=True)
+                helper.start()
+                helpers.append(helper)
+        drain()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            helper.join()
+    if failures:
+        try:
+            raise failures[0]
+        finally:
+            failures.clear()  # or a reference cycle would keep the arrays alive

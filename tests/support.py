@@ -1,0 +1,22 @@
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "fixtures"
+
+
+def assert_same(actual, expected, name="the array"):
+    """Equal dtypes, shapes and bits, for two arrays or two mappings of them."""
+    if isinstance(expected, Mapping):
+        assert sorted(actual) == sorted(expected)
+        for key in expected:
+            assert_same(actual[key], expected[key], repr(key))
+        return
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
+    if expected.dtype == object:
+        assert actual.tolist() == expected.tolist(), name
+    elif actual.tobytes() != expected.tobytes():
+        raise AssertionError(f"{name} differs:\n{actual!r}\n{expected!r}")
