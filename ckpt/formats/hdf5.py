@@ -1,0 +1,36 @@
+"""HDF5: plain files, Keras 2's `.h5` and Keras 3's `.weights.h5`. h5py loads on first use."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from ckpt.core.source import Source
+from ckpt.formats.hdf5_file import Window
+from ckpt.formats.hdf5_names import Manifest, paths_for
+from ckpt.formats.options import SaveOptions
+from ckpt.fs.location import Location
+
+
+def open_hdf5(location: Location, verify: bool = True) -> Source:
+    """Every dataset of the file, under its path."""
+    from ckpt.formats.hdf5_reader import Hdf5Source
+
+    with ExitStack() as on_failure:
+        file = on_failure.enter_context(location.open())
+        source = Hdf5Source(Window(file, str(location)), verify)
+        on_failure.pop_all()
+    return source
+
+
+def unsupported(source: Source) -> dict[str, str]:
+    """HDF5 has room for every key, dtype and shape."""
+    return {}
+
+
+def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
+    from ckpt.formats.hdf5_writer import write_file
+
+    paths = paths_for(source.order())
+    keys = {path: key for key, path in paths.items() if path != key}
+    manifest = Manifest([*paths.values()], keys, source.metadata, source.structure)
+    write_file(source, paths, manifest.attach, target, options)

@@ -1,0 +1,227 @@
+"""Keras 3's two containers of HDF5 files: the `.keras` zip, and sharded weights."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import tempfile
+import threading
+import weakref
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO
+
+from ckpt.core.dtypes import Array
+from ckpt.core.limits import MAX_HEADER_BYTES
+from ckpt.core.names import natural_order
+from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
+from ckpt.formats.hdf5 import open_hdf5
+from ckpt.formats.hdf5_file import Window
+from ckpt.formats.hdf5_reader import Hdf5Source
+from ckpt.fs.base import WriteOptions
+from ckpt.fs.files import ReadStream
+from ckpt.fs.location import Location
+from ckpt.fs.registry import resolve
+
+_WEIGHTS = "model.weights.h5"
+_STEP = 8 << 20
+#: A member's own header: signature | 22 bytes | u16 size of its name | u16 size of its extra field
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+
+def open_keras_archive(location: Location, verify: bool = True) -> Source:
+    """The weights of a `.keras` file. Its configuration, which can name code, is never read."""
+    name = str(location)
+    with ExitStack() as on_failure:
+        stream = on_failure.enter_context(ReadStream(file := location.open()))
+        whole = Window(file, name)
+        with whole.unchanged(), _zip_faults(name), zipfile.ZipFile(stream) as archive:
+            member = _weights_of(archive, name)
+            if member.compress_type != zipfile.ZIP_STORED:  # only if another tool packed it again
+                with archive.open(member) as packed:
+                    return _Unpacked(packed, name, verify)
+            window = whole.part(_start_of(member, whole), member.file_size)
+        source = _Archived(window, verify, member.CRC, stream)
+        on_failure.pop_all()
+    return source
+
+
+@contextmanager
+def _zip_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile reports damage as almost any kind of exception
+        for cause in (error, error.__context__):  # and a failed read as a bad zip
+            if isinstance(cause, Error) and "seek before" not in str(cause):
+                raise cause from None
+        raise DataLossError(
+            f"{name} is cut short or damaged: {error}; copy or download it again"
+        ) from error
+
+
+def _weights_of(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+    members = {member.filename: member for member in archive.infolist()}
+    if _WEIGHTS not in members:
+        raise UnimplementedError(
+            f"{name} has no {_WEIGHTS}, the only form of weights that ckpt reads from a Keras "
+            "archive; load it in Keras and save it again"
+        )
+    if members[_WEIGHTS].flag_bits & 1:
+        raise UnimplementedError(f"{name} is encrypted; unzip it and open its {_WEIGHTS}")
+    return members[_WEIGHTS]
+
+
+def _start_of(member: zipfile.ZipInfo, whole: Window) -> int:
+    header = whole.file.read(max(0, member.header_offset), _LOCAL_HEADER.size)
+    signature, *sizes = _LOCAL_HEADER.unpack(header)
+    start: int = member.header_offset + _LOCAL_HEADER.size + sum(sizes)
+    if signature != b"PK\x03\x04" or not 0 < start <= whole.size - member.file_size:
+        raise zipfile.BadZipFile(f"{_WEIGHTS} is not where its directory says")
+    return start
+
+
+class _Archived(Hdf5Source):
+    """Read in place. The zip's one checksum covers all weights, so the first read checks them all."""
+
+    format = "keras"
+
+    def __init__(self, window: Window, verify: bool, crc: int, stream: ReadStream) -> None:
+        super().__init__(window, verify)
+        self.checksummed = True
+        self._stream = stream  # which would close the file if it were dropped
+        self._crc = crc
+        self._intact = None if verify else True
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
+
+    def check(self, keys: Sequence[str]) -> None:
+        super().check(keys)
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._intact is None and keys:
+                with self._window.unchanged():
+                    intact = self._checksum() == self._crc
+                self._intact = intact
+        if keys and not self._intact:
+            raise DataLossError(
+                f"{self.name}: the checksum of its {_WEIGHTS} does not match, so {keys[0]!r} or "
+                "another weight is damaged; restore it from a copy, or take the values as they "
+                "are with verify=False"
+            )
+
+    def _checksum(self) -> int:
+        crc, buffer = 0, memoryview(bytearray(min(_STEP, self._window.size)))
+        for offset in range(0, self._window.size, _STEP):
+            crc = zlib.crc32(buffer[: self._window.read_into(offset, buffer)], crc)
+        return crc
+
+
+class _Unpacked(Hdf5Source):
+    """HDF5 needs to seek, so compressed weights go to a temporary file, checked on the way."""
+
+    format = "keras"
+
+    def __init__(self, packed: IO[bytes], name: str, verify: bool) -> None:
+        descriptor, path = tempfile.mkstemp(".h5")
+        os.close(descriptor)
+        spool = resolve(path)
+        self._delete = weakref.finalize(self, _delete, spool, os.getpid())
+        with ExitStack() as on_failure:
+            on_failure.callback(self._delete)
+            with spool.create(WriteOptions(durable=False)) as copy:
+                while data := packed.read(_STEP):
+                    copy.write(data)
+            file = on_failure.enter_context(spool.open())
+            super().__init__(Window(file, name), verify)
+            on_failure.pop_all()
+        self.checksummed = True
+
+    def close(self) -> None:
+        super().close()
+        self._delete()
+
+
+def _delete(spool: Location, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(Error):
+            spool.delete()
+
+
+def open_keras_shards(location: Location, verify: bool = True) -> Source:
+    """`X.weights.json` and the files `X_00000.weights.h5`... beside it."""
+    with ExitStack() as on_failure:
+        shards = []
+        for name in _shard_names(location):
+            try:
+                shards.append(open_hdf5(location.parent / name, verify))
+            except PathNotFoundError:
+                raise DataLossError(
+                    f"{location}: its shard {name!r} is missing; put it beside this file, or open "
+                    "the other shards one by one"
+                ) from None
+            on_failure.callback(shards[-1].close)
+        source = _Shards(str(location), shards)
+        on_failure.pop_all()
+    return source
+
+
+def _shard_names(location: Location) -> list[str]:
+    with location.open() as file:
+        size = file.stat().size
+        text = file.read(0, size) if size <= MAX_HEADER_BYTES else b""
+    try:
+        entries = json.loads(text)["weight_map"].values()
+        names = {name for item in entries for name in ([item] if isinstance(item, str) else item)}
+        odd = [name for name in names if name.strip(".") == "" or {*name} & {*"/\\\0"}]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise DataLossError(
+            f"{location} is not a list of Keras shards: it must be JSON whose 'weight_map' gives "
+            "file names; restore it from a copy"
+        ) from None
+    if odd:
+        raise DataLossError(f"{location} names the shard {odd[0]!r}, which is not a file beside it")
+    return sorted(names, key=natural_order)
+
+
+class _Shards(Source):
+    format = "keras"
+
+    def __init__(self, name: str, shards: Sequence[Source]) -> None:
+        self.name, self._shards = name, shards
+        self.checksummed = all(shard.checksummed for shard in shards)
+        self._homes: dict[str, Source] = {}
+        for shard in shards:
+            for key in shard.order():
+                if (other := self._homes.setdefault(key, shard)) is not shard:
+                    raise DataLossError(
+                        f"{name}: {key!r} is in both {other.name} and {shard.name}, so they are "
+                        "from different saves; copy them again"
+                    )
+        self._infos = {key: shard.infos()[key] for key, shard in self._homes.items()}
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
+
+    def check(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._homes[key].check([key])
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        by_shard = defaultdict(list)
+        for request in requests:
+            by_shard[self._homes[request.key]].append(request)
+        for shard, its_requests in by_shard.items():
+            shard.fill(its_requests, advance)
+
+    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        return self._homes[key].chunks(key, max_elements)
+
+    def map(self, key: str) -> Array | None:
+        return self._homes[key].map(key)
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()
