@@ -11,7 +11,6 @@ LevelDB's table format; its bindings only open whole databases, so it is coded h
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -182,9 +181,9 @@ def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
 
 def _between(low: bytes, high: bytes) -> bytes:
     """A short key that is at least `low` and below `high`."""
-    at = len(os.path.commonprefix([low, high]))
-    if at < len(low) and low[at] + 1 < high[at]:
-        return low[:at] + bytes([low[at] + 1])
+    for at, (ours, theirs) in enumerate(zip(low, high, strict=False)):
+        if ours != theirs:
+            return low[:at] + bytes([ours + 1]) if ours + 1 < theirs else low
     return low
 
 

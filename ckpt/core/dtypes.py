@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -37,11 +38,9 @@ class DType:
         if not self.itemsize:
             return np.dtype(object)
         name = self.name.removeprefix("q")
-        if hasattr(np, name.replace("bool", "bool_")):
-            return np.dtype(name)
-        import ml_dtypes  # slow, so only for those who hold such values
-
-        return np.dtype(getattr(ml_dtypes, name))
+        if not hasattr(np, name.replace("bool", "bool_")):
+            import_module("ml_dtypes")  # teaches NumPy the name; slow, so only when needed
+        return np.dtype(name)
 
     def __str__(self) -> str:
         return self.name

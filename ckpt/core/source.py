@@ -167,7 +167,7 @@ def stream(
     Use up a tensor's chunks before taking the next: its checksum is checked at their end.
     """
     infos = source.infos()
-    for batch in _batches(infos, source.order() if keys is None else keys, max_bytes):
+    for batch in batches(infos, source.order() if keys is None else keys, max_bytes):
         first = infos[batch[0]]
         if first.nbytes > max_bytes and first.dtype.itemsize:
             yield batch[0], first, source.chunks(batch[0], max_bytes // first.dtype.itemsize)
@@ -176,9 +176,10 @@ def stream(
             yield key, infos[key], (((0,) * array.ndim, array),)
 
 
-def _batches(
+def batches(
     infos: Mapping[str, TensorInfo], keys: Iterable[str], max_bytes: int
 ) -> Iterator[list[str]]:
+    """Runs of keys that fit in `max_bytes` together. A larger tensor is a run of its own."""
     batch: list[str] = []
     size = 0
     for key in keys:
