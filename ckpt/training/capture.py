@@ -1,0 +1,77 @@
+"""Fixing a source's values as they are now, so that training can go on changing the originals."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.geometry import index_of, region_of, runs, whole
+from ckpt.core.in_memory import InMemory
+from ckpt.core.source import Source
+from ckpt.core.values import Parts, Tensor, Value
+from ckpt.edits.view import View
+from ckpt.errors import ResourceExhaustedError
+
+_PIECE_BYTES = 8 << 20
+_SMALL_BYTES = 256 << 10  # copied sooner than it is handed to a thread
+_THREADS = 4  # most of a copy's time goes on faulting new pages in, which threads share well
+
+
+def capture(source: Source) -> Source:
+    """Copy, in place, whatever the caller could change. Variables and open files need no copy."""
+    inner = source
+    while isinstance(inner, View):
+        inner = inner.inner
+    if isinstance(inner, InMemory):
+        copier = _Copier()
+        try:
+            for key, value in inner.values.items():
+                if key not in inner.snapshots:
+                    inner.values[key] = copier.value(value)
+        except MemoryError:
+            raise ResourceExhaustedError(
+                f"no memory to copy {key!r} for a background save; a blocking save needs no copy"
+            ) from None
+        copier.finish()
+    return source
+
+
+class _Copier:
+    """Hands out copies at once, and fills the large ones in `finish`."""
+
+    def __init__(self) -> None:
+        self._pieces: list[tuple[Array, Array]] = []
+
+    def value(self, value: Value) -> Value:
+        if isinstance(value, Parts):
+            return Parts(value.info, [self._array(array) for array in value.arrays])
+        if isinstance(value, Tensor):  # on a device: bringing it over is the copy
+            return value.borrow(region_of(whole(value.info.shape)))
+        return self._array(value)
+
+    def _array(self, array: Array) -> Array:
+        if array.nbytes < _SMALL_BYTES or array.dtype.hasobject:
+            return array.copy("K")
+        copy = np.empty_like(array)  # in the same layout: transposing is left to the write
+        axes = np.argsort(copy.strides, kind="stable")[::-1]
+        new, old = copy.transpose(axes), array.transpose(axes)
+        for box in runs(new.shape, _PIECE_BYTES // array.itemsize):
+            index = index_of(region_of(box))
+            self._pieces.append((new[index], old[index]))
+        return copy
+
+    def finish(self) -> None:
+        if sum(new.nbytes for new, _ in self._pieces) > _PIECE_BYTES:
+            # A pool is refused once the interpreter is exiting.
+            with suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as pool:
+                list(pool.map(_copy, (self._pieces[i::_THREADS] for i in range(_THREADS))))
+                return
+        _copy(self._pieces)
+
+
+def _copy(pieces: list[tuple[Array, Array]]) -> None:
+    for new, old in pieces:
+        np.copyto(new, old)
