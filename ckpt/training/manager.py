@@ -1,0 +1,286 @@
+"""`CheckpointManager`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from numbers import Real
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from ckpt.api.progress import Progress
+from ckpt.api.queueing import submit, wait_for
+from ckpt.api.reading import load_tree, read_afresh
+from ckpt.api.saving import Destination, as_source
+from ckpt.bundle.object_graph import SAVE_COUNTER
+from ckpt.bundle.reader import Bundle
+from ckpt.core.selection import Patterns, listed
+from ckpt.core.sizes import parse_size
+from ckpt.core.source import Source, stream
+from ckpt.edits.keys import selected
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.options import SaveOptions
+from ckpt.fs.location import Location
+from ckpt.fs.registry import PathLike, StorageOptions, resolve
+from ckpt.training.background import BackgroundSave
+from ckpt.training.fallback import read_newest, read_step
+from ckpt.training.folder import Folder
+from ckpt.training.recording import Recorder
+from ckpt.training.retention import Best, Last, Multiples, Retention, Spaced
+from ckpt.variables.restoring import restore
+
+_Result = TypeVar("_Result")
+
+
+class CheckpointManager:
+    """Numbered steps in one folder, laid out as by TensorFlow's manager.
+
+    A step stays while it is one of the last `max_to_keep` saved (None keeps all) or of the
+    `keep_best` best by `best_metric`. `keep_every_n_steps` and `keep_every_n_hours` keep steps for
+    good. Steps are called `name-N`; the other arguments are those of `ckpt.save`. Only saving
+    changes the folder, so any number of processes may read it.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        max_to_keep: int | None = 5,
+        *,
+        keep_every_n_steps: int | None = None,
+        keep_every_n_hours: float | None = None,
+        keep_best: int = 0,
+        best_metric: str = "loss",
+        best_mode: Literal["min", "max"] = "min",
+        name: str = "ckpt",
+        object_graph: bool = False,
+        durable: bool = True,
+        max_shard_size: int | str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if not isinstance(name, str) or not name or set(name) & set("/\\\0"):
+            raise InvalidArgumentError(f"name must be the start of a file name, not {name!r}")
+        if best_mode not in ("min", "max"):
+            raise InvalidArgumentError(f"best_mode must be 'min' or 'max', not {best_mode!r}")
+        hours = keep_every_n_hours
+        if hours is not None and not (isinstance(hours, Real) and hours > 0):
+            raise InvalidArgumentError(f"keep_every_n_hours must be over 0 or None, not {hours!r}")
+        self._best = Best(_whole("keep_best", keep_best, 0), best_metric, best_mode == "max")
+        retention = Retention(
+            Last(_count("max_to_keep", max_to_keep)),
+            self._best if keep_best else None,
+            Multiples(_count("keep_every_n_steps", keep_every_n_steps)),
+            Spaced(hours),
+        )
+        shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+        self._options = SaveOptions(durable=durable, max_shard_size=shard_size)
+        self._object_graph = object_graph
+        self._folder = Folder(resolve(directory, storage_options), name)
+        self._recorder = Recorder(self._folder, retention, durable, damaged=set())
+        self._saving: BackgroundSave | None = None
+
+    def __repr__(self) -> str:
+        return f"<CheckpointManager {self._folder.location}>"
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps in the folder now, in rising order."""
+        return sorted(self._settled().survey().steps)
+
+    @property
+    def latest(self) -> int | None:
+        """The step that `restore` tries first: the last saved, whatever its number."""
+        return next(iter(self._settled().survey().newest_first), None)
+
+    @property
+    def best(self) -> int | None:
+        """The step in the folder with the best `best_metric`, if any has it."""
+        ranked = self._best.ranked(self._recorder.scored(self._settled().survey()))
+        return ranked[0].number if ranked else None
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that a step was saved with."""
+        step = _whole("step", step, 0)
+        return read_step(self._settled(), step, lambda _: self._folder.read_metrics(step) or {})
+
+    def path(self, step: int) -> str:
+        """Where a step is or would be written, for `ckpt.open` and the like."""
+        return self._folder.prefix(_whole("step", step, 0)).url
+
+    def save(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        progress: Progress = False,
+    ) -> str:
+        """Write a step, make it the latest, apply retention, and return the step's path."""
+        _, source, write = self._prepare(step, tensors, metrics, metadata, progress)
+        return write(source)
+
+    def save_async(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        progress: Progress = False,
+    ) -> Future[str]:
+        """`save`, behind the caller. It first waits for the last, so copies never pile up."""
+        self._saving = BackgroundSave(*self._prepare(step, tensors, metrics, metadata, progress))
+        submit(self._folder.state_file, self._saving.run)
+        return self._saving
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its error unless its future has given it."""
+        self._settled()
+        saving, self._saving = self._saving, None
+        if saving and saving.done() and not saving.heard and not saving.cancelled():
+            saving.result()
+
+    @contextmanager
+    def writing(self, step: int, *, metrics: Mapping[str, float] | None = None) -> Iterator[str]:
+        """Give the path of a step for something else to write, such as many workers.
+
+        The step is recorded, and retention applied, if the block commits a bundle at that path and
+        ends without an error. Until then readers do not see it, and clean-up leaves it alone.
+        """
+        step, scores = _whole("step", step, 0), self._checked(metrics)
+        self.wait()
+        with self._recorder.adding(step, scores) as prefix:
+            yield prefix.url
+            with closing(Bundle(prefix)) as written:  # no good step may be deleted for a bad one
+                written.check_sizes(written.infos())
+
+    def restore(
+        self,
+        into: object,
+        step: int | None = None,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        rename: Mapping[str, str] | Callable[[str], str] | None = None,
+        strict: bool = True,
+        cast: bool = False,
+        progress: Progress = False,
+    ) -> int | None:
+        """`ckpt.restore` a step and return its number, or None if there is no step at all.
+
+        By default that is the newest step that verifies: a damaged one is passed with a warning.
+        """
+        wanted, unwanted = (None if each is None else listed(each) for each in (include, exclude))
+        overwritten: list[str] = []
+
+        def read(prefix: Location) -> None:
+            # A whole restore overwrites all that a damaged step left in `into`. Others may not.
+            if step is None and (not strict or wanted or unwanted):
+                read_afresh(prefix, lambda source: _verify(selected(source, wanted, unwanted)))
+            try:
+                restore(
+                    prefix,
+                    into,
+                    include=wanted,
+                    exclude=unwanted,
+                    rename=rename,
+                    strict=strict,
+                    cast=cast,
+                    progress=progress,
+                )
+            except BaseException as error:
+                overwritten.extend(getattr(error, "overwritten", ()))
+                raise
+
+        try:
+            found = self._read(step, read)
+        except BaseException as error:  # it must answer for every step that was tried
+            vars(error)["overwritten"] = tuple(dict.fromkeys(overwritten))
+            raise
+        return None if found is None else found[0]
+
+    def load_tree(
+        self, step: int | None = None, *, progress: Progress = False
+    ) -> tuple[int, Any] | None:
+        """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
+        found = self._read(step, lambda prefix: load_tree(prefix, progress=progress))
+        if found and self._object_graph and isinstance(tree := found[1], dict):
+            counter = tree.get(SAVE_COUNTER)
+            if isinstance(counter, np.ndarray) and np.array_equal(counter, found[0]):
+                del tree[SAVE_COUNTER]  # the manager's own: saved again, it would be stale
+        return found
+
+    def _read(
+        self, step: int | None, read: Callable[[Location], _Result]
+    ) -> tuple[int, _Result] | None:
+        if step is None:
+            return read_newest(self._settled(), read, self._recorder.damaged)
+        step = _whole("step", step, 0)
+        return step, read_step(self._settled(), step, read)
+
+    def _settled(self) -> Folder:
+        wait_for(self._folder.state_file)
+        return self._folder
+
+    def _prepare(
+        self,
+        step: int,
+        tensors: object,
+        metrics: Mapping[str, float] | None,
+        metadata: Mapping[str, str] | None,
+        progress: Progress,
+    ) -> tuple[Location, Source, Callable[[Source], str]]:
+        step, scores = _whole("step", step, 0), self._checked(metrics)
+        self.wait()
+        if self._object_graph and isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
+            tensors = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
+
+        def write(source: Source) -> str:
+            with self._recorder.adding(step, scores) as prefix:
+                target = Destination(prefix.url, prefix, "bundle", self._options)
+                return target.write(source, progress)
+
+        source = as_source(tensors, metadata, object_graph=self._object_graph)
+        return self._folder.prefix(step), source, write
+
+    def _checked(self, metrics: Mapping[str, float] | None) -> dict[str, float]:
+        try:
+            scores = {str.__str__(name): float(value) for name, value in (metrics or {}).items()}
+        except (TypeError, ValueError, AttributeError, RuntimeError):
+            raise InvalidArgumentError(
+                f"metrics map names to numbers, unlike {metrics!r}"
+            ) from None
+        if scores and self._best.count and self._best.metric not in scores:
+            raise InvalidArgumentError(
+                f"the best steps are kept by {self._best.metric!r}, which is not among the metrics "
+                f"{sorted(scores)}; add it, or set best_metric"
+            )
+        return scores
+
+
+def _verify(source: Source) -> None:
+    for _, _, chunks in stream(source):
+        for _ in chunks:
+            pass
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else _whole(name, value, 1)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and least <= operator.index(value) < 1 << 63:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{name} must be a whole number from {least} up, not {value!r}")
