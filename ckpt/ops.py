@@ -1,0 +1,291 @@
+"""TensorFlow's resource-variable and checkpoint ops, with the arguments of `tf.raw_ops`.
+
+Every op is atomic: it checks its arguments first, and changes nothing if it raises. Values are
+NumPy arrays. `name`, `debug_name`, `allowed_devices`, `use_locking` and `validate_indices` are
+accepted for TensorFlow's sake, and have no effect.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import Array, as_dtype
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.variables import handles, kernels
+from ckpt.variables.handles import ANONYMOUS_NAME, Handle, lookup, operand_for
+from ckpt.variables.io_ops import merge_v2_checkpoints, restore_v2, save_v2
+from ckpt.variables.kernels import Rule
+from ckpt.variables.operands import Operand, as_indices, as_operand
+
+__all__ = [
+    "ANONYMOUS_NAME",
+    "assign_add_variable_op",
+    "assign_sub_variable_op",
+    "assign_variable_op",
+    "destroy_resource_op",
+    "merge_v2_checkpoints",
+    "read_variable_op",
+    "resource_apply_gradient_descent",
+    "resource_gather",
+    "resource_gather_nd",
+    "resource_scatter_add",
+    "resource_scatter_div",
+    "resource_scatter_max",
+    "resource_scatter_min",
+    "resource_scatter_mul",
+    "resource_scatter_nd_add",
+    "resource_scatter_nd_max",
+    "resource_scatter_nd_min",
+    "resource_scatter_nd_sub",
+    "resource_scatter_nd_update",
+    "resource_scatter_sub",
+    "resource_scatter_update",
+    "restore_v2",
+    "save_v2",
+    "var_handle_op",
+    "var_is_initialized_op",
+    "variable_shape",
+]
+
+
+def var_handle_op(
+    dtype: Any,
+    shape: Any,
+    container: str = "",
+    shared_name: str = "",
+    debug_name: str = "",
+    allowed_devices: Sequence[str] = (),
+    name: str | None = None,
+) -> Handle:
+    """A handle, which creates nothing. Those with equal names reach one variable.
+
+    The empty `shared_name` is a name like any other. `ANONYMOUS_NAME` gives a variable of its own.
+    """
+    if not isinstance(container, str | bytes) or not isinstance(shared_name, str | bytes):
+        raise InvalidArgumentError(f"names must be strings, not {container!r} and {shared_name!r}")
+    _check_shape(shape)
+    return handles.new_handle(as_dtype(dtype), os.fsdecode(container), os.fsdecode(shared_name))
+
+
+def read_variable_op(resource: Handle, dtype: Any, name: str | None = None) -> Array:
+    """A read-only snapshot, which costs no copy."""
+    wanted = as_dtype(dtype)
+    return lookup(resource, FailedPreconditionError).snapshot(wanted)
+
+
+def assign_variable_op(
+    resource: Handle, value: Any, validate_shape: bool = False, name: str | None = None
+) -> None:
+    """Create or overwrite. The dtype stays that of the first value; the shape may change."""
+    same_shape = _flag("validate_shape", validate_shape)
+    handles.assign(resource, operand_for(resource, value), same_shape)
+
+
+def assign_add_variable_op(resource: Handle, value: Any, name: str | None = None) -> None:
+    delta = _operand(kernels.ADD, resource, value)
+    lookup(resource).accumulate(np.add, delta)
+
+
+def assign_sub_variable_op(resource: Handle, value: Any, name: str | None = None) -> None:
+    delta = _operand(kernels.SUB, resource, value)
+    lookup(resource).accumulate(np.subtract, delta)
+
+
+def var_is_initialized_op(resource: Handle, name: str | None = None) -> bool:
+    return handles.find(resource) is not None
+
+
+def variable_shape(input: Handle, out_type: Any = np.int32, name: str | None = None) -> Array:
+    if (dtype := as_dtype(out_type)).name not in ("int32", "int64"):
+        raise InvalidArgumentError(f"out_type must be int32 or int64, not {dtype}")
+    return as_operand(list(lookup(input).shape), dtype).array
+
+
+def destroy_resource_op(
+    resource: Handle, ignore_lookup_error: bool = True, name: str | None = None
+) -> None:
+    """Free a named variable. An anonymous one is freed with its handle instead."""
+    handles.destroy(resource, _flag("ignore_lookup_error", ignore_lookup_error))
+
+
+def resource_gather(
+    resource: Handle,
+    indices: Any,
+    dtype: Any,
+    batch_dims: int = 0,
+    validate_indices: bool = True,
+    name: str | None = None,
+) -> Array:
+    """The rows at `indices`. With `batch_dims`, each batch of indices picks within its own."""
+    if not isinstance(batch_dims, int | np.integer) or batch_dims < 0:
+        raise InvalidArgumentError(f"batch_dims must be an integer from 0, not {batch_dims!r}")
+    positions, wanted = as_indices(indices), as_dtype(dtype)
+    return lookup(resource).gather(positions, wanted, int(batch_dims))
+
+
+def resource_gather_nd(
+    resource: Handle, indices: Any, dtype: Any, name: str | None = None
+) -> Array:
+    """The values at the coordinates along the last axis of `indices`."""
+    positions, wanted = as_indices(indices), as_dtype(dtype)
+    return lookup(resource).gather_nd(positions, wanted)
+
+
+def resource_scatter_update(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    """Write rows, or one scalar. In every scatter, duplicate indices all apply, in order."""
+    _scatter(kernels.UPDATE, resource, indices, updates)
+
+
+def resource_scatter_add(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    _scatter(kernels.ADD, resource, indices, updates)
+
+
+def resource_scatter_sub(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    _scatter(kernels.SUB, resource, indices, updates)
+
+
+def resource_scatter_mul(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    _scatter(kernels.MUL, resource, indices, updates)
+
+
+def resource_scatter_div(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    """Integers round toward zero. A zero in `updates` is refused, for floats too."""
+    _scatter(kernels.DIV, resource, indices, updates)
+
+
+def resource_scatter_min(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    """Keeps a NaN in the variable, and ignores one in `updates`. So do the other min and max."""
+    _scatter(kernels.MIN, resource, indices, updates)
+
+
+def resource_scatter_max(
+    resource: Handle, indices: Any, updates: Any, name: str | None = None
+) -> None:
+    _scatter(kernels.MAX, resource, indices, updates)
+
+
+def resource_scatter_nd_update(
+    ref: Handle,
+    indices: Any,
+    updates: Any,
+    use_locking: bool = True,
+    bad_indices_policy: str = "",
+    name: str | None = None,
+) -> None:
+    """Write at coordinates. `bad_indices_policy="IGNORE"` passes over those that miss."""
+    _scatter_nd(kernels.UPDATE, ref, indices, updates, bad_indices_policy)
+
+
+def resource_scatter_nd_add(
+    ref: Handle,
+    indices: Any,
+    updates: Any,
+    use_locking: bool = True,
+    bad_indices_policy: str = "",
+    name: str | None = None,
+) -> None:
+    _scatter_nd(kernels.ADD, ref, indices, updates, bad_indices_policy)
+
+
+def resource_scatter_nd_sub(
+    ref: Handle,
+    indices: Any,
+    updates: Any,
+    use_locking: bool = True,
+    bad_indices_policy: str = "",
+    name: str | None = None,
+) -> None:
+    _scatter_nd(kernels.SUB, ref, indices, updates, bad_indices_policy)
+
+
+def resource_scatter_nd_min(
+    ref: Handle,
+    indices: Any,
+    updates: Any,
+    use_locking: bool = True,
+    bad_indices_policy: str = "",
+    name: str | None = None,
+) -> None:
+    _scatter_nd(kernels.MIN, ref, indices, updates, bad_indices_policy)
+
+
+def resource_scatter_nd_max(
+    ref: Handle,
+    indices: Any,
+    updates: Any,
+    use_locking: bool = True,
+    bad_indices_policy: str = "",
+    name: str | None = None,
+) -> None:
+    _scatter_nd(kernels.MAX, ref, indices, updates, bad_indices_policy)
+
+
+def resource_apply_gradient_descent(
+    var: Handle, alpha: Any, delta: Any, use_locking: bool = False, name: str | None = None
+) -> None:
+    """`var -= alpha * delta`, for a scalar `alpha`."""
+    gradient, dtype = _operand(kernels.DESCEND, var, delta)
+    rate = as_operand(alpha, dtype)
+    if rate.dtype != dtype or rate.array.ndim:
+        raise InvalidArgumentError(
+            f"alpha must be a {dtype} scalar, like delta, not {rate.dtype} {rate.array.shape}"
+        )
+    with np.errstate(all="ignore"):
+        step = np.asarray(rate.array * gradient)
+    lookup(var).accumulate(np.subtract, Operand(step, dtype))
+
+
+def _operand(rule: Rule, resource: Handle, value: Any) -> Operand:
+    """As in TensorFlow, a dtype that the op lacks is refused ahead of a missing variable."""
+    operand = operand_for(resource, value)
+    rule.check(operand.dtype)
+    return operand
+
+
+def _scatter(rule: Rule, resource: Handle, indices: Any, updates: Any) -> None:
+    positions, values = as_indices(indices), _operand(rule, resource, updates)
+    lookup(resource).scatter(rule, positions, values)
+
+
+def _scatter_nd(rule: Rule, resource: Handle, indices: Any, updates: Any, policy: str) -> None:
+    if policy not in ("", "DEFAULT", "ERROR", "IGNORE"):
+        raise InvalidArgumentError(
+            f"bad_indices_policy is DEFAULT, ERROR or IGNORE, not {policy!r}"
+        )
+    positions, values = as_indices(indices), _operand(rule, resource, updates)
+    lookup(resource).scatter_nd(rule, positions, values, policy == "IGNORE")
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgumentError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _check_shape(shape: Any) -> None:
+    """None stands for an unknown shape, and None or -1 for an unknown size."""
+    if shape is None or getattr(shape, "rank", 0) is None:
+        return
+    with suppress(TypeError):
+        sizes = [shape] if isinstance(shape, int) else shape
+        if all(size is None or operator.index(size) >= -1 for size in sizes):
+            return
+    raise InvalidArgumentError(f"{shape!r} is not a shape")
