@@ -331,13 +331,26 @@ class _Rewrite:
         for node in nodes:
             if node not in self.homes and (node.children or not node.attributes):
                 self.inherit(node, Node(placeholder=node.placeholder))
-        # These come after the spelled edges, and TensorFlow binds a node to its first match.
         for old_node, heir in self.heirs:
             heir.saver = heir.saver or old_node.saver
             for name, child in old_node.children.items():
                 if (old_node, name) not in self.spelled and child in self.homes:
                     heir.children.setdefault(name, self.homes[child])
+        for old_node, home in reversed(self.homes.items()):
+            self.keep_order(old_node, home)
         return self.root
+
+    def keep_order(self, old: Node, new: Node) -> None:
+        """Keras orders weights by their edges, and TensorFlow binds a node by its first edge."""
+        places: dict[tuple[str | None, Node | None], int] = {}
+        for place, (name, child) in enumerate(old.children.items()):
+            places[name, self.homes.get(child)] = place
+            places.setdefault((None, self.homes.get(child)), place)
+
+        def place_of(edge: tuple[str, Node]) -> int:
+            return places.get(edge, places.get((None, edge[1]), len(old.children)))
+
+        new.children = dict(sorted(new.children.items(), key=place_of))
 
     def move(self, node: Node, old: Route, new: Route) -> Node:
         after = _grow(self.root, new)

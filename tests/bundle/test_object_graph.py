@@ -49,6 +49,14 @@ def test_after_any_edit_each_new_key_lies_on_its_route_and_no_other_is_left(old,
     assert sorted(left) == sorted(map(variable_key, new))
 
 
+def test_children_keep_their_order():
+    paths = ["net/inner/deep/w", "net/kernel", "net/gone", "net/bias"]
+    graph = build_graph(map(key, paths), [(("net", "tied"), ("net", "kernel"))])
+    edit = {key(path): key(path.replace("kernel", "w")) for path in paths} | {key("net/gone"): None}
+    net = parse_graph(rewrite_graph(graph, edit)).at(["net"])
+    assert list(net.children) == ["inner", "w", "bias", "tied"]
+
+
 @pytest.mark.parametrize("new", ["a", None, key("\udcff")])
 def test_no_graph_remains(new):
     assert rewrite_graph(build_graph([key("a")]), {key("a"): new}) is None
