@@ -16,7 +16,7 @@ from ckpt.edits.view import View
 from ckpt.errors import ResourceExhaustedError
 
 _PIECE_BYTES = 8 << 20
-_SMALL_BYTES = 256 << 10  # copied sooner than it is handed to a thread
+_SMALL_BYTES = 64 << 10  # copied sooner than it is handed to a thread
 _THREADS = 4  # most of a copy's time goes on faulting new pages in, which threads share well
 
 
@@ -56,6 +56,9 @@ class _Copier:
         if array.nbytes < _SMALL_BYTES or array.dtype.hasobject:
             return array.copy("K")
         copy = np.empty_like(array)  # in the same layout: transposing is left to the write
+        if array.nbytes <= _PIECE_BYTES:
+            self._pieces.append((copy, array))
+            return copy
         axes = np.argsort(copy.strides, kind="stable")[::-1]
         new, old = copy.transpose(axes), array.transpose(axes)
         for box in runs(new.shape, _PIECE_BYTES // array.itemsize):

@@ -123,11 +123,12 @@ def test_a_refusal_or_an_outage_is_raised(manager, monkeypatch, method, name, co
 @pytest.mark.parametrize(
     ("status", "error"), [(403, ckpt.PermissionDeniedError), (503, ckpt.UnavailableError)]
 )
-def test_a_failing_object_store_is_never_an_empty_folder(watched_s3, status, error):
+def test_a_failing_object_store_is_never_an_empty_folder(watched_s3, status, error, long_mode):
     manager = CheckpointManager(watched_s3.url, storage_options=watched_s3.options)
     for step in [1, 2]:
         manager.save(step, state(step))
-    for part in ["/checkpoint", "list-type", f"ckpt-2{DATA}"]:
+    parts = ["/checkpoint", "list-type", f"ckpt-2{DATA}"]
+    for part in parts if status == 403 or long_mode else parts[:1]:  # a 503 is retried for seconds
         watched_s3.proxy.fail(
             status, lambda request, part=part: part in request.path + request.query
         )
