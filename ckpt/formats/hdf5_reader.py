@@ -167,7 +167,7 @@ def _chunk_offsets(handle: Any, dataset: Dataset, file_size: int) -> dict[Shape,
     if not hasattr(handle, "chunk_iter"):  # before HDF5 1.12.3
         return None
     size = math.prod(dataset.chunk) * dataset.stored.itemsize + hdf5_checksum.SIZE
-    axes = [range(0, *sizes) for sizes in zip(dataset.shape, dataset.chunk, strict=True)]
+    axes = [range(0, full, step) for full, step in zip(dataset.shape, dataset.chunk, strict=True)]
     chunks: list[Any] = []
     handle.chunk_iter(chunks.append)
     offsets = {

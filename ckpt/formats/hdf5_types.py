@@ -42,10 +42,9 @@ def dtype_of(stored: np.dtype[Any], label: str | None, packed: bool) -> DType | 
     named = BY_NAME.get(label or "")
     if named and not named.itemsize and packed and stored == np.uint8:
         return named
-    if named and named.name not in _NATIVE and named.itemsize == stored.itemsize:
-        # Others keep the bits of such types in integers.
-        if stored.kind in "iuV" and not stored.names and not stored.shape:
-            return named
+    is_bits = stored.kind in "iuV" and not stored.names and not stored.shape
+    if named and is_bits and named.name not in _NATIVE and named.itemsize == stored.itemsize:
+        return named
     if stored.kind == "O":
         return STRING if h5py.check_string_dtype(stored) else None
     return from_numpy(stored) if stored.kind != "V" or stored.names else None

@@ -86,7 +86,7 @@ def _start_of(member: zipfile.ZipInfo, whole: Window) -> int:
 
 
 class _Archived(Hdf5Source):
-    """Read in place. The zip's one checksum covers all weights, so the first read checks them all."""
+    """Read in place. The zip has one checksum for all weights, so the first read checks all."""
 
     format = "keras"
 

@@ -148,7 +148,7 @@ def _texts(names: Iterable[str]) -> Array:
 
 
 def _widened(source: Source, keys: Iterable[str]) -> Source:
-    """Keras 3 reads this layout only in HDF5's own types. float32 holds the other floats exactly."""
+    """Keras 3 reads this layout in HDF5's own types alone. float32 holds the others exactly."""
     dtypes = {key: source.infos()[key].dtype for key in keys}
     narrow = [key for key, dtype in dtypes.items() if dtype.kind == "float" and stored_as(dtype)[1]]
     return cast(source, dict.fromkeys(narrow, "float32")) if narrow else source

@@ -166,7 +166,7 @@ class Graph:
         if (trains := owner.children.get("trainable_variables")) and trains.children:
             return False
         if names & _NOT_TRAINABLE or (
-            names & _NORMALIZATION and _NORMALIZATION <= {*owner.children}
+            names & _NORMALIZATION and owner.children.keys() >= _NORMALIZATION
         ):
             return False
         return True if names & _TRAINABLE else None
