@@ -1,11 +1,237 @@
-"""Opening whatever a path holds."""
+"""From whatever path a user gives to the checkpoint that it means."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+from importlib import import_module
+from typing import NamedTuple
+
+from ckpt.bundle.files import index_file, prefix_of
 from ckpt.bundle.reader import Bundle
+from ckpt.bundle.state import STATE_FILE, locate, read_state
+from ckpt.core.names import some
 from ckpt.core.source import Source
+from ckpt.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PathNotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
+from ckpt.formats import folders
+from ckpt.formats.content import ORBAX, Kind, kind_of
 from ckpt.fs.location import Location
 
+#: Each reader's module and function, loaded on first use, and whether it takes `salvage`.
+_READERS = {
+    "v1": ("v1", "V1", True),
+    "safetensors": ("safetensors", "open_safetensors", True),
+    "safetensors shards": ("safetensors", "open_safetensors_shards", True),
+    "npz": ("npz", "open_npz", True),
+    "torch": ("pytorch", "open_torch", False),
+    "hdf5": ("hdf5", "open_hdf5", False),
+    "keras archive": ("keras_archive", "open_keras_archive", False),
+    "keras shards": ("keras_archive", "open_keras_shards", False),
+}
+_SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
+_ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}
+_MOST_STEPS = 16  # through folders, state files and archives, which may form a loop
+_ATTEMPTS = 3
 
-def open_source(location: Location, *, verify: bool = True) -> Source:
-    return Bundle(location, verify=verify)
+
+class _Found(NamedTuple):
+    kind: Kind
+    location: Location
+
+
+def open_source(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
+    """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`."""
+    if _may_be_prefix(location):  # the usual case, in the fewest requests
+        with suppress(PathNotFoundError, FailedPreconditionError, PermissionDeniedError):
+            return Bundle(location, verify=verify, salvage=salvage)
+    for _ in range(_ATTEMPTS - 1):  # a writer may retire what was found before it is opened
+        with suppress(PathNotFoundError):
+            return _open(_find(location), verify, salvage)
+    return _open(_find(location), verify, salvage)
+
+
+def find_bundle(location: Location) -> Location | None:
+    """The prefix of the bundle that a path means; None if it means another format, or nothing."""
+    try:
+        found = _find(location)
+    except PathNotFoundError:
+        return None
+    return found.location if found.kind == "bundle" else None
+
+
+def steps_in(folder: Location) -> list[tuple[int, Location]]:
+    """The numbered checkpoints of a training folder, oldest first. Anything else has none."""
+    if not (stat := folder.find()) or not stat.is_dir:
+        return []
+    listing = folder.children()
+    names = folders.checkpoints_in(folder, listing) or folders.subfolders(folder, listing)
+    runs = folders.runs_of(names)
+    if len(runs) > 1:  # the state file tells which run is meant
+        latest = folders.runs_of([_find(folder).location.name])
+        runs = {form: steps for form, steps in runs.items() if form in latest}
+    return [(step, folder / name) for steps in runs.values() for step, name in steps]
+
+
+def _open(found: _Found, verify: bool, salvage: bool) -> Source:
+    if found.kind == "bundle":
+        return Bundle(found.location, verify=verify, salvage=salvage)
+    module, function, salvages = _READERS[found.kind]
+    reader = getattr(import_module(f"ckpt.formats.{module}"), function)
+    options = {"salvage": salvage} if salvages else {}
+    source: Source = reader(found.location, verify=verify, **options)
+    return source
+
+
+def _may_be_prefix(location: Location) -> bool:
+    """False where adding `.index` would ask for another bucket or host."""
+    if not location.name:
+        return False
+    if location.root and "/" not in location.path.strip("/"):
+        stat = location.find()
+        return not (stat and stat.is_dir)
+    return True
+
+
+def _find(location: Location, steps: int = 0) -> _Found:
+    if steps > _MOST_STEPS:
+        raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
+    if _may_be_prefix(location) and _is_prefix(location):
+        return _Found("bundle", location)
+    stat = location.find()
+    if stat and stat.is_dir:
+        return _in_folder(location, steps + 1)
+    if stat and location.name in _SAVED_MODEL_FILES:
+        return _in_saved_model(location.parent)
+    if name := prefix_of(location.name):
+        prefix = location.parent / name
+        if _is_file(index_file(prefix)):
+            return _Found("bundle", prefix)
+        if stat or prefix.exists():
+            return _find(prefix, steps + 1)
+    if stat is None:
+        return _without_a_file(location)
+
+    kind = kind_of(location)
+    if kind == "state":
+        return _follow(location, steps + 1)
+    if kind in ("zip", "tar"):
+        from ckpt.fs.registry import inside_archive
+
+        return _in_folder(inside_archive(location, "zip" if kind == "zip" else "tar"), steps + 1)
+    return _Found(kind, location)
+
+
+def _is_prefix(location: Location) -> bool:
+    try:
+        return _is_file(index_file(location))
+    except PermissionDeniedError:
+        # A signed link, or a grant without listing, refuses every name but the file's own.
+        if folders.named_in([location.name]) and _is_file(location):
+            return False
+        raise
+
+
+def _is_file(location: Location) -> bool:
+    try:
+        stat = location.find()
+    except InvalidArgumentError:  # the name with its new ending is too long to exist
+        return False
+    return stat is not None and not stat.is_dir
+
+
+def _without_a_file(location: Location) -> _Found:
+    """A name that stands for several files, or for nothing."""
+    if _is_file(shard_list := location.with_ending(".index.json")):
+        return _Found(kind_of(shard_list), shard_list)
+    try:
+        listing = location.parent.children()
+    except (PathNotFoundError, FailedPreconditionError, UnimplementedError):
+        raise PathNotFoundError(f"there is no checkpoint at {location}") from None
+    if files := folders.v1_files(location, listing):
+        return _Found("v1", files[0])
+    if parts := [name for name in sorted(listing) if prefix_of(name) == location.name]:
+        raise PathNotFoundError(
+            f"{index_file(location)} is missing, and {some(parts)} cannot be read without it; "
+            "copy it too. If it never existed, the save did not finish"
+        )
+    others = folders.named_in(listing)
+    raise PathNotFoundError(f"there is no checkpoint at {location}{_offer(others)}")
+
+
+def _in_folder(folder: Location, steps: int) -> _Found:
+    try:
+        listing = folder.children()
+    except (UnimplementedError, PermissionDeniedError):  # a web server, or a read-only grant
+        if not _is_file(folder / STATE_FILE):
+            raise
+        listing = [STATE_FILE]
+    if _ORBAX_FILES.intersection(listing):
+        raise UnimplementedError(f"{folder} is {ORBAX}")
+    for name in (STATE_FILE, f"{STATE_FILE}.txt"):
+        if name in listing and _is_file(folder / name) and _is_state(folder / name, listing):
+            return _follow(folder / name, steps)
+    if _SAVED_MODEL_FILES.intersection(listing):
+        return _in_saved_model(folder)
+
+    names = folders.checkpoints_in(folder, listing) or folders.subfolders(folder, listing)
+    if name := folders.only_or_newest(names):
+        return _find(folder / name, steps)
+    if names:
+        raise FailedPreconditionError(
+            f"{folder} has no state file to say which checkpoint is meant; "
+            f"add one of these names to the path: {some(names, 20)}"
+        )
+    if prefix := min(filter(None, map(prefix_of, listing)), default=None):
+        return _find(folder / prefix, steps)  # which says what is missing
+    held = some(sorted(listing)) or "nothing"
+    raise PathNotFoundError(f"there is no checkpoint in {folder}, which holds {held}")
+
+
+def _is_state(file: Location, listing: list[str]) -> bool:
+    try:
+        return kind_of(file) == "state"
+    except DataLossError as error:
+        raise DataLossError(f"{error}{_offer(folders.named_in(listing))}") from None
+
+
+def _in_saved_model(folder: Location) -> _Found:
+    prefix = folder / "variables" / "variables"
+    if not _is_file(index_file(prefix)):
+        raise PathNotFoundError(
+            f"{folder} is a SavedModel without {index_file(prefix)}. Copy its variables folder "
+            "too; if it has none, it is a frozen graph, which is not supported"
+        )
+    return _Found("bundle", prefix)
+
+
+def _follow(state_file: Location, steps: int) -> _Found:
+    folder, latest = state_file.parent, read_state(state_file).latest
+    for candidate in locate(folder, latest):
+        with suppress(PathNotFoundError):
+            return _find(candidate, steps)
+        if _has_remains(candidate):  # half copied: never fall through to the original
+            break
+    others: list[str] = []
+    with suppress(Error):
+        others = folders.named_in(folder.children())
+    raise PathNotFoundError(
+        f"{state_file} names {latest!r} as the latest checkpoint, which is missing{_offer(others)}"
+    )
+
+
+def _has_remains(prefix: Location) -> bool:
+    try:
+        return prefix.name in map(prefix_of, prefix.parent.children())
+    except (PathNotFoundError, FailedPreconditionError, UnimplementedError):
+        return False
+
+
+def _offer(names: list[str]) -> str:
+    return f"; the folder has {some(names[::-1], 10)}" if names else ""

@@ -6,6 +6,7 @@ import posixpath
 from importlib import import_module
 from typing import NamedTuple
 
+from ckpt.bundle.files import delete_bundle, index_file
 from ckpt.bundle.writer import write_bundle
 from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
@@ -95,8 +96,6 @@ def write_source(source: Source, target: Location, format: str, options: SaveOpt
         if misfits.keys() != {OBJECT_GRAPH_KEY}:
             raise refusal(unsupported(source, format), format, target)
         source = selected(source, None, OBJECT_GRAPH_KEY)
-
-    from ckpt.bundle.files import delete_bundle, index_file
 
     # A bundle with this prefix would be opened in place of the new file.
     shadowed = index_file(target).exists()

@@ -1,0 +1,133 @@
+"""What a checkpoint has and another format has no place for, kept as one JSON object.
+
+{"ckpt": 1,                              the version; every other field is optional
+ "metadata": {"author": "me"},
+ "structure": "[\\"dict\\", ...]",         the nesting, for `load_tree`
+ "keys": {"%2Fabs": "/abs"},             the true key of a tensor stored under another name
+ "dtypes": {"w": "qint8"},               the true dtype of a tensor stored as another
+ "object_graph": "CgQ...",               base64
+ "shard_of": "model.safetensors"}        marks a shard as one that ckpt may clear away
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from ckpt.core.dtypes import BY_NAME, STRING, Array
+from ckpt.core.in_memory import InMemory
+from ckpt.core.names import OBJECT_GRAPH_KEY, encode_key
+from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.errors import DataLossError, UnimplementedError
+
+START = '{"ckpt":'
+_VERSION = 1
+_LONGEST_STAND_IN = 200
+
+
+@dataclass
+class Notes:
+    metadata: dict[str, str] = field(default_factory=dict)
+    structure: str | None = None
+    keys: dict[str, str] = field(default_factory=dict)
+    dtypes: dict[str, str] = field(default_factory=dict)
+    object_graph: bytes | None = None
+    shard_of: str | None = None
+
+    def __bool__(self) -> bool:
+        return self != Notes()
+
+    def encode(self) -> str:
+        """ASCII, without control characters."""
+        fields = {name: value for name, value in vars(self).items() if value}
+        if self.object_graph is not None:
+            fields["object_graph"] = base64.b64encode(self.object_graph).decode()
+        return json.dumps({"ckpt": _VERSION, **fields}, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: Any, where: object) -> Notes:
+        try:
+            fields = json.loads(text)
+            if fields["ckpt"] != _VERSION:
+                raise UnimplementedError(f"{where} was written by a later ckpt; upgrade to read it")
+            notes = cls(**{name: fields[name] for name in vars(cls()) if name in fields})
+            if notes.object_graph is not None:
+                notes.object_graph = base64.b64decode(notes.object_graph, validate=True)
+            texts = [*notes.metadata.values(), *notes.keys.values(), *notes.dtypes.values()]
+            texts += [text for text in (notes.structure, notes.shard_of) if text is not None]
+            if not all(isinstance(text, str) for text in texts):
+                raise ValueError("a field is not text")
+            if unknown := set(notes.dtypes.values()) - BY_NAME.keys():
+                raise ValueError(f"there is no dtype {min(unknown)!r}")
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise DataLossError(
+                f"{where}: the notes that ckpt keeps in it are damaged ({str(error)[:200]}); "
+                "the format's own library can still read the tensors"
+            ) from None
+        return notes
+
+
+def stand_ins(keys: Collection[str], fits: Callable[[str], bool]) -> dict[str, str]:
+    """For each key that a format cannot use as a name, a plain one that no other has."""
+    names: dict[str, str] = {}
+    taken = set(keys)
+    for key in keys:
+        encoded = encode_key(key)
+        if not fits(key):
+            stem = name = quote(encoded, safe="")[:_LONGEST_STAND_IN]
+            attempt = len(names)
+            while name in taken:
+                name, attempt = f"{stem}~{attempt}", attempt + 1
+            names[key] = name
+            taken.add(name)
+    return names
+
+
+def is_object_graph(key: str, info: TensorInfo) -> bool:
+    return key == OBJECT_GRAPH_KEY and info.dtype is STRING and not info.shape
+
+
+def split_object_graph(source: Source) -> tuple[list[str], bytes | None]:
+    """The other keys, in the order of their data, and the graph for a writer's notes."""
+    info = source.info(OBJECT_GRAPH_KEY)
+    if info is None or not is_object_graph(OBJECT_GRAPH_KEY, info):
+        return source.order(), None
+    keys = [key for key in source.order() if key != OBJECT_GRAPH_KEY]
+    return keys, source.borrow([OBJECT_GRAPH_KEY])[0].item()
+
+
+class WithObjectGraph(Source):
+    """A file's tensors, and the object graph from its notes as one more."""
+
+    def __init__(self, inner: Source, graph: bytes) -> None:
+        self._inner, self._graph = inner, InMemory({OBJECT_GRAPH_KEY: graph})
+        self.name, self.format, self.checksummed = inner.name, inner.format, inner.checksummed
+        self.metadata, self.structure = inner.metadata, inner.structure
+        self.faults = inner.faults
+        self._infos = {key: inner.infos()[key] for key in inner.order()} | {**self._graph.infos()}
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
+
+    def check(self, keys: Sequence[str]) -> None:
+        self._inner.check([key for key in keys if key != OBJECT_GRAPH_KEY])
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        for holder in (self._inner, self._graph):
+            holder.fill([each for each in requests if self._holder(each.key) is holder], advance)
+
+    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        return self._holder(key).chunks(key, max_elements)
+
+    def map(self, key: str) -> Array | None:
+        return self._holder(key).map(key)
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def _holder(self, key: str) -> Source:
+        return self._graph if key == OBJECT_GRAPH_KEY else self._inner
