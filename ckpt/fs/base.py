@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import posixpath
+import re
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Protocol
 
 from ckpt.errors import AbortedError, AlreadyExistsError, UnimplementedError
+from ckpt.fs.redact import LOGIN
 
 API_VERSION = 1
 
-_COPY_BYTES = 8 << 20
+COPY_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,8 @@ class FileSystem(ABC):
 
     api_version = API_VERSION
     capabilities = Capabilities()
+    #: The attributes that users may read and set as options, each with its description.
+    option_help: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def stat(self, path: str) -> Stat:
@@ -126,13 +131,12 @@ class FileSystem(ABC):
         raise UnimplementedError("this filesystem is read-only")
 
     def delete(self, path: str) -> None:
-        """Delete a file or an empty directory."""
+        """Delete a file or, where directories are real, an empty directory."""
         raise UnimplementedError("this filesystem is read-only")
 
     def path_of(self, url: str) -> str:
-        """The path that the other methods get for `url`."""
-        path = posixpath.normpath("/" + url.partition("://")[2].lstrip("/"))
-        return path.lstrip("/")
+        """The end of `url` that the other methods get as the path: by default, host and all."""
+        return re.sub(f"^{LOGIN}", "", url.partition("://")[2]).strip("/")
 
     def open_reader(self, path: str) -> Reader:
         """Prepare for many reads of one file. A missing file may show only at the first."""
@@ -142,6 +146,14 @@ class FileSystem(ABC):
         """`create`, with options. This default checks conditions first, which can lose a race."""
         self.check_conditions(path, options)
         return self.create(path)
+
+    def begin_append(self, path: str) -> FileWriter:
+        """Write on after the end of a file, if any. This default copies it into a new one."""
+        try:
+            old = self.stat(path)
+        except FileNotFoundError:
+            return self.begin_write(path, WriteOptions(exclusive=True))
+        return self._begin_copy(path, path, WriteOptions(if_version=old.version or None))
 
     def check_conditions(self, path: str, options: WriteOptions) -> None:
         """Raise unless `exclusive` and `if_version` hold at this moment."""
@@ -160,23 +172,39 @@ class FileSystem(ABC):
         if self.capabilities.directories:
             raise UnimplementedError("this filesystem cannot create directories")
 
+    def delete_dir(self, path: str) -> None:
+        """Delete an empty directory. An implied one has already gone with its last file."""
+        if self.capabilities.directories:
+            self.delete(path)
+
     def copy(self, source: str, target: str) -> None:
         """Copy a file. The target appears whole or not at all."""
-        writer = self.begin_write(target, WriteOptions(size_hint=self.stat(source).size))
+        writer = self._begin_copy(source, target, WriteOptions(size_hint=self.stat(source).size))
         try:
-            buffer, offset = memoryview(bytearray(_COPY_BYTES)), 0
-            while count := self.read_into(source, offset, buffer):
-                writer.write(buffer[:count])
-                offset += count
             writer.commit()
         except BaseException:
             writer.abort()
             raise
 
+    def _begin_copy(self, source: str, target: str, options: WriteOptions) -> FileWriter:
+        writer = self.begin_write(target, options)
+        try:
+            buffer, offset = memoryview(bytearray(COPY_BYTES)), 0
+            with closing(self.open_reader(source)) as reader:
+                while count := reader.read_into(offset, buffer):
+                    writer.write(buffer[:count])
+                    offset += count
+        except BaseException:
+            with suppress(Exception):
+                writer.abort()
+            raise
+        return writer
+
     def rename(self, source: str, target: str) -> None:
         """Move a file, replacing the target."""
-        self.copy(source, target)
-        self.delete(source)
+        if source != target:
+            self.copy(source, target)
+            self.delete(source)
 
     def link(self, source: str, target: str) -> None:
         """Give a file a second name, which must be free."""
@@ -191,4 +219,8 @@ class FileSystem(ABC):
 
     def sync(self, path: str) -> None:
         """Make a file's bytes, or the names in a directory, survive a power cut."""
+        return
+
+    def flush_caches(self) -> None:
+        """Forget whatever is remembered about the storage."""
         return

@@ -9,6 +9,7 @@ import stat
 import threading
 import weakref
 from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Any
 
 from ckpt.errors import AbortedError, UnimplementedError
 from ckpt.fs.base import Capabilities, FileSystem, FileWriter, Reader, Stat, WriteOptions
@@ -39,6 +40,9 @@ class LocalFileSystem(FileSystem):
         gap_bytes=4 << 10,
     )
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "LOCAL" if self is LOCAL else super().__reduce__()
+
     def stat(self, path: str) -> Stat:
         return _describe(os.stat(path))
 
@@ -60,6 +64,9 @@ class LocalFileSystem(FileSystem):
 
     def begin_write(self, path: str, options: WriteOptions) -> FileWriter:
         return _LocalWriter(self, path, options)
+
+    def begin_append(self, path: str) -> FileWriter:
+        return _LocalAppender(path)
 
     def delete(self, path: str) -> None:
         if stat.S_ISDIR(os.lstat(path).st_mode):
@@ -109,6 +116,9 @@ class LocalFileSystem(FileSystem):
             _fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+LOCAL = LocalFileSystem()
 
 
 def _describe(result: os.stat_result) -> Stat:
@@ -236,3 +246,22 @@ class _LocalWriter:
                 self._file.close()
             with suppress(FileNotFoundError):
                 os.unlink(self._draft)
+
+
+class _LocalAppender:
+    """Appends in place, so that several processes can share a log. An abort takes nothing back."""
+
+    def __init__(self, path: str) -> None:
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest[:_MOST_PER_CALL]) :]
+
+    def commit(self) -> None:
+        with self._file:
+            _fsync(self._file.fileno())
+
+    def abort(self) -> None:
+        self._file.close()

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-import errno
+import atexit
+import os
 import posixpath
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+import sys
+import threading
+import weakref
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
 
 from ckpt import errors
-from ckpt.fs.base import FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.base import COPY_BYTES, FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.failures import Translated
+from ckpt.fs.redact import redact_url
 
 _DEFAULT = WriteOptions()
+_READ_ATTEMPTS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Location:
     fs: FileSystem
     path: str
     #: What stands before the path in a URL, such as `s3://`.
-    root: str = ""
+    root: str = field(default="", compare=False)
+    #: What stands after it: a query, or the rest of a chained URL.
+    tail: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         """For messages: never holds a credential."""
-        return self.root + self.path
+        if not self.root:
+            return self.path
+        return redact_url(self.root + self.path + ("" if self.tail[:1] == "?" else self.tail))
+
+    def __repr__(self) -> str:
+        return f"<Location {self}>"
 
     @property
     def url(self) -> str:
         """What `resolve` takes to get here again, given the same storage options."""
-        return self.root + self.path
+        return self.root + self.path + self.tail
 
     @property
     def name(self) -> str:
@@ -39,7 +52,7 @@ class Location:
         return replace(self, path=posixpath.dirname(self.path))
 
     def __truediv__(self, name: str) -> Location:
-        return replace(self, path=posixpath.join(self.path, name))
+        return replace(self, path=_join(self.path, name))
 
     def with_ending(self, ending: str) -> Location:
         return replace(self, path=self.path + ending)
@@ -49,7 +62,7 @@ class Location:
         return self.fs is other.fs
 
     def stat(self) -> Stat:
-        with _translated(self):
+        with Translated(self):
             return self.fs.stat(self.path)
 
     def find(self) -> Stat | None:
@@ -63,20 +76,31 @@ class Location:
         return self.find() is not None
 
     def children(self) -> list[str]:
-        with _translated(self):
+        with Translated(self):
             return self.fs.children(self.path)
 
     def open(self) -> OpenFile:
-        with _translated(self):
+        with Translated(self):
             return OpenFile(self, self.fs.open_reader(self.path))
 
     def read_bytes(self) -> bytes:
+        """One whole version of the file, even if it is being replaced."""
+        for _ in range(_READ_ATTEMPTS - 1):
+            with suppress(errors.AbortedError):
+                return self._read_once()
+        return self._read_once()
+
+    def _read_once(self) -> bytes:
         with self.open() as file:
             return file.read(0, file.stat().size)
 
     def create(self, options: WriteOptions = _DEFAULT) -> NewFile:
-        with _translated(self):
+        with Translated(self):
             return NewFile(self, self.fs.begin_write(self.path, options))
+
+    def append(self) -> NewFile:
+        with Translated(self):
+            return NewFile(self, self.fs.begin_append(self.path))
 
     def write_bytes(self, data: bytes, options: WriteOptions = _DEFAULT) -> None:
         with self.create(replace(options, size_hint=len(data))) as file:
@@ -84,7 +108,7 @@ class Location:
 
     def delete(self, *, missing_ok: bool = False) -> None:
         try:
-            with _translated(self):
+            with Translated(self):
                 self.fs.delete(self.path)
         except errors.PathNotFoundError:
             if not missing_ok:
@@ -94,42 +118,55 @@ class Location:
         """Create this folder and its missing parents."""
         if not self.fs.capabilities.directories:
             return
-        if not self.exists():
+        found = self.find()
+        if found is None and self.parent != self:
             self.parent.make_dirs(durable=durable)
-            with suppress(errors.AlreadyExistsError), _translated(self):
+            with suppress(errors.AlreadyExistsError), Translated(self):
                 self.fs.make_dir(self.path)
             if durable:
                 self.parent.sync()
-        if not self.stat().is_dir:
+        if not (found or self.stat()).is_dir:
             raise errors.FailedPreconditionError(f"{self} is a file, not a folder")
 
     def rename(self, target: Location) -> None:
-        with _translated(self):
+        with Translated(self):
             self.fs.rename(self.path, target.path)
 
     def link(self, target: Location) -> None:
-        with _translated(self):
+        with Translated(self):
             self.fs.link(self.path, target.path)
 
     def copy(self, target: Location) -> None:
         """Copy this file, to any store."""
         if self.same_store(target):
-            with _translated(self):
+            with Translated(self):
                 return self.fs.copy(self.path, target.path)
         with self.open() as source:
-            size, step = source.stat().size, 8 << 20
+            size = source.stat().size
+            buffer = memoryview(bytearray(min(size, COPY_BYTES)))
             with target.create(WriteOptions(size_hint=size)) as copy:
-                for offset in range(0, size, step):
-                    copy.write(source.read(offset, min(step, size - offset)))
+                for offset in range(0, size, COPY_BYTES):
+                    piece = buffer[: size - offset]
+                    if source.read_into(offset, piece) < len(piece):
+                        raise errors.AbortedError(f"{self}: the file shrank while being copied")
+                    copy.write(piece)
         return None
 
     def lock(self, *, wait: bool = True) -> AbstractContextManager[object]:
-        with _translated(self):
+        with Translated(self):
             return self.fs.lock(self.path, wait=wait)
 
     def sync(self) -> None:
-        with _translated(self):
+        with Translated(self):
             self.fs.sync(self.path)
+
+
+def _join(folder: str, name: str) -> str:
+    path = posixpath.join(folder, name)
+    if "/" not in name and name not in ("", ".", ".."):
+        return path
+    path = posixpath.normpath(path)  # object stores would take `..` for a name
+    return "" if path == "." else path
 
 
 class OpenFile:
@@ -147,13 +184,13 @@ class OpenFile:
         self.close()
 
     def stat(self) -> Stat:
-        with _translated(self.location):
+        with Translated(self.location):
             return self._reader.stat()
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         """Fill `buffer` and return the count, which is short only at the end of the file."""
-        done = 0
-        with _translated(self.location):
+        done, buffer = 0, _flat(buffer)
+        with Translated(self.location):
             while done < len(buffer):
                 count = self._reader.read_into(offset + done, buffer[done:])
                 if not count:
@@ -167,43 +204,60 @@ class OpenFile:
         return bytes(buffer[: self.read_into(offset, buffer)])
 
     def map(self) -> memoryview | None:
-        with _translated(self.location):
+        with Translated(self.location):
             return self._reader.map()
 
     def close(self) -> None:
-        self._reader.close()
+        with suppress(Exception):  # nothing is lost when a reader fails to close
+            self._reader.close()
+
+
+def _flat(data: bytes | memoryview) -> memoryview:
+    """Backends count in bytes, whatever the shape and type of the caller's buffer."""
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
 class NewFile:
-    """A file being written. As a context manager it commits on a clean exit, and else aborts."""
+    """A file being written. As a context manager it commits on a clean exit, and else aborts.
+
+    It also aborts when it is dropped, or is still open when the interpreter exits.
+    """
 
     def __init__(self, location: Location, writer: FileWriter) -> None:
         self.location = location
         self.seekable = hasattr(writer, "write_at")
         self._writer = writer
         self._done = False
+        self._pid = os.getpid()
+        self._thread = threading.current_thread()
+        _unfinished[id(self)] = self
 
     def __enter__(self) -> NewFile:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        if kind is None:
+        if kind is not None:
+            self.abort()
+        elif not self._done:
             self.commit()
-        else:
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():  # by then the clients' threads are gone, and a call would hang
             self.abort()
 
     def write(self, data: bytes | memoryview) -> None:
-        with _translated(self.location):
-            self._writer.write(data)
+        with self._in_use():
+            self._writer.write(_flat(data))
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write anywhere in a `seekable` file. `write` carries on after the furthest byte."""
-        with _translated(self.location):
-            self._writer.write_at(offset, data)  # type: ignore[attr-defined]
+        with self._in_use():
+            self._writer.write_at(offset, _flat(data))  # type: ignore[attr-defined]
 
     def commit(self) -> None:
         try:
-            with _translated(self.location):
+            with self._in_use():
                 self._writer.commit()
             self._done = True
         finally:
@@ -211,30 +265,33 @@ class NewFile:
 
     def abort(self) -> None:
         """Drop the file, unless it was committed. Never raises."""
-        if not self._done:
+        if not self._done and self._pid == os.getpid():
             self._done = True
             with suppress(Exception):
                 self._writer.abort()
 
-
-_BY_ERRNO: dict[int | None, type[errors.Error]] = {
-    errno.ENOENT: errors.PathNotFoundError,
-    errno.EEXIST: errors.AlreadyExistsError,
-    errno.ENAMETOOLONG: errors.InvalidArgumentError,
-    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], errors.PermissionDeniedError),
-    **dict.fromkeys([errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY], errors.FailedPreconditionError),
-    **dict.fromkeys(
-        [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE], errors.ResourceExhaustedError
-    ),
-}
+    def _in_use(self) -> Translated:
+        if self._done:
+            raise errors.FailedPreconditionError(f"{self.location}: the file is closed")
+        if self._pid != os.getpid():
+            raise errors.FailedPreconditionError(
+                f"{self.location}: the file was opened before a fork; open it in this process"
+            )
+        self._thread = threading.current_thread()
+        return Translated(self.location)
 
 
-@contextmanager
-def _translated(location: Location) -> Iterator[None]:
-    try:
-        yield
-    except errors.Error as error:
-        raise type(error)(f"{location}: {error}") from error
-    except OSError as error:
-        kind = _BY_ERRNO.get(error.errno, errors.UnavailableError)
-        raise kind(f"{location}: {error.strerror or error}") from error
+_unfinished: weakref.WeakValueDictionary[int, NewFile] = weakref.WeakValueDictionary()
+
+
+def _abort_unfinished() -> None:
+    for reference in _unfinished.valuerefs():
+        file = reference()
+        # Another exit handler may be about to wait for a thread that is still writing.
+        if file and (file._thread is threading.main_thread() or not file._thread.is_alive()):
+            file.abort()
+
+
+# Exit handlers run last to first, and the clients close their sessions in that of `weakref`.
+weakref.finalize(_unfinished, int)
+atexit.register(_abort_unfinished)

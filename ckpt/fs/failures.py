@@ -1,0 +1,133 @@
+"""The one place where whatever a plugin or a client raises becomes an error of ckpt's."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator
+
+from ckpt import errors
+from ckpt.fs.redact import redact
+
+_Kind = type[errors.Error]
+
+_BY_TYPE: dict[type[BaseException], _Kind] = {
+    FileNotFoundError: errors.PathNotFoundError,
+    FileExistsError: errors.AlreadyExistsError,
+    PermissionError: errors.PermissionDeniedError,
+    IsADirectoryError: errors.FailedPreconditionError,
+    NotADirectoryError: errors.FailedPreconditionError,
+    NotImplementedError: errors.UnimplementedError,
+    ImportError: errors.UnimplementedError,
+    MemoryError: errors.ResourceExhaustedError,
+    ValueError: errors.InvalidArgumentError,
+    TypeError: errors.InvalidArgumentError,
+}
+_BY_ERRNO: dict[int | None, _Kind] = {
+    errno.EROFS: errors.PermissionDeniedError,
+    errno.ENOTEMPTY: errors.FailedPreconditionError,
+    **dict.fromkeys([errno.ENAMETOOLONG, errno.ELOOP], errors.InvalidArgumentError),
+    **dict.fromkeys(
+        [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE], errors.ResourceExhaustedError
+    ),
+}
+# By name, because importing the clients to name their classes would be slow.
+_REFUSED_LOGINS = {
+    "AuthenticationException",
+    "BadHostKeyException",
+    "ClientAuthenticationError",
+    "DefaultCredentialsError",
+    "NoCredentialsError",
+    "PartialCredentialsError",
+    "RefreshError",
+}
+_ADVICE: dict[_Kind, str] = {
+    errors.PermissionDeniedError: "check the permissions and credentials",
+    errors.UnavailableError: "check that the storage can be reached, and try again",
+}
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that a traceback would print above it."""
+    for _ in range(20):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an error of botocore, gcsfs, Azure or aiohttp."""
+    for link in (error, error.__cause__):
+        response = getattr(link, "response", None)
+        if isinstance(response, dict):
+            found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+        else:
+            found = [
+                getattr(link, "__dict__", {}).get(n) for n in ("status_code", "status", "code")
+            ]
+        for status in found:
+            if isinstance(status, int) and 300 <= status < 600:
+                return status
+    return 403 if str(error).startswith("Forbidden") else None  # all that gcsfs tells
+
+
+def _kind_of(error: Exception) -> _Kind:
+    status = status_of(error)
+    names = {base.__name__ for base in type(error).__mro__}
+    if status in (401, 403) or names & _REFUSED_LOGINS:
+        return errors.PermissionDeniedError
+    if status == 507:
+        return errors.ResourceExhaustedError
+    if status and (status >= 500 or status in (408, 429)):
+        return errors.UnavailableError
+    for base, kind in _BY_TYPE.items():
+        if isinstance(error, base):
+            return kind
+    if status in (404, 410):
+        return errors.PathNotFoundError
+    if status == 400 or "ParamValidationError" in names:
+        return errors.InvalidArgumentError
+    # Subclasses, such as those of ssl and socket, number their errors in other ways.
+    return _BY_ERRNO.get(error.errno if type(error) is OSError else None, errors.UnavailableError)
+
+
+def translate(error: Exception, place: object) -> errors.Error:
+    """ckpt's error for `error`, naming `place`. The cause is kept unless it shows a secret."""
+    if isinstance(error, errors.Error):
+        kind = next(base for base in type(error).__mro__ if base.__module__ == errors.__name__)
+        detail = str(error)
+    else:
+        kind = _kind_of(error)
+        detail = _describe(error, kind)
+    translated: errors.Error = kind(f"{place}: {redact(detail)}")
+    texts = [text for link in causes(error) for text in (str(link), repr(link))]
+    translated.__cause__ = error if all(redact(text) == text for text in texts) else None
+    return translated
+
+
+def _describe(error: Exception, kind: _Kind) -> str:
+    if kind is errors.PathNotFoundError:
+        return "no such file or folder"
+    detail = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    if not isinstance(error, OSError) and type(error).__name__ not in detail:
+        detail = f"{type(error).__name__}: {detail}"
+    detail = " ".join(detail.split())[:500]
+    if (status := status_of(error)) and str(status) not in detail:
+        detail += f" (HTTP {status})"
+    return f"{detail.rstrip('.')}; {_ADVICE[kind]}" if kind in _ADVICE else detail
+
+
+class Translated:
+    """A `with` block out of which only ckpt's errors come."""
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: object) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            raise translate(error, self._place)

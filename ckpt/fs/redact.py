@@ -1,0 +1,59 @@
+"""Keeps credentials out of messages: by their place in a URL, and by value once they were seen."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+#: `user:password@`. People paste passwords with `/` and `@` in them; `host:22/a@b` is no login.
+LOGIN = r"[^/:\[\s]*:(?!\d+(?:[/?]|$))[^@\s]*@(?:[^/@\s]*@)*"
+
+_LOGINS = re.compile(rf"(?<=://){LOGIN}")
+_WEB_TOKENS = re.compile(r"(https?://)[^/@\s]+@", re.I)
+_WEB_QUERIES = re.compile(r"(https?://[^\s?]*)\?(?:(?!::)[^\s'\"])+", re.I)
+_SECRET_NAME = r"secret|passw|passphrase|token|key|cred|sig|auth|cookie|connection_string"
+_PARAMETERS = re.compile(rf"([?&;][\w-]*(?:{_SECRET_NAME})[\w-]*=)([^&;\s'\"]+)", re.I)
+_SHORTEST = 4
+_HARMLESS = {"anon", "cloud", "cache", "browser", "google_default", "reject", "Bearer", "Basic"}
+
+_seen: set[str] = set()
+
+
+def redact_url(url: str) -> str:
+    url = _WEB_TOKENS.sub(r"\1", _LOGINS.sub("", url))
+    return _PARAMETERS.sub(r"\1***", _WEB_QUERIES.sub(r"\1", url))
+
+
+def redact(text: str) -> str:
+    """Text that a plugin or a client wrote, fit to be shown."""
+    text = redact_url(text)
+    for secret in sorted(_seen.copy(), key=len, reverse=True):
+        if secret in text:
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return text
+
+
+def remember(url: str, options: Mapping[str, object]) -> None:
+    """Note the credentials in a URL and its options, so that `redact` knows them anywhere."""
+    found = [login.partition(":")[2][:-1] for login in _LOGINS.findall(url)]
+    found += [value for _, value in _PARAMETERS.findall(url)]
+    found += _secrets_in(options, secret=False)
+    spellings = {*found, *map(unquote, found)} - _HARMLESS
+    _seen.update(text for text in spellings if len(text) >= _SHORTEST)
+
+
+def _secrets_in(value: object, *, secret: bool) -> list[str]:
+    if isinstance(value, Mapping):
+        named = [(str(name), item) for name, item in value.items()]
+    elif isinstance(value, list | tuple):
+        named = [("", item) for item in value]
+    elif isinstance(value, str) and secret:
+        return [value, *value.split()[1:], *(part for _, part in _PARAMETERS.findall(f"?{value}"))]
+    else:
+        return []
+    return [
+        text
+        for name, item in named
+        for text in _secrets_in(item, secret=secret or bool(re.search(_SECRET_NAME, name, re.I)))
+    ]
