@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 import click
 
+from ckpt.core.names import printable
+from ckpt.core.sizes import parse_size
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 #: Settings whose values are text even when they are all digits.
@@ -62,3 +65,78 @@ def dst_storage_options(command: _Command) -> _Command:
 def json_option(command: _Command) -> _Command:
     """Gives `as_json`."""
     return click.option("--json", "as_json", is_flag=True, help="Report as JSON.")(command)
+
+
+def filters(command: _Command) -> _Command:
+    """Gives `include` and `exclude`, as the library takes them."""
+    include = "Only the keys that match a glob, or a regex written re:REGEX."
+    command = repeatable("--exclude", "GLOB", pattern, "Leave out the keys that match.")(command)
+    return repeatable("--include", "GLOB", pattern, include)(command)
+
+
+def repeatable(
+    flag: str, metavar: str, parse: Callable[[str], object], help: str
+) -> Callable[[_Command], _Command]:
+    """Gives a list of parsed values, or None."""
+    return click.option(
+        flag, multiple=True, metavar=metavar, callback=_parsed(parse), help=f"{help} Repeatable."
+    )
+
+
+def output_options(command: _Command) -> _Command:
+    """Gives the library's arguments for how to write: `format`, `overwrite` and the like."""
+    options = [
+        click.option(
+            "--format",
+            callback=_parsed(_format),
+            metavar="FORMAT",
+            help="bundle, safetensors, npz, hdf5, torch or keras. The default goes by the suffix.",
+        ),
+        click.option(
+            "--max-shard-size",
+            callback=_parsed(parse_size),
+            metavar="SIZE",
+            help="Split a bundle or safetensors into files of this size, such as 2GB.",
+        ),
+        click.option(
+            "--skip-unsupported", is_flag=True, help="Leave out what the format cannot hold."
+        ),
+        click.option("-f", "--force", "overwrite", is_flag=True, help="Replace the destination."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def strip_optimizer_option(command: _Command) -> _Command:
+    help = "Leave out the optimizer's state."
+    return click.option("--strip-optimizer", is_flag=True, help=help)(command)
+
+
+def _parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """A callback under which a value that `parse` refuses is misuse. No value gives None."""
+
+    def callback(context: click.Context, option: click.Parameter, given: Any) -> Any:
+        try:
+            if isinstance(given, tuple):
+                return list(map(parse, given)) or None
+            return None if given is None else parse(given)
+        except ValueError as error:
+            raise click.BadParameter(printable(str(error))) from None
+
+    return callback
+
+
+def pattern(text: str) -> str | re.Pattern[str]:
+    if not text.startswith("re:"):
+        return text
+    try:
+        return re.compile(text.removeprefix("re:"))
+    except re.error as error:
+        raise ValueError(f"{text!r} is not a valid regex: {error}") from None
+
+
+def _format(name: str) -> str:
+    from ckpt.formats.registry import format_for
+
+    return format_for("any", name)

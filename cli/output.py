@@ -34,8 +34,34 @@ def say_json(report: object) -> None:
     sys.stdout.write(json.dumps(_finite(report), indent=2, allow_nan=False) + "\n")
 
 
+def terminal_width() -> int | None:
+    """None in a pipe, where a line is never broken."""
+    import shutil
+
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def say_wrapped(text: str, indent: int = 0, hang: int = 2) -> None:
+    """Prose, broken between words on a terminal."""
+    say_all(_wrapped(" " * indent + text, terminal_width(), " " * (indent + hang)))
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _wrapped(text: str, width: int | None, indent: str) -> list[str]:
+    import textwrap
+
+    if width is None:
+        return [text]
+    return textwrap.wrap(
+        printable(text),
+        width,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def _write(stream: TextIO, lines: Iterable[str]) -> None:

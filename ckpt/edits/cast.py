@@ -47,7 +47,7 @@ def cast(
     infos = source.infos()
     if isinstance(dtype, Mapping | list):
         targets = {}
-        for _, keys, spec in matched(source, dtype, new_names):
+        for keys, spec in matched(source, dtype, new_names):
             targets.update(dict.fromkeys(keys, float_dtype(spec)))
     else:
         targets = dict.fromkeys(infos, float_dtype(dtype))

@@ -25,6 +25,12 @@ def selected(source: Source, include: Patterns, exclude: Patterns) -> Source:
     return rekeyed(source, {key: key for key in keys})
 
 
+def without(source: Source, keys: Collection[str]) -> Source:
+    if not keys:
+        return source
+    return rekeyed(source, {key: key for key in source.infos() if key not in keys})
+
+
 def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = False) -> Source:
     """The tensors in `new_keys`, under the names it gives, with the object graph made to match.
 
@@ -68,7 +74,7 @@ def with_moving_averages(source: Source) -> tuple[Source, dict[str, str]]:
     if misfits:
         raise refusal(source, "promote", misfits, "Choose with --exclude and --rename instead.")
     swapped = _Redirected(source, {key: key for key in infos} | promoted)
-    return rekeyed(swapped, {k: k for k in swapped.infos() if k not in averages}), promoted
+    return without(swapped, averages), promoted
 
 
 def _has_graph(source: Source) -> bool:

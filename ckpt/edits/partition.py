@@ -41,7 +41,7 @@ def partitioned(
     """Scalars that a pattern matches among other tensors are left whole."""
     infos = source.infos()
     wanted: dict[str, tuple[int, int]] = {}
-    for _, keys, setting in matched(source, rules, new_names):
+    for keys, setting in matched(source, rules, new_names):
         arrays = [key for key in keys if infos[key].shape]
         wanted |= dict.fromkeys(arrays or keys, _parts_and_axis(setting))
     slices, reasons = {}, {}

@@ -42,8 +42,15 @@ class Renaming:
             if not isinstance(name, str):
                 raise InvalidArgumentError(f"the new name of {key!r} is {name!r}, not a string")
 
-    def strip_suffixes(self) -> None:
-        self.names = {key: readable_name(name) for key, name in self.names.items()}
+    def finish(self, rename: Rename | None, strip_suffixes: bool) -> None:
+        """Regexes act on stripped names, as they are shown; mappings and functions on stored."""
+        are_regexes = isinstance(rename, list | tuple)
+        if rename is not None and not are_regexes:
+            self.apply(rename)
+        if strip_suffixes:
+            self.names = {key: readable_name(name) for key, name in self.names.items()}
+        if rename is not None and are_regexes:
+            self.apply(rename)
 
     def _tensors(self) -> dict[str, str]:
         return {key: name for key, name in self.names.items() if key != OBJECT_GRAPH_KEY}

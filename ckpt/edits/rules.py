@@ -18,8 +18,12 @@ Rules = Mapping[Any, _Setting] | Iterable[tuple[Any, _Setting]]
 
 def matched(
     source: Source, rules: Rules[_Setting], new_names: Mapping[str, str] | None = None
-) -> list[tuple[object, list[str], _Setting]]:
-    """Each rule's pattern, keys and setting. One that fits no key may fit `new_names` of keys."""
+) -> list[tuple[list[str], _Setting]]:
+    """Each rule's keys and setting.
+
+    Where a rename follows, `new_names` has the keys that are kept. Rules act only on those, and
+    a pattern that fits no stored key is tried on the new names.
+    """
     try:
         pairs: Any = rules.items() if isinstance(rules, Mapping) else rules
         listed = [(pattern, setting) for pattern, setting in pairs]
@@ -27,7 +31,7 @@ def matched(
         raise InvalidArgumentError(
             f"{rules!r} does not map patterns to settings, as {{'*/kernel': ...}} does"
         ) from None
-    return [(pattern, _keys(source, pattern, new_names), setting) for pattern, setting in listed]
+    return [(_keys(source, pattern, new_names), setting) for pattern, setting in listed]
 
 
 def _keys(source: Source, pattern: Any, new_names: Mapping[str, str] | None) -> list[str]:
@@ -38,7 +42,8 @@ def _keys(source: Source, pattern: Any, new_names: Mapping[str, str] | None) -> 
             raise
         origins = {new_names.get(key, key): key for key in source.infos()}
         keys = [origins[name] for name in select(origins, pattern, None, source.name)]
-    return [key for key in keys if key != OBJECT_GRAPH_KEY]
+    kept = source.infos() if new_names is None else new_names
+    return [key for key in keys if key in kept and key != OBJECT_GRAPH_KEY]
 
 
 def refusal(source: Source, action: str, reasons: Mapping[str, str], advice: str) -> Exception:

@@ -38,12 +38,12 @@ def permutation(axes: Sequence[int]) -> Axes:
 
 def transposed(
     source: Source, rules: Rules[Sequence[int]], new_names: Mapping[str, str] | None = None
-) -> Source:
+) -> Edited:
     """A rule acts on tensors of its own rank. Any matrix that is matched needs such a rule."""
     infos = source.infos()
     orders: dict[str, Axes] = {}
     misfits = {}
-    for _, keys, axes in matched(source, rules, new_names):
+    for keys, axes in matched(source, rules, new_names):
         order = permutation(axes)
         fitting = {key: order for key in keys if len(infos[key].shape) == len(order)}
         orders |= fitting

@@ -1,0 +1,47 @@
+"""What the jobs that go from one place to another share."""
+
+from __future__ import annotations
+
+import os
+
+from ckpt.api.reading import Readable
+from ckpt.api.saving import Destination
+from ckpt.bundle.files import index_file
+from ckpt.core.source import Source
+from ckpt.edits.keys import without
+from ckpt.formats.output import taken
+from ckpt.formats.registry import refusal, unsupported
+from ckpt.fs import urls
+from ckpt.fs.registry import StorageOptions
+
+
+def options_for(
+    dst: Readable, dst_options: StorageOptions, src: Readable, src_options: StorageOptions
+) -> StorageOptions:
+    """A destination's own options, or else the source's unless that is another kind of store."""
+    if dst_options is not None or _scheme(src) not in (None, _scheme(dst)):
+        return dst_options
+    return src_options
+
+
+def _scheme(path: Readable) -> str | None:
+    url = urls.parse(os.fsdecode(path)) if isinstance(path, str | os.PathLike) else None
+    return url.scheme if url and url.scheme != "file" else None
+
+
+def refuse_if_taken(target: Destination) -> None:
+    """An early answer, before a long read or in a dry run. The writer checks again."""
+    if not target.options.overwrite:
+        file = index_file(target.location) if target.format == "bundle" else target.location
+        if file.exists():
+            raise taken(file)
+
+
+def fitted(
+    source: Source, target: Destination, skip_unsupported: bool
+) -> tuple[Source, dict[str, str]]:
+    """The source less what the target's format cannot hold, and why each was left out."""
+    misfits = unsupported(source, target.format)
+    if misfits and not skip_unsupported:
+        raise refusal(misfits, target.format, target.location)
+    return without(source, misfits), misfits

@@ -1,0 +1,79 @@
+"""A tensor's statistics, in one pass and bounded memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.source import TensorInfo
+
+_BINS = 8
+_SAMPLE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The first four are over the finite values, and None if there are none.
+
+    Complex numbers count by their magnitude.
+    """
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    zeros: int
+    nans: int
+    infs: int
+    #: Counts in equal bins from `min` to `max`; for a large tensor, of a random sample.
+    histogram: tuple[int, ...]
+
+
+def statistics_of(blocks: Iterable[Array], info: TensorInfo) -> Statistics:
+    moments, samples = _Moments(), []
+    low, high, zeros, nans = math.inf, -math.inf, 0, 0
+    random = np.random.default_rng(0) if info.size > _SAMPLE else None
+    with np.errstate(all="ignore"):
+        for block in blocks:
+            values = (np.abs(block) if info.dtype.kind == "complex" else block).astype(np.float64)
+            zeros += int(np.count_nonzero(values == 0))
+            if not (finite := np.isfinite(values)).all():
+                nans += int(np.count_nonzero(np.isnan(values)))
+                values = values[finite]
+            if values.size:
+                exact = block if block.dtype.kind in "iu" else values
+                low, high = min(low, exact.min().item()), max(high, exact.max().item())
+                moments.add(values)
+                share = -(-values.size * _SAMPLE // info.size)
+                samples.append(values[random.integers(0, values.size, share)] if random else values)
+    infs = info.size - moments.count - nans
+    if not moments.count:
+        return Statistics(None, None, None, None, zeros, nans, infs, ())
+    std = math.sqrt(moments.squares / moments.count)
+    histogram = _histogram(np.concatenate(samples), low, high)
+    return Statistics(low, high, moments.mean, std, zeros, nans, infs, histogram)
+
+
+class _Moments:
+    """Joins each block's mean and spread to the rest, which a sum of squares would round away."""
+
+    count, mean, squares = 0, 0.0, 0.0
+
+    def add(self, values: Array) -> None:
+        mean, total = float(values.mean()), self.count + values.size
+        shift = mean - self.mean
+        self.squares += float(np.square(values - mean).sum())
+        self.squares += shift * (shift * (self.count * values.size / total))
+        self.mean += shift * (values.size / total)
+        self.count = total
+
+
+def _histogram(values: Array, low: float, high: float) -> tuple[int, ...]:
+    span = high / 2 - low / 2  # halved, or it could overflow
+    places = (values / 2 - low / 2) / span if span else np.zeros(values.size)
+    bins = np.clip(places * _BINS, 0, _BINS - 1).astype(int)
+    return tuple(np.bincount(bins, minlength=_BINS).tolist())

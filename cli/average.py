@@ -1,0 +1,57 @@
+"""`ckpt average`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from ckpt.api.averaging import average
+from ckpt.fs.redact import redact_url
+
+from . import options
+from .output import count, say, say_json, say_wrapped
+
+
+@click.command()
+@click.argument("srcs", nargs=-1, required=True, type=click.Path(readable=False), metavar="SRC...")
+@click.option(
+    "-o",
+    "--output",
+    "dst",
+    required=True,
+    type=click.Path(readable=False),
+    metavar="DST",
+    help="Where to write the mean.",
+)
+@click.option(
+    "--last", type=click.IntRange(1), metavar="N", help="The last N steps of a training folder."
+)
+@options.filters
+@options.strip_optimizer_option
+@options.output_options
+@options.json_option
+@options.storage_options
+@options.dst_storage_options
+def command(srcs: tuple[str, ...], dst: str, as_json: bool, **settings: Any) -> None:
+    """Write the mean of several checkpoints.
+
+    Floats are summed in higher precision and keep their dtype. Step counters and all else come
+    from the newest checkpoint.
+
+    \b
+    Examples:
+      ckpt average run/ckpt-400 run/ckpt-500 -o mean.ckpt
+      ckpt average run/ --last 5 --strip-optimizer -o mean.safetensors
+    """
+    if settings["last"] and len(srcs) > 1:
+        raise click.UsageError("--last takes one training folder, not several checkpoints.")
+    if not settings["last"] and len(srcs) == 1:
+        raise click.UsageError("Give two or more checkpoints, or a training folder and --last N.")
+    sources: list[str] = []
+    written = redact_url(average(srcs, dst, on_sources=sources.extend, progress=True, **settings))
+    if as_json:
+        say_json({"sources": sources, "destination": written})
+        return
+    say(*sources[:-1], f"{sources[-1]} (newest)")
+    say_wrapped(f"wrote the mean of {count(len(sources), 'checkpoint')} to {written}")

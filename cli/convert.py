@@ -1,0 +1,171 @@
+"""`ckpt convert`."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any
+
+import click
+
+from ckpt.api.converting import convert
+from ckpt.api.planning import ConversionPlan, PlannedTensor
+from ckpt.core.names import natural_order, readable_name
+from ckpt.core.sizes import format_size
+from ckpt.edits.cast import float_dtype
+from ckpt.edits.renaming import substitution
+from ckpt.edits.transpose import permutation
+
+from . import options
+from .listing import info_json
+from .options import pattern
+from .output import count, say, say_json, say_wrapped
+from .table import shape_text
+
+# The first `=` that is not escaped, and not part of a lookahead or a lookbehind.
+_RENAME = re.compile(r"((?:\\.|\(\?<?=|\(\?P=|[^=\\])+)=(.*)", re.S)
+
+
+def _rename(text: str) -> tuple[re.Pattern[str], str]:
+    if not (match := _RENAME.fullmatch(text)):
+        raise ValueError(f"write {text!r} as OLD=NEW, such as '^encoder/=enc/'")
+    return substitution(match[1], match[2]), match[2]
+
+
+def _cast(text: str) -> tuple[object, object]:
+    glob, _, dtype = text.rpartition("=")
+    return pattern(glob or "*"), float_dtype(dtype.strip())
+
+
+def _transpose(text: str) -> tuple[object, object]:
+    glob, _, axes = text.rpartition("=")
+    if not glob or not re.fullmatch(r"[\s(\[]*-?\d+([\s,]+-?\d+)*[\s,)\]]*", axes):
+        raise ValueError(f"write {text!r} as GLOB=AXES, such as '*/kernel=1,0'")
+    return pattern(glob), permutation([int(axis) for axis in re.findall(r"-?\d+", axes)])
+
+
+def _partition(text: str) -> tuple[object, object]:
+    if not (match := re.fullmatch(r"(.+)=\s*(0*[1-9]\d*)\s*(?::\s*(-?\d+)\s*)?", text, re.S)):
+        raise ValueError(f"write {text!r} as GLOB=N or GLOB=N:AXIS, such as 'embedding=4'")
+    return pattern(match[1]), (int(match[2]), int(match[3] or 0))
+
+
+@click.command()
+@click.argument("src", type=click.Path(readable=False))
+@click.argument("dst", type=click.Path(readable=False))
+@options.filters
+@options.strip_optimizer_option
+@click.option("--use-ema", is_flag=True, help="Replace each weight by its moving average.")
+@options.repeatable("--rename", "OLD=NEW", _rename, r"Replace a regex in the keys; NEW may use \1.")
+@click.option(
+    "--rename-map",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Rename by a JSON object, or a CSV file of old and new names.",
+)
+@click.option("--strip-suffixes", is_flag=True, help="Drop /.ATTRIBUTES/... from TF2 keys.")
+@options.repeatable("--cast", "[GLOB=]DTYPE", _cast, "Store floats as this type, such as bfloat16.")
+@click.option("--allow-overflow", is_flag=True, help="Only warn if --cast overflows.")
+@options.repeatable(
+    "--transpose", "GLOB=AXES", _transpose, "Put the axes in a new order, such as 1,0."
+)
+@options.repeatable(
+    "--partition", "GLOB=N[:AXIS]", _partition, "Store as N slices, on axis 0 by default."
+)
+@click.option("--unpartition", is_flag=True, help="Store partitioned tensors whole.")
+@click.option("--salvage", is_flag=True, help="Keep what is intact, and list what is lost.")
+@options.output_options
+@click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")
+@options.json_option
+@options.storage_options
+@options.dst_storage_options
+def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
+    """Write the checkpoint SRC to DST, in any format and with any edits.
+
+    The suffix of DST chooses the format: .safetensors, .npz, .h5 or .pt. Any other name is the
+    prefix of a TensorFlow bundle. DST appears whole or not at all, and with --force it may be SRC.
+
+    \b
+    Examples:
+      ckpt convert run/ model.safetensors --strip-optimizer --strip-suffixes
+      ckpt convert model.ckpt small.ckpt --cast bfloat16 --dry-run
+      ckpt convert model.ckpt model.ckpt --rename '^encoder/=enc/' --force
+      ckpt convert model.ckpt model.pt --transpose '*/kernel=1,0'
+      ckpt convert keras2.ckpt model.h5 --format keras
+    """
+    plans: list[ConversionPlan] = []
+    convert(src, dst, dry_run=dry_run, on_plan=plans.append, progress=True, **settings)
+    if as_json:
+        say_json(_as_json(plans[0]) | {"written": not dry_run})
+        return
+    if dry_run:
+        _show_plan(plans[0])
+    _show_result(plans[0], dry_run)
+
+
+def _as_json(plan: ConversionPlan) -> dict[str, Any]:
+    tensors = [
+        {"key": tensor.key, **info_json(tensor.info), "source_key": tensor.source_key}
+        | {"changes": _changes(tensor)}
+        for tensor in plan.tensors
+    ]
+    return {
+        "source": plan.source,
+        "destination": plan.destination,
+        "format": plan.format,
+        "source_bytes": plan.source_bytes,
+        "nbytes": plan.nbytes,
+        "bytes_saved": plan.bytes_saved,
+        "tensors": tensors,
+        "dropped": plan.dropped,
+        "lost": plan.lost,
+        "unlisted": plan.unlisted,
+    }
+
+
+def _changes(tensor: PlannedTensor) -> list[str]:
+    old, new = tensor.source_info, tensor.info
+    changes = []
+    if old.dtype != new.dtype:
+        changes.append(f"{old.dtype} -> {new.dtype}")
+    if tensor.transposed:
+        changes.append(f"transposed {shape_text(old.shape)} -> {shape_text(new.shape)}")
+    if len(old.slices) != len(new.slices) or (old.slices != new.slices and not tensor.transposed):
+        changes.append(count(len(new.slices), "slice") if new.slices else "unpartitioned")
+    return changes
+
+
+def _show_plan(plan: ConversionPlan) -> None:
+    for tensor in sorted(plan.tensors, key=lambda tensor: natural_order(tensor.source_key)):
+        old, new = tensor.source_key, tensor.key
+        if (readable_name(old) == old) == (readable_name(new) == new):
+            old, new = readable_name(old), readable_name(new)
+        changes = _changes(tensor)
+        action = "rename" if old != new else "change" if changes else "keep"
+        names = f"{old} -> {new}" if old != new else old
+        say_wrapped(
+            f"{action:<7}{names}" + (f"  ({', '.join(changes)})" if changes else ""), hang=7
+        )
+    for key in sorted(plan.dropped, key=natural_order):
+        say_wrapped(f"{'drop':<7}{readable_name(key)}  ({plan.dropped[key]})", hang=7)
+    say("")
+
+
+def _show_result(plan: ConversionPlan, dry_run: bool) -> None:
+    for key, damage in plan.lost.items():
+        say(f"lost {key}")
+        say_wrapped(damage, indent=2)
+    for damage in plan.unlisted:
+        say("lost part of the listing")
+        say_wrapped(damage, indent=2)
+    if not dry_run:
+        for reason, number in Counter(plan.dropped.values()).items():
+            say_wrapped(f"left out {count(number, 'tensor')}: {reason}")
+    content = f"{count(len(plan.tensors), 'tensor')}, {format_size(plan.nbytes)}"
+    verb = "would write" if dry_run else "wrote"
+    say_wrapped(f"{verb} {content}, to {plan.destination} ({plan.format})")
+    if dry_run or plan.bytes_saved:
+        outcome = "saved" if plan.bytes_saved >= 0 else "more"
+        share = abs(plan.bytes_saved) / max(1, plan.source_bytes)
+        before = format_size(plan.source_bytes)
+        say(f"{format_size(abs(plan.bytes_saved))} {outcome} ({share:.0%} of {before})")

@@ -1,0 +1,95 @@
+"""`ckpt diff`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from ckpt.api.diffing import Difference, DiffReport, diff
+from ckpt.core.names import readable_names
+
+from . import options
+from .listing import info_json
+from .output import FAILURE, count, say, say_json, say_wrapped
+from .table import number_text, say_table, type_text
+
+_TOLERANCE: dict[str, Any] = {"type": click.FloatRange(0), "default": 0.0, "metavar": "NUMBER"}
+
+
+@click.command()
+@click.argument("a", type=click.Path(readable=False))
+@click.argument("b", type=click.Path(readable=False))
+@click.option("--rtol", **_TOLERANCE, help="The difference allowed, as a share of the value in B.")
+@click.option("--atol", **_TOLERANCE, help="The difference allowed on top of that.")
+@click.option("--ignore-dtypes", is_flag=True, help="Go by the values alone, as after a cast.")
+@options.filters
+@options.strip_optimizer_option
+@click.option("--strip-suffixes", is_flag=True, help="Pair TF2 keys without /.ATTRIBUTES/...")
+@options.json_option
+@options.storage_options
+@options.dst_storage_options
+def command(a: str, b: str, as_json: bool, **settings: Any) -> None:
+    """Compare the keys, dtypes, shapes and values of A and B.
+
+    They may be of different formats; B counts as the destination for storage options. Exits with 1
+    if they differ.
+
+    \b
+    Examples:
+      ckpt diff run/ckpt-400 run/ckpt-500 --strip-optimizer
+      ckpt diff model.ckpt half.safetensors --ignore-dtypes --rtol 1e-3
+    """
+    report = diff(a, b, progress=True, **settings)
+    if as_json:
+        say_json(_as_json(report))
+    else:
+        _show(report)
+    if not report.equal:
+        sys.exit(FAILURE)
+
+
+def _as_json(report: DiffReport) -> dict[str, Any]:
+    differences = [
+        vars(each) | {"a": info_json(each.a), "b": info_json(each.b)} for each in report.differences
+    ]
+    return {"equal": report.equal, **vars(report), "differences": differences}
+
+
+def _show(report: DiffReport) -> None:
+    differing = [each.key for each in report.differences]
+    names = readable_names({*report.only_in_a, *report.only_in_b, *differing})
+    for side, keys in (("A", report.only_in_a), ("B", report.only_in_b)):
+        say(*(f"only in {side}: {names.get(key, key)}" for key in keys))
+    for each in report.differences:
+        if type_text(each.a) != type_text(each.b):
+            types = f"{type_text(each.a)} in A, {type_text(each.b)} in B"
+            say_wrapped(f"{names.get(each.key, each.key)}: {types}")
+    rows = [
+        [names.get(each.key, each.key), *_cells(each)] for each in report.differences if each.count
+    ]
+    say_table(["key", ">values that differ", ">max abs", ">max rel"], rows)
+
+    if report.equal:
+        within = " within the tolerance" if report.max_abs else ""
+        say(f"{count(report.compared, 'tensor')}, all equal{within}")
+    else:
+        found = [f"{len(differing):,} of {count(report.compared, 'shared tensor')} differ"]
+        found += [f"{len(report.only_in_a):,} only in A"] * bool(report.only_in_a)
+        found += [f"{len(report.only_in_b):,} only in B"] * bool(report.only_in_b)
+        say("", ", ".join(found))
+    if report.max_abs:
+        say(f"largest difference: {report.max_abs:.6g} absolute, {report.max_rel:.6g} relative")
+    if _differ_in_suffix(report):
+        say("Some keys differ only in their TF2 suffix; pair them with --strip-suffixes")
+
+
+def _differ_in_suffix(report: DiffReport) -> bool:
+    a, b = set(report.only_in_a), set(report.only_in_b)
+    return bool(a & set(readable_names(b).values()) or b & set(readable_names(a).values()))
+
+
+def _cells(difference: Difference) -> list[str]:
+    share = f"{difference.count:,} of {difference.a.size:,}"
+    return [share, number_text(difference.max_abs), number_text(difference.max_rel)]

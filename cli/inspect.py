@@ -1,0 +1,116 @@
+"""`ckpt inspect`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from ckpt.api import reading
+from ckpt.api.inspecting import inspect
+
+from . import listing, options, values
+from .output import say_json
+
+_TENSORFLOW_SWITCH = re.compile(r"(--all_tensors|--all_tensor_names)(?:=(.*))?")
+
+
+class _Inspect(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """TensorFlow's switches may also be given a value, as in `--all_tensors=True`."""
+        plain, rest = [], list(args)
+        while rest:
+            word = rest.pop(0)
+            if match := _TENSORFLOW_SWITCH.fullmatch(word):
+                follows = match[2] is None and rest and rest[0].lower() in ("true", "false")
+                value = rest.pop(0) if follows else match[2]
+                if value is not None and not click.BOOL.convert(value, None, ctx):
+                    continue
+                word = match[1]
+            plain.append(word)
+        return super().parse_args(ctx, plain)
+
+
+@click.command(cls=_Inspect)
+@click.argument("path", required=False, type=click.Path(readable=False), metavar="PATH")
+@click.argument("keys", nargs=-1, metavar="[KEY]...")
+@options.filters
+@click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
+@click.option("--stats", is_flag=True, help="Read the data: min, max, mean, std, zeros and NaNs.")
+@click.option("--slices", is_flag=True, help="List the slices of partitioned tensors.")
+@click.option("--raw", is_flag=True, help="Show TF2 keys as stored, with /.ATTRIBUTES/...")
+@click.option("--full", is_flag=True, help="Print every value of a large tensor.")
+@options.json_option
+@options.storage_options
+@click.option("--file_name", metavar="PATH", help="TensorFlow's spelling of PATH.")
+@click.option("--tensor_name", metavar="KEY", help="TensorFlow's spelling of KEY.")
+@click.option("--all_tensors", is_flag=True, help="Print the values of every tensor.")
+@click.option("--all_tensor_names", is_flag=True, help="The same as --raw.")
+def command(
+    path: str | None,
+    keys: tuple[str, ...],
+    include: Any,
+    exclude: Any,
+    tree: bool,
+    depth: int | None,
+    stats: bool,
+    slices: bool,
+    raw: bool,
+    full: bool,
+    as_json: bool,
+    storage_options: dict[str, Any] | None,
+    file_name: str | None,
+    tensor_name: str | None,
+    all_tensors: bool,
+    all_tensor_names: bool,
+) -> None:
+    """List a checkpoint's tensors, or print the values of some.
+
+    PATH is a checkpoint of any format, one of its files, or a training folder.
+
+    \b
+    Examples:
+      ckpt inspect run/
+      ckpt inspect run/ --tree --exclude 'optimizer/*'
+      ckpt inspect model.safetensors --stats --include '*/kernel'
+      ckpt inspect run/ckpt-500 global_step 'embedding[0:4, :]'
+    """
+    words = [word for word in (file_name, path, *keys, tensor_name or None) if word is not None]
+    if file_name is None and path is None:
+        raise click.UsageError("Missing argument 'PATH'.")
+    path, *wanted = words
+    tree = tree or depth is not None
+    if tree and (stats or slices):
+        raise click.UsageError("--tree cannot be combined with --stats or --slices.")
+
+    if all_tensors or (wanted and not (tree or stats or slices)):
+        with reading.open(path, storage_options=storage_options) as checkpoint:
+            if all_tensors:
+                found = inspect(checkpoint, include=include, exclude=exclude)
+                wanted = [tensor.key for tensor in found.tensors]
+            values.show(checkpoint, wanted, full, as_json)
+        return
+    summary = inspect(
+        path,
+        include=[*wanted, *(include or ())] or None,
+        exclude=exclude,
+        stats=stats,
+        progress=True,
+        storage_options=storage_options,
+    )
+    if as_json:
+        say_json(listing.as_json(summary))
+        return
+    if raw or all_tensor_names:
+        summary = replace(summary, tensors=tuple(replace(t, name=t.key) for t in summary.tensors))
+    listing.show_heading(summary)
+    if tree:
+        listing.show_tree(summary.tensors, depth)
+    elif stats:
+        listing.show_stats(summary.tensors)
+    if slices or not (tree or stats):
+        listing.show_tensors(summary.tensors, slices)
+    listing.show_totals(summary)

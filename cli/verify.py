@@ -1,0 +1,64 @@
+"""`ckpt verify`."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from ckpt.api.verifying import VerifyReport, verify
+from ckpt.core.sizes import format_size
+
+from . import options
+from .output import FAILURE, count, say, say_json, say_wrapped
+
+
+@click.command()
+@click.argument("path", type=click.Path(readable=False))
+@click.option("--finite", is_flag=True, help="NaN and infinity are faults too.")
+@options.filters
+@options.json_option
+@options.storage_options
+def command(path: str, as_json: bool, **settings: Any) -> None:
+    """Read all of a checkpoint and report every fault.
+
+    Checks each checksum and size, and that slices cover their tensor. Exits with 1 on any fault.
+
+    \b
+    Examples:
+      ckpt verify run/
+      ckpt verify s3://bucket/run/ckpt-500 --finite
+    """
+    report = verify(path, progress=True, **settings)
+    if as_json:
+        say_json({"ok": report.ok, **asdict(report)})
+    else:
+        _show(report)
+    if not report.ok:
+        sys.exit(FAILURE)
+
+
+def _show(report: VerifyReport) -> None:
+    for fault in report.faults:
+        say_wrapped(fault.message)
+    content = f"{count(report.tensors, 'tensor')}, {format_size(report.nbytes)}"
+    if report.format is None:
+        say_wrapped(f"FAILED: {report.path} cannot be opened")
+        return
+    if report.ok:
+        matched = ", all checksums match" if report.checksummed else ""
+        say_wrapped(f"OK: {report.path} ({report.format}): {content}{matched}")
+    else:
+        say("")
+        faults = count(len(report.faults), "fault")
+        say_wrapped(f"FAILED: {report.path} ({report.format}): {faults} in {content}")
+        damaged = [fault for fault in report.faults if fault.kind == "damage"]
+        if damaged and sum(fault.key is not None for fault in damaged) < report.tensors:
+            say("Keep the intact tensors with: ckpt convert --salvage SRC DST")
+    if not report.checksummed:
+        say_wrapped(
+            f"This {report.format} checkpoint has no checksums over its data. Its structure and "
+            "sizes were checked, but a flipped bit would go unseen."
+        )
