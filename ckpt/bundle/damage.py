@@ -29,8 +29,8 @@ class Damage:
             self._verdicts[piece.file] = self._examine(piece.file)
         self._files.confirm()
         file = self._files.locate(piece.file)
-        size, verdict = self._verdicts[piece.file]
-        if verdict and (piece.offset + piece.size > size or "cut short" not in verdict):
+        sound_bytes, verdict = self._verdicts[piece.file]
+        if verdict and piece.offset + piece.size > sound_bytes:
             return DataLossError(f"cannot read {key!r}: {file} is {verdict}")
         return DataLossError(
             f"{file}: tensor {key!r}, {piece.size} bytes at offset {piece.offset}, "
@@ -38,15 +38,15 @@ class Damage:
         )
 
     def _examine(self, number: int) -> tuple[int, str | None]:
-        """The file's size, and what is wrong with it as a whole."""
+        """How much of the file may be sound, and what is wrong with it as a whole."""
         try:
             lease = self._files.lease(number)
             size, head = lease.file.stat().size, lease.file.read(0, HEAD_BYTES)
         except PathNotFoundError:
-            return -1, f"missing; {_find_again(self._files.locate(number))}"
+            return 0, f"missing; {_find_again(self._files.locate(number))}"
         impostor = what_is(head)
-        if impostor and any(head):  # honest tensors may well begin with zeros
-            return size, impostor
+        if impostor and set(head) != {0}:  # honest tensors may well begin with zeros
+            return 0, impostor
         ends = self._ends_in(number)
         if size < (expected := max(ends.values(), default=0)):
             intact = [key for key, end in ends.items() if end <= size]
@@ -55,7 +55,7 @@ class Damage:
                 f"tensors {len(intact)} survive{': ' * bool(intact)}{some(intact)}. "
                 f"Copy it again; or {_SALVAGE}"
             )
-        return size, impostor if impostor and self._all_zeros(number, size) else None
+        return 0, impostor if impostor and self._all_zeros(number, size) else None
 
     def _ends_in(self, number: int) -> dict[str, int]:
         if not self._ends:

@@ -1,0 +1,92 @@
+import cramjam
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ckpt
+from ckpt.bundle import table
+from ckpt.bundle.columns import decode_columns
+from ckpt.bundle.entries import Entry, decode_entry, encode_entry
+from ckpt.bundle.objects import encode_objects
+from ckpt.bundle.plan import Piece
+from ckpt.bundle.slices import WHOLE_AXIS, slice_key
+from ckpt.bundle.table import Table, build_table
+from ckpt.core.checksum import crc32c, mask
+from ckpt.core.dtypes import BY_NAME, STRING
+from ckpt.core.source import TensorInfo
+from ckpt.fs.registry import resolve
+from tests.strategies import shapes
+
+odd_bytes = st.lists(st.sampled_from([b"\0", b"\xff", b"a", b"b", b"k" * 130])).map(b"".join)
+
+
+@given(st.dictionaries(odd_bytes, odd_bytes), odd_bytes, st.sampled_from([16, 200, 1 << 18]))
+def test_a_table_is_a_sorted_map(tmp_path, monkeypatch, items, probe, block_bytes):
+    monkeypatch.setattr(table, "_BLOCK_BYTES", block_bytes)
+    (tmp_path / "t").write_bytes(build_table(sorted(items.items())))
+    with resolve(tmp_path / "t").open() as file:
+        read = Table(file)
+        assert list(read.items()) == sorted(items.items())
+        for key in [*items, probe]:
+            assert read.get(key) == items.get(key)
+
+
+def test_snappy_blocks(tmp_path):
+    def stored(contents, kind):
+        return contents + kind + mask(crc32c(contents + kind)).to_bytes(4, "little")
+
+    packed = bytes(cramjam.snappy.compress_raw(table.encode_block([(b"key", b"v" * 99)])[0]))
+    data = stored(packed, b"\1")
+    index = table.encode_block([(b"l", bytes([0, len(packed)]))])[0]
+    footer = bytes([0, 0, len(data), len(index)]).ljust(40, b"\0") + table.MAGIC
+    (tmp_path / "t").write_bytes(data + stored(index, b"\0") + footer)
+    with resolve(tmp_path / "t").open() as file:
+        assert list(Table(file).items()) == [(b"key", b"v" * 99)]
+
+
+def test_one_key_decodes_only_its_block_and_the_headers(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "_BLOCK_BYTES", 256)
+    ckpt.save(tmp_path / "m", {f"{number:04}": np.array(number) for number in range(2000)})
+    decoded, block = [], Table.block
+    monkeypatch.setattr(Table, "block", lambda self, n: decoded.append(n) or block(self, n))
+    with ckpt.open(tmp_path / "m") as checkpoint:
+        assert checkpoint["1234"] == 1234
+    assert len(decoded) == 2
+
+
+def test_slice_keys():
+    assert slice_key(b"x", [(2, 2), WHOLE_AXIS]).hex(" ") == "00 78 00 01 01 02 82 82 80 7f"
+    assert slice_key(b"\0\xff", []).hex(" ") == "00 00 ff ff 00 00 01 00"
+    assert slice_key(b"", [(63, 64), (8191, 8192)]).hex()[10:] == "bfc040dfffe02000"
+
+
+def test_string_layout():
+    assert encode_objects(np.array([b"ab", b""], object), STRING)[0].hex() == "020078270b346162"
+    assert encode_objects(np.array([], object), STRING)[0].hex() == "d8ea82a2"
+
+
+@st.composite
+def entries(draw):
+    info = TensorInfo(draw(st.sampled_from(list(BY_NAME.values()))), draw(shapes))
+    size = draw(st.sampled_from([info.nbytes, info.nbytes, 7]))
+    offset = draw(st.integers(0, 2**63 - 1) | st.integers(0, 1 << 20))
+    piece = Piece(draw(st.integers(0, 200)), offset, size, draw(st.integers(0, 2**32 - 1)))
+    value = bytearray(encode_entry(Entry(info, piece)))
+    for _ in range(draw(st.sampled_from([0, 0, 1, 2]))):
+        value[draw(st.integers(0, len(value) - 1))] = draw(st.integers(0, 255))
+    return bytes(value)
+
+
+@given(st.lists(entries() | st.binary(max_size=12), max_size=30))
+def test_bulk_decoding_agrees_with_protobuf(values):
+    for value, info, row in zip(values, *decode_columns(values, 150), strict=True):
+        if info is not None:
+            assert decode_entry(value, 150) == Entry(info, Piece(*row))
+
+
+@pytest.mark.parametrize("piece", [Piece(0, 0, 24, 1), Piece(130, 1 << 40, 24, 2**32 - 1)])
+def test_ordinary_entries_are_decoded_in_bulk(piece):
+    info = TensorInfo(BY_NAME["float32"], (2, 3))
+    infos, rows = decode_columns([encode_entry(Entry(info, piece))], 131)
+    assert (infos, rows.tolist()) == ([info], [list(piece)])
