@@ -98,7 +98,7 @@ class _Npz(SequentialSource):
         wanted = {self._arrays[job.key][0]: job for job in jobs}
 
         def read(members: list[Member]) -> None:
-            # Of a large member only the headers are read ahead: the rest goes straight to its place.
+            # Of a large member only the headers are read ahead: the rest needs no copy.
             spans = [(m.start, m.stop) if m.stored_size < 1 << 18 else _head(m) for m in members]
             file = ReadAhead(self._snapshot.file, spans, _HEADER_GAP_BYTES)
             for member in members:
@@ -118,14 +118,19 @@ class _Npz(SequentialSource):
         for member in members:
             try:
                 with self._blaming(member):
-                    stream = MemberStream(file, member, verify=False)
-                    is_array = member.name.endswith(SUFFIX)
-                    layouts.append(
-                        npy.read_layout(stream) if is_array else npy.refused("is no array")
-                    )
+                    layouts.append(self._read_layout(member, file))
             except DataLossError as fault:
                 layouts.append(fault)
         return layouts
+
+    def _read_layout(self, member: Member, file: ReadAhead) -> npy.Layout:
+        stream = MemberStream(file, member, self._verify)
+        if not member.name.endswith(SUFFIX):
+            return npy.refused("is not an array")
+        layout = npy.read_layout(stream)
+        if not stream.left:  # with no elements, nothing else would check its header
+            stream.finish()
+        return layout
 
     def _read_notes(self, comment: bytes) -> notes.Notes:
         if pointer := _POINTER.fullmatch(comment):
