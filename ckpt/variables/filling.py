@@ -89,7 +89,7 @@ class Filling:
                 for part, box in _parts(target.leaf, self._infos[key].shape):
                     parts.append((part, self._source.allocate(key, region_of(box))))
         if parts or plain:
-            self._source.fill([each[-1] for each in (*parts, *plain)], advance)
+            self._source.fill([each[1] for each in parts] + [each[2] for each in plain], advance)
         while parts:  # popped, so that a cast lets go of each original
             part, (key, _, array) = parts.pop()
             commits.append(partial(part._resource.adopt, self._converted(key, array, part.dtype)))

@@ -84,7 +84,9 @@ class PartitionedVariable:
     def assign_sub(self, delta: Any) -> PartitionedVariable:
         return self._update(Variable.assign_sub, delta)
 
-    def _update(self, update: Callable[[Variable, Array], object], value: Any) -> Any:
+    def _update(
+        self, update: Callable[[Variable, Array], object], value: Any
+    ) -> PartitionedVariable:
         array, dtype = as_operand(value, self.dtype)
         if (dtype, array.shape) != (self.dtype, self._shape):
             raise InvalidArgumentError(f"{self!r} cannot take a value of {dtype} {array.shape}")

@@ -95,7 +95,7 @@ class Resource:
     def scatter_nd(self, rule: Rule, indices: Array, updates: Operand, skip_bad: bool) -> None:
         with self._checked(updates.dtype):
             rule.check(updates.dtype)
-            if indices.ndim == 1:  # to TensorFlow several rows here, yet one point when gathering
+            if indices.ndim == 1:  # several rows, as TensorFlow checks it; to a gather, one point
                 indices = indices[:, None]
             bad, values = kernels.outside(indices, self.shape), updates.array
             if not (depth := indices.shape[-1]):

@@ -12,7 +12,6 @@ from ckpt.core.selection import Patterns, listed
 from ckpt.core.source import Source
 from ckpt.edits.renaming import Rename
 from ckpt.errors import AbortedError, Error, InvalidArgumentError
-from ckpt.fs.location import Location
 from ckpt.fs.registry import StorageOptions
 from ckpt.variables.filling import Filling
 from ckpt.variables.matching import Matching, RestoreReport, problems
@@ -22,7 +21,7 @@ __all__ = ["RestoreReport", "restore"]
 
 
 def restore(
-    path: Readable | Location,
+    path: Readable,
     into: object,
     *,
     include: Patterns = None,
