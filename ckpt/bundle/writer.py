@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +18,15 @@ from ckpt.bundle.protocol import begin_commit
 from ckpt.bundle.scatter import slice_infos, write_slices
 from ckpt.bundle.shards import Packer, ShardWriter, planned_size
 from ckpt.bundle.slices import Extents, extents_of
-from ckpt.core.dtypes import TENSORFLOW_JOINS
+from ckpt.core.dtypes import TENSORFLOW_JOINS, Array
 from ckpt.core.geometry import Shape, moved, runs, whole
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SHARDS
-from ckpt.core.source import Chunk, Source, TensorInfo, stream
+from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, stream
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.location import Location
+
+_SMALL_BYTES = 32 << 10
+_RUN = 256  # small tensors in one write
 
 
 def write_bundle(
@@ -51,8 +55,12 @@ def write_bundle(
         metadata=source.metadata,
         structure=source.structure,
     ) as writer:
-        for key, info, chunks in stream(source, keys):
-            writer.add(key, info, chunks)
+        for batch in batches(infos, keys, CHUNK_BYTES):
+            if len(batch) > 1:
+                writer.add_many(batch, [infos[key] for key in batch], source.borrow(batch))
+                continue
+            for key, info, chunks in stream(source, batch):
+                writer.add(key, info, chunks)
 
 
 def stored_form(info: TensorInfo, max_shard_size: int | None) -> TensorInfo:
@@ -118,6 +126,23 @@ class BundleWriter:
         else:
             self._store(stored_key, info, chunks)
 
+    def add_many(
+        self, keys: Sequence[str], infos: Sequence[TensorInfo], arrays: Sequence[Array]
+    ) -> None:
+        """`add` for each of some distinct keys, but runs of small tensors go in bulk."""
+        self._check_open()
+        for at in range(0, len(keys), _RUN):
+            names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
+            if all(i.dtype.itemsize and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
+                stored_keys = list(map(self._catalog.reserve, names))
+                with self._all_or_nothing():
+                    if pieces := self._shards.write_small(values):
+                        entries = map(Entry, run, pieces)
+                        self._catalog.stored.update(zip(stored_keys, entries, strict=True))
+                        continue
+            for key, info, array in zip(names, run, values, strict=True):
+                self.add(key, info, [((0,) * array.ndim, array)])
+
     def add_slice(
         self,
         key: str,
@@ -164,23 +189,25 @@ class BundleWriter:
             self.add(key, full, [((), np.empty(full.shape, full.dtype.dtype))])
 
     def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
-        try:
+        with self._all_or_nothing():
             piece = self._shards.write(info, (array for _, array in chunks))
             self._catalog.stored[stored_key] = Entry(info, piece)
-        except BaseException:
-            self.abort()  # half a tensor must never be committed
-            raise
 
     def _add_cut(
         self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
     ) -> None:
-        try:
+        with self._all_or_nothing():
             pieces = write_slices(self._shards, info, chunks)
             for box, one, piece in zip(info.slices, slice_infos(info), pieces, strict=True):
                 stored_key = self._catalog.reserve_slice(key, full, extents_of(moved(box, origin)))
                 self._catalog.stored[stored_key] = Entry(one, piece)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
-            self.abort()
+            self.abort()  # half a tensor must never be committed
             raise
 
     def _check_open(self) -> None:
