@@ -1,0 +1,69 @@
+"""Files and folders on any storage, with one behaviour, and the means to add more storage."""
+
+from ckpt.fs.base import (
+    API_VERSION,
+    Capabilities,
+    FileSystem,
+    FileWriter,
+    Reader,
+    Stat,
+    WriteOptions,
+)
+from ckpt.fs.files import RandomAccessFile
+from ckpt.fs.operations import (
+    capabilities,
+    children,
+    copy,
+    delete,
+    delete_dir,
+    exists,
+    is_dir,
+    make_dir,
+    make_dirs,
+    memory_region,
+    open,
+    random_access,
+    rename,
+    size,
+    stat,
+)
+from ckpt.fs.plugins import register, schemes, unregister
+from ckpt.fs.trees import delete_tree, glob, walk
+from ckpt.fs.tuning import Option, flush_caches, get_option, options, set_options
+
+__all__ = [
+    "API_VERSION",
+    "Capabilities",
+    "FileSystem",
+    "FileWriter",
+    "Option",
+    "RandomAccessFile",
+    "Reader",
+    "Stat",
+    "WriteOptions",
+    "capabilities",
+    "children",
+    "copy",
+    "delete",
+    "delete_dir",
+    "delete_tree",
+    "exists",
+    "flush_caches",
+    "get_option",
+    "glob",
+    "is_dir",
+    "make_dir",
+    "make_dirs",
+    "memory_region",
+    "open",
+    "options",
+    "random_access",
+    "register",
+    "rename",
+    "schemes",
+    "set_options",
+    "size",
+    "stat",
+    "unregister",
+    "walk",
+]

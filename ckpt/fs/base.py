@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -137,6 +138,24 @@ class FileSystem(ABC):
     def path_of(self, url: str) -> str:
         """The end of `url` that the other methods get as the path: by default, host and all."""
         return re.sub(f"^{LOGIN}", "", url.partition("://")[2]).strip("/")
+
+    def scan(self, path: str) -> dict[str, Stat]:
+        """`children`, each with its kind, size and time, which some listings give for nothing."""
+        found = {}
+        for name in self.children(path):
+            child = posixpath.join(path, name)
+            try:
+                found[name] = self.stat(child)
+            except OSError as error:
+                if self.is_link(child):  # that leads nowhere
+                    found[name] = Stat()
+                elif not isinstance(error, FileNotFoundError):
+                    raise
+        return found
+
+    def is_link(self, path: str) -> bool:
+        """Whether `path` is a symbolic link, which walks and recursive deletes do not follow."""
+        return False
 
     def open_reader(self, path: str) -> Reader:
         """Prepare for many reads of one file. A missing file may show only at the first."""

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import io
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.fs.location import OpenFile
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
+from ckpt.fs.location import NewFile, OpenFile
+
+_WRITE_BYTES = 256 << 10
+
+_Class = TypeVar("_Class", bound=type)
 
 
 class ClosedFileError(FailedPreconditionError, ValueError):
@@ -75,3 +80,171 @@ class ReadStream(io.RawIOBase):
     def _check_open(self) -> None:
         if self.closed:
             raise ClosedFileError(f"{self.name}: the file is closed")
+
+
+def _refusing_when_closed(*names: str) -> Callable[[_Class], _Class]:
+    """Make inherited methods raise `ClosedFileError` in place of a bare `ValueError`."""
+
+    def guard(inherited: Callable[..., Any]) -> Callable[..., Any]:
+        def method(self: Any, *arguments: Any) -> Any:
+            if self.closed:
+                raise ClosedFileError(f"{self.name}: the file is closed")
+            return inherited(self, *arguments)
+
+        return method
+
+    def decorate(kind: _Class) -> _Class:
+        for name in names:
+            setattr(kind, name, guard(getattr(kind, name)))
+        return kind
+
+    return decorate
+
+
+@_refusing_when_closed("read", "read1", "readinto", "readline", "peek", "seek", "tell")
+class BinaryReader(io.BufferedReader):
+    pass
+
+
+@_refusing_when_closed("read", "readline", "seek", "tell")
+class TextReader(io.TextIOWrapper):
+    pass
+
+
+@_refusing_when_closed("write", "tell", "flush", "sync")
+class BinaryWriter(io.BufferedIOBase):
+    """Publishes on a clean `close`. An exception in its `with` block, or dropping it, does not."""
+
+    def __init__(self, file: NewFile, mode: str, position: int = 0) -> None:
+        self.name, self.mode = str(file.location), mode
+        self._location = file.location
+        self._file: NewFile | None = file
+        self._position = position
+        self._pending = bytearray()
+        self._closed = False
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def __del__(self) -> None:
+        """Leaves it to the `NewFile`, which aborts. The inherited method would close."""
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        if view.nbytes >= _WRITE_BYTES and view.c_contiguous:
+            self._pass_on(view)
+        else:
+            self._pending += view.tobytes()
+            if len(self._pending) >= _WRITE_BYTES:
+                self._pass_on()
+        self._position += view.nbytes
+        return view.nbytes
+
+    def flush(self) -> None:
+        """Hand the bytes so far to the backend, which may not have stored them yet."""
+        self._pass_on()
+
+    def sync(self) -> None:
+        """In mode `a`, store the bytes so far and show them to readers. Otherwise `flush`."""
+        self._pass_on(commit="a" in self.mode)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._pass_on(commit=True)
+            self._closed = True
+
+    def abort(self) -> None:
+        """Close the file without publishing it."""
+        self._closed = True
+        if self._file:
+            self._file.abort()
+
+    def _pass_on(self, more: memoryview | None = None, *, commit: bool = False) -> None:
+        try:
+            pending, self._pending = self._pending, bytearray()
+            for data in filter(None, [memoryview(pending), more]):
+                self._file = self._file or self._location.append()
+                self._file.write(data)
+            if commit and self._file:
+                self._file.commit()
+                self._file = None
+        except BaseException:
+            self.abort()
+            raise
+
+
+@_refusing_when_closed("write", "flush")
+class TextWriter(io.TextIOWrapper):
+    """A `BinaryWriter` for text."""
+
+    def __init__(self, binary: BinaryWriter, *text_options: Any) -> None:
+        self._binary = binary
+        self.mode = binary.mode.replace("b", "")  # type: ignore[misc]
+        super().__init__(binary, *text_options, write_through=True)  # type: ignore[misc,type-var]
+        if binary.tell():  # an encoding's byte-order mark belongs only at the start of the file
+            self.write("")
+            binary._position -= len(binary._pending)
+            binary._pending.clear()
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self._binary.__exit__(kind)
+
+    def __del__(self) -> None:
+        """As in `BinaryWriter`."""
+
+    def tell(self) -> int:
+        return self._binary.tell()
+
+    def sync(self) -> None:
+        self._binary.sync()
+
+    def abort(self) -> None:
+        self._binary.abort()
+
+
+class RandomAccessFile:
+    """A file that threads may share, since each read names its own offset."""
+
+    def __init__(self, file: OpenFile, size: int) -> None:
+        self.name = str(file.location)
+        self.size = size
+        self._file: OpenFile | None = file
+
+    def __enter__(self) -> RandomAccessFile:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Exactly `size` bytes, or an `OutOfRangeError` whose `data` is the bytes that exist."""
+        if self._file is None:
+            raise ClosedFileError(f"{self.name}: the file is closed")
+        if offset < 0 or size < 0:
+            raise InvalidArgumentError(f"{self.name}: cannot read {size} bytes at {offset}")
+        data = self._file.read(offset, max(min(size, self.size - offset), 0))
+        if len(data) < size:
+            error = OutOfRangeError(
+                f"{self.name}: cannot read {size} bytes at {offset} in a file of {self.size}"
+            )
+            error.data = data  # type: ignore[attr-defined]
+            raise error
+        return data
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()

@@ -11,7 +11,7 @@ import weakref
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
-from ckpt.errors import AbortedError, UnimplementedError
+from ckpt.errors import AbortedError, FailedPreconditionError, UnimplementedError
 from ckpt.fs.base import Capabilities, FileSystem, FileWriter, Reader, Stat, WriteOptions
 from ckpt.fs.names import temporary_name
 
@@ -49,6 +49,9 @@ class LocalFileSystem(FileSystem):
     def children(self, path: str) -> list[str]:
         return os.listdir(path)
 
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         reader = self.open_reader(path)
         try:
@@ -78,7 +81,12 @@ class LocalFileSystem(FileSystem):
         os.mkdir(path)
 
     def rename(self, source: str, target: str) -> None:
-        os.replace(source, target)
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            super().rename(source, target)  # between two disks
 
     def link(self, source: str, target: str) -> None:
         if not hasattr(os, "link"):
@@ -124,6 +132,18 @@ LOCAL = LocalFileSystem()
 def _describe(result: os.stat_result) -> Stat:
     version = f"{result.st_ino}:{result.st_mtime_ns}:{result.st_size}"
     return Stat(result.st_size, stat.S_ISDIR(result.st_mode), result.st_mtime_ns, version)
+
+
+def _permissions_of(path: str) -> int | None:
+    """Those of the file about to be replaced, so that a private file stays private."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        kind = "a folder" if stat.S_ISDIR(mode) else "a device, a pipe or a socket"
+        raise FailedPreconditionError(f"it is {kind}; name a file")
+    return mode & 0o777
 
 
 def _fsync(descriptor: int) -> None:
@@ -179,8 +199,12 @@ class _LocalWriter:
         self._folder = os.path.dirname(path) or "."
         self._held = ExitStack()
         self._end = 0
+        permissions = None if options.scratch else _permissions_of(path)
         self._open()
         try:
+            if permissions is not None:
+                with suppress(OSError):  # some mounts have none
+                    os.chmod(self._draft, permissions)
             self._preallocate(options.size_hint or 0)
         except BaseException:
             self.abort()

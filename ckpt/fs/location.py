@@ -8,6 +8,7 @@ import posixpath
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -79,6 +80,15 @@ class Location:
         with Translated(self):
             return self.fs.children(self.path)
 
+    def scan(self) -> dict[str, Stat]:
+        """`children` with their kinds, sizes and times: one request on an object store."""
+        with Translated(self):
+            return self.fs.scan(self.path)
+
+    def is_link(self) -> bool:
+        with Translated(self):
+            return self.fs.is_link(self.path)
+
     def open(self) -> OpenFile:
         with Translated(self):
             return OpenFile(self, self.fs.open_reader(self.path))
@@ -114,9 +124,23 @@ class Location:
             if not missing_ok:
                 raise
 
+    def delete_dir(self) -> None:
+        with Translated(self):
+            self.fs.delete_dir(self.path)
+
+    def require_no_file(self) -> None:
+        """Raise if this would-be folder, or one above it, is a file. Object stores allow that."""
+        place = self
+        with suppress(errors.PermissionDeniedError):  # access may start below the top
+            while (found := place.find()) is None and place.parent != place:
+                place = place.parent
+            if found and not found.is_dir:
+                raise errors.FailedPreconditionError(f"{place} is a file, not a folder")
+
     def make_dirs(self, *, durable: bool = False) -> None:
         """Create this folder and its missing parents."""
         if not self.fs.capabilities.directories:
+            self.require_no_file()
             return
         found = self.find()
         if found is None and self.parent != self:
@@ -136,15 +160,15 @@ class Location:
         with Translated(self):
             self.fs.link(self.path, target.path)
 
-    def copy(self, target: Location) -> None:
+    def copy(self, target: Location, *, exclusive: bool = False) -> None:
         """Copy this file, to any store."""
-        if self.same_store(target):
+        if self.same_store(target) and not exclusive:
             with Translated(self):
                 return self.fs.copy(self.path, target.path)
         with self.open() as source:
             size = source.stat().size
             buffer = memoryview(bytearray(min(size, COPY_BYTES)))
-            with target.create(WriteOptions(size_hint=size)) as copy:
+            with target.create(WriteOptions(size_hint=size, exclusive=exclusive)) as copy:
                 for offset in range(0, size, COPY_BYTES):
                     piece = buffer[: size - offset]
                     if source.read_into(offset, piece) < len(piece):
@@ -228,7 +252,7 @@ class NewFile:
         self.location = location
         self.seekable = hasattr(writer, "write_at")
         self._writer = writer
-        self._done = False
+        self._done = self._torn = False
         self._pid = os.getpid()
         self._thread = threading.current_thread()
         _unfinished[id(self)] = self
@@ -247,18 +271,15 @@ class NewFile:
             self.abort()
 
     def write(self, data: bytes | memoryview) -> None:
-        with self._in_use():
-            self._writer.write(_flat(data))
+        self._step(self._writer.write, _flat(data))
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write anywhere in a `seekable` file. `write` carries on after the furthest byte."""
-        with self._in_use():
-            self._writer.write_at(offset, _flat(data))  # type: ignore[attr-defined]
+        self._step(self._writer.write_at, offset, _flat(data))  # type: ignore[attr-defined]
 
     def commit(self) -> None:
         try:
-            with self._in_use():
-                self._writer.commit()
+            self._step(self._writer.commit)
             self._done = True
         finally:
             self.abort()
@@ -270,15 +291,21 @@ class NewFile:
             with suppress(Exception):
                 self._writer.abort()
 
-    def _in_use(self) -> Translated:
-        if self._done:
-            raise errors.FailedPreconditionError(f"{self.location}: the file is closed")
+    def _step(self, method: Callable[..., object], *arguments: object) -> None:
+        if self._done or self._torn:
+            state = "is closed" if self._done else "lacks bytes, since a write to it failed"
+            raise errors.FailedPreconditionError(f"{self.location}: the file {state}")
         if self._pid != os.getpid():
             raise errors.FailedPreconditionError(
                 f"{self.location}: the file was opened before a fork; open it in this process"
             )
         self._thread = threading.current_thread()
-        return Translated(self.location)
+        try:
+            with Translated(self.location):
+                method(*arguments)
+        except BaseException:
+            self._torn = True
+            raise
 
 
 _unfinished: weakref.WeakValueDictionary[int, NewFile] = weakref.WeakValueDictionary()

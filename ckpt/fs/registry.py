@@ -53,6 +53,18 @@ def resolve(path: PathLike | Location, storage_options: StorageOptions = None) -
         return _on_plugin(plugin, url, options) if plugin else _on_fsspec(url, options)
 
 
+def resolve_pair(
+    source: PathLike, target: PathLike, options: StorageOptions, dst_options: StorageOptions
+) -> tuple[Location, Location]:
+    """The target shares the source's options, unless it has its own or is of another service."""
+    old = resolve(source, options)
+    if dst_options is None:
+        text = target.url if isinstance(target, Location) else os.fsdecode(target)
+        if urls.service_of(old.url) in (None, urls.service_of(text)):
+            dst_options = options
+    return old, resolve(target, dst_options)
+
+
 def inside_archive(location: Location, kind: str) -> Location:
     """The top folder inside the "zip" or "tar" file at `location`."""
     from ckpt.fs.archive import ArchiveFileSystem

@@ -63,6 +63,12 @@ class Shield(FileSystem):
         with self._mutex:
             return list(backend.children(path))
 
+    def scan(self, path: str) -> dict[str, Stat]:
+        return dict(self._call(self.backend, "scan", path))
+
+    def is_link(self, path: str) -> bool:
+        return bool(self._call(self.backend, "is_link", path))
+
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         return _count(self._call(self.backend, "read_into", path, offset, buffer))
 

@@ -15,6 +15,7 @@ from ckpt.fs.redact import LOGIN
 SCHEME = r"[A-Za-z][A-Za-z0-9+._-]*"
 ARCHIVES = ("zip", "tar")
 
+_SYNONYMS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp"}
 _URL = re.compile(rf"((?:{SCHEME}::)*)({SCHEME})://(.*)", re.S)
 _AUTHORITY = re.compile(rf"(?:{LOGIN})?[^/]*")
 _SQUASHED = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|sftp|memory):[/\\]")
@@ -52,9 +53,21 @@ def parse(text: str) -> Url | None:
     else:
         cut = re.search("::" if scheme in ARCHIVES else f"::(?:{SCHEME}::)*{SCHEME}://", rest)
     rest, tail = (rest[: cut.start()], rest[cut.start() :]) if cut else (rest, "")
+    if scheme in (*ARCHIVES, "memory"):  # which have no host for `..` to stop at
+        rest = posixpath.normpath("/" + rest.lstrip("/"))[1:]
     authority = "" if not (found := _AUTHORITY.match(rest)) else found[0]
     path = posixpath.normpath("/" + rest[len(authority) :].lstrip("/")).rstrip("/")
     return Url(wrappers, scheme, authority, path, tail)
+
+
+def service_of(text: str) -> str | None:
+    """The kind of storage that holds the bytes, under one name; None if it takes no options."""
+    url = parse(text)
+    if url and url.tail.startswith("::"):
+        return service_of(url.tail[2:])
+    if url is None or url.scheme in ("file", "memory"):
+        return None
+    return _SYNONYMS.get(url.scheme, url.scheme)
 
 
 def local_path(text: str) -> str:

@@ -1,0 +1,27 @@
+"""For authors of plugins and of code that uses storage: a conformance suite, and a watcher."""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckpt.testing.sample import SAMPLE_FILES
+from ckpt.testing.watcher import Request, WatchedFileSystem
+
+if TYPE_CHECKING:
+    from ckpt.testing.reading import ReadOnlyConformance
+    from ckpt.testing.writing import Conformance
+
+__all__ = ["SAMPLE_FILES", "Conformance", "ReadOnlyConformance", "Request", "WatchedFileSystem"]
+
+_SUITES = {"Conformance": "writing", "ReadOnlyConformance": "reading"}
+
+
+def __getattr__(name: str) -> Any:
+    """Only the suites need pytest."""
+    if name not in _SUITES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import pytest
+
+    modules = [f"{__name__}.{module}" for module in _SUITES.values()]
+    pytest.register_assert_rewrite(*(module for module in modules if module not in sys.modules))
+    return getattr(import_module(f"{__name__}.{_SUITES[name]}"), name)

@@ -29,6 +29,9 @@ from ckpt.fs.urls import Url
 T = TypeVar("T")
 
 _WITH_DIRECTORIES = {"file", "ftp", "smb", "hdfs", "webhdfs", "dbfs"}
+# Backends cut a URL at these, so they get stand-ins from Unicode's noncharacters.
+_HIDE = str.maketrans("\0?#", "\ufdd0\ufdd1\ufdd2")
+_SHOW = str.maketrans("\ufdd0\ufdd1\ufdd2", ":?#")
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "created")
 _VERSION_KEYS = ("ETag", "etag", "generation", "sha", "blob_id", "ino")
 
@@ -104,7 +107,8 @@ class FsspecFileSystem(FileSystem):
         scheme, _, rest = url.partition("://")
         # A user's instance may be registered under a scheme that it has never heard of.
         foreign = scheme not in names and not isinstance(self._kind, type)
-        return str(self._kind._strip_protocol(rest if foreign else url))
+        hidden = (rest if foreign else url).replace("::", "\0\0").translate(_HIDE)
+        return str(self._kind._strip_protocol(hidden)).translate(_SHOW)
 
     def stat(self, path: str) -> Stat:
         self.flush_caches()
@@ -123,6 +127,12 @@ class FsspecFileSystem(FileSystem):
         self.flush_caches()
         listed = {entry["name"].strip("/") for entry in self.client.ls(path, detail=True)}
         return [posixpath.basename(name) for name in listed - {path.strip("/")}]
+
+    def is_link(self, path: str) -> bool:
+        with suppress(FileNotFoundError):
+            info = self.client.info(path)
+            return bool(info.get("islink")) or info["type"] == "link"
+        return False
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         size = self.stat(path).size  # ranges that pass the end get wrong bytes or odd errors

@@ -39,20 +39,17 @@ class Azure(ObjectStore):
         return self._client.service_client.get_blob_client(bucket, key)
 
     async def _head(self, bucket: str, key: str) -> Stat:
-        found = await self._blob(bucket, key).get_blob_properties()
-        marks = {name.lower(): value for name, value in (found.metadata or {}).items()}
-        is_dir = any(marks.get(name) == "true" for name in _FOLDER_MARKS)
-        return Stat(found.size, is_dir, nanoseconds(found.last_modified), found.etag)
+        return _describe(await self._blob(bucket, key).get_blob_properties())
 
-    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> list[str]:
+    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
         container = self._client.service_client.get_container_client(bucket)
-        keys, page = [], None if everything else 2
-        async for entry in container.walk_blobs(prefix or None, results_per_page=page):
-            keys.append(entry.name)
+        keys, page = {}, None if everything else 2
+        async for item in container.walk_blobs(prefix or None, "metadata", results_per_page=page):
+            keys[item.name] = Stat() if item.name.endswith("/") else _describe(item)
             if not everything:
                 break
         if prefix and everything and not keys and (await self._head(bucket, prefix[:-1])).is_dir:
-            return [prefix]
+            return {prefix: Stat()}
         return keys
 
     async def _get(self, bucket: str, key: str, offset: int, buffer: memoryview) -> Fetched:
@@ -79,6 +76,12 @@ class Azure(ObjectStore):
 
     def _upload(self, bucket: str, key: str, options: WriteOptions) -> Upload:
         return _AzureUpload(self.client.service_client.get_blob_client(bucket, key), options)
+
+
+def _describe(found: Any) -> Stat:
+    marks = {name.lower(): value for name, value in (found.metadata or {}).items()}
+    is_dir = any(marks.get(name) == "true" for name in _FOLDER_MARKS)
+    return Stat(found.size, is_dir, nanoseconds(found.last_modified), found.etag)
 
 
 def _names_account(authority: str) -> bool:

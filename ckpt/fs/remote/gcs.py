@@ -28,12 +28,10 @@ class Gcs(ObjectStore):
         return f"{self._client._location}/{api}/storage/v1/b/{quote(bucket, safe='')}/{rest}"
 
     async def _head(self, bucket: str, key: str) -> Stat:
-        found = await self._call("GET", "b/{}/o/{}", bucket, key, json_out=True)
-        modified = nanoseconds(found.get("updated"))
-        return Stat(int(found["size"]), False, modified, str(found.get("generation", "")))
+        return _describe(await self._call("GET", "b/{}/o/{}", bucket, key, json_out=True))
 
-    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> list[str]:
-        keys: list[str] = []
+    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
+        keys: dict[str, Stat] = {}
         query = {
             "prefix": prefix or None,
             "delimiter": "/",
@@ -41,7 +39,8 @@ class Gcs(ObjectStore):
         }
         while True:
             page = await self._call("GET", "b/{}/o", bucket, json_out=True, **query)
-            keys += [entry["name"] for entry in page.get("items", [])] + page.get("prefixes", [])
+            keys |= {item["name"]: _describe(item) for item in page.get("items", [])}
+            keys |= dict.fromkeys(page.get("prefixes", []), Stat())
             if not page.get("nextPageToken") or (keys and not everything):
                 return keys
             query["pageToken"] = page["nextPageToken"]
@@ -75,6 +74,11 @@ class Gcs(ObjectStore):
                 json_out=True,
                 rewriteToken=progress.get("rewriteToken"),
             )
+
+
+def _describe(found: dict[str, Any]) -> Stat:
+    modified = nanoseconds(found.get("updated"))
+    return Stat(int(found["size"]), False, modified, str(found.get("generation", "")))
 
 
 class _GcsUpload:

@@ -95,6 +95,9 @@ class Http(FsspecFileSystem):
                 raise OSError("the server does not tell the size of the file")
             return Stat(size, False, _modified(answer), _version(answer))
 
+    def is_link(self, path: str) -> bool:
+        return False
+
     def children(self, path: str) -> list[str]:
         return self.run(self._children(path))
 

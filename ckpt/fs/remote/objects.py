@@ -66,6 +66,11 @@ class ObjectStore(FsspecFileSystem):
     part_bytes = 8 * MIB
     upload_bytes = 128 * MIB
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.option_help and value < 1:
+            raise InvalidArgumentError(f"the option {name} must be at least 1")
+        super().__setattr__(name, value)
+
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
         return Capabilities(
@@ -79,7 +84,7 @@ class ObjectStore(FsspecFileSystem):
     async def _head(self, bucket: str, key: str) -> Stat: ...
 
     @abstractmethod
-    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> list[str]:
+    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
         """The keys, cut after the next `/`, that start with `prefix`: all, or at least one."""
 
     @abstractmethod
@@ -124,9 +129,17 @@ class ObjectStore(FsspecFileSystem):
     def children(self, path: str) -> list[str]:
         if not self._split(path)[0]:
             return super().children(path)
+        return list(self.scan(path))
+
+    def scan(self, path: str) -> dict[str, Stat]:
+        if not self._split(path)[0]:
+            return dict.fromkeys(self.children(path), Stat(is_dir=True))
         return self._names(path, everything=True)
 
-    def _names(self, path: str, *, everything: bool) -> list[str]:
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def _names(self, path: str, *, everything: bool) -> dict[str, Stat]:
         bucket, key = self._split(path)
         prefix = key and key + "/"
         try:
@@ -137,7 +150,13 @@ class ObjectStore(FsspecFileSystem):
             raise
         if key and not keys:
             raise FileNotFoundError(path)
-        return list({name[len(prefix) :].rstrip("/") for name in keys} - {"", ".", ".."})
+        # Where one name is both, the file wins, as it does in `stat`.
+        names = {name[len(prefix) :]: keys[name] for name in sorted(keys, reverse=True)}
+        return {
+            name.rstrip("/"): Stat(is_dir=True) if name.endswith("/") else found
+            for name, found in names.items()
+            if name.rstrip("/") not in ("", ".", "..")
+        }
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         return self.open_reader(path).read_into(offset, buffer)
@@ -155,8 +174,7 @@ class ObjectStore(FsspecFileSystem):
 
     def begin_write(self, path: str, options: WriteOptions) -> FileWriter:
         upload = self._upload(*self._object(path), options)
-        self.check_conditions(path, options)  # some imitations ignore the conditions that they get
-        return _PartWriter(self, upload, options)
+        return _PartWriter(self, path, upload, options)
 
     def check_conditions(self, path: str, options: WriteOptions) -> None:
         if options.exclusive or options.if_version is not None:
@@ -193,7 +211,11 @@ def _conflict(options: WriteOptions) -> Exception:
 class _PartWriter:
     """Fills one part while others are on their way. A file of one part takes one request."""
 
-    def __init__(self, store: ObjectStore, upload: Upload, options: WriteOptions) -> None:
+    def __init__(
+        self, store: ObjectStore, path: str, upload: Upload, options: WriteOptions
+    ) -> None:
+        # Some imitations ignore the conditions that they get, so they are also checked here.
+        self._check = partial(store.check_conditions, path, options)
         self._store, self._upload, self._options = store, upload, options
         self._part = io.BytesIO()
         self._sent = 0
@@ -232,6 +254,8 @@ class _PartWriter:
         await self._upload.cancel()
 
     def _send(self, last: bool) -> None:
+        if self._begun is None or last:
+            self._check()
         if self._begun is None:
             self._begun = self._store.start(self._upload.begin())
         self._begun.result()
@@ -249,6 +273,7 @@ class _PartWriter:
 
     def _finish(self) -> None:
         if self._begun is None:
+            self._check()
             self._store.run(self._upload.put(self._part.getvalue()))
         else:
             self._send(True)

@@ -42,17 +42,15 @@ class S3(ObjectStore):
         return await self._client._call_s3(method, **arguments)
 
     async def _head(self, bucket: str, key: str) -> Stat:
-        found = await self._call("head_object", Bucket=bucket, Key=key)
-        modified = nanoseconds(found.get("LastModified"))
-        return Stat(found["ContentLength"], False, modified, found.get("ETag", ""))
+        return _describe(await self._call("head_object", Bucket=bucket, Key=key), "ContentLength")
 
-    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> list[str]:
-        keys: list[str] = []
+    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
+        keys: dict[str, Stat] = {}
         query: dict[str, Any] = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
         while True:
             page = await self._call("list_objects_v2", **query, MaxKeys=1000 if everything else 2)
-            keys += [entry["Key"] for entry in page.get("Contents", [])]
-            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+            keys |= {item["Key"]: _describe(item, "Size") for item in page.get("Contents", [])}
+            keys |= {item["Prefix"]: Stat() for item in page.get("CommonPrefixes", [])}
             if not page.get("IsTruncated") or (keys and not everything):
                 return keys
             query["ContinuationToken"] = page["NextContinuationToken"]
@@ -80,6 +78,10 @@ class S3(ObjectStore):
         return self.run(self.client._cp_file(source, target))
 
 
+def _describe(found: dict[str, Any], size: str) -> Stat:
+    return Stat(found[size], False, nanoseconds(found.get("LastModified")), found.get("ETag", ""))
+
+
 class _S3Upload:
     parallel = True
 
@@ -96,7 +98,7 @@ class _S3Upload:
         except Exception as error:
             if not self._conditions or status_of(error) != 501:
                 raise
-            # This service has no conditional writes. They were checked when the write began.
+            # This service has no conditional writes. They were checked a moment ago.
             await self._call(method, **self._target, **arguments)
 
     async def put(self, data: bytes) -> None:

@@ -60,6 +60,11 @@ class Sftp(FsspecFileSystem):
         with self._session() as ftp:
             return list(ftp.listdir(path))
 
+    def is_link(self, path: str) -> bool:
+        with self._session() as ftp, suppress(FileNotFoundError):
+            return stat.S_ISLNK(ftp.lstat(path).st_mode)
+        return False
+
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         reader = self.open_reader(path)
         try:
@@ -108,7 +113,12 @@ def _describe(found: Any) -> Stat:
 
 def _open(ftp: Any, path: str, mode: str) -> Any:
     """A handle that does nothing when it is collected, which may be in a forked child."""
-    file = ftp.open(path, mode, bufsize=0)
+    try:
+        file = ftp.open(path, mode, bufsize=0)
+    except OSError as error:
+        if mode == "rb" and error.errno is None and _describe(ftp.stat(path)).is_dir:
+            raise IsADirectoryError("it is a folder, not a file") from error
+        raise
     file.__class__ = type("Handle", (type(file),), {"__del__": lambda self: None})
     return file
 
