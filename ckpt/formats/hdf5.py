@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from ckpt.core.source import Source
 from ckpt.formats.hdf5_file import Window
 from ckpt.formats.hdf5_names import Manifest, paths_for
 from ckpt.formats.options import SaveOptions
+from ckpt.formats.snapshot import Snapshot
 from ckpt.fs.location import Location
 
 
@@ -16,8 +17,8 @@ def open_hdf5(location: Location, verify: bool = True) -> Source:
     from ckpt.formats.hdf5_reader import Hdf5Source
 
     with ExitStack() as on_failure:
-        file = on_failure.enter_context(location.open())
-        source = Hdf5Source(Window(file, str(location)), verify)
+        snapshot = on_failure.enter_context(closing(Snapshot(location)))
+        source = Hdf5Source(Window(snapshot, str(location)), verify)
         on_failure.pop_all()
     return source
 

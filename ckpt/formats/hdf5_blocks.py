@@ -8,8 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from ckpt.core.source import Advance, Request
 from ckpt.errors import DataLossError
 from ckpt.formats import hdf5_checksum
 from ckpt.formats.hdf5_file import Window
+from ckpt.formats.snapshot import each
 
 _WIDEST_GAP = 64 << 10
 
@@ -43,6 +43,26 @@ def contiguous_reads(request: Request, shape: Shape, offset: int, most: int) -> 
     cell = next(runs(shape, most // itemsize)).shape
     for start in _cells(request.region, cell):
         yield from _read(request, Box(start, cell), offset + position(start, shape) * itemsize)
+
+
+def chunk_offsets(
+    handle: Any, shape: Shape, chunk: Shape, itemsize: int
+) -> dict[Shape, int] | None:
+    """Where each chunk of an h5py dataset is. None unless all were written, with checksums."""
+    size = math.prod(chunk) * itemsize + hdf5_checksum.SIZE
+    if not hasattr(handle, "chunk_iter") or len(chunk) != len(shape):  # it needs HDF5 1.12.3
+        return None
+    axes = [range(0, full, step) for full, step in zip(shape, chunk, strict=True)]
+    stored: list[Any] = []
+    handle.chunk_iter(stored.append)
+    offsets = {
+        one.chunk_offset: one.byte_offset
+        for one in stored
+        if one.size == size
+        and not one.filter_mask
+        and all(at in axis for at, axis in zip(one.chunk_offset, axes, strict=True))
+    }
+    return offsets if len(offsets) == math.prod(map(len, axes)) else None
 
 
 def chunked_reads(
@@ -84,20 +104,7 @@ def carry_out(window: Window, reads: Sequence[Read], advance: Advance) -> None:
 
     limits = window.capabilities
     batches = list(_merged(reads, limits.read_bytes, min(limits.gap_bytes, _WIDEST_GAP)))
-    threads = min(len(batches), limits.concurrency if limits.thread_safe else 1)
-    if threads <= 1:
-        for batch in batches:
-            fetch(batch)
-        return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        try:
-            results = pool.map(fetch, batches)
-        except RuntimeError:  # no new threads once the interpreter has begun to exit
-            results = map(fetch, batches)
-        list(results)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    each(fetch, batches, window.file.location)
 
 
 def _merged(reads: Sequence[Read], most: int, gap: int) -> Iterator[list[Read]]:
@@ -116,6 +123,8 @@ def _merged(reads: Sequence[Read], most: int, gap: int) -> Iterator[list[Read]]:
 def _fetch(window: Window, batch: list[Read]) -> None:
     first, last = batch[0], max(batch, key=lambda read: read.offset + read.size)
     size = last.offset + last.size - first.offset
+    if first.offset + size > window.size:
+        raise cut_short(window, last.key, first.offset + size)
     direct = len(batch) == 1 and size == first.out.nbytes and not first.checked
     direct = direct and first.out.flags.c_contiguous
     buffer = bytes_of(first.out if direct else np.empty(size, np.uint8))

@@ -25,16 +25,16 @@ def fletcher32(data: bytes | memoryview) -> bytes:
     words = np.frombuffer(data, "<u2", len(data) // 2)
     count = (len(data) + 1) // 2
     # Words that lie 65535 apart have the same weight, so they are added up first.
-    columns = np.zeros(min(count, _MODULUS), np.uint32)
-    for at in range(0, len(words), _MODULUS):
-        row = words[at : at + _MODULUS]
-        columns[: len(row)] += row
+    rows, rest = divmod(len(words), _MODULUS)
+    table = words[: rows * _MODULUS].reshape(rows, min(count, _MODULUS))
+    columns = table.sum(axis=0, dtype=np.uint32)
+    columns[:rest] += words[rows * _MODULUS :]
     if len(data) % 2:
-        columns[len(words) % _MODULUS] += data[-1]
+        columns[rest] += data[-1]
     plain = int(columns.sum(dtype=np.uint64))
     if not plain:
         return bytes(SIZE)
-    weighted = count * plain - int(_POSITIONS[: len(columns)] @ columns)
+    weighted = count * plain - int(np.einsum("i,i", _POSITIONS[: len(columns)], columns))
     # The words were read little-endian. Swapping two bytes multiplies by 256.
     low, high = (total * 256 % _MODULUS or _MODULUS for total in (plain, weighted))
     return (high << 16 | low).to_bytes(SIZE, "little")

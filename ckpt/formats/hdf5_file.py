@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import os
 import re
+import struct
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from ckpt.errors import AbortedError, DataLossError, Error, ResourceExhaustedError
-from ckpt.fs.location import OpenFile
+from ckpt.errors import DataLossError, Error, ResourceExhaustedError
+from ckpt.formats.snapshot import Snapshot
 
 #: Held around every use of h5py, so that a fork never copies the library in mid-call.
 LIBRARY = threading.RLock()
@@ -24,18 +25,18 @@ if hasattr(os, "register_at_fork"):
 _LARGEST_PAGE = 256 << 10
 _PAGES = 64
 _CHUNK_CACHE_BYTES = 96 << 20  # a whole row of compressed tiles, so that none is fetched twice
+_HEAP_FIRST_READ = 4096
+_HEAP_HEADER = struct.Struct("<H6xQ")
 _TRUNCATED = re.compile(r"truncated file: eof = (\d+).*stored_eof = (\d+)")
 
 
 class Window:
     """The range of a file that holds one HDF5 file: all of it, or a member of an archive."""
 
-    def __init__(self, file: OpenFile, name: str) -> None:
-        stat = file.stat()
-        self.file, self.name = file, name
-        self.start, self.size = 0, stat.size
-        self.capabilities = file.location.fs.capabilities
-        self._stat = stat
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self.snapshot, self.file, self.name = snapshot, snapshot.file, name
+        self.start, self.size = 0, snapshot.size
+        self.capabilities = snapshot.location.fs.capabilities
         self._page_bytes = max(4 << 10, min(self.capabilities.gap_bytes, _LARGEST_PAGE))
         self._pages: OrderedDict[int, bytes] = OrderedDict()
 
@@ -72,28 +73,6 @@ class Window:
         self._pages.move_to_end(number)
         return self._pages[number]
 
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Around reads. Even a pinned file can change: h5py and Keras overwrite in place."""
-        try:
-            yield
-        except AbortedError:
-            raise
-        except Error:
-            with suppress(ConnectionError):
-                self._check()
-            raise
-        self._check()
-
-    def _check(self) -> None:
-        try:
-            now = self.file.stat()
-            same = (now.version, now.size) == (self._stat.version, self._stat.size)
-        except FileNotFoundError:
-            same = False
-        if not same:
-            raise AbortedError(f"{self.name} was replaced or deleted while open; open it again")
-
 
 class _Stream:
     """What h5py needs of a file. HDF5 garbles a failure that passes through it, so it is kept."""
@@ -118,12 +97,37 @@ class _Stream:
                     f"{self._window.name} is cut short or damaged: it refers to byte "
                     f"{self._at + len(view)} of {self._window.size}; restore it from a copy"
                 )
+            if len(view) == _HEAP_FIRST_READ and bytes(view[:5]) == b"GCOL\x01":
+                _check_heap(self._window, self._at)
         except BaseException as error:
             self.failure = self.failure or error
             raise
         return len(view)
 
     read = None  # h5py looks for this name, and then uses `readinto`
+
+
+def _check_heap(window: Window, start: int) -> None:
+    """Refuse a heap of strings on which HDF5 would loop for ever, since it trusts their sizes.
+
+    "GCOL" | version | 3 bytes | u64 size of the heap | objects
+    object: u16 number | 6 bytes | u64 size | data, padded to 8 bytes
+
+    Object 0 is the free space, and its size includes its header.
+    """
+    header = memoryview(bytearray(_HEAP_HEADER.size))
+    window.read_cached(start, header)
+    at, end = start + len(header), start + _HEAP_HEADER.unpack(header)[1]
+    while at + len(header) <= end:
+        complete = window.read_cached(at, header) == len(header)
+        number, size = _HEAP_HEADER.unpack(header)
+        step = len(header) + -(-size // 8) * 8 if number else size
+        if not complete or not 0 < step <= end - at:
+            raise DataLossError(
+                f"{window.name}: its heap of strings is damaged at offset {at}; "
+                "restore the file from a copy"
+            )
+        at += step
 
 
 class Session:
@@ -151,6 +155,8 @@ class Session:
             raise
         except Exception as error:
             raise self._stream.failure or self._explained(what, error) from error
+        if self._stream.failure:  # h5py took it for a name that is absent
+            raise self._stream.failure
 
     def _explained(self, what: str, error: Exception) -> Error:
         if isinstance(error, MemoryError):

@@ -17,7 +17,7 @@ from ckpt.core.limits import MAX_NESTING
 from ckpt.core.names import decode_key, natural_order, printable
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
-from ckpt.formats import hdf5_types
+from ckpt.formats import hdf5_blocks, hdf5_types
 from ckpt.formats.hdf5_names import MANIFEST, MANIFEST_CRC, Manifest
 
 #: Groups may be linked from many places, so a small file can have any number of paths.
@@ -39,6 +39,8 @@ class Dataset:
     offset: int | None = None
     #: The shape of its chunks, if they are plain bytes followed by a checksum.
     chunk: Shape | None = None
+    #: Where those chunks are, if that is known without reading an index.
+    offsets: dict[Shape, int] | None = None
     checksummed: bool = False
     #: Why its values will not be read.
     refusal: str | None = None
@@ -202,6 +204,10 @@ class _Tree:
                 "pip install hdf5plugin, and import it before opening the file"
             )
         plain = plain and self._plain and not refusal
+        chunk = properties.get_chunk() if plain and filters == [h5z.FILTER_FLETCHER32] else None
+        offsets = None
+        if chunk == shape:
+            offsets = hdf5_blocks.chunk_offsets(handle, shape, shape, stored.itemsize)
         # A compact dataset lies in its object header, which has a checksum from version 2 on.
         in_header = layout == h5d.COMPACT and h5o.get_info(handle).hdr.version >= 2
         covered = h5z.FILTER_FLETCHER32 in filters or in_header
@@ -213,7 +219,8 @@ class _Tree:
             shape,
             packed,
             offset=handle.get_offset() if plain and layout == h5d.CONTIGUOUS else None,
-            chunk=properties.get_chunk() if plain and filters == [h5z.FILTER_FLETCHER32] else None,
+            chunk=chunk,
+            offsets=offsets,
             checksummed=not size or (covered and stored.kind != "O"),
             refusal=refusal,
         )

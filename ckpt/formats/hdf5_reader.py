@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 import h5py
 import numpy as np
@@ -14,7 +13,7 @@ from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Region, Shape, index_of, region_of, runs, shape_of, whole
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 from ckpt.errors import DataLossError, UnimplementedError
-from ckpt.formats import hdf5_blocks, hdf5_checksum, hdf5_types
+from ckpt.formats import hdf5_blocks, hdf5_types
 from ckpt.formats.hdf5_file import Session, Window
 from ckpt.formats.hdf5_listing import Dataset, list_file
 
@@ -27,7 +26,7 @@ class Hdf5Source(Source):
     def __init__(self, window: Window, verify: bool) -> None:
         self.name, self._window, self._verify = window.name, window, verify
         with (
-            window.unchanged(),
+            window.snapshot.reading(),
             closing(Session(window)) as session,
             session.calling("its list of datasets"),
         ):
@@ -36,7 +35,9 @@ class Hdf5Source(Source):
         self.checksummed = all(dataset.checksummed for dataset in self._datasets.values())
         self._infos = {key: dataset.info for key, dataset in self._datasets.items()}
         #: Where each chunk of a dataset is, or None if only h5py can read it.
-        self._offsets: dict[str, Mapping[Shape, int] | None] = {}
+        self._offsets: dict[str, Mapping[Shape, int] | None] = {
+            key: dataset.offsets for key, dataset in self._datasets.items() if dataset.offsets
+        }
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
@@ -55,7 +56,7 @@ class Hdf5Source(Source):
         self.check([request.key for request in requests])
         requests = [request for request in requests if request.out.size]
         stored = [self._as_stored(request) for request in requests]
-        with self._window.unchanged():
+        with self._window.snapshot.reading():
             self._read(stored, advance)
         for request, raw in zip(requests, stored, strict=True):
             self._finish(request, raw.out)
@@ -67,13 +68,13 @@ class Hdf5Source(Source):
             return
         self.check([key])
         # One handle for the whole pass, since it holds the cache of decoded chunks.
-        with self._window.unchanged(), closing(Session(self._window)) as session:
+        with self._window.snapshot.reading(), closing(Session(self._window)) as session:
             with session.calling(repr(key)):
                 handle = session.file[dataset.path]
             for box in runs(dataset.shape, max_elements):
                 request = self.allocate(key, region_of(box))
                 raw = self._as_stored(request)
-                with self._window.unchanged(), session.calling(repr(key)):
+                with self._window.snapshot.reading(), session.calling(repr(key)):
                     _decode(handle, raw.region, raw.out)
                 self._finish(request, raw.out)
                 yield box.start, request.out
@@ -84,7 +85,7 @@ class Hdf5Source(Source):
         if dataset.offset is None or not info.dtype.itemsize or not stored.isnative:
             return None
         self.check([key])
-        with self._window.unchanged():
+        with self._window.snapshot.reading():
             pages = self._window.file.map()
         if pages is None:
             return None
@@ -93,7 +94,7 @@ class Hdf5Source(Source):
         return array if array.flags.aligned else None
 
     def close(self) -> None:
-        self._window.file.close()
+        self._window.snapshot.close()
 
     def _as_stored(self, request: Request) -> Request:
         """The same request in the dataset's own type. For numbers it shares `out`'s memory."""
@@ -133,7 +134,9 @@ class Hdf5Source(Source):
                     with session.calling(repr(key)):
                         handle = h5py.h5d.open(session.file.id, dataset.path)
                         if dataset.chunk and key not in self._offsets:
-                            self._offsets[key] = _chunk_offsets(handle, dataset, self._window.size)
+                            self._offsets[key] = hdf5_blocks.chunk_offsets(
+                                handle, dataset.shape, dataset.chunk, out.itemsize
+                            )
                         if not self._placed(key):
                             _decode(h5py.Dataset(handle), region, out)
                     if not self._placed(key):
@@ -159,25 +162,6 @@ def _lies_in_order(dataset: Dataset) -> bool:
     if dataset.chunk is None:
         return dataset.offset is not None
     return dataset.chunk == next(runs(dataset.shape, math.prod(dataset.chunk))).shape
-
-
-def _chunk_offsets(handle: Any, dataset: Dataset, file_size: int) -> dict[Shape, int] | None:
-    """None unless every chunk was written, and with its checksum."""
-    assert dataset.chunk
-    if not hasattr(handle, "chunk_iter"):  # before HDF5 1.12.3
-        return None
-    size = math.prod(dataset.chunk) * dataset.stored.itemsize + hdf5_checksum.SIZE
-    axes = [range(0, full, step) for full, step in zip(dataset.shape, dataset.chunk, strict=True)]
-    chunks: list[Any] = []
-    handle.chunk_iter(chunks.append)
-    offsets = {
-        chunk.chunk_offset: chunk.byte_offset
-        for chunk in chunks
-        if chunk.size == size <= file_size
-        and not chunk.filter_mask
-        and all(at in axis for at, axis in zip(chunk.chunk_offset, axes, strict=True))
-    }
-    return offsets if len(offsets) == math.prod(map(len, axes)) else None
 
 
 def _decode(dataset: h5py.Dataset, region: Region, out: Array) -> None:

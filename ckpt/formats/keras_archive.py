@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import struct
 import tempfile
 import threading
 import weakref
@@ -12,7 +11,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import IO
 
 from ckpt.core.dtypes import Array
@@ -23,45 +22,33 @@ from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedEr
 from ckpt.formats.hdf5 import open_hdf5
 from ckpt.formats.hdf5_file import Window
 from ckpt.formats.hdf5_reader import Hdf5Source
+from ckpt.formats.snapshot import Snapshot
 from ckpt.fs.base import WriteOptions
-from ckpt.fs.files import ReadStream
 from ckpt.fs.location import Location
 from ckpt.fs.registry import resolve
 
 _WEIGHTS = "model.weights.h5"
 _STEP = 8 << 20
-#: A member's own header: signature | 22 bytes | u16 size of its name | u16 size of its extra field
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def open_keras_archive(location: Location, verify: bool = True) -> Source:
     """The weights of a `.keras` file. Its configuration, which can name code, is never read."""
     name = str(location)
     with ExitStack() as on_failure:
-        stream = on_failure.enter_context(ReadStream(file := location.open()))
-        whole = Window(file, name)
-        with whole.unchanged(), _zip_faults(name), zipfile.ZipFile(stream) as archive:
+        snapshot = on_failure.enter_context(closing(Snapshot(location)))
+        with snapshot.lend("a Keras archive") as stream, zipfile.ZipFile(stream) as archive:
             member = _weights_of(archive, name)
             if member.compress_type != zipfile.ZIP_STORED:  # only if another tool packed it again
                 with archive.open(member) as packed:
                     return _Unpacked(packed, name, verify)
-            window = whole.part(_start_of(member, whole), member.file_size)
-        source = _Archived(window, verify, member.CRC, stream)
+            with archive.open(member):  # which checks the member's own header, and passes it
+                start = stream.tell()
+            if start + member.file_size > snapshot.size:
+                raise zipfile.BadZipFile(f"{_WEIGHTS} reaches past the end of the file")
+        window = Window(snapshot, name).part(start, member.file_size)
+        source = _Archived(window, verify, member.CRC)
         on_failure.pop_all()
     return source
-
-
-@contextmanager
-def _zip_faults(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # zipfile reports damage as almost any kind of exception
-        for cause in (error, error.__context__):  # and a failed read as a bad zip
-            if isinstance(cause, Error) and "seek before" not in str(cause):
-                raise cause from None
-        raise DataLossError(
-            f"{name} is cut short or damaged: {error}; copy or download it again"
-        ) from error
 
 
 def _weights_of(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
@@ -76,24 +63,14 @@ def _weights_of(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
     return members[_WEIGHTS]
 
 
-def _start_of(member: zipfile.ZipInfo, whole: Window) -> int:
-    header = whole.file.read(max(0, member.header_offset), _LOCAL_HEADER.size)
-    signature, *sizes = _LOCAL_HEADER.unpack(header)
-    start: int = member.header_offset + _LOCAL_HEADER.size + sum(sizes)
-    if signature != b"PK\x03\x04" or not 0 < start <= whole.size - member.file_size:
-        raise zipfile.BadZipFile(f"{_WEIGHTS} is not where its directory says")
-    return start
-
-
 class _Archived(Hdf5Source):
     """Read in place. The zip has one checksum for all weights, so the first read checks all."""
 
     format = "keras"
 
-    def __init__(self, window: Window, verify: bool, crc: int, stream: ReadStream) -> None:
+    def __init__(self, window: Window, verify: bool, crc: int) -> None:
         super().__init__(window, verify)
         self.checksummed = True
-        self._stream = stream  # which would close the file if it were dropped
         self._crc = crc
         self._intact = None if verify else True
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
@@ -102,7 +79,7 @@ class _Archived(Hdf5Source):
         super().check(keys)
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._intact is None and keys:
-                with self._window.unchanged():
+                with self._window.snapshot.reading():
                     intact = self._checksum() == self._crc
                 self._intact = intact
         if keys and not self._intact:
@@ -134,8 +111,8 @@ class _Unpacked(Hdf5Source):
             with spool.create(WriteOptions(durable=False)) as copy:
                 while data := packed.read(_STEP):
                     copy.write(data)
-            file = on_failure.enter_context(spool.open())
-            super().__init__(Window(file, name), verify)
+            snapshot = on_failure.enter_context(closing(Snapshot(spool)))
+            super().__init__(Window(snapshot, name), verify)
             on_failure.pop_all()
         self.checksummed = True
 

@@ -71,6 +71,13 @@ def _objects(nodes: Iterable[Node], of_state: bool = False) -> set[str]:
     }
 
 
+def unused(source: Source) -> dict[str, str]:
+    """What `write_keras` leaves out unasked, for a plan. Raises if the order cannot be known."""
+    layers = _datasets(Order(_graph(source), source.infos(), source.name))
+    written = {key for weights in layers.values() for key in weights.values()}
+    return {key: "not a weight of the model" for key in source.infos() if key not in written}
+
+
 def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
     from ckpt.formats.hdf5_writer import write_file
 

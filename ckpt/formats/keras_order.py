@@ -83,7 +83,7 @@ class Order:
 
     def _key(self, variable: Node) -> str:
         key = key_of(variable)
-        if key not in self._infos:
+        if key is None or key not in self._infos:
             raise InvalidArgumentError(
                 f"{self._where}: the model has a weight {key!r} that the checkpoint lacks"
             )

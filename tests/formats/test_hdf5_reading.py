@@ -77,9 +77,15 @@ def test_kinds_of_dataset(tmp_path):
         file[b"caf\xe9"] = np.int8(1)
     words = np.array([b"a", b"bc"], object)
     expected = {
-        **{"text": np.array("é".encode(), object), "texts": words, "fixed": words},
-        **{"scalar": 1.5, "flags": [True, False], "z": np.array([1 + 2j], "complex64")},
-        **{"unwritten": np.int8([4, 4]), "part": np.int8([1, 1, 9, 9]), "caf\udce9": np.int8(1)},
+        "text": np.array("é".encode(), object),
+        "texts": words,
+        "fixed": words,
+        "scalar": 1.5,
+        "flags": [True, False],
+        "z": np.array([1 + 2j], "complex64"),
+        "unwritten": np.int8([4, 4]),
+        "part": np.int8([1, 1, 9, 9]),
+        "caf\udce9": np.int8(1),
     }
     assert_same(ckpt.load(tmp_path / "m.h5"), expected)
 
@@ -170,6 +176,18 @@ def test_a_damaged_compressed_chunk_names_its_tensor(tmp_path):
         ckpt.load(path)
 
 
+@pytest.mark.timeout(20, method="thread")
+def test_a_damaged_heap_of_strings_does_not_hang_hdf5(tmp_path):
+    path = tmp_path / "m.h5"
+    with h5py.File(path, "w") as file:
+        file["words"] = ["a", "bc"]
+    data = bytearray(path.read_bytes())
+    data[data.index(b"GCOL") + 25] ^= 2  # the first string now ends among zeros
+    path.write_bytes(data)
+    with pytest.raises(ckpt.DataLossError, match="heap of strings is damaged"):
+        ckpt.load(path)
+
+
 class Store(FileSystem):
     """One remote file, which nothing pins."""
 
@@ -225,6 +243,14 @@ def test_a_local_file_keeps_its_values_unless_changed_in_place(tmp_path):
         write_layouts(path)
         with pytest.raises(ckpt.AbortedError):
             saved["w"]
+
+
+def test_a_closed_file_says_so(tmp_path):
+    with ckpt.open(write_layouts(tmp_path / "m.h5")) as saved:
+        array = saved["contiguous"]
+    assert_same(array, CUBE)
+    with pytest.raises(ckpt.FailedPreconditionError, match="was closed"):
+        saved["gzip"]
 
 
 def test_threads_share_a_reader(layouts):

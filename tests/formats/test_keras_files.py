@@ -13,6 +13,7 @@ import pytest
 
 import ckpt
 from ckpt.formats.detect import open_source
+from ckpt.formats.keras_export import unused
 from ckpt.fs.registry import resolve
 from tests.support import FIXTURES, assert_same
 
@@ -154,6 +155,12 @@ def test_what_the_export_refuses(tmp_path, name, target, message):
     with pytest.raises(ckpt.InvalidArgumentError, match=message):
         ckpt.convert(KERAS / name, tmp_path / target, format="keras")
     assert not list(tmp_path.iterdir())
+
+
+def test_unused_is_all_but_the_weights():
+    with closing(open_source(resolve(KERAS / "keras2_tf"))) as source:
+        kept = source.infos().keys() - unused(source).keys()
+        assert kept == {key for key in source.infos() if key.startswith("layer_with_weights")}
 
 
 def test_a_tensor_outside_the_graph_is_not_dropped_silently(tmp_path):

@@ -273,7 +273,7 @@ def test_lookup_tables_are_refused_until_left_out(keras2, keras3, tmp_path):
         lookup = k.layers.IntegerLookup(vocabulary=[3, 1, 2] if k is keras3 else None)
         return chain(k, TOKENS.astype("int64"), lookup, k.layers.Embedding(4, 2))
 
-    model, x = build(keras2)
+    model = build(keras2)[0]
     model.layers[0].adapt([3, 3, 3, 1, 1, 2])
     model.layers[1].set_weights([RNG.normal(size=(4, 2))])
     model.save_weights(tmp_path / "w")
