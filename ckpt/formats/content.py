@@ -38,14 +38,16 @@ _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 #: A table's first entry has the empty key, and a value that differs between V1 and a bundle.
 _FIRST_ENTRY = re.compile(rb"\x00\x00" + _VARINT + rb"([\x08\x0a])")
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?[\s\x00]*\{")
+#: From protocol 2 on a pickle has a version; before, it usually starts with a container or a class.
+_PICKLE = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]"
 
 ORBAX = (
     "an Orbax, Flax or T5X checkpoint, which is not supported; "
     "restore it with that library and pass the tree to ckpt.save"
 )
 _UNSUPPORTED = {
-    rb"\x80[\x02-\x05]": "a Python pickle, which is not supported, since loading one can run any "
-    "code; if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
+    _PICKLE: "a Python pickle, which is not supported, since loading one can run any code; "
+    "if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
     rb"\x93NUMPY": "a single NumPy array, which is not supported; read it with numpy.load",
     rb"GGUF": "a GGUF model, which is not supported; use the checkpoint it was made from",
     rb"....TFL3": "a TensorFlow Lite model, which is not supported; "

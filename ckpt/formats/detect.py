@@ -22,6 +22,7 @@ from ckpt.errors import (
 )
 from ckpt.formats import folders
 from ckpt.formats.content import ORBAX, Kind, kind_of
+from ckpt.formats.folders import is_file
 from ckpt.fs.location import Location
 
 #: Each reader's module and function, loaded on first use, and whether it takes `salvage`.
@@ -37,6 +38,13 @@ _READERS = {
 }
 _SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 _ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}
+#: What trying a path as a prefix may raise when it is none. `_find` tells those from real failures.
+_NOT_A_PREFIX = (
+    PathNotFoundError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+)
 _MOST_STEPS = 16  # through folders, state files and archives, which may form a loop
 _ATTEMPTS = 3
 
@@ -49,7 +57,7 @@ class _Found(NamedTuple):
 def open_source(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
     """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`."""
     if _may_be_prefix(location):  # the usual case, in the fewest requests
-        with suppress(PathNotFoundError, FailedPreconditionError, PermissionDeniedError):
+        with suppress(*_NOT_A_PREFIX):
             return Bundle(location, verify=verify, salvage=salvage)
     for _ in range(_ATTEMPTS - 1):  # a writer may retire what was found before it is opened
         with suppress(PathNotFoundError):
@@ -110,11 +118,7 @@ def _find(location: Location, steps: int = 0) -> _Found:
     if stat and location.name in _SAVED_MODEL_FILES:
         return _in_saved_model(location.parent)
     if name := prefix_of(location.name):
-        prefix = location.parent / name
-        if _is_file(index_file(prefix)):
-            return _Found("bundle", prefix)
-        if stat or prefix.exists():
-            return _find(prefix, steps + 1)
+        return _find(location.parent / name, steps + 1)
     if stat is None:
         return _without_a_file(location)
 
@@ -130,25 +134,17 @@ def _find(location: Location, steps: int = 0) -> _Found:
 
 def _is_prefix(location: Location) -> bool:
     try:
-        return _is_file(index_file(location))
+        return is_file(index_file(location))
     except PermissionDeniedError:
         # A signed link, or a grant without listing, refuses every name but the file's own.
-        if folders.named_in([location.name]) and _is_file(location):
+        if folders.named_in([location.name]) and is_file(location):
             return False
         raise
 
 
-def _is_file(location: Location) -> bool:
-    try:
-        stat = location.find()
-    except InvalidArgumentError:  # the name with its new ending is too long to exist
-        return False
-    return stat is not None and not stat.is_dir
-
-
 def _without_a_file(location: Location) -> _Found:
     """A name that stands for several files, or for nothing."""
-    if _is_file(shard_list := location.with_ending(".index.json")):
+    if is_file(shard_list := location.with_ending(".index.json")):
         return _Found(kind_of(shard_list), shard_list)
     try:
         listing = location.parent.children()
@@ -169,13 +165,13 @@ def _in_folder(folder: Location, steps: int) -> _Found:
     try:
         listing = folder.children()
     except (UnimplementedError, PermissionDeniedError):  # a web server, or a read-only grant
-        if not _is_file(folder / STATE_FILE):
+        if not is_file(folder / STATE_FILE):
             raise
         listing = [STATE_FILE]
     if _ORBAX_FILES.intersection(listing):
         raise UnimplementedError(f"{folder} is {ORBAX}")
     for name in (STATE_FILE, f"{STATE_FILE}.txt"):
-        if name in listing and _is_file(folder / name) and _is_state(folder / name, listing):
+        if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
             return _follow(folder / name, steps)
     if _SAVED_MODEL_FILES.intersection(listing):
         return _in_saved_model(folder)
@@ -203,7 +199,7 @@ def _is_state(file: Location, listing: list[str]) -> bool:
 
 def _in_saved_model(folder: Location) -> _Found:
     prefix = folder / "variables" / "variables"
-    if not _is_file(index_file(prefix)):
+    if not is_file(index_file(prefix)):
         raise PathNotFoundError(
             f"{folder} is a SavedModel without {index_file(prefix)}. Copy its variables folder "
             "too; if it has none, it is a frozen graph, which is not supported"

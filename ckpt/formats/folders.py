@@ -5,10 +5,16 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ckpt.bundle.files import prefix_of
 from ckpt.core.names import natural_order
-from ckpt.errors import DataLossError, FailedPreconditionError, UnimplementedError
+from ckpt.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnimplementedError,
+)
 from ckpt.formats.content import kind_of
 from ckpt.fs.location import Location
 
@@ -23,6 +29,14 @@ _IGNORED = re.compile(r"^\.|^__MACOSX$|_temp(_[0-9a-f]{32})?$|\.tempstate\d+$|\.
 _NEVER_A_CHECKPOINT = re.compile(r"\.(txt|md|json|py|pb|pbtxt|meta|csv|ya?ml|log)$|tfevents")
 _STEP = re.compile(r"(.*?)(?<![0-9])(?<![0-9]\.)([0-9]{1,30})([^0-9]*)", re.DOTALL)
 _MOST_FILES_EXAMINED = 200
+
+
+def is_file(location: Location) -> bool:
+    try:
+        stat = location.find()
+    except InvalidArgumentError:  # a name with an added ending may be too long to exist
+        return False
+    return stat is not None and not stat.is_dir
 
 
 def named_in(listing: Iterable[str]) -> list[str]:
@@ -84,7 +98,7 @@ def only_or_newest(names: list[str]) -> str | None:
 def v1_files(location: Location, listing: Iterable[str]) -> list[Location]:
     """The V1 files in a listing that a pattern, or their bare prefix, stands for."""
     wanted = V1_SHARD.fullmatch(location.name)
-    stem, count = (wanted[1], wanted[3]) if wanted else (location.name, "*")
+    stem, count = (wanted[1], wanted[3]) if wanted else (re.sub(r"-?\*$", "", location.name), "*")
     shards = [
         shard
         for shard in map(V1_SHARD.fullmatch, sorted(listing))
@@ -109,8 +123,8 @@ def _is_checkpoint(file: Location) -> bool:
     stat = file.find()
     if stat is None or stat.is_dir:
         return False
-    try:  # an empty file may be a pipe, which would block
-        return bool(stat.size) and kind_of(file) not in ("state", "zip", "tar")
-    except (DataLossError, UnimplementedError):
-        # A damaged newest step must be reported, not passed over for an older one.
-        return re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name) is not None
+    with suppress(DataLossError, UnimplementedError):
+        if stat.size:  # or it may be a pipe, which would block
+            return kind_of(file) not in ("state", "zip", "tar")
+    # A damaged newest step must be reported, not passed over for an older one.
+    return re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name) is not None

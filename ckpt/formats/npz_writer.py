@@ -17,6 +17,7 @@ from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import new_file
 from ckpt.fs.location import Location, NewFile
 
+_EMPTY_ZIP = b"PK\x05\x06" + bytes(18)
 _MAX_FIELD_BYTES = 0xFFFF  # of a zip's comment, or a member's name
 _MAX_STRING_BYTES = (1 << 31) - 9  # NumPy's limit for an element, less room for its length
 
@@ -75,6 +76,8 @@ def _add(archive: zipfile.ZipFile, name: str, info: TensorInfo, chunks: Iterable
 
 def _add_notes(archive: zipfile.ZipFile, sink: _Sink, text: bytes) -> None:
     if len(text) > _MAX_FIELD_BYTES:
+        if not sink.tell():  # NumPy knows a zip by its first bytes
+            sink.write(_EMPTY_ZIP)
         comment = POINTER.format(sink.tell(), len(text), zlib.crc32(text)).encode()
         sink.write(text)
         archive.start_dir, text = sink.tell(), comment

@@ -12,6 +12,7 @@ from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
 from ckpt.edits.keys import selected
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.folders import is_file
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import taken
 from ckpt.fs.location import Location
@@ -98,7 +99,7 @@ def write_source(source: Source, target: Location, format: str, options: SaveOpt
         source = selected(source, None, OBJECT_GRAPH_KEY)
 
     # A bundle with this prefix would be opened in place of the new file.
-    shadowed = index_file(target).exists()
+    shadowed = is_file(index_file(target))
     if shadowed and not options.overwrite:
         raise taken(index_file(target))
     getattr(import_module(f"ckpt.formats.{spec.module}"), spec.writer)(source, target, options)
@@ -124,10 +125,8 @@ def _misfits(source: Source, format: str) -> dict[str, str]:
 
 def _write_bundle(source: Source, prefix: Location, options: SaveOptions) -> None:
     # The bundle would hide a one-file checkpoint of that name. A state file may share the name.
-    if not options.overwrite and prefix.name != "checkpoint":
-        found = prefix.find()
-        if found and not found.is_dir:
-            raise taken(prefix)
+    if not options.overwrite and prefix.name != "checkpoint" and is_file(prefix):
+        raise taken(prefix)
     write_bundle(
         source,
         prefix,

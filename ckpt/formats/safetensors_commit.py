@@ -20,6 +20,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt import errors
+from ckpt.formats.folders import is_file
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import new_file, prepare, taken
 from ckpt.formats.safetensors_header import encode_shard_list, read_shard_list, shard_owner
@@ -59,7 +60,7 @@ class _Files:
 
     def refuse_if_taken(self, options: SaveOptions) -> None:
         for file in () if options.overwrite else (self.single, self.list):
-            if file.exists():
+            if is_file(file):
                 raise taken(file)
 
     def live(self) -> _Live:
@@ -68,7 +69,7 @@ class _Files:
                 with suppress(errors.DataLossError):
                     return _Live(snapshot.version, frozenset(read_shard_list(snapshot).values()))
                 return _Live(snapshot.version, frozenset())
-        except errors.PathNotFoundError:
+        except (errors.PathNotFoundError, errors.InvalidArgumentError):  # the name is too long
             return _Live(None, frozenset())
 
     def listing(self) -> list[str]:
@@ -202,7 +203,7 @@ def _by_claiming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
 
 
 def _finish(files: _Files, replaced: _Live, options: SaveOptions) -> None:
-    if (stat := files.single.find()) and not stat.is_dir:
+    if is_file(files.single):
         files.retire(files.single, options)
     files.delete(replaced.shards)
 

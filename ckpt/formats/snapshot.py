@@ -111,8 +111,8 @@ class ReadAhead:
         self.file, self.step = file, capabilities.read_bytes
         self._windows: list[Span] = []
         for start, stop in sorted(spans):
-            first, last = self._windows[-1] if self._windows else (0, -gap - 1)
-            if start - last <= gap and stop - first <= self.step:
+            first, last = self._windows[-1] if self._windows else (start, stop)
+            if self._windows and start - last <= gap and stop - first <= self.step:
                 self._windows[-1] = first, max(last, stop)
             else:
                 self._windows.append((start, min(stop, start + self.step)))

@@ -151,7 +151,7 @@ class MemberStream:
             self._input = self._inflater.unconsumed_tail
             buffer[: len(data)] = data
             buffer = buffer[len(data) :]
-            if buffer and not self._input:
+            if buffer and (self._inflater.eof or not self._input):
                 if self._at == self._stop or self._inflater.eof:
                     raise ValueError("it expands to fewer bytes than it claims")
                 # Little at first, since a listing wants only each member's first bytes.

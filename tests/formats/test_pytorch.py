@@ -1,0 +1,127 @@
+import argparse
+import errno
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import ckpt
+from ckpt import errors
+from ckpt.fs.location import NewFile
+from tests.formats.support import assert_right_or_refused, cuts, flips, refuses
+from tests.support import FIXTURES, assert_same
+
+
+def model(torch):
+    return torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+
+
+def test_without_pytorch_the_message_names_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(errors.UnimplementedError, match="pip install torch"):
+        ckpt.save(tmp_path / "m.pt", {"a": np.ones(1)})
+    assert os.listdir(tmp_path) == []
+    (tmp_path / "m.pt").write_bytes(bytes.fromhex("80028a0a6cfc9c46f9206aa850192e"))
+    refuses(tmp_path / "m.pt", errors.UnimplementedError, "pip install torch")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_state_dict_both_ways(tmp_path, torch, zipped):
+    state = model(torch).state_dict()
+    torch.save(state, tmp_path / "theirs.bin", _use_new_zipfile_serialization=zipped)
+    theirs = ckpt.open(tmp_path / "theirs.bin")
+    assert_same(theirs, {key: tensor.numpy() for key, tensor in state.items()})
+    ours = torch.load(ckpt.save(tmp_path / "m.pt", theirs, metadata={"a": "b"}), weights_only=True)
+    (restored := model(torch)).load_state_dict(ours)
+    torch.testing.assert_close(restored.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.heavy
+def test_a_training_checkpoint_keeps_its_nesting(tmp_path, torch):
+    net = model(torch)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.randn(4, 3)).sum().backward()
+    optimizer.step()
+    saved = {"model": net.state_dict(), "optimizer": optimizer.state_dict(), "name": "run"}
+    torch.save(saved, tmp_path / "theirs.pt")
+    bundle = ckpt.convert(tmp_path / "theirs.pt", tmp_path / "bundle")
+    assert "optimizer/state/0/exp_avg" in ckpt.open(bundle)
+    ours = torch.load(ckpt.convert(bundle, tmp_path / "ours.pt"), weights_only=True)
+    assert ours.pop("name") == saved.pop("name")
+    torch.testing.assert_close(ours, saved, rtol=0, atol=0)
+    optimizer.load_state_dict(ours["optimizer"])
+
+
+@pytest.mark.heavy
+def test_an_edited_tree_keeps_its_dtypes(tmp_path, torch):
+    tree = ckpt.open(ckpt.save(tmp_path / "m", {"a": {"lr": 0.1, "w": np.ones(2)}, "b": 1}))
+    edited = tree.select(exclude="b").cast("float32")
+    assert_same(ckpt.load(path := ckpt.save(tmp_path / "m.pt", edited)), edited)
+    assert list(torch.load(path, weights_only=True)["a"]) == ["lr", "w"]
+
+
+@pytest.mark.heavy
+def test_views_parameters_and_settings(tmp_path, torch):
+    grid = torch.arange(6.0).reshape(2, 3)
+    saved = {"t": grid.T, "p": torch.nn.Parameter(grid), "dtype": torch.half, "size": grid.shape}
+    torch.save(saved, tmp_path / "m.pt")
+    tree = ckpt.load_tree(tmp_path / "m.pt")
+    assert (tree.pop("dtype"), tree.pop("size")) == ("torch.float16", (2, 3))
+    tree["t"][...] = -1  # in the file they share memory
+    assert_same(tree["p"], grid.numpy())
+
+
+@pytest.mark.heavy
+def test_pytorch_sees_no_object_graph(tmp_path, torch):
+    original = ckpt.open(FIXTURES / "tf/objects", exclude="*ITERATOR*")
+    loaded = torch.load(ckpt.save(tmp_path / "m.pt", original), weights_only=True)
+    assert set(original) - set(loaded) == {"_CHECKPOINTABLE_OBJECT_GRAPH"}
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.heavy
+def test_no_code_runs(tmp_path, torch):
+    for value in (MakesAFolder(tmp_path / "ran"), argparse.Namespace(), model(torch)):
+        torch.save({"value": value}, tmp_path / "m.pt")
+        refuses(tmp_path / "m.pt", errors.UnimplementedError, "can run any code")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.heavy
+def test_trees_that_do_not_unfold(tmp_path, torch):
+    multiplying, circular = [1], []
+    for _ in range(60):
+        multiplying = [multiplying, multiplying]
+    circular.append(circular)
+    sparse = torch.eye(2).to_sparse()
+    for value, message in [(multiplying, "unfolds"), (circular, "nested"), (sparse, "sparse")]:
+        torch.save({"value": value}, tmp_path / "m.pt")
+        refuses(tmp_path / "m.pt", errors.UnimplementedError, message)
+
+
+@pytest.mark.heavy
+def test_damage_never_gives_wrong_values(tmp_path, torch, long_mode):
+    torch.save({"a": torch.arange(4)}, file := tmp_path / "m.pt")
+    data, values = file.read_bytes(), {"a": np.arange(4)}
+    assert_right_or_refused(file, flips(data, range(8) if long_mode else [4]), values)
+    assert_right_or_refused(file, cuts(data), values)
+
+
+@pytest.mark.heavy
+def test_a_full_disk_is_reported_as_such(tmp_path, torch, monkeypatch):
+    def full(self, data):
+        raise errors.ResourceExhaustedError(os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(NewFile, "write", full)
+    with pytest.raises(errors.ResourceExhaustedError):
+        ckpt.save(tmp_path / "m.pt", {"a": np.ones(9)})
+    assert os.listdir(tmp_path) == []
