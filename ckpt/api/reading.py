@@ -15,9 +15,10 @@ from ckpt.core.tree import unflatten
 from ckpt.edits.keys import selected
 from ckpt.errors import AbortedError
 from ckpt.formats.detect import open_source
+from ckpt.fs.location import Location
 from ckpt.fs.registry import PathLike, StorageOptions, resolve
 
-Readable = PathLike | Checkpoint
+Readable = PathLike | Location | Checkpoint
 
 _ATTEMPTS = 5
 _Result = TypeVar("_Result")

@@ -8,14 +8,23 @@ A restart point is an entry that shares nothing.
 
 from __future__ import annotations
 
+import itertools
 import operator
-import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
-from ckpt.bundle.varint import decode_varint, encode_varint
+import numpy as np
+
+from ckpt.bundle.varint import decode_varint, encode_varint, varint_sizes
+from ckpt.core.dtypes import Array
+
+EMPTY_BLOCK = bytes.fromhex("00000000 01000000")
 
 # Restart points come every 16 entries, so honest keys take at most 16 times their block.
 _MAX_KEY_EXPANSION = 64
+_COMPARED_IN_BULK = 128
+
+_varint = lru_cache(maxsize=1024)(encode_varint)
 
 
 def decode_block(data: bytes) -> tuple[list[bytes], list[bytes]]:
@@ -47,38 +56,50 @@ def decode_block(data: bytes) -> tuple[list[bytes], list[bytes]]:
     return keys, values
 
 
-def encode_block(
-    items: Sequence[tuple[bytes, bytes]],
-    first: int = 0,
-    restart_interval: int = 1,
-    full_size: float = float("inf"),
-) -> tuple[bytes, int]:
-    """A block of the items from `first` until it is full, and the number of the next item."""
-    data = bytearray()
-    restarts = [0]
-    previous, previous_size = 0, 0
-    stop = first
-    for stop in range(first + 1, len(items) + 1):
-        key, value = items[stop - 1]
-        key_size, value_size = len(key), len(value)
-        if data and key_size + value_size >= 2 * full_size:  # a huge entry stands alone
-            stop -= 1
-            break
-        # As little-endian numbers, two keys differ first in the lowest set bit of their XOR.
-        number = int.from_bytes(key, "little")
-        if (stop - 1 - first) % restart_interval:
-            difference = (number ^ previous) | 1 << 8 * min(key_size, previous_size)
-            shared = ((difference & -difference).bit_length() - 1) >> 3
-        else:
-            shared = 0
-            if data:
-                restarts.append(len(data))
-        sizes = (shared, key_size - shared, value_size)
-        short = key_size | value_size < 0x80
-        data += bytes(sizes) if short else b"".join(map(encode_varint, sizes))
-        data += key[shared:]
-        data += value
-        previous, previous_size = number, key_size
-        if len(data) + 4 * len(restarts) + 4 >= full_size:
-            break
-    return bytes(data) + struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts)), stop
+def encode_blocks(
+    keys: Sequence[bytes], values: Sequence[bytes], restart_interval: int, full_size: int
+) -> Iterator[tuple[bytes, int]]:
+    """Each block, with the number of the entry after it. One ends on reaching `full_size`."""
+    key_sizes, value_sizes = _lengths(keys), _lengths(values)
+    prefixes = _shared_prefixes(keys, key_sizes)
+    first = 0
+    while first < len(keys):
+        ahead = slice(first, first + full_size // 3 + 1)  # no entry is under 3 bytes
+        shared = prefixes[ahead].copy()
+        shared[::restart_interval] = 0
+        numbers = np.stack([shared, key_sizes[ahead] - shared, value_sizes[ahead]])
+        ends = np.cumsum(varint_sizes(numbers).sum(axis=0) + numbers[1] + numbers[2])
+        last = ends + 4 * (np.arange(len(ends)) // restart_interval + 2) >= full_size
+        last[:-1] |= (key_sizes[ahead] + value_sizes[ahead])[1:] >= 2 * full_size  # stands alone
+        count = int(last.argmax()) + 1 if last.any() else len(last)
+
+        columns = numbers[:, :count].tolist()
+        stop = first + count
+        suffixes = [key[size:] for key, size in zip(keys[first:stop], columns[0], strict=True)]
+        fields = [*(map(_varint, column) for column in columns), suffixes, values[first:stop]]
+        restarts = [0, *ends[restart_interval - 1 : count - 1 : restart_interval]]
+        entries = b"".join(itertools.chain.from_iterable(zip(*fields, strict=True)))
+        yield entries + np.array([*restarts, len(restarts)], "<u4").tobytes(), stop
+        first = stop
+
+
+def shared_prefix(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size], "big") ^ int.from_bytes(b[:size], "big")
+    return size - (difference.bit_length() + 7) // 8
+
+
+def _shared_prefixes(keys: Sequence[bytes], sizes: Array) -> Array:
+    """How much each key shares with the one before."""
+    width = min(int(sizes.max(initial=1)), _COMPARED_IN_BULK)
+    heads = np.array(keys, f"S{width}").view(np.uint8).reshape(-1, width)
+    differs = heads[1:] != heads[:-1]
+    shared = np.zeros(len(keys), np.int64)
+    shared[1:] = np.minimum(differs.argmax(axis=1), np.minimum(sizes[1:], sizes[:-1]))
+    for before in np.flatnonzero(~differs.any(axis=1)).tolist():
+        shared[before + 1] = shared_prefix(keys[before], keys[before + 1])
+    return shared
+
+
+def _lengths(items: Sequence[bytes]) -> Array:
+    return np.fromiter(map(len, items), np.int64, len(items))

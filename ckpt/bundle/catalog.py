@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ckpt.bundle.columns import encode_columns
 from ckpt.bundle.entries import Entry, Header, encode_entry, encode_header
 from ckpt.bundle.index import Index
 from ckpt.bundle.plan import Piece
@@ -107,10 +108,12 @@ class Catalog:
     def encode(self, num_shards: int, moved: Mapping[bytes, Piece] | None = None) -> bytes:
         """The index file, once all is added. `moved` pieces count for this file only."""
         if not self._encoded:
-            parents = {key: Entry(info, None, ones) for key, (info, ones) in self._parents.items()}
-            entries = self.stored | parents
-            self._encoded = {key: encode_entry(entries[key]) for key in sorted(entries)}
-        values = {b"": encode_header(replace(self.header, num_shards=num_shards))} | self._encoded
+            infos = [entry.info for entry in self.stored.values()]
+            pieces = [entry.piece for entry in self.stored.values() if entry.piece]
+            self._encoded = dict(zip(self.stored, encode_columns(infos, pieces), strict=True))
+            for key, (info, extents) in self._parents.items():
+                self._encoded[key] = encode_entry(Entry(info, None, extents))
+        values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
         for key, piece in (moved or {}).items():
             values[key] = encode_entry(self.stored[key]._replace(piece=piece))
-        return build_table(list(values.items()))
+        return build_table(sorted(values.items()))

@@ -96,11 +96,11 @@ def encode_entry(entry: Entry) -> bytes:
     else:
         file, offset, size, crc = piece
         message = _messages.Entry(shard_id=file, offset=offset, size=size, crc32c=crc)
-    return _encode_form(info.dtype.name, info.shape) + bytes(message.SerializeToString())
+    return encode_form(info.dtype.name, info.shape) + bytes(message.SerializeToString())
 
 
 @lru_cache(maxsize=1024)
-def _encode_form(dtype: str, shape: Shape) -> bytes:
+def encode_form(dtype: str, shape: Shape) -> bytes:
     """Fields 1 and 2, which many entries have in common."""
     dims = [{"size": size} for size in shape]
     return bytes(_messages.Entry(dtype=CODES[dtype], shape={"dim": dims}).SerializeToString())

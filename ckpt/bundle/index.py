@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from ckpt.bundle.bulk import Spans
 from ckpt.bundle.columns import decode_columns
 from ckpt.bundle.entries import Entry, Header, decode_entry, decode_header
 from ckpt.bundle.files import prefix_of, shards_by_count
@@ -60,8 +62,9 @@ class Index:
         return self._listed().visible
 
     def info(self, key: str) -> TensorInfo | None:
-        # Only the parents tell whether a key that begins with NUL is a slice's.
-        if self._listing is not None or key.startswith("\0"):
+        if self._listing is not None:
+            return self._listing.visible.get(key)
+        if key.startswith("\0"):  # only the parents tell whether this is a slice's key
             return self.infos().get(key)
         entry = self.entry(key)
         if entry and not entry.piece and not entry.info.dtype.itemsize:
@@ -105,6 +108,8 @@ class Index:
     def rows(self, keys: Sequence[str]) -> Array:
         """Each tensor's (shard, offset, size, crc). The size is -1 unless numeric and whole."""
         listing = self._listed()
+        if keys == listing.keys:
+            return listing.rows
         return listing.rows[np.fromiter(map(listing.row_of.__getitem__, keys), np.int64, len(keys))]
 
     def _read_header(self) -> Header:
@@ -138,12 +143,14 @@ class Index:
         keys: list[str] = []
         infos: list[TensorInfo | None] = []
         blocks, others = [np.empty((0, 4), np.int64)], {}
-        for raw_keys, values in self._blocks():
-            names = [key.decode("utf-8", "surrogateescape") for key in raw_keys]
-            found, rows = decode_columns(values, self.header.num_shards)
+        for spans in self._blocks():
+            names, data, starts, ends = spans
+            found, rows = decode_columns(spans, self.header.num_shards)
             for row in [row for row, info in enumerate(found) if info is None]:
                 try:
-                    entry = others[names[row]] = self._decode(names[row], values[row])
+                    entry = others[names[row]] = self._decode(
+                        names[row], data[starts[row] : ends[row]]
+                    )
                 except Error as error:
                     self._note(error)
                     continue
@@ -153,22 +160,23 @@ class Index:
             blocks.append(rows)
 
         listing = _Listing(keys, np.concatenate(blocks), others)
-        listing.stored.update((key, info) for key, info in zip(keys, infos, strict=True) if info)
+        listing.stored.update(itertools.compress(zip(keys, infos, strict=True), infos))  # type: ignore[arg-type]
         if parents := {key: entry for key, entry in others.items() if not entry.piece}:
             _hide_slices(listing, parents)
         if self.faults:  # slices may have lost their parents
             listing.visible = {k: v for k, v in listing.visible.items() if not k.startswith("\0")}
         return listing
 
-    def _blocks(self) -> Iterator[tuple[list[bytes], list[bytes]]]:
+    def _blocks(self) -> Iterator[Spans]:
         """Each data block, less the header."""
         for number in range(self.table.block_count):
             try:
-                keys, values = self.table.block(number)
+                keys, data, starts, ends = self.table.spans(number)
             except DataLossError as error:
                 self._note(error)
                 continue
-            yield (keys[1:], values[1:]) if keys[:1] == [b""] else (keys, values)
+            first = int(keys[:1] == [""])
+            yield Spans(keys[first:], data, starts[first:], ends[first:])
 
     def _note(self, fault: Error) -> None:
         if not self._salvage:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import (
     Box,
@@ -71,31 +73,27 @@ def plan(
     for number, job in enumerate(jobs):
         steps += _steps(number, job, store, whole_pieces, swapped)
     steps.sort(key=lambda step: (step.file, step.offset))
-    ranges = [(step.file, step.offset, step.size) for step in steps]
+    if len(steps) < 2:
+        return [steps] if steps else []
+    ranges = np.array([(step.file, step.offset, step.size) for step in steps], np.int64)
     return [steps[batch] for batch in batches(ranges, store)]
 
 
-def batches(ranges: Sequence[Sequence[int]], store: Capabilities) -> list[slice]:
-    """Group sorted (file, offset, size) ranges into reads.
+def batches(ranges: Array, store: Capabilities) -> list[slice]:
+    """Group sorted (file, offset, size) rows into reads of about `store.read_bytes`.
 
     Unwanted bytes are fetched only where that saves time: when exact reads would be too many to
     have in flight together.
     """
-    exact = _batches(ranges, store.read_bytes, 0)
-    if len(exact) <= max(16, store.concurrency):
-        return exact
-    return _batches(ranges, store.read_bytes, store.gap_bytes)
-
-
-def _batches(ranges: Sequence[Sequence[int]], max_bytes: int, max_gap: int) -> list[slice]:
-    firsts = []
-    current, start, end = -1, 0, 0
-    for number, (file, offset, size) in enumerate(ranges):
-        if file != current or not 0 <= offset - end <= max_gap or offset + size - start > max_bytes:
-            firsts.append(number)
-            current, start = file, offset
-        end = offset + size
-    return list(map(slice, firsts, [*firsts[1:], len(ranges)]))
+    files, offsets, sizes = ranges.T
+    gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
+    alone = sizes > store.read_bytes // 2  # worth a read of its own, which needs no copy
+    apart = alone[1:] | alone[:-1] | (gaps < 0)
+    apart |= (np.diff(files) != 0) | (np.diff(offsets // store.read_bytes) != 0)
+    exact = apart | (gaps > 0)
+    cuts = exact if exact.sum() < max(16, store.concurrency) else apart | (gaps > store.gap_bytes)
+    firsts = (np.flatnonzero(cuts) + 1).tolist()
+    return list(map(slice, [0, *firsts], [*firsts, len(ranges)]))
 
 
 def _steps(

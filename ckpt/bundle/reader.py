@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -59,16 +59,17 @@ class Bundle(RawSource):
         return [keys[row] for row in order.tolist()]
 
     def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
-        if len(keys) < _MANY or self.big_endian or len(set(keys)) < len(keys):
+        if len(keys) < _MANY or self.big_endian:
             return super().load(keys, advance)
         rows = self.index.rows(keys)
         small = (rows[:, 2] > 0) & (rows[:, 2] <= SMALL_BYTES)
-        if small.sum() < 0.9 * len(keys):  # the others' reads would take these in on their way
+        if small.all():
+            return load_small(self, keys, rows, advance)
+        if small.mean() < 0.9:  # the others' reads take these in on their way
             return super().load(keys, advance)
-        loaded = load_small(self, list(itertools.compress(keys, small)), rows[small], advance)
-        others = list(itertools.compress(keys, ~small))
-        loaded.update(zip(others, super().load(others, advance), strict=True))
-        return list(map(loaded.__getitem__, keys))
+        smalls = iter(load_small(self, list(compress(keys, small)), rows[small], advance))
+        others = iter(super().load(list(compress(keys, ~small)), advance))
+        return [next(smalls if is_small else others) for is_small in small.tolist()]
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
         super().fill([request for request in requests if request.out.dtype != object], advance)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from ckpt.bundle.commit import Commit
 from ckpt.bundle.objects import encode_objects
@@ -70,6 +73,20 @@ class ShardWriter:
             self._gather(data)
         return Piece(len(self._commit.shards) - 1, offset, self._size - offset, crc)
 
+    def write_small(self, arrays: Sequence[Array]) -> list[Piece] | None:
+        """Store whole numeric tensors in one write, unless a shard has to end among them."""
+        data = list(map(np.ndarray.tobytes, arrays))
+        sizes = list(map(len, data))
+        if self._spare or not self._packer.has_room(sum(sizes)):
+            return None
+        self._place(sum(sizes))
+        offsets = itertools.accumulate(sizes, initial=self._size)
+        crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data))).tolist()
+        self._gather(b"".join(data))
+        return list(
+            map(Piece, itertools.repeat(len(self._commit.shards) - 1), offsets, sizes, crcs)
+        )
+
     def reserve(self, size: int) -> tuple[NewFile, int, int] | None:
         """Room to fill in any order: the file, its number and the offset. None if there is none."""
         if self._spare or not self._packer.has_room(size):
@@ -85,7 +102,7 @@ class ShardWriter:
     def finish(self) -> None:
         file = self._file or self._next_shard()
         self._flush()
-        file.commit()
+        self._commit.finish_shard(file)
         self._checksummer.shutdown()
 
     def abort(self) -> None:
@@ -100,7 +117,7 @@ class ShardWriter:
         elif (full or self._spare) and len(self._commit.shards) != self._commit.fixed_count:
             self._spare -= not full
             self._flush()
-            self._file.commit()
+            self._commit.finish_shard(self._file)
             self._next_shard()
 
     def _next_shard(self) -> NewFile:

@@ -19,39 +19,39 @@ SMALL_BYTES = 32 << 10
 
 def load_small(
     source: RawSource, keys: Sequence[str], rows: Array, advance: Advance
-) -> dict[str, Array]:
+) -> list[Array]:
     """Read whole little-endian numeric tensors, given their (file, offset, size, crc) rows."""
     order = np.lexsort((rows[:, 1], rows[:, 0]))
-    keys, rows = [keys[row] for row in order.tolist()], rows[order]
-    infos, files = source.infos(), source.files
-    loaded: dict[str, Array] = {}
+    rows, files = rows[order], source.files
+    infos = list(map(source.infos().__getitem__, keys))
+    loaded = [np.empty(0)] * len(keys)  # in the order of their data
 
     def read(batch: slice) -> None:
-        names, (numbers, offsets, sizes, crcs) = keys[batch], rows[batch].T
+        numbers, offsets, sizes, crcs = rows[batch].T
         starts = offsets - offsets[0]
-        buffer = np.empty(starts[-1] + sizes[-1], np.uint8)
+        buffer = bytearray(starts[-1] + sizes[-1])
         try:
             lease = files.lease(int(numbers[0]))
-            count = lease.file.read_into(int(offsets[0]), buffer.data)
+            count = lease.file.read_into(int(offsets[0]), memoryview(buffer))
         except PathNotFoundError:
             count = 0
-        arrays: list[Array] = [
+        wanted = map(infos.__getitem__, order[batch].tolist())
+        arrays = loaded[batch] = [
             np.ndarray(info.shape, info.dtype.dtype, buffer, start).copy()
-            for info, start in zip(map(infos.__getitem__, names), starts.tolist(), strict=True)
+            for info, start in zip(wanted, starts.tolist(), strict=True)
         ]
         bad = starts + sizes > count
         if source.verify:
             bad |= mask(np.fromiter(map(crc32c, arrays), np.int64, len(arrays))) != crcs
-        for row in np.flatnonzero(bad)[:1]:
-            raise source.damage.error(names[row], Piece(*rows[batch][row].tolist()), MISMATCH)
-        loaded.update(zip(names, arrays, strict=True))
+        if bad.any():
+            row = batch.start + bad.argmax()
+            raise source.damage.error(keys[order[row]], Piece(*rows[row].tolist()), MISMATCH)
         advance(int(sizes.sum()))
 
     store = files.anchor.fs.capabilities
-    ranges = list(zip(*rows[:, :3].T.tolist(), strict=True))
     # From a local file, threads would only take turns at the interpreter lock.
     threads = store.concurrency if store.thread_safe and not files.pinned else 1
-    for_each(read, batches(ranges, store), threads)
-    if keys and not source.verify and not files.pinned:
+    for_each(read, batches(rows[:, :3], store), threads)
+    if not source.verify and not files.pinned:
         files.confirm()
-    return loaded
+    return list(map(loaded.__getitem__, np.argsort(order).tolist()))

@@ -13,14 +13,16 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from ckpt.bundle.block import decode_block, encode_block
+from ckpt.bundle.block import EMPTY_BLOCK, decode_block, encode_blocks, shared_prefix
+from ckpt.bundle.bulk import Spans, split_block
 from ckpt.bundle.pool import confirm_unchanged
 from ckpt.bundle.varint import decode_varint, encode_varint
 from ckpt.core.checksum import crc32c, mask
 from ckpt.core.sniff import HEAD_BYTES, what_is
-from ckpt.errors import DataLossError, FailedPreconditionError
+from ckpt.errors import DataLossError, Error, FailedPreconditionError
 from ckpt.fs.location import OpenFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
@@ -74,17 +76,18 @@ class Table:
 
     def block(self, number: int) -> Block:
         """The keys and values of one data block."""
-        handle = self._handles[number]
-        try:
-            keys, values = decode_block(self._contents(handle))
-            after_previous = number == 0 or not keys or keys[0] > self._bounds[number - 1]
-            if not after_previous or (keys and keys[-1] > self._bounds[number]):
-                raise ValueError("its keys belong to another block")
-        except ValueError as error:
-            where = f"block {number + 1} of {self.block_count}, at offset {handle.offset}"
-            hint = "; `ckpt convert --salvage` keeps what the others hold" * (self.block_count > 1)
-            raise self._damage(f"{where}: {error}{hint}") from None
+        with self._decoding(number):
+            keys, values = decode_block(self._contents(self._handles[number]))
+            self._check_bounds(number, keys[:1] + keys[-1:])
         return keys, values
+
+    def spans(self, number: int) -> Spans:
+        """The same block in the form that listings take, and faster."""
+        with self._decoding(number):
+            spans = split_block(self._contents(self._handles[number]))
+            ends = spans.keys[:1] + spans.keys[-1:]
+            self._check_bounds(number, [key.encode("utf-8", "surrogateescape") for key in ends])
+        return spans
 
     def get(self, key: bytes) -> bytes | None:
         number = bisect_left(self._bounds, key)
@@ -101,6 +104,22 @@ class Table:
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         for number in range(self.block_count):
             yield from zip(*self.block(number), strict=True)
+
+    @contextmanager
+    def _decoding(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except ValueError as error:
+            offset = self._handles[number].offset
+            where = f"block {number + 1} of {self.block_count}, at offset {offset}"
+            hint = "; `ckpt convert --salvage` keeps what the others hold" * (self.block_count > 1)
+            raise self._damage(f"{where}: {error}{hint}") from None
+
+    def _check_bounds(self, number: int, keys: list[bytes]) -> None:
+        if any(bisect_left(self._bounds, key) != number for key in keys):
+            raise ValueError("its keys belong to another block")
 
     def _read_index(self) -> tuple[list[bytes], list[_Handle]]:
         footer = self._tail[-_FOOTER_BYTES:]
@@ -169,21 +188,22 @@ def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
         file.extend(stored + mask(crc32c(stored)).to_bytes(4, "little"))
         return handle.encode()
 
-    index, done = [], 0
-    while done < len(items):
-        contents, done = encode_block(items, done, _RESTART_INTERVAL, _BLOCK_BYTES)
-        last = items[done - 1][0]
-        bound = _between(last, items[done][0]) if done < len(items) else _after(last)
-        index.append((bound, append(contents)))
-    handles = append(encode_block([])[0]) + append(encode_block(index)[0])
-    return bytes(file) + handles.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
+    keys, values = [key for key, _ in items], [value for _, value in items]
+    bounds, handles = [], []
+    for contents, stop in encode_blocks(keys, values, _RESTART_INTERVAL, _BLOCK_BYTES):
+        last = keys[stop - 1]
+        bounds.append(_between(last, keys[stop]) if stop < len(keys) else _after(last))
+        handles.append(append(contents))
+    index, _ = next(encode_blocks(bounds, handles, 1, 1 << 32), (EMPTY_BLOCK, 0))
+    footer = append(EMPTY_BLOCK) + append(index)
+    return bytes(file) + footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
 
 
 def _between(low: bytes, high: bytes) -> bytes:
     """A short key that is at least `low` and below `high`."""
-    for at, (ours, theirs) in enumerate(zip(low, high, strict=False)):
-        if ours != theirs:
-            return low[:at] + bytes([ours + 1]) if ours + 1 < theirs else low
+    at = shared_prefix(low, high)
+    if at < len(low) and low[at] + 1 < high[at]:
+        return low[:at] + bytes([low[at] + 1])
     return low
 
 

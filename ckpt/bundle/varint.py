@@ -1,5 +1,9 @@
 """Base-128 integers, low seven bits first, outside a protocol buffer."""
 
+import numpy as np
+
+from ckpt.core.dtypes import Array
+
 
 def encode_varint(value: int) -> bytes:
     encoded = bytearray()
@@ -8,6 +12,11 @@ def encode_varint(value: int) -> bytes:
         value >>= 7
     encoded.append(value)
     return bytes(encoded)
+
+
+def varint_sizes(values: Array) -> Array:
+    """How many bytes each value takes."""
+    return np.searchsorted(1 << np.arange(7, 63, 7), values, "right") + 1
 
 
 def decode_varint(data: bytes, at: int) -> tuple[int, int]:

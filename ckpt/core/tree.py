@@ -19,6 +19,7 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.limits import MAX_NESTING
+from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 _SCALARS: dict[str, Callable[[Any], object]] = {
@@ -103,7 +104,7 @@ def unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) ->
     """
     if structure is None:
         return dict(arrays)
-    unused = dict(arrays)
+    unused = {key: array for key, array in arrays.items() if key != OBJECT_GRAPH_KEY}
     gone = object()
 
     def build(kind: str, content: Any, depth: int) -> Any:

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt.bundle import table
-from ckpt.bundle.columns import decode_columns
+from ckpt.bundle.block import encode_blocks
+from ckpt.bundle.bulk import split_one_by_one, split_side_by_side
+from ckpt.bundle.columns import decode_columns, encode_columns
 from ckpt.bundle.entries import Entry, decode_entry, encode_entry
 from ckpt.bundle.objects import encode_objects
 from ckpt.bundle.plan import Piece
@@ -32,13 +34,40 @@ def test_a_table_is_a_sorted_map(tmp_path, monkeypatch, items, probe, block_byte
             assert read.get(key) == items.get(key)
 
 
+def one_block(keys, values):
+    ((block, _),) = encode_blocks(keys, values, 16, 1 << 30)
+    return block
+
+
+def spans_of(values):
+    return split_one_by_one(one_block([b"%04d" % n for n in range(len(values))], values))
+
+
+def contents(spans):
+    return spans.keys, [spans.data[a:b] for a, b in zip(spans.starts, spans.ends, strict=True)]
+
+
+@given(st.integers(0, 2**32), st.integers(250, 400), st.integers(0, 2))
+def test_splitting_side_by_side_agrees_with_one_by_one(seed, count, changes):
+    random = np.random.default_rng(seed)
+    letters = [b"a", b"b", b"/", "é".encode(), b"\xff", b"\xc3"]
+    keys = {b"%d" % n + b"".join(random.choice(letters, n % 30)) for n in range(count)}
+    block = bytearray(one_block(sorted(keys), [random.bytes(n % 20) for n in range(count)]))
+    for _ in range(changes):
+        block[random.integers(len(block))] = random.choice([0, 1, 7, 127, 128, 255])
+    fast = split_side_by_side(bytes(block))
+    assert fast or changes
+    if fast:
+        assert contents(fast) == contents(split_one_by_one(bytes(block)))
+
+
 def test_snappy_blocks(tmp_path):
     def stored(contents, kind):
         return contents + kind + mask(crc32c(contents + kind)).to_bytes(4, "little")
 
-    packed = bytes(cramjam.snappy.compress_raw(table.encode_block([(b"key", b"v" * 99)])[0]))
+    packed = bytes(cramjam.snappy.compress_raw(one_block([b"key"], [b"v" * 99])))
     data = stored(packed, b"\1")
-    index = table.encode_block([(b"l", bytes([0, len(packed)]))])[0]
+    index = one_block([b"l"], [bytes([0, len(packed)])])
     footer = bytes([0, 0, len(data), len(index)]).ljust(40, b"\0") + table.MAGIC
     (tmp_path / "t").write_bytes(data + stored(index, b"\0") + footer)
     with resolve(tmp_path / "t").open() as file:
@@ -78,9 +107,9 @@ def entries(draw):
     return bytes(value)
 
 
-@given(st.lists(entries() | st.binary(max_size=12), max_size=30))
+@given(st.lists(entries() | st.binary(max_size=12), min_size=1, max_size=30))
 def test_bulk_decoding_agrees_with_protobuf(values):
-    for value, info, row in zip(values, *decode_columns(values, 150), strict=True):
+    for value, info, row in zip(values, *decode_columns(spans_of(values), 150), strict=True):
         if info is not None:
             assert decode_entry(value, 150) == Entry(info, Piece(*row))
 
@@ -88,5 +117,17 @@ def test_bulk_decoding_agrees_with_protobuf(values):
 @pytest.mark.parametrize("piece", [Piece(0, 0, 24, 1), Piece(130, 1 << 40, 24, 2**32 - 1)])
 def test_ordinary_entries_are_decoded_in_bulk(piece):
     info = TensorInfo(BY_NAME["float32"], (2, 3))
-    infos, rows = decode_columns([encode_entry(Entry(info, piece))], 131)
+    infos, rows = decode_columns(spans_of([encode_entry(Entry(info, piece))]), 131)
     assert (infos, rows.tolist()) == ([info], [list(piece)])
+
+
+sizes = st.sampled_from([0, 127, 128]) | st.integers(0, 2**62)
+pieces = st.builds(Piece, st.integers(0, 99_999), sizes, sizes, st.integers(0, 2**32 - 1))
+
+
+@given(
+    st.lists(st.builds(Entry, st.builds(TensorInfo, st.just(STRING), shapes), pieces, st.just(())))
+)
+def test_bulk_encoding_agrees_with_protobuf(entries):
+    infos, stored = [entry.info for entry in entries], [entry.piece for entry in entries]
+    assert encode_columns(infos, stored) == list(map(encode_entry, entries))

@@ -211,3 +211,14 @@ def test_a_refused_merge_keeps_its_parts(prefix, starts, message):
     with pytest.raises(ckpt.InvalidArgumentError, match=message):
         ckpt.merge(parts, prefix)
     assert files(parts[0].parent) == before and os.listdir(prefix.parent) == ["parts"]
+
+
+@given(st.lists(arrays(), min_size=2, max_size=9), st.sampled_from([None, 300]))
+def test_saving_in_bulk_equals_adding_one_by_one(tmp_path_factory, samples, limit):
+    bulk, single = tmp_path_factory.mktemp("bulk"), tmp_path_factory.mktemp("single")
+    tensors = {str(number): sample.T for number, sample in enumerate(samples)}
+    ckpt.save(bulk / "m", tensors, max_shard_size=limit, durable=False)
+    with ckpt.Writer(single / "m", max_shard_size=limit, durable=False) as writer:
+        for key, array in tensors.items():
+            writer.add(key, array)
+    assert files(bulk) == files(single)
