@@ -1,0 +1,175 @@
+"""Each library's fastest fair way to save, load and list, and the raw limit.
+
+A load ends in memory that is the result's own, so no memory maps. TensorFlow's and PyTorch's
+results stay their own tensors, and their inputs are converted before the clock starts.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import h5py
+import numpy as np
+import safetensors.numpy
+import tensorflow as tf
+import torch
+
+import ckpt
+
+CORES = len(os.sched_getaffinity(0))
+_SHARE = 8 << 20
+
+
+def save_ckpt(folder, tensors, durable=False):
+    return lambda: ckpt.save(folder / "m", tensors, durable=durable)
+
+
+def save_tensorflow(folder, tensors):
+    names, specs = tf.constant(list(tensors)), tf.constant([""] * len(tensors))
+    values = [tf.constant(array) for array in tensors.values()]
+    arguments = {"tensor_names": names, "shape_and_slices": specs, "tensors": values}
+    return _warmed(tf.raw_ops.SaveV2, folder / "tf", arguments)
+
+
+def _warmed(op, prefix, arguments):
+    """A first call builds the op's kernel, which later calls reuse: spend it on a bad path."""
+    with suppress(tf.errors.OpError):
+        op(prefix=f"{os.devnull}/nowhere", **arguments)
+    return lambda: op(prefix=str(prefix), **arguments)
+
+
+def save_safetensors(folder, tensors):
+    return lambda: safetensors.numpy.save_file(tensors, folder / "m.safetensors")
+
+
+def save_h5py(folder, tensors):
+    def work():
+        with h5py.File(folder / "m.h5", "w") as file:
+            for name, array in tensors.items():
+                file[name] = array
+
+    return work
+
+
+def save_npz(folder, tensors):
+    return lambda: np.savez(folder / "m.npz", **tensors)
+
+
+def save_torch(folder, tensors):
+    state = {name: torch.from_numpy(array) for name, array in tensors.items()}
+    return lambda: torch.save(state, folder / "m.pt")
+
+
+def save_raw(folder, tensors, durable=False):
+    """One writer: the kernel lets only one at a time into a file."""
+
+    def work():
+        with open(folder / "raw", "wb", buffering=0) as file:
+            os.posix_fallocate(file.fileno(), 0, sum(array.nbytes for array in tensors.values()))
+            for array in tensors.values():
+                file.write(array)
+            if durable:
+                os.fsync(file.fileno())
+
+    return work
+
+
+def load_ckpt(folder):
+    return lambda: ckpt.load(folder / "m")
+
+
+def load_restore_v2(folder):
+    names = list(ckpt.open(folder / "m"))
+    arguments = {
+        "tensor_names": tf.constant(names),
+        "shape_and_slices": tf.constant([""] * len(names)),
+        "dtypes": [tf.float32] * len(names),
+    }
+    return _warmed(tf.raw_ops.RestoreV2, folder / "m", arguments)
+
+
+def load_tensorflow_reader(folder):
+    def work():
+        reader = tf.train.load_checkpoint(str(folder / "m"))
+        return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+    return work
+
+
+def load_safetensors(folder, backend="mmap"):
+    return lambda: safetensors.numpy.load_file(folder / "m.safetensors", backend=backend)
+
+
+def load_h5py(folder):
+    names = list(ckpt.open(folder / "m"))
+
+    def work():
+        with h5py.File(folder / "m.h5") as file:
+            return {name: file[name][()] for name in names}
+
+    return work
+
+
+def load_npz(folder):
+    return lambda: dict(np.load(folder / "m.npz"))
+
+
+def load_torch(folder):
+    return lambda: torch.load(folder / "m.pt", weights_only=True)
+
+
+def load_raw(folder, shapes, into=None):
+    """Positioned reads on all cores, with no index and no checksum."""
+
+    def work():
+        arrays = into or [np.empty(shape, np.float32) for shape in shapes]
+        shares, offset = [], 0
+        for array in arrays:
+            memory = array.data.cast("B")
+            shares += [
+                ([memory[at:][:_SHARE]], offset + at) for at in range(0, len(memory), _SHARE)
+            ]
+            offset += len(memory)
+        with open(folder / "m.data-00000-of-00001") as file, ThreadPoolExecutor(CORES) as pool:
+            assert sum(pool.map(lambda share: os.preadv(file.fileno(), *share), shares)) == offset
+        return arrays
+
+    return work
+
+
+def list_ckpt(folder):
+    def work():
+        with ckpt.open(folder / "m") as checkpoint:
+            return [(name, checkpoint.info(name).shape) for name in checkpoint]
+
+    return work
+
+
+def list_tensorflow(folder):
+    return lambda: tf.train.list_variables(str(folder / "m"))
+
+
+def list_safetensors(folder):
+    def work():
+        with safetensors.safe_open(folder / "m.safetensors", "np") as file:
+            return [(name, file.get_slice(name).get_shape()) for name in file.keys()]  # noqa: SIM118
+
+    return work
+
+
+SAVERS = {
+    "TensorFlow SaveV2": save_tensorflow,
+    "safetensors": save_safetensors,
+    "h5py": save_h5py,
+    "npz": save_npz,
+    "torch.save": save_torch,
+}
+LOADERS = {
+    "TensorFlow RestoreV2": load_restore_v2,
+    "TensorFlow load_checkpoint": load_tensorflow_reader,
+    "safetensors": load_safetensors,
+    "safetensors, pread": lambda folder: load_safetensors(folder, "pread"),
+    "h5py": load_h5py,
+    "npz": load_npz,
+    "torch.load": load_torch,
+}

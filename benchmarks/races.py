@@ -1,0 +1,128 @@
+"""The races, with their targets. Each function sets up in an empty folder and yields some."""
+
+import os
+import shutil
+from functools import partial
+
+import numpy as np
+
+import ckpt
+from benchmarks import peers, workloads
+from benchmarks.harness import LIMIT, OURS, Race, Target
+
+
+def _write_all(folder, tensors, names=("safetensors", "h5py", "npz", "torch.save")):
+    """TensorFlow reads ckpt's bundle, which is byte for byte its own."""
+    peers.save_ckpt(folder, tensors)()
+    for name in names:
+        peers.SAVERS[name](folder, tensors)()
+    os.sync()
+
+
+def _empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    os.sync()
+
+
+def _evict(folder):
+    for path in folder.iterdir():
+        with open(path) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _bound(functions, *arguments):
+    return {name: partial(function, *arguments) for name, function in functions.items()}
+
+
+def load(folder):
+    _write_all(folder, workloads.gpt2())
+    shapes = workloads.gpt2_shapes()
+    raw = partial(peers.load_raw, folder, shapes.values())
+    ours = {OURS: partial(peers.load_ckpt, folder), LIMIT: raw}
+    targets = [Target([LIMIT], 1.15), Target(list(peers.LOADERS), 1 / 1.3)]
+    yield Race("Load GPT-2 small, warm cache", ours | _bound(peers.LOADERS, folder), targets)
+
+    def existing():
+        return {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+
+    contenders = {
+        OURS: lambda: partial(ckpt.restore, folder / "m", existing()),
+        LIMIT: lambda: raw(list(existing().values())),
+    }
+    yield Race("Restore it into existing arrays", contenders, [Target([LIMIT], 1.2)])
+    yield Race("Load it from a cold cache", ours, [Target([LIMIT], 1.2)], partial(_evict, folder))
+
+
+def slices(folder):
+    matrix = workloads.one_matrix()
+    contenders = {
+        OURS: partial(peers.load_ckpt, folder),
+        LIMIT: partial(peers.load_raw, folder, [matrix.shape]),
+        "TensorFlow RestoreV2": partial(peers.load_restore_v2, folder),
+    }
+    cases = [("one tensor", 1, 0, 1.25), ("64 slices on axis 0", 64, 0, 1.25)]
+    for title, parts, axis, most in [*cases, ("64 slices on axis 1", 64, 1, 2)]:
+        ckpt.save(folder / "m", {"x": ckpt.PartitionedVariable(matrix, parts, axis)})
+        yield Race(f"Load 498 MB as {title}, warm cache", contenders, [Target([LIMIT], most)])
+
+
+def save(folder):
+    tensors = workloads.gpt2()
+    ours = {OURS: peers.save_ckpt, LIMIT: peers.save_raw}
+    targets = [Target(["TensorFlow SaveV2"], 1 / 2.5), Target(["safetensors"], 1 / 1.2)]
+    contenders, clear = _bound(ours | peers.SAVERS, folder, tensors), partial(_empty, folder)
+    yield Race("Save GPT-2 small, durable=False", contenders, targets, clear)
+    contenders = _bound(ours, folder, tensors, True)
+    yield Race("Save GPT-2 small, durable", contenders, [Target([LIMIT], 1.1)], clear)
+
+
+def many(folder):
+    """h5py, npz and PyTorch take several seconds a round here, so they are left out."""
+    _write_all(folder, workloads.many(50_000), ["safetensors"])
+    rivals = {name: load for name, load in peers.LOADERS.items() if name[:4] in ("Tens", "safe")}
+    contenders = _bound({OURS: peers.load_ckpt} | rivals, folder)
+    yield Race("Load 50,000 tensors of 1 KB", contenders, [Target(list(rivals), 1 / 1.5)])
+    rivals = {"TensorFlow": peers.list_tensorflow, "safetensors": peers.list_safetensors}
+    contenders = _bound({OURS: peers.list_ckpt} | rivals, folder)
+    yield Race("List their names and shapes", contenders, [Target(list(rivals), 1 / 1.5)])
+    rivals = {name: peers.SAVERS[name] for name in ("TensorFlow SaveV2", "safetensors")}
+    contenders = {
+        # Made in the child, where touching an inherited object would cost a page copy.
+        name: lambda save=save: save(folder, workloads.many(50_000))
+        for name, save in ({OURS: peers.save_ckpt} | rivals).items()
+    }
+    yield Race("Save them", contenders, [Target(list(rivals), 1)], partial(_empty, folder))
+
+
+def million(folder):
+    _write_all(folder, workloads.many(1_000_000, elements=4), [])
+    contenders = {
+        OURS: lambda: lambda: ckpt.open(folder / "m")["block_05000/unit_50/w"],
+        "listing it": partial(peers.list_ckpt, folder),
+    }
+    yield Race("Open 1,000,000 keys and read one", contenders, [Target(["listing it"], 1 / 50)])
+
+
+def scaling(folder):
+    def sliced(count):
+        return {"x": ckpt.PartitionedVariable(np.ones((count, 256), np.float32), count)}
+
+    def round_trip(make, size):
+        tensors = make(size)
+        return lambda: ckpt.load(ckpt.save(folder / "m", tensors, durable=False))
+
+    for title, make, size in [
+        ("100,000 tensors", workloads.many, 100_000),
+        ("20,000 slices", sliced, 20_000),
+        ("1 GB", lambda size: {"x": np.ones(size, np.uint8)}, 10**9),
+    ]:
+        contenders = {
+            OURS: partial(round_trip, make, size),
+            "a tenth": partial(round_trip, make, size // 10),
+        }
+        targets = [Target(["a tenth"], 12)]
+        yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder))
+
+
+RACES = {race.__name__: race for race in (load, slices, save, many, million, scaling)}

@@ -1,0 +1,36 @@
+"""The tensors that the benchmarks move."""
+
+import numpy as np
+
+
+def gpt2_shapes():
+    """GPT-2 small: 148 tensors, 498 MB in float32."""
+    width = 768
+    shapes = {"wte": (50257, width), "wpe": (1024, width)}
+    for layer in range(12):
+        for name in "ln_1", "ln_2":
+            shapes |= {f"h{layer}/{name}/g": (width,), f"h{layer}/{name}/b": (width,)}
+        dense = {"attn/qkv": (1, 3), "attn/proj": (1, 1), "mlp/fc": (1, 4), "mlp/proj": (4, 1)}
+        for name, (rows, columns) in dense.items():
+            shapes[f"h{layer}/{name}/w"] = (rows * width, columns * width)
+            shapes[f"h{layer}/{name}/b"] = (columns * width,)
+    return shapes | {"ln_f/g": (width,), "ln_f/b": (width,)}
+
+
+def gpt2():
+    random = np.random.default_rng(0)
+    return {name: random.random(shape, np.float32) for name, shape in gpt2_shapes().items()}
+
+
+def one_matrix():
+    """As many bytes as `gpt2`."""
+    return np.random.default_rng(0).random((15190, 8192), np.float32)
+
+
+def many(count, elements=256):
+    """In key order, in which TensorFlow reads small tensors several times as fast."""
+    random = np.random.default_rng(0)
+    return {
+        f"block_{number // 100:05}/unit_{number % 100:02}/w": random.random(elements, np.float32)
+        for number in range(count)
+    }
