@@ -31,7 +31,8 @@ from ckpt.errors import DataLossError, InvalidArgumentError
 VARIABLE_VALUE = "VARIABLE_VALUE"
 SAVE_COUNTER = "save_counter"
 MAX_GRAPH_BYTES = 256 << 20
-MAX_GRAPH_NODES = 1 << 20
+MAX_GRAPH_NODES = 1 << 19
+MAX_GRAPH_FIELDS = 1 << 22
 
 _ATTRIBUTES = "/.ATTRIBUTES/"
 _SLOT = ".OPTIMIZER_SLOT"
@@ -57,7 +58,7 @@ class Slot(NamedTuple):
     value: Node
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """One Python object. Nodes compare and hash by identity; a walk must mind cycles."""
 
@@ -152,8 +153,12 @@ def parse_graph(data: bytes, where: str = "the checkpoint") -> Node:
             raise damaged(f"it refers to node {number} of {len(nodes)}")
         return nodes[number]
 
-    if len(data) > MAX_GRAPH_BYTES:
-        raise damaged(f"its {len(data)} bytes are over the limit of {MAX_GRAPH_BYTES}")
+    # Two bytes can cost the parser sixty. Every message begins with one of these tags.
+    tags = b"\x0a\x12\x1a\x8a\x92\x9a"
+    if len(data) > MAX_GRAPH_BYTES or sum(map(data.count, tags)) > MAX_GRAPH_FIELDS:
+        raise damaged(
+            f"it is over the limit of {MAX_GRAPH_BYTES} bytes or {MAX_GRAPH_FIELDS} fields"
+        )
     try:
         stored = _graph_message().FromString(data).nodes
     except (DecodeError, UnicodeDecodeError):

@@ -77,6 +77,12 @@ def test_an_edge_to_no_node_is_damage():
         parse_graph(bytes.fromhex("0a07 0a05 0807 120161"))
 
 
+@pytest.mark.parametrize(("nodes", "limit"), [(1 << 20, "524288"), (1 << 23, "4194304 fields")])
+def test_an_absurd_graph_is_refused(nodes, limit):
+    with pytest.raises(ckpt.DataLossError, match=f"over the limit of .*{limit}"):
+        parse_graph(b"\x0a\x00" * nodes)
+
+
 def test_routes_that_multiply_are_not_listed():
     old = key("/".join("a" * 5000))
     node = Node(attributes=[Attribute("VARIABLE_VALUE", "", old)])

@@ -235,7 +235,6 @@ def test_op_sequences_give_equal_values_and_errors(tf, long_mode):
         Machine,
         settings=settings(max_examples=examples, stateful_step_count=20, phases=[Phase.generate]),
     )
-    print(sum(Machine.seen.values()), Machine.seen)
     io_ops = {"save_v2", "restore_v2", "merge_v2_checkpoints"}
     untried = set(ops.__all__) - {op for op, result in Machine.seen if result == "ok"}
     assert untried == {"ANONYMOUS_NAME", "var_handle_op", *io_ops}
