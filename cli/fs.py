@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 import click
-from ckpt.bundle.names import delete_bundle, index_file, prefix_of
+from ckpt.bundle.files import delete_bundle, index_file, prefix_of
 
 from ckpt import errors, fs
 from ckpt.fs import checks

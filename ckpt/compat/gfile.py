@@ -60,8 +60,10 @@ class GFile:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        if kind is not None and self._file and self._file.writable():
-            self._file.abort()
+        if kind is not None:
+            self._closed = True
+            if self._file and self._file.writable():
+                self._file.abort()
         self.close()
 
     def __del__(self) -> None:
@@ -129,6 +131,8 @@ class GFile:
             self._file.sync()
 
     def close(self) -> None:
+        if not self._closed and self._action[0] != "r":
+            self._opened("w")  # a file that was given nothing is still created
         file, self._file, self._closed = self._file, None, True
         if file:
             file.close()
@@ -221,8 +225,6 @@ def rmtree(path: PathLike) -> None:
 def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     if isdir(src):
         raise errors.InvalidArgumentError(f"{resolve(src)} is a folder; copy its files one by one")
-    if isdir(dst):
-        dst = join(dst, resolve(src).name)
     fs.copy(src, dst, overwrite=overwrite)
 
 

@@ -59,6 +59,7 @@ def transfer(source: Location, target: Location, *, overwrite: bool) -> None:
     found = existing_file(source)
     replaced = target_file(target, overwrite=overwrite)
     # Two clients can reach one file, and then only its description shows that it is one.
-    alike = found == replaced and source.name == target.name and not source.same_store(target)
-    if source == target or alike:
+    alike = source.name == target.name and not source.same_store(target)
+    # A link moved onto the file that it leads to would take the file's place.
+    if source == target or (found == replaced and (alike or source.is_link())):
         raise errors.FailedPreconditionError(f"{source} and {target} are the same file")

@@ -194,10 +194,13 @@ class TextWriter(io.TextIOWrapper):
         self._binary = binary
         self.mode = binary.mode.replace("b", "")  # type: ignore[misc]
         super().__init__(binary, *text_options, write_through=True)  # type: ignore[misc,type-var]
-        if binary.tell():  # an encoding's byte-order mark belongs only at the start of the file
-            self.write("")
-            binary._position -= len(binary._pending)
-            binary._pending.clear()
+        # The base class cannot tell where an unseekable file starts, and so where a BOM belongs.
+        start = binary.tell()
+        self.write("")
+        binary._position = start
+        binary._pending.clear()
+        if not start:
+            binary.write("".encode(self.encoding))
 
     def __exit__(self, kind: object, *exception: object) -> None:
         self._binary.__exit__(kind)
