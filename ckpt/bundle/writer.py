@@ -95,13 +95,14 @@ class BundleWriter:
         partial: bool = False,
         metadata: Mapping[str, str] | None = None,
         structure: str | None = None,
+        commit: Commit | None = None,
     ) -> None:
         if planned is None:
             planned = [] if max_shard_size else [None]
         self._max_shard_size, self._partial = max_shard_size, partial
         self._expected: dict[str, TensorInfo] = {}
         self._catalog = Catalog(str(prefix), Header(metadata=metadata or {}, structure=structure))
-        self._commit = begin_commit(
+        self._commit = commit or begin_commit(
             prefix, len(planned) or None, overwrite=overwrite, durable=durable
         )
         self._shards = ShardWriter(self._commit, max_shard_size, planned)
