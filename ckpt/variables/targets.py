@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,10 @@ class Target:
         return isinstance(self.leaf, Variable | PartitionedVariable)
 
 
-def targets_of(tree: object) -> list[Target]:
+def targets_of(
+    tree: object, make: Callable[[tuple[str, ...], Place], Target] | None = None
+) -> list[Target]:
+    """`make` stands in for `_target`, to take leaves of other kinds."""
     if children(tree) is None:
         hint = "its state_dict()" if hasattr(tree, "state_dict") else "it by name: {'name': value}"
         raise InvalidArgumentError(
@@ -97,7 +100,7 @@ def targets_of(tree: object) -> list[Target]:
     targets, refused = [], []
     for route, place in _leaves(Place(tree), (), set()):
         try:
-            targets.append(_target(route, place))
+            targets.append((make or _target)(route, place))
         except (TypeError, InvalidArgumentError) as error:
             refused.append(f"{'/'.join(route)!r}: {error}")
     if refused:
