@@ -1,0 +1,43 @@
+"""Where each open source came from, so that another process can open the very same files."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+from ckpt.core.source import Source
+from ckpt.errors import AbortedError
+from ckpt.fs.base import Stat
+from ckpt.fs.location import Location
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: str
+    location: Location
+    verify: bool
+    salvage: bool
+    #: The file that every save replaces, and how it was: its version, or else all that is known.
+    anchor: Location
+    seen: str | Stat
+
+    def confirm(self) -> None:
+        stat = self.anchor.find()
+        if stat is None:
+            raise AbortedError(
+                f"{self.anchor} was deleted since it was opened, or this process does not see that "
+                "storage; all workers need the same folder or bucket"
+            )
+        if self.seen not in (stat, stat.version):
+            raise AbortedError(f"{self.anchor} was replaced since it was opened; open it again")
+
+
+ORIGINS: weakref.WeakKeyDictionary[Source, Origin] = weakref.WeakKeyDictionary()
+
+
+def origins_of(source: Source) -> list[Origin]:
+    """Those of the stored checkpoints under any views."""
+    if source in ORIGINS:
+        return [ORIGINS[source]]
+    below = getattr(source, "inputs", None) or filter(None, [getattr(source, "inner", None)])
+    return [origin for each in below for origin in origins_of(each)]
