@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ from ckpt.errors import (
 from ckpt.formats import folders
 from ckpt.formats.content import ORBAX, Kind, kind_of
 from ckpt.formats.folders import is_file
+from ckpt.formats.origins import ORIGINS, Origin
+from ckpt.fs.base import Stat
 from ckpt.fs.location import Location
 
 #: Each reader's module and function, loaded on first use, and whether it takes `salvage`.
@@ -52,13 +54,14 @@ _ATTEMPTS = 3
 class _Found(NamedTuple):
     kind: Kind
     location: Location
+    stat: Stat | None = None
 
 
 def open_source(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
     """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`."""
     if _may_be_prefix(location):  # the usual case, in the fewest requests
         with suppress(*_NOT_A_PREFIX):
-            return Bundle(location, verify=verify, salvage=salvage)
+            return _open(_Found("bundle", location), verify, salvage)
     for _ in range(_ATTEMPTS - 1):  # a writer may retire what was found before it is opened
         with suppress(PathNotFoundError):
             return _open(_find(location), verify, salvage)
@@ -87,9 +90,35 @@ def steps_in(folder: Location) -> list[tuple[int, Location]]:
     return [(step, folder / name) for steps in runs.values() for step, name in steps]
 
 
+def reopen(origin: Origin) -> Source:
+    """Open what was opened before. Raises `AbortedError` if it has been replaced since."""
+    try:
+        source = _open(_Found(origin.kind, origin.location), origin.verify, origin.salvage)
+    except Error:
+        origin.confirm()
+        raise
+    if not isinstance(source, Bundle) or ORIGINS[source] != origin:
+        with ExitStack() as refused:
+            refused.callback(source.close)
+            origin.confirm()
+            refused.pop_all()
+    return source
+
+
 def _open(found: _Found, verify: bool, salvage: bool) -> Source:
+    source: Source
+    seen: str | Stat
     if found.kind == "bundle":
-        return Bundle(found.location, verify=verify, salvage=salvage)
+        source = bundle = Bundle(found.location, verify=verify, salvage=salvage)
+        anchor, seen = bundle.files.anchor, bundle.files.version
+    else:
+        anchor, seen = found.location, found.stat or found.location.stat()
+        source = _open_file(found, verify, salvage)
+    ORIGINS[source] = Origin(found.kind, found.location, verify, salvage, anchor, seen)
+    return source
+
+
+def _open_file(found: _Found, verify: bool, salvage: bool) -> Source:
     module, function, salvages = _READERS[found.kind]
     reader = getattr(import_module(f"ckpt.formats.{module}"), function)
     options = {"salvage": salvage} if salvages else {}
@@ -129,7 +158,7 @@ def _find(location: Location, steps: int = 0) -> _Found:
         from ckpt.fs.registry import inside_archive
 
         return _in_folder(inside_archive(location, "zip" if kind == "zip" else "tar"), steps + 1)
-    return _Found(kind, location)
+    return _Found(kind, location, stat)
 
 
 def _is_prefix(location: Location) -> bool:
