@@ -54,7 +54,10 @@ class Commit(ABC):
 
     @abstractmethod
     def add_shard(self, size_hint: int | None = None) -> NewFile:
-        """Start the next shard. The caller commits the file."""
+        """Start the next shard. The caller hands it to `finish_shard`."""
+
+    def finish_shard(self, file: NewFile) -> None:
+        file.commit()
 
     @abstractmethod
     def adopt(self, file: Location, *, expendable: bool) -> None:
@@ -89,4 +92,5 @@ class Commit(ABC):
         with self.shards[piece.file].open() as source, self.add_shard(piece.size) as shard:
             for at in range(0, piece.size, CHUNK_BYTES):
                 shard.write(source.read(piece.offset + at, min(CHUNK_BYTES, piece.size - at)))
+            self.finish_shard(shard)
         return catalog.move(key, piece._replace(file=len(self.shards) - 1, offset=0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ckpt.bundle.files import delete_bundle, index_file, shard_file
 from ckpt.bundle.pool import confirm_unchanged
 from ckpt.bundle.protocol import begin_commit
 from ckpt.bundle.reader import Bundle
-from ckpt.errors import InvalidArgumentError
+from ckpt.errors import Error, InvalidArgumentError
 from ckpt.fs.location import Location
 
 
@@ -27,10 +28,12 @@ def merge_bundles(
     progress: Callable[[int, int], object] | None = None,
 ) -> None:
     """Join the parts under `prefix`. They are deleted after the commit, and only then."""
-    _assemble(parts, prefix, overwrite, durable, gaps_allowed, progress, expendable=True)
-    for part in parts:
-        if not _same_bundle(part, prefix):
-            delete_bundle(part)
+    read = _assemble(parts, prefix, overwrite, durable, gaps_allowed, progress, expendable=True)
+    try:
+        spent = [part for part, version in read if _is_spent(part, version, prefix)]
+        delete_bundle(*spent, durable=durable)
+    except Error as error:
+        warnings.warn(f"{prefix} is saved, but its parts are left: {error}", stacklevel=2)
 
 
 def copy_bundle(source: Location, target: Location, *, overwrite: bool = True) -> None:
@@ -47,7 +50,8 @@ def _assemble(
     progress: Callable[[int, int], object] | None,
     *,
     expendable: bool,
-) -> None:
+) -> list[tuple[Location, str]]:
+    """Returns each part with the version that was read."""
     if not parts:
         raise InvalidArgumentError(f"{prefix}: there are no parts to merge")
     catalog = Catalog(str(prefix), Header())
@@ -81,6 +85,7 @@ def _assemble(
     except BaseException:
         commit.abort()
         raise
+    return list(zip(parts, versions, strict=True))
 
 
 def _joined(headers: Sequence[Header], prefix: Location) -> Header:
@@ -98,7 +103,9 @@ def _joined(headers: Sequence[Header], prefix: Location) -> Header:
     return replace(headers[0], metadata=metadata, structure=structure)
 
 
-def _same_bundle(part: Location, prefix: Location) -> bool:
-    """By the file and not the spelling, which links and mounts can vary."""
+def _is_spent(part: Location, version: str, prefix: Location) -> bool:
+    """Not if it was saved again since, or is the result by another spelling, link or mount."""
     stat = index_file(part).find()
-    return part.name == prefix.name and stat == index_file(prefix).find()
+    if stat is None or stat.version != version:
+        return False
+    return part.name.casefold() != prefix.name.casefold() or stat != index_file(prefix).find()

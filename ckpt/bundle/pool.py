@@ -6,6 +6,7 @@ read, belong to an index if that index is still in place afterwards.
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable
 
@@ -13,6 +14,12 @@ from ckpt.errors import AbortedError, FailedPreconditionError
 from ckpt.fs.location import Location, OpenFile
 
 _MAX_OPEN = 64
+
+
+def _file_limit() -> int:
+    """How many files the process may have open."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else 1024
 
 
 def confirm_unchanged(location: Location, version: str) -> None:
@@ -27,7 +34,6 @@ class Lease:
 
     def __init__(self, file: OpenFile) -> None:
         self.file = file
-        self.memory: memoryview | None = None
         weakref.finalize(self, file.close).atexit = False
 
 
@@ -40,6 +46,9 @@ class FilePool:
         # Held open, the anchor's inode cannot be reused, which keeps its version unique.
         self._anchor: Lease | None = Lease(anchor)
         self._open: dict[int, Lease] = {}
+        self._maps: dict[int, memoryview | None] = {}
+        # Several checkpoints may be open at once, beside the program's own files.
+        self._most_open = min(max(_file_limit() // 16, 2), _MAX_OPEN)
 
     def lease(self, number: int) -> Lease:
         anchor = self._anchor
@@ -52,17 +61,19 @@ class FilePool:
             lease = Lease(location.open())
             if self.pinned:
                 self.confirm()
-            for oldest in list(self._open)[: 1 - _MAX_OPEN]:
+            for oldest in list(self._open)[: 1 - self._most_open]:
                 self._open.pop(oldest, None)
             self._open[number] = lease
         return lease
 
     def map(self, number: int) -> memoryview | None:
-        """The file as memory. One map serves all its tensors, as each holds a descriptor."""
-        lease = self.lease(number)
-        if lease.memory is None:
-            lease.memory = lease.file.map()
-        return lease.memory
+        """The file as memory, if it can be had: each map holds a descriptor while it is in use."""
+        if number not in self._maps:
+            if len(self._maps) >= _file_limit() // 4:
+                return None
+            lease = self.lease(number)
+            self._maps[number] = lease.file.map()
+        return self._maps.get(number)
 
     def confirm(self) -> None:
         """Raise `AbortedError` if the checkpoint has been replaced since it was opened."""
@@ -71,3 +82,4 @@ class FilePool:
     def close(self) -> None:
         self._anchor = None
         self._open.clear()
+        self._maps.clear()

@@ -8,11 +8,11 @@ so a bridge goes first: the same data, hard-linked as a bundle with one shard mo
 from __future__ import annotations
 
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from ckpt.bundle.catalog import Catalog
 from ckpt.bundle.commit import Commit, live_index
-from ckpt.bundle.files import index_file, shard_file, shards_by_count
+from ckpt.bundle.files import delete_group, index_file, locked, shard_file, shards_by_count
 from ckpt.errors import Error, UnimplementedError
 from ckpt.fs.base import WriteOptions
 from ckpt.fs.location import Location, NewFile
@@ -27,8 +27,6 @@ class StagedCommit(Commit):
         self._folder.make_dirs(durable=durable)
         sweep(self._folder)  # first, as the space may be needed
         self._staging = Staging(self._folder)
-        #: Files that got final names, by shard count.
-        self._placed: dict[int, list[Location]] = {}
 
     def add_shard(self, size_hint: int | None = None) -> NewFile:
         self.shards.append(self._staging.new_file())
@@ -49,27 +47,14 @@ class StagedCommit(Commit):
 
     def publish(self, catalog: Catalog) -> None:
         index = self._stage(catalog.encode(len(self.shards)))
-        with ExitStack() as held:
-            with suppress(UnimplementedError):
-                held.enter_context(self._folder.lock())
+        with locked(self._folder):
             self._refuse_to_replace()
-            live = live_index(self.prefix)
-            held.callback(self._remove_unused)
-            bridged = False
-            if live and live.num_shards == len(self.shards):
-                bridged = self._bridge(catalog)
-                if not bridged:
-                    self._widen(catalog)
-                    index = self._stage(catalog.encode(len(self.shards)))
+            in_use, synced = self._remove_unused(synced=False), False
             try:
-                self._swap_in(index)
-            except Error as error:
-                if not bridged or live_index(self.prefix) is None:
-                    raise
-                warnings.warn(f"{self.prefix} is saved, but not tidied up: {error}", stacklevel=2)
-            else:
-                self._placed.clear()
-                self._remove_replaced()
+                synced = self._replace(catalog, index, len(self.shards) in in_use)
+            finally:
+                with suppress(Error):  # the next save tries again
+                    self._remove_unused(synced=synced)
         self._staging.close()
 
     def abort(self) -> None:
@@ -80,17 +65,29 @@ class StagedCommit(Commit):
         file.write_bytes(index, WriteOptions(durable=self.durable, scratch=True))
         return file
 
-    def _name_for(self, number: int, count: int) -> Location:
-        file = shard_file(self.prefix, number, count)
-        self._placed.setdefault(count, []).append(file)
-        return file
+    def _replace(self, catalog: Catalog, index: Location, names_in_use: bool) -> bool:
+        """Commit. Returns False if the new version is safe, but the last steps failed."""
+        bridged = names_in_use and self._bridge(catalog)
+        if names_in_use and not bridged:
+            self._widen(catalog)
+            index = self._stage(catalog.encode(len(self.shards)))
+        try:
+            for number, shard in enumerate(self.shards):
+                shard.rename(shard_file(self.prefix, number, len(self.shards)))
+            self._switch_to(index)
+        except Error as error:
+            if not bridged:
+                raise
+            warnings.warn(f"{self.prefix} is saved, but not tidied up: {error}", stacklevel=2)
+            return False
+        return True
 
     def _bridge(self, catalog: Catalog) -> bool:
         """Commit the new data under the next count up. False if there are no hard links."""
         last = len(self.shards) - 1
         try:
             for number, shard in enumerate([*self.shards, self.shards[last]]):
-                link = self._name_for(number, last + 2)
+                link = shard_file(self.prefix, number, last + 2)
                 link.delete(missing_ok=True)
                 shard.link(link)
         except UnimplementedError:
@@ -102,11 +99,6 @@ class StagedCommit(Commit):
         self._switch_to(self._stage(catalog.encode(last + 2, moved)))
         return True
 
-    def _swap_in(self, index: Location) -> None:
-        for number, shard in enumerate(self.shards):
-            shard.rename(self._name_for(number, len(self.shards)))
-        self._switch_to(index)
-
     def _switch_to(self, index: Location) -> None:
         """The data's names must be safe before the index's, and that before old data goes."""
         if self.durable:
@@ -115,19 +107,18 @@ class StagedCommit(Commit):
         if self.durable:
             self._folder.sync()
 
-    def _remove_replaced(self) -> None:
-        with suppress(Error):  # the next save tries again
-            for count, shards in shards_by_count(self.prefix, self._folder.children()).items():
-                for shard in shards if count != len(self.shards) else ():
-                    shard.delete(missing_ok=True)
-
-    def _remove_unused(self) -> None:
-        """After a failure, take back the shards that no index came to name."""
-        with suppress(Error):
-            if self._placed and (live := live_index(self.prefix)):
-                self._placed.pop(live.num_shards or 0, None)
-            if self._placed and self.durable:
-                self._folder.sync()
-            for shards in self._placed.values():
-                for shard in shards:
-                    shard.delete(missing_ok=True)
+    def _remove_unused(self, *, synced: bool) -> set[int]:
+        """Delete the shards that the index does not name, and return the counts that it may."""
+        live = live_index(self.prefix)
+        groups = shards_by_count(self.prefix, self._folder.children())
+        if live and live.num_shards is None:
+            return set(groups)
+        count = live.num_shards if live else None
+        groups.pop(count or 0, None)
+        # A save that died or failed may not have synced its index, and the old one could return.
+        if groups and self.durable and not synced:
+            self._folder.sync()
+        for shards in groups.values():
+            with suppress(Error):
+                delete_group(shards)
+        return {count} if count else set()
