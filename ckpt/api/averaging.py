@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.destinations import fitted, options_for, refuse_if_taken
+from ckpt.api.destinations import fitted, options_for, refuse_if_emptied, refuse_if_taken
 from ckpt.api.planning import left_out
 from ckpt.api.progress import Progress
 from ckpt.api.reading import Readable, opened
@@ -68,6 +68,7 @@ def average(
             without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
         ]
         mean, _ = fitted(averaged(views), target, skip_unsupported)
+        refuse_if_emptied(sources[-1], mean)
         if on_sources:
             on_sources([source.name for source in sources])
         return target.write(mean, progress)
@@ -79,6 +80,7 @@ def _last_steps(
     if len(paths) > 1 or isinstance(paths[0], Checkpoint) or last < 1:
         raise InvalidArgumentError("`last` takes a count of 1 or more, and one training folder")
     folder = resolve(paths[0], storage_options)
+    folder.stat()  # a missing folder is not one without steps
     steps = steps_in(folder)
     if len(steps) < last:
         found = ", ".join(str(step) for step, _ in steps) or "none"

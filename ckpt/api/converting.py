@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ckpt.api.destinations import fitted, options_for, refuse_if_taken
+from ckpt.api.destinations import fitted, options_for, refuse_if_emptied, refuse_if_taken
 from ckpt.api.planning import ConversionPlan, PlannedTensor, left_out
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.api.reading import Readable, opened
@@ -72,6 +72,8 @@ def convert(
     if partition and not is_bundle:
         raise InvalidArgumentError(f"only a bundle can store partitions, and not {target.format}")
     refuse_if_taken(target)
+    # Keras gets no optimizer state anyway, and the slots help to tell the order of its weights.
+    strip_optimizer = strip_optimizer and target.format != "keras"
 
     with (salvaged if salvage else opened)(src, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
@@ -94,27 +96,24 @@ def convert(
         renamed = rekeyed(edited, names, salvaged=bool(unlisted))
         result, misfits = fitted(renamed, target, skip_unsupported)
 
+        unwritten = misfits | _unused_by_format(result, target.format)
+        tensors = []
         for key, name in names.items():
-            if name not in result.infos():
-                dropped[key] = misfits.get(name, "it cannot describe the new names")
-        replaced = [weight for weight in averages if weight in stored.infos() and weight in names]
-        dropped |= dict.fromkeys(replaced, "replaced by its moving average")
-        origins = {name: key for key, name in names.items()}
-        tensors = tuple(
-            PlannedTensor(
-                name,
-                info,
-                averages.get(origins[name], origins[name]),
-                source.infos()[origins[name]],
-                origins[name] in turned.changed,
+            if name in unwritten or name not in result.infos():
+                dropped[key] = unwritten.get(name, "it cannot describe the new names")
+                continue
+            if key in averages and key in stored.infos():
+                dropped[key] = "replaced by its moving average"
+            origin = averages.get(key, key), source.infos()[key]
+            tensors.append(
+                PlannedTensor(name, result.infos()[name], *origin, key in turned.changed)
             )
-            for name, info in result.infos().items()
-        )
         where, size = str(target.location), total_bytes(stored)
         plan = ConversionPlan(
-            stored.name, where, target.format, tensors, dropped, lost, unlisted, size
+            stored.name, where, target.format, tuple(tensors), dropped, lost, unlisted, size
         )
-        _check(plan)
+        _report_losses(plan)
+        refuse_if_emptied(stored, result)
         if is_bundle:
             warn_of_unjoinable(source, without(edited, gone))
             if names.get(OBJECT_GRAPH_KEY) and OBJECT_GRAPH_KEY in dropped:
@@ -124,6 +123,15 @@ def convert(
         return target.path if dry_run else target.write(result, progress)
 
 
+def _unused_by_format(source: Source, format: str) -> dict[str, str]:
+    """What the writer is given, but does not store."""
+    if format != "keras":
+        return {}
+    from ckpt.formats.keras_export import unused
+
+    return unused(source)
+
+
 def _damaged(source: Source, skipped: Collection[str], progress: Progress) -> dict[str, str]:
     keys = [key for key in source.order() if key not in skipped]
     total = sum(source.infos()[key].nbytes for key in keys)
@@ -131,14 +139,11 @@ def _damaged(source: Source, skipped: Collection[str], progress: Progress) -> di
         return {str(f.key): f.message for f in faults_in(source, keys, advance=advance)}
 
 
-def _check(plan: ConversionPlan) -> None:
-    """Refuse to write nothing, which with `overwrite` would destroy the destination."""
+def _report_losses(plan: ConversionPlan) -> None:
     losses = [f"lost {some(plan.lost)}"] if plan.lost else []
     if plan.unlisted:
         losses.append("may have lost tensors that its damaged listing no longer names")
     if losses and not plan.tensors:
         raise DataLossError(f"{plan.source}: no tensor is intact; `ckpt verify` lists the damage")
-    if plan.dropped and not plan.tensors:
-        raise InvalidArgumentError(f"{plan.source}: every tensor is left out; loosen the filters")
     if losses:
         warnings.warn(f"{plan.source}: the salvage {' and '.join(losses)}", stacklevel=3)

@@ -9,6 +9,7 @@ from ckpt.api.saving import Destination
 from ckpt.bundle.files import index_file
 from ckpt.core.source import Source
 from ckpt.edits.keys import without
+from ckpt.errors import InvalidArgumentError
 from ckpt.formats.output import taken
 from ckpt.formats.registry import refusal, unsupported
 from ckpt.fs import urls
@@ -35,6 +36,12 @@ def refuse_if_taken(target: Destination) -> None:
         file = index_file(target.location) if target.format == "bundle" else target.location
         if file.exists():
             raise taken(file)
+
+
+def refuse_if_emptied(source: Source, result: Source) -> None:
+    """With `overwrite`, writing nothing would destroy the destination."""
+    if source.infos() and not result.infos():
+        raise InvalidArgumentError(f"{source.name}: every tensor is left out; loosen the filters")
 
 
 def fitted(

@@ -12,7 +12,7 @@ from ckpt.api.progress import Progress, reporting
 from ckpt.api.reading import Readable, opened
 from ckpt.core.dtypes import Array
 from ckpt.core.names import OBJECT_GRAPH_KEY, natural_order, readable_names
-from ckpt.core.selection import Patterns, select
+from ckpt.core.selection import Patterns, listed, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.edits.blocks import Blocks, in_step
 from ckpt.edits.keys import rekeyed
@@ -79,10 +79,11 @@ def diff(
         opened(a, storage_options=storage_options) as left,
         opened(b, storage_options=b_options) as right,
     ):
-        keys = dict.fromkeys([*left.infos(), *right.infos()])
-        chosen = set(select(keys, include, exclude, f"{left.name} and {right.name}"))
+        wanted, unwanted = None if include is None else listed(include), listed(exclude)
+        _check_patterns(wanted, left, right)
         left, right = (
-            _narrowed(source, chosen, strip_optimizer, strip_suffixes) for source in (left, right)
+            _narrowed(source, wanted, unwanted, strip_optimizer, strip_suffixes)
+            for source in (left, right)
         )
         ours, theirs = left.infos(), right.infos()
         shared = [key for key in left.order() if key in theirs]
@@ -109,9 +110,21 @@ def diff(
     )
 
 
-def _narrowed(source: Source, chosen: set[str], no_optimizer: bool, no_suffixes: bool) -> Source:
+def _check_patterns(include: Patterns, a: Source, b: Source) -> None:
+    """Each has to match on one side, at least."""
+    keys = dict.fromkeys([*a.infos(), *b.infos()])
+    select(keys, include, None, f"{a.name} and {b.name}")
+
+
+def _narrowed(
+    source: Source, include: Patterns, exclude: Patterns, no_optimizer: bool, no_suffixes: bool
+) -> Source:
     keys = source.infos()
-    kept = chosen - {OBJECT_GRAPH_KEY} - (optimizer_state(keys) if no_optimizer else set())
+    kept = set(select(keys, None, exclude)) - {OBJECT_GRAPH_KEY}
+    if include is not None:
+        kept.difference_update(select(keys, None, include))
+    if no_optimizer:
+        kept -= optimizer_state(keys)
     names = readable_names(keys) if no_suffixes else {}
     return rekeyed(source, {key: names.get(key, key) for key in keys if key in kept})
 

@@ -7,15 +7,18 @@ import csv
 import io
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ckpt.core.limits import MAX_HEADER_BYTES
-from ckpt.core.names import aliases, missing_key
+from ckpt.core.names import aliases, missing_key, some
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.location import Location
 
 _DELIMITERS = ",;\t|"
+#: What people type between the names, other than a delimiter.
+_GAPS = [r"\s*(?:[-=]>|=|\u2192)\s*", r":\s+", r"\s+"]
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -24,6 +27,9 @@ _BYTE_ORDER_MARKS = {
 }
 _OLD_WORDS = {"old", "from", "source", "src", "original", "before", "current", "input", "tf"}
 _NEW_WORDS = {"new", "to", "target", "destination", "dst", "dest", "after", "renamed", "output"}
+_CODE_FENCE = re.compile(r"^```\w*[ \r]*$", re.M)
+#: A string, which is kept, or a comment or a trailing comma, which JSON does not allow.
+_JSON_LENIENCIES = re.compile(r'("(?:\\.|[^"\\\n])*")|(?://|#)[^\r\n]*|,(?=\s*[}\]])')
 _FORMS = 'write {"old": "new", ...} as JSON, or one "old,new" on each line'
 
 
@@ -37,9 +43,10 @@ def read_rename_map(file: Location, keys: Collection[str]) -> dict[str, str]:
     if file.stat().size > MAX_HEADER_BYTES:
         raise InvalidArgumentError(f"{file} is too large for a rename map; {_FORMS}")
     names = {*keys, *aliases(keys)}
-    text = _decoded(file.read_bytes(), file)
-    is_json = re.match(r"\s*(\{|\[\s*[\[{\]\"])", text)
-    rows = _json_rows(text, file) if is_json else _table_rows(text, names, file)
+    text = _CODE_FENCE.sub("", _decoded(file.read_bytes(), file))
+    strict = _JSON_LENIENCIES.sub(lambda found: found[1] or "", text)
+    is_json = re.match(r"\s*(\{|\[\s*[\[{\]\"])", strict)
+    rows = _json_rows(strict, file) if is_json else _table_rows(text, names, file)
     mapping: dict[str, str] = {}
     for place, (old, new) in rows:
         if old not in names:
@@ -102,6 +109,8 @@ def _from_record(entry: Any) -> Any:
 
 def _named_columns(titles: list[str]) -> tuple[int, int] | None:
     """Where the old and the new name are, if these titles say so."""
+    if any("/" in title for title in titles):
+        return None
     words = [set(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", title)) for title in titles]
     words = [{word.lower() for word in each} for each in words]
     old = [at for at, each in enumerate(words) if each & _OLD_WORDS]
@@ -114,21 +123,25 @@ def _table_rows(text: str, names: set[str], file: Location) -> list[_Row]:
         readings = [list(_cells(text, delimiter, names)) for delimiter in _DELIMITERS]
     except csv.Error as error:
         raise InvalidArgumentError(f"{file} is not valid CSV ({error}); {_FORMS}") from None
-    lines = enumerate(text.splitlines(), 1)
-    readings.append(
-        [_Row(f"line {n}", re.split(r"\s+(?:(?:[-=]>|=)\s+)?", s.strip())) for n, s in lines]
-    )
+    lines = list(enumerate(map(str.strip, text.splitlines()), 1))
+    readings += [[_Row(f"line {n}", re.split(gap, line)) for n, line in lines] for gap in _GAPS]
     rows = max(readings, key=lambda rows: _likeness(rows, names))
     rows = [row for row in rows if any(row.cells) and not _is_comment(row, names)]
 
     start = next((at for at, row in enumerate(rows) if names.intersection(row.cells)), None)
-    above, rows = ([], rows) if start is None else (rows[:start], rows[start:])
+    start = next(
+        (at + 1 for at, row in enumerate(rows[:start]) if _named_columns(row.cells)), start
+    )
+    above, rows = rows[: start or 0], rows[start or 0 :]
     # Titles and a header may come first. But a row that looks like a tensor's is a mistyped one.
     mistyped = [row for row in above if _looks_like_data(row, names)]
-    titles = next((row.cells for row in reversed(above) if row not in mistyped), [])
+    header = next((row for row in reversed(above) if row not in mistyped), _Row("", []))
+    titles = header.cells
     rows = mistyped + [row for row in rows if row.cells != titles]
     used = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell})
     columns = _named_columns(titles)
+    if columns is None and sum(map(bool, titles)) > 1:
+        warnings.warn(f"{file}, {header.place}: taking {some(titles)} for a header", stacklevel=4)
     if columns is None and len(used) == 3 and all(row.cells[0].isdigit() for row in rows):
         used = used[1:]  # row numbers, as pandas writes them
     return [_Row(row.place, _pair(row, columns, used, file)) for row in rows]

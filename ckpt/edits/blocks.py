@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -64,6 +65,13 @@ def recut(blocks: Iterable[Array], info: TensorInfo, max_elements: int) -> Itera
     remaining = iter(blocks)
     rest: Array = np.empty(0)
     for box in runs(info.shape, max_elements):
+        size = math.prod(box.shape)
+        if size and not rest.size:
+            rest = next(remaining).reshape(-1)
+        if 0 < size <= rest.size:
+            yield box.start, rest[:size].reshape(box.shape)
+            rest = rest[size:] if size < rest.size else np.empty(0)  # lets the block go
+            continue
         chunk = np.empty(box.shape, info.dtype.dtype)
         empty = chunk.reshape(-1)
         while empty.size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, TypeVar
 
@@ -92,9 +92,7 @@ class _Transposed(Edited):
         try:
             with tempfile.TemporaryFile() as file:
                 spool = _Spool(file, self.changed[key])
-                for start, array in self.inner.chunks(key, spool.block_elements):
-                    order = self._orders[key]
-                    spool.add(_permuted(start, order), array.transpose(order))
+                spool.take(self.inner.chunks(key, spool.block_elements), self._orders[key])
                 yield from spool.blocks()
         except Error:
             raise
@@ -121,7 +119,11 @@ class _Spool:
         self._ends = [position(a.start, info.shape) * info.dtype.itemsize for a in self._areas]
         self._boxes: list[Region] = []
 
-    def add(self, start: tuple[int, ...], array: Array) -> None:
+    def take(self, chunks: Iterable[Chunk], order: Axes) -> None:
+        for start, array in chunks:
+            self._add(_permuted(start, order), array.transpose(order))
+
+    def _add(self, start: tuple[int, ...], array: Array) -> None:
         self._boxes.append(region := region_of(Box(start, array.shape)))
         for number, area in enumerate(self._areas):
             if shared := overlap(region, area):

@@ -1,0 +1,121 @@
+"""The manners that all commands share."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+from ckpt_cli import options
+
+import ckpt
+
+COMMAND = [sys.executable, "-m", "ckpt_cli"]
+
+
+@pytest.mark.parametrize("name", ["", "inspect", "convert", "verify", "diff", "average"])
+def test_help_has_examples_and_fits(run, name):
+    done = run(*name.split(), "--help")
+    assert (done.code, "Examples:" in done.out) == (0, True)
+    assert max(map(len, done.out.splitlines())) <= 80
+
+
+def test_exit_codes(run):
+    assert run("--version").out.startswith("ckpt 0")
+    missing = run("inspect", "absent")
+    assert (missing.code, missing.out, missing.err[:7]) == (1, "", "error: ")
+    assert run("inspect").code == 2
+    mistyped = run("inspcet")
+    assert (mistyped.code, "Did you mean 'inspect'" in mistyped.err) == (2, True)
+
+
+def test_a_bug_shows_no_traceback(run, monkeypatch):
+    monkeypatch.setattr("ckpt_cli.verify.verify", lambda *path, **settings: 1 / 0)
+    done = run("verify", "m")
+    assert (done.code, done.err.count("\n"), "CKPT_TRACEBACK" in done.err) == (1, 1, True)
+
+
+def test_keys_never_steer_the_terminal(run):
+    key = "[red]a\x1b]0;x\x07\n\x9b\u202e\udcff"
+    ckpt.save("m", {key: np.array([np.nan, 1]), "b": 1}, metadata={"note": "\x1b[2J"})
+    ckpt.save("o", {"b": 1})
+    shown = r"[red]a\x1b]0;x\x07\n\x9b\u202e\udcff"
+    for words in [
+        *(["inspect", "m", *flags] for flags in ([], ["--tree"], ["--stats"], [shown], ["[red"])),
+        ["verify", "m", "--finite"],
+        ["diff", "m", "o"],
+        ["convert", "m", "c", "--dry-run"],
+        ["average", "m", "o", "-o", "c"],
+    ]:
+        _, out, err = run(*words, terminal=True)
+        assert shown in out + err
+        assert (out + err).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("pair", "value"),
+    [
+        ("anon=true", True),
+        ("anon=False", False),
+        ("port=2222", 2222),
+        ('client_kwargs={"region_name": "x"}', {"region_name": "x"}),
+        ("endpoint_url=http://127.0.0.1:1/?a=b", "http://127.0.0.1:1/?a=b"),
+        ("secret=1234567890", "1234567890"),
+        ("password=1e5", "1e5"),
+        ("key=007", "007"),
+        ('token={"a": 1}', {"a": 1}),
+    ],
+)
+def test_storage_options(pair, value):
+    command = click.command()(options.storage_options(lambda storage_options: storage_options))
+    assert command(["--storage-option", pair], standalone_mode=False) == {pair.split("=")[0]: value}
+
+
+@pytest.mark.heavy
+def test_between_stores(run, model, s3):
+    def flags(flag):
+        return [f"--{flag}={name}={value}" for name, value in s3.options.items()]
+
+    assert run("convert", "m", f"{s3.url}/m", *flags("dst-storage-option")).code == 0
+    assert run("convert", f"{s3.url}/m", f"{s3.url}/o.npz", *flags("storage-option")).code == 0
+    assert run("diff", "m", f"{s3.url}/o.npz", *flags("storage-option")).code == 0
+
+
+def test_completion():
+    settings = {"_CKPT_COMPLETE": "bash_complete", "COMP_WORDS": "ckpt convert --strip-o"}
+    done = subprocess.run(
+        COMMAND, env=os.environ | settings | {"COMP_CWORD": "2"}, capture_output=True
+    )
+    assert done.stdout.split() == [b"plain,--strip-optimizer"]
+
+
+def test_a_listing_imports_little(model, tmp_path):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "inspect", tmp_path / "m"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "numpy" in loaded
+    assert not loaded & {"tensorflow", "torch", "fsspec", "h5py", "ml_dtypes", "rich"}
+
+
+def test_a_closed_pipe_is_quiet(tmp_path):
+    ckpt.save(tmp_path / "m", {f"w{number}": np.ones(1) for number in range(9000)})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "inspect", tmp_path / "m"], **pipes) as child:
+        child.stdout.readline()
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_is_quiet_and_leaves_nothing(run, model, monkeypatch, number, code):
+    before = sorted(Path().iterdir())
+    monkeypatch.setattr("ckpt.edits.cast._Cast.compute", lambda *_: signal.raise_signal(number))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert run("convert", "m", "out", "--cast", "float16") == (code, "", "")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert sorted(Path().iterdir()) == before
