@@ -19,7 +19,11 @@ settings.register_profile("long", max_examples=2000, **_SEEDED)
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="more examples, and the tests marked long")
-    parser.addoption("--no-skips", action="store_true", help="a skipped test fails")
+    parser.addoption(
+        "--fail-skips",
+        choices=["plain", "all"],
+        help="a skip fails: in any test, or in those not marked heavy",
+    )
 
 
 def pytest_configure(config):
@@ -32,21 +36,22 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
-def _fail_if_skipped(report, config):
-    if report.skipped and config.getoption("--no-skips"):
+def _fail_if_skipped(report, config, heavy):
+    strictness = config.getoption("--fail-skips")
+    if report.skipped and (strictness == "all" or (strictness and not heavy)):
         report.outcome = "failed"
-        report.longrepr = f"skipped under --no-skips: {report.longrepr}"
+        report.longrepr = f"skipped under --fail-skips: {report.longrepr}"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    return _fail_if_skipped((yield), item.config)
+    return _fail_if_skipped((yield), item.config, item.get_closest_marker("heavy"))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    return _fail_if_skipped((yield), collector.config)
+    return _fail_if_skipped((yield), collector.config, heavy=True)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import Array
+from ckpt.core.dtypes import Array, Variant
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.errors import DataLossError, InvalidArgumentError
@@ -39,7 +39,7 @@ def children(node: object) -> Iterable[tuple[Any, Any]] | None:
         return node.items()
     if isinstance(node, list | tuple):
         return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+    if dataclasses.is_dataclass(node) and not isinstance(node, type | Variant):
         return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
     return None
 

@@ -90,6 +90,8 @@ def test_variants_are_opaque_values(tmp_path):
     loaded = ckpt.load(TF / "objects")
     assert isinstance(loaded["data/.ATTRIBUTES/ITERATOR_STATE"].flat[0], ckpt.Variant)
     assert_same(ckpt.load(ckpt.save(tmp_path / "m", loaded)), loaded)
+    alone = ckpt.Variant(b"opaque")
+    assert ckpt.load(ckpt.save(tmp_path / "m", {"v": alone}))["v"].item() == alone
 
 
 @given(arrays(shapes=filled_shapes), st.data())
