@@ -193,7 +193,7 @@ class TextWriter(io.TextIOWrapper):
     def __init__(self, binary: BinaryWriter, *text_options: Any) -> None:
         self._binary = binary
         self.mode = binary.mode.replace("b", "")  # type: ignore[misc]
-        super().__init__(binary, *text_options, write_through=True)  # type: ignore[misc,type-var]
+        super().__init__(binary, *text_options, write_through=True)  # type: ignore[misc]
         # The base class cannot tell where an unseekable file starts, and so where a BOM belongs.
         start = binary.tell()
         self.write("")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from urllib.parse import unquote
 
 #: `user:password@`. People paste passwords with `/` and `@` in them; `host:22/a@b` is no login.
-LOGIN = r"[^/:\[\s]*:(?!\d+(?:[/?]|$))[^@\s]*@(?:[^/@\s]*@)*"
+LOGIN = r"[^/:\[\s]*:(?!:|//|\d+(?:[/?]|$))[^@\s]*@(?:[^/@\s]*@)*"
 
 _LOGINS = re.compile(rf"(?<=://){LOGIN}")
 _WEB_TOKENS = re.compile(r"(https?://)[^/@\s]+@", re.I)

@@ -23,6 +23,7 @@ StorageOptions = Mapping[str, Any] | None
 _CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
 
 _shields: dict[Hashable, Shield] = {}
+_unhashable: dict[int, object] = {}  # options known by their id, kept so that it stays theirs
 
 
 def resolve(path: PathLike | Location, storage_options: StorageOptions = None) -> Location:
@@ -91,7 +92,7 @@ def _on_plugin(plugin: plugins.Plugin, url: urls.Url, options: dict[str, Any]) -
     first = _shared(key, build, url.text, options)
     # A plugin that takes more than the host from a URL needs one filesystem for each such start.
     location = _locate(first, url)
-    if location.root == _locate(first, urls.parse(first._recipe[1][0]) or url).root:
+    if location.root == _locate(first, urls.parse(first.url) or url).root:
         return location
     return _locate(_shared((key, location.root), build, url.text, options), url)
 
@@ -151,7 +152,9 @@ def _shared(
     key: Hashable, build: Callable[[], FileSystem], url: str, options: dict[str, Any]
 ) -> Shield:
     if key not in _shields:
-        _shields.setdefault(key, Shield(build, (_filesystem_of, (url, options))))
+        new = Shield(build, url, options, _filesystem_of)
+        # A factory may hand out one backend for all hosts, which must then have one mutex.
+        _shields.setdefault(key, next(filter(new.wraps_the_same, list(_shields.values())), new))
     return _shields[key]
 
 
@@ -175,5 +178,5 @@ def _frozen(value: object) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        return id(value)  # the shield keeps the options, so no other object gets this number
+        return id(_unhashable.setdefault(id(value), value))
     return value

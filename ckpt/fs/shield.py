@@ -18,8 +18,16 @@ _inherited: list[object] = []
 class Shield(FileSystem):
     """Calls one at a time unless the backend is thread-safe, and builds a new one after a fork."""
 
-    def __init__(self, build: Callable[[], FileSystem], recipe: tuple[Any, ...]) -> None:
-        self._build, self._recipe = build, recipe
+    def __init__(
+        self,
+        build: Callable[[], FileSystem],
+        url: str,
+        options: dict[str, Any],
+        find: Callable[..., FileSystem],
+    ) -> None:
+        """`find(url, options)` gives the same storage in any process."""
+        self.url = url
+        self._build, self._recipe = build, (find, (url, options))
         self._adopt(build())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,6 +37,9 @@ class Shield(FileSystem):
         self._backend = backend
         self._mutex = nullcontext() if backend.capabilities.thread_safe else threading.RLock()
         self._pid = os.getpid()
+
+    def wraps_the_same(self, other: Shield) -> bool:
+        return self._backend is other._backend
 
     @property
     def backend(self) -> FileSystem:

@@ -8,7 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 _PIECE = 1 << 20
-_CODES = {403: "AccessDenied", 500: "InternalError", 501: "NotImplemented", 503: "Unavailable"}
+_CODES = {
+    429: "SlowDown",
+    403: "AccessDenied",
+    500: "InternalError",
+    501: "NotImplemented",
+    503: "Unavailable",
+}
 
 
 @dataclass

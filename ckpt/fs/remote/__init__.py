@@ -32,6 +32,8 @@ _LIBRARIES = {
     **dict.fromkeys(["http", "https"], "aiohttp requests"),
 }
 
+_adapted: dict[tuple[int, int], FsspecFileSystem] = {}
+
 
 def is_known(scheme: str) -> bool:
     return (
@@ -53,12 +55,18 @@ def prepare(url: Url, options: dict[str, Any]) -> tuple[object, Callable[[], Fss
 
 
 def adapt(instance: Any) -> FsspecFileSystem:
-    """A filesystem over a user's own fsspec instance."""
-    if getattr(instance, "_pid", None) not in (None, os.getpid()) and instance.cachable:
-        # Its connections are the parent process's.
-        kind, options = type(instance), {**instance.storage_options, "skip_instance_cache": True}
-        return _adapter_for(kind)(kind, partial(kind, *instance.storage_args, **options))
-    return _adapter_for(type(instance))(instance, lambda: instance)
+    """The one filesystem, in this process, over a user's own fsspec instance."""
+    key = id(instance), os.getpid()
+    if key not in _adapted:
+        kind: Any = type(instance)
+        options = {**instance.storage_options, "skip_instance_cache": True}
+        # An instance from before a fork holds the parent's connections.
+        inherited = getattr(instance, "_pid", None) not in (None, os.getpid())
+        again = partial(kind, *instance.storage_args, **options)
+        _adapted.setdefault(
+            key, _adapter_for(kind)(instance, again if inherited else lambda: instance)
+        )
+    return _adapted[key]
 
 
 def _open_chain(url: str, options: dict[str, Any]) -> Any:
@@ -84,7 +92,7 @@ def _adapter_for(kind: type) -> type[FsspecFileSystem]:
     for base in kind.__mro__:
         if found := _ADAPTERS.get(f"{base.__module__}.{base.__name__}"):
             module, name = found.split(".")
-            adapter: type[FsspecFileSystem]
-            adapter = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            loaded = importlib.import_module(f"{__name__}.{module}")
+            adapter: type[FsspecFileSystem] = getattr(loaded, name)
             return adapter
     return FsspecFileSystem

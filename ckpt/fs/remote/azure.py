@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from typing import Any
 
@@ -109,9 +110,9 @@ class _AzureUpload:
     async def begin(self) -> None:
         pass
 
-    async def send(self, number: int, offset: int, data: bytes, last: bool) -> str:
+    async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> str:
         name = f"{self._mark}{number:08}"
-        await self._blob.stage_block(name, data)
+        await self._blob.stage_block(name, part.getvalue())
         return name
 
     async def finish(self, receipts: list[Any]) -> None:

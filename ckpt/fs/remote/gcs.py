@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from typing import Any
@@ -112,7 +113,8 @@ class _GcsUpload:
         headers, _ = await self._post("resumable", self._description.encode(), kinds)
         self._session = headers["Location"]
 
-    async def send(self, number: int, offset: int, data: bytes, last: bool) -> None:
+    async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> None:
+        data = part.getvalue()
         end = offset + len(data)
         while offset < end:
             span = f"bytes {offset}-{end - 1}/{end if last else '*'}"

@@ -46,7 +46,7 @@ class Upload(Protocol):
 
     async def begin(self) -> None: ...
 
-    async def send(self, number: int, offset: int, data: bytes, last: bool) -> Any:
+    async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> Any:
         """Send part `number`, counted from 1, and return its receipt."""
 
     async def finish(self, receipts: list[Any]) -> None: ...
@@ -64,7 +64,7 @@ class ObjectStore(FsspecFileSystem):
     concurrency = 16
     read_bytes = 8 * MIB
     part_bytes = 8 * MIB
-    upload_bytes = 128 * MIB
+    upload_bytes = 64 * MIB
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.option_help and value < 1:
@@ -259,12 +259,12 @@ class _PartWriter:
         if self._begun is None:
             self._begun = self._store.start(self._upload.begin())
         self._begun.result()
-        data, self._part = self._part.getvalue(), io.BytesIO()
-        room = self._store.upload_bytes // max(len(data), self._store.part_bytes) - 1
+        part, size, self._part = self._part, self._part.tell(), io.BytesIO()
+        room = self._store.upload_bytes // max(size, self._store.part_bytes) - 1
         self._land(max(room, 1) - 1 if self._upload.parallel else 0)
         number = len(self._receipts) + len(self._flying) + 1
-        self._flying.append(self._store.start(self._upload.send(number, self._sent, data, last)))
-        self._sent += len(data)
+        self._flying.append(self._store.start(self._upload.send(number, self._sent, part, last)))
+        self._sent += size
 
     def _land(self, keep: int) -> None:
         while len(self._flying) > keep or (self._flying and self._flying[0].done()):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import re
 from typing import Any
 from urllib.parse import unquote
+
+from s3fs.core import _error_wrapper
 
 from ckpt.fs.base import Stat, WriteOptions
 from ckpt.fs.failures import status_of
@@ -73,9 +76,10 @@ class S3(ObjectStore):
 
     def copy(self, source: str, target: str) -> None:
         if "?versionId=" in source + target:  # s3fs would cut the name there
-            return super().copy(source, target)
-        self.flush_caches()
-        return self.run(self.client._cp_file(source, target))
+            super().copy(source, target)
+        else:
+            self.flush_caches()
+            self.run(self.client._cp_file(source, target))
 
 
 def _describe(found: dict[str, Any], size: str) -> Stat:
@@ -86,7 +90,7 @@ class _S3Upload:
     parallel = True
 
     def __init__(self, store: S3, bucket: str, key: str, options: WriteOptions) -> None:
-        self._call = store._call
+        self._call, self._client = store._call, store.client
         self._target = {"Bucket": bucket, "Key": key}
         self._conditions = {"IfNoneMatch": "*"} if options.exclusive else {}
         if options.if_version:
@@ -108,8 +112,17 @@ class _S3Upload:
         answer = await self._call("create_multipart_upload", **self._target)
         self._target["UploadId"] = answer["UploadId"]
 
-    async def send(self, number: int, offset: int, data: bytes, last: bool) -> Any:
-        answer = await self._call("upload_part", **self._target, PartNumber=number, Body=data)
+    async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> Any:
+        """`_call` would copy a body of bytes, and retry a file without rewinding it."""
+        method = (await self._client.get_s3(self._target["Bucket"])).upload_part
+        arguments = self._client._get_s3_method_kwargs(method, self._target, PartNumber=number)
+
+        async def attempt() -> Any:
+            part.seek(0)
+            return await method(**arguments, Body=part)
+
+        answer = await _error_wrapper(attempt, retries=self._client.retries)
+        part.truncate(0)  # the request's cycles would keep its memory until the next collection
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
     async def finish(self, receipts: list[Any]) -> None:

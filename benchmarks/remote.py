@@ -1,0 +1,92 @@
+"""A checkpoint to and from MinIO, beside plain s3fs: `python -m benchmarks.remote`."""
+
+import argparse
+import multiprocessing
+import os
+import time
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import s3fs
+
+import ckpt
+from benchmarks.harness import OURS, Race, Target, report, run
+from tests.fs.proxy import Proxy
+from tests.servers import minio_server
+
+MIB = 1 << 20
+TENSORS = 64
+
+
+@contextmanager
+def delayed(endpoint, latency):
+    """The endpoint, behind a proxy in a process of its own if it is to be slower."""
+    if not latency:
+        yield endpoint
+        return
+    proxy = Proxy(endpoint, latency)
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=[proxy])
+    process.start()
+    try:
+        yield proxy.url
+    finally:
+        process.kill()
+
+
+def _serve(proxy):
+    with proxy:
+        time.sleep(24 * 3600)
+
+
+def races(url, options, data, title):
+    parts = np.array_split(np.frombuffer(data, np.float32), TENSORS)
+    tensors = {f"layer{number}": part for number, part in enumerate(parts)}
+
+    def ours(function, *arguments):
+        ckpt.fs.exists(url, storage_options=options)  # sets the client up, as `plain` does
+        return partial(function, f"{url}/model", *arguments, storage_options=options)
+
+    def plain(method, *arguments, **named):
+        pool = {"max_pool_connections": 64}
+        client = s3fs.S3FileSystem(**options, config_kwargs=pool, skip_instance_cache=True)
+        client.exists(url)
+        return partial(getattr(client, method), *arguments, **named)
+
+    blob, starts = f"{url}/blob", range(0, len(data), 8 * MIB)
+    ranges = [[blob] * len(starts), list(starts), [start + 8 * MIB for start in starts]]
+    uploads = {
+        "s3fs pipe_file": partial(plain, "pipe_file", blob, data),
+        "s3fs pipe_file, 8 MiB parts": partial(plain, "pipe_file", blob, data, chunksize=8 * MIB),
+    }
+    downloads = {
+        "s3fs cat_file": partial(plain, "cat_file", blob),
+        "s3fs cat_ranges, 8 MiB": partial(plain, "cat_ranges", *ranges, batch_size=16),
+    }
+    for verb, work, others in [
+        ("Save", partial(ours, ckpt.save, tensors), uploads),
+        ("Load", partial(ours, ckpt.load), downloads),
+    ]:
+        yield Race(f"{verb} {title}", {OURS: work, **others}, [Target(list(others), 1.2)])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--latency-ms", type=float, nargs="+", default=[0, 20])
+    arguments = parser.parse_args()
+
+    data = os.urandom(MIB) * int(arguments.gigabytes * 1e9 / MIB)
+    ckpt.load(ckpt.save("memory://imports", {"done": np.zeros(1)}))
+    with minio_server() as server:
+        for latency in arguments.latency_ms:
+            with delayed(server.options["endpoint_url"], latency / 1000) as endpoint:
+                options = {**server.options, "endpoint_url": endpoint}
+                title = f"{arguments.gigabytes:g} GB on MinIO, with {latency:g} ms added"
+                for race in races(server.url, options, data, title):
+                    report(race, run(race, arguments.rounds))
+
+
+if __name__ == "__main__":
+    main()

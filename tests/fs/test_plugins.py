@@ -1,0 +1,98 @@
+"""Plugins as their authors meet them: installed, found through an entry point, and tested."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.servers import ROOT
+
+EXAMPLE = ROOT / "examples/sqlite_plugin"
+
+
+def python(*arguments, site):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=site, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder into which pip has installed the example, beside some faulty plugins."""
+    if not (find_spec("pip") and find_spec("setuptools")):
+        pytest.skip("needs pip, and setuptools 70.1 or later")
+    site, source = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("source")
+    shutil.copytree(EXAMPLE, source, dirs_exist_ok=True)
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
+    result = python("-m", "pip", "install", *offline, "--target", site, source, site=site)
+    assert result.returncode == 0, result.stderr
+    for name in ["one", "two"]:
+        (folder := site / f"{name}-1.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        points = f"[ckpt.filesystems]\nbroken{name} = missing:Class\ntwice = {name}:Class\n"
+        (folder / "entry_points.txt").write_text(points)
+    return site
+
+
+@pytest.mark.heavy
+def test_the_example_passes_the_suite(site):
+    shutil.copy(EXAMPLE / "test_ckpt_sqlite.py", site)
+    result = python("-m", "pytest", "-q", "test_ckpt_sqlite.py", site=site)
+    assert re.search(r"^\d\d passed", result.stdout, re.M), result.stdout
+
+
+@pytest.mark.heavy
+def test_the_example_is_loaded_when_needed_and_holds_a_checkpoint(site):
+    code = """
+import sys, ckpt
+from tests.fs.test_checkpoints import check_saving
+assert {"sqlite", "brokenone"} <= set(ckpt.fs.schemes()) and "ckpt_sqlite" not in sys.modules
+for url in ["brokenone://a", "twice://a"]:
+    try:
+        ckpt.fs.exists(url)
+    except ckpt.Error as error:
+        print(error)
+check_saving("sqlite://runs", {"database": "runs.db"})
+"""
+    result = python("-c", code, site=site)
+    assert result.returncode == 0, result.stderr
+    broken, twice = result.stdout.splitlines()
+    assert "missing:Class" in broken
+    assert "one:Class, two:Class" in twice
+    assert (site / "runs.db").stat().st_size > 9_600_000
+
+
+def test_the_docs_show_the_example_as_it_is():
+    page = (ROOT / "docs/plugins.md").read_text()
+    assert (EXAMPLE / "ckpt_sqlite.py").read_text().partition("\n\n")[2] in page
+
+
+def test_a_plugin_that_does_nothing_fails_the_suite(tmp_path):
+    (tmp_path / "test_idle.py").write_text("""
+import io, pytest
+from ckpt import fs
+from ckpt.testing import Conformance
+
+class Draft(io.BytesIO):
+    commit = abort = io.BytesIO.close
+
+class Idle(fs.FileSystem):
+    def stat(self, path): return fs.Stat()
+    def children(self, path): return []
+    def read_into(self, path, offset, buffer): return 0
+    def create(self, path): return Draft()
+    def delete(self, path): pass
+
+fs.register("idle", Idle())
+
+class TestIdle(Conformance):
+    @pytest.fixture
+    def url(self): return "idle://folder"
+""")
+    summary = python("-m", "pytest", "-q", "--tb=no", site=tmp_path).stdout.splitlines()[-1]
+    counts = {word: int(count) for count, word in re.findall(r"(\d+) (failed|passed)", summary)}
+    assert counts["failed"] > 10 * counts.get("passed", 0)
