@@ -7,9 +7,9 @@ from datetime import datetime, timezone
 from typing import Any
 
 import click
-from ckpt.bundle.files import delete_bundle, index_file, prefix_of
 
 from ckpt import errors, fs
+from ckpt.bundle.files import delete_bundle, index_file, prefix_of
 from ckpt.fs import checks
 from ckpt.fs.location import Location
 from ckpt.fs.names import marker_of

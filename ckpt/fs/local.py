@@ -200,8 +200,9 @@ class _LocalWriter:
         self._held = ExitStack()
         self._end = 0
         permissions = None if options.scratch else _permissions_of(path)
-        self._open()
+        self._draft = ""
         try:
+            self._open()
             if permissions is not None:
                 with suppress(OSError):  # some mounts have none
                     os.chmod(self._draft, permissions)
@@ -213,8 +214,9 @@ class _LocalWriter:
     def _open(self) -> None:
         scratch = self._options.scratch
         while True:
-            self._draft = self._path if scratch else os.path.join(self._folder, temporary_name())
-            self._file = open(self._draft, "xb", buffering=0)  # noqa: SIM115
+            draft = self._path if scratch else os.path.join(self._folder, temporary_name())
+            self._file = open(draft, "xb", buffering=0)  # noqa: SIM115
+            self._draft = draft  # only now is it this writer's to delete
             if scratch:
                 return
             # The lock tells a sweep that this writer lives. A sweep may have come first.
@@ -265,6 +267,8 @@ class _LocalWriter:
             os.replace(self._draft, self._path)
 
     def abort(self) -> None:
+        if not self._draft:
+            return
         with self._held:
             with suppress(OSError):
                 self._file.close()

@@ -22,6 +22,13 @@ class Staging:
     def __init__(self, folder: Location) -> None:
         self._held = ExitStack()
         self._files: list[Location] = []
+        try:
+            self._mark(folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def _mark(self, folder: Location) -> None:
         while True:
             self._marker = folder / temporary_name()
             self._marker.write_bytes(b"", WriteOptions(durable=False, scratch=True))

@@ -18,7 +18,7 @@ g.GFile("file").write("x")
 g.GFile("file", "w").read()
 g.GFile("file", "w").close()
 g.GFile("new", "w").write("dropped")
-[f := g.GFile("file", "w"), f.write("é"), f.flush(), read("file"), f.write(b"b"), f.tell(), f.close()][1:]
+[f := g.GFile("file", "w"), f.write("é"), f.flush(), read("file"), f.write(b"b"), f.tell()][1:]
 [f := g.GFile("file", "a"), f.write("more"), f.close()][1:]
 g.GFile("missing/new", "w").write("x")
 [(g.exists(p), g.isdir(p)) for p in ["file", "dir", "missing", "file/below", ""]]
