@@ -22,7 +22,7 @@ from ckpt.errors import (
 )
 from ckpt.formats import folders
 from ckpt.formats.content import ORBAX, Kind, kind_of
-from ckpt.formats.folders import is_file
+from ckpt.formats.folders import is_file, is_prefix
 from ckpt.formats.origins import ORIGINS, Origin
 from ckpt.fs.base import Stat
 from ckpt.fs.location import Location
@@ -139,7 +139,7 @@ def _may_be_prefix(location: Location) -> bool:
 def _find(location: Location, steps: int = 0) -> _Found:
     if steps > _MOST_STEPS:
         raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
-    if _may_be_prefix(location) and _is_prefix(location):
+    if _may_be_prefix(location) and is_prefix(location):
         return _Found("bundle", location)
     stat = location.find()
     if stat and stat.is_dir:
@@ -159,16 +159,6 @@ def _find(location: Location, steps: int = 0) -> _Found:
 
         return _in_folder(inside_archive(location, "zip" if kind == "zip" else "tar"), steps + 1)
     return _Found(kind, location, stat)
-
-
-def _is_prefix(location: Location) -> bool:
-    try:
-        return is_file(index_file(location))
-    except PermissionDeniedError:
-        # A signed link, or a grant without listing, refuses every name but the file's own.
-        if folders.named_in([location.name]) and is_file(location):
-            return False
-        raise
 
 
 def _without_a_file(location: Location) -> _Found:
@@ -206,8 +196,8 @@ def _in_folder(folder: Location, steps: int) -> _Found:
         return _in_saved_model(folder)
 
     names = folders.checkpoints_in(folder, listing) or folders.subfolders(folder, listing)
-    if name := folders.only_or_newest(names):
-        return _find(folder / name, steps)
+    if chosen := folders.only_or_newest(names):
+        return _find(folder / chosen, steps)
     if names:
         raise FailedPreconditionError(
             f"{folder} has no state file to say which checkpoint is meant; "

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ckpt.bundle.files import prefix_of
+from ckpt.bundle.files import index_file, prefix_of
 from ckpt.core.names import natural_order
 from ckpt.errors import (
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
+    PermissionDeniedError,
     UnimplementedError,
 )
 from ckpt.formats.content import kind_of
@@ -37,6 +38,16 @@ def is_file(location: Location) -> bool:
     except InvalidArgumentError:  # a name with an added ending may be too long to exist
         return False
     return stat is not None and not stat.is_dir
+
+
+def is_prefix(location: Location) -> bool:
+    try:
+        return is_file(index_file(location))
+    except PermissionDeniedError:
+        # A signed link, or a grant without listing, refuses every name but the file's own.
+        if named_in([location.name]) and is_file(location):
+            return False
+        raise
 
 
 def named_in(listing: Iterable[str]) -> list[str]:

@@ -95,10 +95,12 @@ class _Sink:
     def write(self, data: bytes | memoryview) -> int:
         if self.abandoned:
             return len(data)
+        self.abandoned = True  # unless this write succeeds
         if self._file.seekable:
             self._file.write_at(self._position, data)
         else:
             self._file.write(data)
+        self.abandoned = False
         self._position += len(data)
         return len(data)
 

@@ -33,6 +33,7 @@ from ckpt.formats.zips import MemberStream, read_directory
 from ckpt.fs.location import Location, NewFile
 
 _NOTES = "_ckpt"
+_BUFFER_BYTES = 64 << 10
 _MAX_VALUES = 10_000_000  # a pickle can refer to one list many times, at every level
 _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2", "variant"}
 
@@ -104,7 +105,8 @@ def _unpickle(torch: Any, snapshot: Snapshot) -> Any:
     with snapshot.lend("a PyTorch file") as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about PyTorch's own internals
         try:
-            return torch.load(io.BufferedReader(stream), map_location="cpu", weights_only=True)
+            buffered = io.BufferedReader(stream, _BUFFER_BYTES)
+            return torch.load(buffered, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError) as error:
             if not (code := re.search(r"(?<=GLOBAL )\S+|TorchScript", str(error))):
                 raise
@@ -197,7 +199,7 @@ def _as_saved(torch: Any, leaf: Any) -> Any:
         return leaf or bytearray()  # `weights_only` refuses the pickle of empty bytes
     if not isinstance(leaf, np.ndarray):
         return leaf
-    array = np.require(leaf, requirements="CAW")
+    array = np.require(leaf, requirements=["C", "A", "W"])
     bits = array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
 

@@ -7,12 +7,13 @@ from importlib import import_module
 from typing import NamedTuple
 
 from ckpt.bundle.files import delete_bundle, index_file
+from ckpt.bundle.state import STATE_FILE
 from ckpt.bundle.writer import write_bundle
 from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
 from ckpt.edits.keys import selected
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.folders import is_file
+from ckpt.formats.folders import is_file, is_prefix
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import taken
 from ckpt.fs.location import Location
@@ -24,12 +25,11 @@ class _Format(NamedTuple):
     module: str
     writer: str
     suffixes: tuple[str, ...] = ()
-    shards: bool = False
 
 
 _FILE_FORMATS = {
     "safetensors": _Format(
-        "safetensors_writer", "write_safetensors", (".safetensors", ".safetensors.index.json"), True
+        "safetensors_writer", "write_safetensors", (".safetensors", ".safetensors.index.json")
     ),
     "npz": _Format("npz_writer", "write_npz", (".npz",)),
     "hdf5": _Format("hdf5", "write_hdf5", (".h5", ".hdf5")),
@@ -38,6 +38,7 @@ _FILE_FORMATS = {
 }
 FORMATS = ("bundle", *_FILE_FORMATS)
 
+_SHARD_LIST = ".index.json"
 _OTHER_NAMES = {"h5": "hdf5", "pt": "torch", "pth": "torch", "pytorch": "torch"}
 
 #: Suffixes that promise something other than a bundle, and what to do instead.
@@ -83,27 +84,44 @@ def unsupported(source: Source, format: str) -> dict[str, str]:
     return {key: why for key, why in _misfits(source, format).items() if key != OBJECT_GRAPH_KEY}
 
 
-def write_source(source: Source, target: Location, format: str, options: SaveOptions) -> None:
-    if format == "bundle":
-        _write_bundle(source, target, options)
-        return
-    spec = _FILE_FORMATS[format]
-    if options.max_shard_size is not None and not spec.shards:
+def check_target(target: Location, format: str, options: SaveOptions) -> None:
+    """Raise whatever refusal of `write_source` can be known without the tensors."""
+    if options.max_shard_size is not None and format not in ("bundle", "safetensors"):
         raise InvalidArgumentError(
             f"{target}: {format} is always one file; drop max_shard_size (--max-shard-size), "
             "or write a bundle or safetensors"
         )
+    if options.overwrite:
+        return
+    # Whatever this name opens would be replaced or hidden, in any format.
+    files = [index_file(target), target, target.with_ending(_SHARD_LIST)]
+    if format == "bundle" and target.name == STATE_FILE:
+        files.remove(target)
+    if format == "safetensors" and target.name.lower().endswith(_SHARD_LIST):
+        files.append(target.parent / target.name[: -len(_SHARD_LIST)])
+    for file in filter(is_file, files):
+        raise taken(file)
+
+
+def write_source(source: Source, target: Location, format: str, options: SaveOptions) -> None:
+    check_target(target, format, options)
+    if format == "bundle":
+        write_bundle(
+            source,
+            target,
+            overwrite=options.overwrite,
+            durable=options.durable,
+            max_shard_size=options.max_shard_size,
+        )
+        return
     if misfits := _misfits(source, format):
         if misfits.keys() != {OBJECT_GRAPH_KEY}:
             raise refusal(unsupported(source, format), format, target)
         source = selected(source, None, OBJECT_GRAPH_KEY)
-
-    # A bundle with this prefix would be opened in place of the new file.
-    shadowed = is_file(index_file(target))
-    if shadowed and not options.overwrite:
-        raise taken(index_file(target))
+    spec = _FILE_FORMATS[format]
     getattr(import_module(f"ckpt.formats.{spec.module}"), spec.writer)(source, target, options)
-    if shadowed:
+    # A bundle with this prefix would be opened in place of the new file.
+    if is_prefix(target):
         delete_bundle(target)
 
 
@@ -121,16 +139,3 @@ def _misfits(source: Source, format: str) -> dict[str, str]:
     if format == "bundle":
         return {}
     return dict(import_module(f"ckpt.formats.{_FILE_FORMATS[format].module}").unsupported(source))
-
-
-def _write_bundle(source: Source, prefix: Location, options: SaveOptions) -> None:
-    # The bundle would hide a one-file checkpoint of that name. A state file may share the name.
-    if not options.overwrite and prefix.name != "checkpoint" and is_file(prefix):
-        raise taken(prefix)
-    write_bundle(
-        source,
-        prefix,
-        overwrite=options.overwrite,
-        durable=options.durable,
-        max_shard_size=options.max_shard_size,
-    )

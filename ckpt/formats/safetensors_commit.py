@@ -92,13 +92,15 @@ class _Files:
             with suppress(errors.Error):
                 (self.folder / name).delete()
 
-    def sweep(self, locked: bool) -> None:
+    def sweep(self, options: SaveOptions, locked: bool) -> None:
         """Delete what dead writers left. Without a lock, only age tells those from live ones."""
         with suppress(errors.Error):
             files = [self.folder / name for name in self.listing()]
             dead = {file.name for file in files if locked or is_litter(file)}
             unlisted = dead and dead - self.live().shards
-            self.delete([name for name in unlisted if self._is_ours(self.folder / name)])
+            if litter := [name for name in unlisted if self._is_ours(self.folder / name)]:
+                self.sync(options)  # a killed writer may have swapped the list without syncing
+                self.delete(litter)
 
     def _is_ours(self, file: Location) -> bool:
         with suppress(errors.Error):
@@ -125,7 +127,6 @@ class _Files:
 
 def commit_single(target: Location, part: Part, options: SaveOptions) -> None:
     files = _Files(target)
-    files.refuse_if_taken(options)
     with new_file(target, options, part.file_size) as file:
         part.write(file)
     with ExitStack() as held, suppress(errors.PermissionDeniedError):  # to list, or to delete
@@ -134,12 +135,11 @@ def commit_single(target: Location, part: Part, options: SaveOptions) -> None:
         if (live := files.live()).version is not None and target.exists():
             files.retire(files.list, options)
             files.delete(live.shards)
-        files.sweep(locked)
+        files.sweep(options, locked)
 
 
 def commit_shards(target: Location, parts: Sequence[Part], options: SaveOptions) -> None:
     files = _Files(target)
-    files.refuse_if_taken(options)
     prepare(target, options)
     with ExitStack() as held:
         lockable = files.lock(held)
@@ -152,7 +152,7 @@ def _by_renaming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
         drafts = [_write(staging.new_file(), part, scratch) for part in parts]
         files.lock(held)
         files.refuse_if_taken(options)
-        files.sweep(locked=True)
+        files.sweep(options, locked=True)
         live = files.live()
         names = next(files.free_names(len(parts), live))
         (draft_list := staging.new_file()).write_bytes(_shard_list(parts, names), scratch)
@@ -162,7 +162,7 @@ def _by_renaming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
             files.sync(options)
             draft_list.rename(files.list)
         except BaseException:
-            files.sweep(locked=True)
+            files.sweep(options, locked=True)
             raise
         files.sync(options)
         _finish(files, live, options)
@@ -170,7 +170,7 @@ def _by_renaming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
 
 def _by_claiming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> None:
     plain = WriteOptions(durable=options.durable)
-    files.sweep(locked=False)
+    files.sweep(options, locked=False)
     live, began = files.live(), time.time()
     if live.version is not None and not options.overwrite:
         raise taken(files.list)

@@ -19,6 +19,7 @@ from ckpt.formats.snapshot import ReadAhead, Snapshot
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD = struct.Struct("<4s6xH10x")  # its signature and the number of members
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_FOLDER = 0x10  # among the DOS attributes
 _MAX_DEFLATE_RATIO = 1032  # the densest code turns 2 bits into 258 bytes
 _STEP_BYTES = 1 << 20
 
@@ -33,11 +34,14 @@ class Member(NamedTuple):
     crc: int
     method: int
     flags: int
+    is_folder: bool
 
     def check(self) -> None:
         """Raise ValueError unless its sizes are ones that its part of the file can hold."""
         if not 0 <= self.start <= self.stop - _LOCAL_HEADER.size - self.stored_size:
             raise ValueError("it overlaps another member, or lies outside the file")
+        if self.is_folder and self.size:  # PyTorch would give uninitialised memory for it
+            raise ValueError("it is marked as a folder")
         ratio = 1 if self.method == zipfile.ZIP_STORED else _MAX_DEFLATE_RATIO
         if self.size > ratio * self.stored_size:
             raise ValueError(f"{self.stored_size} stored bytes cannot hold its {self.size}")
@@ -67,6 +71,7 @@ def read_directory(snapshot: Snapshot) -> Directory:
             info.CRC,
             info.compress_type,
             info.flag_bits,
+            bool(info.external_attr & _FOLDER),
         )
         for info, stop in zip(infos, stops, strict=False)
     ]

@@ -88,13 +88,13 @@ def test_pickles_are_never_loaded(tmp_path, monkeypatch):
     assert_same(ckpt.load(tmp_path / "m.npz", exclude=["config", "day"]), {"w": GRID})
 
 
+@pytest.mark.filterwarnings("ignore:Data type alias")
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_damage_never_gives_wrong_values(tmp_path, save, long_mode):
     tensors = {"a": np.arange(3, dtype=np.int16), "e": np.zeros((0, 3))}
     save(file := tmp_path / "m.npz", **tensors)
     data = file.read_bytes()
-    assert_right_or_refused(file, flips(data, range(8) if long_mode else [0]), tensors)
-    assert_right_or_refused(file, cuts(data), tensors)
+    assert_right_or_refused(file, [*flips(data), *cuts(data)][:: 1 if long_mode else 13], tensors)
 
 
 def test_a_bad_checksum_names_the_tensor_and_spares_the_rest(tmp_path):

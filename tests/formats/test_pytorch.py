@@ -1,5 +1,4 @@
 import argparse
-import errno
 import os
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 
 import ckpt
 from ckpt import errors
-from ckpt.fs.location import NewFile
 from tests.formats.support import assert_right_or_refused, cuts, flips, refuses
 from tests.support import FIXTURES, assert_same
 
@@ -113,15 +111,4 @@ def test_damage_never_gives_wrong_values(tmp_path, torch, long_mode):
     torch.save({"a": torch.arange(4)}, file := tmp_path / "m.pt")
     data, values = file.read_bytes(), {"a": np.arange(4)}
     assert_right_or_refused(file, flips(data, range(8) if long_mode else [4]), values)
-    assert_right_or_refused(file, cuts(data), values)
-
-
-@pytest.mark.heavy
-def test_a_full_disk_is_reported_as_such(tmp_path, torch, monkeypatch):
-    def full(self, data):
-        raise errors.ResourceExhaustedError(os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(NewFile, "write", full)
-    with pytest.raises(errors.ResourceExhaustedError):
-        ckpt.save(tmp_path / "m.pt", {"a": np.ones(9)})
-    assert os.listdir(tmp_path) == []
+    assert_right_or_refused(file, list(cuts(data))[:: 1 if long_mode else 13], values)

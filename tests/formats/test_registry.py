@@ -9,6 +9,7 @@ import ckpt
 from ckpt import errors
 from ckpt.api.saving import as_source
 from ckpt.formats.registry import format_for, unsupported
+from ckpt.fs.location import NewFile
 from tests.support import FIXTURES, assert_same
 
 OLD, NEW = {"w": np.zeros(3)}, {"w": np.ones(3)}
@@ -84,6 +85,22 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, suffix):
         ckpt.save(path, NEW, progress=interrupt)
     assert_same(ckpt.load(path), OLD)
     assert os.listdir(tmp_path) == [f"m{suffix}"]
+
+
+def test_a_full_disk_is_reported_as_such(tmp_path, suffix, monkeypatch):
+    def filling(real):
+        def write(self, *arguments):
+            if len(arguments[-1]) > 10_000:
+                raise errors.ResourceExhaustedError("no space left")
+            real(self, *arguments)
+
+        return write
+
+    for name in ("write", "write_at"):
+        monkeypatch.setattr(NewFile, name, filling(getattr(NewFile, name)))
+    with pytest.raises(errors.ResourceExhaustedError, match="no space left"):
+        ckpt.save(tmp_path / f"m{suffix}", {"w": np.ones(100_000)})
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_folder_is_not_replaced(tmp_path, suffix):
