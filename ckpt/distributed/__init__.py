@@ -1,0 +1,15 @@
+"""Checkpoints that many workers write and read: on any engine, on torch.distributed, on Dask."""
+
+from importlib import import_module
+from types import ModuleType
+
+from ckpt.api.dividing import PartWriter, Plan, begin
+from ckpt.bundle.parts import Part
+
+__all__ = ["Part", "PartWriter", "Plan", "begin"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("dask", "torch"):  # each loads its engine, so only on first use
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.{name}")
