@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from ckpt.core.source import Source
 from ckpt.errors import AbortedError
+from ckpt.formats.content import Kind
 from ckpt.fs.base import Stat
 from ckpt.fs.location import Location
 
 
 @dataclass(frozen=True)
 class Origin:
-    kind: str
+    kind: Kind
     location: Location
     verify: bool
     salvage: bool

@@ -1,0 +1,132 @@
+"""One rank's part in a restore: `ckpt.restore`, judged over all ranks and read through windows."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from ckpt.api.progress import Progress, reporting
+from ckpt.api.reading import Readable, opened
+from ckpt.api.windows import Windows
+from ckpt.core.dtypes import as_dtype
+from ckpt.core.geometry import Box, whole
+from ckpt.core.names import some
+from ckpt.core.selection import Patterns
+from ckpt.distributed.placement import is_dtensor, local_part
+from ckpt.distributed.team import Team
+from ckpt.edits.renaming import Rename
+from ckpt.errors import AbortedError, FailedPreconditionError
+from ckpt.formats.origins import origins_of
+from ckpt.fs.location import Location
+from ckpt.fs.registry import StorageOptions
+from ckpt.variables.filling import Filling
+from ckpt.variables.matching import Match, Matching, RestoreReport
+from ckpt.variables.restoring import _misfit_error, _tell_of
+from ckpt.variables.targets import Place, Target, _target, targets_of
+
+
+@dataclass
+class RankRestoring:
+    team: Team
+    state: object
+    include: Patterns
+    exclude: Patterns
+    rename: Rename | None
+    strict: bool
+    cast: bool
+    verify: bool
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        #: For each DTensor as a whole: this rank's tensor and its box, if it has one.
+        self._locals: dict[Target, tuple[Target, Box] | None] = {}
+        #: What has been written to, in this run or an earlier one.
+        self._touched: dict[str, None] = {}
+
+    def run(
+        self, locate: Callable[[], Readable | Location], storage_options: StorageOptions = None
+    ) -> RestoreReport:
+        with ExitStack() as files:
+
+            def match() -> tuple[list[str], RestoreReport]:
+                source = opened(locate(), verify=self.verify, storage_options=storage_options)
+                self._source = files.enter_context(source)
+                return self._match()
+
+            try:
+                report = self.team.step(match, self._judge)
+                if self.strict and not report.ok:
+                    raise _misfit_error(self._source.name, report)
+                self.team.agree(self._confirm, len)
+                self.team.agree(self._read, len)
+            except BaseException as error:
+                _tell_of(error, list(self._touched))
+                raise
+        self._commit()
+        if not report.restored and not report.ok:
+            message = f"{self._source.name}: nothing was restored; do the names need a rename?"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return report
+
+    def _target(self, route: tuple[str, ...], place: Place) -> Target:
+        if not is_dtensor(tensor := place.value):
+            return _target(route, place)
+        target = Target(route, place, as_dtype(tensor.dtype), tuple(tensor.shape), identity=place)
+        self._locals[target] = None
+        if (part := local_part(tensor)) is not None and part[0].numel():
+            local = _target(route, Place(part[0]))
+            self._locals[target], target.identity = (local, part[1]), local.identity
+        else:
+            target.identity = id(tensor)
+        return target
+
+    def _match(self) -> tuple[list[str], RestoreReport]:
+        self._matching = Matching(self._source, self.include, self.exclude, self.rename)
+        self._matches, report = self._matching.pair(targets_of(self.state, self._target), self.cast)
+        if stale := self._touched.keys() - set(report.restored):
+            raise FailedPreconditionError(
+                f"{self._source.name} lacks {some(sorted(stale))}, which a damaged step has "
+                "overwritten; initialize the state again, and restore with step="
+            )
+        return [origin.location.name for origin in origins_of(self._source)], report
+
+    def _judge(self, found: list[tuple[list[str], RestoreReport]]) -> list[RestoreReport]:
+        """What misfits on one rank does so for all. A tensor that any rank takes is expected."""
+        if other := next((names for names, _ in found if names != found[0][0]), None):
+            raise AbortedError(
+                f"one rank opened {self._source.name} and another {', '.join(other)}; "
+                "give all ranks the same checkpoint, and try again"
+            )
+        reports = [report for _, report in found]
+        missing = tuple(dict.fromkeys(name for report in reports for name in report.missing))
+        mismatched = {name: how for report in reports for name, how in report.mismatched.items()}
+        unexpected = set.intersection(*(set(report.unexpected) for report in reports))
+        return [
+            replace(each, missing=missing, mismatched=mismatched, unexpected=(*sorted(unexpected),))
+            for each in reports
+        ]
+
+    def _confirm(self) -> None:
+        """All have opened it by now. If each finds its file still in place, all have one save."""
+        for origin in origins_of(self._source):
+            origin.confirm()
+
+    def _read(self) -> None:
+        windows, matches = {}, []
+        for target, key, kind in self._matches:
+            if key is None:
+                matches.append(Match(target, None))
+                continue
+            stored = self._matching._origins[key]
+            own = self._locals.get(target, (target, whole(self._source.infos()[stored].shape)))
+            if own is not None:
+                windows[target.name] = stored, own[1]
+                matches.append(Match(own[0], target.name, kind))
+        filling = Filling(Windows(self._source, windows), matches)
+        with reporting(self.progress, "restoring", filling.total_bytes) as advance:
+            self._commit = filling.run(self._touch, advance)
+
+    def _touch(self, target: Target) -> None:
+        self._touched[target.name] = None

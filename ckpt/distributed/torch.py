@@ -1,0 +1,170 @@
+"""Saving and restoring DTensor state with torch.distributed, on any number of ranks.
+
+Every rank of the group makes the same call. An error on one rank is raised on all.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+from ckpt.api.assembling import _bundle_prefix
+from ckpt.api.progress import Progress
+from ckpt.api.reading import Readable
+from ckpt.core.selection import Patterns, listed
+from ckpt.distributed.rank_restoring import RankRestoring
+from ckpt.distributed.rank_saving import RankSaving
+from ckpt.distributed.team import Team
+from ckpt.edits.renaming import Rename
+from ckpt.errors import Error, UnimplementedError
+from ckpt.fs.location import Location
+from ckpt.fs.registry import PathLike, StorageOptions
+from ckpt.training.manager import CheckpointManager
+from ckpt.variables.matching import RestoreReport
+
+__all__ = ["restore", "restore_step", "save", "save_step"]
+
+
+def save(
+    path: PathLike,
+    state_dict: object,
+    group: Any = None,
+    *,
+    overwrite: bool = True,
+    durable: bool = True,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> str:
+    """Write the ranks' state as one bundle, whole or not at all, and return its path.
+
+    `state_dict` is a tree as for `ckpt.save`, which may also hold DTensors. Anything else that
+    several ranks hold under one name counts as replicated, and one of them writes it.
+    """
+    RankSaving(
+        Team(group),
+        lambda: _bundle_prefix(path, storage_options),
+        overwrite=overwrite,
+        durable=durable,
+        metadata=metadata,
+        progress=progress,
+    ).run(state_dict)
+    return os.fspath(path)
+
+
+def restore(
+    path: Readable,
+    state_dict: object,
+    group: Any = None,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    verify: bool = True,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> RestoreReport:
+    """`ckpt.restore` into DTensors of any sharding. Each rank reads only the slices it overlaps."""
+    restoring = RankRestoring(
+        Team(group), state_dict, include, exclude, rename, strict, cast, verify, progress
+    )
+    return restoring.run(lambda: path, storage_options)
+
+
+def save_step(
+    manager: CheckpointManager,
+    step: int,
+    state_dict: object,
+    group: Any = None,
+    *,
+    metrics: Mapping[str, float] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress = False,
+) -> str:
+    """`manager.save` by all ranks: write the step, record it, apply retention, return its path."""
+
+    def locate() -> Location:
+        if manager._object_graph or manager._options.max_shard_size:
+            raise UnimplementedError(
+                f"{manager.path(step)}: ranks write one shard each and no object graph; "
+                "make the manager without max_shard_size and object_graph"
+            )
+        manager.path(step)  # which refuses what is no step number
+        return manager._folder.prefix(operator.index(step))
+
+    RankSaving(
+        Team(group),
+        locate,
+        overwrite=True,
+        durable=manager._options.durable,
+        metadata=metadata,
+        progress=progress,
+        recording=partial(manager.writing, step, metrics=metrics),
+    ).run(state_dict)
+    return manager.path(step)
+
+
+def restore_step(
+    manager: CheckpointManager,
+    state_dict: object,
+    step: int | None = None,
+    group: Any = None,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    progress: Progress = False,
+) -> int | None:
+    """`manager.restore` by all ranks. If any finds the newest step damaged, all go back one."""
+    team = Team(group)
+    wanted, unwanted = (None if each is None else listed(each) for each in (include, exclude))
+    restoring = RankRestoring(
+        team, state_dict, wanted, unwanted, rename, strict, cast, True, progress
+    )
+    if team.rank:
+        return _follow(team, manager._folder.location, restoring)
+
+    def read(prefix: Location) -> None:
+        inside = prefix.parent == manager._folder.location
+        _tell(team, prefix.name if inside else prefix)
+        restoring.run(lambda: prefix)
+
+    try:
+        found = manager._read(step, read)
+    except BaseException as error:
+        if team.connected:
+            team.agree(partial(_raise, error), len)
+        raise
+    _tell(team, number := None if found is None else found[0])
+    return number
+
+
+def _follow(team: Team, folder: Location, restoring: RankRestoring) -> int | None:
+    """Try each step that the first rank names, until it gives a step's number, None or an error."""
+    while isinstance(word := _tell(team, None), str | Location):
+        try:
+            restoring.run(partial(_within, folder, word))
+        except Error:
+            if not team.connected:
+                raise
+    number: int | None = word
+    return number
+
+
+def _tell(team: Team, word: object) -> Any:
+    return team.agree(lambda: None, lambda _: word)
+
+
+def _within(folder: Location, place: str | Location) -> Location:
+    return folder / place if isinstance(place, str) else place
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error

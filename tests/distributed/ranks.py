@@ -1,0 +1,248 @@
+"""What the ranks of test_torch.py run. One launch does many checks, and notes each one's outcome.
+
+python -m tests.distributed.ranks FOLDER S3_URL S3_OPTIONS --init-method URL
+"""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import ckpt
+from ckpt.bundle.reader import Bundle
+from ckpt.distributed.torch import restore, restore_step, save, save_step
+from ckpt.fs.location import OpenFile
+from ckpt.fs.registry import resolve
+
+
+def reference(seed=0):
+    random = torch.Generator().manual_seed(seed)
+    shapes = {"even": (24, 12), "uneven": (9, 7), "short": (2, 5), "cube": (5, 6, 7)}
+    tensors = {key: torch.randn(shape, generator=random) for key, shape in shapes.items()}
+    tensors["bf16"] = torch.randn(6, 6, generator=random).bfloat16()
+    tensors["half"] = torch.randn(6, 6, generator=random).half()
+    tensors["mask"] = torch.randn(6, 6, generator=random) > 0
+    return tensors | {"empty": torch.zeros(0, 3)}
+
+
+def sharded(mesh, *placements, seed=0):
+    tensors = reference(seed)
+    cut = {
+        k: distribute_tensor(v, mesh, placements, src_data_rank=None) for k, v in tensors.items()
+    }
+    return {"model": cut, "plain": torch.arange(5) + seed, "step": seed, "note": f"run {seed}"}
+
+
+def assert_equal(state, expected):
+    assert (state["step"], state["note"]) == (expected["step"], expected["note"])
+    assert torch.equal(state["plain"], expected["plain"])
+    for key, tensor in expected["model"].items():
+        assert torch.equal(state["model"][key].to_local(), tensor.to_local()), key
+
+
+def assert_restores(path, mesh, *placements, group=None, **settings):
+    state = sharded(mesh, *placements, seed=1)
+    assert restore(path, state, group, **settings).ok
+    assert_equal(state, sharded(mesh, *placements))
+
+
+def trained(seed, mesh):
+    """A model and its optimizer's state after one step; on a 2-D mesh also tensor parallel."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(5, 14), nn.Linear(14, 3))
+    if mesh.ndim == 2:
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"] if mesh.ndim == 2 else mesh)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2, 5)).sum().backward()
+    optimizer.step()
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def assert_holds(path, state):
+    stored = ckpt.load_tree(path)
+    for key, tensor in state["model"].items():
+        assert torch.equal(torch.from_numpy(stored["model"][key]), tensor.full_tensor()), key
+    for number, moments in state["optimizer"]["state"].items():
+        saved = stored["optimizer"]["state"][number]["exp_avg"]
+        assert torch.equal(torch.from_numpy(saved), moments["exp_avg"].full_tensor())
+
+
+class Four:
+    def __init__(self, folder, url, options):
+        self.folder, self.url, self.options, self.rank = folder, url, options, dist.get_rank()
+        self.line = init_device_mesh("cpu", (4,))
+        self.grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+    def another_axis(self):
+        for path, options in (self.folder / "rows", None), (f"{self.url}/rows", self.options):
+            for seed in 2, 0:
+                save(path, sharded(self.line, Shard(0), seed=seed), storage_options=options)
+            assert_restores(path, self.line, Shard(1), storage_options=options)
+            assert_restores(path, self.grid, Shard(1), Shard(0), storage_options=options)
+
+    def meshes_of_two_axes(self):
+        for placements in (Shard(0), Shard(1)), (Replicate(), Shard(-1)), (Shard(0), Shard(0)):
+            save(self.folder / "grid", sharded(self.grid, *placements))
+            assert_restores(self.folder / "grid", self.line, Replicate())
+
+    def fsdp_over_tensor_parallel(self):
+        save(self.folder / "fsdp", state := trained(0, self.grid))
+        assert_holds(self.folder / "fsdp", state)
+        restore(self.folder / "fsdp", state := trained(1, self.grid))
+        assert_holds(self.folder / "fsdp", state)
+
+    def replicas_are_written_once_and_spread(self):
+        save(self.folder / "same", {str(i): torch.full((100,), i) for i in range(8)})
+        bundle = Bundle(resolve(self.folder / "same"))
+        files = [piece.file for key in bundle.infos() for piece in bundle.pieces(key)]
+        assert sorted(files) == [0, 0, 1, 1, 2, 2, 3, 3]
+        save(self.folder / "one", {"x": torch.ones(3)})
+        assert len(list(self.folder.glob("one.data*"))) == 1
+        assert ckpt.load(save(self.folder / "none", {})) == {}
+
+    def a_rank_reads_only_its_slices(self):
+        state = {"x": distribute_tensor(torch.rand(400, 1000), self.line, [Shard(0)])}
+        save(self.folder / "large", state)
+        read, original = [], OpenFile.read_into
+
+        def counting(file, offset, buffer):
+            read.append(buffer.nbytes * (".data" in file.location.name))
+            return original(file, offset, buffer)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(OpenFile, "read_into", counting)
+            restore(self.folder / "large", state)
+            assert sum(read) == 400_000
+            # A cast goes in chunks, as a tensor on a device does.
+            patch.setattr("ckpt.core.source.stream.__defaults__", (None, 30_000))
+            wide = {"y": torch.zeros_like(state["x"], dtype=torch.float64)}
+            restore(self.folder / "large", wide, cast=True, rename={"x": "y"})
+            assert sum(read) == 800_000
+        assert torch.equal(wide["y"].to_local(), state["x"].to_local().double())
+
+    def pipeline_stages(self):
+        halves = [DeviceMesh("cpu", ranks) for ranks in ([0, 1], [2, 3])]
+        stage = self.rank // 2
+
+        def state(seed):
+            return {"stages": {stage: sharded(halves[stage], Shard(0), seed=seed)}}
+
+        save(self.folder / "stages", state(stage))
+        assert sorted(ckpt.load_tree(self.folder / "stages")["stages"]) == [0, 1]
+        restore(self.folder / "stages", restored := state(5))
+        assert_equal(restored["stages"][stage], state(stage)["stages"][stage])
+
+    def a_subgroup(self):
+        group = dist.new_group([1, 3])
+        if self.rank in (1, 3):
+            mesh = DeviceMesh.from_group(group, "cpu")
+            save(self.folder / "pair", sharded(mesh, Shard(0)), group)
+            assert_restores(self.folder / "pair", mesh, Shard(1), group=group)
+
+    def an_error_on_one_rank_is_raised_on_all(self):
+        path, state = self.folder / "errors" / "m", sharded(self.line, Shard(0))
+        save(path, state)
+        before = sorted(path.parent.iterdir())
+        partial = DTensor.from_local(torch.ones(2), self.line, [Partial()])
+        for odd, message in (object(), "not an array"), (partial, "partial"), (7, "on rank 2"):
+            with pytest.raises(ckpt.InvalidArgumentError, match=message):
+                save(path, state | ({"plain": odd} if self.rank == 2 else {}))
+        with pytest.raises(ckpt.InvalidArgumentError, match="another rank names"):
+            save(f"{path}{self.rank}", state)
+        with pytest.raises(ckpt.AlreadyExistsError):
+            save(path, state, overwrite=False)
+        with pytest.raises(ZeroDivisionError if self.rank == 3 else ckpt.AbortedError):
+            save(path, state, progress=lambda done, total: 1 / (self.rank != 3 or not done))
+        assert sorted(path.parent.iterdir()) == before
+
+        other = sharded(self.line, Shard(0), seed=1)
+        with pytest.raises(ckpt.InvalidArgumentError, match="extra"):
+            restore(path, other | ({"extra": torch.ones(1)} if self.rank == 1 else {}))
+        with pytest.raises(ckpt.PathNotFoundError):
+            restore(f"{path}-gone" if self.rank == 1 else path, other)
+        assert_equal(other, sharded(self.line, Shard(0), seed=1))
+        self.damage(path)
+        with pytest.raises(ckpt.DataLossError, match="checksum"):
+            restore(path, other)
+        assert other["step"] == 1
+
+    def the_manager(self):
+        for folder, options in (f"{self.url}/run", self.options), (self.folder / "run", None):
+            manager = ckpt.CheckpointManager(folder, max_to_keep=2, storage_options=options)
+            state = sharded(self.line, Shard(1), seed=9)
+            assert restore_step(manager, state) is None
+            for step in 1, 2, 3:
+                saved = sharded(self.line, Shard(0), seed=step)
+                save_step(manager, step, saved, metrics={"loss": step})
+            assert (manager.steps, manager.metrics(3)) == ([2, 3], {"loss": 3})
+            assert restore_step(manager, state) == 3
+            assert_equal(state, sharded(self.line, Shard(1), seed=3))
+            with pytest.raises(ckpt.PathNotFoundError, match="no step 1"):
+                restore_step(manager, state, 1)
+        self.damage(Path(manager.path(3)))
+        state = sharded(self.line, Shard(0), seed=9)
+        assert restore_step(manager, state) == 2
+        assert_equal(state, sharded(self.line, Shard(0), seed=2))
+
+    def damage(self, prefix):
+        """Flip a bit that only the third rank reads."""
+        if self.rank == 0:
+            with (file := next(prefix.parent.glob(f"{prefix.name}.data-00002*"))).open("r+b") as f:
+                f.write(bytes([file.read_bytes()[0] ^ 1]))
+        dist.barrier()
+
+
+class Three:
+    def __init__(self, folder, url, options):
+        self.folder, self.url, self.options = folder, url, options
+        self.line = init_device_mesh("cpu", (3,))
+
+    def what_four_saved(self):
+        for axis in 0, 1:
+            assert_restores(self.folder / "rows", self.line, Shard(axis))
+            assert_restores(
+                f"{self.url}/rows", self.line, Shard(axis), storage_options=self.options
+            )
+
+    def another_parallelism(self):
+        restore(self.folder / "fsdp", state := trained(1, self.line))
+        assert_holds(self.folder / "fsdp", state)
+
+    def a_rank_is_killed(self):
+        def die(done, total):
+            if done and dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        save(self.folder / "rows", sharded(self.line, Shard(0), seed=5), progress=die)
+
+
+def main(folder, url, options, _, init_method):
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", init_method, timedelta(seconds=60), size, rank)
+    checks = {3: Three, 4: Four}[size](Path(folder), url, json.loads(options))
+    for name in vars(type(checks)):
+        if not name.startswith("_") and name != "damage":
+            try:
+                outcome = getattr(checks, name)() or "passed"
+            except BaseException:
+                outcome = traceback.format_exc()
+            Path(folder, f"outcome-{name}-{rank}").write_text(outcome)
+            dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import pytest
+
+import ckpt
+from ckpt.core.values import DeviceTensor, torch_as_array
+from tests.distributed.launching import torchrun
+from tests.support import assert_same
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def launches(torch, server, tmp_path_factory):
+    """Four ranks run their checks, and then three, of which one is killed in the end."""
+    folder, s3 = tmp_path_factory.mktemp("ranks"), server("minio").folder()
+    script = "-m", "tests.distributed.ranks", folder, s3.url, json.dumps(s3.options)
+    return folder, {size: torchrun(size, *script) for size in (4, 3)}
+
+
+@pytest.fixture
+def expected(torch):
+    from tests.distributed.ranks import reference
+
+    return {f"model/{key}": torch_as_array(tensor) for key, tensor in reference().items()}
+
+
+@pytest.mark.parametrize(
+    ("size", "check"),
+    [
+        (4, "another_axis"),
+        (4, "meshes_of_two_axes"),
+        (4, "fsdp_over_tensor_parallel"),
+        (4, "replicas_are_written_once_and_spread"),
+        (4, "a_rank_reads_only_its_slices"),
+        (4, "pipeline_stages"),
+        (4, "a_subgroup"),
+        (4, "an_error_on_one_rank_is_raised_on_all"),
+        (4, "the_manager"),
+        (3, "what_four_saved"),
+        (3, "another_parallelism"),
+    ],
+)
+def test_ranks(launches, size, check):
+    folder, runs = launches
+    outcomes = [file.read_text() for file in sorted(folder.glob(f"outcome-{check}-*"))]
+    assert outcomes == ["passed"] * size, "\n".join(outcomes) or runs[size].stderr
+
+
+def test_a_killed_rank_leaves_the_previous_checkpoint(launches, expected):
+    folder, runs = launches
+    assert "SIGKILL" in runs[3].stderr
+    assert_same(ckpt.load(folder / "rows", include="model/*"), expected)
+
+
+def test_one_process_restores_what_four_saved(launches, torch, expected):
+    from tests.distributed.ranks import reference
+
+    state = {"model": reference(1), "plain": torch.zeros(5).long(), "step": 1, "note": ""}
+    assert ckpt.distributed.torch.restore(launches[0] / "rows", state).ok
+    assert_same({f"model/{k}": torch_as_array(v) for k, v in state["model"].items()}, expected)
+    assert (state["step"], state["note"]) == (0, "run 0")
+
+
+@pytest.mark.parametrize("name", ["rows", "grid"])
+def test_tensorflow_reads_what_four_saved(launches, tf, expected, name):
+    reader = tf.train.load_checkpoint(str(launches[0] / name))
+    del expected["model/half"]  # a type whose slices it cannot join
+    assert_same({key: reader.get_tensor(key) for key in expected}, expected)
+
+
+def test_a_device_tensor_is_staged_in_bounded_chunks(torch, tmp_path):
+    sizes = []
+
+    class Watched(DeviceTensor):
+        def borrow(self, region):
+            sizes.append((values := super().borrow(region)).nbytes)
+            return values
+
+    tensor = torch.arange(10_000_000, dtype=torch.int32)
+    ckpt.distributed.torch.save(tmp_path / "m", {"x": Watched(tensor)})
+    assert (sum(sizes), max(sizes)) == (40_000_000, 16 << 20)
+    assert_same(ckpt.load(tmp_path / "m")["x"], np.arange(10_000_000, dtype=np.int32))
