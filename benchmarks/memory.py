@@ -31,6 +31,8 @@ from tests import servers
 
 MOST_MEGABYTES, MOST_READS = 300, 2.1
 COLUMNS = 4096
+#: Of each row, so that a compressed file really expands.
+REPEATS = 8
 
 CHILD = """
 import atexit, json, re, sys
@@ -67,7 +69,7 @@ class Noise(Source):
 
     def fill(self, requests, advance=unobserved):
         for _, region, out in requests:
-            rows = self._rows[np.array(region[0]) % len(self._rows)]
+            rows = self._rows[np.array(region[0]) // REPEATS % len(self._rows)]
             out[...] = rows[index_of((range(shape_of(region)[0]), region[1]))]
 
 

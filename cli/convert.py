@@ -19,8 +19,9 @@ from ckpt.edits.transpose import permutation
 from . import options
 from .listing import info_json
 from .options import pattern
-from .output import count, say, say_json, say_wrapped
+from .output import count, say, say_json, say_wrapped, terminal_width
 from .table import shape_text
+from .verify import show_faults
 
 # The first `=` that is not escaped, and not part of a lookahead or a lookbehind.
 _RENAME = re.compile(r"((?:\\.|\(\?<?=|\(\?P=|[^=\\])+)=(.*)", re.S)
@@ -142,29 +143,31 @@ def _show_plan(plan: ConversionPlan) -> None:
             old, new = readable_name(old), readable_name(new)
         changes = _changes(tensor)
         action = "rename" if old != new else "change" if changes else "keep"
-        names = f"{old} -> {new}" if old != new else old
-        say_wrapped(
-            f"{action:<7}{names}" + (f"  ({', '.join(changes)})" if changes else ""), hang=7
-        )
+        _show_step(action, old, f"-> {new}" * (old != new), ", ".join(changes))
     for key in sorted(plan.dropped, key=natural_order):
-        say_wrapped(f"{'drop':<7}{readable_name(key)}  ({plan.dropped[key]})", hang=7)
+        _show_step("drop", readable_name(key), "", plan.dropped[key])
     say("")
 
 
+def _show_step(action: str, name: str, new_name: str, note: str) -> None:
+    parts = [f"{action:<7}{name}", *filter(None, [new_name, note and f"({note})"])]
+    line, room = " ".join(parts), terminal_width()
+    if room is None or len(line) <= room:
+        say(line)
+    else:
+        say(parts[0], *(" " * (4 if part is new_name else 7) + part for part in parts[1:]))
+
+
 def _show_result(plan: ConversionPlan, dry_run: bool) -> None:
-    for key, damage in plan.lost.items():
-        say(f"lost {key}")
-        say_wrapped(damage, indent=2)
-    for damage in plan.unlisted:
-        say("lost part of the listing")
-        say_wrapped(damage, indent=2)
+    say(*(f"lost {key}" for key in plan.lost))
+    show_faults([*plan.lost.items(), *((None, damage) for damage in plan.unlisted)])
     if not dry_run:
         for reason, number in Counter(plan.dropped.values()).items():
             say_wrapped(f"left out {count(number, 'tensor')}: {reason}")
     content = f"{count(len(plan.tensors), 'tensor')}, {format_size(plan.nbytes)}"
     verb = "would write" if dry_run else "wrote"
     say_wrapped(f"{verb} {content}, to {plan.destination} ({plan.format})")
-    if dry_run or plan.bytes_saved:
+    if (dry_run or plan.bytes_saved) and not plan.lost:
         outcome = "saved" if plan.bytes_saved >= 0 else "more"
         share = abs(plan.bytes_saved) / max(1, plan.source_bytes)
         before = format_size(plan.source_bytes)

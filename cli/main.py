@@ -38,6 +38,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        if "numpy" not in sys.modules:  # no command multiplies matrices, and idle threads cost time
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         command: click.Command = import_module(f".{cmd_name}", __package__).command
         command.name, command.short_help = cmd_name, _COMMANDS[cmd_name]
         return command

@@ -20,11 +20,11 @@ def say_all(lines: Iterable[str]) -> None:
 
 
 def warn(message: str) -> None:
-    _write(sys.stderr, f"warning: {message}".split("\n"))
+    _tell(f"warning: {message}")
 
 
 def complain(message: str) -> None:
-    _write(sys.stderr, f"error: {message}".split("\n"))
+    _tell(f"error: {message}")
 
 
 def say_json(report: object) -> None:
@@ -34,23 +34,28 @@ def say_json(report: object) -> None:
     sys.stdout.write(json.dumps(_finite(report), indent=2, allow_nan=False) + "\n")
 
 
-def terminal_width() -> int | None:
+def terminal_width(stream: TextIO | None = None) -> int | None:
     """None in a pipe, where a line is never broken."""
     import shutil
 
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    return shutil.get_terminal_size().columns if (stream or sys.stdout).isatty() else None
 
 
-def say_wrapped(text: str, indent: int = 0, hang: int = 2) -> None:
+def say_wrapped(text: str) -> None:
     """Prose, broken between words on a terminal."""
-    say_all(_wrapped(" " * indent + text, terminal_width(), " " * (indent + hang)))
+    say_all(_wrapped(text, terminal_width()))
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _wrapped(text: str, width: int | None, indent: str) -> list[str]:
+def _tell(message: str) -> None:
+    for line in message.split("\n"):
+        _write(sys.stderr, _wrapped(line, terminal_width(sys.stderr)))
+
+
+def _wrapped(text: str, width: int | None) -> list[str]:
     import textwrap
 
     if width is None:
@@ -58,7 +63,7 @@ def _wrapped(text: str, width: int | None, indent: str) -> list[str]:
     return textwrap.wrap(
         printable(text),
         width,
-        subsequent_indent=indent,
+        subsequent_indent="  ",
         break_long_words=False,
         break_on_hyphens=False,
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -40,9 +42,18 @@ def command(path: str, as_json: bool, **settings: Any) -> None:
         sys.exit(FAILURE)
 
 
+def show_faults(faults: Iterable[tuple[str | None, str]]) -> None:
+    """One cause, such as a missing shard, is told once however many tensors it costs."""
+    causes: dict[str, list[tuple[str | None, str]]] = defaultdict(list)
+    for key, message in faults:
+        causes[message.replace(repr(key), "", 1)].append((key, message))
+    for (_, message), *others in causes.values():
+        say_wrapped(message)
+        say(*(f"  likewise {key!r}" for key, _ in others))
+
+
 def _show(report: VerifyReport) -> None:
-    for fault in report.faults:
-        say_wrapped(fault.message)
+    show_faults((fault.key, fault.message) for fault in report.faults)
     content = f"{count(report.tensors, 'tensor')}, {format_size(report.nbytes)}"
     if report.format is None:
         say_wrapped(f"FAILED: {report.path} cannot be opened")

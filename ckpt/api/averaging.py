@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.destinations import fitted, options_for, refuse_if_emptied, refuse_if_taken
+from ckpt.api.destinations import fitted, options_for, refuse_early, refuse_if_emptied
 from ckpt.api.planning import left_out
 from ckpt.api.progress import Progress
 from ckpt.api.reading import Readable, opened
@@ -19,6 +19,7 @@ from ckpt.edits.average import averaged
 from ckpt.edits.keys import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.detect import open_source, steps_in
+from ckpt.fs.location import Location
 from ckpt.fs.registry import PathLike, StorageOptions, resolve
 
 _STEP = "global_step"
@@ -49,12 +50,12 @@ def average(
     one with the highest `global_step`, or the highest number in its name, or else the last given.
     `on_sources` is told the paths that will be averaged, newest last.
     """
-    paths = [srcs] if isinstance(srcs, str | os.PathLike | Checkpoint) else list(srcs)
+    paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
     if not paths:
         raise InvalidArgumentError("there is nothing to average: give at least one checkpoint")
     dst_options = options_for(dst, dst_storage_options, paths[0], storage_options)
     target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
-    refuse_if_taken(target)
+    refuse_early(target)
     include, exclude = None if include is None else listed(include), listed(exclude)
     with ExitStack() as held:
         if last is None:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ckpt.api.destinations import fitted, options_for, refuse_if_emptied, refuse_if_taken
+from ckpt.api.destinations import fitted, options_for, refuse_early, refuse_if_emptied
 from ckpt.api.planning import ConversionPlan, PlannedTensor, left_out
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.api.reading import Readable, opened
@@ -71,7 +71,7 @@ def convert(
     is_bundle = target.format == "bundle"
     if partition and not is_bundle:
         raise InvalidArgumentError(f"only a bundle can store partitions, and not {target.format}")
-    refuse_if_taken(target)
+    refuse_early(target)
     # Keras gets no optimizer state anyway, and the slots help to tell the order of its weights.
     strip_optimizer = strip_optimizer and target.format != "keras"
 

@@ -6,12 +6,10 @@ import os
 
 from ckpt.api.reading import Readable
 from ckpt.api.saving import Destination
-from ckpt.bundle.files import index_file
 from ckpt.core.source import Source
 from ckpt.edits.keys import without
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.output import taken
-from ckpt.formats.registry import refusal, unsupported
+from ckpt.formats.registry import check_target, refusal, unsupported
 from ckpt.fs import urls
 from ckpt.fs.registry import StorageOptions
 
@@ -30,12 +28,9 @@ def _scheme(path: Readable) -> str | None:
     return url.scheme if url and url.scheme != "file" else None
 
 
-def refuse_if_taken(target: Destination) -> None:
-    """An early answer, before a long read or in a dry run. The writer checks again."""
-    if not target.options.overwrite:
-        file = index_file(target.location) if target.format == "bundle" else target.location
-        if file.exists():
-            raise taken(file)
+def refuse_early(target: Destination) -> None:
+    """An answer before a long read, or in a dry run. The writer checks again."""
+    check_target(target.location, target.format, target.options)
 
 
 def refuse_if_emptied(source: Source, result: Source) -> None:

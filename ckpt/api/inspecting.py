@@ -80,9 +80,17 @@ def inspect(
         for key in keys
     ]
     tensors.sort(key=lambda tensor: natural_order(tensor.name))
-    steps = () if isinstance(path, Checkpoint) else steps_in(resolve(path, storage_options))
-    numbers = tuple(step for step, _ in steps)
-    return Summary(source.name, source.format, dict(source.metadata), tuple(tensors), numbers)
+    steps = _steps(path, source, storage_options)
+    return Summary(source.name, source.format, dict(source.metadata), tuple(tensors), steps)
+
+
+def _steps(path: Readable, source: Source, storage_options: StorageOptions) -> tuple[int, ...]:
+    if isinstance(path, Checkpoint):
+        return ()
+    location = resolve(path, storage_options)
+    if str(location) == source.name:  # not a folder, and a store may forbid asking
+        return ()
+    return tuple(step for step, _ in steps_in(location))
 
 
 def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str, Statistics]:

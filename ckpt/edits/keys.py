@@ -158,7 +158,7 @@ class _Regraphed(Edited):
 
     @cached_property
     def _graph(self) -> bytes | None:
-        from ckpt.bundle.object_graph import rewrite_graph
+        from ckpt.bundle.graph_rewriting import rewrite_graph
 
         stored: bytes = self.inner.borrow([OBJECT_GRAPH_KEY])[0].item()
         try:

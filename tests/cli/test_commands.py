@@ -100,6 +100,13 @@ def test_verify_and_salvage(run, model, tmp_path):
     assert (done.code, done.rows[0], len(ckpt.open("out"))) == (0, "lost layer_2/kernel", 3)
 
 
+def test_one_cause_is_told_once(run, model):
+    Path("m.data-00000-of-00001").unlink()
+    done = run("verify", "m")
+    assert sum("m.data-00000-of-00001" in row for row in done.rows) == 1
+    assert all(repr(key) in done.out for key in model)
+
+
 def test_verify_says_what_it_could_not_check(run):
     ckpt.save("m.safetensors", {"w": np.array([np.nan])})
     done = run("verify", "m.safetensors")
