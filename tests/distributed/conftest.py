@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 import ckpt
+from ckpt.fs.location import OpenFile
 from ckpt.fs.registry import resolve
 
 
@@ -40,3 +41,47 @@ def place(request, tmp_path):
         return Place(str(tmp_path / "out" / "m"))
     folder = request.getfixturevalue(request.param)
     return Place(f"{folder.url}/m", folder.options)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two worker processes, which are started again when they die."""
+    distributed = pytest.importorskip(
+        "distributed", reason="needs Dask: pip install dask distributed"
+    )
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+    ) as running:
+        yield running
+
+
+@pytest.fixture
+def client(cluster):
+    with cluster.get_client() as connected:
+        yield connected
+
+
+@pytest.fixture
+def data_reads(monkeypatch):
+    """The size of each read that this process makes of a shard."""
+    sizes, original = [], OpenFile.read_into
+
+    def counting(file, offset, buffer):
+        if ".data-" in file.location.name:
+            sizes.append(buffer.nbytes)
+        return original(file, offset, buffer)
+
+    monkeypatch.setattr(OpenFile, "read_into", counting)
+    return sizes
+
+
+def flip_bit(file, offset):
+    with open(file, "r+b") as stream:
+        stream.seek(offset)
+        byte = stream.read(1)[0]
+        stream.seek(offset)
+        stream.write(bytes([byte ^ 1]))

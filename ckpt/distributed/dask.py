@@ -1,0 +1,141 @@
+"""Checkpoints as lazy Dask arrays, and Dask arrays saved by the workers that hold their chunks."""
+
+from __future__ import annotations
+
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from ckpt.api.assembling import _bundle_prefix
+from ckpt.api.checkpoint import source_of
+from ckpt.api.dividing import Block, write_part
+from ckpt.api.queueing import wait_for
+from ckpt.api.reading import Readable
+from ckpt.api.reading import open as open_checkpoint
+from ckpt.api.shipping import Shipped
+from ckpt.bundle.coordinator import Coordinator
+from ckpt.bundle.entries import Header
+from ckpt.bundle.parts import Part, Ticket
+from ckpt.bundle.shards import Packer
+from ckpt.core.dtypes import DType
+from ckpt.core.geometry import whole
+from ckpt.core.in_memory import InMemory
+from ckpt.core.metadata import checked_metadata
+from ckpt.core.selection import Patterns, select
+from ckpt.core.sizes import parse_size
+from ckpt.core.tree import flatten
+from ckpt.core.values import as_value, info_of
+from ckpt.distributed.chunking import Reading, boxes_of
+from ckpt.errors import InvalidArgumentError
+from ckpt.fs.registry import PathLike, StorageOptions
+
+__all__ = ["open", "save"]
+
+#: Small chunks share a shard up to this size. Their task holds them all in memory.
+_PART_BYTES = 32 << 20
+
+
+def open(
+    path: Readable,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    max_chunk_size: int | str = "64MiB",
+    verify: bool = True,
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]:
+    """A checkpoint's tensors as Dask arrays, by key. Nothing is read until they are computed.
+
+    Chunks follow the stored slices, and those over `max_chunk_size` are cut further. With `verify`
+    a slice that is cut is read twice: first whole for its checksum, then chunk by chunk.
+    """
+    source = source_of(open_checkpoint(path, verify=verify, storage_options=storage_options))
+    reading = Reading(Shipped.of(source), parse_size(max_chunk_size))
+    keys = select(source.infos(), include, exclude, source.name)
+    return {key: reading.array(key) for key in sorted(keys)}
+
+
+def save(
+    path: PathLike,
+    tensors: object,
+    *,
+    overwrite: bool = True,
+    durable: bool = True,
+    metadata: Mapping[str, str] | None = None,
+    storage_options: StorageOptions = None,
+) -> str:
+    """Compute Dask arrays and write them as one bundle, a slice for each chunk. Returns the path.
+
+    `tensors` is a tree as for `ckpt.save`, whose other leaves this process writes. It runs on the
+    current Dask scheduler, and the bundle appears whole or not at all.
+    """
+    prefix = _bundle_prefix(path, storage_options)
+    leaves, structure = flatten(tensors)
+    header = Header(metadata=checked_metadata(metadata), structure=structure)
+    lazy = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, da.Array)}
+    groups = _groups(lazy)
+    empty = {key: np.empty(leaf.shape, leaf.dtype) for key, leaf in lazy.items() if not leaf.size}
+    here = InMemory({key: leaf for key, leaf in leaves.items() if key not in lazy} | empty)
+    own = {key: Block(key, info.shape, whole(info.shape)) for key, info in here.infos().items()}
+
+    wait_for(prefix)
+    count = len(groups) + bool(own or not groups)
+    coordinator = Coordinator(prefix, count, header, overwrite=overwrite, durable=durable)
+    try:
+        ticket, name = coordinator.ticket, f"ckpt-write-{uuid.uuid4().hex}"
+        parts = [write_part(ticket, count - 1, here, own)] if count > len(groups) else []
+        tasks = [
+            dask.delayed(_Writing(ticket, number, blocks), name=f"{name}-call-{number}")(
+                *chunks, dask_key_name=(name, number)
+            )
+            for number, (blocks, chunks) in enumerate(groups)
+        ]
+        coordinator.commit([*parts, *dask.compute(*tasks)])
+    finally:
+        coordinator.abort()
+    return os.fspath(path)
+
+
+def _groups(arrays: Mapping[str, Any]) -> list[tuple[list[tuple[Block, DType]], list[Any]]]:
+    """For each part: where its chunks belong, and the chunks."""
+    packer = Packer(_PART_BYTES)
+    groups: list[tuple[list[tuple[Block, DType]], list[Any]]] = []
+    for key, array in arrays.items():
+        if any(map(math.isnan, array.shape)):
+            raise InvalidArgumentError(
+                f"cannot save {key!r}: its shape is unknown; call compute_chunk_sizes() first"
+            )
+        dtype = info_of(as_value(key, np.empty(0, array.dtype))).dtype
+        chunks = array.to_delayed(optimize_graph=False).flat
+        for box, chunk in zip(boxes_of(array.chunks), chunks, strict=True):
+            if size := math.prod(box.shape) * array.dtype.itemsize:
+                if packer.place(size) or not groups:
+                    groups.append(([], []))
+                groups[-1][0].append((Block(key, tuple(map(int, array.shape)), box), dtype))
+                groups[-1][1].append(chunk)
+    return groups
+
+
+class _Writing:
+    """A task. As an object, it keeps Dask from taking its arguments apart."""
+
+    def __init__(self, ticket: Ticket, number: int, blocks: list[tuple[Block, DType]]) -> None:
+        self._ticket, self._number, self._blocks = ticket, number, blocks
+
+    def __call__(self, *chunks: object) -> Part:
+        values, blocks = {}, {}
+        for position, ((block, dtype), chunk) in enumerate(zip(self._blocks, chunks, strict=True)):
+            value = values[str(position)] = as_value(block.key, chunk)
+            info, blocks[str(position)] = info_of(value), block
+            if (info.dtype.dtype, info.shape) != (dtype.dtype, block.box.shape):
+                raise InvalidArgumentError(
+                    f"cannot save {block.key!r}: its chunk {block.box} is {info.dtype} {info.shape}"
+                    f", but the array declares {dtype} {block.box.shape}; mend its dtype or chunks"
+                )
+        return write_part(self._ticket, self._number, InMemory(values), blocks)
