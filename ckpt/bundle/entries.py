@@ -10,18 +10,20 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from ckpt.bundle.messages import COMMON, define
 from ckpt.bundle.objects import least_size
 from ckpt.bundle.plan import Piece
-from ckpt.bundle.slices import Extents, box_of, decode_extents, encode_extents
+from ckpt.bundle.slices import Extents, box_of, decode_extents, decode_shape, encode_extents
 from ckpt.core.dtypes import BY_CODE, CODES
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_SHARDS, MAX_SLICES, MAX_TENSOR_BYTES
-from ckpt.core.source import TensorInfo, shape_fault
+from ckpt.core.parsing import message_fault, parse_message
+from ckpt.core.source import TensorInfo
+from ckpt.errors import ResourceExhaustedError
 
 _VERSION = 1
+_HEADER_TAGS = b"\xc2"  # notes
+_ENTRY_TAGS = b"\x0a\x12\x3a"  # extents, sizes and slices
 
 _messages = define(
     {
@@ -71,12 +73,12 @@ def encode_header(header: Header) -> bytes:
         metadata=[{"name": name, "text": text} for name, text in header.metadata.items()],
         structure=header.structure,
     )
-    return bytes(message.SerializeToString())
+    return _serialized(message, _HEADER_TAGS, "the metadata")
 
 
 def decode_header(data: bytes) -> Header:
     """Raises ValueError for a malformed header, NotImplementedError for one from the future."""
-    message = _parse(_messages.Header, data)
+    message = parse_message(_messages.Header, data, _HEADER_TAGS)
     if message.version.min_consumer > _VERSION or _VERSION in message.version.bad_consumers:
         raise NotImplementedError(f"it refuses readers of bundle version {_VERSION}")
     if not 1 <= message.num_shards <= MAX_SHARDS:
@@ -96,7 +98,7 @@ def encode_entry(entry: Entry) -> bytes:
     else:
         file, offset, size, crc = piece
         message = _messages.Entry(shard_id=file, offset=offset, size=size, crc32c=crc)
-    return encode_form(info.dtype.name, info.shape) + bytes(message.SerializeToString())
+    return encode_form(info.dtype.name, info.shape) + _serialized(message, _ENTRY_TAGS, "a slicing")
 
 
 @lru_cache(maxsize=1024)
@@ -108,12 +110,12 @@ def encode_form(dtype: str, shape: Shape) -> bytes:
 
 def decode_form(data: bytes) -> TensorInfo:
     """The dtype and shape alone."""
-    return _info_in(_parse(_messages.Entry, data))
+    return _info_in(parse_message(_messages.Entry, data, _ENTRY_TAGS))
 
 
 def decode_entry(data: bytes, num_shards: int) -> Entry:
     """Raises ValueError for a malformed entry, NotImplementedError for an unknown dtype."""
-    message = _parse(_messages.Entry, data)
+    message = parse_message(_messages.Entry, data, _ENTRY_TAGS)
     info = _info_in(message)
     if message.slices:
         if len(message.slices) > MAX_SLICES:
@@ -136,14 +138,11 @@ def decode_entry(data: bytes, num_shards: int) -> Entry:
 def _info_in(message: Any) -> TensorInfo:
     if (dtype := BY_CODE.get(message.dtype)) is None:
         raise NotImplementedError(f"its dtype, number {message.dtype}, is unknown to ckpt")
-    shape = tuple(dim.size for dim in message.shape.dim)
-    if fault := "its rank is unknown" if message.shape.unknown_rank else shape_fault(shape, dtype):
-        raise ValueError(fault)
-    return TensorInfo(dtype, shape)
+    return TensorInfo(dtype, decode_shape(message.shape, dtype))
 
 
-def _parse(kind: Any, data: bytes) -> Any:
-    try:
-        return kind.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
-        raise ValueError("it is not a valid protocol buffer") from None
+def _serialized(message: Any, tags: bytes, what: str) -> bytes:
+    data = bytes(message.SerializeToString())
+    if fault := message_fault(data, tags):
+        raise ResourceExhaustedError(f"not saved: {what} could not be read back, as {fault}")
+    return data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,13 +14,20 @@ from ckpt.bundle.bulk import Spans
 from ckpt.bundle.columns import decode_columns
 from ckpt.bundle.entries import Entry, Header, decode_entry, decode_header
 from ckpt.bundle.files import prefix_of, shards_by_count
+from ckpt.bundle.index_table import IndexTable
 from ckpt.bundle.plan import Piece
 from ckpt.bundle.slices import slice_key
-from ckpt.bundle.table import Table
 from ckpt.core.dtypes import Array
+from ckpt.core.limits import MAX_INDEX_BYTES, MAX_SHARED_BYTES
 from ckpt.core.names import decode_key, encode_key
 from ckpt.core.source import TensorInfo
-from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
+from ckpt.errors import (
+    DataLossError,
+    Error,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
 from ckpt.fs.location import OpenFile
 
 
@@ -48,7 +56,7 @@ class Index:
 
     def __init__(self, file: OpenFile, *, salvage: bool = False) -> None:
         self.location = file.location
-        self.table = Table(file, cached_blocks=16)
+        self.table = IndexTable(file, cached_blocks=16)
         self.faults: list[Error] = []
         self._salvage = salvage
         self._listing: _Listing | None = None
@@ -136,7 +144,11 @@ class Index:
 
     def _listed(self) -> _Listing:
         if self._listing is None:
-            self._listing = self._list()
+            self.table.check_size()
+            with suppress(MemoryError):  # raised below, once what it had built is freed
+                self._listing = self._list()
+        if self._listing is None:
+            raise ResourceExhaustedError(f"{self.location}: no memory to list its tensors")
         return self._listing
 
     def _list(self) -> _Listing:
@@ -160,6 +172,9 @@ class Index:
             blocks.append(rows)
 
         listing = _Listing(keys, np.concatenate(blocks), others)
+        if (shared := _shared_bytes(listing)) > MAX_SHARED_BYTES:
+            cause = f"{shared} bytes are named again, over the limit of {MAX_SHARED_BYTES}"
+            raise self._fault("its tensors overlap", ValueError(cause))
         listing.stored.update(itertools.compress(zip(keys, infos, strict=True), infos))  # type: ignore[arg-type]
         if parents := {key: entry for key, entry in others.items() if not entry.piece}:
             _hide_slices(listing, parents)
@@ -185,19 +200,38 @@ class Index:
 
     def _decode(self, key: str, value: bytes) -> Entry:
         try:
-            return decode_entry(value, self.header.num_shards)
+            entry = decode_entry(value, self.header.num_shards)
+            if len(entry.extents) * len(key) > MAX_INDEX_BYTES:
+                raise ValueError(f"its slices' keys are over the limit of {MAX_INDEX_BYTES} bytes")
         except (ValueError, NotImplementedError) as error:
-            raise self._fault(f"tensor {key!r}", error) from None
+            raise self._fault(f"tensor {key[:1000]!r}", error) from None
+        return entry
 
     def _fault(self, what: str, cause: Exception) -> Error:
         if isinstance(cause, NotImplementedError):
             return UnimplementedError(f"{self.location}: {what}: {cause}; try a newer ckpt")
-        return DataLossError(f"{self.location} is damaged: {what}: {cause}")
+        return DataLossError(f"{self.location} is damaged: {what}: {cause}; copy it again")
 
 
-def _slice_keys(key: str, parent: Entry) -> list[str]:
+def _shared_bytes(listing: _Listing) -> int:
+    """How much more the entries name than the files hold: loading them would multiply it."""
+    pieces = [entry.piece[:3] for entry in listing.others.values() if entry.piece]
+    rows = np.concatenate([listing.rows[:, :3], np.array(pieces, np.int64).reshape(-1, 3)])
+    if rows[:, 2].clip(0).sum(dtype=float) <= MAX_SHARED_BYTES:
+        return 0
+    rows = rows[rows[:, 2] > 0]
+    rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))]
+    shared = 0.0
+    for shard in np.split(rows, np.flatnonzero(np.diff(rows[:, 0])) + 1):
+        starts, ends = shard[:, 1], shard[:, 1] + shard[:, 2]
+        covered = np.minimum(np.maximum.accumulate(ends)[:-1], ends[1:])
+        shared += (covered - starts[1:]).clip(0).sum(dtype=float)
+    return int(shared)
+
+
+def _slice_keys(key: str, parent: Entry) -> Iterator[str]:
     name = key.encode("utf-8", "surrogateescape")
-    return [decode_key(slice_key(name, extents)) for extents in parent.extents]
+    return (decode_key(slice_key(name, extents)) for extents in parent.extents)
 
 
 def _hide_slices(listing: _Listing, parents: Mapping[str, Entry]) -> None:

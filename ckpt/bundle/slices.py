@@ -12,7 +12,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Box, Shape
+from ckpt.core.limits import MAX_RANK
+from ckpt.core.source import shape_fault
 
 #: A (start, length) for each axis.
 Extents = tuple[tuple[int, int], ...]
@@ -21,10 +24,14 @@ WHOLE_AXIS = (0, -1)
 
 
 def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
-    escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
     rank = bytes([1, len(extents)]) if extents else b"\0"
     numbers = (_signed(start) + _signed(length) for start, length in extents)
-    return b"".join([b"\0", escaped, b"\0\1", rank, *numbers])
+    return b"".join([b"\0", _escaped(name), b"\0\1", rank, *numbers])
+
+
+@lru_cache(maxsize=1)
+def _escaped(name: bytes) -> bytes:
+    return b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
 
 
 @lru_cache(maxsize=4096)
@@ -51,11 +58,25 @@ def box_of(extents: Extents, shape: Shape) -> Box:
     return Box(tuple(start for start, _ in extents), tuple(sizes))
 
 
+def decode_shape(message: Any, dtype: DType) -> Shape:
+    """Raises ValueError unless an array can have it."""
+    shape = tuple(dim.size for dim in _axes(message.dim))
+    if fault := "its rank is unknown" if message.unknown_rank else shape_fault(shape, dtype):
+        raise ValueError(fault)
+    return shape
+
+
 def decode_extents(message: Any) -> Extents:
     return tuple(
         (extent.start, extent.length) if extent.HasField("length") else WHOLE_AXIS
-        for extent in message.extent
+        for extent in _axes(message.extent)
     )
+
+
+def _axes(repeated: Any) -> Any:
+    if len(repeated) > MAX_RANK:
+        raise ValueError(f"its rank of {len(repeated)} is over the limit of {MAX_RANK}")
+    return repeated
 
 
 def encode_extents(extents: Extents, message: Any) -> None:

@@ -17,22 +17,22 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ckpt.bundle.block import EMPTY_BLOCK, decode_block, encode_blocks, shared_prefix
-from ckpt.bundle.bulk import Spans, split_block
 from ckpt.bundle.pool import confirm_unchanged
 from ckpt.bundle.varint import decode_varint, encode_varint
 from ckpt.core.checksum import crc32c, mask
+from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES, MAX_KEY_BYTES
 from ckpt.core.sniff import HEAD_BYTES, what_is
-from ckpt.errors import DataLossError, Error, FailedPreconditionError
+from ckpt.errors import DataLossError, Error, FailedPreconditionError, ResourceExhaustedError
 from ckpt.fs.location import OpenFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
+MAX_SNAPPY_RATIO = 22  # the densest element turns 3 bytes into 64
+RESTART_INTERVAL = 16
 
 _FOOTER_BYTES = 48
 _TRAILER_BYTES = 5
 _PLAIN, _SNAPPY = 0, 1
-_MAX_SNAPPY_RATIO = 22  # the densest element turns 3 bytes into 64
-_BLOCK_BYTES = 256 << 10  # these two as in TensorFlow, for identical files
-_RESTART_INTERVAL = 16
+_BLOCK_BYTES = 256 << 10  # this and the interval as in TensorFlow, for identical files
 
 Block = tuple[list[bytes], list[bytes]]
 
@@ -54,6 +54,8 @@ class _Handle(NamedTuple):
 class Table:
     """Reads blocks as they are needed. The file stays the caller's to close."""
 
+    most_block_bytes = 1 << 32  # a block of V1 holds a whole tensor
+
     def __init__(self, file: OpenFile, cached_blocks: int = 1) -> None:
         self.file = file
         stat = file.stat()
@@ -67,6 +69,8 @@ class Table:
         self._tail = file.read(self._tail_at, stat.size - self._tail_at)
         try:
             self._bounds, self._handles = self._read_index()
+        except Error:
+            raise
         except ValueError as error:
             raise self._damage(str(error)) from None
 
@@ -77,17 +81,10 @@ class Table:
     def block(self, number: int) -> Block:
         """The keys and values of one data block."""
         with self._decoding(number):
-            keys, values = decode_block(self._contents(self._handles[number]))
+            contents = self._contents(self._handles[number], self.most_block_bytes)
+            keys, values = decode_block(contents)
             self._check_bounds(number, keys[:1] + keys[-1:])
         return keys, values
-
-    def spans(self, number: int) -> Spans:
-        """The same block in the form that listings take, and faster."""
-        with self._decoding(number):
-            spans = split_block(self._contents(self._handles[number]))
-            ends = spans.keys[:1] + spans.keys[-1:]
-            self._check_bounds(number, [key.encode("utf-8", "surrogateescape") for key in ends])
-        return spans
 
     def get(self, key: bytes) -> bytes | None:
         number = bisect_left(self._bounds, key)
@@ -111,11 +108,13 @@ class Table:
             yield
         except Error:
             raise
+        except MemoryError:
+            raise ResourceExhaustedError(f"{self.file.location}: no memory for a block") from None
         except ValueError as error:
             offset = self._handles[number].offset
             where = f"block {number + 1} of {self.block_count}, at offset {offset}"
-            hint = "; `ckpt convert --salvage` keeps what the others hold" * (self.block_count > 1)
-            raise self._damage(f"{where}: {error}{hint}") from None
+            hint = ", or keep the other blocks with `ckpt convert --salvage`"
+            raise self._damage(f"{where}: {error}", hint * (self.block_count > 1)) from None
 
     def _check_bounds(self, number: int, keys: list[bytes]) -> None:
         if any(bisect_left(self._bounds, key) != number for key in keys):
@@ -128,9 +127,11 @@ class Table:
                 f"its {self._size} bytes do not end in a table's magic number, "
                 "so it is cut short or another kind of file"
             )
-        _, at = _Handle.decode(footer)
         try:
-            bounds, values = decode_block(self._contents(_Handle.decode(footer, at)[0]))
+            handle, _ = _Handle.decode(footer, _Handle.decode(footer)[1])
+            bounds, values = decode_block(self._contents(handle, MAX_HEADER_BYTES))
+        except Error:
+            raise
         except ValueError as error:
             raise ValueError(f"its list of blocks: {error}") from None
         handles = [_Handle.decode(value)[0] for value in values]
@@ -139,16 +140,18 @@ class Table:
             raise ValueError("its blocks overlap")
         return bounds, handles
 
-    def _contents(self, handle: _Handle) -> bytes:
+    def _contents(self, handle: _Handle, limit: int) -> bytes:
         if handle.offset + handle.size + _TRAILER_BYTES > self._size:
             raise ValueError("it lies past the end of the file")
+        if handle.size > limit:
+            raise ValueError(f"its {handle.size} bytes are over the limit of {limit}")
         stored = self._read(handle.offset, handle.size + _TRAILER_BYTES)
         if mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
             raise ValueError("the checksum does not match")
         contents, kind = stored[:-_TRAILER_BYTES], stored[-_TRAILER_BYTES]
         if kind not in (_PLAIN, _SNAPPY):
             raise ValueError(f"it has the unknown compression {kind}")
-        return _decompress(contents) if kind == _SNAPPY else contents
+        return _decompress(contents, limit) if kind == _SNAPPY else contents
 
     def _read(self, offset: int, size: int) -> bytes:
         if offset >= self._tail_at:
@@ -158,24 +161,34 @@ class Table:
             confirm_unchanged(self.file.location, self.version)
         return data
 
-    def _damage(self, cause: str) -> DataLossError:
+    def _damage(self, cause: str, hint: str = "") -> DataLossError:
         if not self.file.pinned:
             confirm_unchanged(self.file.location, self.version)
         head = self._read(0, HEAD_BYTES)
         if not self._tail.endswith(MAGIC) and (impostor := what_is(head)):
             return DataLossError(f"{self.file.location} is {impostor}")
-        return DataLossError(f"{self.file.location} is damaged: {cause}")
+        return DataLossError(f"{self.file.location} is damaged: {cause}; copy it again{hint}")
 
 
-def _decompress(data: bytes) -> bytes:
+def most_entries(block: bytes) -> int:
+    """Going by its count of restart points, if it was written as TensorFlow does."""
+    return RESTART_INTERVAL * int.from_bytes(block[-4:], "little")
+
+
+def _decompress(data: bytes, limit: int) -> bytes:
     import cramjam
 
-    if decode_varint(data, 0)[0] > _MAX_SNAPPY_RATIO * len(data):
+    size, _ = decode_varint(data, 0)
+    if size > MAX_SNAPPY_RATIO * len(data):
         raise ValueError("it claims a size that Snappy cannot reach")
+    if size > limit:
+        raise ValueError(f"it expands to {size} bytes, over the limit of {limit}")
+    contents = bytearray(size)  # an allocation that failed in the library would end the process
     try:
-        return bytes(cramjam.snappy.decompress_raw(data))
+        cramjam.snappy.decompress_raw_into(data, contents)
     except cramjam.DecompressionError as error:
         raise ValueError(str(error)) from None
+    return bytes(contents)
 
 
 def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
@@ -183,20 +196,34 @@ def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
     file = bytearray()
 
     def append(contents: bytes) -> bytes:
+        _within(len(contents), MAX_HEADER_BYTES, "bytes of metadata and nesting")
         handle = _Handle(len(file), len(contents))
         stored = contents + bytes([_PLAIN])
         file.extend(stored + mask(crc32c(stored)).to_bytes(4, "little"))
         return handle.encode()
 
     keys, values = [key for key, _ in items], [value for _, value in items]
-    bounds, handles = [], []
-    for contents, stop in encode_blocks(keys, values, _RESTART_INTERVAL, _BLOCK_BYTES):
+    if _within(sum(map(len, keys)), MAX_INDEX_BYTES, "bytes of keys") > MAX_KEY_BYTES:
+        _within(max(map(len, keys)), MAX_KEY_BYTES, "bytes in the key of a slice")
+    bounds, handles, entries = [], [], 0
+    for contents, stop in encode_blocks(keys, values, RESTART_INTERVAL, _BLOCK_BYTES):
+        entries = _within(entries + most_entries(contents), MAX_ENTRIES, "entries")
         last = keys[stop - 1]
         bounds.append(_between(last, keys[stop]) if stop < len(keys) else _after(last))
         handles.append(append(contents))
     index, _ = next(encode_blocks(bounds, handles, 1, 1 << 32), (EMPTY_BLOCK, 0))
     footer = append(EMPTY_BLOCK) + append(index)
+    _within(len(file) + _FOOTER_BYTES, MAX_INDEX_BYTES, "bytes")
     return bytes(file) + footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
+
+
+def _within(count: int, limit: int, what: str) -> int:
+    """Nothing is written that would be refused on reading."""
+    if count > limit:
+        raise ResourceExhaustedError(
+            f"not saved: an index is limited to {limit} {what}; save less in one checkpoint"
+        )
+    return count
 
 
 def _between(low: bytes, high: bytes) -> bytes:

@@ -1,10 +1,24 @@
 """Limits far above real use, so that an absurd file is refused before it costs time or memory."""
 
 MAX_RANK = 32  # NumPy 1's own limit
-MAX_CUT_AXES = 8  # TensorFlow joins slices up to rank 8; checking a cover costs 2 ** axes a slice
 MAX_TENSOR_BYTES = 1 << 62
 MAX_KEY_BYTES = 1 << 20
-MAX_SLICES = 1 << 20  # of one tensor
 MAX_SHARDS = 99_999  # five digits in a file name
 MAX_NESTING = 100
-MAX_HEADER_BYTES = 256 << 20  # one block of an index, or a JSON header
+
+MAX_SLICES = 1 << 17  # of one tensor
+MAX_CUT_AXES = 8  # TensorFlow joins slices up to rank 8; checking a cover costs 2 ** axes a slice
+MAX_CORNERS = 1 << 20  # that cost, over all the slices of one tensor
+
+MAX_ENTRIES = 1 << 22  # tensors and slices in an index, or members of a zip
+MAX_BLOCK_ENTRIES = 1 << 17  # of a table; the one that lists the others has an entry for each
+MAX_INDEX_BYTES = 512 << 20  # once decompressed
+MAX_HEADER_BYTES = 128 << 20  # one block of an index, or a JSON header
+MAX_SHARED_BYTES = 256 << 20  # stored once, but named again by further tensors
+
+MAX_GRAPH_BYTES = 256 << 20  # a TF2 object graph
+MAX_GRAPH_NODES = 1 << 19
+
+# A field or value of two bytes can cost its parser a hundred.
+MAX_MESSAGE_FIELDS = 1 << 22
+MAX_JSON_VALUES = 1 << 23

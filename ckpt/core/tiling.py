@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ckpt.core.geometry import Box, Region, Shape, overlap, region_of
-from ckpt.core.limits import MAX_CUT_AXES
+from ckpt.core.limits import MAX_CORNERS, MAX_CUT_AXES
 
 
 def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
@@ -25,6 +25,7 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
         return None
     region = region_of(target)
     corners = Counter({(0,) * len(region): -1})
+    budget = MAX_CORNERS
     for box in boxes:
         if (shared := overlap(region, box)) is None:
             continue
@@ -35,6 +36,8 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
         cut_axes = sum(map(len, edges)) - len(edges)
         if cut_axes > MAX_CUT_AXES:
             return f"slice {box} is cut on more than {MAX_CUT_AXES} axes, which is ckpt's limit"
+        if (budget := budget - (1 << cut_axes)) < 0:
+            return f"its slices have over {MAX_CORNERS} inner corners, which is ckpt's limit"
         for number, corner in enumerate(itertools.product(*edges)):
             corners[corner] += -1 if number.bit_count() % 2 else 1
     wrong = min((corner for corner, count in corners.items() if count), default=None)
