@@ -21,7 +21,10 @@ from ckpt.fs.staging import LITTER_AGE_SECONDS, is_litter
 CLAIM_SECONDS = LITTER_AGE_SECONDS - 3600
 
 #: What a first file begins with until its data replaces it.
-MARK = b"claimed by ckpt "
+_MARK = b"claimed by ckpt "
+
+#: A put may land in spite of these: a client that retries makes a conflict of its first attempt.
+_UNSURE = (UnavailableError, AbortedError, AlreadyExistsError)
 
 
 class Claim:
@@ -37,7 +40,7 @@ class Claim:
         """Call before a file is committed."""
         if self._has_expired():
             raise AbortedError(
-                f"{self.files[0]}: the save took so long that its names may be another's; save again"
+                f"{self.files[0]}: the save took so long that it lost its names; save again"
             )
 
     def publish(
@@ -62,11 +65,9 @@ class Claim:
         try:
             index.write_bytes(data, WriteOptions(None, durable, version is None, version))
         except Error as error:
-            # A client that retries makes a conflict of its own first attempt, landed or not.
-            unsure = isinstance(error, UnavailableError | AbortedError | AlreadyExistsError)
             now = index.find()
-            may_yet_land = unsure and (now.version if now else None) == version
-            if not _holds(index, data):
+            may_yet_land = isinstance(error, _UNSURE) and (now.version if now else None) == version
+            if not _begins_with(index, data):
                 # It may have landed and been replaced, and then the names were let go.
                 self._may_delete = not may_yet_land and self.files[0].find() == own
                 raise
@@ -109,11 +110,19 @@ def _take_and_delete(files: Sequence[Location], seen: Stat | None) -> None:
 def _mark(first: Location, seen: Stat | None) -> None:
     """Each mark differs, as a version may be a hash of the contents."""
     conditions = WriteOptions(None, False, seen is None, seen.version if seen else None)
-    first.write_bytes(MARK + os.urandom(8).hex().encode(), conditions)
-
-
-def _holds(file: Location, data: bytes) -> bool:
+    mark = _MARK + os.urandom(8).hex().encode()
     try:
-        return file.read_bytes() == data
-    except PathNotFoundError:
-        return False
+        first.write_bytes(mark, conditions)
+    except _UNSURE:
+        if not _begins_with(first, mark):
+            raise
+
+
+def is_mark(file: Location) -> bool:
+    return _begins_with(file, _MARK)
+
+
+def _begins_with(file: Location, data: bytes) -> bool:
+    with suppress(PathNotFoundError, AbortedError), file.open() as opened:
+        return opened.read(0, len(data)) == data
+    return False
