@@ -112,8 +112,8 @@ def _kind_of_zip(file: Snapshot) -> Kind:
 def _by_text(head: bytes, location: Location) -> Kind:
     name, text = location.name.lower(), head.replace(b"\0", b"")  # as good for UTF-16
     if name.endswith(".index.json") or (_JSON.match(head) and b'"weight_map"' in text):
-        lists = re.search(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*\[', text)
-        return "keras shards" if lists or name.endswith(".weights.json") else "safetensors shards"
+        is_keras = b'.weights.h5"' in text or name.endswith(".weights.json")
+        return "keras shards" if is_keras else "safetensors shards"
     if b"model_checkpoint_path" in text:
         return "state"
     if error := _unsupported(head, location):

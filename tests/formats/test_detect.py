@@ -9,6 +9,7 @@ import pytest
 
 import ckpt
 from ckpt import errors
+from ckpt.formats.content import kind_of
 from ckpt.formats.detect import find_bundle, steps_in
 from ckpt.fs.registry import resolve
 from tests.formats.support import Store, refuses
@@ -182,6 +183,24 @@ def test_content_decides_and_not_the_name(tmp_path, suffix, name):
         refuses(tmp_path / name, errors.DataLossError, "m.index")
     else:
         assert step_at(tmp_path / name) == step_at(tmp_path) == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ('{"weight_map": {"/layers/a/vars": "m_00000.weights.h5"}}', "keras shards"),
+        ('{"weight_map": {"/layers/a/vars": ["m_00000.weights.h5"]}}', "keras shards"),
+        ('{"weight_map": {"a": "m-00001-of-00001.safetensors"}}', "safetensors shards"),
+    ],
+)
+def test_a_renamed_list_of_shards(tmp_path, text, kind):
+    (tmp_path / "list (1).json").write_text(text)
+    assert kind_of(resolve(tmp_path / "list (1).json")) == kind
+
+
+def test_a_list_of_shards_that_is_not_json(tmp_path):
+    (tmp_path / "m.safetensors.index.json").write_text("// mine\n{}")
+    refuses(tmp_path, errors.DataLossError, "not a usable list of shards.*line 1")
 
 
 def _npy():
