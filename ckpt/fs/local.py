@@ -182,10 +182,15 @@ class _LocalReader(Reader):
             self._file.seek(offset)
             return self._file.readinto(buffer)
 
-    def map(self) -> memoryview:
+    def map(self) -> memoryview | None:
         if not self.stat().size:
             return memoryview(b"")
-        return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        try:
+            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError as error:
+            if error.errno != errno.ENODEV:  # some FUSE mounts cannot be mapped
+                raise
+            return None
 
     def close(self) -> None:
         self._close()

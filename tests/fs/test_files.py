@@ -1,5 +1,7 @@
 """What the conformance suite cannot ask of every backend: links, text, archives, the watcher."""
 
+import errno
+import mmap
 import os
 import stat
 import tarfile
@@ -71,6 +73,15 @@ def test_a_replaced_file_keeps_its_permissions_and_its_maps():
     region = fs.memory_region("file")
     fs.open("file", "w").close()
     assert (stat.S_IMODE(os.stat("file").st_mode), bytes(region)) == (0o600, b"old")
+
+
+def test_a_file_that_cannot_be_mapped_is_read(monkeypatch):
+    def refuse(*arguments, **named):
+        raise OSError(errno.ENODEV, "No such device")
+
+    Path("file").write_bytes(b"data")
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    assert fs.memory_region("file") == b"data"
 
 
 def test_a_pipe_is_not_replaced():
