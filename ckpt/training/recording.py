@@ -25,7 +25,7 @@ from ckpt.fs.staging import is_litter
 from ckpt.training.folder import INDEX, METRICS, PENDING, Folder, Survey, warn
 from ckpt.training.retention import Retention, Step
 
-_MARKER = WriteOptions(durable=False)  # the commit that follows syncs its folder
+_MARKER = WriteOptions(durable=False)  # empty, so syncing the folder is enough
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Recorder:
             # A step that is there already is replaced in one go, and is no litter if that fails.
             if not prefix.with_ending(INDEX).exists() or self._marker(step).exists():
                 _claim(self._marker(step), held)
+                self._sync()
             try:
                 yield prefix
             except BaseException:
@@ -100,6 +101,8 @@ class Recorder:
                 self._marker(old).delete(missing_ok=True)
             for old in doomed - marked:
                 self._marker(old).write_bytes(b"", _MARKER)
+            if stale or doomed:
+                self._sync()
             if survey.state_fault:
                 spare = self.folder.state_file.with_ending(".unreadable")
                 self.folder.state_file.copy(spare)
@@ -131,9 +134,15 @@ class Recorder:
                     return
             if not doomed and not _is_abandoned(step, marker, self.folder.survey()):
                 return
-            delete_bundle(prefix)
+            delete_bundle(prefix, durable=self.durable)
             prefix.with_ending(METRICS).delete(missing_ok=True)
+            self._sync()
             marker.delete()
+
+    def _sync(self) -> None:
+        """A power cut may keep a later change and lose an earlier one, such as a marker."""
+        if self.durable:
+            self.folder.location.sync()
 
     def _marker(self, step: int) -> Location:
         return self.folder.prefix(step).with_ending(PENDING)
