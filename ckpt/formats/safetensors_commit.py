@@ -13,13 +13,14 @@ from __future__ import annotations
 
 import itertools
 import re
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckpt import errors
+from ckpt.bundle.claim import Claim, is_mark, sweep_group
 from ckpt.formats.folders import is_file
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import new_file, prepare, taken
@@ -27,7 +28,7 @@ from ckpt.formats.safetensors_header import encode_shard_list, read_shard_list, 
 from ckpt.formats.snapshot import Snapshot
 from ckpt.fs.base import WriteOptions
 from ckpt.fs.location import Location, NewFile
-from ckpt.fs.staging import LITTER_AGE_SECONDS, Staging, is_litter
+from ckpt.fs.staging import Staging, is_litter
 
 LIST_ENDING = ".index.json"
 _SUFFIX = ".safetensors"
@@ -78,8 +79,7 @@ class _Files:
             return list(filter(self.is_shard, self.folder.children()))
         return []
 
-    def free_names(self, count: int, live: _Live) -> Iterator[list[str]]:
-        in_use = live.shards.union(self.listing())
+    def free_names(self, count: int, in_use: frozenset[str]) -> Iterator[list[str]]:
         for round in itertools.count():
             ending = f"-of-{count:05}{f'-{round}' if round else ''}{_SUFFIX}"
             names = [f"{self._stem}-{number:05}{ending}" for number in range(1, count + 1)]
@@ -87,24 +87,35 @@ class _Files:
                 yield names
 
     def delete(self, names: Sequence[str] | frozenset[str]) -> None:
-        """The first shard last: it is the claim on the others. What resists is left to a sweep."""
+        """The first shard last, as it may be a claim. What resists is left to a sweep."""
         for name in sorted(filter(self.is_shard, names), reverse=True):
             with suppress(errors.Error):
                 (self.folder / name).delete()
 
-    def sweep(self, options: SaveOptions, locked: bool) -> None:
-        """Delete what dead writers left. Without a lock, only age tells those from live ones."""
+    def sweep(self, options: SaveOptions, locked: bool) -> list[str]:
+        """Delete what dead writers left, and return the listing from before that."""
+        listing = self.listing()
         with suppress(errors.Error):
-            files = [self.folder / name for name in self.listing()]
-            dead = {file.name for file in files if locked or is_litter(file)}
-            unlisted = dead and dead - self.live().shards
-            if litter := [name for name in unlisted if self._is_ours(self.folder / name)]:
-                self.sync(options)  # a killed writer may have swapped the list without syncing
-                self.delete(litter)
+            unlisted = set(listing) - self.live().shards if listing else set()
+            if not locked:
+                self._sweep_by_age(unlisted)
+            elif dead := [name for name in unlisted if self._is_ours(self.folder / name)]:
+                self.sync(options)  # a dead writer's list may not be safe yet
+                self.delete(dead)
+        return listing
+
+    def _sweep_by_age(self, names: set[str]) -> None:
+        groups = defaultdict(list)
+        for name in sorted(names):
+            first = f"{self._stem}-00001-of-{name.rpartition('-of-')[2]}"
+            groups[first].append(self.folder / name)
+        for first, group in groups.items():
+            if is_litter(group[0]) and all(map(self._is_ours, group)):
+                sweep_group(self.folder / first, group)
 
     def _is_ours(self, file: Location) -> bool:
         with suppress(errors.Error):
-            return not file.stat().size or shard_owner(file) == self.single.name
+            return not file.stat().size or is_mark(file) or shard_owner(file) == self.single.name
         return False
 
     def lock(self, held: ExitStack) -> bool:
@@ -154,7 +165,7 @@ def _by_renaming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
         files.refuse_if_taken(options)
         files.sweep(options, locked=True)
         live = files.live()
-        names = next(files.free_names(len(parts), live))
+        names = next(files.free_names(len(parts), live.shards.union(files.listing())))
         (draft_list := staging.new_file()).write_bytes(_shard_list(parts, names), scratch)
         try:
             for draft, name in zip(drafts, names, strict=True):
@@ -165,47 +176,44 @@ def _by_renaming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
             files.sweep(options, locked=True)
             raise
         files.sync(options)
-        _finish(files, live, options)
+        _retire_single(files, options)
+        files.delete(live.shards)
 
 
 def _by_claiming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> None:
-    plain = WriteOptions(durable=options.durable)
-    files.sweep(options, locked=False)
-    live, began = files.live(), time.time()
+    listing, live = files.sweep(options, locked=False), files.live()
     if live.version is not None and not options.overwrite:
         raise taken(files.list)
-    for names in files.free_names(len(parts), live):
+    for names in files.free_names(len(parts), live.shards.union(listing)):
         with suppress(errors.AlreadyExistsError):
-            (files.folder / names[0]).write_bytes(b"", replace(plain, exclusive=True))
+            claim = Claim([files.folder / name for name in names])
             break
     try:
-        for part, name in zip(parts, names, strict=True):
-            _write(files.folder / name, part, plain)
-        if time.time() - began > LITTER_AGE_SECONDS / 2:
-            raise errors.AbortedError(f"{files.list}: the save took so long that it may be swept")
-    except BaseException:
-        files.delete(names)
-        raise
-    unchanged = replace(plain, exclusive=live.version is None, if_version=live.version)
-    try:
-        files.list.write_bytes(_shard_list(parts, names), unchanged)
-    except errors.Error as error:
-        if files.live().shards != set(names):  # a put can succeed and still report a failure
-            conflict = isinstance(error, errors.AlreadyExistsError | errors.AbortedError)
-            if not isinstance(error, errors.UnavailableError):  # or it may yet arrive
-                files.delete(names)
-            if conflict and options.overwrite:
-                raise errors.AbortedError(
-                    f"{files.list}: another writer saved first; save again to replace that"
-                ) from error
-            raise
-    _finish(files, live, options)
+        for part, shard in zip(parts, claim.files, strict=True):
+            with shard.create(WriteOptions(part.file_size, options.durable)) as file:
+                part.write(file)
+                claim.confirm()
+        claim.publish(
+            files.list,
+            _shard_list(parts, names),
+            version=live.version,
+            replaced=[files.folder / name for name in sorted(filter(files.is_shard, live.shards))],
+            durable=options.durable,
+        )
+    except errors.AlreadyExistsError as error:
+        if not options.overwrite:
+            raise taken(files.list) from error
+        raise errors.AbortedError(
+            f"{files.list}: another writer saved first; save again to replace that"
+        ) from error
+    finally:
+        claim.release()
+    _retire_single(files, options)
 
 
-def _finish(files: _Files, replaced: _Live, options: SaveOptions) -> None:
+def _retire_single(files: _Files, options: SaveOptions) -> None:
     if is_file(files.single):
         files.retire(files.single, options)
-    files.delete(replaced.shards)
 
 
 def _write(file: Location, part: Part, options: WriteOptions) -> Location:
