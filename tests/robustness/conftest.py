@@ -1,0 +1,53 @@
+import multiprocessing
+import os
+from collections import Counter
+
+import pytest
+
+from tests.robustness.places import S3, Disk, Model
+
+_counts = Counter()
+
+
+@pytest.fixture(scope="session")
+def tally():
+    """Counts of the cases tried, by name. They are printed after a run with --long."""
+    return _counts
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if _counts and config.getoption("--long"):
+        terminalreporter.section("cases tried")
+        for name, count in sorted(_counts.items()):
+            terminalreporter.line(f"{count:>9,}  {name}")
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """A local folder. Power cuts are modelled, so a real fsync would only cost time."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    return Disk(tmp_path / "disk")
+
+
+@pytest.fixture
+def model():
+    return Model()
+
+
+@pytest.fixture
+def bucket(minio):
+    return S3(minio)
+
+
+@pytest.fixture(params=["disk", "model"])
+def place(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """Forks of a process that has loaded ckpt, but not TensorFlow or any thread."""
+    context = multiprocessing.get_context("forkserver")
+    modules = ["api.converting", "api.assembling", "training.manager", "formats.hdf5_writer"]
+    context.set_forkserver_preload([__name__, *(f"ckpt.{name}" for name in modules)])
+    return context
