@@ -217,7 +217,8 @@ def each_scenario(*names, quick=SCENARIOS):
 
 def check_recovery(scenario, place, allowed):
     """A reader finds an allowed version, and the next save works and leaves no litter."""
-    assert (found := scenario.read(place)) in allowed
+    found = scenario.read(place)
+    assert found in allowed
     with place.late_enough_to_sweep():
         scenario.run_next(place)
     assert scenario.read(place) == NEXT

@@ -200,7 +200,8 @@ def test_a_real_refusal_by_the_system(fault, error, cause):
         disk.root.chmod(0o755)
         assert disk.files() == files
     assert (done.returncode, done.stderr) == (0, "")
-    assert len(lines := done.stdout.splitlines()) == 2 * len(FORMATS)
+    lines = done.stdout.splitlines()
+    assert len(lines) == 2 * len(FORMATS)
     for line in lines:
         assert line.startswith(error) and folder in line and cause in line
 
