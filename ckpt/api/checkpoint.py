@@ -84,7 +84,7 @@ class Checkpoint(Mapping[str, Array]):
         except Error as error:
             raise type(error)(f"{self._source.name}: cannot read {key!r}: {error}") from None
         if out is None:
-            if np.prod(shape, dtype=float) * info.dtype.itemsize > CHUNK_BYTES:
+            if np.prod(shape, dtype=float) * info.dtype.dtype.itemsize > CHUNK_BYTES:
                 self._source.check([key])
             out = self._source.allocate(key, tuple(map(range, shape))).out
         self._source.fill([Request(key, region, out[to_region])])

@@ -6,7 +6,7 @@ from ckpt.api.destinations import options_for
 from ckpt.bundle.object_graph import build_graph
 from tests.edits.helpers import GRAPH, VALUE, flip
 from tests.edits.test_keys import keys_in_graph
-from tests.support import assert_same
+from tests.support import FIXTURES, assert_same
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
 TF1 = {"w": W, "w/Adam": W + 20, "w/ExponentialMovingAverage": W + 40, "global_step": np.array(7)}
@@ -128,6 +128,13 @@ def test_a_cast_of_slices_warns_if_tensorflow_can_no_longer_join_them(tf1):
     cut = ckpt.convert(tf1, tf1.parent / "cut", partition={"w": 2})
     with pytest.warns(UserWarning, match="cannot join slices of float16"):
         ckpt.convert(cut, tf1.parent / "out", cast="float16")
+
+
+def test_the_plan_for_keras_lists_only_what_is_written(tmp_path):
+    src = FIXTURES / "keras" / "keras2_tf"
+    plan = plan_of(src, tmp_path / "m.h5", format="keras", strip_optimizer=True)
+    assert len(plan.tensors) == len(ckpt.open(plan.destination)) > 0
+    assert plan.dropped[GRAPH] == "not a weight of the model"
 
 
 def test_salvage(tf2):
