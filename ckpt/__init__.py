@@ -5,6 +5,7 @@ The public names are these, and those in the `__all__` of `fs`, `ops`, `compat`,
 """
 
 import importlib as _importlib
+import threading as _threading  # noqa: F401  # now, or a save during exit could not tell that it is
 import typing as _typing
 
 from ckpt import errors as _errors
@@ -35,7 +36,7 @@ _HOMES = {
     "save_async": "training.background",
     "CheckpointManager": "training.manager",
     "PartitionedVariable": "variables.partitioned",
-    "RestoreReport": "variables.restoring",
+    "RestoreReport": "variables.matching",
     "restore": "variables.restoring",
     "Variable": "variables.variable",
 }
@@ -66,8 +67,8 @@ if _typing.TYPE_CHECKING:
     from ckpt.core.source import TensorInfo as TensorInfo
     from ckpt.training.background import save_async as save_async
     from ckpt.training.manager import CheckpointManager as CheckpointManager
+    from ckpt.variables.matching import RestoreReport as RestoreReport
     from ckpt.variables.partitioned import PartitionedVariable as PartitionedVariable
-    from ckpt.variables.restoring import RestoreReport as RestoreReport
     from ckpt.variables.restoring import restore as restore
     from ckpt.variables.variable import Variable as Variable
 

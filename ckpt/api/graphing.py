@@ -7,14 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpt.api.nesting import Leaf, parse_nesting
-from ckpt.bundle.object_graph import (
-    SAVE_COUNTER,
-    Route,
-    address_of,
-    build_graph,
-    read_graph,
-    variable_key,
-)
+from ckpt.bundle.graph_keys import SAVE_COUNTER, Route, address_of, variable_key
+from ckpt.bundle.object_graph import build_graph, read_graph
 from ckpt.core.dtypes import STRING
 from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Chunk, Request, Source, TensorInfo, cut

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from ckpt.core.limits import MAX_NESTING
+from ckpt.core.parsing import parse_json
 from ckpt.errors import DataLossError
 
 #: The names that lead to a leaf, and its [kind, key] pair, which is part of the parsed nesting.
@@ -15,7 +15,7 @@ Leaf = tuple[tuple[str, ...], list[Any]]
 
 def parse_nesting(structure: str, where: str) -> tuple[Any, list[Leaf]]:
     try:
-        root = json.loads(structure)
+        root = parse_json(structure)
         return root, list(_leaves(root, ()))
     except (ValueError, TypeError, RecursionError) as error:
         raise DataLossError(
@@ -30,7 +30,7 @@ def _leaves(node: Any, route: tuple[str, ...]) -> Iterator[Leaf]:
     if kind in ("dict", "list", "tuple"):
         for name, child in content if kind == "dict" else enumerate(content):
             yield from _leaves(child, (*route, str(name)))
-    elif isinstance(node, list) and (kind == "none" or isinstance(content, str)):
+    elif route and isinstance(node, list) and (kind == "none" or isinstance(content, str)):
         yield route, node
     else:
         raise ValueError(f"{node!r} is not a leaf")

@@ -16,7 +16,7 @@ from ckpt.bundle.pool import FilePool
 from ckpt.bundle.raw import MISMATCH, RawSource
 from ckpt.bundle.small import SMALL_BYTES, load_small
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import index_of
+from ckpt.core.geometry import index_of, whole_region
 from ckpt.core.source import Advance, Request, TensorInfo, unobserved
 from ckpt.fs.location import Location
 
@@ -59,22 +59,40 @@ class Bundle(RawSource):
         return [keys[row] for row in order.tolist()]
 
     def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
-        if len(keys) < _MANY or self.big_endian:
+        if (found := self._small(keys)) is None:
             return super().load(keys, advance)
-        rows = self.index.rows(keys)
-        small = (rows[:, 2] > 0) & (rows[:, 2] <= SMALL_BYTES)
+        rows, small = found
         if small.all():
             return load_small(self, keys, rows, advance)
-        if small.mean() < 0.9:  # the others' reads take these in on their way
-            return super().load(keys, advance)
         smalls = iter(load_small(self, list(compress(keys, small)), rows[small], advance))
         others = iter(super().load(list(compress(keys, ~small)), advance))
         return [next(smalls if is_small else others) for is_small in small.tolist()]
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        requests = self._fill_small(requests, advance)
         super().fill([request for request in requests if request.out.dtype != object], advance)
         if jobs := self.jobs(request for request in requests if request.out.dtype == object):
             self._fill_objects(jobs, advance)
+
+    def _small(self, keys: Sequence[str]) -> tuple[Array, Array] | None:
+        """The keys' rows and which of them are small, if reading those apart will pay."""
+        if len(keys) < _MANY or self.big_endian:
+            return None
+        rows = self.index.rows(keys)
+        small = (rows[:, 2] > 0) & (rows[:, 2] <= SMALL_BYTES)
+        # With fewer, the others' reads take them in on their way.
+        return (rows, small) if small.mean() >= 0.9 else None
+
+    def _fill_small(self, requests: Sequence[Request], advance: Advance) -> Sequence[Request]:
+        """Serve the requests for whole small tensors in bulk, and return the rest."""
+        keys = [request.key for request in requests]
+        if (found := self._small(keys)) is None:
+            return requests
+        (rows, small), infos = found, self.infos()
+        small &= [region == whole_region(infos[key].shape) for key, region, _ in requests]
+        if outs := [request.out for request in compress(requests, small)]:
+            load_small(self, list(compress(keys, small)), rows[small], advance, outs)
+        return list(compress(requests, ~small))
 
     def _fill_objects(self, jobs: list[Job], advance: Advance) -> None:
         """Fetch the pieces as bytes. Their checksums are not those of the bytes, so come later."""

@@ -18,9 +18,16 @@ SMALL_BYTES = 32 << 10
 
 
 def load_small(
-    source: RawSource, keys: Sequence[str], rows: Array, advance: Advance
+    source: RawSource,
+    keys: Sequence[str],
+    rows: Array,
+    advance: Advance,
+    outs: Sequence[Array] | None = None,
 ) -> list[Array]:
-    """Read whole little-endian numeric tensors, given their (file, offset, size, crc) rows."""
+    """Read whole little-endian numeric tensors, given their (file, offset, size, crc) rows.
+
+    With `outs`, those are filled and returned instead of new arrays.
+    """
     order = np.lexsort((rows[:, 1], rows[:, 0]))
     rows, files = rows[order], source.files
     infos = list(map(source.infos().__getitem__, keys))
@@ -36,7 +43,7 @@ def load_small(
         except PathNotFoundError:
             count = 0
         wanted = map(infos.__getitem__, order[batch].tolist())
-        arrays = loaded[batch] = [
+        arrays = [
             np.ndarray(info.shape, info.dtype.dtype, buffer, start).copy()
             for info, start in zip(wanted, starts.tolist(), strict=True)
         ]
@@ -46,6 +53,11 @@ def load_small(
         if bad.any():
             row = batch.start + bad.argmax()
             raise source.damage.error(keys[order[row]], Piece(*rows[row].tolist()), MISMATCH)
+        if outs is None:
+            loaded[batch] = arrays
+        else:
+            for number, array in zip(order[batch].tolist(), arrays, strict=True):
+                outs[number][...] = array
         advance(int(sizes.sum()))
 
     store = files.anchor.fs.capabilities
@@ -54,4 +66,4 @@ def load_small(
     for_each(read, batches(rows[:, :3], store), threads)
     if not source.verify and not files.pinned:
         files.confirm()
-    return list(map(loaded.__getitem__, np.argsort(order).tolist()))
+    return list(map(loaded.__getitem__, np.argsort(order).tolist()) if outs is None else outs)

@@ -13,8 +13,7 @@ from typing import Any
 from ckpt.bundle.messages import define
 from ckpt.bundle.state import STATE_FILE, State, locate, read_state
 from ckpt.compat._dtype import TensorFlowDType
-from ckpt.core.names import missing_key
-from ckpt.core.source import Source
+from ckpt.core.names import decode_key, missing_key
 from ckpt.errors import DataLossError, PathNotFoundError
 from ckpt.formats.detect import open_source
 from ckpt.fs.location import Location
@@ -63,7 +62,11 @@ class CheckpointReader:
 
     def get_tensor(self, tensor_str: str | bytes) -> Any:
         """An array; for rank 0, a NumPy scalar or `bytes`."""
-        return _tensor(self._source, _key(tensor_str))
+        source, key = self._source, _key(tensor_str)
+        if source.info(key) is None:
+            raise missing_key(f"{source.name} has no tensor {key!r}", key, source.infos())
+        array = source.load([key])[0]
+        return array if array.ndim else array[()]
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
         return {key: list(info.shape) for key, info in self._source.infos().items()}
@@ -214,11 +217,4 @@ def _holds_checkpoint(prefix: Location) -> bool:
 
 
 def _key(name: str | bytes) -> str:
-    return name.decode("utf-8", "surrogateescape") if isinstance(name, bytes) else name
-
-
-def _tensor(source: Source, key: str) -> Any:
-    if source.info(key) is None:
-        raise missing_key(f"{source.name} has no tensor {key!r}", key, source.infos())
-    array = source.load([key])[0]
-    return array if array.ndim else array[()]
+    return decode_key(name) if isinstance(name, bytes) else name

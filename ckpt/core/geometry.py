@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
@@ -38,6 +39,11 @@ def region_of(box: Box) -> Region:
 
 def shape_of(region: Region) -> Shape:
     return tuple(map(len, region))
+
+
+@lru_cache(maxsize=1024)  # models repeat a few shapes many times over
+def whole_region(shape: Shape) -> Region:
+    return tuple(map(range, shape))
 
 
 def index_of(region: Region) -> Index:

@@ -29,14 +29,15 @@ class InMemory(Source):
         # Models repeat a few dtypes and shapes many times over: check and describe each once.
         plain: dict[object, TensorInfo] = {}
         for key, leaf in leaves.items():
+            if hasattr(leaf, "__ckpt_value__"):
+                leaf = leaf.__ckpt_value__()
+                self.snapshots.add(key)
             form = (leaf.dtype, leaf.shape) if type(leaf) is np.ndarray else None
             if (info := plain.get(form)) is None:
                 value = as_value(key, leaf)
                 info = info_of(value)
                 if form and value is leaf:
                     plain[form] = info
-                if hasattr(leaf, "__ckpt_value__"):
-                    self.snapshots.add(key)
                 leaf = value
             self.values[key] = leaf
             self._infos[key] = info

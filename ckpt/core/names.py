@@ -11,8 +11,8 @@ from ckpt.core.limits import MAX_KEY_BYTES
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+ATTRIBUTES = "/.ATTRIBUTES/"
 
-_ATTRIBUTES = "/.ATTRIBUTES/"
 _ESCAPE = re.compile(r"\.([.S])")
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -37,20 +37,24 @@ def encode_key(key: str) -> bytes:
     return encoded
 
 
+def unescaped(path: str) -> str:
+    """In a TF2 key, an attribute's own `.` is spelled `..`, and its `/` is `.S`."""
+    return _ESCAPE.sub(lambda escape: "/" if escape[1] == "S" else ".", path)
+
+
 def readable_name(key: str) -> str:
     """`net/kernel` for TF2's `net/kernel/.ATTRIBUTES/VARIABLE_VALUE`; any other key as it is."""
-    path, marker, attribute = key.rpartition(_ATTRIBUTES)
+    path, marker, attribute = key.rpartition(ATTRIBUTES)
     if not marker:
         return key
-    path = path.replace("/.OPTIMIZER_SLOT/", "/")
-    path = _ESCAPE.sub(lambda escape: "/" if escape[1] == "S" else ".", path)
+    path = unescaped(path.replace("/.OPTIMIZER_SLOT/", "/"))
     parts = [path] if attribute == "VARIABLE_VALUE" else [path, attribute]
     return "/".join(filter(None, parts)) or key
 
 
 def readable_names(keys: Collection[str]) -> dict[str, str]:
     """The keys that have a shorter name which nothing else has, with that name."""
-    names = {key: readable_name(key) for key in keys if _ATTRIBUTES in key}
+    names = {key: readable_name(key) for key in keys if ATTRIBUTES in key}
     uses = Counter(names.values())
     if names:
         uses.update(iter(keys))

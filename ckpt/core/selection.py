@@ -18,6 +18,8 @@ def select(
     keys: Collection[str], include: Patterns, exclude: Patterns, where: str = "the checkpoint"
 ) -> list[str]:
     """The keys that pass, in their order. Each pattern of `include` has to match something."""
+    if include is None and exclude is None:
+        return list(keys)
     names = {key: key for key in keys} | aliases(keys)
     chosen = set(keys) if include is None else set()
     for pattern in listed(include):

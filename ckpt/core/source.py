@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole
+from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole_region
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
 from ckpt.errors import Error, ResourceExhaustedError
 
@@ -109,12 +109,13 @@ class Source(ABC):
         """A request with a new array, for the whole tensor by default."""
         info = self.info(key)
         assert info is not None
-        region = region_of(whole(info.shape)) if region is None else region
+        shape = info.shape if region is None else shape_of(region)
+        region = whole_region(shape) if region is None else region
         try:
-            return Request(key, region, np.empty(shape_of(region), info.dtype.dtype))
+            return Request(key, region, np.empty(shape, info.dtype.dtype))
         except MemoryError:
             raise ResourceExhaustedError(
-                f"{self.name}: no memory for {key!r}, {info.dtype} {shape_of(region)}; "
+                f"{self.name}: no memory for {key!r}, {info.dtype} {shape}; "
                 "read it in parts with read() or chunks()"
             ) from None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -23,8 +22,8 @@ from ckpt.fs.location import Location
 from ckpt.fs.registry import StorageOptions
 from ckpt.variables.filling import Filling
 from ckpt.variables.matching import Match, Matching, RestoreReport
-from ckpt.variables.restoring import _misfit_error, _tell_of
-from ckpt.variables.targets import Place, Target, _target, targets_of
+from ckpt.variables.restoring import misfit_error, tell_of_overwritten, warn_if_nothing_fits
+from ckpt.variables.targets import Place, Target, target_at, targets_of
 
 
 @dataclass
@@ -58,25 +57,23 @@ class RankRestoring:
             try:
                 report = self.team.step(match, self._judge)
                 if self.strict and not report.ok:
-                    raise _misfit_error(self._source.name, report)
+                    raise misfit_error(self._source.name, report)
                 self.team.agree(self._confirm, len)
                 self.team.agree(self._read, len)
             except BaseException as error:
-                _tell_of(error, list(self._touched))
+                tell_of_overwritten(error, list(self._touched))
                 raise
         self._commit()
-        if not report.restored and not report.ok:
-            message = f"{self._source.name}: nothing was restored; do the names need a rename?"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn_if_nothing_fits(self._source.name, report, stacklevel=3)
         return report
 
     def _target(self, route: tuple[str, ...], place: Place) -> Target:
         if not is_dtensor(tensor := place.value):
-            return _target(route, place)
+            return target_at(route, place)
         target = Target(route, place, as_dtype(tensor.dtype), tuple(tensor.shape), identity=place)
         self._locals[target] = None
         if (part := local_part(tensor)) is not None and part[0].numel():
-            local = _target(route, Place(part[0]))
+            local = target_at(route, Place(part[0]))
             self._locals[target], target.identity = (local, part[1]), local.identity
         else:
             target.identity = id(tensor)
@@ -119,7 +116,7 @@ class RankRestoring:
             if key is None:
                 matches.append(Match(target, None))
                 continue
-            stored = self._matching._origins[key]
+            stored = self._matching.origins[key]
             own = self._locals.get(target, (target, whole(self._source.infos()[stored].shape)))
             if own is not None:
                 windows[target.name] = stored, own[1]

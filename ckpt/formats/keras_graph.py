@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpt.bundle.object_graph import SAVE_COUNTER, VARIABLE_VALUE, Node, Route
+from ckpt.bundle.graph_keys import SAVE_COUNTER, VARIABLE_VALUE, Route
+from ckpt.bundle.object_graph import Node
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.names import some
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError

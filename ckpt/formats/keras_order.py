@@ -14,7 +14,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ckpt.bundle.object_graph import Node, Route
+from ckpt.bundle.graph_keys import Route
+from ckpt.bundle.object_graph import Node
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo

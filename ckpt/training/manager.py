@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -15,13 +16,14 @@ from ckpt.api.progress import Progress
 from ckpt.api.queueing import submit, wait_for
 from ckpt.api.reading import load_tree, read_afresh
 from ckpt.api.saving import Destination, as_source
-from ckpt.bundle.object_graph import SAVE_COUNTER
+from ckpt.bundle.graph_keys import SAVE_COUNTER
 from ckpt.bundle.reader import Bundle
 from ckpt.core.selection import Patterns, listed
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source, stream
 from ckpt.edits.keys import selected
-from ckpt.errors import InvalidArgumentError
+from ckpt.edits.renaming import Rename
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.options import SaveOptions
 from ckpt.fs.location import Location
 from ckpt.fs.registry import PathLike, StorageOptions, resolve
@@ -30,9 +32,10 @@ from ckpt.training.fallback import read_newest, read_step
 from ckpt.training.folder import Folder
 from ckpt.training.recording import Recorder
 from ckpt.training.retention import Best, Last, Multiples, Retention, Spaced
-from ckpt.variables.restoring import restore
+from ckpt.variables.restoring import restore, tell_of_overwritten
 
 _Result = TypeVar("_Result")
+_Scores = dict[str, float]
 
 
 class CheckpointManager:
@@ -80,9 +83,14 @@ class CheckpointManager:
         self._folder = Folder(resolve(directory, storage_options), name)
         self._recorder = Recorder(self._folder, retention, durable, damaged=set())
         self._saving: BackgroundSave | None = None
+        #: The (thread, step) of each write under way.
+        self._writers: set[tuple[int, int]] = set()
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._folder.location}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_saving": None, "_writers": set()}  # saves stay with their process
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -156,9 +164,8 @@ class CheckpointManager:
         The step is recorded, and retention applied, if the block commits a bundle at that path and
         ends without an error. Until then readers do not see it, and clean-up leaves it alone.
         """
-        step, scores = _whole("step", step, 0), self._checked(metrics)
-        self.wait()
-        with self._recorder.adding(step, scores) as prefix:
+        step, scores = self._ready(step, metrics)
+        with self._adding(step, scores) as prefix:
             yield prefix.url
             with closing(Bundle(prefix)) as written:  # no good step may be deleted for a bad one
                 written.check_sizes(written.infos())
@@ -170,7 +177,7 @@ class CheckpointManager:
         *,
         include: Patterns = None,
         exclude: Patterns = None,
-        rename: Mapping[str, str] | Callable[[str], str] | None = None,
+        rename: Rename | None = None,
         strict: bool = True,
         cast: bool = False,
         progress: Progress = False,
@@ -204,7 +211,9 @@ class CheckpointManager:
         try:
             found = self._read(step, read)
         except BaseException as error:  # it must answer for every step that was tried
-            vars(error)["overwritten"] = tuple(dict.fromkeys(overwritten))
+            names = list(dict.fromkeys(overwritten))
+            if getattr(error, "overwritten", None) != tuple(names):
+                tell_of_overwritten(error, names)
             raise
         return None if found is None else found[0]
 
@@ -231,6 +240,26 @@ class CheckpointManager:
         wait_for(self._folder.state_file)
         return self._folder
 
+    def _ready(self, step: int, metrics: Mapping[str, float] | None) -> tuple[int, _Scores]:
+        """A save's arguments, checked, once the last save has ended."""
+        step, scores = _whole("step", step, 0), self._checked(metrics)
+        if (threading.get_ident(), step) in self._writers:  # it would wait for its own lock
+            raise FailedPreconditionError(
+                f"{self._folder.location}: this thread is already writing step {step}; "
+                "a signal handler should set a flag, and leave the saving to the training loop"
+            )
+        self.wait()
+        return step, scores
+
+    @contextmanager
+    def _adding(self, step: int, scores: _Scores) -> Iterator[Location]:
+        self._writers.add(writer := (threading.get_ident(), step))
+        try:
+            with self._recorder.adding(step, scores) as prefix:
+                yield prefix
+        finally:
+            self._writers.discard(writer)
+
     def _prepare(
         self,
         step: int,
@@ -239,20 +268,19 @@ class CheckpointManager:
         metadata: Mapping[str, str] | None,
         progress: Progress,
     ) -> tuple[Location, Source, Callable[[Source], str]]:
-        step, scores = _whole("step", step, 0), self._checked(metrics)
-        self.wait()
+        step, scores = self._ready(step, metrics)
         if self._object_graph and isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
             tensors = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
 
         def write(source: Source) -> str:
-            with self._recorder.adding(step, scores) as prefix:
+            with self._adding(step, scores) as prefix:
                 target = Destination(prefix.url, prefix, "bundle", self._options)
                 return target.write(source, progress)
 
         source = as_source(tensors, metadata, object_graph=self._object_graph)
         return self._folder.prefix(step), source, write
 
-    def _checked(self, metrics: Mapping[str, float] | None) -> dict[str, float]:
+    def _checked(self, metrics: Mapping[str, float] | None) -> _Scores:
         try:
             scores = {str.__str__(name): float(value) for name, value in (metrics or {}).items()}
         except (TypeError, ValueError, AttributeError, RuntimeError):

@@ -6,14 +6,14 @@ import json
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import Box, Shape, index_of, region_of, whole
+from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, whole_region
 from ckpt.core.source import Advance, Request, Source, stream
 from ckpt.core.tree import unflatten
 from ckpt.core.values import is_torch_tensor, torch_as_array
@@ -53,7 +53,7 @@ class Filling:
             if key is None or target.dtype is None or target.is_variable:
                 aside.append(match)
             elif target.array is not None and target.array.dtype == self._infos[key].dtype.dtype:
-                direct.append((target, Request(key, region_of(whole(target.shape)), target.array)))
+                direct.append((target, Request(key, whole_region(target.shape), target.array)))
             else:
                 streamed[key].append(target)
 
@@ -86,8 +86,8 @@ class Filling:
             elif target.dtype is None:
                 plain.append((target, kind, self._source.allocate(key)))
             else:
-                for part, box in _parts(target.leaf, self._infos[key].shape):
-                    parts.append((part, self._source.allocate(key, region_of(box))))
+                for part, region in _parts(target.leaf, self._infos[key].shape):
+                    parts.append((part, self._source.allocate(key, region)))
         if parts or plain:
             self._source.fill([each[1] for each in parts] + [each[2] for each in plain], advance)
         while parts:  # popped, so that a cast lets go of each original
@@ -125,9 +125,14 @@ def _widened(values: Array) -> Array:
     return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
 
 
-def _parts(leaf: Variable | PartitionedVariable, stored: Shape) -> Iterator[tuple[Variable, Box]]:
-    for part in leaf.parts if isinstance(leaf, PartitionedVariable) else [leaf]:
-        yield part, part._part[1] if part._part and part._part[0] == stored else whole(stored)
+def _parts(
+    leaf: Variable | PartitionedVariable, stored: Shape
+) -> list[tuple[Variable, Region | None]]:
+    """Each variable, with its region of the stored tensor unless it takes the whole."""
+    return [
+        (part, region_of(part._part[1]) if part._part and part._part[0] == stored else None)
+        for part in (leaf.parts if isinstance(leaf, PartitionedVariable) else [leaf])
+    ]
 
 
 def _plain(key: str, array: Array, kind: str | None, old: object, where: str) -> Any:
@@ -143,9 +148,10 @@ def _plain(key: str, array: Array, kind: str | None, old: object, where: str) ->
 
 def _announce(target: Target, touch: Callable[[Target], object]) -> None:
     touch(target)
-    if is_torch_tensor(target.leaf) and not target.leaf.is_inference():
+    leaf = target.leaf
+    if leaf is not target.array and is_torch_tensor(leaf) and not leaf.is_inference():
         # Autograd cannot see a write through NumPy, and would go on to wrong gradients.
-        sys.modules["torch"].autograd.graph.increment_version(target.leaf)
+        sys.modules["torch"].autograd.graph.increment_version(leaf)
 
 
 def _write(target: Target, start: Shape, values: Array) -> None:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from ckpt.bundle.object_graph import VARIABLE_VALUE, Node, Route, read_graph, variable_key
+from ckpt.bundle.graph_keys import VARIABLE_VALUE, Route, variable_key
+from ckpt.bundle.object_graph import Node, read_graph
 from ckpt.core.names import aliases
 from ckpt.core.source import Source
 
@@ -19,11 +20,11 @@ class Finder:
         self._keys = source.infos()
 
     def key_at(self, route: Route) -> str | None:
-        return next((key for key in self._candidates(route) if key in self._keys), None)
+        if (name := "/".join(route)) in self._keys:
+            return name
+        return next(filter(self._keys.__contains__, self._candidates(route, name)), None)
 
-    def _candidates(self, route: Route) -> Iterator[str | None]:
-        name = "/".join(route)
-        yield name
+    def _candidates(self, route: Route, name: str) -> Iterator[str | None]:
         yield variable_key(route)
         yield self._aliases.get(name)
         if self._root is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckpt.api.nesting import parse_nesting
-from ckpt.bundle.object_graph import SAVE_COUNTER, variable_key
+from ckpt.bundle.graph_keys import SAVE_COUNTER, variable_key
 from ckpt.core.dtypes import DType
 from ckpt.core.names import OBJECT_GRAPH_KEY, printable, readable_names
 from ckpt.core.selection import Patterns, select
@@ -82,7 +82,8 @@ class Matching:
         if rename is not None:
             renaming.apply(rename)
         self._new_keys = renaming.names
-        self._origins = {new: old for old, new in renaming.names.items()}
+        #: The stored key behind each of `source`'s.
+        self.origins = {new: old for old, new in renaming.names.items()}
         self._by_old_name = self._by_name = Finder(source, bool(graph))
         self.source = source
         if rename is not None:
@@ -95,7 +96,7 @@ class Matching:
         matches, absent, mismatched, used = [], [], {}, set()
         for target in targets:
             key = self._by_name.key_at(target.route)
-            key = key if key in self._origins else None
+            key = key if key in self.origins else None
             if key is None and (target.leaf is None or target.dtype or target.name not in nones):
                 absent += [] if target.leaf is None else [target]
                 continue
@@ -103,9 +104,9 @@ class Matching:
             if misfit := _misfit(target, infos[key] if key else None, cast):
                 mismatched[target.name] = misfit
             else:
-                matches.append(Match(target, key, kinds.get(self._origins[key]) if key else None))
+                matches.append(Match(target, key, kinds.get(self.origins[key]) if key else None))
 
-        filled = {match.target.identity for match in matches}
+        filled = {match.target.identity for match in matches} if absent else set()
         twins = [target for target in absent if target.identity in filled]
         absent = [target for target in absent if target.identity not in filled]
         skipped = self._filtered_out(absent)
@@ -149,10 +150,10 @@ class Matching:
     def _unexpected(self, used: Collection[str | None]) -> tuple[str, ...]:
         unused = [
             key
-            for key, old in self._origins.items()
+            for key, old in self.origins.items()
             if key not in used and old not in _BOOKKEEPING and not old.endswith(_KERAS_CONFIG)
         ]
-        readable = readable_names(self._origins) if unused else {}
+        readable = readable_names(self.origins) if unused else {}
         return tuple(sorted(readable.get(key, key) for key in unused))
 
 
@@ -164,6 +165,8 @@ def _misfit(target: Target, info: TensorInfo | None, cast: bool) -> str | None:
             return f"saved {info.dtype} {info.shape}, wanted one {type(target.leaf).__name__}"
         return None
     assert info is not None
+    if info.dtype is target.dtype and info.shape == target.shape:
+        return None
     part = getattr(target.leaf, "_part", None) if target.is_variable else None
     fits = info.shape == target.shape or (
         part and (info.shape, target.shape) == (part[0], part[1].shape)

@@ -20,15 +20,20 @@ from ckpt.variables.operands import Operand
 class _Lease:
     """Lends an array's memory read-only. It lives as long as any view of that memory."""
 
-    def __init__(self, array: Array) -> None:
-        self.array = array
-        # The interface cannot spell ml_dtypes' types, so numbers cross it as raw bytes.
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": array.shape,
-            "typestr": "|O" if array.dtype == object else f"|V{array.itemsize}",
-            "data": (array.__array_interface__["data"][0], True),
-        }
+    __slots__ = ("__array_interface__", "__weakref__", "array")
+
+    def __init__(self, array: Array, interface: dict[str, object]) -> None:
+        self.array, self.__array_interface__ = array, interface
+
+
+def _read_only_interface(array: Array) -> dict[str, object]:
+    # It cannot spell ml_dtypes' types, so numbers cross it as raw bytes.
+    return {
+        "version": 3,
+        "shape": array.shape,
+        "typestr": "|O" if array.dtype == object else f"|V{array.itemsize}",
+        "data": (array.__array_interface__["data"][0], True),
+    }
 
 
 class Resource:
@@ -49,11 +54,14 @@ class Resource:
         with self._lock:
             self._array = array
             self._lease: weakref.ref[_Lease] | None = None
+            self._interface: dict[str, object] | None = None
 
     def snapshot(self, dtype: DType | None = None) -> Array:
-        with self._checked(dtype):
+        self._require_dtype(dtype)
+        with self._lock:
             if (lease := self._lent()) is None:
-                lease = _Lease(self._array)
+                self._interface = self._interface or _read_only_interface(self._array)
+                lease = _Lease(self._array, self._interface)
                 self._lease = weakref.ref(lease)
             return np.asarray(lease).view(self._array.dtype)
 
@@ -72,7 +80,9 @@ class Resource:
             _require_shape("the value", value.array, self.shape)
             out = np.empty_like(self._array) if self._lent() else self._array
             with np.errstate(all="ignore"):
-                self.adopt(ufunc(self._array, value.array, out=out))
+                ufunc(self._array, value.array, out=out)
+            if out is not self._array:
+                self.adopt(out)
 
     def gather(self, indices: Array, dtype: DType | None = None, batch_dims: int = 0) -> Array:
         with self._checked(dtype):
@@ -120,14 +130,17 @@ class Resource:
     def _lent(self) -> _Lease | None:
         return self._lease() if self._lease else None
 
+    def _require_dtype(self, dtype: DType | None) -> None:
+        if dtype is not None and dtype != self.dtype:
+            raise InvalidArgumentError(
+                f"{self.label} holds {self.dtype}, not {dtype}; ops do not cast"
+            )
+
     @contextmanager
     def _checked(self, dtype: DType | None) -> Iterator[None]:
         """Hold the lock, and name the variable in any refusal."""
+        self._require_dtype(dtype)
         with self._lock:
-            if dtype is not None and dtype != self.dtype:
-                raise InvalidArgumentError(
-                    f"{self.label} holds {self.dtype}, not {dtype}; ops do not cast"
-                )
             try:
                 yield
             except InvalidArgumentError as error:

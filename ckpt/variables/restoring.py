@@ -17,8 +17,6 @@ from ckpt.variables.filling import Filling
 from ckpt.variables.matching import Matching, RestoreReport, problems
 from ckpt.variables.targets import Target, bullets, targets_of
 
-__all__ = ["RestoreReport", "restore"]
-
 
 def restore(
     path: Readable,
@@ -52,12 +50,10 @@ def restore(
         matching = Matching(source, wanted, unwanted, rename)
         matches, report = matching.pair(targets, cast)
         if strict and not report.ok:
-            raise _misfit_error(source.name, report)
-        if touched - {match.target.identity for match in matches}:
+            raise misfit_error(source.name, report)
+        if touched and touched - {match.target.identity for match in matches}:
             raise AbortedError(f"{source.name} was replaced by other tensors during the restore")
-        if not matches and not report.ok:
-            message = f"{source.name}: nothing was restored; do the names need a rename?"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn_if_nothing_fits(source.name, report, stacklevel=4)
         filling = Filling(matching.source, matches)
         with reporting(progress, "restoring", filling.total_bytes if progress else 0) as advance:
             commit = filling.run(touch, advance)
@@ -67,11 +63,19 @@ def restore(
     try:
         return read_afresh(path, attempt, verify=verify, storage_options=storage_options)
     except BaseException as error:
-        _tell_of(error, [target.name for target in targets if target.identity in touched])
+        tell_of_overwritten(
+            error, [target.name for target in targets if target.identity in touched]
+        )
         raise
 
 
-def _misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:
+def warn_if_nothing_fits(where: str, report: RestoreReport, stacklevel: int) -> None:
+    if not report.restored and not report.ok:
+        message = f"{where}: nothing was restored; do the names need a rename?"
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
+
+
+def misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:
     error = InvalidArgumentError(
         f"{where} does not fit the tree.{problems(report)}\n"
         "Use include, exclude or rename, or strict=False to restore what fits; "
@@ -81,7 +85,7 @@ def _misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:
     return error
 
 
-def _tell_of(error: BaseException, overwritten: list[str]) -> None:
+def tell_of_overwritten(error: BaseException, overwritten: list[str]) -> None:
     vars(error)["overwritten"] = tuple(overwritten)
     if not overwritten:
         return

@@ -19,10 +19,11 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.variables.partitioned import PartitionedVariable
 from ckpt.variables.variable import Variable
 
+_VARIABLES = (Variable, PartitionedVariable)
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Place:
     """A value, and where in its container it stands."""
 
@@ -62,7 +63,7 @@ def _frozen(container: Any) -> bool:
     return isinstance(container, tuple) or bool(parameters and parameters.frozen)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Target:
     route: tuple[str, ...]
     place: Place
@@ -73,6 +74,7 @@ class Target:
     array: Array | None = None
     #: Equal for leaves that are one and the same, such as tied weights.
     identity: Hashable = None
+    is_variable: bool = False
 
     @property
     def name(self) -> str:
@@ -82,15 +84,11 @@ class Target:
     def leaf(self) -> Any:
         return self.place.value
 
-    @property
-    def is_variable(self) -> bool:
-        return isinstance(self.leaf, Variable | PartitionedVariable)
-
 
 def targets_of(
     tree: object, make: Callable[[tuple[str, ...], Place], Target] | None = None
 ) -> list[Target]:
-    """`make` stands in for `_target`, to take leaves of other kinds."""
+    """`make` stands in for `target_at`, to take leaves of other kinds."""
     if children(tree) is None:
         hint = "its state_dict()" if hasattr(tree, "state_dict") else "it by name: {'name': value}"
         raise InvalidArgumentError(
@@ -100,7 +98,7 @@ def targets_of(
     targets, refused = [], []
     for route, place in _leaves(Place(tree), (), set()):
         try:
-            targets.append((make or _target)(route, place))
+            targets.append((make or target_at)(route, place))
         except (TypeError, InvalidArgumentError) as error:
             refused.append(f"{'/'.join(route)!r}: {error}")
     if refused:
@@ -116,14 +114,15 @@ def bullets(lines: list[str], most: int = 100) -> str:
 def _leaves(
     place: Place, route: tuple[str, ...], ancestors: set[int]
 ) -> Iterator[tuple[tuple[str, ...], Place]]:
-    if (pairs := children(place.value)) is None:
-        yield route, place
-    elif len(route) >= MAX_NESTING:
+    if len(route) >= MAX_NESTING:
         raise InvalidArgumentError(f"{'/'.join(route[:4])}/... is nested over {MAX_NESTING} deep")
-    elif id(place.value) not in ancestors:
-        within = ancestors | {id(place.value)}
-        for position, (name, child) in enumerate(pairs):
-            yield from _leaves(Place(child, place, name, position), (*route, _text(name)), within)
+    within = ancestors | {id(place.value)}
+    for position, (name, child) in enumerate(children(place.value) or ()):
+        below = (*route, name if type(name) is str else _text(name))
+        if children(child) is None:
+            yield below, Place(child, place, name, position)
+        elif id(child) not in within:
+            yield from _leaves(Place(child, place, name, position), below, within)
 
 
 def _text(name: object) -> str:
@@ -133,10 +132,10 @@ def _text(name: object) -> str:
     return str(name.value if isinstance(name, enum.Enum) else name)
 
 
-def _target(route: tuple[str, ...], place: Place) -> Target:
+def target_at(route: tuple[str, ...], place: Place) -> Target:
     leaf = place.value
-    if isinstance(leaf, Variable | PartitionedVariable):
-        return Target(route, place, leaf.dtype, leaf.shape, None, id(leaf))
+    if isinstance(leaf, _VARIABLES):
+        return Target(route, place, leaf.dtype, leaf.shape, None, id(leaf), is_variable=True)
     if isinstance(leaf, _PLAIN):
         return Target(route, place, identity=place)
     if isinstance(leaf, np.ndarray):
@@ -177,5 +176,7 @@ def _in_tensor(route: tuple[str, ...], place: Place) -> Target:
 
 
 def _refuse_broadcast(shape: Shape, strides: Shape) -> None:
-    if all(shape) and any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
+    if 0 not in strides or 0 in shape:
+        return
+    if any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
         raise TypeError("it is broadcast, so its elements share memory; pass a contiguous copy")

@@ -40,6 +40,9 @@ class Variable(NDArrayOperatorsMixin):
         name = "" if self.name is None else f" {self.name!r}"
         return f"<Variable{name} {self.dtype} {self.shape}>"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec) if spec else repr(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _revived, (self.numpy(), self.name, self.dtype), {"_part": self._part}
 
@@ -145,7 +148,7 @@ class Variable(NDArrayOperatorsMixin):
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(item, Variable) for item in written):
             raise InvalidArgumentError(
-                "NumPy cannot write into a Variable; use assign, assign_add or a scatter"
+                "`+=` and `out=` cannot write into a Variable; use assign, assign_add or a scatter"
             )
         arrays = (item.numpy() if isinstance(item, Variable) else item for item in inputs)
         if isinstance(options.get("where"), Variable):

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import threading
 import time
@@ -236,3 +237,33 @@ def test_a_reader_follows_a_writer_that_keeps_one_step(tmp_path):
     finally:
         writer.join()
     assert reader.steps == [79]
+
+
+def test_a_manager_pickles_after_a_background_save(tmp_path):
+    manager = ckpt.CheckpointManager(tmp_path, max_to_keep=1)
+    manager.save_async(1, {"w": 1}).result()
+    copy = pickle.loads(pickle.dumps(manager))
+    copy.save(2, {"w": 2})
+    assert manager.steps == copy.steps == [2]
+
+
+@pytest.mark.parametrize("method", ["save", "save_async"])
+def test_saving_a_step_from_within_its_own_save_is_refused(tmp_path, method):
+    manager = ckpt.CheckpointManager(tmp_path)
+    with manager.writing(1) as path:
+        with pytest.raises(ckpt.FailedPreconditionError, match="already writing step 1"):
+            getattr(manager, method)(1, {"w": 0})
+        ckpt.save(path, {"w": 1})
+    assert manager.load_tree() == (1, {"w": 1})
+    manager.save(1, {"w": 2})
+    assert manager.load_tree() == (1, {"w": 2})
+
+
+def test_an_older_step_that_does_not_fit_tells_what_the_damaged_one_overwrote(tmp_path):
+    manager = ckpt.CheckpointManager(tmp_path)
+    manager.save(1, {"w": np.ones(3)})
+    manager.save(2, {"w": np.ones(2)})
+    (tmp_path / "ckpt-2.data-00000-of-00001").write_bytes(b"x" * 16)
+    told = r"(?s)does not fit.*may be overwritten.*\n  w"
+    with pytest.warns(RuntimeWarning), pytest.raises(ckpt.InvalidArgumentError, match=told):
+        manager.restore({"w": np.zeros(2)})

@@ -9,7 +9,8 @@ import pytest
 
 import ckpt
 from ckpt import Variable
-from ckpt.bundle.object_graph import Attribute, Node, encode_graph, variable_key
+from ckpt.bundle.graph_keys import variable_key
+from ckpt.bundle.object_graph import Attribute, Node, encode_graph
 from ckpt.core.names import OBJECT_GRAPH_KEY
 from tests.support import assert_same
 from tests.variables.helpers import allocations, damage
@@ -296,3 +297,26 @@ class TestPyTorch:
         into = [torch.nn.ReLU(), torch.ones(2, device="meta"), torch.ones(1).expand(2)]
         with pytest.raises(ckpt.InvalidArgumentError, match=r"(?s)state_dict.*meta.*broadcast"):
             ckpt.restore(saved([1]), into)
+
+
+@pytest.mark.parametrize("kind", [np.asfortranarray, Variable])
+def test_many_small_tensors_among_others(saved, kind):
+    values = {f"w{n}": np.arange(6.0).reshape(2, 3) + n for n in range(200)}
+    values |= {"large": np.ones((300, 300)), "empty": np.ones((0, 2))}
+    values["text"] = np.array([b"x", b""], object)
+    path = saved(values | {"table": np.arange(4.0)})
+    into = {name: kind(np.zeros_like(value)) for name, value in values.items() if name != "text"}
+    into["text"], table = np.empty(2, object), ckpt.PartitionedVariable(np.zeros(4), 2)
+    seen = []
+    ckpt.restore(path, into | {"table": table}, progress=lambda *counts: seen.append(counts))
+    assert all(np.array_equal(into[name], value) for name, value in values.items())
+    assert table.numpy().tolist() == [0, 1, 2, 3] and seen[-1][0] == seen[-1][1]
+
+
+def test_damage_among_many_small_tensors_is_named(saved):
+    path = saved({f"w{n}": filled(n) for n in range(1, 200)})
+    damage(path, filled(77))
+    into = {f"w{n}": Variable(filled(0)) for n in range(1, 200)}
+    with pytest.raises(ckpt.DataLossError, match="'w77'"):
+        ckpt.restore(path, into)
+    assert not any(map(np.any, into.values()))

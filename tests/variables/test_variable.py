@@ -203,3 +203,16 @@ class TestPartitioned:
         ops.assign_variable_op(table.parts[0].handle, self.value[:1])
         with pytest.raises(ckpt.InvalidArgumentError, match=r"was given shape \(1, 5\)"):
             ckpt.save(tmp_path / "m", {"emb": table})
+
+
+def test_a_scalar_formats_as_its_number():
+    rate = Variable(0.125)
+    assert f"{rate:.2e} {rate}" == "1.25e-01 <Variable float64 ()>"
+
+
+def test_each_snapshot_shows_the_value_of_its_time():
+    variable = Variable(np.zeros(2))
+    assert variable.numpy().tolist() == [0, 0]
+    held = variable.assign_add([1, 1]).numpy()
+    assert variable.assign_add([1, 1]).numpy().tolist() == [2, 2]
+    assert held.tolist() == [1, 1]
