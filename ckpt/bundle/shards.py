@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 
 import numpy as np
 
@@ -24,6 +24,15 @@ _GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system 
 def planned_size(info: TensorInfo) -> int:
     """No less than a piece takes. For strings and variants the exact size is known too late."""
     return info.nbytes if info.dtype.itemsize else info.nbytes + 9 * info.size + 4
+
+
+def _helper_thread() -> Executor:
+    """Once the interpreter is exiting, its `submit` raises RuntimeError."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    except RuntimeError:  # as does the import
+        return Executor()
+    return ThreadPoolExecutor(1, "ckpt-crc")
 
 
 class Packer:
@@ -57,7 +66,7 @@ class ShardWriter:
         self._size = 0
         self._gathered: list[bytes] = []
         self._flushed = 0
-        self._checksummer = ThreadPoolExecutor(1, "ckpt-crc")
+        self._checksummer = _helper_thread()
 
     def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Piece:
         """Store one piece, given its values in C order."""

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-
 import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import index_of, region_of, runs, whole
 from ckpt.core.in_memory import InMemory
+from ckpt.core.parallel import for_each
 from ckpt.core.source import Source
 from ckpt.core.values import Parts, Tensor, Value
 from ckpt.edits.view import View
@@ -67,14 +65,5 @@ class _Copier:
         return copy
 
     def finish(self) -> None:
-        if sum(new.nbytes for new, _ in self._pieces) > _PIECE_BYTES:
-            # A pool is refused once the interpreter is exiting.
-            with suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as pool:
-                list(pool.map(_copy, (self._pieces[i::_THREADS] for i in range(_THREADS))))
-                return
-        _copy(self._pieces)
-
-
-def _copy(pieces: list[tuple[Array, Array]]) -> None:
-    for new, old in pieces:
-        np.copyto(new, old)
+        large = sum(new.nbytes for new, _ in self._pieces) > _PIECE_BYTES
+        for_each(lambda piece: np.copyto(*piece), self._pieces, _THREADS if large else 1)

@@ -142,3 +142,21 @@ def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):
     """
     assert python(script, tmp_path / "m").stdout == "0 {'w': 2}\n"
     assert ckpt.load_tree(tmp_path / "m") == {"w": 1}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "ckpt.save(folder + '/ckpt-1', big)",
+        "ckpt.save_async(folder + '/ckpt-1', big)",
+        "ckpt.CheckpointManager(folder).save_async(1, big)",
+    ],
+)
+def test_the_first_save_may_come_at_exit(tmp_path, save):
+    script = f"""
+        import atexit, sys, numpy as np, ckpt
+        folder, big = sys.argv[1], dict(w=np.ones(1 << 22, np.float32))
+        atexit.register(lambda: {save})
+    """
+    assert python(script, tmp_path).stderr == ""
+    assert ckpt.load(tmp_path / "ckpt-1")["w"].all()
