@@ -17,6 +17,7 @@ import numpy as np
 
 from ckpt.bundle.varint import decode_varint, encode_varint, varint_sizes
 from ckpt.core.dtypes import Array
+from ckpt.core.limits import MAX_BLOCK_ENTRIES, MAX_HEADER_BYTES, MAX_KEY_BYTES
 
 EMPTY_BLOCK = bytes.fromhex("00000000 01000000")
 
@@ -32,8 +33,10 @@ def decode_block(data: bytes) -> tuple[list[bytes], list[bytes]]:
     end = len(data) - 4 - 4 * int.from_bytes(data[-4:], "little")
     keys: list[bytes] = []
     values: list[bytes] = []
-    key, at, budget = b"", 0, _MAX_KEY_EXPANSION * len(data)
-    while at < end:
+    key, at, budget = b"", 0, min(_MAX_KEY_EXPANSION * len(data), MAX_HEADER_BYTES)
+    for _ in range(MAX_BLOCK_ENTRIES):
+        if at >= end:
+            break
         shared, unshared, size = data[at], data[at + 1], data[at + 2]
         if shared | unshared | size < 0x80:
             at += 3
@@ -41,15 +44,20 @@ def decode_block(data: bytes) -> tuple[list[bytes], list[bytes]]:
             shared, at = decode_varint(data, at)
             unshared, at = decode_varint(data, at)
             size, at = decode_varint(data, at)
-            budget -= shared
-        if shared > len(key) or budget < 0:
+            if shared + unshared > MAX_KEY_BYTES:
+                raise ValueError(f"a key is over the limit of {MAX_KEY_BYTES} bytes")
+            if (budget := budget - shared) < 0:
+                raise ValueError("its keys expand past the limit")
+        if shared > len(key):
             raise ValueError("a key shares more than the one before it has")
         value_at = at + unshared
         key = key[:shared] + data[at:value_at]
         at = value_at + size
         keys.append(key)
         values.append(data[value_at:at])
-    if at != end:
+    if at < end:
+        raise ValueError(f"it is over the limit of {MAX_BLOCK_ENTRIES} entries for a block")
+    if at > end:
         raise ValueError("an entry runs past its block")
     if not all(map(operator.lt, keys, keys[1:])):
         raise ValueError("its keys are out of order")

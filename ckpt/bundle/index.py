@@ -18,7 +18,7 @@ from ckpt.bundle.index_table import IndexTable
 from ckpt.bundle.plan import Piece
 from ckpt.bundle.slices import slice_key
 from ckpt.core.dtypes import Array
-from ckpt.core.limits import MAX_INDEX_BYTES, MAX_SHARED_BYTES
+from ckpt.core.limits import MAX_INDEX_BYTES, MAX_SHARED_BYTES, MAX_SLICES
 from ckpt.core.names import decode_key, encode_key
 from ckpt.core.source import TensorInfo
 from ckpt.errors import (
@@ -144,7 +144,6 @@ class Index:
 
     def _listed(self) -> _Listing:
         if self._listing is None:
-            self.table.check_size()
             with suppress(MemoryError):  # raised below, once what it had built is freed
                 self._listing = self._list()
         if self._listing is None:
@@ -155,6 +154,7 @@ class Index:
         keys: list[str] = []
         infos: list[TensorInfo | None] = []
         blocks, others = [np.empty((0, 4), np.int64)], {}
+        unnamed = self.table.measure() + MAX_SLICES  # a sound slice has an entry of its own
         for spans in self._blocks():
             names, data, starts, ends = spans
             found, rows = decode_columns(spans, self.header.num_shards)
@@ -166,6 +166,8 @@ class Index:
                 except Error as error:
                     self._note(error)
                     continue
+                if (unnamed := unnamed - len(entry.extents)) < 0:
+                    raise self._fault("its tensors", ValueError("they name slices that it lacks"))
                 found[row], rows[row] = entry.info, (*(entry.piece or (0, 0))[:2], -1, 0)
             keys += names
             infos += found

@@ -17,8 +17,8 @@ class IndexTable(Table):
     most_block_bytes = MAX_HEADER_BYTES
     _counted = False
 
-    def check_size(self) -> None:
-        """Refuse too many entries or bytes, before a listing decodes any."""
+    def measure(self) -> int:
+        """About how many entries it has. Refuses too many, or too many bytes, decoding none."""
         if self._size > MAX_INDEX_BYTES:
             raise self._over(f"{MAX_INDEX_BYTES} bytes")
         size = entries = 0
@@ -32,6 +32,7 @@ class IndexTable(Table):
             self._counted = size > MAX_ENTRIES * _LEAST_ENTRY_BYTES
             if self._counted and entries > MAX_ENTRIES:
                 raise self._over(f"{MAX_ENTRIES} entries")
+        return entries
 
     def spans(self, number: int) -> Spans:
         """A block in the form that listings take, which is faster than `block`."""

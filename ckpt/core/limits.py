@@ -10,10 +10,10 @@ MAX_SLICES = 1 << 17  # of one tensor
 MAX_CUT_AXES = 8  # TensorFlow joins slices up to rank 8; checking a cover costs 2 ** axes a slice
 MAX_CORNERS = 1 << 20  # that cost, over all the slices of one tensor
 
-MAX_ENTRIES = 1 << 22  # tensors and slices in an index, or members of a zip
+MAX_ENTRIES = 1 << 22  # tensors and slices in an index
 MAX_BLOCK_ENTRIES = 1 << 17  # of a table; the one that lists the others has an entry for each
 MAX_INDEX_BYTES = 512 << 20  # once decompressed
-MAX_HEADER_BYTES = 128 << 20  # one block of an index, or a JSON header
+MAX_HEADER_BYTES = 128 << 20  # one block of an index, a list of tensors, or a zip directory
 MAX_SHARED_BYTES = 256 << 20  # stored once, but named again by further tensors
 
 MAX_GRAPH_BYTES = 256 << 20  # a TF2 object graph

@@ -6,23 +6,34 @@ such bytes counts too, so a writer asks the same question before it stores anyth
 
 from __future__ import annotations
 
+import itertools
 import json
+from collections.abc import Collection
 from typing import Any
 
 from ckpt.core.limits import MAX_JSON_VALUES, MAX_MESSAGE_FIELDS
+from ckpt.errors import ResourceExhaustedError
+
+_STEP = 1 << 20
 
 
-def json_fault(text: str | bytes) -> str | None:
-    if len(text) > MAX_JSON_VALUES:
-        count = sum(map(text.count, ",[{") if isinstance(text, str) else map(text.count, b",[{"))
-        if count > MAX_JSON_VALUES:
-            return f"it is over the limit of {MAX_JSON_VALUES} JSON values"
+def _json_fault(text: str | bytes) -> str | None:
+    if _has_more(text, ",[{" if isinstance(text, str) else b",[{", MAX_JSON_VALUES):
+        return f"it is over the limit of {MAX_JSON_VALUES} JSON values"
     return None
+
+
+def dump_json(value: object, what: str) -> str:
+    """Compact ASCII, refused unless `parse_json` would take it."""
+    text = json.dumps(value, separators=(",", ":"))
+    if fault := _json_fault(text):
+        raise ResourceExhaustedError(f"cannot save {what}: {fault}; save less in one checkpoint")
+    return text
 
 
 def parse_json(text: str | bytes) -> Any:
     """Raises ValueError."""
-    if fault := json_fault(text):
+    if fault := _json_fault(text):
         raise ValueError(fault)
     try:
         return json.loads(text)
@@ -34,7 +45,7 @@ def message_fault(data: bytes, tags: bytes) -> str | None:
     """`tags` has the first byte of each repeated field, at any depth."""
     if len(data) > MAX_MESSAGE_FIELDS:
         padded = {tag | 0x80 for tag in tags}  # a varint may be longer than it needs to be
-        if sum(map(data.count, padded.union(tags))) > MAX_MESSAGE_FIELDS:
+        if _has_more(data, padded.union(tags), MAX_MESSAGE_FIELDS):
             return f"it is over the limit of {MAX_MESSAGE_FIELDS} fields"
     return None
 
@@ -49,3 +60,9 @@ def parse_message(kind: Any, data: bytes, tags: bytes) -> Any:
         raise
     except Exception:  # the library's implementations differ
         raise ValueError("it is not a valid protocol buffer") from None
+
+
+def _has_more(text: Any, marks: Collection[object], limit: int) -> bool:
+    starts = range(0, len(text), _STEP) if len(text) > limit else ()
+    counts = (text.count(mark, at, at + _STEP) for at in starts for mark in marks)
+    return any(count > limit for count in itertools.accumulate(counts))

@@ -24,8 +24,7 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
     if not math.prod(target.shape):
         return None
     region = region_of(target)
-    corners = Counter({(0,) * len(region): -1})
-    budget = MAX_CORNERS
+    outlines, budget = [], MAX_CORNERS
     for box in boxes:
         if (shared := overlap(region, box)) is None:
             continue
@@ -38,6 +37,9 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
             return f"slice {box} is cut on more than {MAX_CUT_AXES} axes, which is ckpt's limit"
         if (budget := budget - (1 << cut_axes)) < 0:
             return f"its slices have over {MAX_CORNERS} inner corners, which is ckpt's limit"
+        outlines.append(edges)
+    corners = Counter({(0,) * len(region): -1})
+    for edges in outlines:
         for number, corner in enumerate(itertools.product(*edges)):
             corners[corner] += -1 if number.bit_count() % 2 else 1
     wrong = min((corner for corner, count in corners.items() if count), default=None)

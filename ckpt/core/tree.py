@@ -20,6 +20,7 @@ import numpy as np
 from ckpt.core.dtypes import Array, Variant
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.parsing import dump_json, parse_json
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 _SCALARS: dict[str, Callable[[Any], object]] = {
@@ -27,7 +28,7 @@ _SCALARS: dict[str, Callable[[Any], object]] = {
     "int": int,
     "float": float,
     "complex": complex,
-    "bytes": bytes,
+    "bytes": lambda data: bytes(memoryview(data)),  # of a number, `bytes` makes so many zeros
     "str": lambda data: data.decode("utf-8", "surrogateescape"),
 }
 _SCALAR_TYPES = (bool, int, float, complex, bytes, str)
@@ -35,6 +36,8 @@ _SCALAR_TYPES = (bool, int, float, complex, bytes, str)
 
 def children(node: object) -> Iterable[tuple[Any, Any]] | None:
     """A container's (name, child) pairs, or None for a leaf."""
+    if isinstance(node, np.ndarray) or hasattr(type(node), "__ckpt_value__"):
+        return None  # the usual leaves, ahead of the slow tests
     if isinstance(node, Mapping):
         return node.items()
     if isinstance(node, list | tuple):
@@ -57,7 +60,7 @@ def flatten(tree: object) -> tuple[dict[str, Any], str | None]:
     kind, nodes = root = _describe(tree, (), leaves)
     if kind == "dict" and all(node == ["array", name] for name, node in nodes):
         return leaves, None
-    return leaves, json.dumps(root, separators=(",", ":"))
+    return leaves, dump_json(root, "the nesting")
 
 
 def _only(items: Iterable[object], kind: type) -> bool:
@@ -72,8 +75,9 @@ def _describe(node: object, path: tuple[str, ...], leaves: dict[str, Any]) -> li
         if key in leaves:
             raise InvalidArgumentError(f"two values would be saved as {key!r}; rename one")
         leaves[key] = node
-        kinds = (kind.__name__ for kind in _SCALAR_TYPES if isinstance(node, kind))
-        return ["array" if isinstance(node, np.generic) else next(kinds, "array"), key]
+        if isinstance(node, np.generic) or not isinstance(node, _SCALAR_TYPES):
+            return ["array", key]
+        return [next(kind.__name__ for kind in _SCALAR_TYPES if isinstance(node, kind)), key]
     if len(path) >= MAX_NESTING:
         raise InvalidArgumentError(
             f"{'/'.join(path[:4])}/... is nested over {MAX_NESTING} deep; does it contain itself?"
@@ -126,9 +130,9 @@ def unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) ->
         return array if kind == "array" or array.ndim else _SCALARS[kind](array.item())
 
     try:
-        kind, content = json.loads(structure)
+        kind, content = parse_json(structure)
         tree = build(kind, content, 0)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise DataLossError(
             f"{where}: the saved nesting is damaged ({error!r}); load() still gives the tensors"
         ) from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import numpy as np
 from ckpt.core.checksum import crc32c
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.names import encode_key
+from ckpt.core.parsing import dump_json, parse_json
 from ckpt.errors import DataLossError, UnimplementedError
 
 MANIFEST = "ckpt"
@@ -72,7 +72,7 @@ class Manifest:
     def attach(self, file: Any) -> None:
         """Store it in an h5py file."""
         fields = {"version": _VERSION, **vars(self), "metadata": dict(self.metadata)}
-        text = json.dumps(fields, separators=(",", ":")).encode()
+        text = dump_json(fields, "the names, metadata and nesting").encode()
         file.attrs[MANIFEST] = np.bytes_(text)
         file.attrs[MANIFEST_CRC] = np.uint32(crc32c(text))
 
@@ -85,12 +85,12 @@ class Manifest:
         if not isinstance(text, bytes) or crc32c(text) != crc:
             raise damaged
         try:
-            fields = json.loads(text)
+            fields = parse_json(text)
             if fields["version"] > _VERSION:
                 raise UnimplementedError(f"{name} was written by a newer ckpt; upgrade to read it")
             found = cls([*fields["paths"]], fields["keys"], fields["metadata"], fields["structure"])
             texts = [*found.paths, *found.keys.values(), *found.metadata.values()]
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except (ValueError, TypeError, KeyError, AttributeError):
             raise damaged from None
         if not all(isinstance(item, str) for item in [*texts, found.structure or ""]):
             raise damaged

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import tempfile
 import threading
@@ -17,6 +16,7 @@ from typing import IO
 from ckpt.core.dtypes import Array
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.names import natural_order
+from ckpt.core.parsing import parse_json
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
 from ckpt.formats.hdf5 import open_hdf5
@@ -150,13 +150,13 @@ def _shard_names(location: Location) -> list[str]:
         size = file.stat().size
         text = file.read(0, size) if size <= MAX_HEADER_BYTES else b""
     try:
-        entries = json.loads(text)["weight_map"].values()
+        entries = parse_json(text)["weight_map"].values()
         names = {name for item in entries for name in ([item] if isinstance(item, str) else item)}
         odd = [name for name in names if name.strip(".") == "" or {*name} & {*"/\\\0"}]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DataLossError(
             f"{location} is not a list of Keras shards: it must be JSON whose 'weight_map' gives "
-            "file names; restore it from a copy"
+            f"file names ({str(error)[:200]}); restore it from a copy"
         ) from None
     if odd:
         raise DataLossError(f"{location} names the shard {odd[0]!r}, which is not a file beside it")

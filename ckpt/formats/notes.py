@@ -12,7 +12,6 @@
 from __future__ import annotations
 
 import base64
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +20,7 @@ from urllib.parse import quote
 from ckpt.core.dtypes import BY_NAME, STRING, Array
 from ckpt.core.in_memory import InMemory
 from ckpt.core.names import OBJECT_GRAPH_KEY, encode_key
+from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 from ckpt.errors import DataLossError, UnimplementedError
 
@@ -46,12 +46,12 @@ class Notes:
         fields = {name: value for name, value in vars(self).items() if value}
         if self.object_graph is not None:
             fields["object_graph"] = base64.b64encode(self.object_graph).decode()
-        return json.dumps({"ckpt": _VERSION, **fields}, separators=(",", ":"))
+        return dump_json({"ckpt": _VERSION, **fields}, "the metadata and nesting")
 
     @classmethod
     def decode(cls, text: Any, where: object) -> Notes:
         try:
-            fields = json.loads(text)
+            fields = parse_json(text)
             if fields["ckpt"] != _VERSION:
                 raise UnimplementedError(f"{where} was written by a later ckpt; upgrade to read it")
             notes = cls(**{name: fields[name] for name in vars(cls()) if name in fields})
@@ -63,7 +63,7 @@ class Notes:
                 raise ValueError("a field is not text")
             if unknown := set(notes.dtypes.values()) - BY_NAME.keys():
                 raise ValueError(f"there is no dtype {min(unknown)!r}")
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise DataLossError(
                 f"{where}: the notes that ckpt keeps in it are damaged ({str(error)[:200]}); "
                 "the format's own library can still read the tensors"

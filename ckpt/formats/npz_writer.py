@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from ckpt.core.dtypes import bytes_of
+from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.source import Chunk, Source, TensorInfo, stream
+from ckpt.errors import ResourceExhaustedError
 from ckpt.formats import npy
 from ckpt.formats.notes import Notes, stand_ins
 from ckpt.formats.npz import POINTER, SUFFIX
@@ -18,6 +20,7 @@ from ckpt.formats.output import new_file
 from ckpt.fs.location import Location, NewFile
 
 _EMPTY_ZIP = b"PK\x05\x06" + bytes(18)
+_RECORD_BYTES = 80  # the most that a member takes in the directory, beside its name
 _MAX_FIELD_BYTES = 0xFFFF  # of a zip's comment, or a member's name
 _MAX_STRING_BYTES = (1 << 31) - 9  # NumPy's limit for an element, less room for its length
 
@@ -33,6 +36,11 @@ def unsupported(source: Source) -> dict[str, str]:
 def write_npz(source: Source, target: Location, options: SaveOptions) -> None:
     infos = source.infos()
     names = stand_ins(infos, _is_safe_name)
+    if sum(len(names.get(key, key).encode()) + _RECORD_BYTES for key in infos) > MAX_HEADER_BYTES:
+        raise ResourceExhaustedError(
+            f"{target}: its directory would be over the limit of {MAX_HEADER_BYTES} bytes; "
+            "save so many tensors as a bundle"
+        )
     notes = Notes(dict(source.metadata), source.structure, {v: k for k, v in names.items()})
     size_hint = sum(info.nbytes + 2 * len(key) + 256 for key, info in infos.items())
     with new_file(target, options, size_hint) as file:

@@ -16,6 +16,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from ckpt.core.dtypes import BY_NAME, DType
+from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.sniff import HEAD_BYTES, what_is
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
@@ -63,14 +64,20 @@ def encode_header(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]
         span = [end, end := end + info.nbytes]
         shape = list(map(int, info.shape))
         fields[name] = {"dtype": code_of(info.dtype), "shape": shape, "data_offsets": span}
-    text = json.dumps(fields, separators=(",", ":")).encode()
+    text = dump_json(fields, "the safetensors header").encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > MAX_HEADER_BYTES:
+    if fault := _size_fault(len(text)):
         raise ResourceExhaustedError(
-            f"a safetensors header of {len(text)} bytes is over the format's limit of "
-            f"{MAX_HEADER_BYTES}; shorten the metadata, or split it with max_shard_size"
+            f"cannot write the safetensors header: {fault}; "
+            "shorten the metadata, or split it with max_shard_size"
         )
     return len(text).to_bytes(8, "little") + text
+
+
+def _size_fault(size: int) -> str | None:
+    if size > MAX_HEADER_BYTES:
+        return f"{size} bytes of JSON are over the limit of {MAX_HEADER_BYTES}"
+    return None
 
 
 def read_header(snapshot: Snapshot) -> Header:
@@ -82,7 +89,7 @@ def read_header(snapshot: Snapshot) -> Header:
             return _parse(snapshot, head)
         except Error:
             raise
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise DataLossError(
                 f"{snapshot.location} is a damaged safetensors file: {str(error)[:300]}; "
                 "copy or download it again"
@@ -93,10 +100,10 @@ def _parse(snapshot: Snapshot, head: bytes) -> Header:
     start = 8 + int.from_bytes(head[:8], "little")
     if start > snapshot.size:
         raise ValueError(f"its header takes {start} bytes, but the file has {snapshot.size}")
-    if start - 8 > MAX_HEADER_BYTES:
-        raise ValueError(f"its header of {start - 8} bytes is over the limit of {MAX_HEADER_BYTES}")
+    if fault := _size_fault(start - 8):
+        raise ValueError(fault)
     rest = snapshot.file.read(len(head), start - len(head)) if start > len(head) else b""
-    fields = json.loads((head[8:start] + rest).decode())
+    fields = parse_json((head[8:start] + rest).decode())
     if not isinstance(fields, dict):
         raise ValueError("its header is not a JSON object")
     header = Header({}, _notes_in(fields.pop(METADATA, None) or {}, snapshot.location), {})
@@ -157,10 +164,13 @@ def encode_shard_list(files: Mapping[str, str], total_size: int) -> bytes:
 
 def read_shard_list(snapshot: Snapshot) -> dict[str, str]:
     """The file of each tensor, relative to the list's folder and inside it."""
+    fault = _size_fault(snapshot.size)
     with snapshot.reading():
-        data = snapshot.file.read(0, min(snapshot.size, MAX_HEADER_BYTES))
+        data = b"" if fault else snapshot.file.read(0, snapshot.size)
     try:
-        match json.loads(data):
+        if fault:
+            raise ValueError(fault)
+        match parse_json(data):
             case {"weight_map": dict(files)} if all(isinstance(v, str) for v in files.values()):
                 pass
             case _:
@@ -169,7 +179,7 @@ def read_shard_list(snapshot: Snapshot) -> dict[str, str]:
             parts = name.encode().replace(b"\\", b"/").split(b"/")
             if not parts[0] or b":" in parts[0][1:2] or b".." in parts or "\0" in name:
                 raise ValueError(f"{name[:200]!r} is not a file in its folder")
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise DataLossError(
             f"{snapshot.location} is not a usable list of shards: {error}; fetch it again"
         ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -57,12 +58,15 @@ class Snapshot:
         except (ValueError, FileNotFoundError):
             confirm(self.file, self.version)
             raise
+        except MemoryError:
+            raise ResourceExhaustedError(f"{self.location}: out of memory") from None
         confirm(self.file, self.version)
 
     @contextmanager
-    def lend(self, what: str) -> Iterator[ReadStream]:
+    def lend(self, what: str, most_at_once: float = math.inf) -> Iterator[ReadStream]:
         """The file as a stream for another library's parser, whose errors become ckpt's."""
         stream = _LentStream(self.file, self.size)
+        stream.most_at_once = most_at_once
         with self.reading():
             try:
                 yield stream
@@ -72,7 +76,7 @@ class Snapshot:
                 if isinstance(error, Error) and not isinstance(error, FailedPreconditionError):
                     raise
                 if isinstance(error, MemoryError):
-                    raise ResourceExhaustedError(f"{self.location}: out of memory") from error
+                    raise
                 raise DataLossError(
                     f"{self.location} is {what} that is damaged or cut short ({str(error)[:200]}); "
                     "copy or download it again"
@@ -81,12 +85,15 @@ class Snapshot:
 
 class _LentStream(ReadStream):
     failure: Error | None = None
+    most_at_once = math.inf
 
     def readinto(self, buffer: Any) -> int:
         with self._noting_failure():
             return super().readinto(memoryview(buffer)[: max(0, self.size - self.tell())])
 
     def read(self, size: int | None = -1) -> bytes:
+        if size and size > self.most_at_once:
+            raise ValueError(f"a part of {size} bytes is over the limit of {self.most_at_once}")
         with self._noting_failure():
             return super().read(size)
 

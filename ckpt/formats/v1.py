@@ -11,15 +11,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from ckpt.bundle.messages import COMMON, define
-from ckpt.bundle.slices import box_of, decode_extents, slice_key
+from ckpt.bundle.slices import box_of, decode_extents, decode_shape, slice_key
 from ckpt.core.dtypes import BY_CODE, DType
 from ckpt.core.geometry import Box, Shape, whole
-from ckpt.core.limits import MAX_HEADER_BYTES, MAX_SLICES
+from ckpt.core.limits import MAX_HEADER_BYTES, MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.names import decode_key
-from ckpt.core.source import TensorInfo, shape_fault
+from ckpt.core.parsing import parse_message
+from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import cover_fault
 from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
 from ckpt.formats.folders import V1_SHARD
@@ -30,6 +29,7 @@ from ckpt.formats.v1_values import FIELDS, SliceElements, least_bytes
 from ckpt.fs.location import Location
 
 _VERSION = 1
+_REPEATED_TAGS = b"\x0a\x12\x22"  # tensors and extents, sizes, slices
 _messages = define(
     {
         **COMMON,
@@ -79,6 +79,7 @@ class V1(SequentialSource):
         self.faults: list[DataLossError] = []
         self._snapshots: list[Snapshot] = []
         self._tensors: dict[str, _Tensor] = {}
+        self._key_bytes = 0
         files = _whole_set(location)
         for file in files:
             try:
@@ -103,7 +104,7 @@ class V1(SequentialSource):
                 continue
             fault = cover_fault([each.box for each in tensor.slices], whole(tensor.shape))
             for _, table, stored_key, box in tensor.slices:
-                if math.prod(box.shape) * least_bytes(tensor.dtype) > table.most_bytes(stored_key):
+                if not table.may_hold(stored_key, math.prod(box.shape) * least_bytes(tensor.dtype)):
                     fault = f"{table.file.location} is too small to hold {box}"
             if fault:
                 raise DataLossError(
@@ -151,24 +152,28 @@ class V1(SequentialSource):
                     self._add_tensor(message, snapshot, table)
             except Error:
                 raise
-            except (ValueError, DecodeError) as error:
+            except ValueError as error:
                 raise DataLossError(
                     f"{file} is damaged: its list of tensors: {error}; copy it again"
                 ) from None
 
     def _add_tensor(self, message: Any, snapshot: Snapshot, table: V1Table) -> None:
+        if len(message.name) > MAX_KEY_BYTES:
+            raise ValueError(f"a key is over the limit of {MAX_KEY_BYTES} bytes")
         key, dtype = decode_key(message.name), BY_CODE.get(message.dtype)
-        shape = tuple(dim.size for dim in message.shape.dim)
         if dtype is None or dtype.name not in FIELDS:
             raise ValueError(f"{key!r} has the dtype {dtype or message.dtype}, which V1 lacks")
-        if fault := shape_fault(shape, dtype):
-            raise ValueError(f"{key!r}: {fault}")
+        try:
+            shape = decode_shape(message.shape, dtype)
+        except ValueError as error:
+            raise ValueError(f"{key!r}: {error}") from None
         tensor = self._tensors.setdefault(key, _Tensor(dtype, shape))
         if (tensor.dtype, tensor.shape) != (dtype, shape):
             raise ValueError(f"{key!r} is both {dtype} {shape} and {tensor.dtype} {tensor.shape}")
         count = len(tensor.slices) + len(message.slices)
-        if count > MAX_SLICES or count * len(message.name) > MAX_HEADER_BYTES:
-            raise ValueError(f"{key!r} has more slices than ckpt's limit")
+        self._key_bytes += len(message.slices) * len(message.name)
+        if count > MAX_SLICES or self._key_bytes > MAX_HEADER_BYTES:
+            raise ValueError(f"{key[:1000]!r} has more slices than ckpt's limit")
         for extents in map(decode_extents, message.slices):
             box = box_of(extents, shape)
             tensor.slices.append(_Slice(snapshot, table, slice_key(message.name, extents), box))
@@ -185,7 +190,7 @@ def _listing(table: V1Table) -> Any:
     value = table.cursor(b"")
     if (size := value.stop - value.at) > MAX_HEADER_BYTES:
         raise ValueError(f"its {size} bytes are over the limit of {MAX_HEADER_BYTES}")
-    first = _messages.FirstValue.FromString(value.read(size))
+    first = parse_message(_messages.FirstValue, value.read(size), _REPEATED_TAGS)
     if size and not first.HasField("listing"):
         raise ValueError("the table holds something other than a checkpoint")
     version = first.listing.version

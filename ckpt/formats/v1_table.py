@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 
-from ckpt.bundle.table import Table
+from ckpt.bundle.table import MAX_SNAPPY_RATIO, Table
 from ckpt.bundle.varint import decode_varint
 from ckpt.core.checksum import crc32c, mask
-from ckpt.core.limits import MAX_KEY_BYTES
+from ckpt.core.limits import MAX_BLOCK_ENTRIES, MAX_KEY_BYTES
 from ckpt.fs.location import OpenFile
 
 LARGE_BLOCK_BYTES = 4 << 20
-_MAX_SNAPPY_RATIO = 22
 _MAX_VARINT_BYTES = 10
-_MAX_ENTRIES = 1 << 16  # a block is closed at 256 KiB, so a large one has few
 _STEP_BYTES = 8 << 20
 _AHEAD_BYTES = 64 << 10
 
@@ -63,13 +62,21 @@ class V1Table(Table):
         super().__init__(file, cached_blocks=4)
         self._verify = verify
         self._large: dict[int, dict[bytes, tuple[int, int]]] = {}
+        self._fitting: set[bytes] = set()
+        self._taken: Counter[int] = Counter()
         self._scanning = threading.Lock()
 
-    def most_bytes(self, key: bytes) -> int:
-        """A bound on the size of a key's value, known without reading it."""
+    def may_hold(self, key: bytes, size: int) -> bool:
+        """Whether the key's block has room for this value beside the others asked about."""
         number = bisect_left(self._bounds, key)
-        size = self._handles[number].size if number < self.block_count else 0
-        return _MAX_SNAPPY_RATIO * min(size, self._size)
+        stored = self._handles[number].size if number < self.block_count else 0
+        with self._scanning:
+            if key not in self._fitting:
+                if self._taken[number] + size > MAX_SNAPPY_RATIO * min(stored, self._size):
+                    return False
+                self._taken[number] += size
+                self._fitting.add(key)
+        return True
 
     def cursor(self, key: bytes) -> Cursor:
         """Over the key's value. Raises ValueError if there is none."""
@@ -110,7 +117,8 @@ class V1Table(Table):
         while entries.at < entries.stop:
             shared, unshared, value_size = entries.varint(), entries.varint(), entries.varint()
             key_bytes += shared + unshared + 1
-            if shared > len(key) or key_bytes > 16 * MAX_KEY_BYTES or len(spans) > _MAX_ENTRIES:
+            too_many = key_bytes > 16 * MAX_KEY_BYTES or len(spans) == MAX_BLOCK_ENTRIES
+            if shared > len(key) or too_many:
                 raise ValueError(f"its block at offset {offset} is malformed")
             previous, key = key, key[:shared] + entries.read(unshared)
             if spans and key <= previous:

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from typing import NamedTuple
 
+from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.errors import UnimplementedError
 from ckpt.formats.snapshot import ReadAhead, Snapshot
 
@@ -56,7 +57,8 @@ class Directory(NamedTuple):
 
 
 def read_directory(snapshot: Snapshot) -> Directory:
-    with snapshot.lend("a zip file") as stream, zipfile.ZipFile(stream) as archive:
+    lent = snapshot.lend("a zip file", most_at_once=MAX_HEADER_BYTES)  # the directory is one read
+    with lent as stream, zipfile.ZipFile(stream) as archive:
         infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
         stream.seek(snapshot.size - len(archive.comment) - _END_RECORD.size)
         signature, count = _END_RECORD.unpack(stream.read(_END_RECORD.size))

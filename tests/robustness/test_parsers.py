@@ -1,0 +1,229 @@
+"""Valid checksums around absurd contents: values or a `ckpt.Error`, and nothing else."""
+
+import json
+import math
+import warnings
+import zipfile
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ckpt
+from ckpt.bundle.slices import slice_key
+from ckpt.core.checksum import crc32c, mask
+from tests.robustness import forging as f
+from tests.robustness import parsers
+from tests.robustness.parsers import FOUR, PARSERS, exercise
+from tests.support import assert_same
+
+fewer = settings(max_examples=settings.default.max_examples // 2)
+
+EDGES = [-(2**63), -2, -1, 2**31 - 1, 2**31, 2**32, 2**40, 2**60, 2**62, 2**63 - 1]
+numbers = st.integers(0, 4) | st.sampled_from(EDGES)
+shapes = st.lists(numbers, max_size=4) | st.sampled_from([[1] * 32, [1] * 33, [0, 2**31, 2**31]])
+dtypes = st.sampled_from([f.UINT8, f.FLOAT32, f.STRING, f.VARIANT]) | st.integers(-1, 35)
+slicings = st.lists(st.lists(st.tuples(numbers, numbers), max_size=3).map(tuple), max_size=3)
+texts = st.sampled_from(["", "x", "s", "n", "w", "\0", "\ud800", "\udcff", "../x", "U8", "F32"])
+atoms = st.none() | st.booleans() | numbers | st.floats() | texts | st.just(10**400)
+json_values = atoms | st.lists(atoms, max_size=3) | st.dictionaries(texts, atoms, max_size=2)
+
+
+@st.composite
+def altered(draw, sound):
+    data = bytearray(sound)
+    absurd = st.binary(max_size=3) | numbers.map(f.varint) | numbers.map(lambda n: b"%d" % n)
+    for _ in range(draw(st.integers(1, 3))):
+        at = draw(st.integers(0, len(data)))
+        new = draw(absurd)
+        data[at : at + draw(st.sampled_from([len(new), 0, 1]))] = new
+    return bytes(data)
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_the_sound_input_reads(tmp_path, name):
+    sound, place = PARSERS[name]
+    assert exercise(place(tmp_path, sound))
+    ckpt.load_tree(place(tmp_path, sound))
+
+
+@pytest.mark.parametrize("name", PARSERS)
+@fewer
+@given(st.data())
+def test_altered_input(tmp_path, tally, name, data):
+    sound, place = PARSERS[name]
+    exercise(place(tmp_path, data.draw(altered(sound))))
+    tally["parsers: altered inputs under valid checksums"] += 1
+
+
+@given(dtypes, shapes, st.none() | numbers, numbers, st.sampled_from([0, 0, 1, -1]))
+def test_entries(tmp_path, dtype, shape, size, offset, shard):
+    size = math.prod(shape) if size is None else size
+    entry = f.entry(dtype, shape, size, offset, mask(crc32c(FOUR)), shard)
+    if (loaded := exercise(f.bundle(tmp_path, {b"x": entry}, FOUR))) is not None:
+        assert loaded["x"].shape == tuple(shape)
+        assert not loaded["x"].size or (offset, size, shard) == (0, 4, 0)
+
+
+@given(dtypes, shapes, slicings)
+def test_slices(tmp_path, dtype, shape, slices):
+    items = {b"x": f.entry(dtype, shape, slices=slices)}
+    for extents in slices:
+        sizes = [size for _, size in extents]
+        items[slice_key(b"x", extents)] = f.entry(dtype, sizes, math.prod(sizes))
+    exercise(f.bundle(tmp_path, items, FOUR))
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=1, unique=True))
+def test_slices_read_just_when_they_cover_each_element_once(tmp_path, spans):
+    items = {b"x": f.entry(f.UINT8, [4], slices=[[span] for span in spans])}
+    values = {}
+    for at, size in spans:
+        key, part = slice_key(b"x", [(at, size)]), FOUR[at : at + size]
+        items[key] = f.entry(f.UINT8, [size], size, at, mask(crc32c(part)))
+        values[key] = f.field(7, b"".join(map(f.varint, part)))
+    covered = sorted(at + n for at, size in spans for n in range(size))
+    tiles = covered == [0, 1, 2, 3] and all(at + size <= 4 for at, size in spans)
+    listing = f.v1_tensor(b"x", f.UINT8, [4], [[span] for span in spans])
+    for path in f.bundle(tmp_path, items, FOUR), f.v1(tmp_path, listing, values):
+        loaded = exercise(path)
+        assert (loaded and loaded["x"].tobytes()) == (FOUR if tiles else None)
+
+
+@given(st.lists(numbers, max_size=4), st.binary(max_size=6), st.integers(-1, 1))
+def test_strings_with_any_lengths(tmp_path, lengths, text, extra):
+    fed = b"".join((n % 2**64).to_bytes(4 if 0 <= n < 2**32 else 8, "little") for n in lengths)
+    rest = f.u32(mask(crc32c(fed))) + text
+    data = b"".join(map(f.varint, lengths)) + rest
+    entry = f.entry(f.STRING, [len(lengths) + extra], len(data), crc=mask(crc32c(fed + rest)))
+    loaded = exercise(f.bundle(tmp_path, {b"x": entry}, data))
+    if not len(lengths) + extra:  # no elements, so nothing is read
+        return
+    assert bool(loaded) == (not extra and sum(n % 2**64 for n in lengths) == len(text))
+    assert not loaded or (b"".join(loaded["x"]), [*map(len, loaded["x"])]) == (text, lengths)
+
+
+@given(st.lists(st.tuples(st.none() | numbers, st.binary(max_size=4)), max_size=3), numbers)
+def test_variants_with_any_lengths(tmp_path, elements, count):
+    data = fed = b""
+    for claimed, item in elements:
+        size = len(item) if claimed is None else claimed % 2**64
+        fed += size.to_bytes(8, "little") + item
+        fed += f.u32(mask(crc32c(fed)))
+        data += f.varint(size) + item + fed[-4:]
+    entry = f.entry(f.VARIANT, [count], len(data), crc=mask(crc32c(fed)))
+    if (loaded := exercise(f.bundle(tmp_path, {b"x": entry}, data))) and count:
+        assert [each.data for each in loaded["x"]] == [item for _, item in elements]
+
+
+@given(dtypes, shapes, slicings, st.integers(5, 13), st.binary(max_size=12), st.booleans())
+def test_v1(tmp_path, dtype, shape, slices, number, values, compressed):
+    slices = slices or [[(0, -1)] * len(shape)]
+    stored = {slice_key(b"x", extents): f.field(number, values) for extents in slices}
+    exercise(f.v1(tmp_path, f.v1_tensor(b"x", dtype, shape, slices), stored, compressed=compressed))
+
+
+ids, names = st.integers(-1, 4), st.sampled_from([b"", b"a", b"w", b"o", b"/", b"\xff"])
+keys = st.sampled_from([*map(str.encode, parsers.VARIABLES), b"", b"a/w/.ATTRIBUTES/"])
+graph_fields = st.one_of(
+    st.builds(lambda node, name: f.field(1, f.field(1, node) + f.field(2, name)), ids, names),
+    st.builds(lambda key: f.field(2, f.field(1, b"VARIABLE_VALUE") + f.field(3, key)), keys),
+    st.builds(lambda a, b: f.field(3, f.field(1, a) + f.field(3, b)), ids, ids),
+)
+
+
+@given(st.lists(st.lists(graph_fields, max_size=4).map(b"".join), min_size=4, max_size=5))
+def test_object_graphs(tmp_path, nodes):
+    path = parsers.as_graph(tmp_path, b"".join(f.field(1, node) for node in nodes))
+    assert len(exercise(path)) == 3  # the tensors never depend on the graph
+    with suppress(ckpt.Error), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ckpt.restore(path, {"a": {"w": np.zeros((), np.float32)}})
+
+
+kinds = st.sampled_from(["array", "none", "bool", "int", "float", "complex", "bytes", "str", "?"])
+nestings = st.recursive(
+    st.tuples(kinds, texts) | json_values,
+    lambda inner: (
+        st.tuples(st.sampled_from(["list", "tuple"]), st.lists(inner))
+        | st.tuples(st.just("dict"), st.lists(st.tuples(json_values, inner)))
+    ),
+    max_leaves=6,
+)
+
+
+@given(nestings)
+def test_nestings(tmp_path, nesting):
+    assert len(exercise(parsers.as_nesting(tmp_path, json.dumps(nesting).encode()))) == 3
+
+
+@pytest.mark.parametrize(("kind", "key"), [("int", "s"), ("bytes", "n"), ("str", "n")])
+def test_a_nesting_that_names_the_wrong_type(tmp_path, kind, key):
+    path = parsers.as_nesting(tmp_path, json.dumps(["list", [[kind, key]]]).encode())
+    with pytest.raises(ckpt.DataLossError, match="nesting is damaged"):
+        ckpt.load_tree(path)
+
+
+tensor_fields = {
+    "dtype": st.sampled_from(["U8", "F32", "F4"]) | json_values,
+    "shape": shapes | json_values,
+    "data_offsets": st.just([0, 4]) | st.lists(numbers, min_size=2, max_size=2) | json_values,
+}
+note_names = st.sampled_from(["metadata", "structure", "keys", "dtypes", "object_graph"])
+notes = st.dictionaries(note_names, json_values | st.dictionaries(texts, texts), max_size=2)
+
+
+@given(st.dictionaries(texts, st.fixed_dictionaries(tensor_fields), max_size=2), json_values)
+def test_safetensors_headers(tmp_path, tensors, metadata):
+    exercise(f.safetensors(tmp_path, tensors, FOUR))
+    exercise(f.safetensors(tmp_path, {"__metadata__": metadata}))
+
+
+@given(notes)
+def test_notes(tmp_path, fields):
+    text = json.dumps({"ckpt": 1, **fields}).encode()
+    exercise(PARSERS["notes"].place(tmp_path, text))
+    members = {"x.npy": PARSERS["npy"].sound}
+    exercise(f.written(tmp_path / "m.npz", f.zipped(members, comment=text)))
+
+
+file_names = st.sampled_from(["m-00001-of-00001.safetensors", "m.safetensors.index.json", "."])
+
+
+@given(st.dictionaries(texts, file_names | texts | st.just("n" * 300)) | json_values)
+def test_shard_lists(tmp_path, files):
+    exercise(parsers.as_shard_list(tmp_path, json.dumps({"weight_map": files}).encode()))
+
+
+plain_types = st.sampled_from(
+    ["u1", ">u2", "<f4", "S0", "S4", "U0", "U1", "V0", "O", "S2000000000"]
+)
+descrs = plain_types | st.lists(
+    st.tuples(st.sampled_from(["string", "length", "bfloat16", ""]), plain_types | st.just("<u8"))
+)
+
+
+@given(descrs | json_values, shapes.map(tuple) | json_values, st.booleans(), st.integers(0, 4))
+def test_arrays(tmp_path, descr, shape, fortran, size):
+    described = {"descr": descr, "fortran_order": fortran, "shape": shape}
+    exercise(parsers.as_array(tmp_path, f.npy(described, FOUR[:size])))
+
+
+def test_a_member_that_expands_past_its_stated_size_is_not_followed(tmp_path):
+    array = PARSERS["npy"].sound
+    data = bytearray(f.zipped({"x.npy": array + bytes(1 << 24)}, zipfile.ZIP_DEFLATED))
+    at = data.rindex(b"PK\x01\x02")
+    data[at + 24 : at + 28] = f.u32(len(array))
+    with pytest.raises(ckpt.DataLossError, match="checksum"):
+        ckpt.load(f.written(tmp_path / "m.npz", data))
+
+
+def test_a_little_sharing_and_a_single_restart_point_are_read(tmp_path):
+    """TensorFlow writes neither, but reads both."""
+    entry = f.entry(f.UINT8, [4], 4, crc=mask(crc32c(FOUR)))
+    items = [(b"", f.header()), *((b"%03d" % number, entry) for number in range(300))]
+    index = f.table_of([(b"x", f.block(items, len(items)) + f.PLAIN)])
+    expected = {key.decode(): np.frombuffer(FOUR, np.uint8) for key, _ in items[1:]}
+    assert_same(ckpt.load(f.bundle(tmp_path, index, FOUR)), expected)
