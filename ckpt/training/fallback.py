@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from ckpt.core.names import some
 from ckpt.errors import AbortedError, DataLossError, PathNotFoundError
 from ckpt.fs.location import Location
 from ckpt.training.folder import Folder, Survey, warn
@@ -54,6 +55,11 @@ def read_newest(
     if problem := _state_problem(folder, survey):
         raise DataLossError(
             f"{problem}. The folder has no other step; to start afresh, delete that file"
+        )
+    if strangers := folder.strangers(survey.names):
+        warn(
+            f"{folder.location} has no step named like {folder.prefix(5).name!r}, but it has "
+            f"{some(strangers)}; to resume from one, set the manager's name or use ckpt.restore"
         )
     return None
 

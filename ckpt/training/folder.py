@@ -67,6 +67,12 @@ class Folder:
         stems = (name.removesuffix(ending) for name in names if name.endswith(ending))
         return {int(match[1]) for match in map(self._own.fullmatch, stems) if match}
 
+    def strangers(self, names: frozenset[str]) -> list[str]:
+        """The finished, numbered bundles that are not named as this manager's steps are."""
+        stems = (name.removesuffix(INDEX) for name in names if name.endswith(INDEX))
+        numbered = (stem for stem in stems if _NUMBERED.fullmatch(stem))
+        return sorted(s for s in numbered if self.step_of(s) is None and s + PENDING not in names)
+
     def survey(self) -> Survey:
         """Any failure of the storage is raised: it must never pass for an empty folder."""
         survey = self._survey()

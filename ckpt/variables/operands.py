@@ -30,6 +30,7 @@ class Operand(NamedTuple):
 
 def as_operand(value: Any, like: DType | None = None) -> Operand:
     """An array keeps its dtype. Python's numbers and lists take that of `like`, if they fit it."""
+    value = list(value) if isinstance(value, range) else value
     plain = isinstance(value, int | float | complex | list | tuple)
     plain = plain and not isinstance(value, np.generic)
     try:
@@ -53,7 +54,7 @@ def as_operand(value: Any, like: DType | None = None) -> Operand:
 
 def as_indices(indices: Any) -> Array:
     array, dtype = as_operand(indices)
-    if not array.size and isinstance(indices, list | tuple):
+    if not array.size and isinstance(indices, list | tuple | range):
         return array.astype(np.int64)
     if dtype.name not in ("int32", "int64"):
         raise InvalidArgumentError(f"indices must be int32 or int64, not {dtype}")

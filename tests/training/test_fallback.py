@@ -136,3 +136,11 @@ def test_a_failing_object_store_is_never_an_empty_folder(watched_s3, status, err
             manager.restore(state(0))
         watched_s3.proxy.reset()
     assert_restores(manager, 2)
+
+
+@pytest.mark.parametrize("name", ["model.ckpt-5", "ckpt-0005"])
+def test_starting_afresh_beside_steps_of_another_name_warns(tmp_path, name):
+    ckpt.save(tmp_path / name, {"w": 5})
+    ckpt.save(tmp_path / "pretrained", {"w": 0})
+    with pytest.warns(RuntimeWarning, match=f"but it has '{name}'; to resume"):
+        assert ckpt.CheckpointManager(tmp_path).load_tree() is None

@@ -216,3 +216,8 @@ def test_each_snapshot_shows_the_value_of_its_time():
     held = variable.assign_add([1, 1]).numpy()
     assert variable.assign_add([1, 1]).numpy().tolist() == [2, 2]
     assert held.tolist() == [1, 1]
+
+
+def test_a_range_is_a_list():
+    variable = Variable(range(4), dtype="float32").scatter_add(range(1, 3), range(2))
+    assert variable.gather(range(3)).tolist() == [0, 1, 3] and not variable.gather(range(0)).size
