@@ -142,6 +142,13 @@ def test_every_flip_and_cut_of_a_small_bundle(small, part, tally, long_mode):
     assert not assert_all_ways_agree(path, tensors)
 
 
+def test_without_checksums_a_wrong_value_would_be_caught(small):
+    path, tensors = small
+    for _ in damaged(path.with_name(path.name + f.DATA), bits=[0]):
+        with pytest.raises(AssertionError, match="'n' differs"):
+            is_refused(lambda path, _: ckpt.load(path, verify=False), path, tensors)
+
+
 @pytest.mark.parametrize("name", ["dtypes", "objects", "sliced", "merged"])
 def test_what_tensorflow_wrote(tmp_path, name, tally, long_mode):
     for file in (FIXTURES / "tf").glob(f"{name}.*"):

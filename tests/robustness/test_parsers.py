@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.bundle.slices import slice_key
 from ckpt.core.checksum import crc32c, mask
+from tests.formats.support import allocating_at_most
 from tests.robustness import forging as f
 from tests.robustness import parsers
 from tests.robustness.parsers import FOUR, PARSERS, exercise
@@ -218,6 +219,12 @@ def test_a_member_that_expands_past_its_stated_size_is_not_followed(tmp_path):
     data[at + 24 : at + 28] = f.u32(len(array))
     with pytest.raises(ckpt.DataLossError, match="checksum"):
         ckpt.load(f.written(tmp_path / "m.npz", data))
+
+
+def test_a_part_of_strings_that_cannot_be_there_is_not_allocated(tmp_path):
+    checkpoint = ckpt.open(f.bundle(tmp_path, {b"x": f.entry(f.STRING, [2**24], 2**25)}, FOUR))
+    with allocating_at_most(1 << 22), pytest.raises(ckpt.DataLossError, match="cut short"):
+        checkpoint.read("x")
 
 
 def test_a_little_sharing_and_a_single_restart_point_are_read(tmp_path):
