@@ -11,12 +11,12 @@ _counts = Counter()
 
 @pytest.fixture(scope="session")
 def tally():
-    """Counts of the cases tried, by name. They are printed after a run with --long."""
+    """Counts of the cases tried, by name. They are printed after a run with --long or -v."""
     return _counts
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if _counts and config.getoption("--long"):
+    if _counts and (config.getoption("--long") or config.getoption("verbose") > 0):
         terminalreporter.section("cases tried")
         for name, count in sorted(_counts.items()):
             terminalreporter.line(f"{count:>9,}  {name}")
