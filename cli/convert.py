@@ -20,6 +20,7 @@ from . import options
 from .listing import info_json
 from .options import pattern
 from .output import count, say, say_json, say_wrapped, terminal_width
+from .scheduler import scheduler_option
 from .table import shape_text
 from .verify import show_faults
 
@@ -77,6 +78,7 @@ def _partition(text: str) -> tuple[object, object]:
 @click.option("--salvage", is_flag=True, help="Keep what is intact, and list what is lost.")
 @options.output_options
 @click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")
+@scheduler_option
 @options.json_option
 @options.storage_options
 @options.dst_storage_options

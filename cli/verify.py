@@ -15,12 +15,14 @@ from ckpt.core.sizes import format_size
 
 from . import options
 from .output import FAILURE, count, say, say_json, say_wrapped
+from .scheduler import scheduler_option
 
 
 @click.command()
 @click.argument("path", type=click.Path(readable=False))
 @click.option("--finite", is_flag=True, help="NaN and infinity are faults too.")
 @options.filters
+@scheduler_option
 @options.json_option
 @options.storage_options
 def command(path: str, as_json: bool, **settings: Any) -> None:

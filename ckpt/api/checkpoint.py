@@ -34,6 +34,12 @@ class Checkpoint(Mapping[str, Array]):
     def __repr__(self) -> str:
         return f"<Checkpoint {self._source.name} ({self.format})>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy opens the files on first use, and raises `AbortedError` if they were replaced."""
+        from ckpt.api.shipping import Shipped
+
+        return Checkpoint, (Shipped.of(self._source),)
+
     def __enter__(self) -> Checkpoint:
         return self
 

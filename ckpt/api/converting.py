@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 from ckpt.api.destinations import fitted, options_for, refuse_early, refuse_if_emptied
@@ -55,6 +56,7 @@ def convert(
     durable: bool = True,
     dry_run: bool = False,
     on_plan: Callable[[ConversionPlan], object] | None = None,
+    executor: Executor | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
@@ -65,10 +67,16 @@ def convert(
     `transpose` and `partition` take what the `Checkpoint` methods of those names take, and
     `rename_map` a JSON or CSV file. `salvage` leaves out damaged tensors, with a warning.
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
+    With `executor`, its workers read the tensors and write the shards of a bundle.
     """
     dst_options = options_for(dst, dst_storage_options, src, storage_options)
     target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
     is_bundle = target.format == "bundle"
+    if executor is not None and not is_bundle:
+        raise InvalidArgumentError(
+            f"many workers can write only a bundle, and not {target.format}; "
+            "drop executor= (--scheduler)"
+        )
     if partition and not is_bundle:
         raise InvalidArgumentError(f"only a bundle can store partitions, and not {target.format}")
     refuse_early(target)
@@ -120,6 +128,10 @@ def convert(
                 warnings.warn(_NO_GRAPH, stacklevel=2)
         if on_plan:
             on_plan(plan)
+        if executor is not None and not dry_run:
+            from ckpt.api.executing import write_with
+
+            return write_with(executor, result, target, progress)
         return target.path if dry_run else target.write(result, progress)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -69,19 +71,21 @@ def verify(
     finite: bool = False,
     include: Patterns = None,
     exclude: Patterns = None,
+    executor: Executor | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> VerifyReport:
     """Read every tensor and report all damage: checksums, sizes and the cover of slices.
 
     With `finite`, NaN and infinity are faults too. Damage is reported, not raised.
+    With `executor`, its workers do the reading.
     """
     try:
         with salvaged(path, storage_options) as whole:
             source = selected(whole, include, exclude)
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
-                faults = listing_faults(whole) + faults_in(source, source.order(), finite, advance)
+                faults = listing_faults(whole) + _all_faults(source, finite, executor, advance)
             count, checksummed = len(source.infos()), source.checksummed
             return VerifyReport(source.name, source.format, count, total, checksummed, (*faults,))
     except DataLossError as error:
@@ -104,6 +108,17 @@ def salvaged(path: Readable, storage_options: StorageOptions) -> Iterator[Source
 def listing_faults(source: Source) -> list[Fault]:
     source.infos()  # which finds them
     return [Fault(None, str(error)) for error in source.faults]
+
+
+def _all_faults(
+    source: Source, finite: bool, executor: Executor | None, advance: Advance
+) -> list[Fault]:
+    if executor is None:
+        return faults_in(source, source.order(), finite, advance)
+    from ckpt.api.executing import map_keys
+
+    found = map_keys(executor, partial(faults_in, finite=finite), source, advance)
+    return [fault for faults in found for fault in faults]
 
 
 def faults_in(
