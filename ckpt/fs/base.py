@@ -21,12 +21,20 @@ COPY_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Stat:
-    """What a path is. `version` is any text that changes whenever the file is replaced."""
+    """What a path is.
+
+    `version` is any text that changes whenever the file is replaced. Where only `mtime_ns` is
+    given, that and the size stand in for it.
+    """
 
     size: int = 0
     is_dir: bool = False
     mtime_ns: int = 0
     version: str = ""
+
+    def __post_init__(self) -> None:
+        if self.mtime_ns and not self.version:
+            object.__setattr__(self, "version", f"{self.mtime_ns}:{self.size}")
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,9 @@ class _LocalReader(Reader):
         self._seeking = threading.Lock()
         self._close = weakref.finalize(self, self._file.close)
         self._close.atexit = False  # a background save may still be reading
+        if not self._file.seekable():  # its size is 0, so it would pass for an empty file
+            self._close()
+            raise FailedPreconditionError("it is a pipe or a terminal; save its bytes to a file")
 
     def stat(self) -> Stat:
         return _describe(os.fstat(self._file.fileno()))

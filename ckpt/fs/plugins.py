@@ -13,7 +13,7 @@ from ckpt.errors import (
     InvalidArgumentError,
     KeyNotFoundError,
 )
-from ckpt.fs.base import FileSystem
+from ckpt.fs.foreign import lacks
 from ckpt.fs.redact import redact
 from ckpt.fs.urls import SCHEME
 
@@ -50,7 +50,7 @@ def register(scheme: str, factory: Callable[..., Any] | object, *, replace: bool
         raise AlreadyExistsError(
             f"the scheme {scheme}:// is taken; choose another, or pass replace=True"
         )
-    if isinstance(factory, FileSystem) or is_fsspec(factory):
+    if is_fsspec(factory) or not (isinstance(factory, type) or lacks(factory)):
         _registered[scheme] = Plugin(lambda url, **options: factory)
     elif callable(factory):
         _registered[scheme] = Plugin(factory)

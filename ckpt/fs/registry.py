@@ -11,6 +11,7 @@ from ckpt.errors import FailedPreconditionError, InvalidArgumentError, Unimpleme
 from ckpt.fs import plugins, redact, urls
 from ckpt.fs.base import API_VERSION, FileSystem
 from ckpt.fs.failures import Translated
+from ckpt.fs.foreign import Foreign, lacks
 from ckpt.fs.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.memory import MEMORY
@@ -108,15 +109,18 @@ def _build_plugin(
         from ckpt.fs import remote
 
         return remote.adapt(made)
-    if not isinstance(made, FileSystem):
-        kind = type(made).__name__
-        raise FailedPreconditionError(f"the plugin returned a {kind}, not a ckpt.fs.FileSystem")
-    if made.api_version != API_VERSION:
+    if missing := lacks(made):
         raise FailedPreconditionError(
-            f"the plugin is written for version {made.api_version} of the filesystem interface, "
+            f"the plugin returned a {type(made).__name__}, not a ckpt.fs.FileSystem: "
+            f"it lacks {', '.join(missing)}"
+        )
+    fs = made if isinstance(made, FileSystem) else Foreign(made)
+    if fs.api_version != API_VERSION:
+        raise FailedPreconditionError(
+            f"the plugin is written for version {fs.api_version} of the filesystem interface, "
             f"and this ckpt has version {API_VERSION}; upgrade the older of the two"
         )
-    return made
+    return fs
 
 
 def _on_fsspec(url: urls.Url, options: dict[str, Any]) -> Location:

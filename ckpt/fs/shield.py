@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt.fs.base import Capabilities, FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.foreign import original_of
 
 # Collecting a parent's client in a child would close connections that the parent still uses.
 _inherited: list[object] = []
@@ -39,7 +40,7 @@ class Shield(FileSystem):
         self._pid = os.getpid()
 
     def wraps_the_same(self, other: Shield) -> bool:
-        return self._backend is other._backend
+        return original_of(self._backend) is original_of(other._backend)
 
     @property
     def backend(self) -> FileSystem:
@@ -117,6 +118,8 @@ class Shield(FileSystem):
         self._call(self.backend, "link", source, target)
 
     def lock(self, path: str, *, wait: bool = True) -> AbstractContextManager[object]:
+        if not callable(self.backend.lock):  # a plugin's natural name for a mutex of its own
+            return super().lock(path, wait=wait)
         return self.backend.lock(path, wait=wait)  # waiting under the mutex would stop the holder
 
     def sync(self, path: str) -> None:

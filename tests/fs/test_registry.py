@@ -1,12 +1,16 @@
+import itertools
 import os
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 
+import ckpt
 from ckpt import errors, fs
 from ckpt.fs.memory import MemoryFileSystem
 from ckpt.fs.registry import inside_archive, resolve
@@ -215,3 +219,84 @@ def test_a_chained_cache_shows_its_own_writes(s3, tmp_path):
         place.write_bytes(data)
         assert place.read_bytes() == data
     assert fs.children(s3.url, storage_options=s3.options) == ["file"]
+
+
+class Plain:
+    """The three reading methods, and no base class."""
+
+    def __init__(self, url=None):
+        self.files, self.lock, self.copy = {"run/note": (b"text", 1)}, threading.Lock(), "no method"
+
+    def stat(self, path):
+        if path in self.files:
+            return fs.Stat(size=len(self.files[path][0]), mtime_ns=self.files[path][1])
+        if path and not self.children(path):
+            raise FileNotFoundError(path)
+        return fs.Stat(is_dir=True)
+
+    def children(self, path):
+        start = path and path + "/"
+        return {name[len(start) :].split("/")[0] for name in self.files if name.startswith(start)}
+
+    def read_into(self, path, offset, buffer):
+        self.stat(path)
+        data = self.files[path][0][offset : offset + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class PlainWritable(Plain):
+    clock = itertools.count(2)
+
+    def create(self, path):
+        data = bytearray()
+
+        def commit():
+            self.files[path] = bytes(data), next(self.clock)
+
+        return SimpleNamespace(write=data.extend, commit=commit, abort=data.clear)
+
+    def delete(self, path):
+        self.stat(path)
+        del self.files[path]
+
+
+@pytest.mark.parametrize("factory", [Plain, Plain()], ids=["class", "instance"])
+def test_three_methods_read_without_a_base_class(register, factory):
+    register("mine", factory)
+    with fs.open("mine://run/note") as file:
+        assert file.read() == "text"
+    with pytest.raises(errors.UnimplementedError, match="read-only"):
+        fs.delete("mine://run/note")
+
+
+def test_five_methods_write_without_a_base_class(register):
+    register("mine", PlainWritable())
+    fs.copy("mine://run/note", "mine://other/note")
+    assert resolve("mine://run").same_store(resolve("mine://other"))
+    for value in (1, 2):
+        ckpt.save("mine://other/m", {"w": value})
+    assert ckpt.load("mine://other/m")["w"] == 2
+
+
+def test_the_time_stands_in_for_a_version(register):
+    register("mine", PlainWritable)
+    with ckpt.open(ckpt.save("mine://run/m.safetensors", {"w": 1})) as old:
+        ckpt.save("mine://run/m.safetensors", {"w": 2})
+        with pytest.raises(errors.AbortedError):
+            old["w"]
+
+
+def test_a_plugin_may_call_its_own_mutex_lock(register):
+    register("mine", type("Locked", (PlainWritable, fs.FileSystem), {}))
+    with pytest.raises(errors.UnimplementedError, match="no locks"):
+        resolve("mine://run").lock()
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs /dev/fd")
+def test_a_pipe_does_not_pass_for_an_empty_file():
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb"):
+        for use in (fs.open, ckpt.open):
+            with pytest.raises(errors.FailedPreconditionError, match="is a pipe"):
+                use(f"/dev/fd/{reading}")
