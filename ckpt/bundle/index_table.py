@@ -19,10 +19,10 @@ class IndexTable(Table):
 
     def measure(self) -> int:
         """About how many entries it has. Refuses too many, or too many bytes, decoding none."""
-        if self._size > MAX_INDEX_BYTES:
+        if self.size > MAX_INDEX_BYTES:
             raise self._over(f"{MAX_INDEX_BYTES} bytes")
         size = entries = 0
-        for handle in self._handles:
+        for handle in self.handles:
             with suppress(ValueError):  # the listing reports it
                 contents = self._contents(handle, self.most_block_bytes)
                 size, entries = size + len(contents), entries + most_entries(contents)
@@ -37,7 +37,7 @@ class IndexTable(Table):
     def spans(self, number: int) -> Spans:
         """A block in the form that listings take, which is faster than `block`."""
         with self._decoding(number):
-            contents = self._contents(self._handles[number], self.most_block_bytes)
+            contents = self._contents(self.handles[number], self.most_block_bytes)
             in_bulk = most_entries(contents) <= _MOST_ENTRIES_IN_BULK
             spans = (split_block if in_bulk else split_one_by_one)(contents)
             if self._counted and len(spans.keys) > most_entries(contents):

@@ -61,14 +61,14 @@ class Table:
         stat = file.stat()
         if stat.is_dir:
             raise FailedPreconditionError(f"{file.location} is a folder, not a file")
-        self.version, self._size = stat.version, stat.size
+        self.version, self.size = stat.version, stat.size
         self._cache: dict[int, Block] = {}
         self._cached_blocks = cached_blocks
         # Where each request is dear, one takes in all but the very largest tables.
         self._tail_at = max(0, stat.size - (1 << 20 if file.pinned else 64 << 20))
         self._tail = file.read(self._tail_at, stat.size - self._tail_at)
         try:
-            self._bounds, self._handles = self._read_index()
+            self._bounds, self.handles = self._read_index()
         except Error:
             raise
         except ValueError as error:
@@ -76,18 +76,28 @@ class Table:
 
     @property
     def block_count(self) -> int:
-        return len(self._handles)
+        return len(self.handles)
+
+    def block_of(self, key: bytes) -> int:
+        """The number of the only block that can hold the key, or else `block_count`."""
+        return bisect_left(self._bounds, key)
+
+    def fetch(self, offset: int, size: int) -> bytes:
+        """Bytes of the file, unchecked: the caller must confirm that it is still this `version`."""
+        if offset >= self._tail_at:
+            return self._tail[offset - self._tail_at : offset - self._tail_at + size]
+        return self.file.read(offset, size)
 
     def block(self, number: int) -> Block:
         """The keys and values of one data block."""
         with self._decoding(number):
-            contents = self._contents(self._handles[number], self.most_block_bytes)
+            contents = self._contents(self.handles[number], self.most_block_bytes)
             keys, values = decode_block(contents)
             self._check_bounds(number, keys[:1] + keys[-1:])
         return keys, values
 
     def get(self, key: bytes) -> bytes | None:
-        number = bisect_left(self._bounds, key)
+        number = self.block_of(key)
         if number == self.block_count:
             return None
         if (block := self._cache.get(number)) is None:
@@ -111,20 +121,20 @@ class Table:
         except MemoryError:
             raise ResourceExhaustedError(f"{self.file.location}: no memory for a block") from None
         except ValueError as error:
-            offset = self._handles[number].offset
+            offset = self.handles[number].offset
             where = f"block {number + 1} of {self.block_count}, at offset {offset}"
             hint = ", or keep the other blocks with `ckpt convert --salvage`"
             raise self._damage(f"{where}: {error}", hint * (self.block_count > 1)) from None
 
     def _check_bounds(self, number: int, keys: list[bytes]) -> None:
-        if any(bisect_left(self._bounds, key) != number for key in keys):
+        if any(self.block_of(key) != number for key in keys):
             raise ValueError("its keys belong to another block")
 
     def _read_index(self) -> tuple[list[bytes], list[_Handle]]:
         footer = self._tail[-_FOOTER_BYTES:]
         if len(footer) < _FOOTER_BYTES or not footer.endswith(MAGIC):
             raise ValueError(
-                f"its {self._size} bytes do not end in a table's magic number, "
+                f"its {self.size} bytes do not end in a table's magic number, "
                 "so it is cut short or another kind of file"
             )
         try:
@@ -141,7 +151,7 @@ class Table:
         return bounds, handles
 
     def _contents(self, handle: _Handle, limit: int) -> bytes:
-        if handle.offset + handle.size + _TRAILER_BYTES > self._size:
+        if handle.offset + handle.size + _TRAILER_BYTES > self.size:
             raise ValueError("it lies past the end of the file")
         if handle.size > limit:
             raise ValueError(f"its {handle.size} bytes are over the limit of {limit}")
@@ -154,10 +164,8 @@ class Table:
         return _decompress(contents, limit) if kind == _SNAPPY else contents
 
     def _read(self, offset: int, size: int) -> bytes:
-        if offset >= self._tail_at:
-            return self._tail[offset - self._tail_at : offset - self._tail_at + size]
-        data = self.file.read(offset, size)
-        if not self.file.pinned:  # a block of a newer file would pass its checksum
+        data = self.fetch(offset, size)
+        if offset < self._tail_at and not self.file.pinned:  # a newer file's block has a good CRC
             confirm_unchanged(self.file.location, self.version)
         return data
 

@@ -7,7 +7,6 @@ one pass checks its CRC, and its values are then read straight from the file.
 from __future__ import annotations
 
 import threading
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 
@@ -68,11 +67,11 @@ class V1Table(Table):
 
     def may_hold(self, key: bytes, size: int) -> bool:
         """Whether the key's block has room for this value beside the others asked about."""
-        number = bisect_left(self._bounds, key)
-        stored = self._handles[number].size if number < self.block_count else 0
+        number = self.block_of(key)
+        stored = self.handles[number].size if number < self.block_count else 0
         with self._scanning:
             if key not in self._fitting:
-                if self._taken[number] + size > MAX_SNAPPY_RATIO * min(stored, self._size):
+                if self._taken[number] + size > MAX_SNAPPY_RATIO * min(stored, self.size):
                     return False
                 self._taken[number] += size
                 self._fitting.add(key)
@@ -80,26 +79,23 @@ class V1Table(Table):
 
     def cursor(self, key: bytes) -> Cursor:
         """Over the key's value. Raises ValueError if there is none."""
-        number = bisect_left(self._bounds, key)
+        number = self.block_of(key)
         if number < self.block_count and self._is_large(number):
             with self._scanning:
                 if number not in self._large:
-                    self._large[number] = self._scan(*self._handles[number])
+                    self._large[number] = self._scan(*self.handles[number])
             if span := self._large[number].get(key):
-                return Cursor(self._fetch, *span)
+                return Cursor(self.fetch, *span)
         elif (value := self.get(key)) is not None:
             return Cursor(lambda at, size: value[at : at + size], 0, len(value))
         raise ValueError("the file has no values for it")
 
     def _is_large(self, number: int) -> bool:
         """And not compressed, which would rule out reading it in parts."""
-        offset, size = self._handles[number]
-        if size <= LARGE_BLOCK_BYTES or offset + size >= self._size:
+        offset, size = self.handles[number]
+        if size <= LARGE_BLOCK_BYTES or offset + size >= self.size:
             return False
-        return number in self._large or self._fetch(offset + size, 1) == b"\0"
-
-    def _fetch(self, offset: int, size: int) -> bytes:
-        return self._read(offset, size) if offset >= self._tail_at else self.file.read(offset, size)
+        return number in self._large or self.fetch(offset + size, 1) == b"\0"
 
     def _scan(self, offset: int, size: int) -> dict[bytes, tuple[int, int]]:
         """Where each value of a block starts and stops in the file."""
@@ -107,11 +103,11 @@ class V1Table(Table):
         if self._verify:
             crc = 0
             for at in range(offset, stop + 1, _STEP_BYTES):  # with the byte for the block's type
-                crc = crc32c(self._fetch(at, min(_STEP_BYTES, stop + 1 - at)), crc)
-            if mask(crc).to_bytes(4, "little") != self._fetch(stop + 1, 4):
+                crc = crc32c(self.fetch(at, min(_STEP_BYTES, stop + 1 - at)), crc)
+            if mask(crc).to_bytes(4, "little") != self.fetch(stop + 1, 4):
                 raise ValueError(f"its block at offset {offset} does not match its checksum")
-        restarts = int.from_bytes(self._fetch(stop - 4, 4), "little")
-        entries = Cursor(self._fetch, offset, stop - 4 - 4 * restarts)
+        restarts = int.from_bytes(self.fetch(stop - 4, 4), "little")
+        entries = Cursor(self.fetch, offset, stop - 4 - 4 * restarts)
         spans: dict[bytes, tuple[int, int]] = {}
         key, key_bytes = b"", 0
         while entries.at < entries.stop:
