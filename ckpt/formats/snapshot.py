@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ckpt.bundle.pool import confirm_unchanged
+from ckpt.core.parallel import for_each
 from ckpt.errors import (
     AbortedError,
     DataLossError,
@@ -146,11 +147,12 @@ class ReadAhead:
 
 def each(job: Callable[[_Item], _Result], items: Sequence[_Item], on: Location) -> list[_Result]:
     """The job's results, in order, from as many threads as suit the storage."""
-    capabilities = on.fs.capabilities
-    threads = min(len(items), capabilities.concurrency, _MOST_THREADS)
-    if threads <= 1 or not capabilities.thread_safe:
-        return list(map(job, items))
-    from concurrent.futures import ThreadPoolExecutor
+    results: dict[int, _Result] = {}
 
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(job, items))
+    def run(number: int) -> None:
+        results[number] = job(items[number])
+
+    store = on.fs.capabilities
+    threads = min(store.concurrency, _MOST_THREADS) if store.thread_safe else 1
+    for_each(run, range(len(items)), threads)
+    return [results[number] for number in range(len(items))]

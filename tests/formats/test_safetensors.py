@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -307,3 +309,10 @@ def test_shards_on_s3(s3):
         ckpt.save(path, version(number), max_shard_size=SIZES[count], **options)
         assert_same(ckpt.load(path, **options), version(number))
         assert len(resolve(s3.url, s3.options).children()) == count + (count > 1)
+
+
+def test_shards_open_while_the_interpreter_exits(tmp_path):
+    path = ckpt.save(tmp_path / "m.safetensors", {"a": 1, "b": 2}, max_shard_size=8)
+    code = f"import atexit, ckpt; atexit.register(lambda: print(*ckpt.load({path!r})))"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("a b\n", "")
