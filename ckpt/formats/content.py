@@ -21,6 +21,7 @@ Kind = Literal[
     "keras archive",
     "keras shards",
     "torch",
+    "torch shards",
     # These three only lead to a checkpoint.
     "state",
     "zip",
@@ -38,6 +39,7 @@ _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 #: A table's first entry has the empty key, and a value that differs between V1 and a bundle.
 _FIRST_ENTRY = re.compile(rb"\x00\x00" + _VARINT + rb"([\x08\x0a])")
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?[\s\x00]*\{")
+_TORCH_SHARD = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|pth?)"')
 #: From protocol 2 on a pickle has a version; before, it usually starts with a container or a class.
 _PICKLE = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]"
 
@@ -112,8 +114,9 @@ def _kind_of_zip(file: Snapshot) -> Kind:
 def _by_text(head: bytes, location: Location) -> Kind:
     name, text = location.name.lower(), head.replace(b"\0", b"")  # as good for UTF-16
     if name.endswith(".index.json") or (_JSON.match(head) and b'"weight_map"' in text):
-        is_keras = b'.weights.h5"' in text or name.endswith(".weights.json")
-        return "keras shards" if is_keras else "safetensors shards"
+        if b'.weights.h5"' in text or name.endswith(".weights.json"):
+            return "keras shards"
+        return "torch shards" if _TORCH_SHARD.search(text) else "safetensors shards"
     if b"model_checkpoint_path" in text:
         return "state"
     if error := _unsupported(head, location):

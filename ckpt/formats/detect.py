@@ -34,6 +34,7 @@ _READERS = {
     "safetensors shards": ("safetensors", "open_safetensors_shards", True),
     "npz": ("npz", "open_npz", True),
     "torch": ("pytorch", "open_torch", False),
+    "torch shards": ("pytorch", "open_torch_shards", False),
     "hdf5": ("hdf5", "open_hdf5", False),
     "keras archive": ("keras_archive", "open_keras_archive", False),
     "keras shards": ("keras_archive", "open_keras_shards", False),

@@ -68,6 +68,9 @@ def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
     """The names that open the checkpoints lying directly in a folder, in natural order."""
     names = {name for name in listing if not _IGNORED.search(name)}
     found = set(named_in(names))
+    # Where a model is published in two formats, PyTorch's is the lesser copy.
+    if not found and (lists := [name for name in names if name.endswith(".bin.index.json")]):
+        return sorted((name.removesuffix(".index.json") for name in lists), key=natural_order)
     unknown = [
         name
         for name in names

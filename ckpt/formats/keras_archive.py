@@ -8,20 +8,18 @@ import threading
 import weakref
 import zipfile
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import IO
 
-from ckpt.core.dtypes import Array
 from ckpt.core.limits import MAX_HEADER_BYTES
-from ckpt.core.names import natural_order
 from ckpt.core.parsing import parse_json
-from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
-from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
+from ckpt.core.source import Source
+from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.hdf5 import open_hdf5
 from ckpt.formats.hdf5_file import Window
 from ckpt.formats.hdf5_reader import Hdf5Source
+from ckpt.formats.shard_sets import open_shards
 from ckpt.formats.snapshot import Snapshot
 from ckpt.fs.base import WriteOptions
 from ckpt.fs.location import Location
@@ -129,23 +127,11 @@ def _delete(spool: Location, owner: int) -> None:
 
 def open_keras_shards(location: Location, verify: bool = True) -> Source:
     """`X.weights.json` and the files `X_00000.weights.h5`... beside it."""
-    with ExitStack() as on_failure:
-        shards = []
-        for name in _shard_names(location):
-            try:
-                shards.append(open_hdf5(location.parent / name, verify))
-            except PathNotFoundError:
-                raise DataLossError(
-                    f"{location}: its shard {name!r} is missing; put it beside this file, or open "
-                    "the other shards one by one"
-                ) from None
-            on_failure.callback(shards[-1].close)
-        source = _Shards(str(location), shards)
-        on_failure.pop_all()
-    return source
+    names = _shard_names(location)
+    return open_shards(location, "keras", names, lambda shard: open_hdf5(shard, verify))
 
 
-def _shard_names(location: Location) -> list[str]:
+def _shard_names(location: Location) -> set[str]:
     with location.open() as file:
         size = file.stat().size
         text = file.read(0, size) if size <= MAX_HEADER_BYTES else b""
@@ -160,45 +146,4 @@ def _shard_names(location: Location) -> list[str]:
         ) from None
     if odd:
         raise DataLossError(f"{location} names the shard {odd[0]!r}, which is not a file beside it")
-    return sorted(names, key=natural_order)
-
-
-class _Shards(Source):
-    format = "keras"
-
-    def __init__(self, name: str, shards: Sequence[Source]) -> None:
-        self.name, self._shards = name, shards
-        self.checksummed = all(shard.checksummed for shard in shards)
-        self._homes: dict[str, Source] = {}
-        for shard in shards:
-            for key in shard.order():
-                if (other := self._homes.setdefault(key, shard)) is not shard:
-                    raise DataLossError(
-                        f"{name}: {key!r} is in both {other.name} and {shard.name}, so they are "
-                        "from different saves; copy them again"
-                    )
-        self._infos = {key: shard.infos()[key] for key, shard in self._homes.items()}
-
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
-
-    def check(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self._homes[key].check([key])
-
-    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        by_shard = defaultdict(list)
-        for request in requests:
-            by_shard[self._homes[request.key]].append(request)
-        for shard, its_requests in by_shard.items():
-            shard.fill(its_requests, advance)
-
-    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return self._homes[key].chunks(key, max_elements)
-
-    def map(self, key: str) -> Array | None:
-        return self._homes[key].map(key)
-
-    def close(self) -> None:
-        for shard in self._shards:
-            shard.close()
+    return names

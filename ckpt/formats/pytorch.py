@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ import numpy as np
 from ckpt.core.dtypes import BY_NAME, STRING, Array, DType
 from ckpt.core.in_memory import InMemory
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.names import OBJECT_GRAPH_KEY, some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree import flatten, unflatten
 from ckpt.core.values import Parts, as_value
@@ -28,6 +29,8 @@ from ckpt.errors import DataLossError, Error, InvalidArgumentError, Unimplemente
 from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import new_file
+from ckpt.formats.safetensors_header import read_shard_list
+from ckpt.formats.shard_sets import open_shards
 from ckpt.formats.snapshot import ReadAhead, Snapshot
 from ckpt.formats.zips import MemberStream, read_directory
 from ckpt.fs.location import Location, NewFile
@@ -76,6 +79,19 @@ def open_torch(location: Location, *, verify: bool = True) -> Source:
         raise UnimplementedError(f"{location} is not a plain state dict: {problem}") from error
     source.name, source.format, source.checksummed = str(location), "torch", checksummed
     source.metadata = notes.metadata if notes else {}
+    return source
+
+
+def open_torch_shards(location: Location, *, verify: bool = True) -> Source:
+    """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
+    with closing(Snapshot(location)) as snapshot:
+        files = read_shard_list(snapshot)
+    source = open_shards(location, "torch", files.values(), partial(open_torch, verify=verify))
+    if absent := files.keys() - source.infos().keys():
+        raise DataLossError(
+            f"{location} lists {some(sorted(absent))}, which its shards lack; "
+            "the files may come from different saves"
+        )
     return source
 
 

@@ -1,4 +1,5 @@
 import argparse
+import json
 import os
 import sys
 
@@ -112,3 +113,18 @@ def test_damage_never_gives_wrong_values(tmp_path, torch, long_mode):
     data, values = file.read_bytes(), {"a": np.arange(4)}
     assert_right_or_refused(file, flips(data, range(8) if long_mode else [4]), values)
     assert_right_or_refused(file, list(cuts(data))[:: 1 if long_mode else 13], values)
+
+
+@pytest.mark.heavy
+def test_the_shards_that_transformers_writes(tmp_path, torch):
+    files = {key: f"pytorch_model-0000{n}-of-00002.bin" for n, key in enumerate(["a.w", "b.w"], 1)}
+    for key, name in files.items():
+        torch.save({key: torch.arange(3)}, tmp_path / name)
+    listing = tmp_path / "pytorch_model.bin.index.json"
+    listing.write_text(json.dumps({"metadata": {"total_size": 48}, "weight_map": files}, indent=2))
+    for path in (listing, tmp_path / "pytorch_model.bin", tmp_path):
+        assert_same(ckpt.load(path), dict.fromkeys(files, np.arange(3, dtype=np.int64)))
+    torch.save({"c.w": torch.ones(1)}, tmp_path / files["b.w"])
+    refuses(listing, errors.DataLossError, "'b.w', which its shards lack")
+    (tmp_path / files["b.w"]).unlink()
+    refuses(listing, errors.DataLossError, "00002-of-00002.bin' is missing")
