@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import closing, suppress
 from datetime import datetime, timezone
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 
 from ckpt import errors, fs
 from ckpt.bundle.files import delete_bundle, index_file, prefix_of
+from ckpt.bundle.state import STATE_FILE
 from ckpt.fs import checks
 from ckpt.fs.location import Location
 from ckpt.fs.names import marker_of
@@ -56,6 +58,8 @@ def ls(
     if _is_prefix(place):
         listed = place.parent.scan()
         entries = {name: listed[name] for name in listed if prefix_of(name) == place.name}
+    elif parts := _parts_of(place):
+        entries = {part.name: found for part in parts if (found := part.find())}
     elif (found := checks.existing(place)).is_dir:
         entries = _below(place, recursive)
     else:
@@ -88,15 +92,22 @@ def cp(
     folder or ends with a slash. What a folder holds always goes directly into TARGET.
     """
     old, new = resolve_pair(source, target, storage_options, dst_storage_options)
-    prefix = _is_prefix(old)
-    if not prefix and checks.existing(old).is_dir:
+    prefix, parts = _is_prefix(old), _parts_of(old)
+    if not prefix and not parts and checks.existing(old).is_dir:
         if not recursive:
             raise errors.FailedPreconditionError(f"{old} is a folder; add -r to copy all it holds")
         _copy_folder(old, new, force)
         return
     if target.endswith(("/", os.sep)) or (new.find() or fs.Stat()).is_dir:
         new /= old.name
-    _refuse_taken([index_file(new) if prefix else new], force)
+    if parts and not prefix:
+        _copy_parts(old, parts, new)
+        return
+    if prefix and prefix_of(new.name):
+        raise errors.InvalidArgumentError(f"{new} names one file of a bundle; give just the prefix")
+    # A prefix hides a file of its name, except for a training folder's state file.
+    hidden = [] if prefix and new.name == STATE_FILE else [new]
+    _refuse_taken([index_file(new)] * prefix + hidden, force)
     new.parent.make_dirs()
     (_copy_checkpoint if prefix else _copy_file)(old, new, force)
 
@@ -116,6 +127,9 @@ def rm(
             delete_bundle(place)
             if (graph := place.with_ending(".meta")).exists():
                 graph.delete()
+        elif parts := _parts_of(place):
+            for part in reversed(parts):
+                part.delete(missing_ok=True)
         elif place.is_link():
             place.delete()
         elif force and not place.exists():
@@ -131,6 +145,24 @@ def rm(
 
 def _is_prefix(place: Location) -> bool:
     return not place.exists() and index_file(place).exists()
+
+
+def _parts_of(place: Location) -> list[Location]:
+    """The files of a name that stands for listed shards, with the list last, or for V1 shards."""
+    from ckpt.formats.folders import is_file, v1_files
+    from ckpt.formats.safetensors_header import read_shard_list
+    from ckpt.formats.snapshot import Snapshot
+
+    if place.exists():
+        return []
+    if is_file(listing := place.with_ending(".index.json")):
+        with closing(Snapshot(listing)) as snapshot:
+            names = sorted(set(read_shard_list(snapshot).values()))
+        return [*(place.parent / name for name in names), listing]
+    with suppress(errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError):
+        files = v1_files(place, place.parent.children())
+        return [file for file in files if file.name.startswith(f"{place.name}-")]
+    return []
 
 
 def _below(folder: Location, recursive: bool) -> dict[str, fs.Stat]:
@@ -177,6 +209,22 @@ def _copy_checkpoint(old: Location, new: Location, force: bool) -> None:
     if (graph := old.with_ending(".meta")).exists():
         graph.copy(new.with_ending(".meta"))
     copy_bundle(old, new, overwrite=force)
+
+
+def _copy_parts(old: Location, parts: list[Location], new: Location) -> None:
+    """Only to free names: shards that are replaced one by one could be read as a mixture."""
+    targets = [new.parent / part.name for part in parts]
+    moves = new.name != old.name or any(part.parent != old.parent for part in parts)
+    if moves or any(map(Location.exists, [new, *targets])):
+        raise errors.FailedPreconditionError(
+            f"the shards of {old} can be copied only under their own names, to a folder that "
+            "lacks them; use `ckpt convert` to rename or replace the checkpoint"
+        )
+    for part in parts:
+        checks.existing_file(part)
+    new.parent.make_dirs()
+    for part, target in zip(parts, targets, strict=True):
+        _copy_file(part, target, force=False)
 
 
 def _copy_folder(old: Location, new: Location, force: bool) -> None:

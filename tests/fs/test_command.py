@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import ckpt
 from ckpt.testing import WatchedFileSystem
+from tests.support import FIXTURES
 
 FILES = ["m.data-00000-of-00001", "m.index"]
 
@@ -90,3 +91,30 @@ def test_copies_between_two_stores(s3, minio):
     assert list(ckpt.load(f"{minio.url}/n", storage_options=minio.options)["w"]) == [0, 1, 2]
     run("rm", f"{s3.url}/m", *flags("storage-option", s3))
     assert run("ls", s3.url, *flags("storage-option", s3)) == "m.txt\n"
+
+
+def test_the_name_of_sharded_safetensors_stands_for_its_files():
+    tensors = {"a": np.ones(9), "b": np.zeros(9)}
+    name = ckpt.save("set/m.safetensors", tensors, max_shard_size=80)
+    assert run("ls", name).split() == sorted(os.listdir("set"))
+    run("cp", name, "copy/")
+    assert ckpt.diff(name, "copy/m.safetensors").equal
+    for target in ("copy/", "other.safetensors"):
+        assert "ckpt convert" in run("cp", "-f", name, target, code=1)
+    run("rm", name)
+    assert os.listdir("set") == []
+
+
+def test_the_prefix_of_v1_shards_stands_for_its_files():
+    run("cp", str(FIXTURES / "v1/sharded/model.ckpt"), "copy/")
+    assert ckpt.diff(FIXTURES / "v1/sharded", "copy").equal
+    for pattern in ("copy/model.ckpt*", "copy/model.ckpt-00007-of-00002"):
+        assert "no such file" in run("rm", pattern, code=1)
+    run("rm", "copy/model.ckpt")
+    assert os.listdir("copy") == []
+
+
+def test_a_prefix_is_not_copied_over_a_file_or_onto_an_index():
+    assert "already exists" in run("cp", "run/m", "run/m.txt", code=1)
+    assert "just the prefix" in run("cp", "run/m", "n.index", code=1)
+    assert run("ls", "-r").split() == ["run/", *(f"run/{name}" for name in [*FILES, "m.txt"])]
