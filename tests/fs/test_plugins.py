@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +24,10 @@ def python(*arguments, site):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A folder into which pip has installed the example, beside some faulty plugins."""
-    if not (find_spec("pip") and find_spec("setuptools")):
+    # A new venv may have a setuptools that cannot build wheels by itself.
+    found = find_spec("setuptools")
+    builds = found and Path(found.origin).with_name("command").joinpath("bdist_wheel.py").exists()
+    if not (find_spec("pip") and builds):
         pytest.skip("needs pip, and setuptools 70.1 or later")
     site, source = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("source")
     shutil.copytree(EXAMPLE, source, dirs_exist_ok=True)
