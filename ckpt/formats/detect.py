@@ -69,15 +69,6 @@ def open_source(location: Location, *, verify: bool = True, salvage: bool = Fals
     return _open(_find(location), verify, salvage)
 
 
-def find_bundle(location: Location) -> Location | None:
-    """The prefix of the bundle that a path means; None if it means another format, or nothing."""
-    try:
-        found = _find(location)
-    except PathNotFoundError:
-        return None
-    return found.location if found.kind == "bundle" else None
-
-
 def steps_in(folder: Location) -> list[tuple[int, Location]]:
     """The numbered checkpoints of a training folder, oldest first. Anything else has none."""
     if not (stat := folder.find()) or not stat.is_dir:

@@ -10,7 +10,7 @@ import pytest
 import ckpt
 from ckpt import errors
 from ckpt.formats.content import kind_of
-from ckpt.formats.detect import find_bundle, steps_in
+from ckpt.formats.detect import steps_in
 from ckpt.fs.registry import resolve
 from tests.formats.support import Store, refuses
 from tests.support import FIXTURES
@@ -43,7 +43,6 @@ def run(tmp_path):
 def test_any_file_of_a_bundle_opens_it(run, ending):
     (run / "m.ckpt-9.meta").write_bytes(b"\n\x02graph")
     assert step_at(run / f"m.ckpt-9{ending}") == 9
-    assert find_bundle(resolve(run / f"m.ckpt-9{ending}")) == resolve(run / "m.ckpt-9")
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/.", "/checkpoint"])
@@ -90,7 +89,6 @@ def test_a_folder_with_one_checkpoint(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "._model.index").write_bytes(b"\0\5\26\7")
     assert step_at(tmp_path) == 4
-    assert find_bundle(resolve(tmp_path)) is None
 
 
 @pytest.mark.parametrize("names", [("a-1", "b-2"), ("best", "m-2"), ("loss-0.5", "loss-0.62")])
@@ -262,7 +260,6 @@ def test_a_wrong_name_shows_the_right_ones(run):
     refuses(run / "m.ckpt", errors.PathNotFoundError, "no checkpoint at.*'m.ckpt-11'")
     refuses(run / "no/such", errors.PathNotFoundError, "no checkpoint at")
     refuses(run / "checkpoint/below", errors.PathNotFoundError, "no checkpoint at")
-    assert find_bundle(resolve(run / "m.ckpt")) is None
 
 
 def test_the_longest_name_a_file_can_have(tmp_path, suffix):
