@@ -116,8 +116,9 @@ def test_deleting_during_a_save_leaves_all_or_nothing(disk, seeds):
         Schedule(disk, seed, partial(load, disk)).run(*actors)
 
 
-@pytest.mark.parametrize("name", [*SHARDED, "model.npz", "model.h5"])
+@pytest.mark.parametrize("name", [*SHARDED, "model.npz"])
 def test_readers_during_overwrites(name, place, seeds, tally):
+    """Not HDF5: a thread that is paused inside h5py holds its lock, and stops the schedule."""
     shards = [2, 2, 1] if name in SHARDED else [1, 1, 1]
     files, seen = Save(shards[0], name=name).prepare(place), set()
 
@@ -135,9 +136,7 @@ def test_readers_during_overwrites(name, place, seeds, tally):
 
     for seed in seeds:
         place.plant(files)
-        # h5py lets one thread in at a time, which would stop the others for good.
-        readers = [partial(read, False), partial(read, True)][: 1 if "h5" in name else 2]
-        Schedule(place, seed).run(write, *readers)
+        Schedule(place, seed).run(write, partial(read, False), partial(read, True))
     assert None not in seen and len(seen) > 1
     tally[f"schedules of readers and a writer, {place.kind}"] += len(seeds)
 
