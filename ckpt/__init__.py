@@ -21,6 +21,7 @@ _HOMES = {
     "convert": "api.converting",
     "DiffReport": "api.diffing",
     "diff": "api.diffing",
+    "as_torch": "api.frameworks",
     "Summary": "api.inspecting",
     "inspect": "api.inspecting",
     "ConversionPlan": "api.planning",
@@ -53,6 +54,7 @@ if _typing.TYPE_CHECKING:
     from ckpt.api.converting import convert as convert
     from ckpt.api.diffing import DiffReport as DiffReport
     from ckpt.api.diffing import diff as diff
+    from ckpt.api.frameworks import as_torch as as_torch
     from ckpt.api.inspecting import Summary as Summary
     from ckpt.api.inspecting import inspect as inspect
     from ckpt.api.planning import ConversionPlan as ConversionPlan

@@ -24,12 +24,6 @@ def spirals(count, rng):
     return torch.from_numpy(points).float(), torch.from_numpy(labels)
 
 
-def as_torch(tree):
-    if isinstance(tree, dict):
-        return {name: as_torch(value) for name, value in tree.items()}
-    return torch.from_numpy(tree) if isinstance(tree, np.ndarray) else tree
-
-
 def train(directory, steps, save_every):
     torch.manual_seed(0)  # for the first weights, and for dropout
     batches = np.random.default_rng(0)
@@ -48,7 +42,7 @@ def train(directory, steps, save_every):
         done = 0
         # A fresh optimizer has no moments to restore into, so the state is loaded as a tree.
         if (saved := manager.load_tree()) is not None:
-            done, state = saved[0], as_torch(saved[1])
+            done, state = saved[0], ckpt.as_torch(saved[1])
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state["optimizer"])
             torch.set_rng_state(state["dropout"])

@@ -49,7 +49,7 @@ class Writer:
             raise InvalidArgumentError(f"num_shards must be at least 1, not {num_shards}")
         self._ended = False
         self._writer = BundleWriter(
-            _bundle_prefix(prefix, storage_options),
+            bundle_prefix(prefix, storage_options),
             overwrite=overwrite,
             durable=durable,
             max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
@@ -110,7 +110,7 @@ def merge(
     if isinstance(part_prefixes, str | os.PathLike):
         raise InvalidArgumentError(f"merge takes a list of prefixes, not just {part_prefixes!r}")
     parts = [resolve(part, storage_options) for part in part_prefixes]
-    target = _bundle_prefix(prefix, storage_options)
+    target = bundle_prefix(prefix, storage_options)
     with reporting_totals(progress, "merging") as report:
         merge_bundles(parts, target, overwrite=overwrite, durable=durable, progress=report)
     return os.fspath(prefix)
@@ -140,7 +140,7 @@ def _pieces_of(key: str, value: object) -> tuple[TensorInfo, Iterable[Chunk]]:
     return info, chunks
 
 
-def _bundle_prefix(path: PathLike, storage_options: StorageOptions) -> Location:
+def bundle_prefix(path: PathLike, storage_options: StorageOptions) -> Location:
     location = resolve(path, storage_options)
     if (format := format_for(os.fspath(path))) != "bundle":
         raise InvalidArgumentError(f"{location} names a {format} file; only save() writes those")

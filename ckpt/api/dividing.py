@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ckpt.api.assembling import Writer, _bundle_prefix
+from ckpt.api.assembling import Writer, bundle_prefix
 from ckpt.api.queueing import wait_for
 from ckpt.bundle.coordinator import Coordinator
 from ckpt.bundle.entries import Header
@@ -41,7 +41,7 @@ def begin(
 
     Send the plan to the workers, which each fill a `plan.writer(i)`. Then call `plan.commit`.
     """
-    prefix = _bundle_prefix(path, storage_options)
+    prefix = bundle_prefix(path, storage_options)
     header = Header(metadata=checked_metadata(metadata))
     if not 1 <= _integer(num_shards, "num_shards") <= MAX_PARTS:
         raise InvalidArgumentError(f"num_shards must be from 1 to {MAX_PARTS}, not {num_shards}")

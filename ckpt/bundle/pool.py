@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ckpt.errors import AbortedError, FailedPreconditionError
 from ckpt.fs.location import Location, OpenFile
@@ -34,6 +34,7 @@ class Lease:
 
     def __init__(self, file: OpenFile) -> None:
         self.file = file
+        self.version = file.stat().version if file.pinned else None
         weakref.finalize(self, file.close).atexit = False
 
 
@@ -78,6 +79,17 @@ class FilePool:
     def confirm(self) -> None:
         """Raise `AbortedError` if the checkpoint has been replaced since it was opened."""
         confirm_unchanged(self.anchor, self.version)
+
+    def confirm_reads(self, numbers: Iterable[int]) -> None:
+        """For bytes from these files that no checksum has vouched for."""
+        if not self.pinned:
+            return self.confirm()
+        for lease in map(self._open.get, numbers):
+            if lease and lease.version and lease.file.stat().version != lease.version:  # by `cp`
+                raise AbortedError(
+                    f"{lease.file.location} was changed while it was being read; open it again"
+                )
+        return None
 
     def close(self) -> None:
         self._anchor = None

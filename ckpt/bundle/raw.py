@@ -22,6 +22,8 @@ from ckpt.errors import DataLossError, PathNotFoundError
 __all__ = ["Piece", "RawSource"]
 
 MISMATCH = "does not match its checksum"
+#: Even planning a pass over more than this waits until the file is known to hold it.
+_UNPLANNED_BYTES = 1 << 28
 
 #: For each piece being read: how many of its bytes have passed, and their CRC.
 _Running = dict[Piece, tuple[int, int]]
@@ -64,9 +66,7 @@ class RawSource(Source):
                 raise self.damage.error(key, piece, "lies past the end of the file")
 
     def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
-        for key in keys:
-            if self._info(key).slices and (fault := self._tiling(key)[1]):
-                raise self._badly_sliced(key, fault)
+        self._check_covers(keys)
         return super().load(keys, advance)
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
@@ -77,6 +77,9 @@ class RawSource(Source):
         if not info.dtype.itemsize:
             yield from super().chunks(key, max_elements)
             return
+        self._check_covers([key])
+        if info.nbytes > _UNPLANNED_BYTES:
+            self.check_sizes([key])
         # C order over the tensor is C order within each slice, so one CRC a piece can run along.
         running: _Running = {}
         for box in runs(info.shape, max_elements):
@@ -128,6 +131,8 @@ class RawSource(Source):
         """Read and verify. With `running`, the jobs carry on a pass over their pieces."""
         checksums = self.verify and any(job.piece.crc is not None for job in jobs)
         whole_pieces = checksums and running is None
+        if whole_pieces:
+            self.check_sizes({job.key for job in jobs if job.piece.size > _UNPLANNED_BYTES})
         running = {} if running is None else running
         fetch = Fetch(
             jobs, self.files, self.damage, advance, checksums=checksums, swapped=self.big_endian
@@ -143,8 +148,13 @@ class RawSource(Source):
                 raise self.damage.error(key, piece, MISMATCH)
         # Bytes that match the index's checksums are its own. Others need the index still in place.
         proven = whole_pieces and all(job.piece.crc is not None for job in jobs)
-        if jobs and not proven and not self.files.pinned:
-            self.files.confirm()
+        if jobs and not proven:
+            self.files.confirm_reads({job.piece.file for job in jobs})
+
+    def _check_covers(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if self._info(key).slices and (fault := self._tiling(key)[1]):
+                raise self._badly_sliced(key, fault)
 
     def _contents(self, keys: Iterable[str]) -> Iterator[tuple[str, Piece]]:
         return ((key, piece) for key in keys for piece in self.pieces(key))

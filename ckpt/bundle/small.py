@@ -64,6 +64,6 @@ def load_small(
     # From a local file, threads would only take turns at the interpreter lock.
     threads = store.concurrency if store.thread_safe and not files.pinned else 1
     for_each(read, batches(rows[:, :3], store), threads)
-    if not source.verify and not files.pinned:
-        files.confirm()
+    if not source.verify:
+        files.confirm_reads(set(rows[:, 0].tolist()))
     return list(map(loaded.__getitem__, np.argsort(order).tolist()) if outs is None else outs)

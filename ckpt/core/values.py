@@ -110,6 +110,15 @@ def torch_as_array(tensor: Any) -> Array:
     return array
 
 
+def array_as_torch(array: Array) -> Any:
+    """The reverse of `torch_as_array`. Copies only an array that is read-only or not contiguous."""
+    import torch
+
+    array = np.require(array, requirements=["C", "A", "W"])
+    bits = array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+
+
 def _torch_dtype(tensor: Any) -> str:
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in BY_NAME or tensor.is_quantized:

@@ -12,7 +12,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from ckpt.api.assembling import _bundle_prefix
+from ckpt.api.assembling import bundle_prefix
 from ckpt.api.checkpoint import source_of
 from ckpt.api.dividing import Block, write_part
 from ckpt.api.queueing import wait_for
@@ -75,7 +75,7 @@ def save(
     `tensors` is a tree as for `ckpt.save`, whose other leaves this process writes. It runs on the
     current Dask scheduler, and the bundle appears whole or not at all.
     """
-    prefix = _bundle_prefix(path, storage_options)
+    prefix = bundle_prefix(path, storage_options)
     leaves, structure = flatten(tensors)
     header = Header(metadata=checked_metadata(metadata), structure=structure)
     lazy = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, da.Array)}

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
 
-from ckpt.api.assembling import _bundle_prefix
+from ckpt.api.assembling import bundle_prefix
 from ckpt.api.progress import Progress
 from ckpt.api.reading import Readable
 from ckpt.core.selection import Patterns, listed
@@ -46,7 +46,7 @@ def save(
     """
     RankSaving(
         Team(group),
-        lambda: _bundle_prefix(path, storage_options),
+        lambda: bundle_prefix(path, storage_options),
         overwrite=overwrite,
         durable=durable,
         metadata=metadata,

@@ -24,7 +24,7 @@ from ckpt.core.limits import MAX_NESTING
 from ckpt.core.names import OBJECT_GRAPH_KEY, some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree import flatten, unflatten
-from ckpt.core.values import Parts, as_value
+from ckpt.core.values import Parts, array_as_torch, as_value
 from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
 from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.options import SaveOptions
@@ -33,7 +33,7 @@ from ckpt.formats.safetensors_header import read_shard_list
 from ckpt.formats.shard_sets import open_shards
 from ckpt.formats.snapshot import ReadAhead, Snapshot
 from ckpt.formats.zips import MemberStream, read_directory
-from ckpt.fs.location import Location, NewFile
+from ckpt.fs.location import Location
 
 _NOTES = "_ckpt"
 _BUFFER_BYTES = 64 << 10
@@ -185,7 +185,7 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     with new_file(target, options, size_hint) as file:
         keys, graph = split_object_graph(source)
         arrays = dict(zip(keys, source.borrow(keys), strict=True))
-        tree = _mapped(_nested(source, arrays), lambda leaf: _as_saved(torch, leaf))
+        tree = _mapped(_nested(source, arrays), lambda leaf: _as_saved(leaf))
         leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
         implied = InMemory(leaves).infos()
         dtypes = {k: str(infos[k].dtype) for k in keys if implied[k].dtype is not infos[k].dtype}
@@ -208,32 +208,9 @@ def _nested(source: Source, arrays: dict[str, Array]) -> Any:
     return arrays
 
 
-def _as_saved(torch: Any, leaf: Any) -> Any:
+def _as_saved(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray) and leaf.dtype == object:
         leaf = leaf.item()
     if isinstance(leaf, bytes):
         return leaf or bytearray()  # `weights_only` refuses the pickle of empty bytes
-    if not isinstance(leaf, np.ndarray):
-        return leaf
-    array = np.require(leaf, requirements=["C", "A", "W"])
-    bits = array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array
-    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
-
-
-class _Sink:
-    """Keeps the error of a failed write, which PyTorch would replace with one of its own."""
-
-    def __init__(self, file: NewFile) -> None:
-        self._file = file
-        self.failure: BaseException | None = None
-
-    def write(self, data: bytes | memoryview) -> int:
-        if self.failure is None:
-            try:
-                self._file.write(memoryview(data).cast("B") if len(data) else b"")
-            except BaseException as error:
-                self.failure = error
-        return len(data)
-
-    def flush(self) -> None:
-        """Nothing is held back."""
+    return array_as_torch(leaf) if isinstance(leaf, np.ndarray) else leaf

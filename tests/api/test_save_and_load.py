@@ -44,6 +44,18 @@ def test_torch_tensors(tmp_path, torch):
             ckpt.save(tmp_path / "m", {"x": unsupported})
 
 
+@pytest.mark.heavy
+def test_as_torch(tmp_path, torch):
+    tensors = [torch.from_numpy(GRID).bfloat16(), torch.tensor(3)]
+    path = ckpt.save(tmp_path / "m", {"tensors": tensors, "lr": 0.5})
+    tree = ckpt.as_torch(ckpt.load_tree(path))
+    torch.testing.assert_close(tree, {"tensors": tensors, "lr": 0.5}, rtol=0, atol=0)
+    assert type(tree["lr"]) is float
+    assert ckpt.as_torch(GRID).data_ptr() == GRID.ctypes.data
+    with pytest.raises(ckpt.InvalidArgumentError, match="float8_e4m3b11fnuz"):
+        ckpt.as_torch(values.dtypes()["float8_e4m3b11fnuz"])
+
+
 def test_a_tree_comes_back_as_it_was(tmp_path):
     tree = {
         "groups": [{"lr": 0.1, "betas": (0.9, 1j), "fused": None, "on": True, "ids": []}],

@@ -241,6 +241,16 @@ def test_a_replaced_checkpoint_gives_old_values_or_aborts(model, verify):
         untouched["global_step"]
 
 
+def test_a_shard_overwritten_in_place_is_noticed_without_checksums(model):
+    shard = model.with_name(f"m{DATA}")
+    os.utime(shard, (0, 0))
+    checkpoint = ckpt.open(model, verify=False)
+    checkpoint["global_step"]
+    shard.write_bytes(bytes(9112))
+    with pytest.raises(ckpt.AbortedError, match="changed"):
+        checkpoint["global_step"]
+
+
 def test_threads_share_a_checkpoint():
     checkpoint, keys = ckpt.open(TF / "merged"), list(SLICED) * 40
     with ThreadPoolExecutor(8) as pool:
