@@ -33,7 +33,7 @@ from ckpt.formats.safetensors_header import read_shard_list
 from ckpt.formats.shard_sets import open_shards
 from ckpt.formats.snapshot import ReadAhead, Snapshot
 from ckpt.formats.zips import MemberStream, read_directory
-from ckpt.fs.location import Location
+from ckpt.fs.location import Location, NewFile
 
 _NOTES = "_ckpt"
 _BUFFER_BYTES = 64 << 10
@@ -185,7 +185,7 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     with new_file(target, options, size_hint) as file:
         keys, graph = split_object_graph(source)
         arrays = dict(zip(keys, source.borrow(keys), strict=True))
-        tree = _mapped(_nested(source, arrays), lambda leaf: _as_saved(leaf))
+        tree = _mapped(_nested(source, arrays), _as_saved)
         leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
         implied = InMemory(leaves).infos()
         dtypes = {k: str(infos[k].dtype) for k in keys if implied[k].dtype is not infos[k].dtype}
@@ -214,3 +214,22 @@ def _as_saved(leaf: Any) -> Any:
     if isinstance(leaf, bytes):
         return leaf or bytearray()  # `weights_only` refuses the pickle of empty bytes
     return array_as_torch(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+class _Sink:
+    """Keeps the error of a failed write, which PyTorch would replace with one of its own."""
+
+    def __init__(self, file: NewFile) -> None:
+        self._file = file
+        self.failure: BaseException | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        if self.failure is None:
+            try:
+                self._file.write(memoryview(data).cast("B") if len(data) else b"")
+            except BaseException as error:
+                self.failure = error
+        return len(data)
+
+    def flush(self) -> None:
+        """Nothing is held back."""
