@@ -52,6 +52,8 @@ def exercise(path):
 def _read_in_parts(checkpoint, key, whole):
     info = checkpoint.info(key)
     corner = tuple(slice(-1, None) for _ in info.shape)
+    with suppress(ckpt.Error):
+        next(checkpoint.chunks(key, 8))
     part = checkpoint.read(key, corner)
     if info.size <= _SMALL_ELEMENTS:
         chunks = [chunk.ravel() for _, chunk in checkpoint.chunks(key, max(8, info.size))]

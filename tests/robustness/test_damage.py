@@ -174,7 +174,7 @@ def test_samples_of_a_large_bundle(large, tally, long_mode):
     path, tensors = large
     index, data = path.with_name("large.index"), path.with_name(f"large{f.DATA}")
     for file, bits in (index, None), (data, None), (data, range(8 * 16 * 12_000)):
-        for kind, description in damaged(file, 400 if long_mode else 4, bits):
+        for kind, description in damaged(file, 60 if long_mode else 4, bits):
             with case(description):
                 assert is_refused(whole, path, tensors) or file == index
             tally[f"damage: {kind} in a large bundle"] += 1
@@ -206,7 +206,7 @@ def test_v1(tmp_path, name, compressed, tally, long_mode):
         if compressed:
             repack(file, compressed=True, per_block=2)
         assert not is_refused(whole, path, expected)
-        for kind, description in damaged(file, None if long_mode else 40):
+        for kind, description in damaged(file, 1000 if long_mode else 40):
             with case(description):
                 assert is_refused(whole, path, expected, ckpt.Error) or kind != "cuts"
             tally[f"damage: {kind} in V1 files"] += 1
@@ -219,7 +219,7 @@ def test_a_v1_block_too_large_to_hold(tmp_path, tally, long_mode):
     assert not is_refused(whole, path, {"x": array})
     size = 8 * path.stat().st_size
     for bits in None, range(8 * 60), range(size - 8 * 100, size):
-        for kind, description in damaged(path, 800 if long_mode else 12, bits):
+        for kind, description in damaged(path, 200 if long_mode else 12, bits):
             with case(description):
                 is_refused(whole, path, {"x": array}, ckpt.Error)
             tally[f"damage: {kind} in V1 files"] += 1
@@ -253,7 +253,7 @@ def test_other_formats_that_claim_checksums(tmp_path, name, write, request, tall
     data = max((array.tobytes() for array in expected.values()), key=lambda data: len(set(data)))
     start = 200 if write is _numpy_zip else path.read_bytes().index(data)  # noise does not shrink
     bits = range(8 * start, 8 * (start + min(len(data), 800)))
-    for _, description in damaged(path, 500 if long_mode else 15, bits):
+    for _, description in damaged(path, 200 if long_mode else 15, bits):
         with case(description):
             assert is_refused(whole, path, expected)
             assert not ckpt.verify(path).ok

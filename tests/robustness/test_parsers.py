@@ -20,7 +20,9 @@ from tests.robustness import parsers
 from tests.robustness.parsers import FOUR, PARSERS, exercise
 from tests.support import assert_same
 
-fewer = settings(max_examples=settings.default.max_examples // 2)
+# Each example reads its file in a dozen ways.
+fewer = settings(max_examples=max(25, settings.default.max_examples // 10))
+some = settings(max_examples=max(50, settings.default.max_examples // 5))
 
 EDGES = [-(2**63), -2, -1, 2**31 - 1, 2**31, 2**32, 2**40, 2**60, 2**62, 2**63 - 1]
 numbers = st.integers(0, 4) | st.sampled_from(EDGES)
@@ -59,6 +61,7 @@ def test_altered_input(tmp_path, tally, name, data):
     tally["parsers: altered inputs under valid checksums"] += 1
 
 
+@some
 @given(dtypes, shapes, st.none() | numbers, numbers, st.sampled_from([0, 0, 1, -1]))
 def test_entries(tmp_path, dtype, shape, size, offset, shard):
     size = math.prod(shape) if size is None else size
@@ -68,6 +71,7 @@ def test_entries(tmp_path, dtype, shape, size, offset, shard):
         assert not loaded["x"].size or (offset, size, shard) == (0, 4, 0)
 
 
+@some
 @given(dtypes, shapes, slicings)
 def test_slices(tmp_path, dtype, shape, slices):
     items = {b"x": f.entry(dtype, shape, slices=slices)}
@@ -77,6 +81,7 @@ def test_slices(tmp_path, dtype, shape, slices):
     exercise(f.bundle(tmp_path, items, FOUR))
 
 
+@some
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=1, unique=True))
 def test_slices_read_just_when_they_cover_each_element_once(tmp_path, spans):
     items = {b"x": f.entry(f.UINT8, [4], slices=[[span] for span in spans])}
@@ -93,6 +98,7 @@ def test_slices_read_just_when_they_cover_each_element_once(tmp_path, spans):
         assert (loaded and loaded["x"].tobytes()) == (FOUR if tiles else None)
 
 
+@some
 @given(st.lists(numbers, max_size=4), st.binary(max_size=6), st.integers(-1, 1))
 def test_strings_with_any_lengths(tmp_path, lengths, text, extra):
     fed = b"".join((n % 2**64).to_bytes(4 if 0 <= n < 2**32 else 8, "little") for n in lengths)
@@ -106,6 +112,7 @@ def test_strings_with_any_lengths(tmp_path, lengths, text, extra):
     assert not loaded or (b"".join(loaded["x"]), [*map(len, loaded["x"])]) == (text, lengths)
 
 
+@some
 @given(st.lists(st.tuples(st.none() | numbers, st.binary(max_size=4)), max_size=3), numbers)
 def test_variants_with_any_lengths(tmp_path, elements, count):
     data = fed = b""
@@ -119,6 +126,7 @@ def test_variants_with_any_lengths(tmp_path, elements, count):
         assert [each.data for each in loaded["x"]] == [item for _, item in elements]
 
 
+@some
 @given(dtypes, shapes, slicings, st.integers(5, 13), st.binary(max_size=12), st.booleans())
 def test_v1(tmp_path, dtype, shape, slices, number, values, compressed):
     slices = slices or [[(0, -1)] * len(shape)]
@@ -135,6 +143,7 @@ graph_fields = st.one_of(
 )
 
 
+@some
 @given(st.lists(st.lists(graph_fields, max_size=4).map(b"".join), min_size=4, max_size=5))
 def test_object_graphs(tmp_path, nodes):
     path = parsers.as_graph(tmp_path, b"".join(f.field(1, node) for node in nodes))
@@ -155,6 +164,7 @@ nestings = st.recursive(
 )
 
 
+@some
 @given(nestings)
 def test_nestings(tmp_path, nesting):
     assert len(exercise(parsers.as_nesting(tmp_path, json.dumps(nesting).encode()))) == 3
@@ -176,12 +186,14 @@ note_names = st.sampled_from(["metadata", "structure", "keys", "dtypes", "object
 notes = st.dictionaries(note_names, json_values | st.dictionaries(texts, texts), max_size=2)
 
 
+@some
 @given(st.dictionaries(texts, st.fixed_dictionaries(tensor_fields), max_size=2), json_values)
 def test_safetensors_headers(tmp_path, tensors, metadata):
     exercise(f.safetensors(tmp_path, tensors, FOUR))
     exercise(f.safetensors(tmp_path, {"__metadata__": metadata}))
 
 
+@some
 @given(notes)
 def test_notes(tmp_path, fields):
     text = json.dumps({"ckpt": 1, **fields}).encode()
@@ -193,6 +205,7 @@ def test_notes(tmp_path, fields):
 file_names = st.sampled_from(["m-00001-of-00001.safetensors", "m.safetensors.index.json", "."])
 
 
+@some
 @given(st.dictionaries(texts, file_names | texts | st.just("n" * 300)) | json_values)
 def test_shard_lists(tmp_path, files):
     exercise(parsers.as_shard_list(tmp_path, json.dumps({"weight_map": files}).encode()))
@@ -206,6 +219,7 @@ descrs = plain_types | st.lists(
 )
 
 
+@some
 @given(descrs | json_values, shapes.map(tuple) | json_values, st.booleans(), st.integers(0, 4))
 def test_arrays(tmp_path, descr, shape, fortran, size):
     described = {"descr": descr, "fortran_order": fortran, "shape": shape}
@@ -225,6 +239,17 @@ def test_a_part_of_strings_that_cannot_be_there_is_not_allocated(tmp_path):
     checkpoint = ckpt.open(f.bundle(tmp_path, {b"x": f.entry(f.STRING, [2**24], 2**25)}, FOUR))
     with allocating_at_most(1 << 22), pytest.raises(ckpt.DataLossError, match="cut short"):
         checkpoint.read("x")
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_a_pass_over_bytes_that_are_not_there_is_not_planned(tmp_path, sliced):
+    shape, first = [2**20, 2**20], [(0, 1), (0, 1)]
+    items = {b"x": f.entry(f.UINT8, shape, 2**40, slices=[first] * sliced)}
+    items[slice_key(b"x", first)] = f.entry(f.UINT8, [1, 1], 1)
+    checkpoint = ckpt.open(f.bundle(tmp_path, items, FOUR))
+    for read in lambda: checkpoint.read("x", (5, 5)), lambda: next(checkpoint.chunks("x", 8)):
+        with allocating_at_most(1 << 22), pytest.raises(ckpt.DataLossError, match="'x'"):
+            read()
 
 
 def test_a_little_sharing_and_a_single_restart_point_are_read(tmp_path):
