@@ -22,7 +22,7 @@ from functools import partial
 from typing import IO, Any
 
 from ckpt.errors import DataLossError, Error, UnimplementedError
-from ckpt.fs.base import FileSystem, Reader, Stat
+from ckpt.fs.base import Reader, ReaderBacked, Stat
 from ckpt.fs.files import ReadStream
 from ckpt.fs.location import Location, OpenFile
 
@@ -116,7 +116,7 @@ def _damage(what: str) -> Iterator[None]:
         raise
 
 
-class ArchiveFileSystem(FileSystem):
+class ArchiveFileSystem(ReaderBacked):
     def __init__(self, location: Location, kind: str) -> None:
         self.capabilities = replace(
             location.fs.capabilities,
@@ -148,9 +148,6 @@ class ArchiveFileSystem(FileSystem):
         if not self.stat(path).is_dir:
             raise NotADirectoryError("it is a file, not a folder")
         return list(self._contents().folders[path])
-
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        return self.open_reader(path).read_into(offset, buffer)
 
     def open_reader(self, path: str) -> Reader:
         if self.stat(path).is_dir:

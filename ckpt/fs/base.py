@@ -251,3 +251,15 @@ class FileSystem(ABC):
     def flush_caches(self) -> None:
         """Forget whatever is remembered about the storage."""
         return
+
+
+class ReaderBacked(FileSystem):
+    """A built-in backend, whose own `Reader` does all of its reading."""
+
+    @abstractmethod
+    def open_reader(self, path: str) -> Reader:
+        """Not the default one, which would call `read_into` back."""
+
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
+        with closing(self.open_reader(path)) as reader:
+            return reader.read_into(offset, buffer)

@@ -12,7 +12,7 @@ _OPTIONAL = ("create", "delete", "make_dir", "capabilities", "api_version")
 
 
 def lacks(backend: object) -> list[str]:
-    return [name for name in _READING if not callable(getattr(backend, name, None))]
+    return [name for name in _READING if not hasattr(backend, name)]
 
 
 class Foreign(FileSystem):

@@ -12,7 +12,14 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 from ckpt.errors import AbortedError, FailedPreconditionError, UnimplementedError
-from ckpt.fs.base import Capabilities, FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.base import (
+    Capabilities,
+    FileWriter,
+    Reader,
+    ReaderBacked,
+    Stat,
+    WriteOptions,
+)
 from ckpt.fs.names import temporary_name
 
 try:
@@ -30,7 +37,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class LocalFileSystem(FileSystem):
+class LocalFileSystem(ReaderBacked):
     capabilities = Capabilities(
         directories=True,
         atomic_rename=True,
@@ -51,13 +58,6 @@ class LocalFileSystem(FileSystem):
 
     def is_link(self, path: str) -> bool:
         return os.path.islink(path)
-
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        reader = self.open_reader(path)
-        try:
-            return reader.read_into(offset, buffer)
-        finally:
-            reader.close()
 
     def open_reader(self, path: str) -> Reader:
         return _LocalReader(path)

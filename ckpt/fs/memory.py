@@ -13,7 +13,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt.errors import AbortedError
-from ckpt.fs.base import Capabilities, FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.base import (
+    Capabilities,
+    FileWriter,
+    Reader,
+    ReaderBacked,
+    Stat,
+    WriteOptions,
+)
 
 _versions = itertools.count(1)
 
@@ -36,7 +43,7 @@ def _failure(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-class MemoryFileSystem(FileSystem):
+class MemoryFileSystem(ReaderBacked):
     """Behaves as a POSIX disk does, with links and locks."""
 
     capabilities = Capabilities(
@@ -62,9 +69,6 @@ class MemoryFileSystem(FileSystem):
     def children(self, path: str) -> list[str]:
         with self._mutex:
             return list(self._entries(self._node(path)))
-
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        return self.open_reader(path).read_into(offset, buffer)
 
     def open_reader(self, path: str) -> Reader:
         return _MemoryReader(self._file(path))

@@ -16,7 +16,7 @@ from typing import IO, Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from ckpt.errors import UnimplementedError
-from ckpt.fs.base import Capabilities, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.base import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
 from ckpt.fs.remote.adapter import FsspecFileSystem, nanoseconds
 from ckpt.fs.remote.ranges import Fetched, VersionedReader, content_range, range_header, receive
 from ckpt.fs.urls import Url
@@ -27,7 +27,7 @@ _PIECE_BYTES = 1 << 20
 _SILENCE_SECONDS = 120
 
 
-class Http(FsspecFileSystem):
+class Http(ReaderBacked, FsspecFileSystem):
     """Paths stay escaped as they were typed, because a signature or a `%2F` depends on it."""
 
     capabilities = Capabilities(thread_safe=True, concurrency=8)
@@ -113,13 +113,6 @@ class Http(FsspecFileSystem):
             if link.netloc == here.netloc and unquote(folder + "/") == unquote(here.path):
                 names.add(re.sub(r"%(?=[0-9A-Fa-f]{2})|\?", lambda m: quote(m[0]), unquote(name)))
         return list(names - {"", ".", ".."})
-
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        reader = self.open_reader(path)
-        try:
-            return reader.read_into(offset, buffer)
-        finally:
-            reader.close()
 
     def open_reader(self, path: str) -> Reader:
         return _HttpReader(self, path)

@@ -16,7 +16,15 @@ from functools import partial
 from typing import Any, Protocol
 
 from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError
-from ckpt.fs.base import Capabilities, FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.base import (
+    Capabilities,
+    FileSystem,
+    FileWriter,
+    Reader,
+    ReaderBacked,
+    Stat,
+    WriteOptions,
+)
 from ckpt.fs.failures import status_of
 from ckpt.fs.remote.adapter import FsspecFileSystem, wait
 from ckpt.fs.remote.ranges import Fetched, VersionedReader
@@ -54,7 +62,7 @@ class Upload(Protocol):
     async def cancel(self) -> None: ...
 
 
-class ObjectStore(FsspecFileSystem):
+class ObjectStore(ReaderBacked, FsspecFileSystem):
     option_help = {  # noqa: RUF012
         "concurrency": "How many reads are in flight at once",
         "read_bytes": "The size of one read",
@@ -157,9 +165,6 @@ class ObjectStore(FsspecFileSystem):
             for name, found in names.items()
             if name.rstrip("/") not in ("", ".", "..")
         }
-
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        return self.open_reader(path).read_into(offset, buffer)
 
     def open_reader(self, path: str) -> Reader:
         return VersionedReader(partial(self._stat_file, path), partial(self._fetch, path))

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote
 
-from ckpt.fs.base import Capabilities, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.base import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
 from ckpt.fs.names import temporary_name
 from ckpt.fs.remote.adapter import FsspecFileSystem
 from ckpt.fs.urls import Url, parse
@@ -18,7 +18,7 @@ from ckpt.fs.urls import Url, parse
 _PIECE_BYTES = 2 << 20  # paramiko's buffering is quadratic in the size of a call
 
 
-class Sftp(FsspecFileSystem):
+class Sftp(ReaderBacked, FsspecFileSystem):
     capabilities = Capabilities(directories=True, atomic_rename=True, gap_bytes=64 << 10)
 
     @classmethod
@@ -64,13 +64,6 @@ class Sftp(FsspecFileSystem):
         with self._session() as ftp, suppress(FileNotFoundError):
             return stat.S_ISLNK(ftp.lstat(path).st_mode)
         return False
-
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        reader = self.open_reader(path)
-        try:
-            return reader.read_into(offset, buffer)
-        finally:
-            reader.close()
 
     def open_reader(self, path: str) -> Reader:
         return _SftpReader(self, path)
