@@ -68,6 +68,9 @@ class Catalog:
         for key, info in index.infos().items():
             entry = index.entry(key)
             assert entry is not None
+            twin = None if info.size else self.stored.get(encode_key(key))
+            if twin and twin.info == info:
+                continue  # every part has all there is of an empty tensor
             shapes = [box.shape for box in info.slices] or [info.shape]
             for number, piece in enumerate(index.pieces(key)):
                 if info.slices:

@@ -102,9 +102,11 @@ class Coordinator:
         index, shards = parse_index(part._index, file), self._commit.shards
         if self._commit.fixed_count:
             catalog.absorb(index, dict(enumerate(numbers)), 0)
-        elif index.infos():  # the count is still free, so an empty part needs no shard
-            catalog.absorb(index, {}, len(shards))
-            shards.append(file)
+        else:
+            used: dict[int, int] = {}
+            catalog.absorb(index, used, len(shards))
+            if used:  # the count is still free, so a part that adds nothing needs no shard
+                shards.append(file)
 
 
 def _end(commit: Commit, staging: Staging | None, ticket: Ticket, owner: int) -> None:

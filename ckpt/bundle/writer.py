@@ -181,7 +181,7 @@ class BundleWriter:
 
     def _add_expected(self) -> None:
         for key, full in self._expected.items():
-            if key in self._catalog or self._partial:
+            if key in self._catalog or (self._partial and full.size):
                 continue
             if full.size:
                 raise InvalidArgumentError(

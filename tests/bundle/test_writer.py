@@ -190,6 +190,14 @@ def test_merge(prefix):
         assert_tidy(prefix)
 
 
+def test_an_empty_tensor_survives_being_cut_between_parts(tmp_path):
+    for part in range(2):
+        with ckpt.Writer(tmp_path / str(part), partial=True) as writer:
+            writer.add_slice("x", np.ones((2, 0)), full_shape=(4, 0), start=(2 * part, 0))
+    merged = ckpt.merge([tmp_path / "0", tmp_path / "1"], tmp_path / "m")
+    assert_same(ckpt.load(merged), {"x": np.ones((4, 0))})
+
+
 def test_merge_moves_no_data_on_a_local_disk(tmp_path):
     parts = write_parts(tmp_path)
     inode = (tmp_path / "parts/1.data-00000-of-00001").stat().st_ino
