@@ -1,4 +1,4 @@
-"""Draw the medians from `python -m benchmarks --json FILE`: `python -m benchmarks.chart FILE SVG`."""
+"""Draw what `python -m benchmarks --json FILE` wrote: `python -m benchmarks.chart FILE SVG`."""
 
 import json
 import sys

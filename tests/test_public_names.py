@@ -39,7 +39,8 @@ def arguments(name, function):
 
 
 def members(name, kind):
-    yield f"{name}: {', '.join(base.__name__ for base in kind.__bases__ if base.__name__[0] != '_')}"
+    bases = [base.__name__ for base in kind.__bases__ if not base.__name__.startswith("_")]
+    yield f"{name}: {', '.join(bases)}"
     fields = (
         [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     )
@@ -60,7 +61,8 @@ def flags(name, command):
     yield f"$ {name}"
     for parameter in command.params:
         for spelling in [*parameter.opts, *parameter.secondary_opts]:
-            yield f"$ {name} {spelling if isinstance(parameter, click.Option) else spelling.upper()}"
+            is_flag = isinstance(parameter, click.Option)
+            yield f"$ {name} {spelling if is_flag else spelling.upper()}"
     if isinstance(command, click.Group):
         context = click.Context(command)
         for child in command.list_commands(context):

@@ -58,7 +58,7 @@ def test_cast(shape, dtype, data):
 
 @given(shapes | st.just(()), st.data())
 def test_average(shape, data):
-    arrays = [np.asarray(ramp(shape) * factor) for factor in (1, 2, 7)]
+    arrays = [np.asarray(ramp(shape) * factor, np.float32) for factor in (1, 2, 7)]
     expected = np.asarray(np.mean(arrays, 0, np.float64), np.float32)
     assert_shows(mean_of(*(in_memory({"w": a}) for a in arrays)), "w", expected, data)
 

@@ -1,5 +1,6 @@
 """The operations that are interrupted. Each replaces version 1, or nothing, by version 2."""
 
+import importlib.util
 import json
 import re
 from dataclasses import dataclass
@@ -208,9 +209,10 @@ def each_scenario(*names, quick=SCENARIOS):
     """Parametrize a test by the named scenarios, or by all. Those not `quick` need --long."""
     cases = []
     for name in names or SCENARIOS:
-        marks = [pytest.mark.heavy] * (name == "to torch") + [pytest.mark.long] * (
-            name not in quick
-        )
+        marks = [] if name in quick else [pytest.mark.long]
+        if name == "to torch":
+            absent = not importlib.util.find_spec("torch")
+            marks += [pytest.mark.heavy, pytest.mark.skipif(absent, reason="needs PyTorch")]
         cases.append(pytest.param(SCENARIOS[name], id=name.replace(" ", "-"), marks=marks))
     return pytest.mark.parametrize("scenario", cases)
 
