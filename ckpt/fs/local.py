@@ -30,6 +30,7 @@ except ImportError:  # Windows
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 _NO_LINKS = _UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
 _NO_LOCKS = _UNSUPPORTED | {errno.ENOLCK, errno.EBADF}
+_WRITEBACK_BYTES = 8 << 20
 _MOST_PER_CALL = 1 << 30  # macOS refuses transfers of 2 GiB
 
 
@@ -206,7 +207,7 @@ class _LocalWriter:
         self._fs, self._path, self._options = fs, path, options
         self._folder = os.path.dirname(path) or "."
         self._held = ExitStack()
-        self._end = 0
+        self._end = self._sent = 0
         permissions = None if options.scratch else _permissions_of(path)
         self._draft = ""
         try:
@@ -252,6 +253,12 @@ class _LocalWriter:
         self._file.seek(offset)
         while rest:
             rest = rest[self._file.write(rest[:_MOST_PER_CALL]) :]
+        unsent = self._end - self._sent
+        if self._options.durable and unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk on dirty pages without waiting, so the fsync has less to do.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._sent, unsent, os.POSIX_FADV_DONTNEED)
+            self._sent = self._end
 
     def commit(self) -> None:
         if (self._options.size_hint or 0) > self._end:
