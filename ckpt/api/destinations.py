@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from ckpt.api.reading import Readable
 from ckpt.api.saving import Destination
 from ckpt.core.source import Source
 from ckpt.edits.keys import without
-from ckpt.errors import InvalidArgumentError
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
+from ckpt.formats.folders import is_prefix
 from ckpt.formats.registry import check_target, refusal, unsupported
 from ckpt.fs import urls
+from ckpt.fs.location import Location
 from ckpt.fs.registry import StorageOptions
 
 
@@ -30,7 +33,22 @@ def _scheme(path: Readable) -> str | None:
 
 def refuse_early(target: Destination) -> None:
     """An answer before a long read, or in a dry run. The writer checks again."""
-    check_target(target.location, target.format, target.options)
+    place = target.location
+    if target.path == "-":
+        raise InvalidArgumentError("a checkpoint cannot be written to stdout; name a file")
+    if target.format == "bundle" and _is_only_a_folder(place):
+        raise FailedPreconditionError(
+            f"{place} is a folder, which a bundle with that prefix would hide; "
+            f"add a name, such as {place / 'model.ckpt'}"
+        )
+    check_target(place, target.format, target.options)
+
+
+def _is_only_a_folder(place: Location) -> bool:
+    with suppress(PermissionDeniedError):  # a grant to write need not allow looking
+        found = place.find()
+        return found is not None and found.is_dir and not is_prefix(place)
+    return False
 
 
 def refuse_if_emptied(source: Source, result: Source) -> None:

@@ -12,7 +12,7 @@ from ckpt.bundle.writer import write_bundle
 from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
 from ckpt.edits.keys import selected
-from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.errors import InvalidArgumentError
 from ckpt.formats.folders import is_file, is_prefix
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import taken
@@ -101,11 +101,6 @@ def check_target(target: Location, format: str, options: SaveOptions) -> None:
         files.append(target.parent / target.name[: -len(_SHARD_LIST)])
     for file in filter(is_file, files):
         raise taken(file)
-    if format == "bundle" and (found := target.find()) and found.is_dir:
-        raise FailedPreconditionError(
-            f"{target} is a folder, which a bundle with that prefix would hide; "
-            f"add a name, such as {target / 'model.ckpt'}"
-        )
 
 
 def write_source(source: Source, target: Location, format: str, options: SaveOptions) -> None:

@@ -147,3 +147,14 @@ def test_average(run):
     assert run("average", "run/ckpt-1", "run/ckpt-2", "-o", "mean", "--force").code == 0
     assert ckpt.load("mean")["w"] == 1.5
     assert run("average", "run", "-o", "other").code == 2
+
+
+@pytest.mark.parametrize("command", [("convert", "m"), ("average", "m", "m", "--force", "-o")])
+@pytest.mark.parametrize(("target", "message"), [("run", "run is a folder"), ("-", "stdout")])
+def test_a_folder_or_a_dash_is_no_prefix(run, model, tmp_path, command, target, message):
+    (tmp_path / "run").mkdir()
+    before = sorted(tmp_path.rglob("*"))
+    result = run(*command, target)
+    assert result.code == 1
+    assert message in result.err
+    assert sorted(tmp_path.rglob("*")) == before

@@ -117,13 +117,6 @@ def test_one_name_in_two_formats_gives_the_later(tmp_path, formats):
     assert_same(ckpt.load(ckpt.save(path, NEW, format=formats[1])), NEW)
 
 
-def test_a_bundle_does_not_hide_a_folder_unasked(tmp_path):
-    source = ckpt.save(tmp_path / "run/ckpt-1", OLD)
-    with pytest.raises(errors.FailedPreconditionError, match="run is a folder"):
-        ckpt.convert(source, tmp_path / "run")
-    assert os.listdir(tmp_path) == ["run"]
-
-
 def test_a_format_without_shards_says_so(tmp_path):
     with pytest.raises(errors.InvalidArgumentError, match="one file"):
         ckpt.save(tmp_path / "m.npz", NEW, max_shard_size=10)
