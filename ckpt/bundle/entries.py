@@ -5,6 +5,7 @@ Header fields 1000 and 1001 are ckpt's own. They are left out when empty, and Te
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -19,9 +20,10 @@ from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_SHARDS, MAX_SLICES, MAX_TENSOR_BYTES
 from ckpt.core.parsing import message_fault, parse_message
 from ckpt.core.source import TensorInfo
-from ckpt.errors import ResourceExhaustedError
+from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 
 _VERSION = 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _HEADER_TAGS = b"\xc2"  # notes
 _ENTRY_TAGS = b"\x0a\x12\x3a"  # extents, sizes and slices
 
@@ -66,6 +68,12 @@ class Entry(NamedTuple):
 
 
 def encode_header(header: Header) -> bytes:
+    for text in *header.metadata, *header.metadata.values(), header.structure or "":
+        if not text.isascii() and _SURROGATE.search(text):  # JSON can spell one, and UTF-8 cannot
+            raise InvalidArgumentError(
+                f"not saved: the metadata {text[:60]!r} is not valid Unicode; "
+                "replace it with save(..., metadata=...), or save the tensors that load() gives"
+            )
     message = _messages.Header(
         num_shards=header.num_shards,
         endianness=int(header.big_endian),

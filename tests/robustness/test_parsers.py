@@ -202,6 +202,12 @@ def test_notes(tmp_path, fields):
     exercise(f.written(tmp_path / "m.npz", f.zipped(members, comment=text)))
 
 
+def test_metadata_that_utf8_cannot_spell(tmp_path):
+    path = f.safetensors(tmp_path, {"__metadata__": {"a": "\ud800"}})
+    with pytest.raises(ckpt.InvalidArgumentError, match="not valid Unicode"):
+        ckpt.save(tmp_path / "bundle", ckpt.open(path))
+
+
 file_names = st.sampled_from(["m-00001-of-00001.safetensors", "m.safetensors.index.json", "."])
 
 
