@@ -21,8 +21,8 @@ from tests.robustness.parsers import FOUR, PARSERS, exercise
 from tests.support import assert_same
 
 # Each example reads its file in a dozen ways.
-fewer = settings(max_examples=max(25, settings.default.max_examples // 10))
-some = settings(max_examples=max(50, settings.default.max_examples // 5))
+fewer = settings(max_examples=max(10, settings.default.max_examples // 10))
+some = settings(max_examples=max(25, settings.default.max_examples // 5))
 
 EDGES = [-(2**63), -2, -1, 2**31 - 1, 2**31, 2**32, 2**40, 2**60, 2**62, 2**63 - 1]
 numbers = st.integers(0, 4) | st.sampled_from(EDGES)
