@@ -6,7 +6,7 @@ MAX_KEY_BYTES = 1 << 20
 MAX_SHARDS = 99_999  # five digits in a file name
 MAX_NESTING = 100
 
-MAX_SLICES = 1 << 17  # of one tensor
+MAX_SLICES = 1 << 18  # of one tensor
 MAX_CUT_AXES = 8  # TensorFlow joins slices up to rank 8; checking a cover costs 2 ** axes a slice
 MAX_CORNERS = 1 << 20  # that cost, over all the slices of one tensor
 

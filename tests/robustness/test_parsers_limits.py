@@ -168,7 +168,7 @@ ABSURD = {
     "keys that expand": (with_blocks(1, lambda: growing_keys(50_000)), "keys expand"),
     "slices": (
         with_entry(lambda: f.field(1, f.UINT8) + b"\x3a\0" * (limits.MAX_SLICES + 1)),
-        "131073 slices",
+        "262145 slices",
     ),
     "keys of slices": (
         with_entry(lambda: f.entry(f.UINT8, [1], slices=[WHOLE] * 5000), b"k" * 500_000),
