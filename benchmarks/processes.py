@@ -1,11 +1,14 @@
 """What only a whole new process shows: start-up time and peak memory."""
 
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import ckpt_cli
 
 import ckpt
 from benchmarks import workloads
@@ -54,6 +57,8 @@ def memory(folder, rounds):
 
 def inspect(folder, rounds):
     path = ckpt.save(folder / "m", workloads.gpt2())
+    for package in ckpt, ckpt_cli:  # as pip does, for all but an editable install
+        compileall.compile_dir(package.__path__[0], quiet=1)
     commands = {
         "ckpt": ["ckpt_cli", "inspect", path],
         "TensorFlow": ["tensorflow.python.tools.inspect_checkpoint", f"--file_name={path}"],

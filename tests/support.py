@@ -3,8 +3,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ckpt.bundle.table import encode_table
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"
+
+
+def build_table(items):
+    return encode_table([key for key, _ in items], [value for _, value in items])
 
 
 def assert_same(actual, expected, name="the array"):

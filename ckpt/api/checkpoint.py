@@ -30,6 +30,7 @@ class Checkpoint(Mapping[str, Array]):
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._listed: Mapping[str, TensorInfo] = {}  # a short cut for loops over all keys
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._source.name} ({self.format})>"
@@ -75,7 +76,8 @@ class Checkpoint(Mapping[str, Array]):
 
     def info(self, key: str) -> TensorInfo:
         """A tensor's dtype, shape, size and slices. Reads no tensor data."""
-        return self._source.info(key) or self._source.infos()[self._stored(key)]
+        info = self._listed.get(key) or self._source.info(key)
+        return info or self._source.infos()[self._stored(key)]
 
     def read(self, key: str, index: Any = ..., out: Array | None = None) -> Array:
         """Part of a tensor, by any basic NumPy index, as in `c.read("emb", np.s_[100:200, :])`.
@@ -140,7 +142,8 @@ class Checkpoint(Mapping[str, Array]):
 
     @cached_property
     def _sorted_keys(self) -> list[str]:
-        return sorted(self._source.infos())
+        self._listed = self._source.infos()
+        return sorted(self._listed)
 
     @cached_property
     def _aliases(self) -> dict[str, str]:

@@ -64,6 +64,19 @@ def decode_block(data: bytes) -> tuple[list[bytes], list[bytes]]:
     return keys, values
 
 
+def first_entry(data: bytes) -> tuple[bytes, bytes] | None:
+    """The key and value that a block begins with, decoding no others."""
+    end = len(data) - 4 - 4 * int.from_bytes(data[-4:], "little")
+    if end == 0:
+        return None
+    shared, at = decode_varint(data, 0)
+    key_size, at = decode_varint(data, at)
+    size, at = decode_varint(data, at)
+    if shared or at + key_size + size > end:
+        raise ValueError("its first entry is malformed")
+    return data[at : at + key_size], data[at + key_size : at + key_size + size]
+
+
 def encode_blocks(
     keys: Sequence[bytes], values: Sequence[bytes], restart_interval: int, full_size: int
 ) -> Iterator[tuple[bytes, int]]:

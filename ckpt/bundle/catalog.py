@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ckpt.bundle.columns import encode_columns
@@ -11,9 +11,9 @@ from ckpt.bundle.entries import Entry, Header, encode_entry, encode_header
 from ckpt.bundle.index import Index
 from ckpt.bundle.plan import Piece
 from ckpt.bundle.slices import Extents, box_of, slice_key
-from ckpt.bundle.table import build_table
+from ckpt.bundle.table import encode_table
 from ckpt.core.geometry import whole
-from ckpt.core.limits import MAX_SLICES
+from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.names import decode_key, encode_key
 from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import cover_fault
@@ -37,6 +37,15 @@ class Catalog:
         if stored_key in self.stored or stored_key in self._parents:
             raise InvalidArgumentError(f"{self.name}: the tensor {key!r} is given twice")
         return stored_key
+
+    def reserve_all(self, keys: Sequence[str]) -> list[bytes]:
+        """`reserve` for each of some distinct keys, checked together if they are ordinary."""
+        text = "".join(keys)
+        if text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys):
+            stored_keys = list(map(str.encode, keys))
+            if all(taken.keys().isdisjoint(stored_keys) for taken in (self.stored, self._parents)):
+                return stored_keys
+        return list(map(self.reserve, keys))
 
     def reserve_slice(self, key: str, full: TensorInfo, extents: Extents) -> bytes:
         """Note a slice under its parent and give its stored key. A refusal changes nothing."""
@@ -119,4 +128,5 @@ class Catalog:
         values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
         for key, piece in (moved or {}).items():
             values[key] = encode_entry(self.stored[key]._replace(piece=piece))
-        return build_table(sorted(values.items()))
+        keys = sorted(values)
+        return encode_table(keys, list(map(values.__getitem__, keys)))

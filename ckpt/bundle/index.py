@@ -122,7 +122,7 @@ class Index:
 
     def _read_header(self) -> Header:
         try:
-            value = self.table.get(b"")
+            value = self.table.header()
         except DataLossError:
             if not self._salvage:
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from ckpt.bundle.block import first_entry
 from ckpt.bundle.bulk import Spans, split_block, split_one_by_one
 from ckpt.bundle.table import RESTART_INTERVAL, Table, most_entries
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES
@@ -33,6 +34,14 @@ class IndexTable(Table):
             if self._counted and entries > MAX_ENTRIES:
                 raise self._over(f"{MAX_ENTRIES} entries")
         return entries
+
+    def header(self) -> bytes | None:
+        """The value under the empty key, which sorts first."""
+        if not self.handles:
+            return None
+        with self._decoding(0):
+            entry = first_entry(self._contents(self.handles[0], self.most_block_bytes))
+        return entry[1] if entry and not entry[0] else None
 
     def spans(self, number: int) -> Spans:
         """A block in the form that listings take, which is faster than `block`."""

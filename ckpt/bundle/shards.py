@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.fs.location import NewFile
 
 _GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system calls
+_piece = partial(tuple.__new__, Piece)  # `Piece._make` without a call of Python code
 
 
 def planned_size(info: TensorInfo) -> int:
@@ -92,9 +94,8 @@ class ShardWriter:
         offsets = itertools.accumulate(sizes, initial=self._size)
         crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data))).tolist()
         self._gather(b"".join(data))
-        return list(
-            map(Piece, itertools.repeat(len(self._commit.shards) - 1), offsets, sizes, crcs)
-        )
+        shard = itertools.repeat(len(self._commit.shards) - 1)
+        return list(map(_piece, zip(shard, offsets, sizes, crcs, strict=False)))
 
     def reserve(self, size: int) -> tuple[NewFile, int, int] | None:
         """Room to fill in any order: the file, its number and the offset. None if there is none."""

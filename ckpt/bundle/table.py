@@ -199,8 +199,8 @@ def _decompress(data: bytes, limit: int) -> bytes:
     return bytes(contents)
 
 
-def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
-    """The file for items sorted by key, byte for byte as TensorFlow writes it."""
+def encode_table(keys: Sequence[bytes], values: Sequence[bytes]) -> bytes:
+    """The file for sorted keys and their values, byte for byte as TensorFlow writes it."""
     file = bytearray()
 
     def append(contents: bytes) -> bytes:
@@ -210,7 +210,6 @@ def build_table(items: Sequence[tuple[bytes, bytes]]) -> bytes:
         file.extend(stored + mask(crc32c(stored)).to_bytes(4, "little"))
         return handle.encode()
 
-    keys, values = [key for key, _ in items], [value for _, value in items]
     if _within(sum(map(len, keys)), MAX_INDEX_BYTES, "bytes of keys") > MAX_KEY_BYTES:
         _within(max(map(len, keys)), MAX_KEY_BYTES, "bytes in the key of a slice")
     bounds, handles, entries = [], [], 0

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import repeat
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from ckpt.fs.location import Location
 
 _SMALL_BYTES = 32 << 10
 _RUN = 256  # small tensors in one write
+_entry = partial(tuple.__new__, Entry)  # `Entry._make` without a call of Python code
 
 
 def write_bundle(
@@ -135,10 +138,10 @@ class BundleWriter:
         for at in range(0, len(keys), _RUN):
             names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
             if all(i.dtype.itemsize and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
-                stored_keys = list(map(self._catalog.reserve, names))
+                stored_keys = self._catalog.reserve_all(names)
                 with self._all_or_nothing():
                     if pieces := self._shards.write_small(values):
-                        entries = map(Entry, run, pieces)
+                        entries = map(_entry, zip(run, pieces, repeat(())))
                         self._catalog.stored.update(zip(stored_keys, entries, strict=True))
                         continue
             for key, info, array in zip(names, run, values, strict=True):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.bundle.entries import Entry, Header, encode_entry, encode_header
 from ckpt.bundle.plan import Piece
-from ckpt.bundle.table import build_table
 from ckpt.core.checksum import crc32c, mask
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import Box
@@ -19,7 +18,7 @@ from ckpt.core.source import TensorInfo
 from ckpt.fs.location import OpenFile
 from fixtures import values
 from tests.strategies import arrays, block, filled_shapes, indices, tilings
-from tests.support import FIXTURES, assert_same
+from tests.support import FIXTURES, assert_same, build_table
 
 TF = FIXTURES / "tf"
 SLICED = {key: array for key, (array, _) in values.SLICED.items()}

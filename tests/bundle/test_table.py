@@ -13,12 +13,13 @@ from ckpt.bundle.entries import Entry, decode_entry, encode_entry
 from ckpt.bundle.objects import encode_objects
 from ckpt.bundle.plan import Piece
 from ckpt.bundle.slices import WHOLE_AXIS, slice_key
-from ckpt.bundle.table import Table, build_table
+from ckpt.bundle.table import Table
 from ckpt.core.checksum import crc32c, mask
 from ckpt.core.dtypes import BY_NAME, STRING
 from ckpt.core.source import TensorInfo
 from ckpt.fs.registry import resolve
 from tests.strategies import shapes
+from tests.support import build_table
 
 odd_bytes = st.lists(st.sampled_from([b"\0", b"\xff", b"a", b"b", b"k" * 130])).map(b"".join)
 
@@ -74,14 +75,14 @@ def test_snappy_blocks(tmp_path):
         assert list(Table(file).items()) == [(b"key", b"v" * 99)]
 
 
-def test_one_key_decodes_only_its_block_and_the_headers(tmp_path, monkeypatch):
+def test_one_key_decodes_only_its_block(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "_BLOCK_BYTES", 256)
     ckpt.save(tmp_path / "m", {f"{number:04}": np.array(number) for number in range(2000)})
     decoded, block = [], Table.block
     monkeypatch.setattr(Table, "block", lambda self, n: decoded.append(n) or block(self, n))
     with ckpt.open(tmp_path / "m") as checkpoint:
         assert checkpoint["1234"] == 1234
-    assert len(decoded) == 2
+    assert len(decoded) == 1
 
 
 def test_slice_keys():

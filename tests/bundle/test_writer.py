@@ -230,3 +230,10 @@ def test_saving_in_bulk_equals_adding_one_by_one(tmp_path_factory, samples, limi
         for key, array in tensors.items():
             writer.add(key, array)
     assert files(bulk) == files(single)
+
+
+@pytest.mark.parametrize("key", ["", "\ud800", "k" * (2**20 + 1)], ids=["empty", "broken", "long"])
+def test_a_bad_key_among_many_is_refused(tmp_path, key):
+    with pytest.raises(ckpt.InvalidArgumentError):
+        ckpt.save(tmp_path / "m", {"fine": np.ones(1), key: np.ones(1)})
+    assert files(tmp_path) == {}

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt import errors
 from ckpt.bundle.slices import WHOLE_AXIS, slice_key
-from ckpt.bundle.table import build_table
 from ckpt.bundle.varint import encode_varint
 from ckpt.formats import v1_table
 from ckpt.formats.detect import open_source
@@ -21,7 +20,7 @@ from tests.formats.support import (
     flips,
     refuses,
 )
-from tests.support import FIXTURES, assert_same
+from tests.support import FIXTURES, assert_same, build_table
 
 V1 = FIXTURES / "v1"
 
