@@ -6,7 +6,7 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-OURS, LIMIT = "ckpt", "limit"
+OURS, LIMIT, WITH_CRC = "ckpt", "limit", "limit with CRC"
 
 
 @dataclass

@@ -15,6 +15,7 @@ import tensorflow as tf
 import torch
 
 import ckpt
+from ckpt.core.checksum import crc32c
 
 CORES = len(os.sched_getaffinity(0))
 _SHARE = 8 << 20
@@ -118,20 +119,26 @@ def load_torch(folder):
     return lambda: torch.load(folder / "m.pt", weights_only=True)
 
 
-def load_raw(folder, shapes, into=None):
-    """Positioned reads on all cores, with no index and no checksum."""
+def load_raw(folder, shapes, into=None, checksum=False):
+    """Positioned reads on all cores, with no index. With `checksum`, the least that CRCs add."""
+
+    def read(descriptor, memory, offset):
+        step = 512 << 10 if checksum else len(memory)
+        for at in range(0, len(memory), step):
+            part = memory[at : at + step]
+            assert os.preadv(descriptor, [part], offset + at) == len(part)
+            if checksum:
+                crc32c(part)
 
     def work():
         arrays = into or [np.empty(shape, np.float32) for shape in shapes]
         shares, offset = [], 0
         for array in arrays:
             memory = array.data.cast("B")
-            shares += [
-                ([memory[at:][:_SHARE]], offset + at) for at in range(0, len(memory), _SHARE)
-            ]
+            shares += [(memory[at:][:_SHARE], offset + at) for at in range(0, len(memory), _SHARE)]
             offset += len(memory)
         with open(folder / "m.data-00000-of-00001") as file, ThreadPoolExecutor(CORES) as pool:
-            assert sum(pool.map(lambda share: os.preadv(file.fileno(), *share), shares)) == offset
+            list(pool.map(lambda share: read(file.fileno(), *share), shares))
         return arrays
 
     return work

@@ -8,7 +8,7 @@ import numpy as np
 
 import ckpt
 from benchmarks import peers, workloads
-from benchmarks.harness import LIMIT, OURS, Race, Target
+from benchmarks.harness import LIMIT, OURS, WITH_CRC, Race, Target
 
 
 def _write_all(folder, tensors, names=("safetensors", "h5py", "npz", "torch.save")):
@@ -40,6 +40,7 @@ def load(folder):
     shapes = workloads.gpt2_shapes()
     raw = partial(peers.load_raw, folder, shapes.values())
     ours = {OURS: partial(peers.load_ckpt, folder), LIMIT: raw}
+    ours[WITH_CRC] = partial(raw, checksum=True)
     targets = [Target([LIMIT], 1.15), Target(list(peers.LOADERS), 1 / 1.3)]
     yield Race("Load GPT-2 small, warm cache", ours | _bound(peers.LOADERS, folder), targets)
 
@@ -49,6 +50,7 @@ def load(folder):
     contenders = {
         OURS: lambda: partial(ckpt.restore, folder / "m", existing()),
         LIMIT: lambda: raw(list(existing().values())),
+        WITH_CRC: lambda: raw(list(existing().values()), checksum=True),
     }
     yield Race("Restore it into existing arrays", contenders, [Target([LIMIT], 1.2)])
     yield Race("Load it from a cold cache", ours, [Target([LIMIT], 1.2)], partial(_evict, folder))
@@ -59,6 +61,7 @@ def slices(folder):
     contenders = {
         OURS: partial(peers.load_ckpt, folder),
         LIMIT: partial(peers.load_raw, folder, [matrix.shape]),
+        WITH_CRC: partial(peers.load_raw, folder, [matrix.shape], checksum=True),
         "TensorFlow RestoreV2": partial(peers.load_restore_v2, folder),
     }
     cases = [("one tensor", 1, 0, 1.25), ("64 slices on axis 0", 64, 0, 1.25)]
