@@ -79,12 +79,14 @@ def test_each_slice_is_read_at_most_twice(da, tmp_path, data_reads, size, verify
     ckpt.save(tmp_path / "whole", {"table": TABLE})
     ckpt.save(tmp_path / "m", ckpt.open(tmp_path / "whole").partition({"table": 4}))
     data_reads.clear()
-    table = ckpt.distributed.dask.open(tmp_path / "m", max_chunk_size=size, verify=verify)["table"]
+    options = {"max_chunk_size": size, "verify": verify}
+    table = ckpt.distributed.dask.open(tmp_path / "m", **options)["table"]
     assert not data_reads
     assert_same(table.compute(), TABLE)
     assert sum(data_reads) == passes * TABLE.nbytes
 
     flip_bit(tmp_path / "m.data-00000-of-00001", TABLE.nbytes - 1)
+    table = ckpt.distributed.dask.open(tmp_path / "m", **options)["table"]
     assert_same(table[:45].compute(), TABLE[:45])
     if verify:
         with pytest.raises(ckpt.DataLossError, match="checksum"):
