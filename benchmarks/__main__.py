@@ -9,7 +9,6 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 
-import ckpt
 from benchmarks.harness import report, run
 from benchmarks.processes import CHECKS
 from benchmarks.races import RACES
@@ -22,10 +21,6 @@ def main():
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     parser.add_argument("--json", type=Path, help="also write the medians here, for the chart")
     arguments = parser.parse_args()
-
-    # ckpt imports lazily, and imports are not to be timed.
-    with tempfile.TemporaryDirectory() as folder:
-        ckpt.restore(ckpt.save(f"{folder}/m", {}), {})
 
     medians = {}
     for name in arguments.names or [*RACES, *CHECKS]:

@@ -1,12 +1,14 @@
 """Timing contenders against each other: interleaved, each run in a process of its own."""
 
-import gc
 import multiprocessing
 import statistics
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
+
 OURS, LIMIT, WITH_CRC = "ckpt", "limit", "limit with CRC"
+_RECLAIMED_BYTES = 1200 << 20
 
 
 @dataclass
@@ -19,7 +21,10 @@ class Target:
 
 @dataclass
 class Race:
-    """`contenders` maps a name to a function that prepares, untimed, and returns what to time."""
+    """`contenders` maps a name to a function that prepares, untimed, and returns what to time.
+
+    Each is pickled to a new interpreter, which imports only what that contender uses.
+    """
 
     title: str
     contenders: dict
@@ -40,23 +45,24 @@ def run(race, rounds):
 
 
 def _in_child(prepare):
-    """Forked from a process that has done the imports, so memory is new and imports are free."""
-
-    def measure():
-        work = prepare()
-        start = time.perf_counter()
-        result = work()
-        sender.send(time.perf_counter() - start)
-        del result  # only now: freeing is not part of the work
-
-    gc.freeze()
+    """Not forked: copying the parent's pages on first touch would double the time of a load."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=measure)
+    child = multiprocessing.get_context("spawn").Process(target=_measure, args=[prepare, sender])
     child.start()
     sender.close()
     seconds = receiver.recv()
     child.join()
     return seconds
+
+
+def _measure(prepare, sender):
+    work = prepare()
+    # A virtual machine's host takes idle memory back, and is slow and erratic in returning it.
+    np.ones(_RECLAIMED_BYTES, np.uint8)
+    start = time.perf_counter()
+    result = work()
+    sender.send(time.perf_counter() - start)
+    del result  # only now: freeing is not part of the work
 
 
 def report(race, times):

@@ -1,18 +1,17 @@
 """Each library's fastest fair way to save, load and list, and the raw limit.
 
 A load ends in memory that is the result's own, so no memory maps. TensorFlow's and PyTorch's
-results stay their own tensors, and their inputs are converted before the clock starts.
+results stay their own tensors, and their inputs are converted before the clock starts. Each
+function imports its own library, so that a process pays for no other.
 """
 
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
-import h5py
 import numpy as np
-import safetensors.numpy
-import tensorflow as tf
-import torch
 
 import ckpt
 from ckpt.core.checksum import crc32c
@@ -21,11 +20,20 @@ CORES = len(os.sched_getaffinity(0))
 _SHARE = 8 << 20
 
 
+def import_ckpt():
+    """It imports on first use."""
+    with tempfile.TemporaryDirectory() as folder:
+        ckpt.restore(ckpt.save(f"{folder}/m", {}, durable=False), {})
+
+
 def save_ckpt(folder, tensors, durable=False):
+    import_ckpt()
     return lambda: ckpt.save(folder / "m", tensors, durable=durable)
 
 
 def save_tensorflow(folder, tensors):
+    import tensorflow as tf
+
     names, specs = tf.constant(list(tensors)), tf.constant([""] * len(tensors))
     values = [tf.constant(array) for array in tensors.values()]
     arguments = {"tensor_names": names, "shape_and_slices": specs, "tensors": values}
@@ -34,16 +42,22 @@ def save_tensorflow(folder, tensors):
 
 def _warmed(op, prefix, arguments):
     """A first call builds the op's kernel, which later calls reuse: spend it on a bad path."""
+    import tensorflow as tf
+
     with suppress(tf.errors.OpError):
         op(prefix=f"{os.devnull}/nowhere", **arguments)
     return lambda: op(prefix=str(prefix), **arguments)
 
 
 def save_safetensors(folder, tensors):
+    import safetensors.numpy
+
     return lambda: safetensors.numpy.save_file(tensors, folder / "m.safetensors")
 
 
 def save_h5py(folder, tensors):
+    import h5py
+
     def work():
         with h5py.File(folder / "m.h5", "w") as file:
             for name, array in tensors.items():
@@ -57,6 +71,8 @@ def save_npz(folder, tensors):
 
 
 def save_torch(folder, tensors):
+    import torch
+
     state = {name: torch.from_numpy(array) for name, array in tensors.items()}
     return lambda: torch.save(state, folder / "m.pt")
 
@@ -76,10 +92,18 @@ def save_raw(folder, tensors, durable=False):
 
 
 def load_ckpt(folder):
+    import_ckpt()
     return lambda: ckpt.load(folder / "m")
 
 
+def restore_ckpt(folder, into):
+    import_ckpt()
+    return lambda: ckpt.restore(folder / "m", into)
+
+
 def load_restore_v2(folder):
+    import tensorflow as tf
+
     names = list(ckpt.open(folder / "m"))
     arguments = {
         "tensor_names": tf.constant(names),
@@ -90,6 +114,8 @@ def load_restore_v2(folder):
 
 
 def load_tensorflow_reader(folder):
+    import tensorflow as tf
+
     def work():
         reader = tf.train.load_checkpoint(str(folder / "m"))
         return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
@@ -98,10 +124,14 @@ def load_tensorflow_reader(folder):
 
 
 def load_safetensors(folder, backend="mmap"):
+    import safetensors.numpy
+
     return lambda: safetensors.numpy.load_file(folder / "m.safetensors", backend=backend)
 
 
 def load_h5py(folder):
+    import h5py
+
     names = list(ckpt.open(folder / "m"))
 
     def work():
@@ -116,6 +146,8 @@ def load_npz(folder):
 
 
 def load_torch(folder):
+    import torch
+
     return lambda: torch.load(folder / "m.pt", weights_only=True)
 
 
@@ -131,7 +163,7 @@ def load_raw(folder, shapes, into=None, checksum=False):
                 crc32c(part)
 
     def work():
-        arrays = into or [np.empty(shape, np.float32) for shape in shapes]
+        arrays = into.values() if into else [np.empty(shape, np.float32) for shape in shapes]
         shares, offset = [], 0
         for array in arrays:
             memory = array.data.cast("B")
@@ -145,6 +177,8 @@ def load_raw(folder, shapes, into=None, checksum=False):
 
 
 def list_ckpt(folder):
+    import_ckpt()
+
     def work():
         with ckpt.open(folder / "m") as checkpoint:
             return [(name, checkpoint.info(name).shape) for name in checkpoint]
@@ -153,10 +187,14 @@ def list_ckpt(folder):
 
 
 def list_tensorflow(folder):
+    import tensorflow as tf
+
     return lambda: tf.train.list_variables(str(folder / "m"))
 
 
 def list_safetensors(folder):
+    import safetensors.numpy
+
     def work():
         with safetensors.safe_open(folder / "m.safetensors", "np") as file:
             return [(name, file.get_slice(name).get_shape()) for name in file.keys()]  # noqa: SIM118
@@ -175,7 +213,7 @@ LOADERS = {
     "TensorFlow RestoreV2": load_restore_v2,
     "TensorFlow load_checkpoint": load_tensorflow_reader,
     "safetensors": load_safetensors,
-    "safetensors, pread": lambda folder: load_safetensors(folder, "pread"),
+    "safetensors, pread": partial(load_safetensors, backend="pread"),
     "h5py": load_h5py,
     "npz": load_npz,
     "torch.load": load_torch,

@@ -4,8 +4,6 @@ import os
 import shutil
 from functools import partial
 
-import numpy as np
-
 import ckpt
 from benchmarks import peers, workloads
 from benchmarks.harness import LIMIT, OURS, WITH_CRC, Race, Target
@@ -35,23 +33,30 @@ def _bound(functions, *arguments):
     return {name: partial(function, *arguments) for name, function in functions.items()}
 
 
+def _given(make, function, folder, *arguments):
+    """The contender's own process makes the tensors."""
+    return function(folder, make(), *arguments)
+
+
+def _fed(functions, make, *arguments):
+    return {name: partial(_given, make, each, *arguments) for name, each in functions.items()}
+
+
+def _restore_raw(folder, into, checksum=False):
+    return peers.load_raw(folder, None, into, checksum)
+
+
 def load(folder):
     _write_all(folder, workloads.gpt2())
-    shapes = workloads.gpt2_shapes()
-    raw = partial(peers.load_raw, folder, shapes.values())
+    raw = partial(peers.load_raw, folder, list(workloads.gpt2_shapes().values()))
     ours = {OURS: partial(peers.load_ckpt, folder), LIMIT: raw}
     ours[WITH_CRC] = partial(raw, checksum=True)
     targets = [Target([LIMIT], 1.15), Target(list(peers.LOADERS), 1 / 1.3)]
     yield Race("Load GPT-2 small, warm cache", ours | _bound(peers.LOADERS, folder), targets)
 
-    def existing():
-        return {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
-
-    contenders = {
-        OURS: lambda: partial(ckpt.restore, folder / "m", existing()),
-        LIMIT: lambda: raw(list(existing().values())),
-        WITH_CRC: lambda: raw(list(existing().values()), checksum=True),
-    }
+    contenders = {OURS: peers.restore_ckpt, LIMIT: _restore_raw}
+    contenders[WITH_CRC] = partial(_restore_raw, checksum=True)
+    contenders = _fed(contenders, workloads.gpt2, folder)
     yield Race("Restore it into existing arrays", contenders, [Target([LIMIT], 1.2)])
     yield Race("Load it from a cold cache", ours, [Target([LIMIT], 1.2)], partial(_evict, folder))
 
@@ -71,12 +76,11 @@ def slices(folder):
 
 
 def save(folder):
-    tensors = workloads.gpt2()
     ours = {OURS: peers.save_ckpt, LIMIT: peers.save_raw}
     targets = [Target(["TensorFlow SaveV2"], 1 / 2.5), Target(["safetensors"], 1 / 1.2)]
-    contenders, clear = _bound(ours | peers.SAVERS, folder, tensors), partial(_empty, folder)
+    contenders, clear = _fed(ours | peers.SAVERS, workloads.gpt2, folder), partial(_empty, folder)
     yield Race("Save GPT-2 small, durable=False", contenders, targets, clear)
-    contenders = _bound(ours, folder, tensors, True)
+    contenders = _fed(ours, workloads.gpt2, folder, True)
     yield Race("Save GPT-2 small, durable", contenders, [Target([LIMIT], 1.1)], clear)
 
 
@@ -90,39 +94,35 @@ def many(folder):
     contenders = _bound({OURS: peers.list_ckpt} | rivals, folder)
     yield Race("List their names and shapes", contenders, [Target(list(rivals), 1 / 1.5)])
     rivals = {name: peers.SAVERS[name] for name in ("TensorFlow SaveV2", "safetensors")}
-    contenders = {
-        # Made in the child, where touching an inherited object would cost a page copy.
-        name: lambda save=save: save(folder, workloads.many(50_000))
-        for name, save in ({OURS: peers.save_ckpt} | rivals).items()
-    }
+    contenders = _fed({OURS: peers.save_ckpt} | rivals, partial(workloads.many, 50_000), folder)
     yield Race("Save them", contenders, [Target(list(rivals), 1)], partial(_empty, folder))
+
+
+def _read_one(folder):
+    peers.import_ckpt()
+    return lambda: ckpt.open(folder / "m")["block_05000/unit_50/w"]
 
 
 def million(folder):
     _write_all(folder, workloads.many(1_000_000, elements=4), [])
-    contenders = {
-        OURS: lambda: lambda: ckpt.open(folder / "m")["block_05000/unit_50/w"],
-        "listing it": partial(peers.list_ckpt, folder),
-    }
+    contenders = _bound({OURS: _read_one, "listing it": peers.list_ckpt}, folder)
     yield Race("Open 1,000,000 keys and read one", contenders, [Target(["listing it"], 1 / 50)])
 
 
+def _round_trip(folder, make, size):
+    save, load = peers.save_ckpt(folder, make(size)), peers.load_ckpt(folder)
+    return lambda: (save(), load())
+
+
 def scaling(folder):
-    def sliced(count):
-        return {"x": ckpt.PartitionedVariable(np.ones((count, 256), np.float32), count)}
-
-    def round_trip(make, size):
-        tensors = make(size)
-        return lambda: ckpt.load(ckpt.save(folder / "m", tensors, durable=False))
-
     for title, make, size in [
         ("100,000 tensors", workloads.many, 100_000),
-        ("20,000 slices", sliced, 20_000),
-        ("1 GB", lambda size: {"x": np.ones(size, np.uint8)}, 10**9),
+        ("20,000 slices", workloads.sliced, 20_000),
+        ("1 GB", workloads.flat, 10**9),
     ]:
         contenders = {
-            OURS: partial(round_trip, make, size),
-            "a tenth": partial(round_trip, make, size // 10),
+            OURS: partial(_round_trip, folder, make, size),
+            "a tenth": partial(_round_trip, folder, make, size // 10),
         }
         targets = [Target(["a tenth"], 12)]
         yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder))

@@ -12,6 +12,7 @@ import s3fs
 
 import ckpt
 from benchmarks.harness import OURS, Race, Target, report, run
+from benchmarks.peers import import_ckpt
 from tests.fs.proxy import Proxy
 from tests.servers import minio_server
 
@@ -39,34 +40,37 @@ def _serve(proxy):
         time.sleep(24 * 3600)
 
 
-def races(url, options, data, title):
-    parts = np.array_split(np.frombuffer(data, np.float32), TENSORS)
+def _data(size):
+    return os.urandom(MIB) * (size // MIB)
+
+
+def _ours(url, options, size=None):
+    import_ckpt()
+    ckpt.fs.exists(url, storage_options=options)  # sets the client up, as `_plain` does
+    if size is None:
+        return partial(ckpt.load, f"{url}/model", storage_options=options)
+    parts = np.array_split(np.frombuffer(_data(size), np.float32), TENSORS)
     tensors = {f"layer{number}": part for number, part in enumerate(parts)}
+    return partial(ckpt.save, f"{url}/model", tensors, storage_options=options)
 
-    def ours(function, *arguments):
-        ckpt.fs.exists(url, storage_options=options)  # sets the client up, as `plain` does
-        return partial(function, f"{url}/model", *arguments, storage_options=options)
 
-    def plain(method, *arguments, **named):
-        pool = {"max_pool_connections": 64}
-        client = s3fs.S3FileSystem(**options, config_kwargs=pool, skip_instance_cache=True)
-        client.exists(url)
-        return partial(getattr(client, method), *arguments, **named)
+def _plain(url, options, method, *arguments, size=None, **named):
+    client = s3fs.S3FileSystem(**options, config_kwargs={"max_pool_connections": 64})
+    client.exists(url)
+    return partial(getattr(client, method), *arguments, *([_data(size)] if size else []), **named)
 
-    blob, starts = f"{url}/blob", range(0, len(data), 8 * MIB)
+
+def races(url, options, size, title):
+    ours, plain = partial(_ours, url, options), partial(_plain, url, options)
+    blob, starts = f"{url}/blob", range(0, size // MIB * MIB, 8 * MIB)
     ranges = [[blob] * len(starts), list(starts), [start + 8 * MIB for start in starts]]
-    uploads = {
-        "s3fs pipe_file": partial(plain, "pipe_file", blob, data),
-        "s3fs pipe_file, 8 MiB parts": partial(plain, "pipe_file", blob, data, chunksize=8 * MIB),
-    }
+    pipe = partial(plain, "pipe_file", blob, size=size)
+    uploads = {"s3fs pipe_file": pipe, "s3fs pipe_file, 8 MiB": partial(pipe, chunksize=8 * MIB)}
     downloads = {
         "s3fs cat_file": partial(plain, "cat_file", blob),
         "s3fs cat_ranges, 8 MiB": partial(plain, "cat_ranges", *ranges, batch_size=16),
     }
-    for verb, work, others in [
-        ("Save", partial(ours, ckpt.save, tensors), uploads),
-        ("Load", partial(ours, ckpt.load), downloads),
-    ]:
+    for verb, work, others in [("Save", partial(ours, size), uploads), ("Load", ours, downloads)]:
         yield Race(f"{verb} {title}", {OURS: work, **others}, [Target(list(others), 1.2)])
 
 
@@ -77,14 +81,12 @@ def main():
     parser.add_argument("--latency-ms", type=float, nargs="+", default=[0, 20])
     arguments = parser.parse_args()
 
-    data = os.urandom(MIB) * int(arguments.gigabytes * 1e9 / MIB)
-    ckpt.load(ckpt.save("memory://imports", {"done": np.zeros(1)}))
     with minio_server() as server:
         for latency in arguments.latency_ms:
             with delayed(server.options["endpoint_url"], latency / 1000) as endpoint:
                 options = {**server.options, "endpoint_url": endpoint}
                 title = f"{arguments.gigabytes:g} GB on MinIO, with {latency:g} ms added"
-                for race in races(server.url, options, data, title):
+                for race in races(server.url, options, int(arguments.gigabytes * 1e9), title):
                     report(race, run(race, arguments.rounds))
 
 

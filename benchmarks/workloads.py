@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import ckpt
+
 
 def gpt2_shapes():
     """GPT-2 small: 148 tensors, 498 MB in float32."""
@@ -34,3 +36,11 @@ def many(count, elements=256):
         f"block_{number // 100:05}/unit_{number % 100:02}/w": random.random(elements, np.float32)
         for number in range(count)
     }
+
+
+def sliced(count):
+    return {"x": ckpt.PartitionedVariable(np.ones((count, 256), np.float32), count)}
+
+
+def flat(size):
+    return {"x": np.ones(size, np.uint8)}
