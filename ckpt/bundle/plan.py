@@ -28,6 +28,8 @@ from ckpt.fs.base import Capabilities
 
 #: A thread's share of a large tensor. Threads that shared a huge page would wait for each other.
 _SHARE_BYTES = 8 << 20
+#: What is read aside to be copied from. With less, planning costs more than the cache saves.
+_RUN_BYTES = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -114,8 +116,11 @@ def _steps(
                     yield Step(number, file, skipped, min(share, end - skipped))
         return
 
-    most, gap = max(1, store.read_bytes // out.itemsize), store.gap_bytes // out.itemsize
-    if whole_piece:
+    most = max(1, max(_RUN_BYTES, store.read_bytes) // out.itemsize)
+    gap = store.gap_bytes // out.itemsize
+    if whole_piece and len(job.targets) == 1:
+        visits = [(run, job.targets) for run in runs(job.shape, most)]
+    elif whole_piece:
         index = BoxIndex([bounds_of(region) for region, _ in job.targets])
         visits = [
             (run, [job.targets[near] for near in index.near(region_of(run))])

@@ -9,6 +9,7 @@ from ckpt.fs.local import LocalFileSystem
 def tune(monkeypatch):
     """Change the local filesystem's capabilities, so that small data takes every path."""
     usual = LocalFileSystem.capabilities
+    monkeypatch.setattr("ckpt.bundle.plan._RUN_BYTES", 1)
     return lambda **changes: monkeypatch.setattr(
         LocalFileSystem, "capabilities", replace(usual, **changes)
     )
