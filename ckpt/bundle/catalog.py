@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
+
+import numpy as np
 
 from ckpt.bundle.columns import encode_columns
 from ckpt.bundle.entries import Entry, Header, encode_entry, encode_header
@@ -12,6 +16,7 @@ from ckpt.bundle.index import Index
 from ckpt.bundle.plan import Piece
 from ckpt.bundle.slices import Extents, box_of, slice_key
 from ckpt.bundle.table import encode_table
+from ckpt.core.dtypes import Array
 from ckpt.core.geometry import whole
 from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.names import decode_key, encode_key
@@ -23,18 +28,36 @@ from ckpt.errors import InvalidArgumentError
 class Catalog:
     def __init__(self, name: str, header: Header) -> None:
         self.name, self.header = name, header
-        #: Whole tensors and slices, by stored key.
-        self.stored: dict[bytes, Entry] = {}
+        # In columns: an object for each of many small tensors would cost more than writing them.
+        self._numbers: dict[bytes, int] = {}
+        self._infos: list[TensorInfo] = []
+        self._pieces = array("q")  # four numbers each
         self._parents: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
         self._encoded: dict[bytes, bytes] = {}
 
     def __contains__(self, key: str) -> bool:
-        return encode_key(key) in self.stored or encode_key(key) in self._parents
+        return self._taken(encode_key(key))
+
+    @property
+    def stored(self) -> KeysView[bytes]:
+        """The stored keys of whole tensors and of slices."""
+        return self._numbers.keys()
+
+    def add(self, stored_key: bytes, info: TensorInfo, piece: Piece) -> None:
+        self._numbers[stored_key] = len(self._infos)
+        self._infos.append(info)
+        self._pieces += _row(piece)
+
+    def add_all(self, keys: Sequence[bytes], infos: Sequence[TensorInfo], rows: Array) -> None:
+        """`add` for each stored key, with the pieces as rows of int64."""
+        self._numbers.update(zip(keys, count(len(self._infos))))
+        self._infos += infos
+        self._pieces.frombytes(rows.tobytes())
 
     def reserve(self, key: str) -> bytes:
         """The stored key for a whole tensor, refused if it is taken."""
         stored_key = encode_key(key)
-        if stored_key in self.stored or stored_key in self._parents:
+        if self._taken(stored_key):
             raise InvalidArgumentError(f"{self.name}: the tensor {key!r} is given twice")
         return stored_key
 
@@ -43,7 +66,7 @@ class Catalog:
         text = "".join(keys)
         if text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys):
             stored_keys = list(map(str.encode, keys))
-            if all(taken.keys().isdisjoint(stored_keys) for taken in (self.stored, self._parents)):
+            if self.stored.isdisjoint(stored_keys) and self._parents.keys().isdisjoint(stored_keys):
                 return stored_keys
         return list(map(self.reserve, keys))
 
@@ -60,7 +83,7 @@ class Catalog:
                 raise ValueError("it is already there whole")
             if (info.dtype, info.shape) != (full.dtype, full.shape):
                 raise ValueError(f"it is {info.dtype} {info.shape}, not {full.dtype} {full.shape}")
-            if stored_key in self.stored or stored_key in self._parents:
+            if self._taken(stored_key):
                 raise ValueError(f"slice {box} is given twice")
             if len(others) == MAX_SLICES:
                 raise ValueError(f"it has {MAX_SLICES} slices, which is the limit")
@@ -77,8 +100,8 @@ class Catalog:
         for key, info in index.infos().items():
             entry = index.entry(key)
             assert entry is not None
-            twin = None if info.size else self.stored.get(encode_key(key))
-            if twin and twin.info == info:
+            name = encode_key(key)
+            if not info.size and name in self.stored and self.info(name) == info:
                 continue  # every part has all there is of an empty tensor
             shapes = [box.shape for box in info.slices] or [info.shape]
             for number, piece in enumerate(index.pieces(key)):
@@ -88,7 +111,7 @@ class Catalog:
                     stored_key = self.reserve(key)
                 shard = shard_numbers.setdefault(piece.file, first_free + len(shard_numbers))
                 stored = TensorInfo(info.dtype, shapes[number]) if info.slices else info
-                self.stored[stored_key] = Entry(stored, Piece(shard, *piece[1:]))
+                self.add(stored_key, stored, Piece(shard, *piece[1:]))
 
     def check_slices(self, *, gaps_allowed: bool = False) -> None:
         faults = []
@@ -101,10 +124,11 @@ class Catalog:
             more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
             raise InvalidArgumentError(f"{self.name} was not saved: {'; '.join(faults[:10])}{more}")
 
+    def info(self, key: bytes) -> TensorInfo:
+        return self._infos[self._numbers[key]]
+
     def piece(self, key: bytes) -> Piece:
-        piece = self.stored[key].piece
-        assert piece is not None
-        return piece
+        return Piece(*self._pieces[self._span(key)])
 
     def movable(self) -> bytes | None:
         """The smallest piece that can leave its shard without emptying it."""
@@ -114,19 +138,29 @@ class Catalog:
         return min(shared, key=lambda key: pieces[key].size, default=None)
 
     def move(self, key: bytes, piece: Piece) -> None:
-        self.stored[key] = self.stored[key]._replace(piece=piece)
+        self._pieces[self._span(key)] = _row(piece)
         self._encoded.clear()
 
     def encode(self, num_shards: int, moved: Mapping[bytes, Piece] | None = None) -> bytes:
         """The index file, once all is added. `moved` pieces count for this file only."""
         if not self._encoded:
-            infos = [entry.info for entry in self.stored.values()]
-            pieces = [entry.piece for entry in self.stored.values() if entry.piece]
-            self._encoded = dict(zip(self.stored, encode_columns(infos, pieces), strict=True))
+            entries = encode_columns(self._infos, np.array(self._pieces).reshape(-1, 4))
+            self._encoded = dict(zip(self.stored, entries, strict=True))
             for key, (info, extents) in self._parents.items():
                 self._encoded[key] = encode_entry(Entry(info, None, extents))
         values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
         for key, piece in (moved or {}).items():
-            values[key] = encode_entry(self.stored[key]._replace(piece=piece))
+            values[key] = encode_entry(Entry(self.info(key), piece))
         keys = sorted(values)
         return encode_table(keys, list(map(values.__getitem__, keys)))
+
+    def _taken(self, stored_key: bytes) -> bool:
+        return stored_key in self._numbers or stored_key in self._parents
+
+    def _span(self, key: bytes) -> slice:
+        return slice(4 * self._numbers[key], 4 * self._numbers[key] + 4)
+
+
+def _row(piece: Piece) -> array[int]:
+    assert piece.crc is not None
+    return array("q", [piece.file, piece.offset, piece.size, piece.crc])

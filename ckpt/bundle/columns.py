@@ -19,7 +19,6 @@ import numpy as np
 
 from ckpt.bundle.bulk import Spans
 from ckpt.bundle.entries import decode_form, encode_form
-from ckpt.bundle.plan import Piece
 from ckpt.bundle.varint import varint_sizes
 from ckpt.core.dtypes import Array
 from ckpt.core.source import TensorInfo
@@ -68,10 +67,8 @@ def _numeric_form(form: bytes) -> TensorInfo | None:
     return None
 
 
-def encode_columns(infos: Sequence[TensorInfo], pieces: Sequence[Piece]) -> list[bytes]:
-    """The entries of stored pieces, of any dtype."""
-    numbers = itertools.chain.from_iterable(pieces)
-    rows = np.fromiter(numbers, np.int64, 4 * len(pieces)).reshape(-1, 4)
+def encode_columns(infos: Sequence[TensorInfo], rows: Array) -> list[bytes]:
+    """The entries of stored pieces of any dtype, from their (shard, offset, size, crc) rows."""
     # Each field is laid out at its widest, and then the unused bytes are dropped.
     fields, used = [], []
     for column, tag in enumerate((*_VARINT_TAGS, _CRC_TAG)):

@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 
 from ckpt.bundle.catalog import Catalog
 from ckpt.bundle.commit import Commit
-from ckpt.bundle.entries import Entry, Header
+from ckpt.bundle.entries import Header
 from ckpt.bundle.files import shard_file
 from ckpt.bundle.trailer import Found, encode_trailer, examine, parse_index
+from ckpt.core.source import TensorInfo
 from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, UnimplementedError
 from ckpt.fs.base import WriteOptions
 from ckpt.fs.location import Location, NewFile
@@ -161,7 +162,7 @@ class PartCommit(Commit):
         earlier, same_numbers = Catalog(catalog.name, Header()), range(len(self.shards))
         earlier.absorb(parse_index(index, self.shards[number]), {n: n for n in same_numbers}, 0)
         ours, theirs = _entries_in(catalog, number), _entries_in(earlier, number)
-        if ours.keys() != theirs.keys() or any(ours[key].info != theirs[key].info for key in ours):
+        if ours != theirs:
             raise InvalidArgumentError(
                 f"{self.prefix}: part {self._part} was written before with other tensors; "
                 "every run of a part must add the same ones in the same order"
@@ -170,8 +171,8 @@ class PartCommit(Commit):
             catalog.move(key, earlier.piece(key))
 
 
-def _entries_in(catalog: Catalog, file: int) -> dict[bytes, Entry]:
-    return {key: entry for key, entry in catalog.stored.items() if catalog.piece(key).file == file}
+def _entries_in(catalog: Catalog, file: int) -> dict[bytes, TensorInfo]:
+    return {key: catalog.info(key) for key in catalog.stored if catalog.piece(key).file == file}
 
 
 class _Nowhere:

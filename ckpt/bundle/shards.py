@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from functools import partial
 
 import numpy as np
 
@@ -20,7 +18,6 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.fs.location import NewFile
 
 _GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system calls
-_piece = partial(tuple.__new__, Piece)  # `Piece._make` without a call of Python code
 
 
 def planned_size(info: TensorInfo) -> int:
@@ -84,18 +81,22 @@ class ShardWriter:
             self._gather(data)
         return Piece(len(self._commit.shards) - 1, offset, self._size - offset, crc)
 
-    def write_small(self, arrays: Sequence[Array]) -> list[Piece] | None:
-        """Store whole numeric tensors in one write, unless a shard has to end among them."""
+    def write_small(self, arrays: Sequence[Array]) -> Array | None:
+        """Store whole numeric tensors in one write, unless a shard has to end among them.
+
+        Returns their pieces as rows.
+        """
         data = list(map(np.ndarray.tobytes, arrays))
-        sizes = list(map(len, data))
-        if self._spare or not self._packer.has_room(sum(sizes)):
+        joined = b"".join(data)
+        if self._spare or not self._packer.has_room(len(joined)):
             return None
-        self._place(sum(sizes))
-        offsets = itertools.accumulate(sizes, initial=self._size)
-        crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data))).tolist()
-        self._gather(b"".join(data))
-        shard = itertools.repeat(len(self._commit.shards) - 1)
-        return list(map(_piece, zip(shard, offsets, sizes, crcs, strict=False)))
+        self._place(len(joined))
+        sizes = np.fromiter(map(len, data), np.int64, len(data))
+        offsets = self._size + sizes.cumsum() - sizes
+        crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data)))
+        self._gather(joined)
+        files = np.full_like(sizes, len(self._commit.shards) - 1)
+        return np.stack([files, offsets, sizes, crcs], axis=1)
 
     def reserve(self, size: int) -> tuple[NewFile, int, int] | None:
         """Room to fill in any order: the file, its number and the offset. None if there is none."""

@@ -92,9 +92,8 @@ class StagedCommit(Commit):
                 shard.link(link)
         except UnimplementedError:
             return False
-        key = next(
-            (key for key in reversed(catalog.stored) if catalog.piece(key).file == last), b""
-        )
+        in_last = (key for key in reversed(list(catalog.stored)) if catalog.piece(key).file == last)
+        key = next(in_last, b"")
         moved = {key: catalog.piece(key)._replace(file=last + 1)} if key else {}
         self._switch_to(self._stage(catalog.encode(last + 2, moved)))
         return True

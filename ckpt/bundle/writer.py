@@ -8,14 +8,12 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import repeat
 
 import numpy as np
 
 from ckpt.bundle.catalog import Catalog
 from ckpt.bundle.commit import Commit
-from ckpt.bundle.entries import Entry, Header
+from ckpt.bundle.entries import Header
 from ckpt.bundle.protocol import begin_commit
 from ckpt.bundle.scatter import slice_infos, write_slices
 from ckpt.bundle.shards import Packer, ShardWriter, planned_size
@@ -29,7 +27,6 @@ from ckpt.fs.location import Location
 
 _SMALL_BYTES = 32 << 10
 _RUN = 256  # small tensors in one write
-_entry = partial(tuple.__new__, Entry)  # `Entry._make` without a call of Python code
 
 
 def write_bundle(
@@ -140,9 +137,8 @@ class BundleWriter:
             if all(i.dtype.itemsize and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
                 stored_keys = self._catalog.reserve_all(names)
                 with self._all_or_nothing():
-                    if pieces := self._shards.write_small(values):
-                        entries = map(_entry, zip(run, pieces, repeat(())))
-                        self._catalog.stored.update(zip(stored_keys, entries, strict=True))
+                    if (rows := self._shards.write_small(values)) is not None:
+                        self._catalog.add_all(stored_keys, run, rows)
                         continue
             for key, info, array in zip(names, run, values, strict=True):
                 self.add(key, info, [((0,) * array.ndim, array)])
@@ -195,7 +191,7 @@ class BundleWriter:
     def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         with self._all_or_nothing():
             piece = self._shards.write(info, (array for _, array in chunks))
-            self._catalog.stored[stored_key] = Entry(info, piece)
+            self._catalog.add(stored_key, info, piece)
 
     def _add_cut(
         self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
@@ -204,7 +200,7 @@ class BundleWriter:
             pieces = write_slices(self._shards, info, chunks)
             for box, one, piece in zip(info.slices, slice_infos(info), pieces, strict=True):
                 stored_key = self._catalog.reserve_slice(key, full, extents_of(moved(box, origin)))
-                self._catalog.stored[stored_key] = Entry(one, piece)
+                self._catalog.add(stored_key, one, piece)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:

@@ -22,25 +22,24 @@ class InMemory(Source):
 
     def __init__(self, leaves: Mapping[str, Any], structure: str | None = None) -> None:
         self.structure = structure
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, Value] = dict(leaves)
         #: The keys whose values no later update can change.
         self.snapshots: set[str] = set()
-        self._infos: dict[str, TensorInfo] = {}
+        infos = []
         # Models repeat a few dtypes and shapes many times over: check and describe each once.
         plain: dict[object, TensorInfo] = {}
         for key, leaf in leaves.items():
-            if hasattr(leaf, "__ckpt_value__"):
-                leaf = leaf.__ckpt_value__()
+            if type(leaf) is not np.ndarray and hasattr(leaf, "__ckpt_value__"):
+                leaf = self.values[key] = leaf.__ckpt_value__()
                 self.snapshots.add(key)
             form = (leaf.dtype, leaf.shape) if type(leaf) is np.ndarray else None
             if (info := plain.get(form)) is None:
-                value = as_value(key, leaf)
+                value = self.values[key] = as_value(key, leaf)
                 info = info_of(value)
                 if form and value is leaf:
                     plain[form] = info
-                leaf = value
-            self.values[key] = leaf
-            self._infos[key] = info
+            infos.append(info)
+        self._infos = dict(zip(leaves, infos, strict=True))
 
     @classmethod
     def of(cls, tree: object) -> InMemory:

@@ -131,4 +131,5 @@ pieces = st.builds(Piece, st.integers(0, 99_999), sizes, sizes, st.integers(0, 2
 )
 def test_bulk_encoding_agrees_with_protobuf(entries):
     infos, stored = [entry.info for entry in entries], [entry.piece for entry in entries]
-    assert encode_columns(infos, stored) == list(map(encode_entry, entries))
+    rows = np.array(stored, np.int64).reshape(-1, 4)
+    assert encode_columns(infos, rows) == list(map(encode_entry, entries))
