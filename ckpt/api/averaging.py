@@ -13,7 +13,7 @@ from ckpt.api.planning import left_out
 from ckpt.api.progress import Progress
 from ckpt.api.reading import Readable, opened
 from ckpt.api.saving import Destination
-from ckpt.core.selection import Patterns, listed
+from ckpt.core.selection import Patterns, listed, reusable
 from ckpt.core.source import Source
 from ckpt.edits.average import averaged
 from ckpt.edits.keys import without
@@ -56,7 +56,7 @@ def average(
     dst_options = options_for(dst, dst_storage_options, paths[0], storage_options)
     target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
     refuse_early(target)
-    include, exclude = None if include is None else listed(include), listed(exclude)
+    include, exclude = reusable(include), listed(exclude)
     with ExitStack() as held:
         if last is None:
             sources = [

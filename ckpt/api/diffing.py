@@ -12,7 +12,7 @@ from ckpt.api.progress import Progress, reporting
 from ckpt.api.reading import Readable, opened
 from ckpt.core.dtypes import Array
 from ckpt.core.names import OBJECT_GRAPH_KEY, natural_order, readable_names
-from ckpt.core.selection import Patterns, listed, select
+from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.edits.blocks import Blocks, in_step
 from ckpt.edits.keys import rekeyed
@@ -79,7 +79,7 @@ def diff(
         opened(a, storage_options=storage_options) as left,
         opened(b, storage_options=b_options) as right,
     ):
-        wanted, unwanted = None if include is None else listed(include), listed(exclude)
+        wanted, unwanted = reusable(include), listed(exclude)
         _check_patterns(wanted, left, right)
         left, right = (
             _narrowed(source, wanted, unwanted, strip_optimizer, strip_suffixes)

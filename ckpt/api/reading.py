@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ckpt.api.checkpoint import Checkpoint, source_of
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.core.dtypes import Array
-from ckpt.core.selection import Patterns, listed
+from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
 from ckpt.core.tree import unflatten
 from ckpt.edits.keys import selected
@@ -61,8 +61,7 @@ def load(
 
     With `mmap` the arrays are read-only, and views of the file wherever it holds them whole.
     """
-    # Listed now, since a generator of patterns would be used up by the first attempt.
-    filters = [None if patterns is None else listed(patterns) for patterns in (include, exclude)]
+    filters = reusable(include), reusable(exclude)
     return read_afresh(
         path,
         lambda source: _load(selected(source, *filters), mmap, progress),

@@ -42,6 +42,11 @@ def listed(patterns: Patterns) -> list[Pattern]:
     return [patterns]
 
 
+def reusable(patterns: Patterns) -> list[Pattern] | None:
+    """For more than one selection, of which the first would use up a generator."""
+    return None if patterns is None else listed(patterns)
+
+
 def _matches(pattern: Pattern, names: Mapping[str, str]) -> set[str]:
     if isinstance(pattern, re.Pattern):
         return {names[name] for name in filter(pattern.search, names)}

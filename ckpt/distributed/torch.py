@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ckpt.api.assembling import bundle_prefix
 from ckpt.api.progress import Progress
 from ckpt.api.reading import Readable
-from ckpt.core.selection import Patterns, listed
+from ckpt.core.selection import Patterns, reusable
 from ckpt.distributed.rank_restoring import RankRestoring
 from ckpt.distributed.rank_saving import RankSaving
 from ckpt.distributed.team import Team
@@ -124,7 +124,7 @@ def restore_step(
 ) -> int | None:
     """`manager.restore` by all ranks. If any finds the newest step damaged, all go back one."""
     team = Team(group)
-    wanted, unwanted = (None if each is None else listed(each) for each in (include, exclude))
+    wanted, unwanted = reusable(include), reusable(exclude)
     restoring = RankRestoring(
         team, state_dict, wanted, unwanted, rename, strict, cast, True, progress
     )

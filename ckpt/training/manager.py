@@ -18,7 +18,7 @@ from ckpt.api.reading import load_tree, read_afresh
 from ckpt.api.saving import Destination, as_source
 from ckpt.bundle.graph_keys import SAVE_COUNTER
 from ckpt.bundle.reader import Bundle
-from ckpt.core.selection import Patterns, listed
+from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source, stream
 from ckpt.edits.keys import selected
@@ -186,7 +186,7 @@ class CheckpointManager:
 
         By default that is the newest step that verifies: a damaged one is passed with a warning.
         """
-        wanted, unwanted = (None if each is None else listed(each) for each in (include, exclude))
+        wanted, unwanted = reusable(include), reusable(exclude)
         overwritten: list[str] = []
 
         def read(prefix: Location) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from ckpt.api.progress import Progress, reporting
 from ckpt.api.reading import Readable, read_afresh
 from ckpt.core.names import printable
-from ckpt.core.selection import Patterns, listed
+from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
 from ckpt.edits.renaming import Rename
 from ckpt.errors import AbortedError, Error, InvalidArgumentError
@@ -39,8 +39,7 @@ def restore(
     `overwritten` names the arrays and tensors that may not have.
     """
     targets = targets_of(into)
-    # Listed now, since a generator of patterns would be used up by the first attempt.
-    wanted, unwanted = (None if each is None else listed(each) for each in (include, exclude))
+    wanted, unwanted = reusable(include), reusable(exclude)
     touched: set[Hashable] = set()
 
     def touch(target: Target) -> None:
