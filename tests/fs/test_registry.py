@@ -68,6 +68,15 @@ def test_a_missing_library_is_named(scheme, library):
 
 
 @pytest.mark.heavy
+def test_an_outdated_library_is_named(monkeypatch):
+    core = pytest.importorskip("s3fs.core", reason="needs pip install s3fs")
+    monkeypatch.delattr(core, "_error_wrapper")
+    monkeypatch.delitem(sys.modules, "ckpt.fs.remote.s3", raising=False)
+    with pytest.raises(errors.UnimplementedError, match="pip install --upgrade s3fs"):
+        resolve("s3://bucket/key", {"endpoint_url": "http://127.0.0.1:9", "anon": True})
+
+
+@pytest.mark.heavy
 def test_spellings_share_a_filesystem_and_make_no_request(watched_s3):
     options = watched_s3.options
     place = resolve("s3://bkt/a/b", options)

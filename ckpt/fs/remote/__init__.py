@@ -92,7 +92,14 @@ def _adapter_for(kind: type) -> type[FsspecFileSystem]:
     for base in kind.__mro__:
         if found := _ADAPTERS.get(f"{base.__module__}.{base.__name__}"):
             module, name = found.split(".")
-            loaded = importlib.import_module(f"{__name__}.{module}")
+            try:
+                loaded = importlib.import_module(f"{__name__}.{module}")
+            except ImportError as error:  # beside a new boto3, pip settles for s3fs 0.4.2
+                library = base.__module__.partition(".")[0]
+                raise UnimplementedError(
+                    f"this version of {library} does not work with ckpt ({error}): "
+                    f"pip install --upgrade {library}"
+                ) from error
             adapter: type[FsspecFileSystem] = getattr(loaded, name)
             return adapter
     return FsspecFileSystem
