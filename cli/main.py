@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -60,6 +61,9 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
+        for name in "stdout", "stderr":
+            if getattr(sys, name) is None:  # closed, as by `>&-`
+                setattr(sys, name, io.StringIO())
         with _plain_endings(), _plain_warnings(), _unwinding_on_sigterm():
             try:
                 return super().invoke(ctx)

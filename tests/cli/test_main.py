@@ -109,6 +109,13 @@ def test_a_closed_pipe_is_quiet(tmp_path):
         assert (child.stderr.read(), child.wait()) == (b"", 141)
 
 
+def test_a_closed_stdout_changes_no_outcome(tmp_path):
+    ckpt.save(tmp_path / "m", {"w": np.ones(1)})
+    command = ["sh", "-c", '"$@" >&-', "sh", *COMMAND, "verify", tmp_path / "m"]
+    result = subprocess.run(command, capture_output=True)
+    assert (result.stderr, result.returncode) == (b"", 0)
+
+
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_is_quiet_and_leaves_nothing(run, model, monkeypatch, number, code):
     before = sorted(Path().iterdir())
