@@ -13,7 +13,7 @@ from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.api.reading import Readable, opened
 from ckpt.api.rename_maps import read_rename_map
 from ckpt.api.saving import Destination
-from ckpt.api.verifying import faults_in, listing_faults, salvaged
+from ckpt.api.verifying import faults_in, listing_faults
 from ckpt.core.names import OBJECT_GRAPH_KEY, some
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Source
@@ -83,7 +83,7 @@ def convert(
     # Keras gets no optimizer state anyway, and the slots help to tell the order of its weights.
     strip_optimizer = strip_optimizer and target.format != "keras"
 
-    with (salvaged if salvage else opened)(src, storage_options=storage_options) as stored:
+    with opened(src, salvage=salvage, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         dropped = left_out(source, include, exclude, strip_optimizer)
         unlisted = tuple(map(str, listing_faults(stored)))

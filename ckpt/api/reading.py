@@ -91,13 +91,18 @@ def load_tree(
 
 @contextmanager
 def opened(
-    path: Readable, *, verify: bool = True, storage_options: StorageOptions = None
+    path: Readable,
+    *,
+    verify: bool = True,
+    salvage: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Iterator[Source]:
     """The source at a path, for one job. A checkpoint that the caller opened stays open."""
     if isinstance(path, Checkpoint):
         yield source_of(path)
     else:
-        with closing(open_source(resolve(path, storage_options), verify=verify)) as source:
+        location = resolve(path, storage_options)
+        with closing(open_source(location, verify=verify, salvage=salvage)) as source:
             yield source
 
 

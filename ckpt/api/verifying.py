@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ckpt.api.checkpoint import Checkpoint, source_of
+from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.progress import Progress, reporting, total_bytes
-from ckpt.api.reading import Readable
+from ckpt.api.reading import Readable, opened
 from ckpt.core.dtypes import Array
 from ckpt.core.selection import Patterns
 from ckpt.core.source import (
@@ -27,7 +26,6 @@ from ckpt.core.source import (
 )
 from ckpt.edits.keys import selected
 from ckpt.errors import DataLossError, UnimplementedError
-from ckpt.formats.detect import open_source
 from ckpt.fs.registry import StorageOptions, resolve
 
 _UNREADABLE = (DataLossError, UnimplementedError)
@@ -81,7 +79,7 @@ def verify(
     With `executor`, its workers do the reading.
     """
     try:
-        with salvaged(path, storage_options) as whole:
+        with opened(path, salvage=True, storage_options=storage_options) as whole:
             source = selected(whole, include, exclude)
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
@@ -93,16 +91,6 @@ def verify(
             raise
         name = str(resolve(path, storage_options))
         return VerifyReport(name, None, 0, 0, False, (Fault(None, str(error)),))
-
-
-@contextmanager
-def salvaged(path: Readable, storage_options: StorageOptions) -> Iterator[Source]:
-    """`opened`, passing over whatever is damaged in the listing."""
-    if isinstance(path, Checkpoint):
-        yield source_of(path)
-    else:
-        with closing(open_source(resolve(path, storage_options), salvage=True)) as source:
-            yield source
 
 
 def listing_faults(source: Source) -> list[Fault]:
