@@ -45,7 +45,7 @@ def test_the_readme_shows_real_output():
     command, shown = re.search(r"```console\n\$ ckpt (.*?)\n(.*?)```", text, re.DOTALL).groups()
     arguments = [sys.executable, "-m", "ckpt_cli", *shlex.split(command)]
     printed = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert printed.replace(f"{ROOT}/", "") == shown
+    assert printed.replace(str(ROOT), "/src/ckpt") == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
