@@ -1,5 +1,6 @@
 """Timing contenders against each other: interleaved, each run in a process of its own."""
 
+import gc
 import multiprocessing
 import statistics
 import time
@@ -8,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 OURS, LIMIT, WITH_CRC = "ckpt", "limit", "limit with CRC"
-_RECLAIMED_BYTES = 1200 << 20
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Race:
     contenders: dict
     targets: list = field(default_factory=list)
     before_each: object = None
+    #: More than a contender takes of new memory, the page cache included.
+    megabytes: int = 1200
 
 
 def run(race, rounds):
@@ -40,14 +42,15 @@ def run(race, rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             if race.before_each:
                 race.before_each()
-            times[name].append(_in_child(race.contenders[name]))
+            times[name].append(_in_child(race.contenders[name], race.megabytes))
     return {name: samples[1:] for name, samples in times.items()}
 
 
-def _in_child(prepare):
+def _in_child(prepare, megabytes):
     """Not forked: copying the parent's pages on first touch would double the time of a load."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("spawn").Process(target=_measure, args=[prepare, sender])
+    spawn = multiprocessing.get_context("spawn")
+    child = spawn.Process(target=_measure, args=[prepare, megabytes, sender])
     child.start()
     sender.close()
     seconds = receiver.recv()
@@ -55,10 +58,11 @@ def _in_child(prepare):
     return seconds
 
 
-def _measure(prepare, sender):
+def _measure(prepare, megabytes, sender):
     work = prepare()
     # A virtual machine's host takes idle memory back, and is slow and erratic in returning it.
-    np.ones(_RECLAIMED_BYTES, np.uint8)
+    np.ones(megabytes << 20, np.uint8)
+    gc.freeze()  # or a large library would pay for the collector's walks over its modules
     start = time.perf_counter()
     result = work()
     sender.send(time.perf_counter() - start)

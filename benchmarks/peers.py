@@ -189,7 +189,7 @@ def list_ckpt(folder):
 def list_tensorflow(folder):
     import tensorflow as tf
 
-    return lambda: tf.train.list_variables(str(folder / "m"))
+    return partial(tf.train.list_variables, str(folder / "m"))
 
 
 def list_safetensors(folder):

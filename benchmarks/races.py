@@ -125,7 +125,7 @@ def scaling(folder):
             "a tenth": partial(_round_trip, folder, make, size // 10),
         }
         targets = [Target(["a tenth"], 12)]
-        yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder))
+        yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder), 2400)
 
 
 RACES = {race.__name__: race for race in (load, slices, save, many, million, scaling)}
