@@ -19,7 +19,7 @@ from ckpt.bundle.scatter import slice_infos
 from ckpt.bundle.shards import Packer, planned_size
 from ckpt.bundle.writer import stored_form
 from ckpt.core.geometry import whole
-from ckpt.core.source import CHUNK_BYTES, Advance, Source, batches, stream
+from ckpt.core.source import CHUNK_BYTES, Advance, Source, batches, read_through
 from ckpt.errors import InvalidArgumentError
 
 _Result = TypeVar("_Result")
@@ -62,19 +62,12 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
                 reader = unverified  # or each slice would cost a pass over its whole tensor
                 unchecked |= dict.fromkeys(block.key for block in blocks)
             tasks.append((partial(_write, coordinator.ticket, number, reader, blocks), size))
-        tasks[:0] = [(partial(read_through, shipped, key), 0) for key in unchecked]
+        tasks[:0] = [(partial(read_through, shipped, [key]), 0) for key in unchecked]
         with reporting(progress, "writing", total_bytes(source)) as advance:
             coordinator.commit(filter(None, _run(executor, tasks, advance)))
     finally:
         coordinator.abort()
     return target.path
-
-
-def read_through(source: Source, key: str) -> None:
-    """Read a tensor for the sake of its checksums."""
-    for _, _, chunks in stream(source, [key]):
-        for _ in chunks:
-            pass
 
 
 def _task_bytes(source: Source) -> int:

@@ -177,6 +177,13 @@ def stream(
             yield key, infos[key], (((0,) * array.ndim, array),)
 
 
+def read_through(source: Source, keys: Iterable[str] | None = None) -> None:
+    """Read tensors for the sake of their checksums."""
+    for _, _, chunks in stream(source, keys):
+        for _ in chunks:
+            pass
+
+
 def batches(
     infos: Mapping[str, TensorInfo], keys: Iterable[str], max_bytes: int
 ) -> Iterator[list[str]]:

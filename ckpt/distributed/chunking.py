@@ -13,12 +13,11 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from ckpt.api.executing import read_through
 from ckpt.api.shipping import Shipped
 from ckpt.bundle.raw import RawSource
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box, region_of, whole
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import Source, TensorInfo, read_through
 from ckpt.core.tiling import BoxIndex
 
 Grid = tuple[tuple[int, ...], ...]
@@ -90,7 +89,7 @@ class _Readers:
     def check(self, key: str, start: tuple[int, ...] | None) -> None:
         """Verify the stored piece at `start`, by reading one element, or else the whole tensor."""
         if start is None:
-            read_through(self._verified, key)
+            read_through(self._verified, [key])
         else:
             _read(self._verified, key, Box(start, (1,) * len(start)))
 

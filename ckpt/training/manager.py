@@ -20,7 +20,7 @@ from ckpt.bundle.graph_keys import SAVE_COUNTER
 from ckpt.bundle.reader import Bundle
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
-from ckpt.core.source import Source, stream
+from ckpt.core.source import Source, read_through
 from ckpt.edits.keys import selected
 from ckpt.edits.renaming import Rename
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
@@ -192,7 +192,7 @@ class CheckpointManager:
         def read(prefix: Location) -> None:
             # A whole restore overwrites all that a damaged step left in `into`. Others may not.
             if step is None and (not strict or wanted or unwanted):
-                read_afresh(prefix, lambda source: _verify(selected(source, wanted, unwanted)))
+                read_afresh(prefix, lambda source: read_through(selected(source, wanted, unwanted)))
             try:
                 restore(
                     prefix,
@@ -293,12 +293,6 @@ class CheckpointManager:
                 f"{sorted(scores)}; add it, or set best_metric"
             )
         return scores
-
-
-def _verify(source: Source) -> None:
-    for _, _, chunks in stream(source):
-        for _ in chunks:
-            pass
 
 
 def _count(name: str, value: int | None) -> int | None:
