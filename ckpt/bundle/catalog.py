@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import KeysView, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -17,7 +18,7 @@ from ckpt.bundle.plan import Piece
 from ckpt.bundle.slices import Extents, box_of, slice_key
 from ckpt.bundle.table import encode_table
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import whole
+from ckpt.core.geometry import Shape, whole
 from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.names import decode_key, encode_key
 from ckpt.core.source import TensorInfo
@@ -97,6 +98,7 @@ class Catalog:
 
     def absorb(self, index: Index, shard_numbers: dict[int, int], first_free: int) -> None:
         """Add another index's tensors. Its shards are numbered on as entries first name them."""
+        described = cache(TensorInfo)  # fewer objects for the garbage collector to go through
         for key, info in index.infos().items():
             entry = index.entry(key)
             assert entry is not None
@@ -110,14 +112,17 @@ class Catalog:
                 else:
                     stored_key = self.reserve(key)
                 shard = shard_numbers.setdefault(piece.file, first_free + len(shard_numbers))
-                stored = TensorInfo(info.dtype, shapes[number]) if info.slices else info
+                stored = described(info.dtype, shapes[number]) if info.slices else info
                 self.add(stored_key, stored, Piece(shard, *piece[1:]))
 
     def check_slices(self, *, gaps_allowed: bool = False) -> None:
+        @cache  # tensors of one shape are mostly sliced alike
+        def fault_in(shape: Shape, slicing: tuple[Extents, ...]) -> str | None:
+            return cover_fault([box_of(extents, shape) for extents in slicing], whole(shape))
+
         faults = []
         for name, (info, extents) in self._parents.items():
-            boxes = [box_of(one, info.shape) for one in extents]
-            fault = cover_fault(boxes, whole(info.shape))
+            fault = fault_in(info.shape, tuple(extents))
             if fault and not (gaps_allowed and fault.startswith("no slice")):
                 faults.append(f"{decode_key(name)!r} of shape {info.shape}: {fault}")
         if faults:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -154,6 +154,7 @@ class Index:
         keys: list[str] = []
         infos: list[TensorInfo | None] = []
         blocks, others = [np.empty((0, 4), np.int64)], {}
+        decode = lru_cache(256)(decode_entry)  # tensors of one shape are mostly sliced alike
         unnamed = self.table.measure() + MAX_SLICES  # a sound slice has an entry of its own
         for spans in self._blocks():
             names, data, starts, ends = spans
@@ -161,7 +162,7 @@ class Index:
             for row in [row for row, info in enumerate(found) if info is None]:
                 try:
                     entry = others[names[row]] = self._decode(
-                        names[row], data[starts[row] : ends[row]]
+                        names[row], data[starts[row] : ends[row]], decode
                     )
                 except Error as error:
                     self._note(error)
@@ -200,9 +201,11 @@ class Index:
             raise fault
         self.faults.append(fault)
 
-    def _decode(self, key: str, value: bytes) -> Entry:
+    def _decode(
+        self, key: str, value: bytes, decode: Callable[[bytes, int], Entry] = decode_entry
+    ) -> Entry:
         try:
-            entry = decode_entry(value, self.header.num_shards)
+            entry = decode(value, self.header.num_shards)
             if len(entry.extents) * len(key) > MAX_INDEX_BYTES:
                 raise ValueError(f"its slices' keys are over the limit of {MAX_INDEX_BYTES} bytes")
         except (ValueError, NotImplementedError) as error:

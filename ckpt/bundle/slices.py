@@ -45,6 +45,7 @@ def extents_of(box: Box) -> Extents:
     return tuple(zip(box.start, box.shape, strict=True))
 
 
+@lru_cache(maxsize=4096)
 def box_of(extents: Extents, shape: Shape) -> Box:
     """Raises ValueError unless the extents lie within the shape."""
     if len(extents) != len(shape):
