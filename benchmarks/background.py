@@ -42,7 +42,7 @@ def measure(folder, megabytes, tensors, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=500)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     args = parser.parse_args()
     missed = False

@@ -202,7 +202,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"some of {', '.join(cases)}; all by default")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="of the tensors' sizes")
     parser.add_argument("--init-method", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -77,7 +77,7 @@ def races(url, options, size, title):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--latency-ms", type=float, nargs="+", default=[0, 20])
     arguments = parser.parse_args()
 

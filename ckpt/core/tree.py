@@ -49,7 +49,7 @@ def children(node: object) -> Iterable[tuple[Any, Any]] | None:
 
 def flatten(tree: object) -> tuple[dict[str, Any], str | None]:
     """The leaves by key, and the nesting as JSON. A flat dict of arrays needs none."""
-    if type(tree) is dict and _only(tree, str) and _only(tree.values(), np.ndarray):
+    if type(tree) is dict and _is_flat(tree):
         return dict(tree), None
     if children(tree) is None:
         raise InvalidArgumentError(
@@ -63,8 +63,12 @@ def flatten(tree: object) -> tuple[dict[str, Any], str | None]:
     return leaves, dump_json(root, "the nesting")
 
 
-def _only(items: Iterable[object], kind: type) -> bool:
-    return set(map(type, items)) <= {kind}
+def _is_flat(tree: dict[Any, object]) -> bool:
+    """Whether it maps text to arrays and variables. Each type is looked at only once."""
+    return set(map(type, tree)) <= {str} and all(
+        kind is np.ndarray or hasattr(kind, "__ckpt_value__")
+        for kind in set(map(type, tree.values()))
+    )
 
 
 def _describe(node: object, path: tuple[str, ...], leaves: dict[str, Any]) -> list[Any]:
