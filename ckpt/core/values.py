@@ -1,4 +1,8 @@
-"""Whatever a user hands over as a tensor, turned into one of two forms."""
+"""Whatever a user hands over as a tensor, turned into one of two forms.
+
+Variables live in a higher layer. Their `__ckpt_value__()` gives a `Value` that is a snapshot, which
+later updates leave as it is.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -29,13 +33,6 @@ class Tensor(ABC):
 
 #: An array here is numeric and in native byte order.
 Value = Array | Tensor
-
-
-class Saveable(Protocol):
-    """How variables, which live in a higher layer, give their values to `save`."""
-
-    def __ckpt_value__(self) -> Value:
-        """A snapshot, which later updates leave as it is."""
 
 
 class Parts(Tensor):
