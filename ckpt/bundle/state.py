@@ -56,11 +56,10 @@ class State:
 
 def read_state(file: Location) -> State:
     """Raises `PathNotFoundError` if it is absent, and `DataLossError` if it is no state file."""
-    with file.open() as opened:
-        size = opened.stat().size
-        if size > MAX_STATE_BYTES:
-            raise _unusable(str(file), f"its {size} bytes are over the limit of {MAX_STATE_BYTES}")
-        return parse_state(opened.read(0, size), str(file))
+    data = file.read_bytes(MAX_STATE_BYTES + 1)
+    if len(data) > MAX_STATE_BYTES:
+        raise _unusable(str(file), f"it is over the limit of {MAX_STATE_BYTES} bytes")
+    return parse_state(data, str(file))
 
 
 def parse_state(data: bytes, where: str) -> State:

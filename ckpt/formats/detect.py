@@ -12,6 +12,7 @@ from ckpt.bundle.state import STATE_FILE, locate, read_state
 from ckpt.core.names import some
 from ckpt.core.source import Source
 from ckpt.errors import (
+    AbortedError,
     DataLossError,
     Error,
     FailedPreconditionError,
@@ -63,8 +64,8 @@ def open_source(location: Location, *, verify: bool = True, salvage: bool = Fals
     if _may_be_prefix(location):  # the usual case, in the fewest requests
         with suppress(*_NOT_A_PREFIX):
             return _open(_Found("bundle", location), verify, salvage)
-    for _ in range(_ATTEMPTS - 1):  # a writer may retire what was found before it is opened
-        with suppress(PathNotFoundError):
+    for _ in range(_ATTEMPTS - 1):  # a writer may retire or replace what is being looked at
+        with suppress(PathNotFoundError, AbortedError):
             return _open(_find(location), verify, salvage)
     return _open(_find(location), verify, salvage)
 

@@ -93,16 +93,16 @@ class Location:
         with Translated(self):
             return OpenFile(self, self.fs.open_reader(self.path))
 
-    def read_bytes(self) -> bytes:
-        """One whole version of the file, even if it is being replaced."""
+    def read_bytes(self, most: int = sys.maxsize) -> bytes:
+        """Up to `most` bytes of one version of the file, even if it is being replaced."""
         for _ in range(_READ_ATTEMPTS - 1):
             with suppress(errors.AbortedError):
-                return self._read_once()
-        return self._read_once()
+                return self._read_once(most)
+        return self._read_once(most)
 
-    def _read_once(self) -> bytes:
+    def _read_once(self, most: int) -> bytes:
         with self.open() as file:
-            return file.read(0, file.stat().size)
+            return file.read(0, min(file.stat().size, most))
 
     def create(self, options: WriteOptions = _DEFAULT) -> NewFile:
         with Translated(self):
@@ -132,7 +132,7 @@ class Location:
         """Raise if this would-be folder, or one above it, is a file. Object stores allow that."""
         place = self
         with suppress(errors.PermissionDeniedError):  # access may start below the top
-            while (found := place.find()) is None and place.parent != place:
+            while (found := place.find()) is None and place.parent.path.strip("/"):
                 place = place.parent
             if found and not found.is_dir:
                 raise errors.FailedPreconditionError(f"{place} is a file, not a folder")

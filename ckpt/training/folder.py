@@ -129,8 +129,7 @@ class Folder:
         """Empty if the step has none; None, with a warning, if they are damaged."""
         location = self.prefix(step).with_ending(METRICS)
         try:
-            with location.open() as file:
-                data = file.read(0, min(file.stat().size, _MAX_METRICS_BYTES))
+            data = location.read_bytes(_MAX_METRICS_BYTES)
         except PathNotFoundError:
             return {}
         try:

@@ -167,6 +167,32 @@ def test_readers_during_retention(place, seeds, tally):
     tally[f"schedules of readers and a writer, {place.kind}"] += len(seeds)
 
 
+@pytest.mark.parametrize("read", ["latest", "open"])
+def test_a_state_file_that_is_replaced_at_any_step_of_a_read(read, model):
+    manager = ckpt.CheckpointManager(model.url, storage_options=model.options)
+    manager.save(OLD, tensors(OLD))
+    before = model.files()["checkpoint"]
+    manager.save(NEW, tensors(NEW))
+    after = model.files()
+
+    def replace_at(at, steps):
+        def interfere(step):
+            if next(steps) == at:
+                state_file.write_bytes(after["checkpoint"])
+            return step.run()
+
+        return interfere
+
+    state_file = resolve(model / "checkpoint", model.options)
+    for at in range(30):
+        model.plant(after | {"checkpoint": before})
+        with model.intercepted(replace_at(at, itertools.count())):
+            if read == "latest":
+                assert manager.latest in (OLD, NEW)
+            else:
+                assert version_of(ckpt.open(model.url, storage_options=model.options)) in (OLD, NEW)
+
+
 @pytest.mark.parametrize("ending", ["commit", "abort"])
 def test_a_writer_that_wakes_after_a_day_harms_nothing(ending, model, monkeypatch):
     """Its names have been swept, and are now those of the live checkpoint."""
