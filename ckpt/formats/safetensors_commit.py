@@ -172,11 +172,14 @@ def _by_renaming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
                 draft.rename(files.folder / name)
             files.sync(options)
             draft_list.rename(files.list)
+            files.sync(options)
+            _retire_single(files, options)
         except BaseException:
+            with suppress(errors.Error):
+                if is_file(files.single):  # which is still the checkpoint, and hides the list
+                    files.retire(files.list, options)
             files.sweep(options, locked=True)
             raise
-        files.sync(options)
-        _retire_single(files, options)
         files.delete(live.shards)
 
 
@@ -208,6 +211,7 @@ def _by_claiming(files: _Files, parts: Sequence[Part], options: SaveOptions) -> 
         ) from error
     finally:
         claim.release()
+    # If this fails the shards stay: without a lock, another writer may yet delete the single file.
     _retire_single(files, options)
 
 
