@@ -7,6 +7,7 @@ import os
 import re
 import struct
 import threading
+import traceback
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -151,9 +152,12 @@ class Session:
         try:
             with LIBRARY:
                 yield
-        except Error:
-            raise
-        except Exception as error:
+        except BaseException as error:
+            # Its frames hold h5py's objects, which hold the stream where the collector cannot see.
+            # HDF5 crashes the interpreter's exit if one of them is left.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, Error) or not isinstance(error, Exception):
+                raise
             raise self._stream.failure or self._explained(what, error) from error
         if self._stream.failure:  # h5py took it for a name that is absent
             raise self._stream.failure

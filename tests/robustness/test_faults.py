@@ -279,3 +279,21 @@ def test_an_upload_that_fails_half_way_on_s3(faulty):
         ckpt.save(faulty / "model", {"a": np.ones(2_500_000)}, storage_options=faulty.options)
     assert faulty.files() == files
     assert any(r.method == "DELETE" and "uploadId" in r.query for r in faulty.proxy.requests)
+
+
+@pytest.mark.parametrize("error", ["OSError(5, 'lost')", "KeyboardInterrupt"])
+def test_a_failure_inside_hdf5_does_not_crash_the_exit(error, tmp_path):
+    program = f"""
+import sys, ckpt
+from ckpt.formats.hdf5_file import Window
+path, kept = ckpt.save(sys.argv[1], {{"w": 1}}), []
+def fail(*arguments):
+    raise {error}
+Window.read_cached = fail
+try:
+    ckpt.load(path)
+except (OSError, KeyboardInterrupt) as error:
+    kept.append(error)
+assert kept
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "m.h5"], check=True)
