@@ -33,6 +33,10 @@ class NotFoundError(Error, LookupError):
 class PathNotFoundError(NotFoundError, FileNotFoundError):
     """There is no such file, folder or checkpoint."""
 
+    # Not LookupError's, which refuses this class when Dask's tblib unpickles it.
+    def __new__(cls, *arguments: object) -> "PathNotFoundError":
+        return FileNotFoundError.__new__(cls, *arguments)
+
 
 class KeyNotFoundError(NotFoundError, KeyError):
     """The checkpoint has no such tensor."""

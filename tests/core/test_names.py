@@ -71,3 +71,4 @@ def test_errors_pickle_and_print_plainly(name):
     error = pickle.loads(pickle.dumps(getattr(ckpt, name)("no 'x' here")))
     assert type(error).__name__ == name and str(error) == "no 'x' here"
     assert isinstance(error, ckpt.Error)
+    assert isinstance(type(error).__new__(type(error), "as tblib unpickles"), type(error))
