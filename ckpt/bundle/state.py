@@ -92,7 +92,13 @@ def write_state(file: Location, state: State, *, durable: bool = True) -> None:
         all_model_checkpoint_timestamps=state.timestamps,
         last_preserved_timestamp=state.last_preserved,
     )
-    file.write_bytes(text_format.MessageToString(message).encode(), WriteOptions(durable=durable))
+    # Read back, `\r` would pass for part of a Windows path such as `models\run`.
+    text = re.sub(r"\\.", _without_r, text_format.MessageToString(message))
+    file.write_bytes(text.encode(), WriteOptions(durable=durable))
+
+
+def _without_r(escape: re.Match[str]) -> str:
+    return escape[0].replace(r"\r", r"\015")
 
 
 def locate(folder: Location, named: str) -> list[Location]:

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ckpt
@@ -72,6 +72,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 
 
 @given(name=st.text(st.characters(codec="utf-8", min_codepoint=1), min_size=1))
+@example(name="\r\\r")
 def test_any_name_survives(tmp_path, name):
     state = State(name, ("\udcff", name), (1e9 + 0.1, 1766643920.1234567), 3.0)
     write_state(resolve(tmp_path / "checkpoint"), state, durable=False)
