@@ -12,7 +12,7 @@ from ckpt.api.windows import Windows
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import Box, whole
 from ckpt.core.names import some
-from ckpt.core.selection import Patterns
+from ckpt.core.selection import Patterns, reusable
 from ckpt.distributed.placement import is_dtensor, local_part
 from ckpt.distributed.team import Team
 from ckpt.edits.renaming import Rename
@@ -39,6 +39,7 @@ class RankRestoring:
     progress: Progress
 
     def __post_init__(self) -> None:
+        self.include, self.exclude = reusable(self.include), reusable(self.exclude)
         #: For each DTensor as a whole: this rank's tensor and its box, if it has one.
         self._locals: dict[Target, tuple[Target, Box] | None] = {}
         #: What has been written to, in this run or an earlier one.

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ckpt.api.assembling import bundle_prefix
 from ckpt.api.progress import Progress
 from ckpt.api.reading import Readable
-from ckpt.core.selection import Patterns, reusable
+from ckpt.core.selection import Patterns
 from ckpt.distributed.rank_restoring import RankRestoring
 from ckpt.distributed.rank_saving import RankSaving
 from ckpt.distributed.team import Team
@@ -124,9 +124,8 @@ def restore_step(
 ) -> int | None:
     """`manager.restore` by all ranks. If any finds the newest step damaged, all go back one."""
     team = Team(group)
-    wanted, unwanted = reusable(include), reusable(exclude)
     restoring = RankRestoring(
-        team, state_dict, wanted, unwanted, rename, strict, cast, True, progress
+        team, state_dict, include, exclude, rename, strict, cast, True, progress
     )
     if team.rank:
         return _follow(team, manager._folder.location, restoring)

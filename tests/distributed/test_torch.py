@@ -82,3 +82,13 @@ def test_a_device_tensor_is_staged_in_bounded_chunks(torch, tmp_path):
     ckpt.distributed.torch.save(tmp_path / "m", {"x": Watched(tensor)})
     assert (sum(sizes), max(sizes)) == (40_000_000, 16 << 20)
     assert_same(ckpt.load(tmp_path / "m")["x"], np.arange(10_000_000, dtype=np.int32))
+
+
+def test_filters_may_be_generators(torch, tmp_path):
+    path = ckpt.save(tmp_path / "model", {"a/old": np.ones(2), "b/old": np.ones(2)})
+    state = {name: torch.zeros(2, dtype=torch.float64) for name in ["a/old", "a/new", "a/spare"]}
+    report = ckpt.distributed.torch.restore(
+        path, state, include=iter(["a/*"]), exclude=iter(["*/spare"]), strict=False
+    )
+    assert (report.restored, report.missing) == (("a/old",), ("a/new",))
+    assert report.skipped == ("a/spare",)
