@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from ckpt import errors
 from ckpt.bundle.files import index_file, prefix_of
 from ckpt.bundle.merge import copy_bundle
+from ckpt.formats.content import LIST_ENDING
 from ckpt.formats.folders import is_file, v1_files
 from ckpt.formats.safetensors_header import read_shard_list
 from ckpt.formats.snapshot import Snapshot
@@ -25,7 +26,7 @@ def parts_of(place: Location) -> list[Location]:
     """The files of a name that stands for listed shards, with the list last, or for V1 shards."""
     if place.exists():
         return []
-    if is_file(listing := place.with_ending(".index.json")):
+    if is_file(listing := place.with_ending(LIST_ENDING)):
         with closing(Snapshot(listing)) as snapshot:
             names = sorted(set(read_shard_list(snapshot).values()))
         return [*(place.parent / name for name in names), listing]

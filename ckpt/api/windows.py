@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ckpt.bundle.raw import Piece, RawSource
+from ckpt.bundle.plan import Piece
+from ckpt.bundle.raw import RawSource
 from ckpt.core.geometry import Box, Region, index_of, moved, overlap, region_of, runs, whole
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 

@@ -11,12 +11,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ckpt.core.names import ATTRIBUTES, unescaped
+from ckpt.core.names import ATTRIBUTES, OPTIMIZER_SLOT, VALUE_SUFFIX, unescaped
 
-VARIABLE_VALUE = "VARIABLE_VALUE"
 SAVE_COUNTER = "save_counter"
 
-_SLOT = ".OPTIMIZER_SLOT"
+_SLOT = OPTIMIZER_SLOT.strip("/")
 
 #: The names of the edges from the root to a node.
 Route = tuple[str, ...]
@@ -34,7 +33,7 @@ class Address(NamedTuple):
 
 def variable_key(route: Route) -> str:
     escaped = (name.replace(".", "..").replace("/", ".S") for name in route)
-    return "/".join(escaped) + ATTRIBUTES + VARIABLE_VALUE
+    return "/".join(escaped) + VALUE_SUFFIX
 
 
 def address_of(key: str) -> Address | None:

@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
-from ckpt.bundle.graph_keys import SAVE_COUNTER, VARIABLE_VALUE, Route, address_of, is_text
+from ckpt.bundle.graph_keys import SAVE_COUNTER, Route, address_of, is_text
 from ckpt.bundle.messages import define
-from ckpt.core.dtypes import STRING
 from ckpt.core.limits import MAX_GRAPH_BYTES, MAX_GRAPH_NODES
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.names import OBJECT_GRAPH_KEY, VARIABLE_VALUE
 from ckpt.core.parsing import parse_message
-from ckpt.core.source import Source
+from ckpt.core.source import Source, has_object_graph
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 
@@ -136,8 +135,7 @@ def parse_graph(data: bytes, where: str = "the checkpoint") -> Node:
 
 def read_graph(source: Source) -> Node | None:
     """The root of a source's graph, if it has one."""
-    info = source.info(OBJECT_GRAPH_KEY)
-    if info is None or info.dtype != STRING or info.shape:
+    if not has_object_graph(source):
         return None
     return parse_graph(source.borrow([OBJECT_GRAPH_KEY])[0].item(), source.name)
 

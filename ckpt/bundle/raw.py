@@ -19,8 +19,6 @@ from ckpt.core.source import CHUNK_BYTES, Advance, Chunk, Request, Source, Tenso
 from ckpt.core.tiling import BoxIndex, cover_fault
 from ckpt.errors import DataLossError, PathNotFoundError
 
-__all__ = ["Piece", "RawSource"]
-
 MISMATCH = "does not match its checksum"
 #: Even planning a pass over more than this waits until the file is known to hold it.
 _UNPLANNED_BYTES = 1 << 28

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import region_of, runs, whole
+from ckpt.core.geometry import region_of, runs, whole_region
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
-from ckpt.core.tree import flatten
 from ckpt.core.values import Tensor, Value, as_value, borrow, info_of
 
 
@@ -41,10 +40,6 @@ class InMemory(Source):
             infos.append(info)
         self._infos = dict(zip(leaves, infos, strict=True))
 
-    @classmethod
-    def of(cls, tree: object) -> InMemory:
-        return cls(*flatten(tree))
-
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
 
@@ -65,4 +60,4 @@ class InMemory(Source):
 
 
 def _whole(value: Value) -> Array:
-    return value.borrow(region_of(whole(value.info.shape))) if isinstance(value, Tensor) else value
+    return value.borrow(whole_region(value.info.shape)) if isinstance(value, Tensor) else value

@@ -12,6 +12,10 @@ from ckpt.errors import InvalidArgumentError, KeyNotFoundError
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES = "/.ATTRIBUTES/"
+OPTIMIZER_SLOT = "/.OPTIMIZER_SLOT/"
+VARIABLE_VALUE = "VARIABLE_VALUE"
+#: How the key of a TF2 variable ends.
+VALUE_SUFFIX = ATTRIBUTES + VARIABLE_VALUE
 
 _ESCAPE = re.compile(r"\.([.S])")
 _DIGITS = re.compile(r"([0-9]+)")
@@ -47,8 +51,8 @@ def readable_name(key: str) -> str:
     path, marker, attribute = key.rpartition(ATTRIBUTES)
     if not marker:
         return key
-    path = unescaped(path.replace("/.OPTIMIZER_SLOT/", "/"))
-    parts = [path] if attribute == "VARIABLE_VALUE" else [path, attribute]
+    path = unescaped(path.replace(OPTIMIZER_SLOT, "/"))
+    parts = [path] if attribute == VARIABLE_VALUE else [path, attribute]
     return "/".join(filter(None, parts)) or key
 
 

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.dtypes import Array, DType
+from ckpt.core.dtypes import STRING, Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole_region
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
+from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.errors import Error, ResourceExhaustedError
 
 CHUNK_BYTES = 16 << 20
@@ -152,6 +153,12 @@ class Source(ABC):
     def close(self) -> None:
         """Release the files. Arrays that were handed out stay valid."""
         return
+
+
+def has_object_graph(source: Source) -> bool:
+    """Any other tensor under the graph's key is an ordinary one."""
+    info = source.info(OBJECT_GRAPH_KEY)
+    return info is not None and info.dtype == STRING and not info.shape
 
 
 def cut(array: Array, max_elements: int) -> Iterator[Chunk]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.names import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.blocks import Blocks
 from ckpt.edits.elementwise import Elementwise
@@ -30,7 +30,7 @@ def averaged(sources: Sequence[Source]) -> Source:
 
 def _has_mean(key: str, info: TensorInfo) -> bool:
     # TF2's other attributes are not weights: a hash table's rows are in a new order each time.
-    is_variable = "/.ATTRIBUTES/" not in key or key.endswith("/VARIABLE_VALUE")
+    is_variable = ATTRIBUTES not in key or key.endswith(VALUE_SUFFIX)
     return info.dtype.kind in ("float", "complex") and is_variable
 
 

@@ -6,16 +6,23 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from ckpt.core.dtypes import STRING, Array
-from ckpt.core.names import OBJECT_GRAPH_KEY, encode_key, some
+from ckpt.core.dtypes import Array
+from ckpt.core.names import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
 from ckpt.core.selection import Patterns, select
-from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, cut, unobserved
+from ckpt.core.source import (
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    TensorInfo,
+    cut,
+    has_object_graph,
+    unobserved,
+)
 from ckpt.edits.rules import refusal
 from ckpt.edits.training_state import moving_averages
 from ckpt.edits.view import Edited, View
 from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
-
-_ATTRIBUTES = "/.ATTRIBUTES/"
 
 
 def selected(source: Source, include: Patterns, exclude: Patterns) -> Source:
@@ -38,7 +45,7 @@ def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = Fal
     that the source does not list.
     """
     origins = _origins(source, new_keys)
-    if new_keys.get(OBJECT_GRAPH_KEY) == OBJECT_GRAPH_KEY and _has_graph(source):
+    if new_keys.get(OBJECT_GRAPH_KEY) == OBJECT_GRAPH_KEY and has_object_graph(source):
         fates = {key: new_keys.get(key) for key in source.infos() if in_graph(key)}
         moved = {old: new for old, new in fates.items() if new not in (old, None)}
         # With no variable left the graph itself is what was asked for, so it stays as it is.
@@ -51,7 +58,7 @@ def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = Fal
 
 def in_graph(key: str) -> bool:
     """Whether an object graph can name this key."""
-    return _ATTRIBUTES in key
+    return ATTRIBUTES in key
 
 
 def with_moving_averages(source: Source) -> tuple[Source, dict[str, str]]:
@@ -75,11 +82,6 @@ def with_moving_averages(source: Source) -> tuple[Source, dict[str, str]]:
         raise refusal(source, "promote", misfits, "Choose with --exclude and --rename instead.")
     swapped = _Redirected(source, {key: key for key in infos} | promoted)
     return without(swapped, averages), promoted
-
-
-def _has_graph(source: Source) -> bool:
-    info = source.infos()[OBJECT_GRAPH_KEY]
-    return info.dtype == STRING and not info.shape
 
 
 def _origins(source: Source, new_keys: Mapping[str, str]) -> dict[str, str]:
@@ -153,7 +155,7 @@ class _Regraphed(Edited):
         """Reads the graph only where the names cannot tell, as for the parts of a hash table."""
         if not all(map(in_graph, moved.values())):
             return False
-        plain = (old.endswith("/VARIABLE_VALUE") and new.isascii() for old, new in moved.items())
+        plain = (old.endswith(VALUE_SUFFIX) and new.isascii() for old, new in moved.items())
         return all(plain) or self._graph is not None
 
     @cached_property

@@ -5,14 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ckpt.core.names import OBJECT_GRAPH_KEY, aliases, missing_key, readable_name, some
+from ckpt.core.names import (
+    ATTRIBUTES,
+    OBJECT_GRAPH_KEY,
+    OPTIMIZER_SLOT,
+    VALUE_SUFFIX,
+    aliases,
+    missing_key,
+    readable_name,
+    some,
+)
 from ckpt.core.source import Source
 from ckpt.errors import InvalidArgumentError
 
 #: Exact names, a function of the stored name, or (regex, replacement) pairs applied in turn.
 Rename = Mapping[str, str] | Callable[[str], str] | Sequence[tuple[str | re.Pattern[str], str]]
-
-_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 class Renaming:
@@ -90,8 +97,8 @@ class Renaming:
             return name
         if name == readable_name(key):
             return key
-        marks = (key.find("/.OPTIMIZER_SLOT/"), key.rfind("/.ATTRIBUTES/"))
-        for ending in [*(key[at:] for at in marks if at >= 0), _VALUE]:
+        marks = (key.find(OPTIMIZER_SLOT), key.rfind(ATTRIBUTES))
+        for ending in [*(key[at:] for at in marks if at >= 0), VALUE_SUFFIX]:
             shown = readable_name("x" + ending)[1:]
             if name.endswith(shown):
                 break

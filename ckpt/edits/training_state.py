@@ -5,10 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ckpt.core.names import OBJECT_GRAPH_KEY
-
-_SLOT = "/.OPTIMIZER_SLOT/"
-_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+from ckpt.core.names import OBJECT_GRAPH_KEY, OPTIMIZER_SLOT, VALUE_SUFFIX
 
 _OPTIMIZER = (
     r"(?:Lazy|Proximal|Cond)?(?:Adam(?:W|ax|WeightDecay)?|AdaMax|Nadam|Adagrad(?:DA)?|Adadelta"
@@ -37,8 +34,9 @@ _TELLTALES = [
     ("/param_groups/0/lr", "/param_groups/0/params/0"),
 ]
 _EMA = re.compile(
-    rf"(.+)/ExponentialMovingAverage({re.escape(_VALUE)})?"
-    rf"|(.+){re.escape(_SLOT)}.+/(?:average|ExponentialMovingAverage)({re.escape(_VALUE)})",
+    rf"(.+)/ExponentialMovingAverage({re.escape(VALUE_SUFFIX)})?"
+    rf"|(.+){re.escape(OPTIMIZER_SLOT)}.+/(?:average|ExponentialMovingAverage)"
+    rf"({re.escape(VALUE_SUFFIX)})",
     re.S,
 )
 
@@ -51,7 +49,7 @@ def moving_averages(keys: Collection[str]) -> dict[str, str]:
 
 def optimizer_state(keys: Collection[str]) -> set[str]:
     """The keys that only training needs. Step counters and moving averages are not among them."""
-    paths = {key: key.removesuffix(_VALUE).removesuffix(":0") for key in keys}
+    paths = {key: key.removesuffix(VALUE_SUFFIX).removesuffix(":0") for key in keys}
     known = set(paths.values())
     roots = _optimizer_roots(known)
     kept = {OBJECT_GRAPH_KEY, *moving_averages(keys)}
@@ -59,7 +57,7 @@ def optimizer_state(keys: Collection[str]) -> set[str]:
 
 
 def _is_state(path: str, known: set[str], roots: tuple[str, ...]) -> bool:
-    if _SLOT in path:
+    if OPTIMIZER_SLOT in path:
         return True
     # Keras 3 optimizers list the model's own weights, which TensorFlow then saves under that list.
     if "/_trainable_variables/" in path:
@@ -81,7 +79,8 @@ def _ends_in_known(path: str, known: set[str]) -> bool:
 
 def _optimizer_roots(paths: set[str]) -> tuple[str, ...]:
     """Where optimizers keep their own variables, each with a closing slash."""
-    roots = {path.partition(_SLOT)[2].rpartition("/")[0] for path in paths if _SLOT in path}
+    slots = (path.partition(OPTIMIZER_SLOT)[2] for path in paths)
+    roots = {slot.rpartition("/")[0] for slot in slots}
     for one, other in _TELLTALES:
         candidates = (path.removesuffix(one) for path in paths if path.endswith(one))
         roots |= {root for root in candidates if root + other in paths}

@@ -6,6 +6,7 @@ import re
 from contextlib import closing
 from typing import Literal
 
+from ckpt.bundle import table
 from ckpt.core.sniff import HEAD_BYTES, what_is
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.snapshot import Snapshot
@@ -28,10 +29,12 @@ Kind = Literal[
     "tar",
 ]
 
+#: Added to a checkpoint's name, it names the list of its shards.
+LIST_ENDING = ".index.json"
+
 _PEEK_BYTES = 8192
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = (0, 512, 1024, 2048, 4096)  # after a user block
-_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled integer
 _COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ\x00")
 
@@ -69,7 +72,7 @@ def kind_of(location: Location) -> Kind:
         head = file.read(0, min(size, _PEEK_BYTES))
         if kind := _by_signature(head, snapshot):
             return kind
-        is_table = size > 48 and file.read(size - 8, 8) == _TABLE_MAGIC
+        is_table = size > 48 and file.read(size - 8, 8) == table.MAGIC
     first_entry = _FIRST_ENTRY.match(head)
     if is_table and first_entry and first_entry[1] == b"\x08":
         raise DataLossError(
@@ -113,7 +116,7 @@ def _kind_of_zip(file: Snapshot) -> Kind:
 
 def _by_text(head: bytes, location: Location) -> Kind:
     name, text = location.name.lower(), head.replace(b"\0", b"")  # as good for UTF-16
-    if name.endswith(".index.json") or (_JSON.match(head) and b'"weight_map"' in text):
+    if name.endswith(LIST_ENDING) or (_JSON.match(head) and b'"weight_map"' in text):
         if b'.weights.h5"' in text or name.endswith(".weights.json"):
             return "keras shards"
         return "torch shards" if _TORCH_SHARD.search(text) else "safetensors shards"

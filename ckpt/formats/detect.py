@@ -22,7 +22,7 @@ from ckpt.errors import (
     UnimplementedError,
 )
 from ckpt.formats import folders
-from ckpt.formats.content import ORBAX, Kind, kind_of
+from ckpt.formats.content import LIST_ENDING, ORBAX, Kind, kind_of
 from ckpt.formats.folders import is_file, is_prefix
 from ckpt.formats.origins import ORIGINS, Origin
 from ckpt.fs.base import Stat
@@ -156,7 +156,7 @@ def _find(location: Location, steps: int = 0) -> _Found:
 
 def _without_a_file(location: Location) -> _Found:
     """A name that stands for several files, or for nothing."""
-    if is_file(shard_list := location.with_ending(".index.json")):
+    if is_file(shard_list := location.with_ending(LIST_ENDING)):
         return _Found(kind_of(shard_list), shard_list)
     try:
         listing = location.parent.children()

@@ -16,7 +16,7 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats.content import kind_of
+from ckpt.formats.content import LIST_ENDING, kind_of
 from ckpt.fs.location import Location
 
 #: One file of a V1 set, or a pattern for them all.
@@ -58,7 +58,7 @@ def named_in(listing: Iterable[str]) -> list[str]:
         if name.endswith(".index"):
             found.add(name.removesuffix(".index"))
         elif name.lower().endswith(".safetensors.index.json"):
-            found.add(name[: -len(".index.json")])
+            found.add(name[: -len(LIST_ENDING)])
         elif _SUFFIX.search(name) and not _is_listed_shard(name, names):
             found.add(name)
     return sorted(found, key=natural_order)
@@ -70,7 +70,7 @@ def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
     found = set(named_in(names))
     # Where a model is published in two formats, PyTorch's is the lesser copy.
     if not found and (lists := [name for name in names if name.endswith(".bin.index.json")]):
-        return sorted((name.removesuffix(".index.json") for name in lists), key=natural_order)
+        return sorted((name.removesuffix(LIST_ENDING) for name in lists), key=natural_order)
     unknown = [
         name
         for name in names
@@ -128,7 +128,7 @@ def v1_files(location: Location, listing: Iterable[str]) -> list[Location]:
 def _is_listed_shard(name: str, names: set[str]) -> bool:
     if match := _SAFETENSORS_SHARD.fullmatch(name):
         whole = match[1] + match[2]
-        return whole in names or f"{whole}.index.json" in names
+        return whole in names or whole + LIST_ENDING in names
     match = _KERAS_SHARD.fullmatch(name)
     return match is not None and f"{match[1]}.weights.json" in names
 

@@ -10,7 +10,15 @@ import h5py
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import Region, Shape, index_of, region_of, runs, shape_of, whole
+from ckpt.core.geometry import (
+    Region,
+    Shape,
+    index_of,
+    region_of,
+    runs,
+    shape_of,
+    whole_region,
+)
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats import hdf5_blocks, hdf5_types
@@ -102,7 +110,7 @@ class Hdf5Source(Source):
         dataset = self._datasets[key]
         if dataset.info.dtype.itemsize:
             return Request(key, region, out.view(dataset.stored))
-        region = region_of(whole(dataset.shape)) if dataset.packed else region
+        region = whole_region(dataset.shape) if dataset.packed else region
         try:
             return Request(key, region, np.empty(shape_of(region), dataset.stored))
         except MemoryError:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ckpt.bundle.object_graph import Node, read_graph
 from ckpt.core.dtypes import Array
-from ckpt.core.names import OBJECT_GRAPH_KEY, some
+from ckpt.core.names import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE_VALUE, some
 from ckpt.core.source import Source
 from ckpt.edits.cast import cast
 from ckpt.errors import InvalidArgumentError
@@ -29,7 +29,6 @@ from ckpt.formats.options import SaveOptions
 from ckpt.fs.location import Location
 
 _TOP_LEVEL = "top_level_model_weights"
-_ATTRIBUTES = "/.ATTRIBUTES/"
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -47,8 +46,8 @@ def unsupported(source: Source) -> dict[str, str]:
     known, tables = _objects(graph.root.reachable()), _objects(inside, of_state=True)
     misfits = {}
     for key in infos:
-        holder = key.rpartition(_ATTRIBUTES)[0]
-        if key != OBJECT_GRAPH_KEY and (_ATTRIBUTES not in key or holder not in known):
+        holder = key.rpartition(ATTRIBUTES)[0]
+        if key != OBJECT_GRAPH_KEY and (ATTRIBUTES not in key or holder not in known):
             misfits[key] = "the object graph does not say whose it is"
         elif holder in tables:
             misfits[key] = "it is not a variable; give Keras 3 a lookup layer's vocabulary in code"
@@ -64,10 +63,10 @@ def unsupported(source: Source) -> dict[str, str]:
 def _objects(nodes: Iterable[Node], of_state: bool = False) -> set[str]:
     """The paths of the objects with stored values; `of_state`, of those that are no variables."""
     return {
-        attribute.checkpoint_key.rpartition(_ATTRIBUTES)[0]
+        attribute.checkpoint_key.rpartition(ATTRIBUTES)[0]
         for node in nodes
         for attribute in node.attributes
-        if not (of_state and attribute.name in ("VARIABLE_VALUE", "OBJECT_CONFIG_JSON"))
+        if not (of_state and attribute.name in (VARIABLE_VALUE, "OBJECT_CONFIG_JSON"))
     }
 
 

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckpt.bundle.graph_keys import SAVE_COUNTER, VARIABLE_VALUE, Route
+from ckpt.bundle.graph_keys import SAVE_COUNTER, Route
 from ckpt.bundle.object_graph import Node
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.names import some
+from ckpt.core.names import VARIABLE_VALUE, some
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 
 _NUMBERED_LAYER = re.compile(r"layer_with_weights-([0-9]{1,9})")

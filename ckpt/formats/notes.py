@@ -17,11 +17,19 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
-from ckpt.core.dtypes import BY_NAME, STRING, Array
+from ckpt.core.dtypes import BY_NAME, Array
 from ckpt.core.in_memory import InMemory
 from ckpt.core.names import OBJECT_GRAPH_KEY, encode_key
 from ckpt.core.parsing import dump_json, parse_json
-from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.core.source import (
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    TensorInfo,
+    has_object_graph,
+    unobserved,
+)
 from ckpt.errors import DataLossError, UnimplementedError
 
 START = '{"ckpt":'
@@ -87,14 +95,9 @@ def stand_ins(keys: Collection[str], fits: Callable[[str], bool]) -> dict[str, s
     return names
 
 
-def is_object_graph(key: str, info: TensorInfo) -> bool:
-    return key == OBJECT_GRAPH_KEY and info.dtype is STRING and not info.shape
-
-
 def split_object_graph(source: Source) -> tuple[list[str], bytes | None]:
     """The other keys, in the order of their data, and the graph for a writer's notes."""
-    info = source.info(OBJECT_GRAPH_KEY)
-    if info is None or not is_object_graph(OBJECT_GRAPH_KEY, info):
+    if not has_object_graph(source):
         return source.order(), None
     keys = [key for key in source.order() if key != OBJECT_GRAPH_KEY]
     return keys, source.borrow([OBJECT_GRAPH_KEY])[0].item()

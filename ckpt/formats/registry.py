@@ -13,6 +13,7 @@ from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
 from ckpt.edits.keys import selected
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.content import LIST_ENDING
 from ckpt.formats.folders import is_file, is_prefix
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import taken
@@ -38,7 +39,6 @@ _FILE_FORMATS = {
 }
 FORMATS = ("bundle", *_FILE_FORMATS)
 
-_SHARD_LIST = ".index.json"
 _OTHER_NAMES = {"h5": "hdf5", "pt": "torch", "pth": "torch", "pytorch": "torch"}
 
 #: Suffixes that promise something other than a bundle, and what to do instead.
@@ -94,11 +94,11 @@ def check_target(target: Location, format: str, options: SaveOptions) -> None:
     if options.overwrite:
         return
     # Whatever this name opens would be replaced or hidden, in any format.
-    files = [index_file(target), target, target.with_ending(_SHARD_LIST)]
+    files = [index_file(target), target, target.with_ending(LIST_ENDING)]
     if format == "bundle" and target.name == STATE_FILE:
         files.remove(target)
-    if format == "safetensors" and target.name.lower().endswith(_SHARD_LIST):
-        files.append(target.parent / target.name[: -len(_SHARD_LIST)])
+    if format == "safetensors" and target.name.lower().endswith(LIST_ENDING):
+        files.append(target.parent / target.name[: -len(LIST_ENDING)])
     for file in filter(is_file, files):
         raise taken(file)
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from ckpt.bundle.plan import Job
+from ckpt.bundle.plan import Job, Piece
 from ckpt.bundle.pool import FilePool, confirm_unchanged
-from ckpt.bundle.raw import Piece, RawSource
+from ckpt.bundle.raw import RawSource
 from ckpt.core.names import some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.errors import DataLossError, Error, PathNotFoundError

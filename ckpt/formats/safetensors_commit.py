@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from ckpt import errors
 from ckpt.bundle.claim import Claim, is_mark, sweep_group
+from ckpt.formats.content import LIST_ENDING
 from ckpt.formats.folders import is_file
 from ckpt.formats.options import SaveOptions
 from ckpt.formats.output import new_file, prepare, taken
@@ -30,7 +31,6 @@ from ckpt.fs.base import WriteOptions
 from ckpt.fs.location import Location, NewFile
 from ckpt.fs.staging import Staging, is_litter
 
-LIST_ENDING = ".index.json"
 _SUFFIX = ".safetensors"
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 
 from ckpt.core.dtypes import bytes_of
-from ckpt.core.source import Source, stream
+from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.source import Source, batches, has_object_graph, stream
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.notes import Notes, is_object_graph, split_object_graph, stand_ins
+from ckpt.formats.content import LIST_ENDING
+from ckpt.formats.notes import Notes, split_object_graph, stand_ins
 from ckpt.formats.options import SaveOptions
-from ckpt.formats.safetensors_commit import LIST_ENDING, Part, commit_shards, commit_single
+from ckpt.formats.safetensors_commit import Part, commit_shards, commit_single
 from ckpt.formats.safetensors_header import METADATA, NOTES, code_of, encode_header
 from ckpt.fs.location import Location, NewFile
 
@@ -23,7 +26,9 @@ def unsupported(source: Source) -> dict[str, str]:
         key: f"the format has no dtype {info.dtype}"
         for key, info in source.infos().items()
         if code_of(info.dtype) is None
-        and not (is_object_graph(key, info) and info.nbytes <= _MAX_GRAPH_BYTES)
+        and not (
+            key == OBJECT_GRAPH_KEY and has_object_graph(source) and info.nbytes <= _MAX_GRAPH_BYTES
+        )
     }
 
 
@@ -36,9 +41,9 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
     if wants_list and not keys:
         raise InvalidArgumentError(f"there are no tensors to shard; write {target} instead")
     names = stand_ins(keys, _is_name)
-    groups = _groups(source, keys, options.max_shard_size)
+    groups = list(batches(source.infos(), keys, options.max_shard_size or sys.maxsize))
     first = Notes(structure=source.structure, object_graph=graph)
-    if len(groups) == 1 and not wants_list:
+    if len(groups) <= 1 and not wants_list:
         commit_single(target, _part(source, keys, names, first), options)
         return
     parts = [
@@ -50,20 +55,6 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
 
 def _is_name(key: str) -> bool:
     return key != METADATA and key.encode(errors="ignore").decode() == key
-
-
-def _groups(source: Source, keys: list[str], most: int | None) -> list[list[str]]:
-    """The keys of each shard. A tensor is never split, so one over the limit is alone in its."""
-    infos = source.infos()
-    groups: list[list[str]] = [[]]
-    size = 0
-    for key in keys:
-        size += infos[key].nbytes
-        if most is not None and size > most and groups[-1]:
-            groups.append([])
-            size = infos[key].nbytes
-        groups[-1].append(key)
-    return groups
 
 
 def _part(source: Source, keys: list[str], names: dict[str, str], notes: Notes) -> Part:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import index_of, region_of, runs, whole
+from ckpt.core.geometry import index_of, region_of, runs, whole_region
 from ckpt.core.in_memory import InMemory
 from ckpt.core.parallel import for_each
 from ckpt.core.source import Source
@@ -47,7 +47,7 @@ class _Copier:
         if isinstance(value, Parts):
             return Parts(value.info, [self._array(array) for array in value.arrays])
         if isinstance(value, Tensor):  # on a device: bringing it over is the copy
-            return value.borrow(region_of(whole(value.info.shape)))
+            return value.borrow(whole_region(value.info.shape))
         return self._array(value)
 
     def _array(self, array: Array) -> Array:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from ckpt.bundle.graph_keys import VARIABLE_VALUE, Route, variable_key
+from ckpt.bundle.graph_keys import Route, variable_key
 from ckpt.bundle.object_graph import Node, read_graph
-from ckpt.core.names import aliases
+from ckpt.core.names import VARIABLE_VALUE, aliases
 from ckpt.core.source import Source
 
 

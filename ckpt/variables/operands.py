@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import region_of, whole
+from ckpt.core.geometry import whole_region
 from ckpt.core.values import as_value, borrow, info_of
 from ckpt.errors import InvalidArgumentError
 
@@ -38,7 +38,7 @@ def as_operand(value: Any, like: DType | None = None) -> Operand:
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"not a tensor: {error.__cause__ or error}") from None
     info = info_of(form)
-    array = borrow(form, region_of(whole(info.shape)))
+    array = borrow(form, whole_region(info.shape))
     if like is None or like == info.dtype:
         return Operand(array, info.dtype)
     if like.kind == "quantized" and array.dtype == like.dtype:
