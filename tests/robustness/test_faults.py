@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -122,9 +123,20 @@ def check_outcome(scenario, place, files, kind, error):
         assert os.path.dirname(place.url) in str(error)
         expected = {"full": ckpt.ResourceExhaustedError, "denied": ckpt.PermissionDeniedError}
         assert isinstance(error, expected.get(kind, ckpt.UnavailableError))
-        hidden = place.kind != "disk" and scenario == SCENARIOS["safetensors file to shards"]
-        if kind in expected and found == scenario.old and scenario.fails_cleanly and not hidden:
-            assert place.files() == files
+        if kind in expected and found == scenario.old and scenario.fails_cleanly:
+            left = place.files()
+            if place.kind != "disk":
+                left = without_hidden_shards(left, files)
+            assert left == files
+
+
+def without_hidden_shards(left, before):
+    """Without locks, a committed list and its shards stay if the file that hides them does."""
+    name = "model.safetensors"
+    if name not in left or (listing := f"{name}.index.json") not in left.keys() - before.keys():
+        return left
+    hidden = {listing, *json.loads(left[listing])["weight_map"].values()}
+    return {name: data for name, data in left.items() if name not in hidden}
 
 
 @pytest.mark.parametrize("name", FORMATS)
