@@ -90,7 +90,8 @@ def cp(
     folder or ends with a slash. What a folder holds always goes directly into TARGET.
     """
     old, new = resolve_pair(source, target, storage_options, dst_storage_options)
-    prefix, parts = copying.is_bare_prefix(old), copying.parts_of(old)
+    prefix = copying.is_bare_prefix(old)
+    parts = [] if prefix else copying.parts_of(old)
     if not prefix and not parts and checks.existing(old).is_dir:
         if not recursive:
             raise errors.FailedPreconditionError(f"{old} is a folder; add -r to copy all it holds")
@@ -98,7 +99,7 @@ def cp(
         return
     if target.endswith(("/", os.sep)) or (new.find() or fs.Stat()).is_dir:
         new /= old.name
-    if parts and not prefix:
+    if parts:
         copying.copy_parts(old, parts, new)
         return
     if prefix and prefix_of(new.name):

@@ -1,4 +1,7 @@
-"""The files that a checkpoint's name stands for, and copying them so that it appears whole."""
+"""The files that a checkpoint's name stands for, and copying them so that it appears whole.
+
+The formats and NumPy load only where they are needed, so that `ckpt fs` starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,6 @@ from contextlib import closing, suppress
 
 from ckpt import errors
 from ckpt.bundle.files import index_file, prefix_of
-from ckpt.bundle.merge import copy_bundle
-from ckpt.formats.content import LIST_ENDING
-from ckpt.formats.folders import is_file, v1_files
-from ckpt.formats.safetensors_header import read_shard_list
-from ckpt.formats.snapshot import Snapshot
 from ckpt.fs import checks
 from ckpt.fs.base import Stat
 from ckpt.fs.location import Location
@@ -26,6 +24,11 @@ def parts_of(place: Location) -> list[Location]:
     """The files of a name that stands for listed shards, with the list last, or for V1 shards."""
     if place.exists():
         return []
+    from ckpt.formats.content import LIST_ENDING
+    from ckpt.formats.folders import is_file, v1_files
+    from ckpt.formats.safetensors_header import read_shard_list
+    from ckpt.formats.snapshot import Snapshot
+
     if is_file(listing := place.with_ending(LIST_ENDING)):
         with closing(Snapshot(listing)) as snapshot:
             names = sorted(set(read_shard_list(snapshot).values()))
@@ -56,6 +59,8 @@ def copy_file(old: Location, new: Location, force: bool) -> None:
 
 
 def copy_checkpoint(old: Location, new: Location, force: bool) -> None:
+    from ckpt.bundle.merge import copy_bundle
+
     checks.transfer(index_file(old), index_file(new), overwrite=force)
     if (graph := old.with_ending(".meta")).exists():
         graph.copy(new.with_ending(".meta"))
