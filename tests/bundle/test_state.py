@@ -64,7 +64,7 @@ def test_says_why_a_file_is_unusable(data, cause):
         parse_state(data, "run/checkpoint")
 
 
-def test_a_huge_file_is_refused_unread(tmp_path):
+def test_a_huge_file_is_refused(tmp_path):
     with open(tmp_path / "checkpoint", "wb") as file:
         file.truncate(MAX_STATE_BYTES + 1)
     with pytest.raises(ckpt.DataLossError, match="limit"):
