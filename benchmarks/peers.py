@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 import ckpt
-from ckpt.core.checksum import crc32c
+from ckpt.core.crc32c import crc32c
 
 CORES = len(os.sched_getaffinity(0))
 _SHARE = 8 << 20

@@ -14,31 +14,31 @@ from ckpt.errors import *  # noqa: F403
 # Each name loads on first use, so that a program pays only for what it runs.
 _MODULES = ["compat", "distributed", "fs", "ops"]
 _HOMES = {
-    "Writer": "api.assembling",
-    "merge": "api.assembling",
-    "average": "api.averaging",
+    "Writer": "api.writer",
+    "merge": "api.writer",
+    "average": "api.average",
     "Checkpoint": "api.checkpoint",
-    "convert": "api.converting",
-    "DiffReport": "api.diffing",
-    "diff": "api.diffing",
-    "as_torch": "api.frameworks",
-    "Summary": "api.inspecting",
-    "inspect": "api.inspecting",
-    "ConversionPlan": "api.planning",
-    "load": "api.reading",
-    "load_tree": "api.reading",
-    "open": "api.reading",
-    "save": "api.saving",
-    "VerifyReport": "api.verifying",
-    "verify": "api.verifying",
+    "convert": "api.convert",
+    "DiffReport": "api.diff",
+    "diff": "api.diff",
+    "as_torch": "api.as_torch",
+    "Summary": "api.inspect",
+    "inspect": "api.inspect",
+    "ConversionPlan": "api.conversion_plan",
+    "load": "api.load",
+    "load_tree": "api.load",
+    "open": "api.load",
+    "save": "api.save",
+    "VerifyReport": "api.verify",
+    "verify": "api.verify",
     "DType": "core.dtypes",
     "Variant": "core.dtypes",
     "TensorInfo": "core.source",
-    "save_async": "training.background",
+    "save_async": "training.save_async",
     "CheckpointManager": "training.manager",
     "PartitionedVariable": "variables.partitioned",
-    "RestoreReport": "variables.matching",
-    "restore": "variables.restoring",
+    "RestoreReport": "restoration.match",
+    "restore": "restoration.restore",
     "Variable": "variables.variable",
 }
 
@@ -47,31 +47,31 @@ if _typing.TYPE_CHECKING:
     from ckpt import distributed as distributed
     from ckpt import fs as fs
     from ckpt import ops as ops
-    from ckpt.api.assembling import Writer as Writer
-    from ckpt.api.assembling import merge as merge
-    from ckpt.api.averaging import average as average
+    from ckpt.api.as_torch import as_torch as as_torch
+    from ckpt.api.average import average as average
     from ckpt.api.checkpoint import Checkpoint as Checkpoint
-    from ckpt.api.converting import convert as convert
-    from ckpt.api.diffing import DiffReport as DiffReport
-    from ckpt.api.diffing import diff as diff
-    from ckpt.api.frameworks import as_torch as as_torch
-    from ckpt.api.inspecting import Summary as Summary
-    from ckpt.api.inspecting import inspect as inspect
-    from ckpt.api.planning import ConversionPlan as ConversionPlan
-    from ckpt.api.reading import load as load
-    from ckpt.api.reading import load_tree as load_tree
-    from ckpt.api.reading import open as open
-    from ckpt.api.saving import save as save
-    from ckpt.api.verifying import VerifyReport as VerifyReport
-    from ckpt.api.verifying import verify as verify
+    from ckpt.api.conversion_plan import ConversionPlan as ConversionPlan
+    from ckpt.api.convert import convert as convert
+    from ckpt.api.diff import DiffReport as DiffReport
+    from ckpt.api.diff import diff as diff
+    from ckpt.api.inspect import Summary as Summary
+    from ckpt.api.inspect import inspect as inspect
+    from ckpt.api.load import load as load
+    from ckpt.api.load import load_tree as load_tree
+    from ckpt.api.load import open as open
+    from ckpt.api.save import save as save
+    from ckpt.api.verify import VerifyReport as VerifyReport
+    from ckpt.api.verify import verify as verify
+    from ckpt.api.writer import Writer as Writer
+    from ckpt.api.writer import merge as merge
     from ckpt.core.dtypes import DType as DType
     from ckpt.core.dtypes import Variant as Variant
     from ckpt.core.source import TensorInfo as TensorInfo
-    from ckpt.training.background import save_async as save_async
+    from ckpt.restoration.match import RestoreReport as RestoreReport
+    from ckpt.restoration.restore import restore as restore
     from ckpt.training.manager import CheckpointManager as CheckpointManager
-    from ckpt.variables.matching import RestoreReport as RestoreReport
+    from ckpt.training.save_async import save_async as save_async
     from ckpt.variables.partitioned import PartitionedVariable as PartitionedVariable
-    from ckpt.variables.restoring import restore as restore
     from ckpt.variables.variable import Variable as Variable
 
     __version__: str

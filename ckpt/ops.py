@@ -18,8 +18,8 @@ import numpy as np
 from ckpt.core.dtypes import Array, as_dtype
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.variables import handles, kernels
+from ckpt.variables.checkpoint_ops import merge_v2_checkpoints, restore_v2, save_v2
 from ckpt.variables.handles import ANONYMOUS_NAME, Handle, lookup, operand_for
-from ckpt.variables.io_ops import merge_v2_checkpoints, restore_v2, save_v2
 from ckpt.variables.kernels import Rule
 from ckpt.variables.operands import Operand, as_indices, as_operand
 

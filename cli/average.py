@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ckpt.api.averaging import average
+from ckpt.api.average import average
 from ckpt.fs.redact import redact_url
 
 from . import options

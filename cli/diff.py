@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from ckpt.api.diffing import Difference, DiffReport, diff
-from ckpt.core.names import readable_names
+from ckpt.api.diff import Difference, DiffReport, diff
+from ckpt.core.keys import readable_names
 
 from . import options
 from .listing import info_json

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from ckpt import errors, fs
-from ckpt.api import copying
-from ckpt.bundle.files import delete_bundle, index_file, prefix_of
-from ckpt.bundle.state import STATE_FILE
+from ckpt.api import copy as copying
+from ckpt.formats.bundle.file_names import delete_bundle, index_file, prefix_of
 from ckpt.fs import checks
 from ckpt.fs.plugins import provider
-from ckpt.fs.registry import StorageOptions, resolve, resolve_pair
+from ckpt.fs.resolve import StorageOptions, resolve, resolve_pair
+from ckpt.tensorflow.state_file import STATE_FILE
 
 from . import options
 from .output import say_all, say_json

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from ckpt.api import reading
-from ckpt.api.inspecting import inspect
+from ckpt.api import load
+from ckpt.api.inspect import inspect
 
 from . import listing, options, values
 from .output import say_json
@@ -87,7 +87,7 @@ def command(
         raise click.UsageError("--tree cannot be combined with --stats or --slices.")
 
     if all_tensors or (wanted and not (tree or stats or slices)):
-        with reading.open(path, storage_options=storage_options) as checkpoint:
+        with load.open(path, storage_options=storage_options) as checkpoint:
             if all_tensors:
                 found = inspect(checkpoint, include=include, exclude=exclude)
                 wanted = [tensor.key for tensor in found.tensors]

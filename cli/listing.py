@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ckpt.api.inspecting import Summary, TensorSummary
+from ckpt.api.inspect import Summary, TensorSummary
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.sizes import format_size
 from ckpt.core.source import TensorInfo

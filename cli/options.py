@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ckpt.core.names import printable
+from ckpt.core.keys import printable
 from ckpt.core.sizes import parse_size
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from ckpt.core.names import printable
+from ckpt.core.keys import printable
 
 FAILURE = 1
 

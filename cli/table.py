@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from ckpt.core.names import printable
+from ckpt.core.keys import printable
 from ckpt.core.source import TensorInfo
 
 from .output import say_all, terminal_width

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from ckpt.api.verifying import VerifyReport, verify
+from ckpt.api.verify import VerifyReport, verify
 from ckpt.core.sizes import format_size
 
 from . import options

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckpt.bundle.table import encode_table
+from ckpt.tensorflow.table import encode_table
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "fixtures"

@@ -1,0 +1,1 @@
+"""The public functions, a file for each, and the one door for writes."""

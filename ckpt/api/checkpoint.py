@@ -10,13 +10,13 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, parse_index
-from ckpt.core.names import aliases, missing_key
+from ckpt.core.keys import aliases, missing_key
 from ckpt.core.selection import Patterns
 from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
 from ckpt.edits.cast import cast
-from ckpt.edits.keys import rekeyed, selected
 from ckpt.edits.partition import Parts, partitioned, warn_of_unjoinable
-from ckpt.edits.renaming import Rename, Renaming
+from ckpt.edits.rekey import rekeyed, selected
+from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rules import Rules
 from ckpt.edits.transpose import transposed
 from ckpt.errors import Error, InvalidArgumentError
@@ -37,7 +37,7 @@ class Checkpoint(Mapping[str, Array]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the files on first use, and raises `AbortedError` if they were replaced."""
-        from ckpt.api.shipping import Shipped
+        from ckpt.api.pickling import Shipped
 
         return Checkpoint, (Shipped.of(self._source),)
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from ckpt import errors, fs
 from ckpt.fs import trees, urls
-from ckpt.fs.files import ClosedFileError
-from ckpt.fs.local import LOCAL
-from ckpt.fs.registry import PathLike, resolve
+from ckpt.fs.backends.local import LOCAL
+from ckpt.fs.file_objects import ClosedFileError
+from ckpt.fs.resolve import PathLike, resolve
 
 __all__ = [
     "GFile",

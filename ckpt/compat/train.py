@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
-from ckpt.bundle.messages import define
-from ckpt.bundle.state import STATE_FILE, State, locate, read_state
 from ckpt.compat._dtype import TensorFlowDType
-from ckpt.core.names import decode_key, missing_key
+from ckpt.core.keys import decode_key, missing_key
 from ckpt.errors import DataLossError, PathNotFoundError
-from ckpt.formats.detect import open_source
+from ckpt.formats.locate import open_source
 from ckpt.fs.location import Location
-from ckpt.fs.registry import PathLike, StorageOptions, resolve
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.tensorflow.protos import define
+from ckpt.tensorflow.state_file import STATE_FILE, State, locate, read_state
 
 __all__ = [
     "CheckpointReader",

@@ -1,0 +1,1 @@
+"""What needs no I/O and no format: dtypes, geometry, keys, trees and the `Source`."""

@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from ckpt.core.names import aliases, missing_key
+from ckpt.core.keys import aliases, missing_key
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
 
 #: A glob (`*` crosses `/`), a compiled regex (searched for), or a predicate on the stored key.

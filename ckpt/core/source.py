@@ -18,8 +18,8 @@ import numpy as np
 
 from ckpt.core.dtypes import STRING, Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole_region
+from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
-from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.errors import Error, ResourceExhaustedError
 
 CHUNK_BYTES = 16 << 20

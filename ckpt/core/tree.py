@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import Array, Variant
+from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.names import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.errors import DataLossError, InvalidArgumentError
 

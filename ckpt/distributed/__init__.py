@@ -3,8 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
-from ckpt.api.dividing import PartWriter, Plan, begin
-from ckpt.bundle.parts import Part
+from ckpt.api.begin import PartWriter, Plan, begin
+from ckpt.formats.bundle.parts.part_writer import Part
 
 __all__ = ["Part", "PartWriter", "Plan", "begin"]
 

@@ -12,28 +12,28 @@ import dask
 import dask.array as da
 import numpy as np
 
-from ckpt.api.assembling import bundle_prefix
+from ckpt.api.begin import Block, write_part
 from ckpt.api.checkpoint import source_of
-from ckpt.api.dividing import Block, write_part
-from ckpt.api.queueing import wait_for
-from ckpt.api.reading import Readable
-from ckpt.api.reading import open as open_checkpoint
-from ckpt.api.shipping import Shipped
-from ckpt.bundle.coordinator import Coordinator
-from ckpt.bundle.entries import Header
-from ckpt.bundle.parts import Part, Ticket
-from ckpt.bundle.shards import Packer
+from ckpt.api.load import Readable
+from ckpt.api.load import open as open_checkpoint
+from ckpt.api.pickling import Shipped
+from ckpt.api.save_queue import wait_for
+from ckpt.api.writer import bundle_prefix
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import whole
-from ckpt.core.in_memory import InMemory
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns, select
 from ckpt.core.sizes import parse_size
 from ckpt.core.tree import flatten
-from ckpt.core.values import as_value, info_of
-from ckpt.distributed.chunking import Reading, boxes_of
+from ckpt.distributed.dask_graph import Reading, boxes_of
 from ckpt.errors import InvalidArgumentError
-from ckpt.fs.registry import PathLike, StorageOptions
+from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.parts.coordinator import Coordinator
+from ckpt.formats.bundle.parts.part_writer import Part, Ticket
+from ckpt.formats.bundle.shard_writer import Packer
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.values import as_value, info_of
+from ckpt.fs.resolve import PathLike, StorageOptions
 
 __all__ = ["open", "save"]
 

@@ -11,19 +11,19 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
 
-from ckpt.api.assembling import bundle_prefix
+from ckpt.api.load import Readable
 from ckpt.api.progress import Progress
-from ckpt.api.reading import Readable
+from ckpt.api.writer import bundle_prefix
 from ckpt.core.selection import Patterns
-from ckpt.distributed.rank_restoring import RankRestoring
-from ckpt.distributed.rank_saving import RankSaving
-from ckpt.distributed.team import Team
-from ckpt.edits.renaming import Rename
+from ckpt.distributed.process_group import Team
+from ckpt.distributed.sharded_restore import RankRestoring
+from ckpt.distributed.sharded_save import RankSaving
+from ckpt.edits.rename import Rename
 from ckpt.errors import Error, UnimplementedError
 from ckpt.fs.location import Location
-from ckpt.fs.registry import PathLike, StorageOptions
+from ckpt.fs.resolve import PathLike, StorageOptions
+from ckpt.restoration.match import RestoreReport
 from ckpt.training.manager import CheckpointManager
-from ckpt.variables.matching import RestoreReport
 
 __all__ = ["restore", "restore_step", "save", "save_step"]
 

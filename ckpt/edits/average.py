@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.names import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX
+from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX
 from ckpt.core.source import Source, TensorInfo
-from ckpt.edits.blocks import Blocks
 from ckpt.edits.elementwise import Elementwise
+from ckpt.edits.lockstep import Blocks
 from ckpt.errors import InvalidArgumentError
 
 _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}

@@ -12,8 +12,8 @@ import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
 from ckpt.core.source import Source
-from ckpt.edits.blocks import Blocks
 from ckpt.edits.elementwise import Elementwise
+from ckpt.edits.lockstep import Blocks
 from ckpt.edits.rules import matched
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 

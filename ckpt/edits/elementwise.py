@@ -9,7 +9,7 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.source import Chunk, Request, Source, TensorInfo
-from ckpt.edits.blocks import Blocks, in_step, recut
+from ckpt.edits.lockstep import Blocks, in_step, recut
 from ckpt.edits.view import Edited
 
 

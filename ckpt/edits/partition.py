@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ckpt.core.dtypes import TENSORFLOW_JOINS
 from ckpt.core.geometry import Box, partition
+from ckpt.core.keys import some
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SLICES
-from ckpt.core.names import some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.rules import Rules, matched, refusal
 from ckpt.edits.view import View

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.selection import select
 from ckpt.core.source import Source
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError

@@ -14,7 +14,7 @@ import numpy as np
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Box, Region, index_of, overlap, position, region_of, runs, shape_of
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo
-from ckpt.edits.blocks import recut
+from ckpt.edits.lockstep import recut
 from ckpt.edits.rules import Rules, matched, refusal
 from ckpt.edits.view import Edited
 from ckpt.errors import Error, InvalidArgumentError, ResourceExhaustedError

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ckpt.bundle.files import index_file, prefix_of
-from ckpt.core.names import natural_order
+from ckpt.core.keys import natural_order
 from ckpt.errors import (
     DataLossError,
     FailedPreconditionError,
@@ -16,7 +15,8 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats.content import LIST_ENDING, kind_of
+from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.probe import LIST_ENDING, kind_of
 from ckpt.fs.location import Location
 
 #: One file of a V1 set, or a pattern for them all.

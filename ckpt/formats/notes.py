@@ -18,8 +18,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ckpt.core.dtypes import BY_NAME, Array
-from ckpt.core.in_memory import InMemory
-from ckpt.core.names import OBJECT_GRAPH_KEY, encode_key
+from ckpt.core.keys import OBJECT_GRAPH_KEY, encode_key
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.source import (
     Advance,
@@ -31,6 +30,7 @@ from ckpt.core.source import (
     unobserved,
 )
 from ckpt.errors import DataLossError, UnimplementedError
+from ckpt.frameworks.in_memory import InMemory
 
 START = '{"ckpt":'
 _VERSION = 1

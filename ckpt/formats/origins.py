@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ckpt.core.source import Source
 from ckpt.errors import AbortedError
-from ckpt.formats.content import Kind
-from ckpt.fs.base import Stat
+from ckpt.formats.probe import Kind
+from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 
 

@@ -6,18 +6,18 @@ import posixpath
 from importlib import import_module
 from typing import NamedTuple
 
-from ckpt.bundle.files import delete_bundle, index_file
-from ckpt.bundle.state import STATE_FILE
-from ckpt.bundle.writer import write_bundle
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
-from ckpt.edits.keys import selected
+from ckpt.edits.rekey import selected
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.content import LIST_ENDING
+from ckpt.formats.bundle.file_names import delete_bundle, index_file
+from ckpt.formats.bundle.writer import write_bundle
 from ckpt.formats.folders import is_file, is_prefix
-from ckpt.formats.options import SaveOptions
-from ckpt.formats.output import taken
+from ckpt.formats.probe import LIST_ENDING
 from ckpt.fs.location import Location
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.single_file import taken
+from ckpt.tensorflow.state_file import STATE_FILE
 
 
 class _Format(NamedTuple):
@@ -30,12 +30,12 @@ class _Format(NamedTuple):
 
 _FILE_FORMATS = {
     "safetensors": _Format(
-        "safetensors_writer", "write_safetensors", (".safetensors", ".safetensors.index.json")
+        "safetensors.writer", "write_safetensors", (".safetensors", ".safetensors.index.json")
     ),
-    "npz": _Format("npz_writer", "write_npz", (".npz",)),
-    "hdf5": _Format("hdf5", "write_hdf5", (".h5", ".hdf5")),
-    "torch": _Format("pytorch", "write_torch", (".pt", ".pth")),
-    "keras": _Format("keras_export", "write_keras"),
+    "npz": _Format("npz.writer", "write_npz", (".npz",)),
+    "hdf5": _Format("hdf5.plain", "write_hdf5", (".h5", ".hdf5")),
+    "torch": _Format("torch.state_dict", "write_torch", (".pt", ".pth")),
+    "keras": _Format("keras.writer", "write_keras"),
 }
 FORMATS = ("bundle", *_FILE_FORMATS)
 

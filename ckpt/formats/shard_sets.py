@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 from ckpt.core.dtypes import Array
-from ckpt.core.names import natural_order
+from ckpt.core.keys import natural_order
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 from ckpt.errors import DataLossError, PathNotFoundError
 from ckpt.fs.location import Location

@@ -1,6 +1,7 @@
 """Files and folders on any storage, with one behaviour, and the means to add more storage."""
 
-from ckpt.fs.base import (
+from ckpt.fs.backend_options import Option, flush_caches, get_option, options, set_options
+from ckpt.fs.contract import (
     API_VERSION,
     Capabilities,
     FileSystem,
@@ -9,7 +10,7 @@ from ckpt.fs.base import (
     Stat,
     WriteOptions,
 )
-from ckpt.fs.files import RandomAccessFile
+from ckpt.fs.file_objects import RandomAccessFile
 from ckpt.fs.operations import (
     capabilities,
     children,
@@ -29,7 +30,6 @@ from ckpt.fs.operations import (
 )
 from ckpt.fs.plugins import register, schemes, unregister
 from ckpt.fs.trees import delete_tree, glob, walk
-from ckpt.fs.tuning import Option, flush_caches, get_option, options, set_options
 
 __all__ = [
     "API_VERSION",

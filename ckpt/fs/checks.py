@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from ckpt import errors
-from ckpt.fs.base import Stat
+from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 
 

@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
 from ckpt import errors
-from ckpt.fs.base import COPY_BYTES, FileSystem, FileWriter, Reader, Stat, WriteOptions
-from ckpt.fs.failures import Translated
+from ckpt.fs.contract import COPY_BYTES, FileSystem, FileWriter, Reader, Stat, WriteOptions
 from ckpt.fs.redact import redact_url
+from ckpt.fs.translate_errors import Translated
 
 _DEFAULT = WriteOptions()
 _READ_ATTEMPTS = 5

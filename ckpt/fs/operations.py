@@ -8,9 +8,8 @@ from typing import Any
 
 from ckpt import errors
 from ckpt.fs import checks
-from ckpt.fs.base import Capabilities, Stat, WriteOptions
-from ckpt.fs.failures import Translated
-from ckpt.fs.files import (
+from ckpt.fs.contract import Capabilities, Stat, WriteOptions
+from ckpt.fs.file_objects import (
     BinaryReader,
     BinaryWriter,
     RandomAccessFile,
@@ -19,7 +18,8 @@ from ckpt.fs.files import (
     TextWriter,
 )
 from ckpt.fs.location import Location, OpenFile
-from ckpt.fs.registry import PathLike, StorageOptions, resolve, resolve_pair
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve, resolve_pair
+from ckpt.fs.translate_errors import Translated
 
 _LEAST_BUFFER_BYTES = 64 << 10
 

@@ -13,7 +13,7 @@ from ckpt.errors import (
     InvalidArgumentError,
     KeyNotFoundError,
 )
-from ckpt.fs.foreign import lacks
+from ckpt.fs.duck_typed import lacks
 from ckpt.fs.redact import redact
 from ckpt.fs.urls import SCHEME
 

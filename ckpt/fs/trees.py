@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from ckpt import errors
 from ckpt.fs import checks, urls
-from ckpt.fs.base import Stat
+from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
-from ckpt.fs.registry import PathLike, StorageOptions, resolve
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
 _MAGIC = re.compile(r"[*?\[\\]")
 _TOKEN = re.compile(r"\\(.)|\[(\^?)((?:\\.|[^\]\\])+)\]|(.)", re.S)

@@ -8,12 +8,12 @@ from ckpt.testing.sample import SAMPLE_FILES
 from ckpt.testing.watcher import Request, WatchedFileSystem
 
 if TYPE_CHECKING:
-    from ckpt.testing.reading import ReadOnlyConformance
-    from ckpt.testing.writing import Conformance
+    from ckpt.testing.filesystem_reading import ReadOnlyConformance
+    from ckpt.testing.filesystem_writing import Conformance
 
 __all__ = ["SAMPLE_FILES", "Conformance", "ReadOnlyConformance", "Request", "WatchedFileSystem"]
 
-_SUITES = {"Conformance": "writing", "ReadOnlyConformance": "reading"}
+_SUITES = {"Conformance": "filesystem_writing", "ReadOnlyConformance": "filesystem_reading"}
 
 
 def __getattr__(name: str) -> Any:

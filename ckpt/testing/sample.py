@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ckpt import fs
-from ckpt.fs.registry import resolve
+from ckpt.fs.resolve import resolve
 from ckpt.fs.trees import join
 
 SAMPLE_FILES: Mapping[str, bytes] = MappingProxyType(

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from ckpt import fs
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs import FileSystem, FileWriter, Reader, Stat, WriteOptions
-from ckpt.fs.registry import PathLike, StorageOptions, resolve
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
 _OPERATIONS = (
     *("stat", "children", "open", "read", "create", "write", "commit", "abort", "delete"),

@@ -1,0 +1,1 @@
+"""Checkpoints of a training run: the manager, retention and background saves."""

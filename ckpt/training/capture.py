@@ -6,12 +6,12 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import index_of, region_of, runs, whole_region
-from ckpt.core.in_memory import InMemory
-from ckpt.core.parallel import for_each
 from ckpt.core.source import Source
-from ckpt.core.values import Parts, Tensor, Value
+from ckpt.core.threads import for_each
 from ckpt.edits.view import View
 from ckpt.errors import ResourceExhaustedError
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.values import Parts, Tensor, Value
 
 _PIECE_BYTES = 8 << 20
 _SMALL_BYTES = 64 << 10  # copied sooner than it is handed to a thread

@@ -12,27 +12,27 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from ckpt.api.load import load_tree, read_afresh
 from ckpt.api.progress import Progress
-from ckpt.api.queueing import submit, wait_for
-from ckpt.api.reading import load_tree, read_afresh
-from ckpt.api.saving import Destination, as_source
-from ckpt.bundle.graph_keys import SAVE_COUNTER
-from ckpt.bundle.reader import Bundle
+from ckpt.api.save import Destination, as_source
+from ckpt.api.save_queue import submit, wait_for
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source, read_through
-from ckpt.edits.keys import selected
-from ckpt.edits.renaming import Rename
+from ckpt.edits.rekey import selected
+from ckpt.edits.rename import Rename
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.options import SaveOptions
+from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
-from ckpt.fs.registry import PathLike, StorageOptions, resolve
-from ckpt.training.background import BackgroundSave
-from ckpt.training.fallback import read_newest, read_step
-from ckpt.training.folder import Folder
-from ckpt.training.recording import Recorder
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.restoration.restore import restore, tell_of_overwritten
+from ckpt.storage.options import SaveOptions
+from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.training.retention import Best, Last, Multiples, Retention, Spaced
-from ckpt.variables.restoring import restore, tell_of_overwritten
+from ckpt.training.save_async import BackgroundSave
+from ckpt.training.step_choice import read_newest, read_step
+from ckpt.training.step_commit import Recorder
+from ckpt.training.step_folder import Folder
 
 _Result = TypeVar("_Result")
 _Scores = dict[str, float]

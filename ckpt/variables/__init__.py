@@ -1,0 +1,1 @@
+"""Resource variables, and the kernels of their ops."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Shape, index_of, partition, region_of
-from ckpt.core.values import Value
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.values import Value
 from ckpt.variables.operands import as_operand
 from ckpt.variables.variable import Variable, initial_value, sliced_value
 

@@ -11,8 +11,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ckpt.core.dtypes import Array, DType, as_dtype
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo
-from ckpt.core.values import Parts, Value
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.values import Parts, Value
 from ckpt.variables import kernels
 from ckpt.variables.handles import Handle, handle_to
 from ckpt.variables.kernels import Rule

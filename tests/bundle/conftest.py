@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from ckpt.fs.local import LocalFileSystem
+from ckpt.fs.backends.local import LocalFileSystem
 
 
 @pytest.fixture
 def tune(monkeypatch):
     """Change the local filesystem's capabilities, so that small data takes every path."""
     usual = LocalFileSystem.capabilities
-    monkeypatch.setattr("ckpt.bundle.plan._RUN_BYTES", 1)
+    monkeypatch.setattr("ckpt.storage.read_plan._RUN_BYTES", 1)
     return lambda **changes: monkeypatch.setattr(
         LocalFileSystem, "capabilities", replace(usual, **changes)
     )

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.bundle.graph_keys import address_of, variable_key
-from ckpt.bundle.graph_rewriting import rewrite_graph
-from ckpt.bundle.object_graph import Attribute, Node, build_graph, encode_graph, parse_graph
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.tensorflow.object_graph import Attribute, Node, build_graph, encode_graph, parse_graph
+from ckpt.tensorflow.object_graph_keys import address_of, variable_key
+from ckpt.tensorflow.object_graph_rewrite import rewrite_graph
 
 routes = st.lists(st.text("ab./S", min_size=1, max_size=3), min_size=1, max_size=3).map(tuple)
 

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.bundle.entries import Entry, Header, encode_entry, encode_header
-from ckpt.bundle.plan import Piece
-from ckpt.core.checksum import crc32c, mask
+from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import Box
 from ckpt.core.source import TensorInfo
+from ckpt.formats.bundle.entries import Entry, Header, encode_entry, encode_header
 from ckpt.fs.location import OpenFile
+from ckpt.storage.read_plan import Piece
 from fixtures import values
 from tests.strategies import arrays, block, filled_shapes, indices, tilings
 from tests.support import FIXTURES, assert_same, build_table

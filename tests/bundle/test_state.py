@@ -5,8 +5,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.bundle.state import MAX_STATE_BYTES, State, locate, parse_state, read_state, write_state
-from ckpt.fs.registry import resolve
+from ckpt.fs.resolve import resolve
+from ckpt.tensorflow.state_file import (
+    MAX_STATE_BYTES,
+    State,
+    locate,
+    parse_state,
+    read_state,
+    write_state,
+)
 
 TEXT = """\
 model_checkpoint_path: "café-3"

@@ -5,19 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.bundle import table
-from ckpt.bundle.block import encode_blocks
-from ckpt.bundle.bulk import split_one_by_one, split_side_by_side
-from ckpt.bundle.columns import decode_columns, encode_columns
-from ckpt.bundle.entries import Entry, decode_entry, encode_entry
-from ckpt.bundle.objects import encode_objects
-from ckpt.bundle.plan import Piece
-from ckpt.bundle.slices import WHOLE_AXIS, slice_key
-from ckpt.bundle.table import Table
-from ckpt.core.checksum import crc32c, mask
+from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import BY_NAME, STRING
 from ckpt.core.source import TensorInfo
-from ckpt.fs.registry import resolve
+from ckpt.formats.bundle.entries import Entry, decode_entry, encode_entry
+from ckpt.formats.bundle.entry_columns import decode_columns, encode_columns
+from ckpt.formats.bundle.strings import encode_objects
+from ckpt.fs.resolve import resolve
+from ckpt.storage.read_plan import Piece
+from ckpt.tensorflow import table
+from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
+from ckpt.tensorflow.table import Table
+from ckpt.tensorflow.table_block import encode_blocks
+from ckpt.tensorflow.table_bulk import split_one_by_one, split_side_by_side
 from tests.strategies import shapes
 from tests.support import build_table
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.bundle.reader import Bundle
-from ckpt.bundle.writer import BundleWriter
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.source import TensorInfo, cut
-from ckpt.fs.registry import resolve
+from ckpt.formats.bundle.reader import Bundle
+from ckpt.formats.bundle.writer import BundleWriter
+from ckpt.fs.resolve import resolve
 from fixtures import values
 from tests.strategies import arrays, filled_shapes, tilings
 from tests.support import FIXTURES, assert_same

@@ -131,4 +131,4 @@ def test_a_signal_is_quiet_and_leaves_nothing(run, model, monkeypatch, number, c
 def test_listing_a_folder_does_not_load_numpy(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "ckpt_cli", "fs", "ls", tmp_path]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "ckpt.fs.local" in imports and "numpy" not in imports
+    assert "ckpt.fs.backends.local" in imports and "numpy" not in imports

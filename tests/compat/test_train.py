@@ -48,7 +48,7 @@ def test_a_refusal_is_not_an_absent_checkpoint(tmp_path, monkeypatch):
     def refuse(self, path):
         raise ckpt.PermissionDeniedError("403")
 
-    monkeypatch.setattr("ckpt.fs.local.LocalFileSystem.stat", refuse)
+    monkeypatch.setattr("ckpt.fs.backends.local.LocalFileSystem.stat", refuse)
     with pytest.raises(ckpt.PermissionDeniedError):
         train.latest_checkpoint(tmp_path)
 

@@ -21,10 +21,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ckpt
-from ckpt.bundle.reader import Bundle
 from ckpt.distributed.torch import restore, restore_step, save, save_step
+from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import OpenFile
-from ckpt.fs.registry import resolve
+from ckpt.fs.resolve import resolve
 
 
 def reference(seed=0):

@@ -109,7 +109,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint(da, tmp_path):
 
 def signal_once(note, number, after):
     """Run on each worker: the first to finish a part signals itself just before, or just after."""
-    from ckpt.bundle.parts import PartCommit
+    from ckpt.formats.bundle.parts.part_writer import PartCommit
 
     finish = PartCommit._finish
 

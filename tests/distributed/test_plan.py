@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.api.dividing import Block, write_part
-from ckpt.bundle.files import delete_bundle
-from ckpt.bundle.parts import Ticket
-from ckpt.bundle.reader import Bundle
+from ckpt.api.begin import Block, write_part
 from ckpt.core.geometry import whole
-from ckpt.core.in_memory import InMemory
-from ckpt.fs.registry import resolve
+from ckpt.formats.bundle.file_names import delete_bundle
+from ckpt.formats.bundle.parts.part_writer import Ticket
+from ckpt.formats.bundle.reader import Bundle
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.fs.resolve import resolve
 from tests.distributed.conftest import Place
 from tests.support import ROOT, assert_same
 

@@ -1,7 +1,7 @@
 import ckpt
 from ckpt.api.checkpoint import source_of
-from ckpt.core.in_memory import InMemory
 from ckpt.edits.view import View
+from ckpt.frameworks.in_memory import InMemory
 
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.bundle.object_graph import build_graph, parse_graph
+from ckpt.tensorflow.object_graph import build_graph, parse_graph
 from tests.edits.helpers import GRAPH, VALUE, Counting, in_memory
 
 SLOT = "net/w/.OPTIMIZER_SLOT/opt/m" + VALUE

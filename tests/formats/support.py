@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import ckpt
-from ckpt.fs.base import Capabilities, FileSystem, Stat
+from ckpt.fs.contract import Capabilities, FileSystem, Stat
 from tests.support import assert_same
 
 SUFFIXES = [".safetensors", ".npz", ".h5", ".pt"]

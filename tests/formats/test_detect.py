@@ -9,9 +9,9 @@ import pytest
 
 import ckpt
 from ckpt import errors
-from ckpt.formats.content import kind_of
-from ckpt.formats.detect import steps_in
-from ckpt.fs.registry import resolve
+from ckpt.formats.locate import steps_in
+from ckpt.formats.probe import kind_of
+from ckpt.fs.resolve import resolve
 from tests.formats.support import Store, refuses
 from tests.support import FIXTURES
 

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt.core.dtypes import BY_NAME, Variant
-from ckpt.core.in_memory import InMemory
 from ckpt.core.source import Source, TensorInfo
-from ckpt.core.values import Parts
-from ckpt.formats.hdf5 import open_hdf5, write_hdf5
-from ckpt.formats.hdf5_checksum import fletcher32
-from ckpt.formats.hdf5_names import paths_for
-from ckpt.formats.options import SaveOptions
-from ckpt.fs.registry import resolve
+from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
+from ckpt.formats.hdf5.names import paths_for
+from ckpt.formats.hdf5.plain import open_hdf5, write_hdf5
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.values import Parts
+from ckpt.fs.resolve import resolve
+from ckpt.storage.options import SaveOptions
 from tests.support import assert_same
 
 ODD_KEYS = [

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.formats.detect import open_source
-from ckpt.formats.keras_export import unused
-from ckpt.fs.registry import resolve
+from ckpt.formats.keras.writer import unused
+from ckpt.formats.locate import open_source
+from ckpt.fs.resolve import resolve
 from tests.support import FIXTURES, assert_same
 
 KERAS = FIXTURES / "keras"

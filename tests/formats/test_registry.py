@@ -7,7 +7,7 @@ import pytest
 
 import ckpt
 from ckpt import errors
-from ckpt.api.saving import as_source
+from ckpt.api.save import as_source
 from ckpt.formats.registry import format_for, unsupported
 from ckpt.fs.location import NewFile
 from tests.support import FIXTURES, assert_same

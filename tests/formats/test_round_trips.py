@@ -14,8 +14,8 @@ from ckpt import errors
 from ckpt.api.checkpoint import source_of
 from ckpt.core.dtypes import BY_NAME, Variant
 from ckpt.core.source import TensorInfo
-from ckpt.core.values import Parts
 from ckpt.formats.registry import format_for, unsupported
+from ckpt.frameworks.values import Parts
 from tests.formats.support import Store, allocating_at_most
 from tests.support import FIXTURES, assert_same
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
-from ckpt.formats.detect import open_source
-from ckpt.fs.local import LocalFileSystem
-from ckpt.fs.registry import resolve
+from ckpt.formats.locate import open_source
+from ckpt.fs.backends.local import LocalFileSystem
+from ckpt.fs.resolve import resolve
 from tests.formats.support import (
     Store,
     allocating_at_most,

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
-from ckpt.bundle.slices import WHOLE_AXIS, slice_key
-from ckpt.bundle.varint import encode_varint
-from ckpt.formats import v1_table
-from ckpt.formats.detect import open_source
-from ckpt.fs.registry import resolve
+from ckpt.formats.locate import open_source
+from ckpt.formats.tf_v1 import table as v1_table
+from ckpt.fs.resolve import resolve
+from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
+from ckpt.tensorflow.varint import encode_varint
 from tests.formats.support import (
     Store,
     allocating_at_most,

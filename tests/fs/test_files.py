@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from ckpt import errors, fs
-from ckpt.fs.names import temporary_name
-from ckpt.fs.registry import resolve
-from ckpt.fs.staging import Staging, sweep
+from ckpt.fs.resolve import resolve
+from ckpt.fs.temp_names import temporary_name
+from ckpt.storage.temp_files import Staging, sweep
 from ckpt.testing import WatchedFileSystem
 
 

@@ -12,8 +12,8 @@ import pytest
 
 import ckpt
 from ckpt import errors, fs
-from ckpt.fs.memory import MemoryFileSystem
-from ckpt.fs.registry import inside_archive, resolve
+from ckpt.fs.backends.memory import MemoryFileSystem
+from ckpt.fs.resolve import inside_archive, resolve
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_missing_library_is_named(scheme, library):
 def test_an_outdated_library_is_named(monkeypatch):
     core = pytest.importorskip("s3fs.core", reason="needs pip install s3fs")
     monkeypatch.delattr(core, "_error_wrapper")
-    monkeypatch.delitem(sys.modules, "ckpt.fs.remote.s3", raising=False)
+    monkeypatch.delitem(sys.modules, "ckpt.fs.backends.s3", raising=False)
     with pytest.raises(errors.UnimplementedError, match="pip install --upgrade s3fs"):
         resolve("s3://bucket/key", {"endpoint_url": "http://127.0.0.1:9", "anon": True})
 

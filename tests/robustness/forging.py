@@ -6,8 +6,8 @@ import zipfile
 
 import cramjam
 
-from ckpt.bundle.varint import encode_varint
-from ckpt.core.checksum import crc32c, mask
+from ckpt.core.crc32c import crc32c, mask
+from ckpt.tensorflow.varint import encode_varint
 
 DATA = ".data-00000-of-00001"
 FLOAT32, UINT8, STRING, VARIANT = 1, 4, 7, 21

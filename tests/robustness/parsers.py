@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 import ckpt
-from ckpt.bundle.object_graph import build_graph
-from ckpt.bundle.objects import encode_objects
-from ckpt.bundle.slices import slice_key
-from ckpt.core.checksum import crc32c, mask
+from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import BY_NAME
+from ckpt.formats.bundle.strings import encode_objects
+from ckpt.tensorflow.object_graph import build_graph
+from ckpt.tensorflow.slice_keys import slice_key
 from tests.robustness import forging as f
 from tests.support import assert_same
 

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import ckpt.fs
-from ckpt.fs.base import Capabilities, FileSystem, Stat, WriteOptions
-from ckpt.fs.remote.ranges import Fetched, VersionedReader
+from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
+from ckpt.fs.contract import Capabilities, FileSystem, Stat, WriteOptions
 
 DAY = 24 * 3600
 
@@ -77,7 +77,7 @@ class Place:
     def late_enough_to_sweep(self):
         """Where there are no locks, only a day's age shows that a writer is dead."""
         tomorrow = SimpleNamespace(time=lambda: time.time() + DAY + 60)
-        with mock.patch("ckpt.fs.staging.time", tomorrow):
+        with mock.patch("ckpt.storage.temp_files.time", tomorrow):
             yield
 
 

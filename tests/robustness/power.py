@@ -9,7 +9,7 @@ import os
 import random
 from collections import defaultdict
 
-from ckpt.fs.names import marker_of
+from ckpt.fs.temp_names import marker_of
 
 _MOST_SUBSETS = 128
 

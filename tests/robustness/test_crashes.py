@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 import ckpt
-from ckpt.bundle.staged import StagedCommit
+from ckpt.formats.bundle.staged import StagedCommit
 from ckpt.fs.location import Location
 from tests.robustness.places import Disk
 from tests.robustness.power import Recording
@@ -129,7 +129,7 @@ def states_on_s3(scenario, bucket):
     with proxied(bucket.folder) as folder, pytest.MonkeyPatch.context() as patch:
         folder.proxy.fail(500, look)
         patch.setattr(bucket, "options", folder.options)
-        patch.setattr("ckpt.fs.remote.objects.ObjectStore.concurrency", 1)
+        patch.setattr("ckpt.fs.backends.object_store.ObjectStore.concurrency", 1)
         scenario.run(bucket)
     return states | {frozenset(bucket.files().items()): "the end"}
 
@@ -220,7 +220,7 @@ def test_litter_on_an_object_store_stays_for_a_day(model):
 @pytest.mark.parametrize("name", ["model", "other", "other.npz"])
 def test_a_save_spares_a_live_writer(name, locks, disk, monkeypatch):
     if not locks:
-        monkeypatch.setattr("ckpt.fs.local.fcntl", None)
+        monkeypatch.setattr("ckpt.fs.backends.local.fcntl", None)
     with ckpt.Writer(disk / "model", max_shard_size=64) as writer:
         for key, value in tensors(NEW).items():
             writer.add(key, value)

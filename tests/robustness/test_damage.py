@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.bundle.slices import slice_key
-from ckpt.bundle.table import Table
-from ckpt.fs.registry import resolve
+from ckpt.fs.resolve import resolve
+from ckpt.tensorflow.slice_keys import slice_key
+from ckpt.tensorflow.table import Table
 from tests.robustness import forging as f
 from tests.support import FIXTURES, assert_same
 

@@ -297,7 +297,7 @@ def test_an_upload_that_fails_half_way_on_s3(faulty):
 def test_a_failure_inside_hdf5_does_not_crash_the_exit(error, tmp_path):
     program = f"""
 import sys, ckpt
-from ckpt.formats.hdf5_file import Window
+from ckpt.formats.hdf5.session import Window
 path, kept = ckpt.save(sys.argv[1], {{"w": 1}}), []
 def fail(*arguments):
     raise {error}

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.bundle.slices import slice_key
-from ckpt.core.checksum import crc32c, mask
+from ckpt.core.crc32c import crc32c, mask
+from ckpt.tensorflow.slice_keys import slice_key
 from tests.formats.support import allocating_at_most
 from tests.robustness import forging as f
 from tests.robustness import parsers

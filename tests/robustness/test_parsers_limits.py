@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.bundle import table
-from ckpt.bundle.slices import slice_key
-from ckpt.bundle.state import MAX_STATE_BYTES
 from ckpt.core import limits, parsing
-from ckpt.formats import npz_writer
+from ckpt.formats.npz import writer as npz_writer
+from ckpt.tensorflow import table
+from ckpt.tensorflow.slice_keys import slice_key
+from ckpt.tensorflow.state_file import MAX_STATE_BYTES
 from tests.formats.support import Store
 from tests.robustness import forging as f
 from tests.robustness.parsers import FOUR, as_array, as_graph, as_nesting, as_shard_list

@@ -119,7 +119,7 @@ def refusing(code):
 
 
 def like_windows(patch):
-    patch.setattr("ckpt.fs.local.fcntl", None)
+    patch.setattr("ckpt.fs.backends.local.fcntl", None)
     for name in ("link", "preadv", "pread", "posix_fallocate", "sysconf"):
         patch.delattr(os, name, raising=False)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.bundle.slices import slice_key
+from ckpt.tensorflow.slice_keys import slice_key
 from tests.cli.conftest import run  # noqa: F401
 from tests.formats.support import Store
 from tests.robustness import forging as f

@@ -7,7 +7,7 @@ import pytest
 
 import ckpt
 from ckpt import PartitionedVariable, Variable
-from ckpt.core.names import OBJECT_GRAPH_KEY, readable_name
+from ckpt.core.keys import OBJECT_GRAPH_KEY, readable_name
 from tests.support import FIXTURES, assert_same
 
 Pair = namedtuple("Pair", "left right")

@@ -9,9 +9,9 @@ import pytest
 
 import ckpt
 from ckpt import Variable
-from ckpt.bundle.graph_keys import variable_key
-from ckpt.bundle.object_graph import Attribute, Node, encode_graph
-from ckpt.core.names import OBJECT_GRAPH_KEY
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.tensorflow.object_graph import Attribute, Node, encode_graph
+from ckpt.tensorflow.object_graph_keys import variable_key
 from tests.support import assert_same
 from tests.variables.helpers import allocations, damage
 

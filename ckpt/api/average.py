@@ -1,0 +1,105 @@
+"""`average`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+
+from ckpt.api.checkpoint import Checkpoint
+from ckpt.api.conversion_plan import left_out
+from ckpt.api.destination import fitted, options_for, refuse_early, refuse_if_emptied
+from ckpt.api.load import Readable, opened
+from ckpt.api.progress import Progress
+from ckpt.api.save import Destination
+from ckpt.core.selection import Patterns, listed, reusable
+from ckpt.core.source import Source
+from ckpt.edits.average import averaged
+from ckpt.edits.rekey import without
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.formats.locate import open_source, steps_in
+from ckpt.fs.location import Location
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+
+_STEP = "global_step"
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})((?:\.[a-z][a-z0-9]*)*)", re.S)
+
+
+def average(
+    srcs: Readable | Iterable[Readable],
+    dst: PathLike,
+    *,
+    last: int | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    strip_optimizer: bool = False,
+    format: str | None = None,
+    skip_unsupported: bool = False,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    durable: bool = True,
+    on_sources: Callable[[list[str]], object] | None = None,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+    dst_storage_options: StorageOptions = None,
+) -> str:
+    """Write the mean of checkpoints, or of the `last` steps of one training folder; return `dst`.
+
+    Floats are summed in higher precision and keep their dtype. All else comes from the newest: the
+    one with the highest `global_step`, or the highest number in its name, or else the last given.
+    `on_sources` is told the paths that will be averaged, newest last.
+    """
+    paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
+    if not paths:
+        raise InvalidArgumentError("there is nothing to average: give at least one checkpoint")
+    dst_options = options_for(dst, dst_storage_options, paths[0], storage_options)
+    target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
+    refuse_early(target)
+    include, exclude = reusable(include), listed(exclude)
+    with ExitStack() as held:
+        if last is None:
+            sources = [
+                held.enter_context(opened(path, storage_options=storage_options)) for path in paths
+            ]
+            sources = _newest_last(sources)
+        else:
+            sources = _last_steps(paths, last, storage_options, held)
+        views = [
+            without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
+        ]
+        mean, _ = fitted(averaged(views), target, skip_unsupported)
+        refuse_if_emptied(sources[-1], mean)
+        if on_sources:
+            on_sources([source.name for source in sources])
+        return target.write(mean, progress)
+
+
+def _last_steps(
+    paths: Sequence[Readable], last: int, storage_options: StorageOptions, held: ExitStack
+) -> list[Source]:
+    if len(paths) > 1 or isinstance(paths[0], Checkpoint) or last < 1:
+        raise InvalidArgumentError("`last` takes a count of 1 or more, and one training folder")
+    folder = resolve(paths[0], storage_options)
+    folder.stat()  # a missing folder is not one without steps
+    steps = steps_in(folder)
+    if len(steps) < last:
+        found = ", ".join(str(step) for step, _ in steps) or "none"
+        raise FailedPreconditionError(
+            f"{folder} does not hold {last} numbered steps to average; its steps are: {found}"
+        )
+    return [held.enter_context(closing(open_source(prefix))) for _, prefix in steps[-last:]]
+
+
+def _newest_last(sources: list[Source]) -> list[Source]:
+    """A shell lists `ckpt-10` before `ckpt-9`, so the order given is trusted least."""
+    steps: list[int] = []
+    infos = [source.info(_STEP) for source in sources]
+    names = [match for source in sources if (match := _NUMBERED.fullmatch(source.name))]
+    if all(info and info.dtype.kind == "int" and not info.shape for info in infos):
+        steps = [int(source.borrow([_STEP])[0]) for source in sources]
+    elif len(names) == len(sources) and len({match.group(1, 3) for match in names}) == 1:
+        steps = [int(match[2]) for match in names]
+    if not steps:
+        return sources
+    return [sources[at] for at in sorted(range(len(sources)), key=steps.__getitem__)]

@@ -1,0 +1,163 @@
+"""One bundle from many writers: `ckpt.distributed.begin`, and what the engines' adapters share."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ckpt.api.save_queue import wait_for
+from ckpt.api.writer import Writer, bundle_prefix
+from ckpt.core.geometry import Box, Shape
+from ckpt.core.limits import MAX_SHARDS
+from ckpt.core.metadata import checked_metadata
+from ckpt.core.source import Source, stream
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
+from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.parts.coordinator import Coordinator
+from ckpt.formats.bundle.parts.part_writer import Collision, Part, PartCommit, Ticket
+from ckpt.formats.bundle.shard_writer import planned_size
+from ckpt.formats.bundle.writer import BundleWriter
+from ckpt.fs.resolve import PathLike, StorageOptions
+from ckpt.tensorflow.slice_keys import extents_of
+
+#: An overwrite needs one count more.
+MAX_PARTS = MAX_SHARDS - 1
+
+_ATTEMPTS = 3
+
+
+def begin(
+    path: PathLike,
+    num_shards: int,
+    *,
+    overwrite: bool = True,
+    durable: bool = True,
+    metadata: Mapping[str, str] | None = None,
+    storage_options: StorageOptions = None,
+) -> Plan:
+    """Start a bundle that `num_shards` workers write. Nothing changes for readers until the commit.
+
+    Send the plan to the workers, which each fill a `plan.writer(i)`. Then call `plan.commit`.
+    """
+    prefix = bundle_prefix(path, storage_options)
+    header = Header(metadata=checked_metadata(metadata))
+    if not 1 <= _integer(num_shards, "num_shards") <= MAX_PARTS:
+        raise InvalidArgumentError(f"num_shards must be from 1 to {MAX_PARTS}, not {num_shards}")
+    wait_for(prefix)
+    coordinator = Coordinator(prefix, int(num_shards), header, overwrite=overwrite, durable=durable)
+    return Plan(os.fspath(path), coordinator)
+
+
+class Plan:
+    """A save in progress, made by `begin`. A pickled copy can write parts, but cannot commit.
+
+    It aborts when a `with` block ends without a commit, and when the original is dropped.
+    """
+
+    def __init__(self, path: str, coordinator: Coordinator) -> None:
+        self._path, self._ticket = path, coordinator.ticket
+        self._coordinator: Coordinator | None = coordinator
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._ticket.prefix} in {self.num_shards} parts>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_coordinator": None}
+
+    def __enter__(self) -> Plan:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+    @property
+    def num_shards(self) -> int:
+        """How many parts there are to write."""
+        return self._ticket.num_parts
+
+    def writer(self, number: int) -> PartWriter:
+        """The writer of one part, counted from 0. Of several runs, the first to finish counts."""
+        if not 0 <= _integer(number, "the part's number") < self.num_shards:
+            raise OutOfRangeError(
+                f"{self._ticket.prefix} has parts 0 to {self.num_shards - 1}, and no part {number}"
+            )
+        return PartWriter(self._ticket, int(number))
+
+    def commit(self, parts: Iterable[Part] = ()) -> str:
+        """Check that the slices cover their tensors, publish the index, and return the path.
+
+        Parts that are not passed are looked up in the storage. If one has not finished, the plan
+        stays open for another try; after any other failure it is aborted.
+        """
+        if self._coordinator is None or not self._coordinator.open:
+            raise FailedPreconditionError(
+                f"the plan for {self._ticket.prefix} has ended, or is a worker's copy; only the "
+                "one that begin() returned can commit, and only once"
+            )
+        self._coordinator.commit(parts)
+        return self._path
+
+    def abort(self) -> None:
+        """Delete the parts. After the commit, and on a worker's copy, it does nothing."""
+        if self._coordinator:
+            self._coordinator.abort()
+
+
+class PartWriter(Writer):
+    """A `Writer` for one part of a `Plan`. Its slices may leave gaps, and it may stay empty."""
+
+    def __init__(self, ticket: Ticket, number: int) -> None:
+        self._ended = False
+        self._commit = PartCommit(ticket, number)
+        self._writer = BundleWriter(ticket.prefix, partial=True, commit=self._commit)
+
+    @property
+    def part(self) -> Part:
+        """The receipt for `Plan.commit`, once the writer has committed."""
+        if self._commit.receipt is None:
+            raise FailedPreconditionError(
+                f"this part of {self._commit.prefix} is not finished; ask after the `with` block"
+            )
+        return self._commit.receipt
+
+    def commit(self) -> Part:  # type: ignore[override]
+        """Finish the part and return its receipt. After a `with` block it only returns that."""
+        if self._commit.receipt is None:
+            super().commit()
+        return self.part
+
+
+class Block(NamedTuple):
+    """Where some values belong: a box, which may be all, of a tensor."""
+
+    key: str
+    full_shape: Shape
+    box: Box
+
+
+def write_part(ticket: Ticket, number: int, source: Source, blocks: Mapping[str, Block]) -> Part:
+    """Write tensors of `source` as the blocks they stand for; again if a straggler interferes."""
+    infos, attempts_left = source.infos(), _ATTEMPTS
+    size = sum(planned_size(infos[name]) for name in blocks)
+    while True:
+        try:
+            commit = PartCommit(ticket, number)
+            with BundleWriter(ticket.prefix, planned=[size], partial=True, commit=commit) as writer:
+                for name, info, chunks in stream(source, blocks):
+                    key, full_shape, box = blocks[name]
+                    writer.add_slice(key, info, chunks, full_shape, extents_of(box))
+            assert commit.receipt is not None
+            return commit.receipt
+        except Collision:
+            attempts_left -= 1
+            if not attempts_left:
+                raise
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{name} must be a whole number, not {value!r}") from None

@@ -1,0 +1,181 @@
+"""`diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ckpt.api.destination import options_for
+from ckpt.api.load import Readable, opened
+from ckpt.api.progress import Progress, reporting
+from ckpt.core.dtypes import Array
+from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
+from ckpt.core.selection import Patterns, listed, reusable, select
+from ckpt.core.source import Advance, Source, TensorInfo
+from ckpt.edits.lockstep import Blocks, in_step
+from ckpt.edits.optimizer_keys import optimizer_state
+from ckpt.edits.rekey import rekeyed
+from ckpt.errors import InvalidArgumentError
+from ckpt.fs.resolve import StorageOptions
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A tensor that both checkpoints have, and that is not the same in both."""
+
+    key: str
+    a: TensorInfo
+    b: TensorInfo
+    #: How many elements are outside the tolerance; None if they cannot be paired up.
+    count: int | None = None
+    #: The largest |a - b|, and the largest |a - b| / |b|; None for what is not a number.
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    """What `diff` found. The maxima include differences that were within the tolerance."""
+
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    differences: tuple[Difference, ...]
+    #: How many keys both have.
+    compared: int
+    max_abs: float
+    max_rel: float
+
+    @property
+    def equal(self) -> bool:
+        return not (self.only_in_a or self.only_in_b or self.differences)
+
+
+def diff(
+    a: Readable,
+    b: Readable,
+    *,
+    rtol: float = 0,
+    atol: float = 0,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    strip_optimizer: bool = False,
+    strip_suffixes: bool = False,
+    ignore_dtypes: bool = False,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+    dst_storage_options: StorageOptions = None,
+) -> DiffReport:
+    """Compare keys, dtypes, shapes and values, across formats and in bounded memory.
+
+    Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata and the object
+    graph are not compared. `dst_storage_options` are for `b`, if that is on another store.
+    """
+    if not (rtol >= 0 and atol >= 0):
+        raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
+    b_options = options_for(b, dst_storage_options, a, storage_options)
+    with (
+        opened(a, storage_options=storage_options) as left,
+        opened(b, storage_options=b_options) as right,
+    ):
+        wanted, unwanted = reusable(include), listed(exclude)
+        _check_patterns(wanted, left, right)
+        left, right = (
+            _narrowed(source, wanted, unwanted, strip_optimizer, strip_suffixes)
+            for source in (left, right)
+        )
+        ours, theirs = left.infos(), right.infos()
+        shared = [key for key in left.order() if key in theirs]
+        paired = [key for key in shared if _comparable(ours[key], theirs[key])]
+        results = {key: Difference(key, ours[key], theirs[key]) for key in shared}
+        left.check(paired)
+        right.check(paired)
+        with reporting(progress, "comparing", sum(ours[key].nbytes for key in paired)) as advance:
+            for key, blocks in in_step([left, right], paired):
+                measured = _measure(blocks, ours[key], theirs[key], rtol, atol, advance)
+                results[key] = Difference(key, ours[key], theirs[key], *measured)
+    differing = [
+        key
+        for key, found in results.items()
+        if found.count != 0 or (found.a.dtype != found.b.dtype and not ignore_dtypes)
+    ]
+    return DiffReport(
+        only_in_a=_ordered(ours.keys() - theirs.keys()),
+        only_in_b=_ordered(theirs.keys() - ours.keys()),
+        differences=tuple(results[key] for key in _ordered(differing)),
+        compared=len(shared),
+        max_abs=_largest(found.max_abs for found in results.values()),
+        max_rel=_largest(found.max_rel for found in results.values()),
+    )
+
+
+def _check_patterns(include: Patterns, a: Source, b: Source) -> None:
+    """Each has to match on one side, at least."""
+    keys = dict.fromkeys([*a.infos(), *b.infos()])
+    select(keys, include, None, f"{a.name} and {b.name}")
+
+
+def _narrowed(
+    source: Source, include: Patterns, exclude: Patterns, no_optimizer: bool, no_suffixes: bool
+) -> Source:
+    keys = source.infos()
+    kept = set(select(keys, None, exclude)) - {OBJECT_GRAPH_KEY}
+    if include is not None:
+        kept.difference_update(select(keys, None, include))
+    if no_optimizer:
+        kept -= optimizer_state(keys)
+    names = readable_names(keys) if no_suffixes else {}
+    return rekeyed(source, {key: names.get(key, key) for key in keys if key in kept})
+
+
+def _ordered(keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(keys, key=natural_order))
+
+
+def _largest(values: Iterable[float | None]) -> float:
+    return max((value for value in values if value is not None), default=0.0)
+
+
+def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
+    return a.shape == b.shape and bool(a.dtype.itemsize) == bool(b.dtype.itemsize)
+
+
+def _measure(
+    blocks: Iterable[Blocks],
+    a: TensorInfo,
+    b: TensorInfo,
+    rtol: float,
+    atol: float,
+    advance: Advance,
+) -> tuple[int, float | None, float | None]:
+    if not a.dtype.itemsize:
+        advance(a.nbytes)
+        return sum(int(np.count_nonzero(x != y)) for x, y in blocks), None, None
+    kinds: set[str] = {a.dtype.kind, b.dtype.kind}
+    count, max_abs, max_rel = 0, 0.0, 0.0
+    for x, y in blocks:
+        advance(x.nbytes)
+        if x.dtype == y.dtype and x.tobytes() == y.tobytes():
+            continue
+        with np.errstate(all="ignore"):
+            gap, size = _gaps(x, y, kinds)
+            count += int(np.count_nonzero((gap > atol + rtol * size) | np.isinf(gap)))
+            max_abs = max(max_abs, float(gap.max()))
+            # Any change to a zero is infinitely large, which would hide all others.
+            max_rel = max(max_rel, float((gap / size).max(initial=0, where=size > 0)))
+    return count, max_abs, max_rel if max_rel or not max_abs else np.inf
+
+
+def _gaps(x: Array, y: Array, kinds: set[str]) -> tuple[Array, Array]:
+    """|x - y| and |y| in float64, never NaN: a NaN is infinitely far from all but another."""
+    wide = np.complex128 if "complex" in kinds else np.float64
+    u, v = x.astype(wide), y.astype(wide)
+    gap, size = np.abs(u - v), np.abs(v)
+    if not kinds & {"float", "complex"}:
+        if (huge := size >= 2.0**53).any():  # where float64 no longer tells integers apart
+            gap[huge] = np.abs(x[huge].astype(object) - y[huge].astype(object))
+    elif (odd := ~np.isfinite(gap)).any():
+        same = (u[odd] == v[odd]) | (np.isnan(u[odd]) & np.isnan(v[odd]))
+        gap[odd], size[odd] = np.where(same, 0, np.inf), 1
+    return gap, size

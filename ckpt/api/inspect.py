@@ -1,0 +1,110 @@
+"""`inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ckpt.api.checkpoint import Checkpoint
+from ckpt.api.load import Readable, opened
+from ckpt.api.progress import Progress, reporting
+from ckpt.core.dtypes import Array
+from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
+from ckpt.core.selection import Patterns, select
+from ckpt.core.source import Advance, Source, TensorInfo
+from ckpt.core.statistics import Statistics, statistics_of
+from ckpt.edits.lockstep import Blocks, in_step
+from ckpt.edits.optimizer_keys import moving_averages, optimizer_state
+from ckpt.formats.locate import steps_in
+from ckpt.fs.resolve import StorageOptions, resolve
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    key: str
+    #: The key without TF2's suffix, where that leaves no doubt which tensor is meant.
+    name: str
+    info: TensorInfo
+    #: "weight", "optimizer", "moving average" or "bookkeeping", judged by the name.
+    role: str
+    #: If asked for, and the tensor holds numbers.
+    stats: Statistics | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `inspect` found."""
+
+    path: str
+    format: str
+    metadata: Mapping[str, str]
+    #: In natural order: `layer_2` before `layer_10`.
+    tensors: tuple[TensorSummary, ...]
+    #: If the path is a training folder, all its steps, oldest first.
+    steps: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.info.nbytes for tensor in self.tensors)
+
+    @property
+    def nbytes_by_role(self) -> dict[str, int]:
+        sizes = dict.fromkeys(["weight", "optimizer", "moving average", "bookkeeping"], 0)
+        for tensor in self.tensors:
+            sizes[tensor.role] += tensor.info.nbytes
+        return sizes
+
+
+def inspect(
+    path: Readable,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    stats: bool = False,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> Summary:
+    """Describe a checkpoint. Only `stats` reads tensor data: once, in bounded memory."""
+    with opened(path, storage_options=storage_options) as source:
+        infos = source.infos()
+        keys = select(infos, include, exclude, source.name)
+        measured = _measured(source, set(keys), progress) if stats else {}
+    names = readable_names(infos)
+    roles = dict.fromkeys(optimizer_state(infos), "optimizer")
+    roles |= dict.fromkeys(moving_averages(infos), "moving average")
+    roles[OBJECT_GRAPH_KEY] = "bookkeeping"
+    tensors = [
+        TensorSummary(
+            key, names.get(key, key), infos[key], roles.get(key, "weight"), measured.get(key)
+        )
+        for key in keys
+    ]
+    tensors.sort(key=lambda tensor: natural_order(tensor.name))
+    steps = _steps(path, source, storage_options)
+    return Summary(source.name, source.format, dict(source.metadata), tuple(tensors), steps)
+
+
+def _steps(path: Readable, source: Source, storage_options: StorageOptions) -> tuple[int, ...]:
+    if isinstance(path, Checkpoint):
+        return ()
+    location = resolve(path, storage_options)
+    if str(location) == source.name:  # not a folder, and a store may forbid asking
+        return ()
+    return tuple(step for step, _ in steps_in(location))
+
+
+def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str, Statistics]:
+    infos = source.infos()
+    keys = [key for key in source.order() if key in chosen and infos[key].dtype.itemsize]
+    source.check(keys)
+    with reporting(progress, "reading", sum(infos[key].nbytes for key in keys)) as advance:
+        return {
+            key: statistics_of(_counted(blocks, advance), infos[key])
+            for key, blocks in in_step([source], keys)
+        }
+
+
+def _counted(blocks: Iterable[Blocks], advance: Advance) -> Iterator[Array]:
+    for (block,) in blocks:
+        yield block
+        advance(block.nbytes)

@@ -1,0 +1,138 @@
+"""`open`, `load` and `load_tree`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+from ckpt.api.checkpoint import Checkpoint, source_of
+from ckpt.api.progress import Progress, reporting, total_bytes
+from ckpt.core.dtypes import Array
+from ckpt.core.selection import Patterns, reusable
+from ckpt.core.source import Source
+from ckpt.core.tree import unflatten
+from ckpt.edits.rekey import selected
+from ckpt.errors import AbortedError
+from ckpt.formats.locate import open_source
+from ckpt.fs.location import Location
+from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+
+Readable = PathLike | Location | Checkpoint
+
+_ATTEMPTS = 5
+_Result = TypeVar("_Result")
+
+
+def open(
+    path: Readable,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    verify: bool = True,
+    storage_options: StorageOptions = None,
+) -> Checkpoint:
+    """Open a checkpoint of any format without reading its tensors.
+
+    `include` and `exclude` take a glob, a compiled regex, a predicate, or a list of these.
+    With `verify`, every stored piece that a read touches is read whole and checksummed.
+    """
+    if isinstance(path, Checkpoint):
+        return path.select(include, exclude)
+    source = open_source(resolve(path, storage_options), verify=verify)
+    try:
+        return Checkpoint(selected(source, include, exclude))
+    except BaseException:
+        source.close()
+        raise
+
+
+def load(
+    path: Readable,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    verify: bool = True,
+    mmap: bool = False,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, Array]:
+    """Read a checkpoint's tensors into a dict, with the arguments of `open`.
+
+    With `mmap` the arrays are read-only, and views of the file wherever it holds them whole.
+    """
+    filters = reusable(include), reusable(exclude)
+    return read_afresh(
+        path,
+        lambda source: _load(selected(source, *filters), mmap, progress),
+        verify=verify,
+        storage_options=storage_options,
+    )
+
+
+def load_tree(
+    path: Readable,
+    *,
+    verify: bool = True,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> Any:
+    """Read a checkpoint with the nesting, None values and Python scalars it was saved with.
+
+    No class is rebuilt from a file: a dataclass comes back as a dict, a named tuple as a tuple.
+    """
+    return read_afresh(
+        path,
+        lambda source: unflatten(source.structure, _load(source, False, progress), source.name),
+        verify=verify,
+        storage_options=storage_options,
+    )
+
+
+@contextmanager
+def opened(
+    path: Readable,
+    *,
+    verify: bool = True,
+    salvage: bool = False,
+    storage_options: StorageOptions = None,
+) -> Iterator[Source]:
+    """The source at a path, for one job. A checkpoint that the caller opened stays open."""
+    if isinstance(path, Checkpoint):
+        yield source_of(path)
+    else:
+        location = resolve(path, storage_options)
+        with closing(open_source(location, verify=verify, salvage=salvage)) as source:
+            yield source
+
+
+def read_afresh(
+    path: Readable,
+    job: Callable[[Source], _Result],
+    *,
+    verify: bool = True,
+    storage_options: StorageOptions = None,
+) -> _Result:
+    """Run a job on the source at a path, starting again if a writer replaces it meanwhile."""
+    attempts_left = 1 if isinstance(path, Checkpoint) else _ATTEMPTS
+    while True:
+        try:
+            with opened(path, verify=verify, storage_options=storage_options) as source:
+                return job(source)
+        except AbortedError:
+            attempts_left -= 1
+            if not attempts_left:
+                raise
+
+
+def _load(source: Source, mmap: bool, progress: Progress) -> dict[str, Array]:
+    keys = sorted(source.infos())
+    with reporting(progress, "loading", total_bytes(source) if progress else 0) as advance:
+        if not mmap:
+            return dict(zip(keys, source.load(keys, advance), strict=True))
+        arrays = {key: view for key in keys if (view := source.map(key)) is not None}
+        rest = [key for key in keys if key not in arrays]
+        arrays.update(zip(rest, source.load(rest, advance), strict=True))
+    for array in arrays.values():
+        array.flags.writeable = False
+    return {key: arrays[key] for key in keys}

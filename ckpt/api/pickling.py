@@ -1,0 +1,107 @@
+"""Sending an open checkpoint to another process: its edits and where its files are, no tensors."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from ckpt.core.source import Source, TensorInfo
+from ckpt.edits.view import View
+from ckpt.errors import Error
+from ckpt.formats.locate import reopen
+from ckpt.formats.origins import ORIGINS, Origin
+
+
+class _Recipe(NamedTuple):
+    name: str
+    format: str
+    checksummed: bool
+    metadata: dict[str, str]
+    structure: str | None
+    faults: Sequence[Error]
+    #: The pickled views, which refer to the origins by number.
+    views: bytes
+    origins: Sequence[Origin]
+
+
+class Shipped(View):
+    """A source that pickles. A copy opens the files on first use, and only if they are the same.
+
+    Not sooner, since an error while unpickling breaks a whole process pool, and Dask's scheduler,
+    which unpickles every task, need not reach the storage.
+    """
+
+    def __init__(self, recipe: _Recipe, opened: Source | None = None) -> None:
+        self.name, self.format, self.checksummed, self.metadata, self.structure = recipe[:5]
+        self.faults = recipe.faults
+        self._recipe, self._opened, self._opening = recipe, opened, threading.Lock()
+
+    @classmethod
+    def of(cls, source: Source) -> Shipped:
+        if isinstance(source, Shipped):
+            return source
+        pickler = _Pickler(views := io.BytesIO())
+        pickler.dump(source)
+        described = source.name, source.format, source.checksummed, dict(source.metadata)
+        rest = source.structure, source.faults, views.getvalue(), pickler.origins
+        return cls(_Recipe(*described, *rest), source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shipped, (self._recipe,)
+
+    def unverified(self) -> Shipped:
+        """The same tensors, of which a read fetches only what it needs."""
+        origins = [replace(origin, verify=False) for origin in self._recipe.origins]
+        return Shipped(self._recipe._replace(checksummed=False, origins=origins))
+
+    @property
+    def inner(self) -> Source:  # type: ignore[override]
+        with self._opening:
+            if self._opened is None:
+                unpickler = _Unpickler(io.BytesIO(self._recipe.views))
+                unpickler.sources = list(map(reopen, self._recipe.origins))
+                self._opened = unpickler.load()
+            return self._opened
+
+    def info(self, key: str) -> TensorInfo | None:
+        return self.inner.info(key)
+
+    def close(self) -> None:
+        if self._opened is not None:
+            self._opened.close()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.origins: list[Origin] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        while type(value) is Shipped:
+            value = value.inner
+        if not isinstance(value, Source) or value not in ORIGINS:
+            return None
+        if (origin := ORIGINS[value]) not in self.origins:
+            self.origins.append(origin)
+        return self.origins.index(origin)
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Shipped):
+            return _same, (value.inner,)
+        return (dict, (dict(value),)) if isinstance(value, MappingProxyType) else NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    sources: list[Source]
+
+    def persistent_load(self, number: int) -> Source:
+        return self.sources[number]
+
+
+def _same(source: Source) -> Source:
+    return source

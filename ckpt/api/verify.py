@@ -1,0 +1,162 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ckpt.api.checkpoint import Checkpoint
+from ckpt.api.load import Readable, opened
+from ckpt.api.progress import Progress, reporting, total_bytes
+from ckpt.core.dtypes import Array
+from ckpt.core.selection import Patterns
+from ckpt.core.source import (
+    CHUNK_BYTES,
+    Advance,
+    Chunk,
+    Source,
+    TensorInfo,
+    batches,
+    stream,
+    unobserved,
+)
+from ckpt.edits.rekey import selected
+from ckpt.errors import DataLossError, UnimplementedError
+from ckpt.fs.resolve import StorageOptions, resolve
+
+_UNREADABLE = (DataLossError, UnimplementedError)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing wrong with a checkpoint."""
+
+    #: The tensor, or None for damage to the listing itself.
+    key: str | None
+    message: str
+    #: "damage", or "not finite" for an intact tensor that holds NaN or infinity.
+    kind: str = "damage"
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """What `verify` found."""
+
+    path: str
+    #: None if the checkpoint is too damaged to open.
+    format: str | None
+    tensors: int
+    nbytes: int
+    #: False where the format has none over its data, so that a flipped bit can go unseen.
+    checksummed: bool
+    faults: tuple[Fault, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+
+def verify(
+    path: Readable,
+    *,
+    finite: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    executor: Executor | None = None,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> VerifyReport:
+    """Read every tensor and report all damage: checksums, sizes and the cover of slices.
+
+    With `finite`, NaN and infinity are faults too. Damage is reported, not raised.
+    With `executor`, its workers do the reading.
+    """
+    try:
+        with opened(path, salvage=True, storage_options=storage_options) as whole:
+            source = selected(whole, include, exclude)
+            total = total_bytes(source)
+            with reporting(progress, "verifying", total) as advance:
+                faults = listing_faults(whole) + _all_faults(source, finite, executor, advance)
+            count, checksummed = len(source.infos()), source.checksummed
+            return VerifyReport(source.name, source.format, count, total, checksummed, (*faults,))
+    except DataLossError as error:
+        if isinstance(path, Checkpoint):
+            raise
+        name = str(resolve(path, storage_options))
+        return VerifyReport(name, None, 0, 0, False, (Fault(None, str(error)),))
+
+
+def listing_faults(source: Source) -> list[Fault]:
+    source.infos()  # which finds them
+    return [Fault(None, str(error)) for error in source.faults]
+
+
+def _all_faults(
+    source: Source, finite: bool, executor: Executor | None, advance: Advance
+) -> list[Fault]:
+    if executor is None:
+        return faults_in(source, source.order(), finite, advance)
+    from ckpt.api.executor import map_keys
+
+    found = map_keys(executor, partial(faults_in, finite=finite), source, advance)
+    return [fault for faults in found for fault in faults]
+
+
+def faults_in(
+    source: Source, keys: Sequence[str], finite: bool = False, advance: Advance = unobserved
+) -> list[Fault]:
+    """Read these tensors once, or twice where a small neighbour is damaged."""
+    faults: list[Fault] = []
+    for batch in batches(source.infos(), keys, CHUNK_BYTES):
+        try:
+            faults += _read(source, batch, finite, advance)
+        except _UNREADABLE as error:
+            if len(batch) == 1:
+                faults.append(Fault(batch[0], str(error)))
+            else:
+                faults += (f for key in batch for f in faults_in(source, [key], finite, advance))
+    return faults
+
+
+def _read(source: Source, keys: Sequence[str], finite: bool, advance: Advance) -> list[Fault]:
+    source.check(keys)
+    faults = []
+    for key, info, chunks in stream(source, keys):
+        arrays = _counted(chunks, advance)
+        if not finite or info.dtype.kind not in ("float", "complex"):
+            for _ in arrays:
+                pass
+        elif problem := _not_finite(arrays, info):
+            faults.append(Fault(key, f"{source.name}: {key!r} has {problem}", "not finite"))
+    return faults
+
+
+def _counted(chunks: Iterable[Chunk], advance: Advance) -> Iterator[Array]:
+    for _, array in chunks:
+        yield array
+        advance(array.nbytes)
+
+
+def _not_finite(arrays: Iterable[Array], info: TensorInfo) -> str | None:
+    nans = others = seen = 0
+    first = None
+    for array in arrays:
+        with np.errstate(invalid="ignore"):
+            if not (good := np.isfinite(array)).all():
+                first = seen + int(good.argmin()) if first is None else first
+                nans += int(np.count_nonzero(np.isnan(array)))
+                others += array.size - int(np.count_nonzero(good))
+        seen += array.size
+    if first is None:
+        return None
+    counts = {"NaN": nans, "infinite": others - nans}
+    found = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    where = ", ".join(map(str, np.unravel_index(first, info.shape)))
+    return f"{found} among {info.size:,} values" + (f", the first at [{where}]" if where else "")

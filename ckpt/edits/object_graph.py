@@ -1,0 +1,91 @@
+"""`object_graph=True`: TF2's keys, and the graph by which `tf.train.Checkpoint` finds them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpt.core.dtypes import STRING
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.core.nesting import Leaf, parse_nesting
+from ckpt.core.source import Chunk, Request, Source, TensorInfo, cut
+from ckpt.edits.rekey import rekeyed
+from ckpt.edits.view import Edited
+from ckpt.errors import InvalidArgumentError
+from ckpt.tensorflow.object_graph import build_graph, read_graph
+from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, Route, address_of, variable_key
+
+
+def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
+    """`leaves` are the objects behind the keys: a variable that has several is stored once."""
+    if _has_fitting_graph(source):
+        return source
+    keys = [key for key in source.order() if key != OBJECT_GRAPH_KEY]
+    nesting, nested = _nesting(source, keys)
+    literal = {key: route for route, (_, key) in nested}
+    firsts: dict[object, tuple[str, Route]] = {}
+    new_keys, stored, other_routes = {}, {}, []
+    for key in keys:
+        leaf = leaves.get(key)
+        if address_of(key):
+            new_keys[key] = stored[key] = key
+            continue
+        routes = _routes(key, literal.get(key, (key,)))
+        identity = id(leaf) if hasattr(leaf, "__ckpt_value__") else key
+        first_key, first = firsts.setdefault(identity, (key, routes[0]))
+        new_keys[key] = stored[first_key] = variable_key(first)
+        other_routes += [(route, first) for route in routes if route != first]
+
+    for _, pair in nested:
+        pair[1] = new_keys.get(pair[1], pair[1])
+    view = _Graphed(rekeyed(source, stored), build_graph(stored.values(), other_routes))
+    view.structure = json.dumps(nesting, separators=(",", ":"))
+    counter = view.info(variable_key((SAVE_COUNTER,)))
+    if counter and (counter.dtype.name, counter.shape) != ("int64", ()):
+        raise InvalidArgumentError(
+            f"TensorFlow needs {SAVE_COUNTER!r} to be an int64 scalar, "
+            f"not {counter.dtype} {counter.shape}; convert it or leave it out"
+        )
+    return view
+
+
+def _has_fitting_graph(source: Source) -> bool:
+    if (root := read_graph(source)) is None:
+        return False
+    named = {each.checkpoint_key for node in root.reachable() for each in node.attributes}
+    keys = source.infos().keys() - {OBJECT_GRAPH_KEY}
+    if not all(map(address_of, keys)):
+        return False
+    # By object, since one attribute may stand for several keys.
+    return {key.rpartition("/")[0] for key in named} == {key.rpartition("/")[0] for key in keys}
+
+
+def _nesting(source: Source, keys: list[str]) -> tuple[Any, list[Leaf]]:
+    flat = ["dict", [[key, ["array", key]] for key in keys]]
+    return parse_nesting(source.structure or json.dumps(flat), source.name)
+
+
+def _routes(key: str, literal: Route) -> list[Route]:
+    """A `/` in a name may join attributes or belong to a dict's key: serve both, likelier first."""
+    split = tuple(key.split("/"))
+    return [literal, split] if any("/" in name for name in literal[1:]) else [split, literal]
+
+
+class _Graphed(Edited):
+    def __init__(self, inner: Source, graph: bytes) -> None:
+        super().__init__(inner, {OBJECT_GRAPH_KEY: TensorInfo(STRING, (), (), len(graph))})
+        self._graph = graph
+
+    def order(self) -> list[str]:
+        return [*self.inner.order(), OBJECT_GRAPH_KEY]
+
+    def check(self, keys: Sequence[str]) -> None:
+        self.inner.check([key for key in keys if key != OBJECT_GRAPH_KEY])
+
+    def fill_changed(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.out[()] = self._graph
+
+    def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        return cut(self.load([key])[0], max_elements)

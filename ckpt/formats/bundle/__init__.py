@@ -1,0 +1,1 @@
+"""TensorFlow's tensor bundle: an index, and shards of raw values."""

@@ -1,0 +1,156 @@
+"""The values in a bundle's index: a header under the empty key, an entry under every other.
+
+Header fields 1000 and 1001 are ckpt's own. They are left out when empty, and TensorFlow skips them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ckpt.core.dtypes import BY_CODE, CODES
+from ckpt.core.geometry import Shape
+from ckpt.core.limits import MAX_SHARDS, MAX_SLICES, MAX_TENSOR_BYTES
+from ckpt.core.parsing import message_fault, parse_message
+from ckpt.core.source import TensorInfo
+from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
+from ckpt.formats.bundle.strings import least_size
+from ckpt.storage.read_plan import Piece
+from ckpt.tensorflow.protos import COMMON, define
+from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
+
+_VERSION = 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_HEADER_TAGS = b"\xc2"  # notes
+_ENTRY_TAGS = b"\x0a\x12\x3a"  # extents, sizes and slices
+
+_messages = define(
+    {
+        **COMMON,
+        "Note": {"name": (1, "string"), "text": (2, "string")},
+        "Header": {
+            "num_shards": (1, "int32"),
+            "endianness": (2, "int32"),
+            "version": (3, "Version"),
+            "metadata": (1000, "Note[]"),
+            "structure": (1001, "string"),
+        },
+        "Entry": {
+            "dtype": (1, "int32"),
+            "shape": (2, "Shape"),
+            "shard_id": (3, "int32"),
+            "offset": (4, "int64"),
+            "size": (5, "int64"),
+            "crc32c": (6, "fixed32"),
+            "slices": (7, "Slice[]"),
+        },
+    }
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    num_shards: int = 1
+    big_endian: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    structure: str | None = None
+
+
+class Entry(NamedTuple):
+    """A stored piece; or the parent of a sliced tensor, which has `extents` and no piece."""
+
+    info: TensorInfo
+    piece: Piece | None
+    extents: Sequence[Extents] = ()
+
+
+def encode_header(header: Header) -> bytes:
+    for text in *header.metadata, *header.metadata.values(), header.structure or "":
+        if not text.isascii() and _SURROGATE.search(text):  # JSON can spell one, and UTF-8 cannot
+            raise InvalidArgumentError(
+                f"not saved: the metadata {text[:60]!r} is not valid Unicode; "
+                "replace it with save(..., metadata=...), or save the tensors that load() gives"
+            )
+    message = _messages.Header(
+        num_shards=header.num_shards,
+        endianness=int(header.big_endian),
+        version={"producer": _VERSION},
+        metadata=[{"name": name, "text": text} for name, text in header.metadata.items()],
+        structure=header.structure,
+    )
+    return _serialized(message, _HEADER_TAGS, "the metadata")
+
+
+def decode_header(data: bytes) -> Header:
+    """Raises ValueError for a malformed header, NotImplementedError for one from the future."""
+    message = parse_message(_messages.Header, data, _HEADER_TAGS)
+    if message.version.min_consumer > _VERSION or _VERSION in message.version.bad_consumers:
+        raise NotImplementedError(f"it refuses readers of bundle version {_VERSION}")
+    if not 1 <= message.num_shards <= MAX_SHARDS:
+        raise ValueError(f"it claims {message.num_shards} shards")
+    if message.endianness not in (0, 1):
+        raise ValueError(f"it claims the byte order {message.endianness}")
+    metadata = {note.name: note.text for note in message.metadata}
+    return Header(message.num_shards, message.endianness == 1, metadata, message.structure or None)
+
+
+def encode_entry(entry: Entry) -> bytes:
+    info, piece, extents = entry
+    if piece is None:
+        message = _messages.Entry()
+        for one in extents:
+            encode_extents(one, message.slices.add())
+    else:
+        file, offset, size, crc = piece
+        message = _messages.Entry(shard_id=file, offset=offset, size=size, crc32c=crc)
+    return encode_form(info.dtype.name, info.shape) + _serialized(message, _ENTRY_TAGS, "a slicing")
+
+
+@lru_cache(maxsize=1024)
+def encode_form(dtype: str, shape: Shape) -> bytes:
+    """Fields 1 and 2, which many entries have in common."""
+    dims = [{"size": size} for size in shape]
+    return bytes(_messages.Entry(dtype=CODES[dtype], shape={"dim": dims}).SerializeToString())
+
+
+def decode_form(data: bytes) -> TensorInfo:
+    """The dtype and shape alone."""
+    return _info_in(parse_message(_messages.Entry, data, _ENTRY_TAGS))
+
+
+def decode_entry(data: bytes, num_shards: int) -> Entry:
+    """Raises ValueError for a malformed entry, NotImplementedError for an unknown dtype."""
+    message = parse_message(_messages.Entry, data, _ENTRY_TAGS)
+    info = _info_in(message)
+    if message.slices:
+        if len(message.slices) > MAX_SLICES:
+            raise ValueError(f"it has {len(message.slices)} slices; the limit is {MAX_SLICES}")
+        extents = [decode_extents(one) for one in message.slices]
+        boxes = tuple(box_of(one, info.shape) for one in extents)
+        return Entry(replace(info, slices=boxes), None, extents)
+    piece = Piece(message.shard_id, message.offset, message.size, message.crc32c)
+    if not 0 <= piece.file < num_shards:
+        raise ValueError(f"it lies in shard {piece.file} of {num_shards}")
+    if not (0 <= piece.offset <= MAX_TENSOR_BYTES and 0 <= piece.size < MAX_TENSOR_BYTES):
+        raise ValueError(f"it claims {piece.size} bytes at offset {piece.offset}")
+    if info.dtype.itemsize and piece.size == info.nbytes:
+        return Entry(info, piece)
+    if not info.dtype.itemsize and piece.size >= least_size(info.dtype, info.size):
+        return Entry(replace(info, _object_bytes=piece.size), piece)
+    raise ValueError(f"{piece.size} bytes do not make {info.dtype} {info.shape}")
+
+
+def _info_in(message: Any) -> TensorInfo:
+    if (dtype := BY_CODE.get(message.dtype)) is None:
+        raise NotImplementedError(f"its dtype, number {message.dtype}, is unknown to ckpt")
+    return TensorInfo(dtype, decode_shape(message.shape, dtype))
+
+
+def _serialized(message: Any, tags: bytes, what: str) -> bytes:
+    data = bytes(message.SerializeToString())
+    if fault := message_fault(data, tags):
+        raise ResourceExhaustedError(f"not saved: {what} could not be read back, as {fault}")
+    return data

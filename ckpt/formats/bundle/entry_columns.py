@@ -1,0 +1,89 @@
+"""The ordinary entries of an index in bulk, several times as fast as one by one.
+
+An ordinary entry is a numeric tensor stored whole, with its fields as TensorFlow writes them:
+
+    08 dtype | 12 size shape | 18 shard | 20 offset | 28 size | 35 u32 crc
+    `------- form ---------'   `--- varints, absent if 0 ---'
+
+Each distinct form is coded once, and the rest of all entries together, a field at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.source import TensorInfo
+from ckpt.formats.bundle.entries import decode_form, encode_form
+from ckpt.tensorflow.table_bulk import Spans
+from ckpt.tensorflow.varint import varint_sizes
+
+_VARINT_TAGS = (0x18, 0x20, 0x28)
+_CRC_TAG = 0x35
+_MAX_VARINT_BYTES = 8  # so that no value can overflow, or pass the limit on sizes
+_OVERRUN = 320  # more than the parse of one entry can advance
+
+
+def decode_columns(spans: Spans, num_shards: int) -> tuple[list[TensorInfo | None], Array]:
+    """Each entry's info and its (shard, offset, size, crc) row. Others than ordinary get None."""
+    _, values, starts, ends = spans
+    data = np.frombuffer(values + bytes(_OVERRUN), np.uint8)
+    ordinary = (data[starts] == 0x08) & (data[starts + 1] < 0x80)
+    ordinary &= (data[starts + 2] == 0x12) & (data[starts + 3] < 0x80)
+    at = starts + 4 + data[starts + 3]
+
+    numbering: defaultdict[bytes, int] = defaultdict(itertools.count().__next__)
+    bounds = zip(starts.tolist(), at.tolist(), strict=True)
+    forms = np.array([numbering[values[start:end]] for start, end in bounds], np.int64)
+    infos = [*map(_numeric_form, numbering), None]
+
+    rows = np.zeros((len(starts), 4), np.int64)
+    for column, tag in enumerate(_VARINT_TAGS):
+        more = data[at] == tag
+        at += more
+        for shift in range(0, 7 * _MAX_VARINT_BYTES, 7):
+            if not more.any():
+                break
+            byte = data[at] * more
+            rows[:, column] |= (byte & 0x7F).astype(np.int64) << shift
+            at += more
+            more = byte >= 0x80
+        ordinary &= ~more
+    rows[:, 3] = data[at[:, None] + np.arange(1, 5)].view("<u4")[:, 0]
+    ordinary &= (data[at] == _CRC_TAG) & (at + 5 == ends) & (rows[:, 0] < num_shards)
+    ordinary &= rows[:, 2] == np.array([info.nbytes if info else -1 for info in infos])[forms]
+    return np.array(infos, object)[np.where(ordinary, forms, -1)].tolist(), rows
+
+
+def _numeric_form(form: bytes) -> TensorInfo | None:
+    with suppress(ValueError, NotImplementedError):
+        info = decode_form(form)
+        return info if info.dtype.itemsize else None
+    return None
+
+
+def encode_columns(infos: Sequence[TensorInfo], rows: Array) -> list[bytes]:
+    """The entries of stored pieces of any dtype, from their (shard, offset, size, crc) rows."""
+    # Each field is laid out at its widest, and then the unused bytes are dropped.
+    fields, used = [], []
+    for column, tag in enumerate((*_VARINT_TAGS, _CRC_TAG)):
+        value = rows[:, column, None]
+        sizes = np.full_like(value, 4) if tag == _CRC_TAG else varint_sizes(value)
+        places = np.arange(sizes.max(initial=1))
+        if tag == _CRC_TAG:
+            digits = value >> 8 * places
+        else:
+            digits = value >> 7 * places & 0x7F | 0x80 * (places + 1 < sizes)
+        fields += [np.full(value.shape, tag, np.uint8), digits.astype(np.uint8)]
+        used += [value != 0, (value != 0) & (places < sizes)]
+    kept = np.hstack(used)
+    data, ends = np.hstack(fields)[kept].tobytes(), kept.sum(axis=1).cumsum().tolist()
+    return [
+        encode_form(info.dtype.name, info.shape) + data[start:end]
+        for info, start, end in zip(infos, [0, *ends], ends, strict=False)
+    ]

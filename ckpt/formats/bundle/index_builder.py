@@ -1,0 +1,171 @@
+"""An index being put together, by a writer or by a merge."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+from collections.abc import KeysView, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Shape, whole
+from ckpt.core.keys import decode_key, encode_key
+from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
+from ckpt.core.source import TensorInfo
+from ckpt.core.tiling import cover_fault
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.bundle.entries import Entry, Header, encode_entry, encode_header
+from ckpt.formats.bundle.entry_columns import encode_columns
+from ckpt.formats.bundle.index_reader import Index
+from ckpt.storage.read_plan import Piece
+from ckpt.tensorflow.slice_keys import Extents, box_of, slice_key
+from ckpt.tensorflow.table import encode_table
+
+
+class Catalog:
+    def __init__(self, name: str, header: Header) -> None:
+        self.name, self.header = name, header
+        # In columns: an object for each of many small tensors would cost more than writing them.
+        self._numbers: dict[bytes, int] = {}
+        self._infos: list[TensorInfo] = []
+        self._pieces = array("q")  # four numbers each
+        self._parents: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
+        self._encoded: dict[bytes, bytes] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return self._taken(encode_key(key))
+
+    @property
+    def stored(self) -> KeysView[bytes]:
+        """The stored keys of whole tensors and of slices."""
+        return self._numbers.keys()
+
+    def add(self, stored_key: bytes, info: TensorInfo, piece: Piece) -> None:
+        self._numbers[stored_key] = len(self._infos)
+        self._infos.append(info)
+        self._pieces += _row(piece)
+
+    def add_all(self, keys: Sequence[bytes], infos: Sequence[TensorInfo], rows: Array) -> None:
+        """`add` for each stored key, with the pieces as rows of int64."""
+        self._numbers.update(zip(keys, count(len(self._infos))))
+        self._infos += infos
+        self._pieces.frombytes(rows.tobytes())
+
+    def reserve(self, key: str) -> bytes:
+        """The stored key for a whole tensor, refused if it is taken."""
+        stored_key = encode_key(key)
+        if self._taken(stored_key):
+            raise InvalidArgumentError(f"{self.name}: the tensor {key!r} is given twice")
+        return stored_key
+
+    def reserve_all(self, keys: Sequence[str]) -> list[bytes]:
+        """`reserve` for each of some distinct keys, checked together if they are ordinary."""
+        text = "".join(keys)
+        if text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys):
+            stored_keys = list(map(str.encode, keys))
+            if self.stored.isdisjoint(stored_keys) and self._parents.keys().isdisjoint(stored_keys):
+                return stored_keys
+        return list(map(self.reserve, keys))
+
+    def reserve_slice(self, key: str, full: TensorInfo, extents: Extents) -> bytes:
+        """Note a slice under its parent and give its stored key. A refusal changes nothing."""
+        name = encode_key(key)
+        try:
+            box = box_of(extents, full.shape)
+            if box.shape == full.shape:  # TensorFlow cannot read a tensor's only slice
+                return self.reserve(key)
+            stored_key = slice_key(name, extents)
+            info, others = self._parents.get(name) or (TensorInfo(full.dtype, full.shape), [])
+            if name in self.stored:
+                raise ValueError("it is already there whole")
+            if (info.dtype, info.shape) != (full.dtype, full.shape):
+                raise ValueError(f"it is {info.dtype} {info.shape}, not {full.dtype} {full.shape}")
+            if self._taken(stored_key):
+                raise ValueError(f"slice {box} is given twice")
+            if len(others) == MAX_SLICES:
+                raise ValueError(f"it has {MAX_SLICES} slices, which is the limit")
+        except InvalidArgumentError:
+            raise
+        except ValueError as error:
+            raise InvalidArgumentError(f"{self.name}: cannot add to {key!r}: {error}") from None
+        others.append(extents)
+        self._parents[name] = info, others
+        return stored_key
+
+    def absorb(self, index: Index, shard_numbers: dict[int, int], first_free: int) -> None:
+        """Add another index's tensors. Its shards are numbered on as entries first name them."""
+        described = cache(TensorInfo)  # fewer objects for the garbage collector to go through
+        for key, info in index.infos().items():
+            entry = index.entry(key)
+            assert entry is not None
+            name = encode_key(key)
+            if not info.size and name in self.stored and self.info(name) == info:
+                continue  # every part has all there is of an empty tensor
+            shapes = [box.shape for box in info.slices] or [info.shape]
+            for number, piece in enumerate(index.pieces(key)):
+                if info.slices:
+                    stored_key = self.reserve_slice(key, info, entry.extents[number])
+                else:
+                    stored_key = self.reserve(key)
+                shard = shard_numbers.setdefault(piece.file, first_free + len(shard_numbers))
+                stored = described(info.dtype, shapes[number]) if info.slices else info
+                self.add(stored_key, stored, Piece(shard, *piece[1:]))
+
+    def check_slices(self, *, gaps_allowed: bool = False) -> None:
+        @cache  # tensors of one shape are mostly sliced alike
+        def fault_in(shape: Shape, slicing: tuple[Extents, ...]) -> str | None:
+            return cover_fault([box_of(extents, shape) for extents in slicing], whole(shape))
+
+        faults = []
+        for name, (info, extents) in self._parents.items():
+            fault = fault_in(info.shape, tuple(extents))
+            if fault and not (gaps_allowed and fault.startswith("no slice")):
+                faults.append(f"{decode_key(name)!r} of shape {info.shape}: {fault}")
+        if faults:
+            more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
+            raise InvalidArgumentError(f"{self.name} was not saved: {'; '.join(faults[:10])}{more}")
+
+    def info(self, key: bytes) -> TensorInfo:
+        return self._infos[self._numbers[key]]
+
+    def piece(self, key: bytes) -> Piece:
+        return Piece(*self._pieces[self._span(key)])
+
+    def movable(self) -> bytes | None:
+        """The smallest piece that can leave its shard without emptying it."""
+        pieces = {key: self.piece(key) for key in self.stored}
+        counts = Counter(piece.file for piece in pieces.values())
+        shared = (key for key, piece in pieces.items() if counts[piece.file] > 1)
+        return min(shared, key=lambda key: pieces[key].size, default=None)
+
+    def move(self, key: bytes, piece: Piece) -> None:
+        self._pieces[self._span(key)] = _row(piece)
+        self._encoded.clear()
+
+    def encode(self, num_shards: int, moved: Mapping[bytes, Piece] | None = None) -> bytes:
+        """The index file, once all is added. `moved` pieces count for this file only."""
+        if not self._encoded:
+            entries = encode_columns(self._infos, np.array(self._pieces).reshape(-1, 4))
+            self._encoded = dict(zip(self.stored, entries, strict=True))
+            for key, (info, extents) in self._parents.items():
+                self._encoded[key] = encode_entry(Entry(info, None, extents))
+        values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
+        for key, piece in (moved or {}).items():
+            values[key] = encode_entry(Entry(self.info(key), piece))
+        keys = sorted(values)
+        return encode_table(keys, list(map(values.__getitem__, keys)))
+
+    def _taken(self, stored_key: bytes) -> bool:
+        return stored_key in self._numbers or stored_key in self._parents
+
+    def _span(self, key: bytes) -> slice:
+        return slice(4 * self._numbers[key], 4 * self._numbers[key] + 4)
+
+
+def _row(piece: Piece) -> array[int]:
+    assert piece.crc is not None
+    return array("q", [piece.file, piece.offset, piece.size, piece.crc])

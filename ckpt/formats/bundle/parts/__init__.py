@@ -1,0 +1,1 @@
+"""One bundle from many writers, each of which writes a part."""

@@ -1,0 +1,120 @@
+"""The coordinator's side of a save by many writers: an ordinary commit of others' files."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ckpt.core.threads import for_each
+from ckpt.errors import Error, FailedPreconditionError, InvalidArgumentError
+from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.index_builder import Catalog
+from ckpt.formats.bundle.parts.part_writer import Part, Ticket
+from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, parse_index
+from ckpt.formats.bundle.protocol import begin_commit
+from ckpt.fs.contract import WriteOptions
+from ckpt.fs.location import Location
+from ckpt.fs.temp_names import marker_of
+from ckpt.storage.temp_files import Staging
+
+
+class Coordinator:
+    """Holds the names until it commits or aborts. It aborts when it is dropped, too."""
+
+    def __init__(
+        self, prefix: Location, num_parts: int, header: Header, *, overwrite: bool, durable: bool
+    ) -> None:
+        self._header, self._pid = header, os.getpid()
+        self._commit = begin_commit(prefix, num_parts, overwrite=overwrite, durable=durable)
+        token, staging = os.urandom(TOKEN_BYTES), None
+        try:
+            if count := self._commit.fixed_count:
+                self.ticket = Ticket(prefix, token, num_parts, durable, count)
+                self.ticket.file(0).write_bytes(encode_trailer(token), WriteOptions(durable=False))
+                for number in range(count):
+                    self._commit.adopt(self.ticket.file(number), expendable=True)
+            else:
+                staging = Staging(prefix.parent)
+                files = [staging.new_file() for _ in range(num_parts)]
+                marker = prefix.parent / str(marker_of(files[0].name))
+                self.ticket = Ticket(prefix, token, num_parts, durable, marker)
+        except BaseException:
+            self._commit.abort()
+            raise
+        self._end = weakref.finalize(self, _end, self._commit, staging, self.ticket, self._pid)
+
+    @property
+    def open(self) -> bool:
+        return self._end.alive and self._pid == os.getpid()
+
+    def commit(self, receipts: Iterable[Part]) -> None:
+        """If a part is missing, the save stays open for it. Any other failure ends it."""
+        parts = self._all_parts(receipts)
+        try:
+            catalog = Catalog(str(self.ticket.prefix), self._header)
+            for part in parts:
+                self._absorb(part, catalog)
+            catalog.check_slices()
+            if not self._commit.shards:
+                self._commit.add_shard(0).commit()
+            self._commit.publish(catalog)
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Delete whatever no index names."""
+        self._end()
+
+    def _all_parts(self, receipts: Iterable[Part]) -> list[Part]:
+        ticket, parts = self.ticket, dict[int, Part | None]()
+        for part in receipts:
+            if not isinstance(part, Part) or part._token != ticket.token:
+                raise InvalidArgumentError(
+                    f"{ticket.prefix}: {part!r} is not a part of this save; pass what the commit() "
+                    "of each of the plan's writers returned, or nothing"
+                )
+            parts[part.number] = part
+
+        def look_up(number: int) -> None:
+            part = parts.get(number)
+            stats = (ticket.file(each).find() for each in ticket.numbers(number))
+            if part is None or part._sizes != tuple(stat and stat.size for stat in stats):
+                parts[number] = ticket.finished(number)
+
+        store = ticket.prefix.fs.capabilities
+        for_each(look_up, range(ticket.num_parts), store.concurrency if store.thread_safe else 1)
+        ticket.confirm()
+        if missing := sorted(number for number, part in parts.items() if part is None):
+            more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
+            raise FailedPreconditionError(
+                f"{ticket.prefix} is not saved yet: of its {ticket.num_parts} parts, "
+                f"{missing[:10]}{more} did not finish. Write them, empty if there is nothing to "
+                "add, and commit again"
+            )
+        return list(filter(None, map(parts.get, range(ticket.num_parts))))
+
+    def _absorb(self, part: Part, catalog: Catalog) -> None:
+        numbers = self.ticket.numbers(part.number)
+        file = self.ticket.file(numbers[-1])
+        index, shards = parse_index(part._index, file), self._commit.shards
+        if self._commit.fixed_count:
+            catalog.absorb(index, dict(enumerate(numbers)), 0)
+        else:
+            used: dict[int, int] = {}
+            catalog.absorb(index, used, len(shards))
+            if used:  # the count is still free, so a part that adds nothing needs no shard
+                shards.append(file)
+
+
+def _end(commit: Commit, staging: Staging | None, ticket: Ticket, owner: int) -> None:
+    if os.getpid() != owner:  # a forked worker's exit must leave the save alone
+        return
+    with suppress(Error):
+        if staging:
+            staging.close()
+        else:
+            ticket.confirm()  # if the claim was deleted, the names may be a later save's by now
+        commit.abort()

@@ -1,0 +1,187 @@
+"""A worker's side of a save by many writers.
+
+A part's file appears whole or not at all, and once it is there nobody replaces it: a retry or a
+twin takes it over instead. Where rename is atomic, its name is temporary and unique to the save.
+
+Elsewhere it is the final name, which later saves use again, so a straggler may have left a file
+there. A worker replaces such a file only if, after seeing it, it finds that its save still holds
+the names, and only on condition that the file is still the one it saw. So a straggler can leave
+litter, but can replace nothing of a later save.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ckpt.core.source import TensorInfo
+from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, UnimplementedError
+from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.file_names import shard_file
+from ckpt.formats.bundle.index_builder import Catalog
+from ckpt.formats.bundle.parts.trailer import Found, encode_trailer, examine, parse_index
+from ckpt.fs.contract import WriteOptions
+from ckpt.fs.location import Location, NewFile
+
+
+@dataclass(frozen=True)
+class Part:
+    """A worker's receipt for what it wrote. It pickles, and holds no tensor data."""
+
+    number: int
+    _token: bytes = field(repr=False)
+    _index: bytes = field(repr=False)
+    #: The size of each of its files.
+    _sizes: tuple[int, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """All that a worker needs to know of a save."""
+
+    prefix: Location
+    token: bytes
+    num_parts: int
+    durable: bool
+    #: The file that the temporary names hang on; or else the shard count in the final names.
+    names: Location | int
+
+    def numbers(self, part: int) -> range:
+        """A claimed count may be above that of the parts, and then the first get a shard more."""
+        count = self.names if isinstance(self.names, int) else self.num_parts
+        return range(part, count, self.num_parts)
+
+    def file(self, number: int) -> Location:
+        if isinstance(self.names, int):
+            return shard_file(self.prefix, number, self.names)
+        return self.names.with_ending(f"-{number}")
+
+    def confirm(self) -> None:
+        """Raise unless the names are still this save's. Shard 0 is the claim on final names."""
+        if isinstance(self.names, int):
+            claim = examine(self.file(0), self.token, with_index=False)
+            held = claim is not None and claim.ours
+        else:
+            held = self.names.exists()
+        if not held:
+            raise AbortedError(
+                f"the save to {self.prefix} is over, or this process does not see the storage "
+                "that its coordinator sees; all workers need the same folder or bucket"
+            )
+
+    def finished(self, part: int) -> Part | None:
+        """The receipt for a part, from its files. The last one to be written speaks for all."""
+        found = [examine(self.file(number), self.token) for number in self.numbers(part)]
+        done = [each for each in found if each and each.table]
+        if len(done) < len(found):
+            return None
+        return Part(part, self.token, done[-1].table, tuple(each.stat.size for each in done))
+
+
+class Collision(AbortedError):
+    """A straggler's file got in the way. Writing the part again replaces it."""
+
+
+class PartCommit(Commit):
+    """One part on its way. Its files are held back until the index for their trailer is known."""
+
+    def __init__(self, ticket: Ticket, part: int) -> None:
+        super().__init__(ticket.prefix, overwrite=True, durable=ticket.durable)
+        self._ticket, self._part = ticket, part
+        self._names = [ticket.file(number) for number in ticket.numbers(part)]
+        self._found = [examine(name, ticket.token) for name in self._names]
+        ticket.confirm()  # only now, so that what was found cannot be a later save's
+        self._files: list[NewFile] = []
+        self.fixed_count = len(self._names)
+        self.receipt: Part | None = None
+
+    def add_shard(self, size_hint: int | None = None) -> NewFile:
+        number = len(self.shards)
+        name, found = self._names[number], self._found[number]
+        file = NewFile(name, _Nowhere())
+        if not (found and found.table):
+            version = found.stat.version if found else None
+            try:
+                file = name.create(WriteOptions(size_hint, self.durable, not found, version))
+            except (AlreadyExistsError, AbortedError) as error:
+                self._found[number] = self._twin(name, error)
+        self.shards.append(name)
+        self._files.append(file)
+        return file
+
+    def finish_shard(self, file: NewFile) -> None:
+        """Left to `publish`."""
+
+    def adopt(self, file: Location, *, expendable: bool) -> None:
+        raise UnimplementedError("a part is written, not merged")
+
+    def publish(self, catalog: Catalog) -> None:
+        while len(self.shards) < len(self._names):
+            self.add_shard(0)
+        self._ticket.confirm()
+        sizes, index = [], b""
+        for number in range(len(self.shards)):
+            size, index = self._finish(number, catalog)
+            sizes.append(size)
+        self.receipt = Part(self._part, self._ticket.token, index, tuple(sizes))
+
+    def abort(self) -> None:
+        for file in self._files:
+            file.abort()
+
+    def _finish(self, number: int, catalog: Catalog) -> tuple[int, bytes]:
+        """The size and the index of the file that ends up under the name, ours or a twin's."""
+        earlier = self._found[number]
+        if not (earlier and earlier.table):
+            index = catalog.encode(len(self.shards))
+            trailer = encode_trailer(self._ticket.token, index)
+            try:
+                with self._files[number] as file:
+                    file.write(trailer)
+            except (AlreadyExistsError, AbortedError) as error:
+                earlier = self._twin(self.shards[number], error)
+            else:
+                pieces = map(catalog.piece, _entries_in(catalog, number))
+                return sum(piece.size for piece in pieces) + len(trailer), index
+        if number < len(self.shards) - 1:
+            self._take_over(catalog, number, earlier.table)
+        return earlier.stat.size, earlier.table
+
+    def _twin(self, name: Location, conflict: Exception) -> Found:
+        """The file that was quicker, if another run of this part wrote it."""
+        found = examine(name, self._ticket.token)
+        if found and found.table:
+            return found
+        self._ticket.confirm()
+        raise Collision(
+            f"{name}: a worker of an earlier save wrote here meanwhile; write this part again"
+        ) from conflict
+
+    def _take_over(self, catalog: Catalog, number: int, index: bytes) -> None:
+        """Describe one file as the run that wrote it did, since values may differ between runs."""
+        earlier, same_numbers = Catalog(catalog.name, Header()), range(len(self.shards))
+        earlier.absorb(parse_index(index, self.shards[number]), {n: n for n in same_numbers}, 0)
+        ours, theirs = _entries_in(catalog, number), _entries_in(earlier, number)
+        if ours != theirs:
+            raise InvalidArgumentError(
+                f"{self.prefix}: part {self._part} was written before with other tensors; "
+                "every run of a part must add the same ones in the same order"
+            )
+        for key in theirs:
+            catalog.move(key, earlier.piece(key))
+
+
+def _entries_in(catalog: Catalog, file: int) -> dict[bytes, TensorInfo]:
+    return {key: catalog.info(key) for key in catalog.stored if catalog.piece(key).file == file}
+
+
+class _Nowhere:
+    """Takes the bytes of a file that an earlier run has written."""
+
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def abort(self) -> None: ...

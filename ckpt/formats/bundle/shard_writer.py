@@ -1,0 +1,165 @@
+"""Writing the data files: one piece after another, a shard at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+
+import numpy as np
+
+from ckpt.core.crc32c import crc32c, mask
+from ckpt.core.dtypes import Array, bytes_of
+from ckpt.core.limits import MAX_SHARDS
+from ckpt.core.source import TensorInfo
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.strings import encode_objects
+from ckpt.fs.location import NewFile
+from ckpt.storage.read_plan import Piece
+
+_GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system calls
+
+
+def planned_size(info: TensorInfo) -> int:
+    """No less than a piece takes. For strings and variants the exact size is known too late."""
+    return info.nbytes if info.dtype.itemsize else info.nbytes + 9 * info.size + 4
+
+
+def _helper_thread() -> Executor:
+    """Once the interpreter is exiting, its `submit` raises RuntimeError."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    except RuntimeError:  # as does the import
+        return Executor()
+    return ThreadPoolExecutor(1, "ckpt-crc")
+
+
+class Packer:
+    """Deals pieces into groups of at most `limit` bytes. A larger piece is a group of its own."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self.sizes = [0]
+
+    def has_room(self, size: int) -> bool:
+        return self._limit is None or self.sizes[-1] + size <= self._limit
+
+    def place(self, size: int) -> bool:
+        """Whether the piece starts a new group."""
+        if starts := bool(self.sizes[-1]) and not self.has_room(size):
+            if len(self.sizes) == MAX_SHARDS - 1:  # an overwrite needs one count more
+                raise InvalidArgumentError(f"max_shard_size gives {MAX_SHARDS} shards or more")
+            self.sizes.append(0)
+        self.sizes[-1] += size
+        return starts
+
+
+class ShardWriter:
+    """`planned` has the size of each group to come, as far as it is known."""
+
+    def __init__(self, commit: Commit, limit: int | None, planned: Sequence[int | None]) -> None:
+        self._commit, self._packer, self._planned = commit, Packer(limit), planned
+        # Shards claimed beyond the plan each take one of the first pieces, so that none is empty.
+        self._spare = (commit.fixed_count or len(planned)) - len(planned)
+        self._file: NewFile | None = None
+        self._size = 0
+        self._gathered: list[bytes] = []
+        self._flushed = 0
+        self._checksummer = _helper_thread()
+
+    def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Piece:
+        """Store one piece, given its values in C order."""
+        self._place(planned_size(info))
+        offset, crc = self._size, 0
+        if info.dtype.itemsize:
+            for array in arrays:
+                crc = self._write_numbers(array, crc)
+            crc = mask(crc)
+        else:
+            (array,) = arrays
+            data, crc = encode_objects(array, info.dtype)
+            self._gather(data)
+        return Piece(len(self._commit.shards) - 1, offset, self._size - offset, crc)
+
+    def write_small(self, arrays: Sequence[Array]) -> Array | None:
+        """Store whole numeric tensors in one write, unless a shard has to end among them.
+
+        Returns their pieces as rows.
+        """
+        data = list(map(np.ndarray.tobytes, arrays))
+        joined = b"".join(data)
+        if self._spare or not self._packer.has_room(len(joined)):
+            return None
+        self._place(len(joined))
+        sizes = np.fromiter(map(len, data), np.int64, len(data))
+        offsets = self._size + sizes.cumsum() - sizes
+        crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data)))
+        self._gather(joined)
+        files = np.full_like(sizes, len(self._commit.shards) - 1)
+        return np.stack([files, offsets, sizes, crcs], axis=1)
+
+    def reserve(self, size: int) -> tuple[NewFile, int, int] | None:
+        """Room to fill in any order: the file, its number and the offset. None if there is none."""
+        if self._spare or not self._packer.has_room(size):
+            return None
+        file = self._file or self._next_shard()
+        if not file.seekable:
+            return None
+        self._packer.place(size)
+        self._flush()
+        self._size = self._flushed = self._size + size
+        return file, len(self._commit.shards) - 1, self._size - size
+
+    def finish(self) -> None:
+        file = self._file or self._next_shard()
+        self._flush()
+        self._commit.finish_shard(file)
+        self._checksummer.shutdown()
+
+    def abort(self) -> None:
+        self._checksummer.shutdown(wait=False)
+        if self._file:
+            self._file.abort()
+
+    def _place(self, size: int) -> None:
+        full = self._packer.place(size)
+        if self._file is None:
+            self._next_shard()
+        elif (full or self._spare) and len(self._commit.shards) != self._commit.fixed_count:
+            self._spare -= not full
+            self._flush()
+            self._commit.finish_shard(self._file)
+            self._next_shard()
+
+    def _next_shard(self) -> NewFile:
+        group = len(self._packer.sizes) - 1
+        self._file = self._commit.add_shard(next(iter(self._planned[group : group + 1]), None))
+        self._size = self._flushed = 0
+        return self._file
+
+    def _write_numbers(self, array: Array, crc: int) -> int:
+        if array.nbytes < _GATHER_BYTES:
+            self._gather(small := array.tobytes())
+            return crc32c(small, crc)
+        assert self._file is not None
+        self._flush()
+        data = bytes_of(array)
+        try:
+            checksum = self._checksummer.submit(crc32c, data, crc)
+        except RuntimeError:  # no new work for threads once the interpreter is exiting
+            checksum = None
+        self._file.write(data)
+        self._size = self._flushed = self._size + len(data)
+        return checksum.result() if checksum else crc32c(data, crc)
+
+    def _gather(self, data: bytes) -> None:
+        self._gathered.append(data)
+        self._size += len(data)
+        if self._size - self._flushed >= _GATHER_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._file and self._gathered:
+            self._file.write(b"".join(self._gathered))
+        self._gathered.clear()
+        self._flushed = self._size

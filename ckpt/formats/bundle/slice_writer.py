@@ -1,0 +1,109 @@
+"""Storing a tensor as slices, from one pass over its chunks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from ckpt.core.crc32c import crc32c, mask
+from ckpt.core.dtypes import Array, bytes_of
+from ckpt.core.geometry import Box, Shape, index_of, overlap, position, region_of
+from ckpt.core.source import CHUNK_BYTES, Chunk, TensorInfo
+from ckpt.core.tiling import BoxIndex
+from ckpt.errors import ResourceExhaustedError
+from ckpt.formats.bundle.shard_writer import ShardWriter
+from ckpt.storage.read_plan import Piece
+
+_Part = tuple[int, Array]
+
+
+def slice_infos(info: TensorInfo) -> list[TensorInfo]:
+    """Strings and variants are planned as if each slice had an even share of the bytes."""
+    share = 0 if info.dtype.itemsize else info.nbytes / max(1, info.size)
+    return [
+        TensorInfo(info.dtype, box.shape, (), math.ceil(share * math.prod(box.shape)))
+        for box in info.slices
+    ]
+
+
+def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk]) -> list[Piece]:
+    """The piece of each of `info.slices`, which tile the tensor and are not empty."""
+    infos, chunks = slice_infos(info), iter(chunks)
+    first = next(chunks)
+    parts = _parts(itertools.chain([first], chunks), info.slices)
+    if first[1].shape == info.shape or _consecutive(info.slices, info.shape):
+        return [
+            shards.write(infos[number], (array for _, array in group))
+            for number, group in itertools.groupby(parts, operator.itemgetter(0))
+        ]
+
+    # Each chunk has a bit of several slices, so the bytes arrive out of order.
+    sizes = [one.nbytes for one in infos]
+    if room := shards.reserve(info.nbytes):
+        file, shard, start = room
+        offsets = list(itertools.accumulate(sizes[:-1], initial=start))
+        crcs = _scatter(parts, offsets, file.write_at)
+        return list(map(Piece, itertools.repeat(shard), offsets, sizes, map(mask, crcs)))
+    return _through_spool(shards, infos, parts)
+
+
+def _parts(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Part]:
+    index = BoxIndex(boxes)
+    for start, array in chunks:
+        region = region_of(Box(start, array.shape))
+        for number in index.near(region):
+            if (shared := overlap(region, boxes[number])) is not None:
+                yield number, array[index_of(shared[1])]
+
+
+def _consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
+    """Whether the boxes follow one another in C order."""
+    done = 0
+    for box in boxes:
+        last = [at + size - 1 for at, size in zip(*box, strict=True)]
+        if position(last, shape) + 1 != (done := done + math.prod(box.shape)):
+            return False
+    return True
+
+
+def _scatter(
+    parts: Iterable[_Part], offsets: Sequence[int], write_at: Callable[[int, memoryview], object]
+) -> list[int]:
+    cursors, crcs = list(offsets), [0] * len(offsets)
+    for number, array in parts:
+        data = bytes_of(array)
+        write_at(cursors[number], data)
+        cursors[number] += len(data)
+        crcs[number] = crc32c(data, crcs[number])
+    return crcs
+
+
+def _through_spool(
+    shards: ShardWriter, infos: Sequence[TensorInfo], parts: Iterable[_Part]
+) -> list[Piece]:
+    """For an upload, or several shards: sort the bytes out in a temporary file first."""
+    with tempfile.TemporaryFile(prefix="ckpt-") as spool:
+
+        def write_at(offset: int, data: memoryview) -> None:
+            try:
+                spool.seek(offset)
+                spool.write(data)
+                spool.flush()
+            except OSError as error:
+                raise ResourceExhaustedError(
+                    f"cannot spool slices in {tempfile.gettempdir()}: {error.strerror}; "
+                    "set TMPDIR to a folder with room for the tensor"
+                ) from error
+
+        def read_back(size: int) -> Iterator[Array]:
+            for at in range(0, size, CHUNK_BYTES):
+                yield np.frombuffer(spool.read(min(CHUNK_BYTES, size - at)), np.uint8)
+
+        _scatter(parts, [0, *itertools.accumulate(info.nbytes for info in infos)], write_at)
+        spool.seek(0)
+        return [shards.write(info, read_back(info.nbytes)) for info in infos]

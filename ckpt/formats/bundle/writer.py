@@ -1,0 +1,223 @@
+"""Writing a tensor bundle."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from ckpt.core.dtypes import TENSORFLOW_JOINS, Array
+from ckpt.core.geometry import Shape, moved, runs, whole
+from ckpt.core.limits import MAX_CUT_AXES, MAX_SHARDS
+from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, stream
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.index_builder import Catalog
+from ckpt.formats.bundle.protocol import begin_commit
+from ckpt.formats.bundle.shard_writer import Packer, ShardWriter, planned_size
+from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
+from ckpt.fs.location import Location
+from ckpt.tensorflow.slice_keys import Extents, extents_of
+
+_SMALL_BYTES = 32 << 10
+_RUN = 256  # small tensors in one write
+
+
+def write_bundle(
+    source: Source,
+    prefix: Location,
+    *,
+    overwrite: bool = True,
+    durable: bool = True,
+    max_shard_size: int | None = None,
+) -> None:
+    infos, keys = source.infos(), source.order()
+    packer = Packer(max_shard_size)
+    if max_shard_size is None:
+        packer.place(sum(map(planned_size, infos.values())))
+    else:
+        for key in keys:
+            info = stored_form(infos[key], max_shard_size)
+            for piece in slice_infos(info) or [info]:
+                packer.place(planned_size(piece))
+    with BundleWriter(
+        prefix,
+        overwrite=overwrite,
+        durable=durable,
+        max_shard_size=max_shard_size,
+        planned=packer.sizes,
+        metadata=source.metadata,
+        structure=source.structure,
+    ) as writer:
+        for batch in batches(infos, keys, CHUNK_BYTES):
+            if len(batch) > 1:
+                writer.add_many(batch, [infos[key] for key in batch], source.borrow(batch))
+                continue
+            for key, info, chunks in stream(source, batch):
+                writer.add(key, info, chunks)
+
+
+def stored_form(info: TensorInfo, max_shard_size: int | None) -> TensorInfo:
+    """The slices to write: those asked for, cut to fit a shard if TensorFlow can join them."""
+    too_large = max_shard_size is not None and info.nbytes > max_shard_size
+    if not info.slices and not too_large:
+        return info
+    boxes = [box for box in info.slices or [whole(info.shape)] if math.prod(box.shape)]
+    if max_shard_size and info.dtype in TENSORFLOW_JOINS and len(info.shape) <= MAX_CUT_AXES:
+        if info.nbytes // max_shard_size >= MAX_SHARDS:
+            raise InvalidArgumentError(f"max_shard_size gives {MAX_SHARDS} shards or more")
+        most = max_shard_size // info.dtype.itemsize
+        boxes = [moved(run, box.start) for box in boxes for run in runs(box.shape, most)]
+    return replace(info, slices=() if boxes in ([], [whole(info.shape)]) else tuple(boxes))
+
+
+class BundleWriter:
+    """Commits on a clean exit, and otherwise leaves nothing.
+
+    `planned` has one item for each shard to come, its size or None. An object store needs their
+    number in advance, or it has to copy the shards to their names at the end.
+    """
+
+    def __init__(
+        self,
+        prefix: Location,
+        *,
+        overwrite: bool = True,
+        durable: bool = True,
+        max_shard_size: int | None = None,
+        planned: Sequence[int | None] | None = None,
+        partial: bool = False,
+        metadata: Mapping[str, str] | None = None,
+        structure: str | None = None,
+        commit: Commit | None = None,
+    ) -> None:
+        if planned is None:
+            planned = [] if max_shard_size else [None]
+        self._max_shard_size, self._partial = max_shard_size, partial
+        self._expected: dict[str, TensorInfo] = {}
+        self._catalog = Catalog(str(prefix), Header(metadata=metadata or {}, structure=structure))
+        self._commit = commit or begin_commit(
+            prefix, len(planned) or None, overwrite=overwrite, durable=durable
+        )
+        self._shards = ShardWriter(self._commit, max_shard_size, planned)
+        self._undo = weakref.finalize(self, _undo, self._shards, self._commit, os.getpid())
+
+    def __enter__(self) -> BundleWriter:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind is None:
+            self.commit()
+        else:
+            self.abort()
+
+    def add(self, key: str, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
+        """Add a tensor, as `info.slices` if it has any. A refused key leaves the writer usable."""
+        self._check_open()
+        stored_key = self._catalog.reserve(key)
+        info = stored_form(info, self._max_shard_size)
+        if info.slices:
+            self._add_cut(key, info, chunks, info, (0,) * len(info.shape))
+        else:
+            self._store(stored_key, info, chunks)
+
+    def add_many(
+        self, keys: Sequence[str], infos: Sequence[TensorInfo], arrays: Sequence[Array]
+    ) -> None:
+        """`add` for each of some distinct keys, but runs of small tensors go in bulk."""
+        self._check_open()
+        for at in range(0, len(keys), _RUN):
+            names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
+            if all(i.dtype.itemsize and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
+                stored_keys = self._catalog.reserve_all(names)
+                with self._all_or_nothing():
+                    if (rows := self._shards.write_small(values)) is not None:
+                        self._catalog.add_all(stored_keys, run, rows)
+                        continue
+            for key, info, array in zip(names, run, values, strict=True):
+                self.add(key, info, [((0,) * array.ndim, array)])
+
+    def add_slice(
+        self,
+        key: str,
+        info: TensorInfo,
+        chunks: Iterable[Chunk],
+        full_shape: Shape,
+        extents: Extents,
+    ) -> None:
+        """Add one slice, which `info` describes, of a larger tensor."""
+        self._check_open()
+        full, info = TensorInfo(info.dtype, full_shape), stored_form(info, self._max_shard_size)
+        if info.slices:
+            self._add_cut(key, info, chunks, full, tuple(start for start, _ in extents))
+        else:
+            self._store(self._catalog.reserve_slice(key, full, tuple(extents)), info, chunks)
+
+    def expect(self, key: str, full: TensorInfo) -> None:
+        """Note a sliced tensor of which this writer may hold nothing, as after an empty slice."""
+        self._check_open()
+        self._expected[key] = full
+
+    def commit(self) -> None:
+        self._check_open()
+        try:
+            self._add_expected()
+            self._catalog.check_slices(gaps_allowed=self._partial)
+            self._shards.finish()
+            self._commit.publish(self._catalog)
+            self._undo.detach()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        self._undo()
+
+    def _add_expected(self) -> None:
+        for key, full in self._expected.items():
+            if key in self._catalog or (self._partial and full.size):
+                continue
+            if full.size:
+                raise InvalidArgumentError(
+                    f"{self._catalog.name} was not saved: {key!r} has only empty slices"
+                )
+            self.add(key, full, [((), np.empty(full.shape, full.dtype.dtype))])
+
+    def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
+        with self._all_or_nothing():
+            piece = self._shards.write(info, (array for _, array in chunks))
+            self._catalog.add(stored_key, info, piece)
+
+    def _add_cut(
+        self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
+    ) -> None:
+        with self._all_or_nothing():
+            pieces = write_slices(self._shards, info, chunks)
+            for box, one, piece in zip(info.slices, slice_infos(info), pieces, strict=True):
+                stored_key = self._catalog.reserve_slice(key, full, extents_of(moved(box, origin)))
+                self._catalog.add(stored_key, one, piece)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abort()  # half a tensor must never be committed
+            raise
+
+    def _check_open(self) -> None:
+        if not self._undo.alive:
+            raise FailedPreconditionError(
+                f"the writer of {self._catalog.name} has committed or failed; make a new one"
+            )
+
+
+def _undo(shards: ShardWriter, commit: Commit, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child's exit must leave its parent's files alone
+        shards.abort()
+        commit.abort()

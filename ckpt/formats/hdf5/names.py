@@ -1,0 +1,97 @@
+"""Keys as HDF5 paths, and the root attribute that leads back from one to the other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.crc32c import crc32c
+from ckpt.core.keys import encode_key
+from ckpt.core.limits import MAX_NESTING
+from ckpt.core.parsing import dump_json, parse_json
+from ckpt.errors import DataLossError, UnimplementedError
+
+MANIFEST = "ckpt"
+#: HDF5 leaves an attribute of over 64 KB without a checksum.
+MANIFEST_CRC = "ckpt_crc32c"
+
+_VERSION = 1
+_LONGEST_NAME = 4096  # characters; HDF5 allows a link about 64 KB
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+def paths_for(keys: Collection[str]) -> dict[str, str]:
+    """A dataset's path for each key: the key itself, wherever HDF5 allows that."""
+    wanted = {key: _legal(key) for key in keys}
+    groups = {path[:at] for path in wanted.values() for at in _slashes(path)}
+    paths = {key: key for key, path in wanted.items() if path == key and key not in groups}
+    taken = groups | paths.keys()
+    for key, path in wanted.items():
+        if key not in paths:
+            path = stem = f"{path}/.value" if path in groups else path
+            if path in taken:
+                path = f"{stem}~{len(paths)}"
+            while path in taken:
+                path += "~"
+            taken.add(path)
+            paths[key] = path
+    return {key: paths[key] for key in keys}
+
+
+def _slashes(path: str) -> list[int]:
+    return [match.start() for match in re.finditer("/", path)]
+
+
+def _legal(key: str) -> str:
+    encode_key(key)
+    text = _NOT_TEXT.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", key)
+    names = text.split("/", MAX_NESTING - 2)
+    return "/".join(
+        {"": "%", ".": "%2E", "..": "%2E%2E"}.get(name, name.replace("/", "%2F")[:_LONGEST_NAME])
+        for name in names
+    )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a file written by ckpt holds beyond its datasets, as JSON.
+
+    {"version": 1, "paths": [in the order of their data], "keys": {path: key, if it differs},
+     "metadata": {...}, "structure": "..." or null}
+    """
+
+    paths: list[str] = field(default_factory=list)
+    keys: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    structure: str | None = None
+
+    def attach(self, file: Any) -> None:
+        """Store it in an h5py file."""
+        fields = {"version": _VERSION, **vars(self), "metadata": dict(self.metadata)}
+        text = dump_json(fields, "the names, metadata and nesting").encode()
+        file.attrs[MANIFEST] = np.bytes_(text)
+        file.attrs[MANIFEST_CRC] = np.uint32(crc32c(text))
+
+    @classmethod
+    def decode(cls, text: object, crc: object, name: str) -> Manifest:
+        damaged = DataLossError(
+            f"{name}: the root attribute {MANIFEST!r} is damaged; restore the file from a copy, "
+            f"or delete the attribute {MANIFEST_CRC!r} to read the datasets without it"
+        )
+        if not isinstance(text, bytes) or crc32c(text) != crc:
+            raise damaged
+        try:
+            fields = parse_json(text)
+            if fields["version"] > _VERSION:
+                raise UnimplementedError(f"{name} was written by a newer ckpt; upgrade to read it")
+            found = cls([*fields["paths"]], fields["keys"], fields["metadata"], fields["structure"])
+            texts = [*found.paths, *found.keys.values(), *found.metadata.values()]
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise damaged from None
+        if not all(isinstance(item, str) for item in [*texts, found.structure or ""]):
+            raise damaged
+        return found

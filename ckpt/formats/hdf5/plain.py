@@ -1,0 +1,37 @@
+"""HDF5: plain files, Keras 2's `.h5` and Keras 3's `.weights.h5`. h5py loads on first use."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+
+from ckpt.core.source import Source
+from ckpt.formats.hdf5.names import Manifest, paths_for
+from ckpt.formats.hdf5.session import Window
+from ckpt.fs.location import Location
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.snapshot import Snapshot
+
+
+def open_hdf5(location: Location, verify: bool = True) -> Source:
+    """Every dataset of the file, under its path."""
+    from ckpt.formats.hdf5.reader import Hdf5Source
+
+    with ExitStack() as on_failure:
+        snapshot = on_failure.enter_context(closing(Snapshot(location)))
+        source = Hdf5Source(Window(snapshot, str(location)), verify)
+        on_failure.pop_all()
+    return source
+
+
+def unsupported(source: Source) -> dict[str, str]:
+    """HDF5 has room for every key, dtype and shape."""
+    return {}
+
+
+def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
+    from ckpt.formats.hdf5.writer import write_file
+
+    paths = paths_for(source.order())
+    keys = {path: key for key, path in paths.items() if path != key}
+    manifest = Manifest([*paths.values()], keys, source.metadata, source.structure)
+    write_file(source, paths, manifest.attach, target, options)

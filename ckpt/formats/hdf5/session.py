@@ -1,0 +1,175 @@
+"""h5py over any filesystem: the bytes that it reads, the lock around it, and its errors."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+import struct
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ckpt.errors import DataLossError, Error, ResourceExhaustedError
+from ckpt.storage.snapshot import Snapshot
+
+#: Held around every use of h5py, so that a fork never copies the library in mid-call.
+LIBRARY = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LIBRARY.acquire, after_in_parent=LIBRARY.release, after_in_child=LIBRARY.release
+    )
+
+_LARGEST_PAGE = 256 << 10
+_PAGES = 64
+_CHUNK_CACHE_BYTES = 96 << 20  # a whole row of compressed tiles, so that none is fetched twice
+_HEAP_FIRST_READ = 4096
+_HEAP_HEADER = struct.Struct("<H6xQ")
+_TRUNCATED = re.compile(r"truncated file: eof = (\d+).*stored_eof = (\d+)")
+
+
+class Window:
+    """The range of a file that holds one HDF5 file: all of it, or a member of an archive."""
+
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self.snapshot, self.file, self.name = snapshot, snapshot.file, name
+        self.start, self.size = 0, snapshot.size
+        self.capabilities = snapshot.location.fs.capabilities
+        self._page_bytes = max(4 << 10, min(self.capabilities.gap_bytes, _LARGEST_PAGE))
+        self._pages: OrderedDict[int, bytes] = OrderedDict()
+
+    def part(self, start: int, size: int) -> Window:
+        part = copy.copy(self)
+        part.start, part.size, part._pages = self.start + start, size, OrderedDict()
+        return part
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        if offset >= self.size:  # a damaged address may be too large for the filesystem
+            return 0
+        return self.file.read_into(self.start + offset, buffer[: self.size - offset])
+
+    def read_cached(self, offset: int, buffer: memoryview) -> int:
+        """For HDF5's many small reads, under `LIBRARY`."""
+        if len(buffer) >= self._page_bytes:
+            return self.read_into(offset, buffer)
+        done = 0
+        while done < len(buffer):
+            number, within = divmod(offset + done, self._page_bytes)
+            data = self._page(number)[within : within + len(buffer) - done]
+            if not data:
+                break
+            buffer[done : done + len(data)] = data
+            done += len(data)
+        return done
+
+    def _page(self, number: int) -> bytes:
+        if number not in self._pages:
+            page = memoryview(bytearray(self._page_bytes))
+            self._pages[number] = bytes(page[: self.read_into(number * len(page), page)])
+            if len(self._pages) > _PAGES:
+                self._pages.popitem(last=False)
+        self._pages.move_to_end(number)
+        return self._pages[number]
+
+
+class _Stream:
+    """What h5py needs of a file. HDF5 garbles a failure that passes through it, so it is kept."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._at = 0
+        self.failure: BaseException | None = None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (self._window.size if whence == os.SEEK_END else 0)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        try:
+            if self._window.read_cached(self._at, view) < len(view):
+                raise DataLossError(
+                    f"{self._window.name} is cut short or damaged: it refers to byte "
+                    f"{self._at + len(view)} of {self._window.size}; restore it from a copy"
+                )
+            if len(view) == _HEAP_FIRST_READ and bytes(view[:5]) == b"GCOL\x01":
+                _check_heap(self._window, self._at)
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+        return len(view)
+
+    read = None  # h5py looks for this name, and then uses `readinto`
+
+
+def _check_heap(window: Window, start: int) -> None:
+    """Refuse a heap of strings on which HDF5 would loop for ever, since it trusts their sizes.
+
+    "GCOL" | version | 3 bytes | u64 size of the heap | objects
+    object: u16 number | 6 bytes | u64 size | data, padded to 8 bytes
+
+    Object 0 is the free space, and its size includes its header.
+    """
+    header = memoryview(bytearray(_HEAP_HEADER.size))
+    window.read_cached(start, header)
+    at, end = start + len(header), start + _HEAP_HEADER.unpack(header)[1]
+    while at + len(header) <= end:
+        complete = window.read_cached(at, header) == len(header)
+        number, size = _HEAP_HEADER.unpack(header)
+        step = len(header) + -(-size // 8) * 8 if number else size
+        if not complete or not 0 < step <= end - at:
+            raise DataLossError(
+                f"{window.name}: its heap of strings is damaged at offset {at}; "
+                "restore the file from a copy"
+            )
+        at += step
+
+
+class Session:
+    """One short use of h5py. None outlives its call, so there is nothing to share or to fork."""
+
+    def __init__(self, window: Window) -> None:
+        import h5py
+
+        self._name = window.name
+        self._stream = _Stream(window)
+        with self.calling("its header"):
+            self.file = h5py.File(self._stream, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+
+    def close(self) -> None:
+        with LIBRARY:
+            self.file.close()
+
+    @contextmanager
+    def calling(self, what: str) -> Iterator[None]:
+        """Around calls of h5py, which reports damage as almost any kind of exception."""
+        try:
+            with LIBRARY:
+                yield
+        except BaseException as error:
+            # Its frames hold h5py's objects, which hold the stream where the collector cannot see.
+            # HDF5 crashes the interpreter's exit if one of them is left.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, Error) or not isinstance(error, Exception):
+                raise
+            raise self._stream.failure or self._explained(what, error) from error
+        if self._stream.failure:  # h5py took it for a name that is absent
+            raise self._stream.failure
+
+    def _explained(self, what: str, error: Exception) -> Error:
+        if isinstance(error, MemoryError):
+            return ResourceExhaustedError(f"{self._name}: no memory for {what}")
+        if sizes := _TRUNCATED.search(str(error)):
+            return DataLossError(
+                f"{self._name} is cut short: it has {sizes[1]} of {sizes[2]} bytes; "
+                "copy or download it again"
+            )
+        return DataLossError(
+            f"{self._name}: HDF5 cannot read {what}: {error}; restore the file from a copy"
+        )

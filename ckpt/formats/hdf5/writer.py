@@ -1,0 +1,246 @@
+"""Writing an HDF5 file from front to back, so that any store can take it without a spool.
+
+h5py lays out the whole file in memory, with holes for the chunks. The holes are filled on the way
+out:
+
+    superblock | every group and dataset header | for each tensor: (chunk, checksum)...
+
+Tensors are cut into chunks because only those can have HDF5's checksums.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5p, h5s, h5t
+
+from ckpt.core.dtypes import Array, bytes_of
+from ckpt.core.geometry import Shape, runs
+from ckpt.core.source import Chunk, Source, stream
+from ckpt.formats.hdf5 import dtype_codes, fletcher32
+from ckpt.formats.hdf5.session import LIBRARY
+from ckpt.fs.location import Location, NewFile
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.single_file import new_file, prepare
+
+_CHUNK_BYTES = 1 << 20
+_PAGE_BYTES = 4 << 10
+_ZEROS = np.zeros(_CHUNK_BYTES + fletcher32.SIZE, np.uint8)
+
+
+class _Hole(NamedTuple):
+    offset: int
+    #: The bytes of the chunk, and how many of them are values. The rest lie past the tensor's edge.
+    size: int
+    used: int
+
+
+def write_file(
+    source: Source,
+    paths: Mapping[str, str],
+    annotate: Callable[[h5py.File], object],
+    target: Location,
+    options: SaveOptions,
+) -> None:
+    """Write each key of `paths` as a dataset. `annotate` may add attributes, groups and links."""
+    prepare(target, options)
+    infos = source.infos()
+    # The layout depends on the values of strings, and a scalar is part of its header.
+    early = [key for key in paths if not (infos[key].dtype.itemsize and infos[key].shape)]
+    values = dict(zip(early, source.borrow(early), strict=True))
+
+    image = _Image()
+    with LIBRARY, h5py.File(image, "w", libver=("v110", "v110")) as file:
+        layout = _Layout(file, image)
+        late = {}
+        for key, path in paths.items():
+            if form := layout.add(path, source, key, values.pop(key, None)):
+                late[key] = form
+        annotate(file)
+        holes = {key: layout.reserve(paths[key], *form) for key, form in late.items()}
+
+    with new_file(target, options, image.size) as output:
+        writer = _Filler(image, output)
+        for key, _, chunks in stream(source, holes):
+            writer.fill(holes[key], chunks)
+        writer.finish()
+
+
+def _chunk_shape(shape: Shape, itemsize: int) -> Shape:
+    """A run in C order. Chunks at the edge are stored whole, so the cut axis is shared evenly."""
+    cell = next(runs(shape, _CHUNK_BYTES // itemsize)).shape
+    return tuple(-(-full // -(-full // size)) for full, size in zip(shape, cell, strict=True))
+
+
+class _Layout:
+    """Creates datasets through h5py's low level, which is several times quicker."""
+
+    def __init__(self, file: h5py.File, image: _Image) -> None:
+        self._file, self._image = file, image
+        self._links = h5p.create(h5p.LINK_CREATE)
+        self._links.set_create_intermediate_group(True)
+        self._links.set_char_encoding(h5t.CSET_UTF8)
+
+    def add(
+        self, path: str, source: Source, key: str, values: Array | None
+    ) -> tuple[Shape, int] | None:
+        """Create a dataset. If it has holes to be filled, give its shape and item size."""
+        info = source.infos()[key]
+        if info.dtype.itemsize:
+            stored, label = dtype_codes.stored_as(info.dtype)
+            shape, attributes = info.shape, {dtype_codes.DTYPE: np.bytes_(label)} if label else {}
+            values = None if values is None else np.array(values, info.dtype.dtype).view(stored)
+        else:
+            assert values is not None
+            values, attributes = dtype_codes.store_objects(values, info.dtype)
+            shape, stored = values.shape, values.dtype
+
+        properties = h5p.create(h5p.DATASET_CREATE)
+        properties.set_obj_track_times(False)
+        if not shape:
+            properties.set_layout(h5d.COMPACT)
+        elif math.prod(shape):
+            properties.set_chunk(_chunk_shape(shape, stored.itemsize))
+            properties.set_fletcher32()
+        kind, space = h5t.py_create(stored, logical=True), h5s.create_simple(shape)
+        handle = h5d.create(self._file.id, path.encode(), kind, space, properties, self._links)
+        for name, value in attributes.items():
+            h5py.Dataset(handle).attrs[name] = value
+        if not math.prod(shape):
+            return None
+        if values is None:
+            return shape, stored.itemsize
+        handle.write(h5s.ALL, h5s.ALL, values, kind)
+        return None
+
+    def reserve(self, path: str, shape: Shape, itemsize: int) -> list[_Hole]:
+        """Have HDF5 give each chunk its place, by writing zeros that the image does not keep."""
+        handle = h5d.open(self._file.id, path.encode())
+        chunk = _chunk_shape(shape, itemsize)
+        size = math.prod(chunk) * itemsize
+        zeros = _ZEROS[: size + fletcher32.SIZE]
+        holes = []
+        for start in itertools.product(*map(range, itertools.repeat(0), shape, chunk)):
+            handle.write_direct_chunk(start, zeros)
+            used = (
+                min(step, full - at) for at, step, full in zip(start, chunk, shape, strict=True)
+            )
+            holes.append(_Hole(self._image.take_hole(), size, math.prod(used) * itemsize))
+        return holes
+
+
+class _Image:
+    """A sparse file in memory, for h5py to write. It leaves a hole for a write of `_ZEROS`."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._at = 0
+        self._pages: dict[int, bytearray] = {}
+        self._holes: list[int] = []
+        self._zeros_address = _ZEROS.ctypes.data
+
+    def take_hole(self) -> int:
+        (offset,) = self._holes
+        self._holes.clear()
+        return offset
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (self.size if whence == os.SEEK_END else 0)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+    def truncate(self, size: int) -> None:
+        self.size = size
+
+    def flush(self) -> None:
+        return
+
+    def write(self, buffer: Any) -> int:
+        data = memoryview(buffer).cast("B")
+        if np.frombuffer(data, np.uint8).ctypes.data == self._zeros_address:
+            self._holes.append(self._at)
+        else:
+            for number, within, done, count in _spans(self._at, len(data)):
+                if number not in self._pages:
+                    self._pages[number] = bytearray(_PAGE_BYTES)
+                self._pages[number][within : within + count] = data[done : done + count]
+        self._at += len(data)
+        self.size = max(self.size, self._at)
+        return len(data)
+
+    def read(self, size: int) -> bytes:
+        data = bytearray(size)
+        for number, within, done, count in _spans(self._at, size):
+            if page := self._pages.get(number):
+                data[done : done + count] = page[within : within + count]
+        self._at += size
+        return bytes(data)
+
+
+def _spans(offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
+    """For each page in a range: its number, where the range starts in it, bytes before, bytes."""
+    done = 0
+    while done < size:
+        number, within = divmod(offset + done, _PAGE_BYTES)
+        count = min(size - done, _PAGE_BYTES - within)
+        yield number, within, done, count
+        done += count
+
+
+class _Filler:
+    """Copies the image to the output, with chunks in its holes."""
+
+    def __init__(self, image: _Image, output: NewFile) -> None:
+        self._image, self._output = image, output
+        self._written = 0
+        self._small = bytearray()
+
+    def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> None:
+        pieces = (bytes_of(array) for _, array in chunks)
+        rest = memoryview(b"")
+        for hole in holes:
+            data, rest = rest[: hole.used], rest[hole.used :]
+            while len(data) < hole.used:
+                piece, missing = next(pieces), hole.used - len(data)
+                data = memoryview(b"".join([data, piece[:missing]])) if data else piece[:missing]
+                rest = piece[missing:]
+            if hole.used < hole.size:
+                data = memoryview(bytes(data).ljust(hole.size, b"\0"))
+            self._copy_image(hole.offset)
+            self._put(data)
+            self._put(fletcher32.checksum(data))
+        for _ in pieces:  # the source's own checksum fails only when it is asked for more
+            raise AssertionError("the source gave more than the tensor holds")
+
+    def finish(self) -> None:
+        self._copy_image(self._image.size)
+        self._flush()
+
+    def _copy_image(self, end: int) -> None:
+        assert end >= self._written, "HDF5 placed chunks out of order"
+        while self._written < end:
+            self._image.seek(self._written)
+            self._put(self._image.read(min(end - self._written, _CHUNK_BYTES)))
+
+    def _put(self, data: bytes | memoryview) -> None:
+        self._written += len(data)
+        if len(data) >= _CHUNK_BYTES // 8:
+            self._flush()
+            self._output.write(data)
+        else:
+            self._small += data
+            if len(self._small) >= _CHUNK_BYTES:
+                self._flush()
+
+    def _flush(self) -> None:
+        if self._small:
+            self._output.write(bytes(self._small))
+            self._small.clear()

@@ -1,0 +1,159 @@
+"""The arrays inside an npz file.
+
+    93 "NUMPY" | u8 major | u8 minor | u16 size (u32 from version 2) | a Python dict | elements
+
+A dtype that NumPy lacks is stored as a record whose first field has that dtype's name:
+
+    [("bfloat16", "<u2")]                       the bits
+    [("string", "S9"), ("length", "<u8")]       where an element ends in NUL, which "S9" would drop
+"""
+
+from __future__ import annotations
+
+import ast
+import io
+import math
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckpt.core.dtypes import BY_NAME, STRING, VARIANT, Array, DType, Variant, bytes_of
+from ckpt.core.geometry import Shape
+from ckpt.core.source import shape_fault
+from ckpt.storage.zip import MemberStream
+
+_MAGIC = b"\x93NUMPY"
+_MAX_HEADER_BYTES = 1 << 16
+_BATCH_BYTES = 1 << 20
+_NUMPY_LACKS = re.compile(r"q|bfloat|float[48]_|u?int[24]$")
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    #: The shape that the elements have in C order: reversed, if `fortran`.
+    shape: Shape
+    fortran: bool
+    stored: np.dtype[Any]
+    #: Why ckpt will not read it. It is then listed as opaque, so that it can be left out.
+    refusal: str | None = None
+
+
+def refused(why: str, shape: Shape = ()) -> Layout:
+    return Layout(VARIANT, shape, False, np.dtype(object), why)
+
+
+def read_layout(stream: MemberStream) -> Layout:
+    """Leaves the stream at the first element. Raises ValueError."""
+    start = stream.read(len(_MAGIC) + 2)
+    if not start.startswith(_MAGIC) or start[-2] not in (1, 2, 3):
+        raise ValueError("it does not start like a NumPy array")
+    size = int.from_bytes(stream.read(2 if start[-2] == 1 else 4), "little")
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(f"its header of {size} bytes is over the limit of {_MAX_HEADER_BYTES}")
+    layout = _parse(stream.read(size))
+    needed = math.prod(layout.shape) * max(1, layout.stored.itemsize)
+    if not layout.refusal and needed != stream.left:
+        raise ValueError(f"its shape and dtype take {needed} bytes, but it has {stream.left}")
+    return layout
+
+
+@lru_cache(maxsize=256)
+def _parse(header: bytes) -> Layout:
+    """NumPy's own parser has no public entry for version 3, and loses how "<V2" was spelled."""
+    try:
+        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", header.decode("latin-1").strip()))
+        descr, shape, fortran = fields["descr"], tuple(fields["shape"]), fields["fortran_order"]
+        stored = np.lib.format.descr_to_dtype(descr)
+    except Exception:  # whatever Python's and NumPy's parsers raise
+        raise ValueError("its header is not that of a NumPy array") from None
+    if not all(type(size) is int for size in shape):
+        raise ValueError("its shape is not made of integers")
+    dtype = BY_NAME["bfloat16"] if descr == "<V2" else _dtype_of(stored)  # as ml_dtypes writes it
+    if fault := shape_fault(shape, dtype or VARIANT):
+        raise ValueError(fault)
+    if stored.hasobject:
+        return refused("holds pickled objects, and loading those can run any code", shape)
+    if dtype is None:
+        return refused(f"has the dtype {str(stored)[:100]}, which a checkpoint cannot hold", shape)
+    fortran = bool(fortran) and len(shape) > 1
+    return Layout(dtype, shape[::-1] if fortran else shape, fortran, stored)
+
+
+def _dtype_of(stored: np.dtype[Any]) -> DType | None:
+    if not stored.names:
+        return STRING if stored.kind in "SU" else BY_NAME.get(stored.name)
+    dtype = BY_NAME.get(stored.names[0])
+    if dtype and dtype.itemsize:
+        return dtype if stored == stored_dtype(dtype) else None
+    return dtype if dtype and stored == _with_length(dtype, stored[0].itemsize) else None
+
+
+def stored_dtype(dtype: DType) -> np.dtype[Any]:
+    """For a numeric dtype."""
+    if not _NUMPY_LACKS.match(dtype.name):
+        return dtype.dtype
+    bits = dtype.dtype if dtype.kind == "quantized" else f"<u{dtype.itemsize}"
+    return np.dtype([(dtype.name, bits)])
+
+
+def _with_length(dtype: DType, width: int) -> np.dtype[Any]:
+    return np.dtype([(dtype.name, f"S{width}"), ("length", "<u8")])
+
+
+def encode_header(stored: np.dtype[Any], shape: Shape) -> bytes:
+    descr = np.lib.format.dtype_to_descr(stored)
+    header = io.BytesIO()
+    fields = {"descr": descr, "fortran_order": False, "shape": tuple(map(int, shape))}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def encode_objects(array: Array, dtype: DType) -> tuple[np.dtype[Any], Iterator[bytes]]:
+    """The stored dtype for strings or variants, and their bytes in batches."""
+    items = [item.data if dtype is VARIANT else item for item in array.flat]
+    width = max(1, max(map(len, items), default=0))
+    plain = dtype is STRING and not any(item.endswith(b"\0") for item in items)
+    stored = np.dtype(f"S{width}") if plain else _with_length(dtype, width)
+    rows = items if plain else [(item, len(item)) for item in items]
+    step = max(1, _BATCH_BYTES // width)
+    batches = (np.array(rows[at : at + step], stored) for at in range(0, len(rows), step))
+    return stored, (batch.tobytes() for batch in batches)
+
+
+class ArrayElements:
+    """One pass over a member's elements."""
+
+    def __init__(self, stream: MemberStream) -> None:
+        self._stream, self._layout = stream, read_layout(stream)
+        self.finish = stream.finish
+
+    def skip(self, count: int) -> None:
+        self._stream.skip(count * self._layout.stored.itemsize)
+
+    def read_into(self, out: Array) -> None:
+        stored = self._layout.stored
+        if self._layout.dtype.itemsize:
+            self._stream.read_into(bytes_of(out))
+            if not stored.isnative:
+                out.byteswap(inplace=True)
+            return
+        step = max(1, _BATCH_BYTES // max(1, stored.itemsize))
+        for at in range(0, len(out), step):
+            part = out[at : at + step]
+            part[:] = self._decode(self._stream.read(len(part) * stored.itemsize))
+
+    def _decode(self, data: bytes) -> list[Any]:
+        stored = self._layout.stored
+        if stored.kind == "U":
+            data.decode("utf-32-le" if stored.str[0] == "<" else "utf-32-be", "surrogatepass")
+        items: list[Any] = np.frombuffer(data, stored).tolist()
+        if stored.kind == "U":  # decoded above first, since NumPy does not check code points
+            return [item.encode("utf-8", "surrogateescape") for item in items]
+        if stored.names:
+            if any(not len(item) <= length <= stored[0].itemsize for item, length in items):
+                raise ValueError("the length of a string does not fit it")
+            items = [item.ljust(length, b"\0") for item, length in items]
+        return list(map(Variant, items)) if self._layout.dtype is VARIANT else items

@@ -1,0 +1,95 @@
+"""Writing safetensors, as one file or as shards."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+
+from ckpt.core.dtypes import bytes_of
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.core.source import Source, batches, has_object_graph, stream
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.notes import Notes, split_object_graph, stand_ins
+from ckpt.formats.probe import LIST_ENDING
+from ckpt.formats.safetensors.commit import Part, commit_shards, commit_single
+from ckpt.formats.safetensors.header import METADATA, NOTES, code_of, encode_header
+from ckpt.fs.location import Location, NewFile
+from ckpt.storage.options import SaveOptions
+
+_MAX_GRAPH_BYTES = 32 << 20  # it shares the header, whose size is limited
+_SMALL_BYTES = 64 << 10
+_WRITE_BYTES = 1 << 20
+
+
+def unsupported(source: Source) -> dict[str, str]:
+    return {
+        key: f"the format has no dtype {info.dtype}"
+        for key, info in source.infos().items()
+        if code_of(info.dtype) is None
+        and not (
+            key == OBJECT_GRAPH_KEY and has_object_graph(source) and info.nbytes <= _MAX_GRAPH_BYTES
+        )
+    }
+
+
+def write_safetensors(source: Source, target: Location, options: SaveOptions) -> None:
+    """Shards are written if the tensors need several, or if the target names their list."""
+    wants_list = target.name.lower().endswith(LIST_ENDING)
+    if wants_list:
+        target = target.parent / target.name[: -len(LIST_ENDING)]
+    keys, graph = split_object_graph(source)
+    if wants_list and not keys:
+        raise InvalidArgumentError(f"there are no tensors to shard; write {target} instead")
+    names = stand_ins(keys, _is_name)
+    groups = list(batches(source.infos(), keys, options.max_shard_size or sys.maxsize))
+    first = Notes(structure=source.structure, object_graph=graph)
+    if len(groups) <= 1 and not wants_list:
+        commit_single(target, _part(source, keys, names, first), options)
+        return
+    parts = [
+        _part(source, group, names, replace(Notes() if number else first, shard_of=target.name))
+        for number, group in enumerate(groups)
+    ]
+    commit_shards(target, parts, options)
+
+
+def _is_name(key: str) -> bool:
+    return key != METADATA and key.encode(errors="ignore").decode() == key
+
+
+def _part(source: Source, keys: list[str], names: dict[str, str], notes: Notes) -> Part:
+    infos = source.infos()
+    # Padding is not allowed, so tensors that would misalign the next go last, the widest first.
+    widest = max((infos[key].dtype.itemsize for key in keys), default=1)
+    ragged = [key for key in keys if infos[key].nbytes % widest]
+    keys = [key for key in keys if not infos[key].nbytes % widest]
+    keys += sorted(ragged, key=lambda key: -infos[key].dtype.itemsize)
+
+    metadata = dict(source.metadata)
+    notes = replace(
+        notes,
+        metadata={NOTES: metadata.pop(NOTES)} if NOTES in metadata else {},
+        keys={names[key]: key for key in keys if key in names},
+        dtypes={key: str(infos[key].dtype) for key in keys if infos[key].dtype.kind == "quantized"},
+    )
+    if notes:
+        metadata[NOTES] = notes.encode()
+    tensors = {names.get(key, key): infos[key] for key in keys}
+    header = encode_header(tensors, metadata)
+
+    def write(file: NewFile) -> None:
+        pending = bytearray(header)  # small tensors are gathered: each write has a cost
+        for _, _, chunks in stream(source, keys):
+            for _, array in chunks:
+                small = array.nbytes < _SMALL_BYTES
+                if small:
+                    pending += bytes_of(array)
+                if len(pending) >= (_WRITE_BYTES if small else 1):
+                    file.write(bytes(pending))
+                    pending.clear()
+                if not small:
+                    file.write(bytes_of(array))
+        file.write(bytes(pending))
+
+    data_size = sum(info.nbytes for info in tensors.values())
+    return Part(list(tensors), data_size, len(header) + data_size, write)

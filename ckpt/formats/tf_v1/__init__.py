@@ -1,0 +1,1 @@
+"""TensorFlow's first checkpoint format, which ckpt only reads."""

@@ -1,0 +1,124 @@
+"""A V1 file's table, whose values can be read a part at a time.
+
+V1 keeps a whole tensor in one entry, and so in one block. A large block is never held in memory:
+one pass checks its CRC, and its values are then read straight from the file.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from ckpt.core.crc32c import crc32c, mask
+from ckpt.core.limits import MAX_BLOCK_ENTRIES, MAX_KEY_BYTES
+from ckpt.fs.location import OpenFile
+from ckpt.tensorflow.table import MAX_SNAPPY_RATIO, Table
+from ckpt.tensorflow.varint import decode_varint
+
+LARGE_BLOCK_BYTES = 4 << 20
+_MAX_VARINT_BYTES = 10
+_STEP_BYTES = 8 << 20
+_AHEAD_BYTES = 64 << 10
+
+
+class Cursor:
+    """Reads a range of bytes from its start. Running past its end raises ValueError."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], start: int, stop: int) -> None:
+        self._fetch, self.at, self.stop = fetch, start, stop
+        self._held_at, self._held = start, b""
+
+    def peek(self, size: int) -> bytes:
+        """Fewer bytes at the end of the range."""
+        size, skipped = min(size, self.stop - self.at), self.at - self._held_at
+        if skipped + size > len(self._held):
+            kept = self._held[skipped:]
+            wanted = min(max(size, _AHEAD_BYTES), self.stop - self.at) - len(kept)
+            self._held = kept + self._fetch(self.at + len(kept), wanted)
+            self._held_at, skipped = self.at, 0
+        return self._held[skipped : skipped + size]
+
+    def skip(self, size: int) -> None:
+        if size > self.stop - self.at:
+            raise ValueError("it ends too soon")
+        self.at += size
+
+    def read(self, size: int) -> bytes:
+        if size > self.stop - self.at or len(data := self.peek(size)) < size:
+            raise ValueError("it ends too soon")
+        self.at += size
+        return data
+
+    def varint(self) -> int:
+        value, size = decode_varint(self.peek(_MAX_VARINT_BYTES), 0)
+        self.at += size
+        return value
+
+
+class V1Table(Table):
+    def __init__(self, file: OpenFile, verify: bool) -> None:
+        super().__init__(file, cached_blocks=4)
+        self._verify = verify
+        self._large: dict[int, dict[bytes, tuple[int, int]]] = {}
+        self._fitting: set[bytes] = set()
+        self._taken: Counter[int] = Counter()
+        self._scanning = threading.Lock()
+
+    def may_hold(self, key: bytes, size: int) -> bool:
+        """Whether the key's block has room for this value beside the others asked about."""
+        number = self.block_of(key)
+        stored = self.handles[number].size if number < self.block_count else 0
+        with self._scanning:
+            if key not in self._fitting:
+                if self._taken[number] + size > MAX_SNAPPY_RATIO * min(stored, self.size):
+                    return False
+                self._taken[number] += size
+                self._fitting.add(key)
+        return True
+
+    def cursor(self, key: bytes) -> Cursor:
+        """Over the key's value. Raises ValueError if there is none."""
+        number = self.block_of(key)
+        if number < self.block_count and self._is_large(number):
+            with self._scanning:
+                if number not in self._large:
+                    self._large[number] = self._scan(*self.handles[number])
+            if span := self._large[number].get(key):
+                return Cursor(self.fetch, *span)
+        elif (value := self.get(key)) is not None:
+            return Cursor(lambda at, size: value[at : at + size], 0, len(value))
+        raise ValueError("the file has no values for it")
+
+    def _is_large(self, number: int) -> bool:
+        """And not compressed, which would rule out reading it in parts."""
+        offset, size = self.handles[number]
+        if size <= LARGE_BLOCK_BYTES or offset + size >= self.size:
+            return False
+        return number in self._large or self.fetch(offset + size, 1) == b"\0"
+
+    def _scan(self, offset: int, size: int) -> dict[bytes, tuple[int, int]]:
+        """Where each value of a block starts and stops in the file."""
+        stop = offset + size
+        if self._verify:
+            crc = 0
+            for at in range(offset, stop + 1, _STEP_BYTES):  # with the byte for the block's type
+                crc = crc32c(self.fetch(at, min(_STEP_BYTES, stop + 1 - at)), crc)
+            if mask(crc).to_bytes(4, "little") != self.fetch(stop + 1, 4):
+                raise ValueError(f"its block at offset {offset} does not match its checksum")
+        restarts = int.from_bytes(self.fetch(stop - 4, 4), "little")
+        entries = Cursor(self.fetch, offset, stop - 4 - 4 * restarts)
+        spans: dict[bytes, tuple[int, int]] = {}
+        key, key_bytes = b"", 0
+        while entries.at < entries.stop:
+            shared, unshared, value_size = entries.varint(), entries.varint(), entries.varint()
+            key_bytes += shared + unshared + 1
+            too_many = key_bytes > 16 * MAX_KEY_BYTES or len(spans) == MAX_BLOCK_ENTRIES
+            if shared > len(key) or too_many:
+                raise ValueError(f"its block at offset {offset} is malformed")
+            previous, key = key, key[:shared] + entries.read(unshared)
+            if spans and key <= previous:
+                raise ValueError(f"the keys of its block at offset {offset} are out of order")
+            spans[key] = entries.at, entries.at + value_size
+            entries.skip(value_size)
+        return spans

@@ -1,0 +1,235 @@
+"""PyTorch state dicts, through PyTorch itself. A file is read whole when it is opened.
+
+ckpt's notes are an attribute of the saved `OrderedDict`, as PyTorch's own `_metadata` is.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import BY_NAME, STRING, Array, DType
+from ckpt.core.keys import OBJECT_GRAPH_KEY, some
+from ckpt.core.limits import MAX_NESTING
+from ckpt.core.source import Source, TensorInfo
+from ckpt.core.tree import flatten, unflatten
+from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
+from ckpt.formats.notes import Notes, split_object_graph
+from ckpt.formats.safetensors.header import read_shard_list
+from ckpt.formats.shard_sets import open_shards
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.values import Parts, array_as_torch, as_value
+from ckpt.fs.location import Location, NewFile
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.single_file import new_file
+from ckpt.storage.snapshot import ReadAhead, Snapshot
+from ckpt.storage.zip import MemberStream, read_directory
+
+_NOTES = "_ckpt"
+_BUFFER_BYTES = 64 << 10
+_MAX_VALUES = 10_000_000  # a pickle can refer to one list many times, at every level
+_LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2", "variant"}
+
+
+def _torch(where: Location) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UnimplementedError(
+            f"{where}: a PyTorch file needs PyTorch, which is not installed: pip install torch"
+        ) from None
+    if torch.__version__ < "2.6":  # compared as a version
+        raise UnimplementedError(
+            f"{where}: before version 2.6 PyTorch may run code from a file even with weights_only; "
+            "pip install --upgrade torch"
+        )
+    return torch
+
+
+def open_torch(location: Location, *, verify: bool = True) -> Source:
+    torch = _torch(location)
+    with closing(Snapshot(location)) as snapshot:
+        checksummed = snapshot.file.read(0, 2) == b"PK" and _check_zip(snapshot, verify)
+        saved = _unpickle(torch, snapshot)
+    text = getattr(saved, _NOTES, None) if isinstance(saved, OrderedDict) else None
+    notes = None if text is None else Notes.decode(text, location)
+    try:
+        _count(saved, {}, 0)
+        tree = {"tensor": saved} if isinstance(saved, torch.Tensor) else saved
+        leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
+        if notes is not None:
+            structure = notes.structure
+            for key in notes.dtypes.keys() & leaves.keys():
+                leaves[key] = _retyped(as_value(key, leaves[key]), BY_NAME[notes.dtypes[key]])
+            if notes.object_graph is not None:
+                leaves[OBJECT_GRAPH_KEY] = notes.object_graph
+        source = InMemory(leaves, structure)
+    except (ValueError, TypeError, OverflowError) as error:
+        problem = str(error).replace("cannot save", "cannot read")
+        raise UnimplementedError(f"{location} is not a plain state dict: {problem}") from error
+    source.name, source.format, source.checksummed = str(location), "torch", checksummed
+    source.metadata = notes.metadata if notes else {}
+    return source
+
+
+def open_torch_shards(location: Location, *, verify: bool = True) -> Source:
+    """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
+    with closing(Snapshot(location)) as snapshot:
+        files = read_shard_list(snapshot)
+    source = open_shards(location, "torch", files.values(), partial(open_torch, verify=verify))
+    if absent := files.keys() - source.infos().keys():
+        raise DataLossError(
+            f"{location} lists {some(sorted(absent))}, which its shards lack; "
+            "the files may come from different saves"
+        )
+    return source
+
+
+def _check_zip(snapshot: Snapshot, verify: bool) -> bool:
+    """Whether it has CRCs. PyTorch writes them, unless told not to, but never checks them."""
+    members = read_directory(snapshot).members
+    small = [(member.start, member.stop) for member in members if member.size < 1 << 18]
+    file = ReadAhead(snapshot.file, small, most_gap=0)
+    checksummed = any(member.crc for member in members)
+    with snapshot.reading():
+        for member in members:
+            try:
+                member.check()
+                if verify and checksummed:
+                    MemberStream(file, member, verify).finish()
+            except Error:
+                raise
+            except ValueError as error:
+                raise DataLossError(
+                    f"{snapshot.location}: {member.name!r}, at offset {member.start}, is damaged: "
+                    f"{error}; copy or download the file again"
+                ) from None
+    return checksummed
+
+
+def _unpickle(torch: Any, snapshot: Snapshot) -> Any:
+    with snapshot.lend("a PyTorch file") as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about PyTorch's own internals
+        try:
+            buffered = io.BufferedReader(stream, _BUFFER_BYTES)
+            return torch.load(buffered, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if not (code := re.search(r"(?<=GLOBAL )\S+|TorchScript", str(error))):
+                raise
+            raise UnimplementedError(
+                f"{snapshot.location} holds more than tensors ({code[0]}), and loading that can "
+                "run any code. If you trust it, load it yourself and save only the state_dict()"
+            ) from None
+
+
+def _count(node: Any, counted: dict[int, int], depth: int) -> int:
+    """How many values a tree would unfold to. Raises ValueError past the limits."""
+    if not isinstance(node, dict | list | tuple):
+        return 1
+    if depth > MAX_NESTING:
+        raise ValueError(f"it is nested over {MAX_NESTING} deep")
+    if id(node) not in counted:
+        children = node.values() if isinstance(node, dict) else node
+        counted[id(node)] = 1 + sum(_count(child, counted, depth + 1) for child in children)
+    if counted[id(node)] > _MAX_VALUES:
+        raise ValueError(f"it unfolds to over {_MAX_VALUES} values")
+    return counted[id(node)]
+
+
+def _mapped(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    if depth > MAX_NESTING + 1:
+        raise ValueError(f"it is nested over {MAX_NESTING} deep")
+    if isinstance(node, dict):
+        return {name: _mapped(child, change, depth + 1) for name, child in node.items()}
+    if isinstance(node, list | tuple):
+        children = [_mapped(child, change, depth + 1) for child in node]
+        return children if isinstance(node, list) else tuple(children)
+    return change(node)
+
+
+def _as_leaf(torch: Any, leaf: Any) -> Any:
+    if isinstance(leaf, torch.dtype | torch.device):  # as in a training run's settings
+        return str(leaf)
+    if isinstance(leaf, set):
+        return sorted(leaf, key=repr)
+    return bytes(leaf) if isinstance(leaf, bytearray) else leaf
+
+
+def _retyped(value: Any, dtype: DType) -> Parts:
+    if not isinstance(value, np.ndarray) or not dtype.itemsize:
+        raise ValueError(f"its notes call a value {dtype} that cannot be")
+    return Parts(TensorInfo(dtype, value.shape), [value.astype(dtype.dtype, copy=False)])
+
+
+def unsupported(source: Source) -> dict[str, str]:
+    return {
+        key: f"PyTorch has no {info.dtype} tensors"
+        for key, info in source.infos().items()
+        if info.dtype.name in _LACKED or (info.dtype is STRING and info.shape)
+    }
+
+
+def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
+    torch, infos = _torch(target), source.infos()
+    size_hint = sum(info.nbytes + len(key) + 512 for key, info in infos.items())
+    with new_file(target, options, size_hint) as file:
+        keys, graph = split_object_graph(source)
+        arrays = dict(zip(keys, source.borrow(keys), strict=True))
+        tree = _mapped(_nested(source, arrays), _as_saved)
+        leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
+        implied = InMemory(leaves).infos()
+        dtypes = {k: str(infos[k].dtype) for k in keys if implied[k].dtype is not infos[k].dtype}
+        notes = Notes(dict(source.metadata), source.structure, {}, dtypes, graph)
+        if replace(notes, structure=None) or structure != source.structure:
+            tree = OrderedDict(tree if isinstance(tree, dict) else flatten(tree)[0])
+            setattr(tree, _NOTES, notes.encode())
+        sink = _Sink(file)
+        torch.save(tree, sink)
+        if sink.failure is not None:
+            raise sink.failure
+
+
+def _nested(source: Source, arrays: dict[str, Array]) -> Any:
+    """The saved nesting, unless an edit has left it unable to give these very keys."""
+    with suppress(InvalidArgumentError, DataLossError):
+        tree = unflatten(source.structure, arrays, source.name)
+        if flatten(tree)[0].keys() == arrays.keys():
+            return tree
+    return arrays
+
+
+def _as_saved(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+        leaf = leaf.item()
+    if isinstance(leaf, bytes):
+        return leaf or bytearray()  # `weights_only` refuses the pickle of empty bytes
+    return array_as_torch(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+class _Sink:
+    """Keeps the error of a failed write, which PyTorch would replace with one of its own."""
+
+    def __init__(self, file: NewFile) -> None:
+        self._file = file
+        self.failure: BaseException | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        if self.failure is None:
+            try:
+                self._file.write(memoryview(data).cast("B") if len(data) else b"")
+            except BaseException as error:
+                self.failure = error
+        return len(data)
+
+    def flush(self) -> None:
+        """Nothing is held back."""

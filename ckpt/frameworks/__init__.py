@@ -1,0 +1,1 @@
+"""The adapters that describe, read and fill each framework's tensors."""

@@ -1,0 +1,63 @@
+"""Values in memory as a `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.geometry import region_of, runs, whole_region
+from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.frameworks.values import Tensor, Value, as_value, borrow, info_of
+
+
+class InMemory(Source):
+    """Holds the leaves themselves, not copies; variables give a snapshot at construction."""
+
+    name = "the tensors"
+    format = "memory"
+
+    def __init__(self, leaves: Mapping[str, Any], structure: str | None = None) -> None:
+        self.structure = structure
+        self.values: dict[str, Value] = dict(leaves)
+        #: The keys whose values no later update can change.
+        self.snapshots: set[str] = set()
+        infos = []
+        # Models repeat a few dtypes and shapes many times over: check and describe each once.
+        plain: dict[object, TensorInfo] = {}
+        for key, leaf in leaves.items():
+            if type(leaf) is not np.ndarray and hasattr(leaf, "__ckpt_value__"):
+                leaf = self.values[key] = leaf.__ckpt_value__()
+                self.snapshots.add(key)
+            form = (leaf.dtype, leaf.shape) if type(leaf) is np.ndarray else None
+            if (info := plain.get(form)) is None:
+                value = self.values[key] = as_value(key, leaf)
+                info = info_of(value)
+                if form and value is leaf:
+                    plain[form] = info
+            infos.append(info)
+        self._infos = dict(zip(leaves, infos, strict=True))
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        for key, region, out in requests:
+            out[...] = borrow(self.values[key], region)
+            advance(out.nbytes)
+
+    def borrow(self, keys: Sequence[str]) -> list[Array]:
+        return [
+            value if type(value) is np.ndarray else _whole(value)
+            for value in map(self.values.__getitem__, keys)
+        ]
+
+    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        for box in runs(self._infos[key].shape, max_elements):
+            yield box.start, borrow(self.values[key], region_of(box))
+
+
+def _whole(value: Value) -> Array:
+    return value.borrow(whole_region(value.info.shape)) if isinstance(value, Tensor) else value

@@ -1,0 +1,216 @@
+"""The inside of a zip or tar file on any storage, read-only.
+
+fsspec's versions serialise every read and misread under threads. Here an uncompressed member is a
+range of the outer file, and is read as fast as that.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import posixpath
+import struct
+import tarfile
+import tempfile
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, Any
+
+from ckpt.errors import DataLossError, Error, UnimplementedError
+from ckpt.fs.contract import Reader, ReaderBacked, Stat
+from ckpt.fs.file_objects import ReadStream
+from ckpt.fs.location import Location, OpenFile
+
+_BUFFER_BYTES = 64 << 10
+_UNPACK_BYTES = 1 << 20
+
+#: A zip member's local header: 26 bytes, the lengths of the name and the extra field, then those.
+_ZIP_HEADER = struct.Struct("<26xHH")
+
+
+@dataclass(frozen=True)
+class _Member:
+    size: int
+    #: Where the bytes lie in the outer file, or None if they have to be unpacked.
+    locate: Callable[[], int] | None
+    unpack: Callable[[], Any]
+
+
+class _Contents:
+    """The archive, open, with its table of members."""
+
+    def __init__(self, location: Location, kind: str) -> None:
+        self.pid = os.getpid()
+        self.file = location.open()
+        self.stat = self.file.stat()
+        self.mutex = threading.Lock()
+        self.members: dict[str, _Member] = {}
+        self.folders: dict[str, set[str]] = {"": set()}
+        stream = io.BufferedReader(ReadStream(self.file, self.stat.size), _BUFFER_BYTES)
+        with _damage(f"{location} is not a readable {kind} file"):
+            for name, member in (self._zip if kind == "zip" else self._tar)(stream):
+                self._add(posixpath.normpath("/" + name.lstrip("/"))[1:], member)
+
+    def _add(self, path: str, member: _Member | None) -> None:
+        if member is None:
+            self.folders.setdefault(path, set())
+        else:
+            self.members[path] = member
+        while path:
+            path, name = posixpath.split(path)
+            self.folders.setdefault(path, set()).add(name)
+
+    def _zip(self, stream: IO[bytes]) -> Iterator[tuple[str, _Member | None]]:
+        archive = zipfile.ZipFile(stream)
+        for entry in archive.infolist():
+            name = entry.filename.replace("\\", "/")  # as some Windows tools write them
+            plain = entry.compress_type == zipfile.ZIP_STORED and not entry.flag_bits & 1
+            locate = partial(_zip_start, self.file, entry.header_offset) if plain else None
+            member = _Member(entry.file_size, locate, partial(_open_zipped, archive, entry))
+            yield name, None if name.endswith("/") else member
+
+    def _tar(self, stream: IO[bytes]) -> Iterator[tuple[str, _Member | None]]:
+        archive = tarfile.open(fileobj=stream)  # noqa: SIM115
+        seen: dict[str, _Member] = {}
+        for entry in archive:
+            if entry.isdir():
+                yield entry.name, None
+            elif entry.isfile():
+                plain = archive.fileobj is stream and not entry.issparse()
+                locate = partial(int, entry.offset_data) if plain else None
+                seen[entry.name] = _Member(entry.size, locate, partial(archive.extractfile, entry))
+                yield entry.name, seen[entry.name]
+            elif entry.islnk() and entry.linkname in seen:
+                yield entry.name, seen[entry.linkname]
+
+
+def _zip_start(file: OpenFile, header: int) -> int:
+    lengths = _ZIP_HEADER.unpack(file.read(header, _ZIP_HEADER.size))
+    return header + _ZIP_HEADER.size + int(sum(lengths))
+
+
+def _open_zipped(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    if entry.flag_bits & 1:
+        raise UnimplementedError("the zip file is encrypted; unpack it first")
+    return archive.open(entry)
+
+
+@contextmanager
+def _damage(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # zipfile and tarfile report a failure of the storage as a bad archive.
+        for link in (error, error.__context__):
+            if isinstance(link, Error) and "cannot seek" not in str(link):
+                raise link from link.__cause__
+        unpackers = (zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, EOFError)
+        if isinstance(error, unpackers) or getattr(error, "errno", None) is None:
+            reason = str(error).splitlines()[0].rstrip(":") if str(error) else "it is cut short"
+            raise DataLossError(f"{what} ({reason}); fetch it again") from error
+        raise
+
+
+class ArchiveFileSystem(ReaderBacked):
+    def __init__(self, location: Location, kind: str) -> None:
+        self.capabilities = replace(
+            location.fs.capabilities,
+            directories=True,
+            atomic_rename=False,
+            conditional_writes=False,
+            thread_safe=True,
+        )
+        self._location, self._kind = location, kind
+        self._opened: _Contents | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._location, self._kind)
+
+    def _contents(self) -> _Contents:
+        if self._opened is None or self._opened.pid != os.getpid():
+            self._opened = _Contents(self._location, self._kind)
+        return self._opened
+
+    def stat(self, path: str) -> Stat:
+        contents = self._contents()
+        if path in contents.members:
+            return replace(contents.stat, size=contents.members[path].size)
+        if path in contents.folders:
+            return Stat(is_dir=True, mtime_ns=contents.stat.mtime_ns)
+        raise FileNotFoundError(path)
+
+    def children(self, path: str) -> list[str]:
+        if not self.stat(path).is_dir:
+            raise NotADirectoryError("it is a file, not a folder")
+        return list(self._contents().folders[path])
+
+    def open_reader(self, path: str) -> Reader:
+        if self.stat(path).is_dir:
+            raise IsADirectoryError("it is a folder, not a file")
+        return _MemberReader(self, path)
+
+    def flush_caches(self) -> None:
+        self._opened = None
+
+
+class _MemberReader(Reader):
+    """A packed member is unpacked once, into a temporary file, as far as reads have reached."""
+
+    def __init__(self, fs: ArchiveFileSystem, path: str) -> None:
+        self._archive, self._path = fs, path
+        self._stat = fs.stat(path)
+        self._attach()
+        self.pinned = self._contents.file.pinned
+
+    def _attach(self) -> None:
+        self._contents = self._archive._contents()
+        self._member = self._contents.members[self._path]
+        self._start: int | None = None
+        self._unpacking: tuple[IO[bytes], IO[bytes]] | None = None
+
+    def stat(self) -> Stat:
+        return self._stat
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        if self._contents.pid != os.getpid():
+            self._attach()
+        buffer = buffer[: max(self._member.size - offset, 0)]
+        if not buffer:
+            return 0
+        with _damage("the archive is damaged"):
+            if self._member.locate is None:
+                with self._contents.mutex:
+                    count = self._read_unpacked(offset, buffer)
+            else:
+                self._start = self._start or self._member.locate()
+                count = self._contents.file.read_into(self._start + offset, buffer)
+            if count < len(buffer):
+                raise EOFError
+        return count
+
+    def _read_unpacked(self, offset: int, buffer: memoryview) -> int:
+        if self._unpacking is None:
+            spool = tempfile.SpooledTemporaryFile(16 * _UNPACK_BYTES)  # noqa: SIM115
+            self._unpacking = self._member.unpack(), spool
+        source, copy = self._unpacking
+        try:
+            copy.seek(0, io.SEEK_END)
+            while copy.tell() < offset + len(buffer) and (piece := source.read(_UNPACK_BYTES)):
+                copy.write(piece)
+        except BaseException:
+            self.close()  # a piece may be lost, so the next read starts again
+            raise
+        copy.seek(offset)
+        data = copy.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        for file in self._unpacking or ():
+            file.close()
+        self._unpacking = None

@@ -1,0 +1,122 @@
+"""Azure Blob Storage, through the service client that adlfs sets up."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import Any
+
+from ckpt.fs.backends.fsspec import nanoseconds
+from ckpt.fs.backends.http_ranges import Fetched, content_range
+from ckpt.fs.backends.object_store import ObjectStore, Upload
+from ckpt.fs.contract import Stat, WriteOptions
+from ckpt.fs.urls import Url
+
+_FOLDER_MARKS = ("hdi_isfolder", "is_directory")
+
+
+class Azure(ObjectStore):
+    """URLs are `az://container/key`, or `abfs://container@account.dfs.core.windows.net/key`."""
+
+    @classmethod
+    def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
+        return dict(kind._get_kwargs_from_urls(f"abfs://{url.authority}"))
+
+    @classmethod
+    def site_of(cls, url: Url) -> object:
+        return url.authority if _names_account(url.authority) else None
+
+    def path_of(self, url: str) -> str:
+        authority, _, rest = url.partition("://")[2].partition("/")
+        if not _names_account(authority):
+            return super().path_of(url)
+        return rest if self._url else f"{authority.rpartition('@')[0]}/{rest}".strip("/")
+
+    def _split(self, path: str) -> tuple[str, str]:
+        container = self._url.authority.rpartition("@")[0] if self._url else ""
+        return (container, path) if container else super()._split(path)
+
+    def _blob(self, bucket: str, key: str) -> Any:
+        return self._client.service_client.get_blob_client(bucket, key)
+
+    async def _head(self, bucket: str, key: str) -> Stat:
+        return _describe(await self._blob(bucket, key).get_blob_properties())
+
+    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
+        container = self._client.service_client.get_container_client(bucket)
+        keys, page = {}, None if everything else 2
+        async for item in container.walk_blobs(prefix or None, "metadata", results_per_page=page):
+            keys[item.name] = Stat() if item.name.endswith("/") else _describe(item)
+            if not everything:
+                break
+        if prefix and everything and not keys and (await self._head(bucket, prefix[:-1])).is_dir:
+            return {prefix: Stat()}
+        return keys
+
+    async def _get(self, bucket: str, key: str, offset: int, buffer: memoryview) -> Fetched:
+        blob = self._blob(bucket, key)
+        download = await blob.download_blob(offset, len(buffer), decompress=False)
+        data = await download.readall()
+        buffer[: len(data)] = data
+        _, size = content_range({"content-range": download.properties.content_range or ""})
+        return Fetched(len(data), download.properties.etag, size)
+
+    async def _remove(self, bucket: str, key: str) -> None:
+        await self._blob(bucket, key).delete_blob()
+
+    def delete_dir(self, path: str) -> None:
+        """With a hierarchical namespace, a folder is a marked blob of its own name."""
+        try:
+            marked = bool(self._split(path)[1]) and self._stat_file(path).is_dir
+        except FileNotFoundError:
+            marked = False
+        if marked:
+            self.delete(path)
+        else:
+            super().delete_dir(path)
+
+    def _upload(self, bucket: str, key: str, options: WriteOptions) -> Upload:
+        return _AzureUpload(self.client.service_client.get_blob_client(bucket, key), options)
+
+
+def _describe(found: Any) -> Stat:
+    marks = {name.lower(): value for name, value in (found.metadata or {}).items()}
+    is_dir = any(marks.get(name) == "true" for name in _FOLDER_MARKS)
+    return Stat(found.size, is_dir, nanoseconds(found.last_modified), found.etag)
+
+
+def _names_account(authority: str) -> bool:
+    return "@" in authority or authority.endswith(".core.windows.net")
+
+
+class _AzureUpload:
+    parallel = True
+
+    def __init__(self, blob: Any, options: WriteOptions) -> None:
+        from azure.core import MatchConditions
+
+        self._blob = blob
+        self._mark = os.urandom(8).hex()  # two writers of one blob share its list of blocks
+        self._conditions: dict[str, Any] = {}
+        if options.exclusive:
+            self._conditions = {"match_condition": MatchConditions.IfMissing}
+        elif options.if_version:
+            unchanged = MatchConditions.IfNotModified
+            self._conditions = {"match_condition": unchanged, "etag": options.if_version}
+
+    async def put(self, data: bytes) -> None:
+        await self._blob.upload_blob(data, overwrite=True, **self._conditions)
+
+    async def begin(self) -> None:
+        pass
+
+    async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> str:
+        name = f"{self._mark}{number:08}"
+        await self._blob.stage_block(name, part.getvalue())
+        return name
+
+    async def finish(self, receipts: list[Any]) -> None:
+        await self._blob.commit_block_list(receipts, **self._conditions)
+
+    async def cancel(self) -> None:
+        """The service drops blocks that were never committed after a week."""

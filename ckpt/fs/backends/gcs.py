@@ -1,0 +1,138 @@
+"""Google Cloud Storage, through gcsfs's authenticated and retrying calls to the JSON API."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from typing import Any
+from urllib.parse import quote
+
+from ckpt.fs.backends.fsspec import nanoseconds
+from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header
+from ckpt.fs.backends.object_store import ObjectStore, Upload
+from ckpt.fs.contract import Stat, WriteOptions
+from ckpt.fs.urls import Url
+
+_BINARY = "application/octet-stream"
+
+
+class Gcs(ObjectStore):
+    @classmethod
+    def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
+        return {}
+
+    async def _call(self, method: str, path: str, *names: str, **arguments: Any) -> Any:
+        return await self._client._call(method, path, *names, **arguments)
+
+    def _address(self, api: str, bucket: str, rest: str) -> str:
+        return f"{self._client._location}/{api}/storage/v1/b/{quote(bucket, safe='')}/{rest}"
+
+    async def _head(self, bucket: str, key: str) -> Stat:
+        return _describe(await self._call("GET", "b/{}/o/{}", bucket, key, json_out=True))
+
+    async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
+        keys: dict[str, Stat] = {}
+        query = {
+            "prefix": prefix or None,
+            "delimiter": "/",
+            "maxResults": 1000 if everything else 2,
+        }
+        while True:
+            page = await self._call("GET", "b/{}/o", bucket, json_out=True, **query)
+            keys |= {item["name"]: _describe(item) for item in page.get("items", [])}
+            keys |= dict.fromkeys(page.get("prefixes", []), Stat())
+            if not page.get("nextPageToken") or (keys and not everything):
+                return keys
+            query["pageToken"] = page["nextPageToken"]
+
+    async def _get(self, bucket: str, key: str, offset: int, buffer: memoryview) -> Fetched:
+        address = self._address("download", bucket, f"o/{quote(key, safe='')}?alt=media")
+        wanted = {"Range": range_header(offset, len(buffer))}
+        headers, body = await self._call("GET", address, headers=wanted)
+        start, size = content_range(headers)
+        data = memoryview(body)[offset - start :][: len(buffer)]
+        buffer[: len(data)] = data
+        return Fetched(len(data), headers.get("x-goog-generation", ""), size)
+
+    async def _remove(self, bucket: str, key: str) -> None:
+        await self._call("DELETE", "b/{}/o/{}", bucket, key)
+
+    def _upload(self, bucket: str, key: str, options: WriteOptions) -> Upload:
+        return _GcsUpload(self, bucket, key, options)
+
+    def copy(self, source: str, target: str) -> None:
+        self.run(self._rewrite(*self._object(source), *self._object(target)))
+
+    async def _rewrite(self, *names: str) -> None:
+        progress: dict[str, Any] = {}
+        while not progress.get("done"):
+            progress = await self._call(
+                "POST",
+                "b/{}/o/{}/rewriteTo/b/{}/o/{}",
+                *names,
+                headers={"Content-Type": "application/json"},
+                json_out=True,
+                rewriteToken=progress.get("rewriteToken"),
+            )
+
+
+def _describe(found: dict[str, Any]) -> Stat:
+    modified = nanoseconds(found.get("updated"))
+    return Stat(int(found["size"]), False, modified, str(found.get("generation", "")))
+
+
+class _GcsUpload:
+    """A resumable upload, whose parts go in order. The last one publishes the object."""
+
+    parallel = False
+
+    def __init__(self, store: Gcs, bucket: str, key: str, options: WriteOptions) -> None:
+        self._store, self._bucket = store, bucket
+        self._description = json.dumps({"name": key, "contentType": _BINARY})
+        self._generation = "0" if options.exclusive else options.if_version or None
+        self._session = ""
+
+    async def _post(self, kind: str, body: bytes, headers: dict[str, str]) -> Any:
+        address = self._store._address("upload", self._bucket, "o")
+        query = {"uploadType": kind, "ifGenerationMatch": self._generation}
+        return await self._store._call("POST", address, data=body, headers=headers, **query)
+
+    async def put(self, data: bytes) -> None:
+        mark = os.urandom(16).hex()
+        head = (
+            f"--{mark}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+            f"{self._description}\r\n--{mark}\r\nContent-Type: {_BINARY}\r\n\r\n"
+        )
+        body = b"".join([head.encode(), data, f"\r\n--{mark}--".encode()])
+        kind = f'multipart/related; boundary="{mark}"'
+        await self._post("multipart", body, {"Content-Type": kind})
+
+    async def begin(self) -> None:
+        kinds = {"Content-Type": "application/json", "X-Upload-Content-Type": _BINARY}
+        headers, _ = await self._post("resumable", self._description.encode(), kinds)
+        self._session = headers["Location"]
+
+    async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> None:
+        data = part.getvalue()
+        end = offset + len(data)
+        while offset < end:
+            span = f"bytes {offset}-{end - 1}/{end if last else '*'}"
+            headers, body = await self._store._call(
+                "PUT",
+                self._session,
+                headers={"Content-Range": span, "Content-Type": _BINARY},
+                data=data[offset - end :],
+            )
+            if last and b'"name"' in (body or b""):  # the finished object's description
+                return
+            kept = int(headers.get("Range", "-0").rpartition("-")[2]) + 1  # maybe not all of it
+            if "Range" not in headers or kept <= offset or (last and kept >= end):
+                raise OSError("the store did not accept a part of the upload")
+            offset = kept
+
+    async def finish(self, receipts: list[Any]) -> None:
+        pass
+
+    async def cancel(self) -> None:
+        await self._store._call("DELETE", self._session)

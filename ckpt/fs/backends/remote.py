@@ -1,0 +1,105 @@
+"""Storage reached through fsspec: one adapter for any backend, refined for the common ones."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import fsspec
+
+from ckpt.errors import UnimplementedError
+from ckpt.fs import redact
+from ckpt.fs.backends.fsspec import FsspecFileSystem
+from ckpt.fs.urls import Url
+
+_ALIASES = {"abfss": "abfs"}
+_ADAPTERS = {
+    "s3fs.core.S3FileSystem": "s3.S3",
+    "gcsfs.core.GCSFileSystem": "gcs.Gcs",
+    "adlfs.spec.AzureBlobFileSystem": "azure.Azure",
+    "fsspec.implementations.sftp.SFTPFileSystem": "sftp.Sftp",
+    "fsspec.implementations.http.HTTPFileSystem": "http.Http",
+}
+_LIBRARIES = {
+    **dict.fromkeys(["s3", "s3a"], "s3fs"),
+    **dict.fromkeys(["gs", "gcs"], "gcsfs"),
+    **dict.fromkeys(["az", "abfs", "abfss"], "adlfs"),
+    **dict.fromkeys(["sftp", "ssh"], "paramiko"),
+    **dict.fromkeys(["http", "https"], "aiohttp requests"),
+}
+
+_adapted: dict[tuple[int, int], FsspecFileSystem] = {}
+
+
+def is_known(scheme: str) -> bool:
+    return (
+        scheme in _LIBRARIES or scheme in fsspec.registry or scheme in fsspec.available_protocols()
+    )
+
+
+def prepare(url: Url, options: dict[str, Any]) -> tuple[object, Callable[[], FsspecFileSystem]]:
+    """What sets the filesystem for `url` apart from others, and how to build it."""
+    kind = _class_for(url.scheme)
+    if url.wrappers or url.tail.startswith("::"):
+        identity = [url.wrappers, url.scheme, url.authority, url.tail, options]
+        return identity, partial(FsspecFileSystem, kind, partial(_open_chain, url.text, options))
+    adapter = _adapter_for(kind)
+    options = fsspec.config.apply_config(kind, {**adapter.options_in(kind, url), **options})
+    redact.remember("", options)
+    connect = partial(adapter.connect, kind, options)
+    return [kind, adapter.site_of(url), options], partial(adapter, kind, connect, url)
+
+
+def adapt(instance: Any) -> FsspecFileSystem:
+    """The one filesystem, in this process, over a user's own fsspec instance."""
+    key = id(instance), os.getpid()
+    if key not in _adapted:
+        kind: Any = type(instance)
+        options = {**instance.storage_options, "skip_instance_cache": True}
+        # An instance from before a fork holds the parent's connections.
+        inherited = getattr(instance, "_pid", None) not in (None, os.getpid())
+        again = partial(kind, *instance.storage_args, **options)
+        _adapted.setdefault(
+            key, _adapter_for(kind)(instance, again if inherited else lambda: instance)
+        )
+    return _adapted[key]
+
+
+def _open_chain(url: str, options: dict[str, Any]) -> Any:
+    fresh = {"skip_instance_cache": True, "use_listings_cache": False}
+    links = [link.partition("://")[0] for link in url.split("::")]
+    nested = {name: {**fresh, **options.get(name, {})} for name in links if is_known(name)}
+    return fsspec.core.url_to_fs(url, **{**options, **nested})[0]
+
+
+def _class_for(scheme: str) -> Any:
+    try:
+        return fsspec.get_filesystem_class(_ALIASES.get(scheme, scheme))
+    except ImportError as error:
+        missing = _LIBRARIES.get(scheme)
+        advice = f"pip install {missing}" if missing else re.sub(r"\s+", " ", str(error))
+        raise UnimplementedError(
+            f"{scheme}:// needs a library that cannot be imported ({error.__cause__ or error}): "
+            f"{advice}"
+        ) from error
+
+
+def _adapter_for(kind: type) -> type[FsspecFileSystem]:
+    for base in kind.__mro__:
+        if found := _ADAPTERS.get(f"{base.__module__}.{base.__name__}"):
+            module, name = found.split(".")
+            try:
+                loaded = importlib.import_module(f"{__package__}.{module}")
+            except ImportError as error:  # beside a new boto3, pip settles for s3fs 0.4.2
+                library = base.__module__.partition(".")[0]
+                raise UnimplementedError(
+                    f"this version of {library} does not work with ckpt ({error}): "
+                    f"pip install --upgrade {library}"
+                ) from error
+            adapter: type[FsspecFileSystem] = getattr(loaded, name)
+            return adapter
+    return FsspecFileSystem

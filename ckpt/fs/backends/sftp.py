@@ -1,0 +1,187 @@
+"""SFTP, on the paramiko connection that fsspec opens. fsspec's own calls cut a name at `?`."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import unquote
+
+from ckpt.fs.backends.fsspec import FsspecFileSystem
+from ckpt.fs.contract import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
+from ckpt.fs.temp_names import temporary_name
+from ckpt.fs.urls import Url, parse
+
+_PIECE_BYTES = 2 << 20  # paramiko's buffering is quadratic in the size of a call
+
+
+class Sftp(ReaderBacked, FsspecFileSystem):
+    capabilities = Capabilities(directories=True, atomic_rename=True, gap_bytes=64 << 10)
+
+    @classmethod
+    def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
+        login, _, address = url.authority.rpartition("@")
+        options = dict(kind._get_kwargs_from_urls(f"sftp://{address}/"))
+        user, _, password = login.partition(":")
+        given = {"username": unquote(user), "password": unquote(password)}
+        return {**options, **{name: value for name, value in given.items() if value}}
+
+    @classmethod
+    def connect(cls, kind: Any, options: dict[str, Any]) -> Any:
+        return kind(**options, skip_instance_cache=True)
+
+    def path_of(self, url: str) -> str:
+        parts = parse(url)
+        if parts is None or parts.scheme in ("sftp", "ssh"):
+            return (parts.path if parts else url) or "/"
+        return "/" + (parts.authority + parts.path).lstrip("/")
+
+    @contextmanager
+    def _session(self) -> Iterator[Any]:
+        """The connection, made again if it was lost, as happens between a long job's saves."""
+        client = self.client
+        if client.ftp.sock.closed:
+            client.client.close()
+            client._connect()
+        try:
+            yield client.ftp
+        except (KeyboardInterrupt, SystemExit):
+            client.ftp.close()  # it may be half-way through a packet
+            raise
+
+    def stat(self, path: str) -> Stat:
+        with self._session() as ftp:
+            return _describe(ftp.stat(path))
+
+    def children(self, path: str) -> list[str]:
+        with self._session() as ftp:
+            return list(ftp.listdir(path))
+
+    def is_link(self, path: str) -> bool:
+        with self._session() as ftp, suppress(FileNotFoundError):
+            return stat.S_ISLNK(ftp.lstat(path).st_mode)
+        return False
+
+    def open_reader(self, path: str) -> Reader:
+        return _SftpReader(self, path)
+
+    def begin_write(self, path: str, options: WriteOptions) -> FileWriter:
+        self.check_conditions(path, options)
+        return _SftpWriter(self, path, options)
+
+    def delete(self, path: str) -> None:
+        with self._session() as ftp:
+            (ftp.rmdir if stat.S_ISDIR(ftp.lstat(path).st_mode) else ftp.remove)(path)
+
+    def delete_dir(self, path: str) -> None:
+        self.delete(path)
+
+    def make_dir(self, path: str) -> None:
+        with self._session() as ftp:
+            try:
+                ftp.mkdir(path)
+            except OSError as error:  # the protocol has no code for a name that is taken
+                with suppress(FileNotFoundError):
+                    ftp.stat(path)
+                    raise FileExistsError("the name is taken") from error
+                raise
+
+    def rename(self, source: str, target: str) -> None:
+        with self._session() as ftp:
+            try:
+                ftp.posix_rename(source, target)
+            except OSError as error:
+                if "unsupported" not in str(error).lower():
+                    raise
+                ftp.rename(source, target)  # which replaces nothing
+
+
+def _describe(found: Any) -> Stat:
+    size, modified = found.st_size or 0, found.st_mtime or 0
+    return Stat(size, stat.S_ISDIR(found.st_mode), modified * 10**9, f"{modified}:{size}")
+
+
+def _open(ftp: Any, path: str, mode: str) -> Any:
+    """A handle that does nothing when it is collected, which may be in a forked child."""
+    try:
+        file = ftp.open(path, mode, bufsize=0)
+    except OSError as error:
+        if mode == "rb" and error.errno is None and _describe(ftp.stat(path)).is_dir:
+            raise IsADirectoryError("it is a folder, not a file") from error
+        raise
+    file.__class__ = type("Handle", (type(file),), {"__del__": lambda self: None})
+    return file
+
+
+class _SftpReader(Reader):
+    def __init__(self, fs: Sftp, path: str) -> None:
+        self._sftp, self._path = fs, path
+        self._pid = os.getpid()
+        self._file: Any = None
+        with fs._session() as ftp:
+            self._attach(ftp)
+
+    def __del__(self) -> None:
+        if self._file is not None and self._pid == os.getpid():
+            with suppress(Exception):
+                self._file._close(async_=True)
+
+    def _attach(self, ftp: Any) -> None:
+        if self._file is None or self._file.sftp is not ftp:
+            self._file = _open(ftp, self._path, "rb")
+            self._stat = _describe(self._file.stat())
+
+    def stat(self) -> Stat:
+        return self._stat
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        with self._sftp._session() as ftp:
+            self._attach(ftp)
+            count = min(len(buffer), self._stat.size - offset, _PIECE_BYTES)
+            if count <= 0:
+                return 0
+            [data] = self._file.readv([(offset, count)])  # unlike `read`, this pipelines
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+class _SftpWriter:
+    def __init__(self, fs: Sftp, path: str, options: WriteOptions) -> None:
+        self._fs, self._path, self._options = fs, path, options
+        beside = posixpath.join(posixpath.dirname(path), temporary_name())
+        self._draft = path if options.scratch else beside
+        with fs._session() as ftp:
+            self._file = _open(ftp, self._draft, "wxb")
+
+    def write(self, data: bytes | memoryview) -> None:
+        with self._fs._session():
+            for start in range(0, len(data), _PIECE_BYTES):
+                piece = bytes(data[start : start + _PIECE_BYTES])
+                self._file.set_pipelined(True)
+                self._file.write(piece[:-1])
+                # This collects every answer, which the next other request would throw away.
+                self._file.set_pipelined(False)
+                self._file.write(piece[-1:])
+
+    def commit(self) -> None:
+        with self._fs._session() as ftp:
+            size = self._file.tell()
+            self._file.close()  # hides its failures
+            if ftp.stat(self._draft).st_size != size:
+                raise OSError("the server did not keep all of the file")
+        if not self._options.scratch:
+            self._fs.check_conditions(self._path, self._options)
+            self._fs.rename(self._draft, self._path)
+
+    def abort(self) -> None:
+        with suppress(Exception):
+            self._file.close()
+        self._fs.delete(self._draft)

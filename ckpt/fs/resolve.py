@@ -1,0 +1,186 @@
+"""From what a user typed to a `Location`, on a filesystem that is built once and reused."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from ckpt.fs import plugins, redact, urls
+from ckpt.fs.backends.local import LOCAL
+from ckpt.fs.backends.memory import MEMORY
+from ckpt.fs.contract import API_VERSION, FileSystem
+from ckpt.fs.duck_typed import Foreign, lacks
+from ckpt.fs.fork_safe import Shield
+from ckpt.fs.location import Location
+from ckpt.fs.translate_errors import Translated
+
+PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+# Clients read these once, so a change to them calls for a new client.
+_CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
+
+_shields: dict[Hashable, Shield] = {}
+_unhashable: dict[int, object] = {}  # options known by their id, kept so that it stays theirs
+
+
+def resolve(path: PathLike | Location, storage_options: StorageOptions = None) -> Location:
+    """The place that a path or a URL names. Does no I/O on it."""
+    if isinstance(path, Location):
+        return path
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InvalidArgumentError(f"expected a path or a URL, not {type(path).__name__}")
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        kind = type(storage_options).__name__
+        raise InvalidArgumentError(f"storage_options must be a dict, not {kind}")
+    text, options = os.fsdecode(path), dict(storage_options or {})
+    url = urls.parse(text)
+    if plugins.is_fsspec(options.get("fs")) and not (url and url.scheme in urls.ARCHIVES):
+        return _on_instance(text, options["fs"])
+    if url is None:
+        return Location(LOCAL, urls.local_path(text))
+    redact.remember(text, options)
+    plugin = None if url.wrappers else plugins.plugin_for(url.scheme)
+    if plugin is None and not url.wrappers:
+        if url.scheme == "file":
+            return Location(LOCAL, urls.local_path(text))
+        if url.scheme == "memory":
+            return Location(MEMORY, MEMORY.path_of(url.link + url.tail), "memory://")
+        if url.scheme in urls.ARCHIVES:
+            return _in_archive(url, options)
+    with Translated(redact.redact_url(text)):
+        return _on_plugin(plugin, url, options) if plugin else _on_fsspec(url, options)
+
+
+def resolve_pair(
+    source: PathLike, target: PathLike, options: StorageOptions, dst_options: StorageOptions
+) -> tuple[Location, Location]:
+    """The target shares the source's options, unless it has its own or is of another service."""
+    old = resolve(source, options)
+    if dst_options is None:
+        text = target.url if isinstance(target, Location) else os.fsdecode(target)
+        if urls.service_of(old.url) in (None, urls.service_of(text)):
+            dst_options = options
+    return old, resolve(target, dst_options)
+
+
+def inside_archive(location: Location, kind: str) -> Location:
+    """The top folder inside the "zip" or "tar" file at `location`."""
+    from ckpt.fs.backends.archive import ArchiveFileSystem
+
+    fs = ArchiveFileSystem(location, kind)
+    return Location(fs, "", f"{kind}://", f"::{location.url}")
+
+
+def _in_archive(url: urls.Url, options: dict[str, Any]) -> Location:
+    outer = url.tail[2:] or options.pop("fo", "")
+    if not outer:
+        raise InvalidArgumentError(
+            f"{url.link} names no archive; write {url.scheme}://path/inside::archive.{url.scheme}"
+        )
+    options.pop(url.scheme, None)
+    inner = (url.authority + url.path).strip("/")
+    return inside_archive(resolve(outer, options), url.scheme) / inner
+
+
+def _on_plugin(plugin: plugins.Plugin, url: urls.Url, options: dict[str, Any]) -> Location:
+    options = _own_options(url.scheme, options)
+    build = partial(_build_plugin, plugin.factory, url, options)
+    key = (plugin, url.authority, url.tail, _frozen(options))
+    first = _shared(key, build, url.text, options)
+    # A plugin that takes more than the host from a URL needs one filesystem for each such start.
+    location = _locate(first, url)
+    if location.root == _locate(first, urls.parse(first.url) or url).root:
+        return location
+    return _locate(_shared((key, location.root), build, url.text, options), url)
+
+
+def _build_plugin(
+    factory: Callable[..., Any], url: urls.Url, options: dict[str, Any]
+) -> FileSystem:
+    try:
+        made = factory(url.text, **options)
+    except FileNotFoundError as error:  # of a key or a database, which says nothing of the path
+        raise FailedPreconditionError(f"the plugin could not start: {error}") from error
+    if plugins.is_fsspec(made):
+        from ckpt.fs.backends import remote
+
+        return remote.adapt(made)
+    if missing := lacks(made):
+        raise FailedPreconditionError(
+            f"the plugin returned a {type(made).__name__}, not a ckpt.fs.FileSystem: "
+            f"it lacks {', '.join(missing)}"
+        )
+    fs = made if isinstance(made, FileSystem) else Foreign(made)
+    if fs.api_version != API_VERSION:
+        raise FailedPreconditionError(
+            f"the plugin is written for version {fs.api_version} of the filesystem interface, "
+            f"and this ckpt has version {API_VERSION}; upgrade the older of the two"
+        )
+    return fs
+
+
+def _on_fsspec(url: urls.Url, options: dict[str, Any]) -> Location:
+    from ckpt.fs.backends import remote
+
+    if not remote.is_known(url.scheme):
+        known = ", ".join(plugins.schemes())
+        raise UnimplementedError(f"no filesystem serves {url.scheme}://. The schemes are {known}")
+    if not url.wrappers and not url.tail.startswith("::"):
+        options = _own_options(url.scheme, options)
+    identity, build = remote.prepare(url, options)
+    settings = {name: os.environ[name] for name in os.environ if name.startswith(_CLIENT_SETTINGS)}
+    return _locate(_shared(_frozen([identity, settings]), build, url.text, options), url)
+
+
+def _on_instance(text: str, instance: Any) -> Location:
+    from ckpt.fs.backends import remote
+
+    redact.remember(text, instance.storage_options)
+    with Translated(redact.redact_url(text)):
+        fs = _shared(id(instance), partial(remote.adapt, instance), text, {"fs": instance})
+        url = urls.parse(text)
+        return _locate(fs, url) if url else Location(fs, instance._strip_protocol(text))
+
+
+def _own_options(scheme: str, options: dict[str, Any]) -> dict[str, Any]:
+    """As in fsspec, options may stand under the name of their scheme."""
+    nested = options.get(scheme)
+    return dict(nested) if isinstance(nested, Mapping) else options
+
+
+def _shared(
+    key: Hashable, build: Callable[[], FileSystem], url: str, options: dict[str, Any]
+) -> Shield:
+    if key not in _shields:
+        new = Shield(build, url, options, _filesystem_of)
+        # A factory may hand out one backend for all hosts, which must then have one mutex.
+        _shields.setdefault(key, next(filter(new.wraps_the_same, list(_shields.values())), new))
+    return _shields[key]
+
+
+def _filesystem_of(url: str, options: dict[str, Any]) -> FileSystem:
+    return resolve(url, options).fs
+
+
+def _locate(fs: FileSystem, url: urls.Url) -> Location:
+    path = fs.path_of(url.link)
+    path = path.rstrip("/") or path[:1]
+    link = url.link if url.link.endswith(path or "/") else url.link + "/"
+    root = link.removesuffix(path) if link.endswith(path) else f"{url.scheme}://"
+    return Location(fs, path, url.wrappers + root, url.tail)
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, Mapping):
+        return frozenset((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    try:
+        hash(value)
+    except TypeError:
+        return id(_unhashable.setdefault(id(value), value))
+    return value

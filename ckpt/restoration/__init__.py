@@ -1,0 +1,1 @@
+"""Filling a program's own variables and tensors from a checkpoint."""

@@ -1,0 +1,185 @@
+"""Pairing the leaves of a tree with a checkpoint's tensors. Reads no values, changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckpt.core.dtypes import DType
+from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names
+from ckpt.core.nesting import parse_nesting
+from ckpt.core.selection import Patterns, select
+from ckpt.core.source import Source, TensorInfo
+from ckpt.edits.rekey import rekeyed
+from ckpt.edits.rename import Rename, Renaming
+from ckpt.restoration.find import Finder
+from ckpt.restoration.targets import Target, bullets
+from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
+
+#: What TensorFlow stores for itself, and a tree need not hold.
+_BOOKKEEPING = (OBJECT_GRAPH_KEY, variable_key((SAVE_COUNTER,)))
+_KERAS_CONFIG = "/.ATTRIBUTES/OBJECT_CONFIG_JSON"
+
+
+@dataclass(frozen=True)
+class RestoreReport:
+    """What a restore did, by the names in the tree. Printing it lists what did not fit."""
+
+    restored: tuple[str, ...]
+    #: In the tree, and not in the checkpoint.
+    missing: tuple[str, ...]
+    #: In the checkpoint, and not in the tree.
+    unexpected: tuple[str, ...]
+    #: In both, with how they differ.
+    mismatched: Mapping[str, str]
+    #: In the tree, and left alone because of `include` or `exclude`.
+    skipped: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing is missing, unexpected or mismatched."""
+        return not (self.missing or self.unexpected or self.mismatched)
+
+    def __str__(self) -> str:
+        counts = f"{len(self.restored)} restored, {len(self.skipped)} skipped"
+        return counts + problems(self)
+
+
+def problems(report: RestoreReport) -> str:
+    groups = {
+        "missing from the checkpoint": list(report.missing),
+        "unexpected in the checkpoint": list(report.unexpected),
+        "mismatched": [f"{name}: {how}" for name, how in report.mismatched.items()],
+    }
+    return "".join(
+        f"\n{len(lines)} {title}:{bullets(list(map(printable, lines)))}"
+        for title, lines in groups.items()
+        if lines
+    )
+
+
+class Match(NamedTuple):
+    target: Target
+    #: None where None was saved, which no tensor stores.
+    key: str | None
+    #: For a Python value: the name of the type that was saved, if that is known.
+    kind: str | None = None
+
+
+class Matching:
+    """`source` shows the tensors under the keys that `matches` uses."""
+
+    def __init__(
+        self, source: Source, include: Patterns, exclude: Patterns, rename: Rename | None
+    ) -> None:
+        self._stored, self._include, self._exclude = source, include, exclude
+        self._renamed = rename is not None
+        kept = select(source.infos(), include, exclude, source.name)
+        # The graph is followed whatever is included, unless it is excluded.
+        graph = select(source.infos().keys() & {OBJECT_GRAPH_KEY}, None, exclude)
+        renaming = Renaming(source, kept)
+        if rename is not None:
+            renaming.apply(rename)
+        self._new_keys = renaming.names
+        #: The stored key behind each of `source`'s.
+        self.origins = {new: old for old, new in renaming.names.items()}
+        self._by_old_name = self._by_name = Finder(source, bool(graph))
+        self.source = source
+        if rename is not None:
+            self.source = rekeyed(source, renaming.names | {key: key for key in graph})
+            self._by_name = Finder(self.source, bool(graph))
+
+    def pair(self, targets: list[Target], cast: bool) -> tuple[list[Match], RestoreReport]:
+        kinds, nones = self._saved_types(targets)
+        infos = self.source.infos()
+        matches, absent, mismatched, used = [], [], {}, set()
+        for target in targets:
+            key = self._by_name.key_at(target.route)
+            key = key if key in self.origins else None
+            if key is None and (target.leaf is None or target.dtype or target.name not in nones):
+                absent += [] if target.leaf is None else [target]
+                continue
+            used.add(key)
+            if misfit := _misfit(target, infos[key] if key else None, cast):
+                mismatched[target.name] = misfit
+            else:
+                matches.append(Match(target, key, kinds.get(self.origins[key]) if key else None))
+
+        filled = {match.target.identity for match in matches} if absent else set()
+        twins = [target for target in absent if target.identity in filled]
+        absent = [target for target in absent if target.identity not in filled]
+        skipped = self._filtered_out(absent)
+        if self._include is not None or self._exclude is not None:
+            unsaved = self._filtered_out([match.target for match in matches if not match.key])
+            matches = [match for match in matches if match.target not in unsaved]
+            skipped |= unsaved
+        restored = {*twins, *(match.target for match in matches)}
+        return matches, RestoreReport(
+            restored=tuple(target.name for target in targets if target in restored),
+            missing=tuple(target.name for target in absent if target not in skipped),
+            unexpected=self._unexpected(used),
+            mismatched=mismatched,
+            skipped=tuple(target.name for target in targets if target in skipped),
+        )
+
+    def _saved_types(self, targets: list[Target]) -> tuple[dict[str, str], set[str]]:
+        """The Python type behind each key, and the names under which None was saved."""
+        if self._stored.structure is None or all(target.dtype for target in targets):
+            return {}, set()
+        _, leaves = parse_nesting(self._stored.structure, self._stored.name)
+        kinds = {key: kind for _, (kind, key) in leaves if kind not in ("array", "none")}
+        return kinds, {"/".join(route) for route, (kind, _) in leaves if kind == "none"}
+
+    def _filtered_out(self, targets: list[Target]) -> set[Target]:
+        """Those whose tensor the filters removed, or would have removed if it were there."""
+        if self._include is None and self._exclude is None:
+            return set()
+        names = [target.name for target in targets]
+        passing = set(select(names, None, self._exclude))
+        # `include` speaks of stored names, so it says nothing of a name that a rename may give.
+        if self._include is not None and not self._renamed:
+            passing -= set(select(names, None, self._include))
+        return {
+            target
+            for target in targets
+            if target.name not in passing
+            or ((key := self._by_old_name.key_at(target.route)) and key not in self._new_keys)
+        }
+
+    def _unexpected(self, used: Collection[str | None]) -> tuple[str, ...]:
+        unused = [
+            key
+            for key, old in self.origins.items()
+            if key not in used and old not in _BOOKKEEPING and not old.endswith(_KERAS_CONFIG)
+        ]
+        readable = readable_names(self.origins) if unused else {}
+        return tuple(sorted(readable.get(key, key) for key in unused))
+
+
+def _misfit(target: Target, info: TensorInfo | None, cast: bool) -> str | None:
+    if target.dtype is None:
+        if not target.place.replaceable:
+            return "a Python value in an immutable tree cannot be replaced; use load_tree"
+        if info and info.shape and target.leaf is not None:
+            return f"saved {info.dtype} {info.shape}, wanted one {type(target.leaf).__name__}"
+        return None
+    assert info is not None
+    if info.dtype is target.dtype and info.shape == target.shape:
+        return None
+    part = getattr(target.leaf, "_part", None) if target.is_variable else None
+    fits = info.shape == target.shape or (
+        part and (info.shape, target.shape) == (part[0], part[1].shape)
+    )
+    alike = info.dtype.dtype == target.dtype.dtype
+    if target.is_variable and not info.dtype.itemsize:
+        alike = info.dtype == target.dtype
+    castable = _castable(info.dtype, target.dtype)
+    if fits and (alike or (cast and castable)):
+        return None
+    hint = "; pass cast=True" if fits and castable else ""
+    return f"saved {info.dtype} {info.shape}, wanted {target.dtype} {target.shape}{hint}"
+
+
+def _castable(old: DType, new: DType) -> bool:
+    return bool(old.itemsize and new.itemsize) and (old.kind != "complex" or new.kind == "complex")

@@ -1,0 +1,1 @@
+"""The one reader of stored bytes and the one commit. Neither knows a format."""

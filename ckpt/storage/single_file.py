@@ -1,0 +1,43 @@
+"""Writing one file so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckpt.errors import AlreadyExistsError, Error, FailedPreconditionError
+from ckpt.fs.contract import WriteOptions
+from ckpt.fs.location import Location, NewFile
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.temp_files import sweep
+
+
+@contextmanager
+def new_file(
+    target: Location, options: SaveOptions, size_hint: int | None = None
+) -> Iterator[NewFile]:
+    """A file that takes the target's place on a clean exit, and leaves nothing otherwise."""
+    prepare(target, options)
+    exclusive = not options.overwrite
+    with target.create(WriteOptions(size_hint, options.durable, exclusive)) as file:
+        yield file
+
+
+def prepare(target: Location, options: SaveOptions) -> None:
+    """Refuse a target that is taken before any work is done, and make its folder ready."""
+    directories = target.fs.capabilities.directories
+    found = target.find() if directories or not options.overwrite else None
+    if found and found.is_dir and directories:
+        raise FailedPreconditionError(f"{target} is a folder; name a file inside it")
+    if found and not options.overwrite:
+        raise taken(target)
+    if directories:  # an object store shows nothing of an unfinished upload, so has no litter
+        target.parent.make_dirs(durable=options.durable)
+        with suppress(Error):  # a folder may allow writing but not listing
+            sweep(target.parent)
+
+
+def taken(target: Location) -> AlreadyExistsError:
+    return AlreadyExistsError(
+        f"{target} already exists; replace it with overwrite=True (--force), or choose another name"
+    )

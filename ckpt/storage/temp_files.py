@@ -1,0 +1,74 @@
+"""Files written under temporary names to be renamed later, and sweeping up after dead writers."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+
+from ckpt.errors import Error, PathNotFoundError, UnimplementedError
+from ckpt.fs.contract import WriteOptions
+from ckpt.fs.location import Location
+from ckpt.fs.temp_names import marker_of, temporary_name
+
+#: Where no lock can tell a dead writer from a live one, its files are litter after this long.
+LITTER_AGE_SECONDS = 24 * 3600
+
+
+class Staging:
+    """Hands out temporary names in a folder. One locked marker shields them all from `sweep`."""
+
+    def __init__(self, folder: Location) -> None:
+        self._held = ExitStack()
+        self._files: list[Location] = []
+        try:
+            self._mark(folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def _mark(self, folder: Location) -> None:
+        while True:
+            self._marker = folder / temporary_name()
+            self._marker.write_bytes(b"", WriteOptions(durable=False, scratch=True))
+            with suppress(UnimplementedError, PathNotFoundError):
+                self._held.enter_context(self._marker.lock())
+            if self._marker.exists():  # unless a sweep came before the lock
+                return
+
+    def new_file(self) -> Location:
+        self._files.append(self._marker.with_ending(f"-{len(self._files)}"))
+        return self._files[-1]
+
+    def close(self) -> None:
+        """Delete whatever was not renamed away. What cannot be deleted is left to a sweep."""
+        with self._held:
+            for file in [*self._files, self._marker]:
+                with suppress(Error):
+                    file.delete()
+
+
+def sweep(folder: Location, names: Iterable[str] | None = None) -> None:
+    """Delete the temporary files of dead writers in `folder`, whose listing may be passed in."""
+    groups = defaultdict(list)
+    for name in folder.children() if names is None else names:
+        if marker := marker_of(name):
+            groups[marker].append(folder / name)
+    for marker, files in groups.items():
+        with suppress(Error), ExitStack() as held:
+            try:
+                held.enter_context((folder / marker).lock(wait=False))
+            except PathNotFoundError:
+                pass
+            except UnimplementedError:
+                if not all(map(is_litter, files)):
+                    continue
+            for file in sorted(files, key=lambda file: file.name, reverse=True):
+                file.delete(missing_ok=True)
+
+
+def is_litter(file: Location) -> bool:
+    """Whether the file is too old to be a live writer's. One of unknown age never is."""
+    modified = file.stat().mtime_ns / 1e9
+    return 0 < modified < time.time() - LITTER_AGE_SECONDS

@@ -1,0 +1,74 @@
+"""Choosing the step to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ckpt.core.keys import some
+from ckpt.errors import AbortedError, DataLossError, PathNotFoundError
+from ckpt.fs.location import Location
+from ckpt.training.step_folder import Folder, Survey, warn
+
+_Result = TypeVar("_Result")
+
+
+def read_step(folder: Folder, step: int, read: Callable[[Location], _Result]) -> _Result:
+    steps = folder.survey().steps
+    if step not in steps:
+        near = sorted(sorted(steps, key=lambda other: abs(other - step))[:5])
+        hint = f"the nearest are {near}" if near else "it has none at all"
+        raise PathNotFoundError(f"{folder.location} has no step {step}; {hint}")
+    return read(steps[step])
+
+
+def read_newest(
+    folder: Folder, read: Callable[[Location], _Result], damaged: set[int]
+) -> tuple[int, _Result] | None:
+    """Read the newest step that can be, and add those passed over to `damaged`.
+
+    Only damage leads to an older step: an outage or a refusal says nothing about this one.
+    """
+    survey = folder.survey()
+    if survey.steps and (problem := _state_problem(folder, survey)):
+        warn(f"{problem}. Going by the steps in the folder")
+    faults: dict[int, Exception] = {}
+    while (step := next((s for s in survey.newest_first if s not in faults), None)) is not None:
+        try:
+            return step, read(survey.steps[step])
+        except (DataLossError, PathNotFoundError, AbortedError) as error:
+            before, survey = survey, folder.survey()
+            if step not in survey.steps and survey.state != before.state:
+                continue  # retention deleted it, so there is a newer one
+            if isinstance(error, AbortedError):
+                raise
+            faults[step] = error
+            damaged.add(step)
+            if any(other not in faults for other in survey.steps):
+                warn(f"step {step} is damaged, so an earlier one is used: {error}")
+    if faults:
+        causes = "".join(f"\n  step {step}: {error}" for step, error in faults.items())
+        raise DataLossError(
+            f"every step in {folder.location} is damaged; `ckpt verify` shows what survives, and "
+            f"a new folder starts afresh:{causes}"
+        )
+    if problem := _state_problem(folder, survey):
+        raise DataLossError(
+            f"{problem}. The folder has no other step; to start afresh, delete that file"
+        )
+    if strangers := folder.strangers(survey.names):
+        warn(
+            f"{folder.location} has no step named like {folder.prefix(5).name!r}, but it has "
+            f"{some(strangers)}; to resume from one, set the manager's name or use ckpt.restore"
+        )
+    return None
+
+
+def _state_problem(folder: Folder, survey: Survey) -> str | None:
+    if survey.state_fault:
+        return str(survey.state_fault)
+    if survey.recorded and survey.recorded[-1] not in survey.steps:
+        return f"step {survey.recorded[-1]}, the latest in {folder.state_file}, has no index file"
+    if survey.state and not survey.steps:
+        return f"{folder.state_file} names {survey.state.latest!r}, which is no numbered step"
+    return None

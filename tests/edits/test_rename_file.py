@@ -1,0 +1,79 @@
+import pytest
+
+import ckpt
+from ckpt.edits.rename_file import read_rename_map
+from ckpt.fs.resolve import resolve
+
+KEYS = ["enc/kernel", "b", "a,b", "café", "x/.ATTRIBUTES/VARIABLE_VALUE"]
+PLAIN = "enc/kernel,w\nb,007\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        (tmp_path / "map").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_rename_map(resolve(tmp_path / "map"), KEYS)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        *(PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(PLAIN.replace("\n", ending) for ending in ("\r\n", "\r", "\r\r\n", ",,\n", "\n\n")),
+        *(PLAIN.replace(",", gap) for gap in (";", "\t", "|", " , ", "   ", " -> ", "=", ": ")),
+        *(header + PLAIN for header in ("from,to\n", "Alt,Neu\n", "# note\n", "Renames\n,\nA,B\n")),
+        "old,new\n" + PLAIN,
+        'sep=;\r\n"Old name";"New name"\r\n"enc/kernel";"w"\r\n"b";"007"\r\n;\r\n',
+        "new,old,why\nw,enc/kernel,shorter\n007,b,\n",
+        ",a,c\n0,enc/kernel,w\n1,b,007\n",
+        ",enc/kernel,w\n,b,007\n",
+        "enc/kernel,w\nb,007\nb,007",
+        "\u201cenc/kernel\u201d,\u201cw\u201d\u00a0\n'b','007'\n",
+        '\ufeff{\r\n"enc/kernel": "w",\r\n"b": "007"}',
+        '```json\n// why\n{"enc/kernel": "w", // short\n"b": "007",\n}\n```\n',
+        f"```csv\n{PLAIN}```",
+        '[["enc/kernel", "w"], ["b", "007"]]',
+        '[{"to": "w", "from": "enc/kernel"}, {"old": "b", "new": "007"}]',
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*for a header")
+def test_as_people_save_it(read, content):
+    assert read(content) == {"enc/kernel": "w", "b": "007"}
+
+
+def test_a_first_row_that_may_be_a_slip_is_not_skipped_silently(read):
+    with pytest.warns(UserWarning, match="line 1: taking 'Alt', 'Neu' for a header"):
+        read("Alt,Neu\n" + PLAIN)
+
+
+def test_odd_names(read):
+    assert read('"a,b",c\nx,y\n') == {"a,b": "c", "x": "y"}
+    assert read('{"a,b": "//#,}"}') == {"a,b": "//#,}"}
+    assert read("a,b;c\n") == {"a,b": "c"}
+    assert read("café,thé\n".encode("cp1252")) == {"café": "thé"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("enc/kernal,w\nb,c\n", r"line 1.*did you mean 'enc/kernel'"),
+        ("b,c\nnope,w\n", "line 2.*no tensor 'nope'"),
+        ("old,new\nnope,w\nb,c\n", "line 2.*no tensor 'nope'"),
+        ("w,enc/kernel\n", "old name comes first"),
+        ("b,c\nb,d\n", "line 2.*both 'c' and 'd'"),
+        ('{"b": "c", "b": "d"}', "both 'c' and 'd'"),
+        ("b,c\nenc/kernel\n", "line 2.*no new name"),
+        ("b,c,d\n", "more than two columns"),
+        ('b,"c\nenc/kernel,w\n', "quote is not closed"),
+        ('{"b" "c"}', "not valid JSON"),
+        ('{"b": null}', "expected two names"),
+        ("", "names no tensor"),
+        (b"PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_what_is_unclear_is_refused(read, content, message):
+    with pytest.raises(ckpt.Error, match=message):
+        read(content)
