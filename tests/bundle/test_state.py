@@ -5,7 +5,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.fs.resolve import resolve
 from ckpt.tensorflow.state_file import (
     MAX_STATE_BYTES,
     State,
@@ -14,6 +13,7 @@ from ckpt.tensorflow.state_file import (
     read_state,
     write_state,
 )
+from tests.internals import resolve
 
 TEXT = """\
 model_checkpoint_path: "café-3"

@@ -10,8 +10,8 @@ from ckpt.core.dtypes import as_dtype
 from ckpt.core.source import TensorInfo, cut
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.formats.bundle.writer import BundleWriter
-from ckpt.fs.resolve import resolve
 from fixtures import values
+from tests.internals import resolve
 from tests.strategies import arrays, filled_shapes, tilings
 from tests.support import FIXTURES, assert_same
 

@@ -4,7 +4,7 @@ import pytest
 
 import ckpt
 from ckpt.fs.location import OpenFile
-from ckpt.fs.resolve import resolve
+from tests.internals import resolve
 
 
 @dataclass

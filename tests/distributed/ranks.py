@@ -24,7 +24,7 @@ import ckpt
 from ckpt.distributed.torch import restore, restore_step, save, save_step
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import OpenFile
-from ckpt.fs.resolve import resolve
+from tests.internals import resolve
 
 
 def reference(seed=0):

@@ -2,7 +2,7 @@ import pytest
 
 import ckpt
 from ckpt.edits.rename_file import read_rename_map
-from ckpt.fs.resolve import resolve
+from tests.internals import resolve
 
 KEYS = ["enc/kernel", "b", "a,b", "café", "x/.ATTRIBUTES/VARIABLE_VALUE"]
 PLAIN = "enc/kernel,w\nb,007\n"

@@ -11,8 +11,8 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.locate import steps_in
 from ckpt.formats.probe import kind_of
-from ckpt.fs.resolve import resolve
 from tests.formats.support import Store, refuses
+from tests.internals import resolve
 from tests.support import FIXTURES
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12\n"

@@ -19,8 +19,8 @@ from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import open_hdf5, write_hdf5
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.values import Parts
-from ckpt.fs.resolve import resolve
 from ckpt.storage.options import SaveOptions
+from tests.internals import resolve
 from tests.support import assert_same
 
 ODD_KEYS = [

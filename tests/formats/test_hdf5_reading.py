@@ -16,7 +16,7 @@ import ckpt
 from ckpt.formats.hdf5.plain import open_hdf5
 from ckpt.fs.contract import FileSystem, Stat
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import resolve
+from tests.internals import resolve
 from tests.support import assert_same
 
 CUBE = np.arange(7 * 9 * 11, dtype="float32").reshape(7, 9, 11)

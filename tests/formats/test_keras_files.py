@@ -14,7 +14,7 @@ import pytest
 import ckpt
 from ckpt.formats.keras.writer import unused
 from ckpt.formats.locate import open_source
-from ckpt.fs.resolve import resolve
+from tests.internals import resolve
 from tests.support import FIXTURES, assert_same
 
 KERAS = FIXTURES / "keras"

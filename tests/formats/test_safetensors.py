@@ -14,7 +14,6 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.locate import open_source
 from ckpt.fs.backends.local import LocalFileSystem
-from ckpt.fs.resolve import resolve
 from tests.formats.support import (
     Store,
     allocating_at_most,
@@ -23,6 +22,7 @@ from tests.formats.support import (
     flips,
     refuses,
 )
+from tests.internals import resolve
 from tests.support import FIXTURES, assert_same
 
 LIST = "model.safetensors.index.json"

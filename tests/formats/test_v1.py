@@ -9,7 +9,6 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.locate import open_source
 from ckpt.formats.tf_v1 import table as v1_table
-from ckpt.fs.resolve import resolve
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.varint import encode_varint
 from tests.formats.support import (
@@ -20,6 +19,7 @@ from tests.formats.support import (
     flips,
     refuses,
 )
+from tests.internals import resolve
 from tests.support import FIXTURES, assert_same, build_table
 
 V1 = FIXTURES / "v1"

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from ckpt import errors, fs
-from ckpt.fs.resolve import resolve
 from ckpt.fs.temp_names import temporary_name
 from ckpt.storage.temp_files import Staging, sweep
 from ckpt.testing import WatchedFileSystem
+from tests.internals import resolve
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import pytest
 import ckpt
 from ckpt import errors, fs
 from ckpt.fs.backends.memory import MemoryFileSystem
-from ckpt.fs.resolve import inside_archive, resolve
+from tests.internals import inside_archive, resolve
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import pytest
 from ckpt import errors, fs
 from ckpt.fs import WriteOptions
 from ckpt.fs.backends.object_store import MIB, ObjectStore, part_size
-from ckpt.fs.resolve import resolve
 from tests.fs.backends import OBJECT_STORES, each, empty_folder
 from tests.fs.proxy import Proxy
+from tests.internals import resolve
 from tests.servers import SECRET, SFTP_PASSWORD, SFTP_USER, proxied
 
 heavy = pytest.mark.heavy
