@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from ckpt.errors import Error, PathNotFoundError, UnimplementedError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
+from ckpt.fs.markers import hold_marker
 from ckpt.fs.temp_names import marker_of, temporary_name
 
 #: Where no lock can tell a dead writer from a live one, its files are litter after this long.
@@ -23,19 +24,15 @@ class Staging:
         self._held = ExitStack()
         self._files: list[Location] = []
         try:
-            self._mark(folder)
+            hold_marker(lambda: self._new_marker(folder), self._held)
         except BaseException:
             self.close()
             raise
 
-    def _mark(self, folder: Location) -> None:
-        while True:
-            self._marker = folder / temporary_name()
-            self._marker.write_bytes(b"", WriteOptions(durable=False, scratch=True))
-            with suppress(UnimplementedError, PathNotFoundError):
-                self._held.enter_context(self._marker.lock())
-            if self._marker.exists():  # unless a sweep came before the lock
-                return
+    def _new_marker(self, folder: Location) -> Location:
+        self._marker = folder / temporary_name()
+        self._marker.write_bytes(b"", WriteOptions(durable=False, scratch=True))
+        return self._marker
 
     def new_file(self) -> Location:
         self._files.append(self._marker.with_ending(f"-{len(self._files)}"))

@@ -20,6 +20,7 @@ from ckpt.errors import AbortedError, Error, PathNotFoundError, UnimplementedErr
 from ckpt.formats.bundle.file_names import delete_bundle, prefix_of
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
+from ckpt.fs.markers import hold_marker
 from ckpt.storage.temp_files import is_litter
 from ckpt.tensorflow.state_file import State, locate, write_state
 from ckpt.training.retention import Retention, Step
@@ -161,17 +162,14 @@ def _timed(state: State | None) -> Collection[tuple[str, float]]:
 
 def _claim(marker: Location, held: ExitStack) -> None:
     """Show that a writer is alive: by a lock, or where there are none by a fresh marker."""
-    while True:
-        if not (found := marker.exists()):
+    was_there = False
+
+    def make() -> Location:
+        nonlocal was_there
+        # Replacing a marker would take it from under the lock of a writer that is alive.
+        if not (was_there := marker.exists()):
             marker.write_bytes(b"", _MARKER)
-        try:
-            held.enter_context(marker.lock())
-        except UnimplementedError:
-            if found:
-                marker.write_bytes(b"", _MARKER)
-            return
-        except PathNotFoundError:
-            continue
-        if marker.exists():  # unless a clean-up came before the lock
-            return
-        held.close()
+        return marker
+
+    if not hold_marker(make, held) and was_there:
+        marker.write_bytes(b"", _MARKER)

@@ -20,6 +20,8 @@ from ckpt.fs.contract import (
     Stat,
     WriteOptions,
 )
+from ckpt.fs.location import Location
+from ckpt.fs.markers import hold_marker
 from ckpt.fs.temp_names import temporary_name
 
 try:
@@ -211,7 +213,10 @@ class _LocalWriter:
         permissions = None if options.scratch else _permissions_of(path)
         self._draft = ""
         try:
-            self._open()
+            if options.scratch:
+                self._open(path)
+            else:
+                hold_marker(self._new_draft, self._held)
             if permissions is not None:
                 with suppress(OSError):  # some mounts have none
                     os.chmod(self._draft, permissions)
@@ -220,20 +225,16 @@ class _LocalWriter:
             self.abort()
             raise
 
-    def _open(self) -> None:
-        scratch = self._options.scratch
-        while True:
-            draft = self._path if scratch else os.path.join(self._folder, temporary_name())
-            self._file = open(draft, "xb", buffering=0)  # noqa: SIM115
-            self._draft = draft  # only now is it this writer's to delete
-            if scratch:
-                return
-            # The lock tells a sweep that this writer lives. A sweep may have come first.
-            with suppress(UnimplementedError, FileNotFoundError):
-                self._held.enter_context(self._fs.lock(self._draft))
-            if os.path.exists(self._draft):
-                return
+    def _open(self, draft: str) -> None:
+        self._file = open(draft, "xb", buffering=0)  # noqa: SIM115
+        self._draft = draft  # only now is it this writer's to delete
+
+    def _new_draft(self) -> Location:
+        """The draft is its own marker."""
+        if self._draft:  # a sweep took the one before
             self._file.close()
+        self._open(os.path.join(self._folder, temporary_name()))
+        return Location(self._fs, self._draft)
 
     def _preallocate(self, size: int) -> None:
         if size >= 1 << 20 and hasattr(os, "posix_fallocate"):
