@@ -1,6 +1,6 @@
 """Whatever a release wrote keeps opening, whole."""
 
-import numpy as np
+import h5py
 import pytest
 
 import ckpt
@@ -50,11 +50,26 @@ def test_the_object_graph(name):
     assert b"kernel" in loaded["_CHECKPOINTABLE_OBJECT_GRAPH"].item()
 
 
-def test_the_keras_export():
-    source = ckpt.load(FIXTURES / "keras/keras2_tf").values()
-    exported = list(ckpt.load(RELEASE / "keras.h5").values())
-    assert exported
-    assert all(any(np.array_equal(array, original) for original in source) for array in exported)
+def weights_in_order(path):
+    """Each layer's weights as Keras takes them from a legacy file: by position, not by name."""
+    with h5py.File(path) as file:
+        layers = [file[name] for name in file.attrs["layer_names"]]
+        weights = [[layer[name][()] for name in layer.attrs["weight_names"]] for layer in layers]
+    return [layer for layer in weights if layer]
+
+
+@pytest.mark.parametrize("writer", ["the release", "today's code"])
+def test_the_keras_export_has_the_order_of_keras_own_file(writer, tmp_path):
+    path, source = RELEASE / "keras.h5", FIXTURES / "keras/keras2_tf"
+    if writer == "today's code":
+        with pytest.warns(RuntimeWarning, match="trainable"):
+            path = ckpt.convert(source, tmp_path / "keras.h5", format="keras")
+    expected = weights_in_order(FIXTURES / "keras/keras2_weights.h5")
+    assert list(map(len, expected)) == [1, 3, 6, 2]
+    assert_same_tree(weights_in_order(path), expected)
+    weights = ckpt.load(source, include="layer_with_weights-*")
+    names = {key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"): key for key in weights}
+    assert_same(ckpt.load(path), {name: weights[key] for name, key in names.items()})
 
 
 def test_a_managers_folder():

@@ -10,7 +10,7 @@ from ckpt import errors
 from ckpt.api.save import as_source
 from ckpt.formats.registry import format_for, unsupported
 from ckpt.fs.location import NewFile
-from tests.support import FIXTURES, assert_same
+from tests.support import FIXTURES, ROOT, assert_same
 
 OLD, NEW = {"w": np.zeros(3)}, {"w": np.ones(3)}
 
@@ -123,7 +123,12 @@ def test_a_format_without_shards_says_so(tmp_path):
 
 
 def test_a_bundle_loads_no_other_format():
+    folder = ROOT / "ckpt/formats"
+    packages = {file.parent.name for file in folder.glob("*/__init__.py")}
     code = "import ckpt, sys; len(ckpt.open(sys.argv[1])); print(*sys.modules)"
     command = [sys.executable, "-c", code, FIXTURES / "tf/model.ckpt.index"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    assert not {f"ckpt.formats.{name}" for name in ("npz", "v1", "safetensors")} & {*loaded}
+    # A package itself may load, to say how its format is recognised, but none of its modules.
+    used = {p for p in packages for name in loaded if name.startswith(f"ckpt.formats.{p}.")}
+    assert used == {"bundle"} < packages
+    assert not {"h5py", "torch"} & {*loaded}

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+import ckpt
 from tests.robustness.places import S3, Disk, Model
 
 _counts = Counter()
@@ -48,6 +49,6 @@ def place(request):
 def processes():
     """Forks of a process that has loaded ckpt, but not TensorFlow or any thread."""
     context = multiprocessing.get_context("forkserver")
-    modules = ["api.converting", "api.assembling", "training.manager", "formats.hdf5_writer"]
-    context.set_forkserver_preload([__name__, *(f"ckpt.{name}" for name in modules)])
+    modules = {each.__module__ for each in (ckpt.convert, ckpt.Writer, ckpt.CheckpointManager)}
+    context.set_forkserver_preload([__name__, "h5py", *modules])
     return context

@@ -250,24 +250,42 @@ def test_a_lost_answer_does_not_cost_the_next_owner_its_shards(model):
     assert load(model) == NEXT
 
 
+#: So many different versions, loaded whole, show that the loads overlapped with the saves.
+VERSIONS_TO_SEE = 5
+
+
 @pytest.mark.parametrize("store", ["disk", pytest.param("bucket", marks=pytest.mark.heavy)])
 def test_processes_that_write_and_read_freely(store, request, processes, tally, long_mode):
     place, rounds = request.getfixturevalue(store), 100 if long_mode else 15
     save(place, OLD)
-    arguments = [(place / "model", place.options, range(n, n + rounds)) for n in (1000, 2000)]
-    writers = [processes.Process(target=save_each, args=each) for each in arguments]
+    enough, seen = processes.Event(), set()
+    arguments = [(place / "model", place.options, first, rounds, enough) for first in (1000, 2000)]
+    writers = [processes.Process(target=save_until, args=each) for each in arguments]
     for writer in writers:
         writer.start()
-    while any(writer.is_alive() for writer in writers):
-        with suppress(ckpt.AbortedError):
-            assert load(place, verify=False)
+    try:
+        while any(writer.is_alive() for writer in writers):
+            try:
+                version = load(place, verify=False)
+            except ckpt.AbortedError:
+                continue
+            assert version == OLD or version in range(1000, 3000)
             tally[f"loads while two processes saved, {place.kind}"] += 1
+            seen.add(version)
+            if len(seen) >= VERSIONS_TO_SEE:
+                enough.set()
+    finally:
+        enough.set()
     assert [writer.exitcode for writer in writers] == [0, 0]
+    assert len(seen) >= VERSIONS_TO_SEE
     check_recovery(SCENARIOS["overwrite"], place, range(1000, 3000))
 
 
-def save_each(url, options, versions):
-    for version in versions:
+def save_until(url, options, first, rounds, enough):
+    """At least `rounds` saves, and more until the reader has seen `enough`."""
+    for version in range(first, first + 1000):
+        if version >= first + rounds and enough.is_set():
+            return
         with suppress(ckpt.AbortedError) if options else nullcontext():
             limit = 128 if version % 3 else None
             ckpt.save(url, tensors(version), max_shard_size=limit, storage_options=options)
