@@ -24,7 +24,7 @@ import numpy as np
 import ckpt
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import index_of, shape_of
-from ckpt.core.source import Source, TensorInfo, unobserved
+from ckpt.core.source import Source, SourceInfo, TensorInfo, unobserved
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests import servers
@@ -53,7 +53,7 @@ main()
 class Noise(Source):
     """A checkpoint that is made as it is read, from one block of random rows."""
 
-    name = format = "noise"
+    about = SourceInfo("noise", "noise")
 
     def __init__(self, size, seed):
         rows = int(size / 4 / COLUMNS)

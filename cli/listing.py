@@ -64,7 +64,7 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
         rows.append([tensor.name, info.dtype.name, shape, size, str(len(info.slices) or "")])
         for box in info.slices if slices else ():
             nbytes = TensorInfo(info.dtype, box.shape).nbytes
-            size = format_size(nbytes) if info.dtype.itemsize else ""
+            size = format_size(nbytes) if info.dtype.is_numeric else ""
             rows.append([f"  {box}", "", shape_text(box.shape), size, ""])
     say_table(["key", "dtype", "shape", ">size", ">slices"], rows)
 
@@ -125,7 +125,7 @@ def _tree_rows(branch: _Branch, separator: str, indent: str, depth: int) -> Iter
 
 
 def show_totals(summary: Summary) -> None:
-    numbers = sum(tensor.info.size for tensor in summary.tensors if tensor.info.dtype.itemsize)
+    numbers = sum(tensor.info.size for tensor in summary.tensors if tensor.info.dtype.is_numeric)
     totals = count(len(summary.tensors), "tensor"), count(numbers, "number")
     say(*[""] * bool(summary.tensors), f"{', '.join(totals)}, {format_size(summary.nbytes)}")
     sizes = {_ROLES[role]: n for role, n in summary.nbytes_by_role.items() if role in _ROLES and n}

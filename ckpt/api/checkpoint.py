@@ -53,11 +53,11 @@ class Checkpoint(Mapping[str, Array]):
 
     @property
     def format(self) -> str:
-        return self._source.format
+        return self._source.about.format
 
     @property
     def metadata(self) -> dict[str, str]:
-        return dict(self._source.metadata)
+        return dict(self._source.about.metadata)
 
     def __len__(self) -> int:
         return len(self._source.infos())

@@ -27,10 +27,10 @@ def parts_of(place: Location) -> list[Location]:
     from ckpt.formats.folders import is_file, v1_files
     from ckpt.formats.probe import LIST_ENDING
     from ckpt.formats.safetensors.header import read_shard_list
-    from ckpt.storage.snapshot import Snapshot
+    from ckpt.storage.versioned_files import VersionedFile
 
     if is_file(listing := place.with_ending(LIST_ENDING)):
-        with closing(Snapshot(listing)) as snapshot:
+        with closing(VersionedFile(listing)) as snapshot:
             names = sorted(set(read_shard_list(snapshot).values()))
         return [*(place.parent / name for name in names), listing]
     with suppress(errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError):

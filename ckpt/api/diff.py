@@ -138,7 +138,7 @@ def _largest(values: Iterable[float | None]) -> float:
 
 
 def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
-    return a.shape == b.shape and bool(a.dtype.itemsize) == bool(b.dtype.itemsize)
+    return a.shape == b.shape and a.dtype.is_numeric == b.dtype.is_numeric
 
 
 def _measure(
@@ -149,7 +149,7 @@ def _measure(
     atol: float,
     advance: Advance,
 ) -> tuple[int, float | None, float | None]:
-    if not a.dtype.itemsize:
+    if not a.dtype.is_numeric:
         advance(a.nbytes)
         return sum(int(np.count_nonzero(x != y)) for x, y in blocks), None, None
     kinds: set[str] = {a.dtype.kind, b.dtype.kind}

@@ -49,7 +49,7 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
     """Each task writes a shard. A tensor is read by one task, in one pass, if it fits a shard."""
     shipped, options = Shipped.of(source), target.options
     groups = _groups(source, options.max_shard_size)
-    header = Header(metadata=source.metadata, structure=source.structure)
+    header = Header(metadata=source.about.metadata, structure=source.about.tree.to_json())
     coordinator = Coordinator(
         target.location, len(groups), header, overwrite=options.overwrite, durable=options.durable
     )
@@ -58,7 +58,9 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
         unverified, unchecked = shipped.unverified(), dict[str, None]()
         for number, (blocks, size) in enumerate(groups):
             reader = shipped
-            if source.checksummed and any(block.box.shape != block.full_shape for block in blocks):
+            if source.about.checksummed and any(
+                block.box.shape != block.full_shape for block in blocks
+            ):
                 reader = unverified  # or each slice would cost a pass over its whole tensor
                 unchecked |= dict.fromkeys(block.key for block in blocks)
             tasks.append((partial(_write, coordinator.ticket, number, reader, blocks), size))

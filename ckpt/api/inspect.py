@@ -81,7 +81,9 @@ def inspect(
     ]
     tensors.sort(key=lambda tensor: natural_order(tensor.name))
     steps = _steps(path, source, storage_options)
-    return Summary(source.name, source.format, dict(source.metadata), tuple(tensors), steps)
+    return Summary(
+        source.name, source.about.format, dict(source.about.metadata), tuple(tensors), steps
+    )
 
 
 def _steps(path: Readable, source: Source, storage_options: StorageOptions) -> tuple[int, ...]:
@@ -95,7 +97,7 @@ def _steps(path: Readable, source: Source, storage_options: StorageOptions) -> t
 
 def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str, Statistics]:
     infos = source.infos()
-    keys = [key for key in source.order() if key in chosen and infos[key].dtype.itemsize]
+    keys = [key for key in source.order() if key in chosen and infos[key].dtype.is_numeric]
     source.check(keys)
     with reporting(progress, "reading", sum(infos[key].nbytes for key in keys)) as advance:
         return {

@@ -11,7 +11,6 @@ from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.core.dtypes import Array
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
-from ckpt.core.tree import unflatten
 from ckpt.edits.rekey import selected
 from ckpt.errors import AbortedError
 from ckpt.formats.locate import open_source
@@ -83,7 +82,7 @@ def load_tree(
     """
     return read_afresh(
         path,
-        lambda source: unflatten(source.structure, _load(source, False, progress), source.name),
+        lambda source: source.about.tree.unflatten(_load(source, False, progress), source.name),
         verify=verify,
         storage_options=storage_options,
     )

@@ -7,23 +7,16 @@ import pickle
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.edits.view import View
-from ckpt.errors import Error
 from ckpt.formats.locate import reopen
 from ckpt.formats.origins import ORIGINS, Origin
 
 
 class _Recipe(NamedTuple):
-    name: str
-    format: str
-    checksummed: bool
-    metadata: dict[str, str]
-    structure: str | None
-    faults: Sequence[Error]
+    about: SourceInfo
     #: The pickled views, which refer to the origins by number.
     views: bytes
     origins: Sequence[Origin]
@@ -37,8 +30,7 @@ class Shipped(View):
     """
 
     def __init__(self, recipe: _Recipe, opened: Source | None = None) -> None:
-        self.name, self.format, self.checksummed, self.metadata, self.structure = recipe[:5]
-        self.faults = recipe.faults
+        self.about = recipe.about
         self._recipe, self._opened, self._opening = recipe, opened, threading.Lock()
 
     @classmethod
@@ -47,9 +39,7 @@ class Shipped(View):
             return source
         pickler = _Pickler(views := io.BytesIO())
         pickler.dump(source)
-        described = source.name, source.format, source.checksummed, dict(source.metadata)
-        rest = source.structure, source.faults, views.getvalue(), pickler.origins
-        return cls(_Recipe(*described, *rest), source)
+        return cls(_Recipe(source.about, views.getvalue(), pickler.origins), source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shipped, (self._recipe,)
@@ -57,7 +47,7 @@ class Shipped(View):
     def unverified(self) -> Shipped:
         """The same tensors, of which a read fetches only what it needs."""
         origins = [replace(origin, verify=False) for origin in self._recipe.origins]
-        return Shipped(self._recipe._replace(checksummed=False, origins=origins))
+        return Shipped(_Recipe(replace(self.about, checksummed=False), self._recipe.views, origins))
 
     @property
     def inner(self) -> Source:  # type: ignore[override]
@@ -67,6 +57,10 @@ class Shipped(View):
                 unpickler.sources = list(map(reopen, self._recipe.origins))
                 self._opened = unpickler.load()
             return self._opened
+
+    @property
+    def inputs(self) -> Sequence[Source]:  # type: ignore[override]
+        return [self.inner]
 
     def info(self, key: str) -> TensorInfo | None:
         return self.inner.info(key)
@@ -91,9 +85,7 @@ class _Pickler(pickle.Pickler):
         return self.origins.index(origin)
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Shipped):
-            return _same, (value.inner,)
-        return (dict, (dict(value),)) if isinstance(value, MappingProxyType) else NotImplemented
+        return (_same, (value.inner,)) if isinstance(value, Shipped) else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):

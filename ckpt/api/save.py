@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckpt.api.checkpoint import Checkpoint, source_of
 from ckpt.api.progress import Metered, Progress, reporting, total_bytes
@@ -58,15 +58,14 @@ def as_source(
     if isinstance(tensors, Checkpoint):
         source = source_of(tensors)
     else:
-        leaves, structure = flatten(tensors)
-        source = InMemory(leaves, structure)
+        leaves, tree = flatten(tensors)
+        source = InMemory(leaves, tree)
     if object_graph:
         from ckpt.edits.object_graph import with_object_graph
 
         source = with_object_graph(source, leaves)
     if metadata is not None:
-        source = View(source)
-        source.metadata = checked_metadata(metadata)
+        source = View(source, replace(source.about, metadata=checked_metadata(metadata)))
     return source
 
 

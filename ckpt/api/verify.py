@@ -84,8 +84,10 @@ def verify(
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
                 faults = listing_faults(whole) + _all_faults(source, finite, executor, advance)
-            count, checksummed = len(source.infos()), source.checksummed
-            return VerifyReport(source.name, source.format, count, total, checksummed, (*faults,))
+            count, checksummed = len(source.infos()), source.about.checksummed
+            return VerifyReport(
+                source.name, source.about.format, count, total, checksummed, (*faults,)
+            )
     except DataLossError as error:
         if isinstance(path, Checkpoint):
             raise
@@ -95,7 +97,7 @@ def verify(
 
 def listing_faults(source: Source) -> list[Fault]:
     source.infos()  # which finds them
-    return [Fault(None, str(error)) for error in source.faults]
+    return [Fault(None, str(error)) for error in source.about.faults]
 
 
 def _all_faults(

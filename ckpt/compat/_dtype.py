@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import CODES, DType, as_dtype
+from ckpt.core.dtypes import DType, as_dtype
 from ckpt.errors import InvalidArgumentError
+from ckpt.tensorflow.dtype_codes import CODES
 
 
 class TensorFlowDType:

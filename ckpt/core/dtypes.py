@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -13,7 +14,7 @@ import numpy.typing as npt
 from ckpt.errors import InvalidArgumentError
 
 Array = npt.NDArray[Any]
-Kind = Literal["bool", "int", "quantized", "float", "complex", "string", "variant"]
+Kind = Literal["bool", "int", "quantized", "float", "complex", "string", "variant", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,14 @@ class DType:
     itemsize: int
 
     @cached_property
+    def is_numeric(self) -> bool:
+        """Whether the values are numbers or booleans, and not strings, variants or unknown."""
+        return self.itemsize > 0
+
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype of the values. Under this name `np.dtype(...)` finds it too."""
-        if not self.itemsize:
+        if not self.is_numeric:
             return np.dtype(object)
         name = self.name.removeprefix("q")
         if not hasattr(np, name.replace("bool", "bool_")):
@@ -59,50 +65,35 @@ class DType:
             return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)
+        return unknown_dtype if self.kind == "unknown" else as_dtype, (self.name,)
 
 
-#: By TensorFlow's enum value. Its 20 is a resource handle, which cannot be saved.
-BY_CODE = {
-    1: DType("float32", "float", 4),
-    2: DType("float64", "float", 8),
-    3: DType("int32", "int", 4),
-    4: DType("uint8", "int", 1),
-    5: DType("int16", "int", 2),
-    6: DType("int8", "int", 1),
-    7: DType("string", "string", 0),
-    8: DType("complex64", "complex", 8),
-    9: DType("int64", "int", 8),
-    10: DType("bool", "bool", 1),
-    11: DType("qint8", "quantized", 1),
-    12: DType("quint8", "quantized", 1),
-    13: DType("qint32", "quantized", 4),
-    14: DType("bfloat16", "float", 2),
-    15: DType("qint16", "quantized", 2),
-    16: DType("quint16", "quantized", 2),
-    17: DType("uint16", "int", 2),
-    18: DType("complex128", "complex", 16),
-    19: DType("float16", "float", 2),
-    21: DType("variant", "variant", 0),
-    22: DType("uint32", "int", 4),
-    23: DType("uint64", "int", 8),
-    24: DType("float8_e5m2", "float", 1),
-    25: DType("float8_e4m3fn", "float", 1),
-    26: DType("float8_e4m3fnuz", "float", 1),
-    27: DType("float8_e4m3b11fnuz", "float", 1),
-    28: DType("float8_e5m2fnuz", "float", 1),
-    29: DType("int4", "int", 1),
-    30: DType("uint4", "int", 1),
-    31: DType("int2", "int", 1),
-    32: DType("uint2", "int", 1),
-    33: DType("float4_e2m1fn", "float", 1),
+_FLOAT8 = ["e5m2", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz"]
+
+#: Every type that ckpt can read. Each format has its own table of codes for those that it holds.
+BY_NAME = {
+    dtype.name: dtype
+    for dtype in [
+        DType("bool", "bool", 1),
+        *(DType(f"int{bits}", "int", max(1, bits // 8)) for bits in (2, 4, 8, 16, 32, 64)),
+        *(DType(f"uint{bits}", "int", max(1, bits // 8)) for bits in (2, 4, 8, 16, 32, 64)),
+        *(DType(f"qint{bits}", "quantized", bits // 8) for bits in (8, 16, 32)),
+        *(DType(f"quint{bits}", "quantized", bits // 8) for bits in (8, 16)),
+        DType("float4_e2m1fn", "float", 1),
+        *(DType(f"float8_{layout}", "float", 1) for layout in _FLOAT8),
+        DType("bfloat16", "float", 2),
+        *(DType(f"float{bits}", "float", bits // 8) for bits in (16, 32, 64)),
+        *(DType(f"complex{bits}", "complex", bits // 8) for bits in (64, 128)),
+        DType("string", "string", 0),
+        DType("variant", "variant", 0),
+    ]
 }
-BY_NAME = {dtype.name: dtype for dtype in BY_CODE.values()}
-CODES = {dtype.name: code for code, dtype in BY_CODE.items()}
 STRING, VARIANT = BY_NAME["string"], BY_NAME["variant"]
 
-#: TensorFlow reads a sliced tensor of any other type only one stored slice at a time.
-TENSORFLOW_JOINS = frozenset(BY_CODE[code] for code in (*range(1, 7), *range(8, 15), 18, 29, 30))
+
+def unknown_dtype(name: str) -> DType:
+    """A type that ckpt cannot read, under the name that its format has for it."""
+    return DType(name, "unknown", 0)
 
 
 def as_dtype(spec: Any) -> DType:
@@ -135,3 +126,9 @@ def from_numpy(dtype: np.dtype[Any]) -> DType | None:
 def bytes_of(array: Array) -> memoryview:
     """The elements in C order. A contiguous array is not copied, so writes reach it."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def object_array(items: Sequence[object], shape: tuple[int, ...]) -> Array:
+    array = np.empty(shape, object)
+    array.reshape(-1)[:] = items
+    return array

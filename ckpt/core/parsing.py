@@ -8,13 +8,28 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ckpt.core.limits import MAX_JSON_VALUES, MAX_MESSAGE_FIELDS
-from ckpt.errors import ResourceExhaustedError
+from ckpt.errors import Error, ResourceExhaustedError
 
 _STEP = 1 << 20
+
+
+@contextmanager
+def malformed_as(explain: Callable[[ValueError], Error]) -> Iterator[None]:
+    """Around a parser, which raises a bare ValueError since it does not know its file's name.
+
+    Some of ckpt's own errors are ValueErrors too. They are explained already, and pass.
+    """
+    try:
+        yield
+    except Error:
+        raise
+    except ValueError as cause:
+        raise explain(cause) from None
 
 
 def _json_fault(text: str | bytes) -> str | None:

@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,8 @@ from ckpt.core.dtypes import STRING, Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole_region
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
-from ckpt.errors import Error, ResourceExhaustedError
+from ckpt.core.tree import Tree
+from ckpt.errors import Error, ResourceExhaustedError, UnimplementedError
 
 CHUNK_BYTES = 16 << 20
 
@@ -43,6 +43,8 @@ class TensorInfo:
     #: The slices it is stored as; none if it is stored whole.
     slices: tuple[Box, ...] = ()
     _object_bytes: int = field(default=0, compare=False, repr=False)
+    #: Why ckpt cannot read it, if so. It is listed all the same, so that it can be left out.
+    unreadable: str | None = field(default=None, repr=False)
 
     @cached_property
     def size(self) -> int:
@@ -51,7 +53,7 @@ class TensorInfo:
     @cached_property
     def nbytes(self) -> int:
         """For strings and variants: as stored, which depends on the format."""
-        return self.size * self.dtype.itemsize or self._object_bytes
+        return self.size * self.dtype.itemsize if self.dtype.is_numeric else self._object_bytes
 
 
 def shape_fault(shape: Sequence[int], dtype: DType) -> str | None:
@@ -73,19 +75,35 @@ class Request(NamedTuple):
     out: Array
 
 
-class Source(ABC):
-    """Lazy, read-only tensors, safe to share between threads. Arrays are in native byte order."""
+@dataclass(frozen=True)
+class SourceInfo:
+    """All that a source has beside its tensors. A view passes it on whole."""
 
     #: For messages: the path, without credentials.
     name: str
     format: str
-    metadata: Mapping[str, str] = MappingProxyType({})
-    #: What `load_tree` needs beyond the keys. Writers store it beside the metadata.
-    structure: str | None = None
-    #: Whether reads are verified against checksums of the tensor data.
-    checksummed = False
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    tree: Tree = field(default_factory=Tree)
+    #: Whether reads are verified: the data has checksums, and they were not switched off.
+    checksummed: bool = False
     #: What a source opened for salvage had to leave out.
     faults: Sequence[Error] = ()
+
+
+class Source(ABC):
+    """Lazy, read-only tensors, safe to share between threads. Arrays are in native byte order.
+
+    A source sets `about` and implements `infos` and `fill`. The other methods follow from those,
+    and are overridden only for speed.
+    """
+
+    about: SourceInfo
+    #: The sources that this one reads from, if it is a view.
+    inputs: Sequence[Source] = ()
+
+    @property
+    def name(self) -> str:
+        return self.about.name
 
     @abstractmethod
     def infos(self) -> Mapping[str, TensorInfo]:
@@ -103,8 +121,8 @@ class Source(ABC):
         return list(self.infos())
 
     def check(self, keys: Sequence[str]) -> None:
-        """Raise if the files are too short for these tensors. Asked before allocating for them."""
-        return
+        """Raise if these tensors are known not to read. Asked before allocating for them."""
+        require_readable(self, keys)
 
     def allocate(self, key: str, region: Region | None = None) -> Request:
         """A request with a new array, for the whole tensor by default."""
@@ -138,7 +156,7 @@ class Source(ABC):
         checksums overrides this, or each chunk would cost it a whole pass.
         """
         info = self.infos()[key]
-        if not info.dtype.itemsize:
+        if not info.dtype.is_numeric:
             yield from cut(self.borrow([key])[0], max_elements)
             return
         for box in runs(info.shape, max_elements):
@@ -152,7 +170,18 @@ class Source(ABC):
 
     def close(self) -> None:
         """Release the files. Arrays that were handed out stay valid."""
-        return
+        for source in self.inputs:
+            source.close()
+
+
+def require_readable(source: Source, keys: Iterable[str]) -> None:
+    """The one answer to reading a tensor that ckpt cannot decode."""
+    for key in keys:
+        if (info := source.info(key)) and info.unreadable:
+            raise UnimplementedError(
+                f"{source.name}: cannot read {key!r}: {info.unreadable}; "
+                "leave it out with exclude= (--exclude)"
+            )
 
 
 def has_object_graph(source: Source) -> bool:
@@ -177,7 +206,7 @@ def stream(
     infos = source.infos()
     for batch in batches(infos, source.order() if keys is None else keys, max_bytes):
         first = infos[batch[0]]
-        if first.nbytes > max_bytes and first.dtype.itemsize:
+        if first.nbytes > max_bytes and first.dtype.is_numeric:
             yield batch[0], first, source.chunks(batch[0], max_bytes // first.dtype.itemsize)
             continue
         for key, array in zip(batch, source.borrow(batch), strict=True):

@@ -14,8 +14,12 @@ from ckpt.core.geometry import Box, Region, Shape, overlap, region_of
 from ckpt.core.limits import MAX_CORNERS, MAX_CUT_AXES
 
 
+class Gap(str):
+    """The one fault of a cover that more slices can mend."""
+
+
 def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
-    """Describe a gap or an overlap inside `target`; None if each element is in exactly one box.
+    """Describe a `Gap` or an overlap inside `target`; None if each element is in exactly one box.
 
     Differencing a box's indicator function along every axis leaves +1 and -1 at its corners. So
     the boxes tile the target just when all corners cancel, and the first that does not is an
@@ -49,7 +53,7 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
     element = tuple(range(at, at + 1) for at in point)
     if holders := [box for box in boxes if overlap(element, box) is not None]:
         return f"slices {holders[0]} and {holders[1]} overlap"
-    return f"no slice covers {_gap_from(point, boxes, region)}"
+    return Gap(f"no slice covers {_gap_from(point, boxes, region)}")
 
 
 def _gap_from(point: Shape, boxes: Sequence[Box], within: Region) -> Box:

@@ -34,6 +34,25 @@ _SCALARS: dict[str, Callable[[Any], object]] = {
 _SCALAR_TYPES = (bool, int, float, complex, bytes, str)
 
 
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """How a checkpoint's tensors are nested. The default is a flat dict of arrays."""
+
+    _json: str | None = None
+
+    @classmethod
+    def from_json(cls, text: str | None) -> Tree:
+        """From what a file holds. Damage is raised only on use, so the tensors still load."""
+        return cls(text)
+
+    def to_json(self) -> str | None:
+        """What a file holds: nothing for a flat dict of arrays."""
+        return self._json
+
+    def unflatten(self, arrays: Mapping[str, Array], where: str) -> Any:
+        return _unflatten(self._json, arrays, where)
+
+
 def children(node: object) -> Iterable[tuple[Any, Any]] | None:
     """A container's (name, child) pairs, or None for a leaf."""
     if isinstance(node, np.ndarray) or hasattr(type(node), "__ckpt_value__"):
@@ -47,10 +66,10 @@ def children(node: object) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def flatten(tree: object) -> tuple[dict[str, Any], str | None]:
-    """The leaves by key, and the nesting as JSON. A flat dict of arrays needs none."""
+def flatten(tree: object) -> tuple[dict[str, Any], Tree]:
+    """The leaves by key, and their nesting."""
     if type(tree) is dict and _is_flat(tree):
-        return dict(tree), None
+        return dict(tree), Tree()
     if children(tree) is None:
         raise InvalidArgumentError(
             f"expected a mapping, list, tuple or dataclass of tensors, not {type(tree).__name__}; "
@@ -59,8 +78,8 @@ def flatten(tree: object) -> tuple[dict[str, Any], str | None]:
     leaves: dict[str, Any] = {}
     kind, nodes = root = _describe(tree, (), leaves)
     if kind == "dict" and all(node == ["array", name] for name, node in nodes):
-        return leaves, None
-    return leaves, dump_json(root, "the nesting")
+        return leaves, Tree()
+    return leaves, Tree(dump_json(root, "the nesting"))
 
 
 def _is_flat(tree: dict[Any, object]) -> bool:
@@ -104,7 +123,7 @@ def _plain_name(name: object, path: tuple[str, ...]) -> object:
     )
 
 
-def unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) -> Any:
+def _unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) -> Any:
     """Nest the arrays again. Edits leave the JSON as it was, so it may not fit the keys.
 
     A tensor that is gone is left out of a dict, and is None in a list. One that the JSON does not

@@ -76,8 +76,8 @@ def save(
     current Dask scheduler, and the bundle appears whole or not at all.
     """
     prefix = bundle_prefix(path, storage_options)
-    leaves, structure = flatten(tensors)
-    header = Header(metadata=checked_metadata(metadata), structure=structure)
+    leaves, tree = flatten(tensors)
+    header = Header(metadata=checked_metadata(metadata), structure=tree.to_json())
     lazy = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, da.Array)}
     groups = _groups(lazy)
     empty = {key: np.empty(leaf.shape, leaf.dtype) for key, leaf in lazy.items() if not leaf.size}

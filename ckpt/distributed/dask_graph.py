@@ -42,7 +42,7 @@ class Reading:
         positions = itertools.product(*(range(len(axis)) for axis in grid))
         for position, box in zip(positions, boxes_of(grid), strict=True):
             checks = []
-            if self._source.checksummed and box not in uncut:
+            if self._source.about.checksummed and box not in uncut:
                 for number in index.near(region_of(box)):
                     check = (f"ckpt-verify-{token}", number)
                     piece = pieces[number] if stored else None
@@ -62,7 +62,7 @@ def grid_of(info: TensorInfo, max_bytes: int) -> Grid:
     for axis, size in enumerate(info.shape):
         cuts = sorted({0, size, *(box.start[axis] for box in info.slices)})
         grid.append([stop - start for start, stop in itertools.pairwise(cuts)] or [0])
-    for axis in range(len(grid) if info.size and info.dtype.itemsize else 0):
+    for axis in range(len(grid) if info.size and info.dtype.is_numeric else 0):
         across = math.prod(map(max, grid)) // max(grid[axis]) * info.dtype.itemsize
         most = max(1, max_bytes // across)
         grid[axis] = [length for size in grid[axis] for length in _evenly(size, most)]

@@ -65,14 +65,14 @@ class RankSaving:
 
     def _describe(self, state: object) -> tuple[str, Holding]:
         self._prefix = self._locate()
-        leaves, structure = flatten(state)
+        leaves, tree = flatten(state)
         tensors: dict[str, tuple[TensorInfo, Box | None]] = {}
         for key, leaf in leaves.items():
             info, value, box = _held(key, leaf)
             tensors[key] = TensorInfo(info.dtype, info.shape), box
             if value is not None and box is not None:
                 self._values[key], self._blocks[key] = value, Block(key, info.shape, box)
-        return self._prefix.name, Holding(tensors, structure)
+        return self._prefix.name, Holding(tensors, tree.to_json())
 
     def _begin(self, described: list[tuple[str, Holding]]) -> list[_Orders | None]:
         if other := next((name for name, _ in described if name != self._prefix.name), None):

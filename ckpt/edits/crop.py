@@ -17,7 +17,7 @@ class Windows(Source):
     """`windows` gives each new name a key and a box of it. A whole tensor keeps its slices."""
 
     def __init__(self, inner: Source, windows: Mapping[str, tuple[str, Box]]) -> None:
-        self.name, self.format, self.checksummed = inner.name, inner.format, inner.checksummed
+        self.about = inner.about
         self._inner, self._windows = inner, windows
         self._infos = {}
         for name, (key, box) in windows.items():
@@ -44,9 +44,9 @@ class Windows(Source):
         stored, box = self._windows[key]
         if box.shape == self._full(stored).shape:
             return self._inner.chunks(stored, max_elements)
-        if not self.checksummed:
+        if not self.about.checksummed:
             return super().chunks(key, max_elements)
-        if isinstance(self._inner, RawSource) and self._infos[key].dtype.itemsize:
+        if isinstance(self._inner, RawSource) and self._infos[key].dtype.is_numeric:
             return _cropped(_pieces_under(self._inner, stored, box, max_elements), box)
         return _cropped(self._inner.chunks(stored, max_elements), box)
 

@@ -54,7 +54,3 @@ class Elementwise(Edited):
             at += each[0].size
         if not out.flags.c_contiguous:
             out[...] = flat.reshape(out.shape)
-
-    def close(self) -> None:
-        for source in self.inputs:
-            source.close()

@@ -38,7 +38,7 @@ def in_step(
         if held + size > budget:
             yield from _together(sources, batch)
             batch, held = [], 0
-        if size <= budget or not all(info.dtype.itemsize for info in infos):
+        if size <= budget or not all(info.dtype.is_numeric for info in infos):
             batch.append(key)
             held += size
             continue

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from ckpt.core.dtypes import STRING
+from ckpt.core.composite import Composite
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.nesting import Leaf, parse_nesting
-from ckpt.core.source import Chunk, Request, Source, TensorInfo, cut
+from ckpt.core.source import Source
+from ckpt.core.tree import Tree
 from ckpt.edits.rekey import rekeyed
-from ckpt.edits.view import Edited
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.in_memory import InMemory
 from ckpt.tensorflow.object_graph import build_graph, read_graph
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, Route, address_of, variable_key
 
@@ -39,8 +41,9 @@ def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
 
     for _, pair in nested:
         pair[1] = new_keys.get(pair[1], pair[1])
-    view = _Graphed(rekeyed(source, stored), build_graph(stored.values(), other_routes))
-    view.structure = json.dumps(nesting, separators=(",", ":"))
+    graph = InMemory({OBJECT_GRAPH_KEY: build_graph(stored.values(), other_routes)})
+    tree = Tree.from_json(json.dumps(nesting, separators=(",", ":")))
+    view = Composite.joining(replace(source.about, tree=tree), [rekeyed(source, stored), graph])
     counter = view.info(variable_key((SAVE_COUNTER,)))
     if counter and (counter.dtype.name, counter.shape) != ("int64", ()):
         raise InvalidArgumentError(
@@ -63,29 +66,10 @@ def _has_fitting_graph(source: Source) -> bool:
 
 def _nesting(source: Source, keys: list[str]) -> tuple[Any, list[Leaf]]:
     flat = ["dict", [[key, ["array", key]] for key in keys]]
-    return parse_nesting(source.structure or json.dumps(flat), source.name)
+    return parse_nesting(source.about.tree.to_json() or json.dumps(flat), source.name)
 
 
 def _routes(key: str, literal: Route) -> list[Route]:
     """A `/` in a name may join attributes or belong to a dict's key: serve both, likelier first."""
     split = tuple(key.split("/"))
     return [literal, split] if any("/" in name for name in literal[1:]) else [split, literal]
-
-
-class _Graphed(Edited):
-    def __init__(self, inner: Source, graph: bytes) -> None:
-        super().__init__(inner, {OBJECT_GRAPH_KEY: TensorInfo(STRING, (), (), len(graph))})
-        self._graph = graph
-
-    def order(self) -> list[str]:
-        return [*self.inner.order(), OBJECT_GRAPH_KEY]
-
-    def check(self, keys: Sequence[str]) -> None:
-        self.inner.check([key for key in keys if key != OBJECT_GRAPH_KEY])
-
-    def fill_changed(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            request.out[()] = self._graph
-
-    def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return cut(self.load([key])[0], max_elements)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ckpt.core.dtypes import TENSORFLOW_JOINS
 from ckpt.core.geometry import Box, partition
 from ckpt.core.keys import some
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SLICES
@@ -15,6 +14,7 @@ from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.rules import Rules, matched, refusal
 from ckpt.edits.view import View
 from ckpt.errors import InvalidArgumentError
+from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
 
 #: How many parts, or that and the axis. One part is a tensor stored whole.
 Parts = int | tuple[int, int]

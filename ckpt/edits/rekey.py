@@ -6,22 +6,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from ckpt.core.dtypes import Array
+from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import (
-    Advance,
     Chunk,
     Request,
     Source,
-    TensorInfo,
     cut,
     has_object_graph,
-    unobserved,
 )
 from ckpt.edits.optimizer_keys import moving_averages
 from ckpt.edits.rules import refusal
-from ckpt.edits.view import Edited, View
+from ckpt.edits.view import Edited
 from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
 
 
@@ -53,7 +50,7 @@ def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = Fal
             source = regraphed = _Regraphed(source, fates)
             if not regraphed.can_describe(moved):
                 del origins[OBJECT_GRAPH_KEY]
-    return _Redirected(source, origins)
+    return _redirected(source, origins)
 
 
 def in_graph(key: str) -> bool:
@@ -80,7 +77,7 @@ def with_moving_averages(source: Source) -> tuple[Source, dict[str, str]]:
         promoted[weight] = average
     if misfits:
         raise refusal(source, "promote", misfits, "Choose with --exclude and --rename instead.")
-    swapped = _Redirected(source, {key: key for key in infos} | promoted)
+    swapped = _redirected(source, {key: key for key in infos} | promoted)
     return without(swapped, averages), promoted
 
 
@@ -105,43 +102,9 @@ def _origins(source: Source, new_keys: Mapping[str, str]) -> dict[str, str]:
     return origins
 
 
-class _Redirected(View):
-    """Each key shows the inner tensor that `origins` names for it."""
-
-    def __init__(self, inner: Source, origins: Mapping[str, str]) -> None:
-        super().__init__(inner)
-        infos = inner.infos()
-        self._origins = origins
-        self._infos = {key: infos[origin] for key, origin in origins.items()}
-
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
-
-    def order(self) -> list[str]:
-        places = {key: place for place, key in enumerate(self.inner.order())}
-        return sorted(self._origins, key=lambda key: places[self._origins[key]])
-
-    def _stored(self, keys: Collection[str]) -> list[str]:
-        return [self._origins[key] for key in keys]
-
-    def check(self, keys: Sequence[str]) -> None:
-        self.inner.check(self._stored(keys))
-
-    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        stored = [Request(self._origins[key], region, out) for key, region, out in requests]
-        self.inner.fill(stored, advance)
-
-    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
-        return self.inner.load(self._stored(keys), advance)
-
-    def borrow(self, keys: Sequence[str]) -> list[Array]:
-        return self.inner.borrow(self._stored(keys))
-
-    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return self.inner.chunks(self._origins[key], max_elements)
-
-    def map(self, key: str) -> Array | None:
-        return self.inner.map(self._origins[key])
+def _redirected(source: Source, origins: Mapping[str, str]) -> Source:
+    """Each key shows the tensor that `origins` names for it."""
+    return Composite(source.about, [source], {key: (source, old) for key, old in origins.items()})
 
 
 class _Regraphed(Edited):

@@ -84,7 +84,7 @@ class _Transposed(Edited):
 
     def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
         info = self.changed[key]
-        small = info.nbytes <= _BLOCK_BYTES or not info.dtype.itemsize
+        small = info.nbytes <= _BLOCK_BYTES or not info.dtype.is_numeric
         return recut(self.load([key]) if small else self._spooled(key), info, max_elements)
 
     def _spooled(self, key: str) -> Iterator[Array]:

@@ -6,16 +6,14 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from ckpt.core.dtypes import Array
-from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
 
 
 class View(Source):
     """Another source, unchanged. An edit overrides what it changes."""
 
-    def __init__(self, inner: Source) -> None:
-        self.inner = inner
-        self.name, self.format, self.checksummed = inner.name, inner.format, inner.checksummed
-        self.metadata, self.structure = inner.metadata, inner.structure
+    def __init__(self, inner: Source, about: SourceInfo | None = None) -> None:
+        self.inner, self.inputs, self.about = inner, [inner], about or inner.about
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self.inner.infos()
@@ -40,9 +38,6 @@ class View(Source):
 
     def map(self, key: str) -> Array | None:
         return self.inner.map(key)
-
-    def close(self) -> None:
-        self.inner.close()
 
 
 class Edited(View):

@@ -12,22 +12,18 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
-from ckpt.core.dtypes import BY_NAME, Array
+from ckpt.core.composite import Composite
+from ckpt.core.dtypes import BY_NAME
 from ckpt.core.keys import OBJECT_GRAPH_KEY, encode_key
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.source import (
-    Advance,
-    Chunk,
-    Request,
     Source,
-    TensorInfo,
     has_object_graph,
-    unobserved,
 )
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.frameworks.in_memory import InMemory
@@ -103,34 +99,8 @@ def split_object_graph(source: Source) -> tuple[list[str], bytes | None]:
     return keys, source.borrow([OBJECT_GRAPH_KEY])[0].item()
 
 
-class WithObjectGraph(Source):
+def with_noted_graph(source: Source, graph: bytes | None) -> Source:
     """A file's tensors, and the object graph from its notes as one more."""
-
-    def __init__(self, inner: Source, graph: bytes) -> None:
-        self._inner, self._graph = inner, InMemory({OBJECT_GRAPH_KEY: graph})
-        self.name, self.format, self.checksummed = inner.name, inner.format, inner.checksummed
-        self.metadata, self.structure = inner.metadata, inner.structure
-        self.faults = inner.faults
-        self._infos = {key: inner.infos()[key] for key in inner.order()} | {**self._graph.infos()}
-
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
-
-    def check(self, keys: Sequence[str]) -> None:
-        self._inner.check([key for key in keys if key != OBJECT_GRAPH_KEY])
-
-    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        for holder in (self._inner, self._graph):
-            holder.fill([each for each in requests if self._holder(each.key) is holder], advance)
-
-    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return self._holder(key).chunks(key, max_elements)
-
-    def map(self, key: str) -> Array | None:
-        return self._holder(key).map(key)
-
-    def close(self) -> None:
-        self._inner.close()
-
-    def _holder(self, key: str) -> Source:
-        return self._graph if key == OBJECT_GRAPH_KEY else self._inner
+    if graph is None:
+        return source
+    return Composite.joining(source.about, [source, InMemory({OBJECT_GRAPH_KEY: graph})])

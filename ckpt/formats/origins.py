@@ -40,5 +40,4 @@ def origins_of(source: Source) -> list[Origin]:
     """Those of the stored checkpoints under any views."""
     if source in ORIGINS:
         return [ORIGINS[source]]
-    below = getattr(source, "inputs", None) or filter(None, [getattr(source, "inner", None)])
-    return [origin for each in below for origin in origins_of(each)]
+    return [origin for each in source.inputs for origin in origins_of(each)]

@@ -9,7 +9,7 @@ from typing import Literal
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.fs.location import Location
 from ckpt.storage.impostors import HEAD_BYTES, what_is
-from ckpt.storage.snapshot import Snapshot
+from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow import table
 
 Kind = Literal[
@@ -67,7 +67,7 @@ _UNSUPPORTED = {
 
 def kind_of(location: Location) -> Kind:
     """Raises, saying what the file is instead, unless it holds or leads to a checkpoint."""
-    with closing(Snapshot(location)) as snapshot:
+    with closing(VersionedFile(location)) as snapshot:
         file, size = snapshot.file, snapshot.size
         head = file.read(0, min(size, _PEEK_BYTES))
         if kind := _by_signature(head, snapshot):
@@ -86,7 +86,7 @@ def kind_of(location: Location) -> Kind:
     return _by_text(head, location)
 
 
-def _by_signature(head: bytes, file: Snapshot) -> Kind | None:
+def _by_signature(head: bytes, file: VersionedFile) -> Kind | None:
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -100,7 +100,7 @@ def _by_signature(head: bytes, file: Snapshot) -> Kind | None:
     return None
 
 
-def _kind_of_zip(file: Snapshot) -> Kind:
+def _kind_of_zip(file: VersionedFile) -> Kind:
     from ckpt.storage.zip import read_directory
 
     names = [member.name for member in read_directory(file).members]

@@ -9,18 +9,16 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import region_of, runs, whole_region
-from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.tree import Tree
 from ckpt.frameworks.values import Tensor, Value, as_value, borrow, info_of
 
 
 class InMemory(Source):
     """Holds the leaves themselves, not copies; variables give a snapshot at construction."""
 
-    name = "the tensors"
-    format = "memory"
-
-    def __init__(self, leaves: Mapping[str, Any], structure: str | None = None) -> None:
-        self.structure = structure
+    def __init__(self, leaves: Mapping[str, Any], tree: Tree | None = None) -> None:
+        self.about = SourceInfo("the tensors", "memory", tree=tree or Tree())
         self.values: dict[str, Value] = dict(leaves)
         #: The keys whose values no later update can change.
         self.snapshots: set[str] = set()

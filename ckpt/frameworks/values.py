@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import BY_NAME, STRING, VARIANT, Array, Variant, from_numpy
+from ckpt.core.dtypes import BY_NAME, STRING, VARIANT, Array, Variant, from_numpy, object_array
 from ckpt.core.geometry import Region, index_of, overlap, shape_of, whole
 from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import BoxIndex
@@ -166,12 +166,6 @@ def _from_objects(array: Array) -> Tensor:
         items = list(map(_as_bytes, items))
         dtype, size = STRING, sum(map(len, items))
     return Parts(TensorInfo(dtype, array.shape, (), size), [object_array(items, array.shape)])
-
-
-def object_array(items: Sequence[object], shape: tuple[int, ...]) -> Array:
-    array = np.empty(shape, object)
-    array.reshape(-1)[:] = items
-    return array
 
 
 def _as_bytes(item: object) -> bytes:

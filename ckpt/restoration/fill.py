@@ -15,7 +15,7 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, whole_region
 from ckpt.core.source import Advance, Request, Source, stream
-from ckpt.core.tree import unflatten
+from ckpt.core.tree import Tree
 from ckpt.errors import OutOfRangeError
 from ckpt.frameworks.values import is_torch_tensor, torch_as_array
 from ckpt.restoration.match import Match
@@ -38,7 +38,7 @@ class Filling:
 
     def _bytes(self, target: Target, key: str) -> int:
         info = self._infos[key]
-        sized = target.dtype is not None and info.dtype.itemsize
+        sized = target.dtype is not None and info.dtype.is_numeric
         return math.prod(target.shape) * info.dtype.itemsize if sized else info.nbytes
 
     def run(self, touch: Callable[[Target], object], advance: Advance) -> Callable[[], None]:
@@ -140,7 +140,7 @@ def _plain(key: str, array: Array, kind: str | None, old: object, where: str) ->
     if kind is None and isinstance(old, str) and isinstance(array.item(), bytes):
         kind = "str"
     if kind is not None:
-        return unflatten(json.dumps([kind, key]), {key: array}, where)
+        return Tree.from_json(json.dumps([kind, key])).unflatten({key: array}, where)
     if old is None:
         return array
     return array[()] if isinstance(old, np.generic) else array.item()

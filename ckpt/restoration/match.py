@@ -125,9 +125,10 @@ class Matching:
 
     def _saved_types(self, targets: list[Target]) -> tuple[dict[str, str], set[str]]:
         """The Python type behind each key, and the names under which None was saved."""
-        if self._stored.structure is None or all(target.dtype for target in targets):
+        structure = self._stored.about.tree.to_json()
+        if structure is None or all(target.dtype for target in targets):
             return {}, set()
-        _, leaves = parse_nesting(self._stored.structure, self._stored.name)
+        _, leaves = parse_nesting(structure, self._stored.name)
         kinds = {key: kind for _, (kind, key) in leaves if kind not in ("array", "none")}
         return kinds, {"/".join(route) for route, (kind, _) in leaves if kind == "none"}
 
@@ -172,7 +173,7 @@ def _misfit(target: Target, info: TensorInfo | None, cast: bool) -> str | None:
         part and (info.shape, target.shape) == (part[0], part[1].shape)
     )
     alike = info.dtype.dtype == target.dtype.dtype
-    if target.is_variable and not info.dtype.itemsize:
+    if target.is_variable and not info.dtype.is_numeric:
         alike = info.dtype == target.dtype
     castable = _castable(info.dtype, target.dtype)
     if fits and (alike or (cast and castable)):

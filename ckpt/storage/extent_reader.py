@@ -72,7 +72,7 @@ class RawSource(Source):
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         info = self._info(key)
-        if not info.dtype.itemsize:
+        if not info.dtype.is_numeric:
             yield from super().chunks(key, max_elements)
             return
         self._check_covers([key])
@@ -87,7 +87,7 @@ class RawSource(Source):
 
     def map(self, key: str) -> Array | None:
         info = self._info(key)
-        if info.slices or self.big_endian or not info.dtype.itemsize or not info.size:
+        if info.slices or self.big_endian or not info.dtype.is_numeric or not info.size:
             return None
         (piece,) = self.pieces(key)
         try:

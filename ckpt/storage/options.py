@@ -1,6 +1,13 @@
-"""What every format's writer is told."""
+"""What every format's reader and writer is told."""
 
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    verify: bool = True
+    #: Leave out what is damaged and list it in the source's `faults`, in place of raising.
+    salvage: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.errors import UnimplementedError
-from ckpt.storage.snapshot import ReadAhead, Snapshot
+from ckpt.storage.snapshot import ReadAhead
+from ckpt.storage.versioned_files import VersionedFile
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END_RECORD = struct.Struct("<4s6xH10x")  # its signature and the number of members
@@ -56,7 +57,7 @@ class Directory(NamedTuple):
     complete: bool
 
 
-def read_directory(snapshot: Snapshot) -> Directory:
+def read_directory(snapshot: VersionedFile) -> Directory:
     lent = snapshot.lend("a zip file", most_at_once=MAX_HEADER_BYTES)  # the directory is one read
     with lent as stream, zipfile.ZipFile(stream) as archive:
         infos = sorted(archive.infolist(), key=lambda info: info.header_offset)

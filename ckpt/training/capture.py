@@ -8,7 +8,6 @@ from ckpt.core.dtypes import Array
 from ckpt.core.geometry import index_of, region_of, runs, whole_region
 from ckpt.core.source import Source
 from ckpt.core.threads import for_each
-from ckpt.edits.view import View
 from ckpt.errors import ResourceExhaustedError
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.values import Parts, Tensor, Value
@@ -20,15 +19,14 @@ _THREADS = 4  # most of a copy's time goes on faulting new pages in, which threa
 
 def capture(source: Source) -> Source:
     """Copy, in place, whatever the caller could change. Variables and open files need no copy."""
-    inner = source
-    while isinstance(inner, View):
-        inner = inner.inner
-    if isinstance(inner, InMemory):
+    for inner in source.inputs:
+        capture(inner)
+    if isinstance(source, InMemory):
         copier = _Copier()
         try:
-            for key, value in inner.values.items():
-                if key not in inner.snapshots:
-                    inner.values[key] = copier.value(value)
+            for key, value in source.values.items():
+                if key not in source.snapshots:
+                    source.values[key] = copier.value(value)
         except MemoryError:
             raise ResourceExhaustedError(
                 f"no memory to copy {key!r} for a background save; a blocking save needs no copy"

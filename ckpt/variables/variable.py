@@ -189,7 +189,7 @@ def initial_value(value: Any, dtype: Any) -> Operand:
 
 def sliced_value(dtype: DType, shape: Shape, slices: tuple[Box, ...], arrays: list[Array]) -> Parts:
     """Snapshots in the form that `save` takes."""
-    items = () if dtype.itemsize else (item for array in arrays for item in array.flat)
+    items = () if dtype.is_numeric else (item for array in arrays for item in array.flat)
     object_bytes = sum(len(getattr(item, "data", item)) for item in items)
     return Parts(TensorInfo(dtype, shape, slices, object_bytes), arrays)
 

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.core.dtypes import TENSORFLOW_JOINS, as_dtype
+from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import whole
+from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
 from fixtures import values
 from tests.strategies import arrays, block, filled_shapes, indices, keys, tilings
 from tests.support import assert_same

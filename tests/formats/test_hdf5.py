@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt.core.dtypes import BY_NAME, Variant
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import open_hdf5, write_hdf5
@@ -191,7 +191,7 @@ def test_a_damaged_chunk_is_named_and_spares_the_rest(tmp_path):
 class Generated(Source):
     """One tensor that is never in memory, whose checksum may fail at its very end."""
 
-    name = format = "generated"
+    about = SourceInfo("generated", "generated")
 
     def __init__(self, shape, fails=False):
         self.shape, self.fails = shape, fails

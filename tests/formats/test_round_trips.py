@@ -52,7 +52,7 @@ def assert_alike(copy, original):
         original.info(key).dtype.name for key in original
     ]
     assert copy.metadata == original.metadata
-    assert source_of(copy).structure == source_of(original).structure
+    assert source_of(copy).about.tree == source_of(original).about.tree
 
 
 def there_and_back(original, path, **options):

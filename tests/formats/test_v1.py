@@ -76,7 +76,7 @@ def test_a_missing_file_of_a_set(tmp_path):
     shutil.copy(V1 / "sharded/model.ckpt-00001-of-00002", tmp_path)
     refuses(tmp_path, errors.DataLossError, "00000-of-00002 is missing")
     salvaged = open_source(resolve(tmp_path), salvage=True)
-    assert len(salvaged.faults) == 1
+    assert len(salvaged.about.faults) == 1
     assert_same(salvaged.load(["scale"])[0], expected("sharded")["scale"])
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ckpt.core.dtypes import BY_CODE, CODES
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_SHARDS, MAX_SLICES, MAX_TENSOR_BYTES
 from ckpt.core.parsing import message_fault, parse_message
@@ -19,6 +18,7 @@ from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 from ckpt.formats.bundle.strings import least_size
 from ckpt.storage.read_plan import Piece
+from ckpt.tensorflow.dtype_codes import BY_CODE, CODES
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
 
@@ -136,9 +136,9 @@ def decode_entry(data: bytes, num_shards: int) -> Entry:
         raise ValueError(f"it lies in shard {piece.file} of {num_shards}")
     if not (0 <= piece.offset <= MAX_TENSOR_BYTES and 0 <= piece.size < MAX_TENSOR_BYTES):
         raise ValueError(f"it claims {piece.size} bytes at offset {piece.offset}")
-    if info.dtype.itemsize and piece.size == info.nbytes:
+    if info.dtype.is_numeric and piece.size == info.nbytes:
         return Entry(info, piece)
-    if not info.dtype.itemsize and piece.size >= least_size(info.dtype, info.size):
+    if not info.dtype.is_numeric and piece.size >= least_size(info.dtype, info.size):
         return Entry(replace(info, _object_bytes=piece.size), piece)
     raise ValueError(f"{piece.size} bytes do not make {info.dtype} {info.shape}")
 

@@ -63,7 +63,7 @@ def decode_columns(spans: Spans, num_shards: int) -> tuple[list[TensorInfo | Non
 def _numeric_form(form: bytes) -> TensorInfo | None:
     with suppress(ValueError, NotImplementedError):
         info = decode_form(form)
-        return info if info.dtype.itemsize else None
+        return info if info.dtype.is_numeric else None
     return None
 
 

@@ -16,7 +16,7 @@ from ckpt.core.geometry import Shape, whole
 from ckpt.core.keys import decode_key, encode_key
 from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.source import TensorInfo
-from ckpt.core.tiling import cover_fault
+from ckpt.core.tiling import Gap, cover_fault
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.entries import Entry, Header, encode_entry, encode_header
 from ckpt.formats.bundle.entry_columns import encode_columns
@@ -123,7 +123,7 @@ class Catalog:
         faults = []
         for name, (info, extents) in self._parents.items():
             fault = fault_in(info.shape, tuple(extents))
-            if fault and not (gaps_allowed and fault.startswith("no slice")):
+            if fault and not (gaps_allowed and isinstance(fault, Gap)):
                 faults.append(f"{decode_key(name)!r} of shape {info.shape}: {fault}")
         if faults:
             more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""

@@ -75,7 +75,7 @@ class Index:
         if key.startswith("\0"):  # only the parents tell whether this is a slice's key
             return self.infos().get(key)
         entry = self.entry(key)
-        if entry and not entry.piece and not entry.info.dtype.itemsize:
+        if entry and not entry.piece and not entry.info.dtype.is_numeric:
             return self.infos().get(key)
         return entry.info if entry else None
 
@@ -246,6 +246,6 @@ def _hide_slices(listing: _Listing, parents: Mapping[str, Entry]) -> None:
         names = [name for name in _slice_keys(key, parent) if visible.pop(name, None)]
         if names:
             listing.rows[listing.row_of[key], :2] = listing.rows[listing.row_of[names[0]], :2]
-        if key in visible and not parent.info.dtype.itemsize:
+        if key in visible and not parent.info.dtype.is_numeric:
             size = sum(listing.stored[name].nbytes for name in names)
             visible[key] = replace(parent.info, _object_bytes=size)

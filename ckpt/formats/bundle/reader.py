@@ -10,7 +10,8 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import index_of, whole_region
-from ckpt.core.source import Advance, Request, TensorInfo, unobserved
+from ckpt.core.source import Advance, Request, SourceInfo, TensorInfo, unobserved
+from ckpt.core.tree import Tree
 from ckpt.formats.bundle.file_names import index_file, shard_file
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.formats.bundle.strings import ByteOrder, decode_objects
@@ -26,8 +27,6 @@ _MANY = 64
 class Bundle(RawSource):
     """Raises `PathNotFoundError` if there is no `prefix.index`."""
 
-    format = "bundle"
-
     def __init__(self, prefix: Location, verify: bool = True, salvage: bool = False) -> None:
         file = index_file(prefix).open()
         try:
@@ -38,9 +37,9 @@ class Bundle(RawSource):
         header = self.index.header
         locate = partial(shard_file, prefix, count=header.num_shards)
         super().__init__(FilePool(file, self.index.table.version, locate), verify)
-        self.prefix, self.name, self.faults = prefix, str(prefix), self.index.faults
-        self.metadata, self.structure = header.metadata, header.structure
-        self.big_endian, self.checksummed = header.big_endian, verify
+        self.big_endian, tree = header.big_endian, Tree.from_json(header.structure)
+        faults = self.index.faults
+        self.about = SourceInfo(str(prefix), "bundle", header.metadata, tree, verify, faults)
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self.index.infos()

@@ -22,7 +22,7 @@ _GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system 
 
 def planned_size(info: TensorInfo) -> int:
     """No less than a piece takes. For strings and variants the exact size is known too late."""
-    return info.nbytes if info.dtype.itemsize else info.nbytes + 9 * info.size + 4
+    return info.nbytes if info.dtype.is_numeric else info.nbytes + 9 * info.size + 4
 
 
 def _helper_thread() -> Executor:
@@ -71,7 +71,7 @@ class ShardWriter:
         """Store one piece, given its values in C order."""
         self._place(planned_size(info))
         offset, crc = self._size, 0
-        if info.dtype.itemsize:
+        if info.dtype.is_numeric:
             for array in arrays:
                 crc = self._write_numbers(array, crc)
             crc = mask(crc)

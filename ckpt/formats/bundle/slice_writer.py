@@ -24,7 +24,7 @@ _Part = tuple[int, Array]
 
 def slice_infos(info: TensorInfo) -> list[TensorInfo]:
     """Strings and variants are planned as if each slice had an even share of the bytes."""
-    share = 0 if info.dtype.itemsize else info.nbytes / max(1, info.size)
+    share = 0 if info.dtype.is_numeric else info.nbytes / max(1, info.size)
     return [
         TensorInfo(info.dtype, box.shape, (), math.ceil(share * math.prod(box.shape)))
         for box in info.slices

@@ -17,9 +17,8 @@ from typing import Literal
 import numpy as np
 
 from ckpt.core.crc32c import crc32c, mask
-from ckpt.core.dtypes import STRING, Array, DType, Variant
+from ckpt.core.dtypes import STRING, Array, DType, Variant, object_array
 from ckpt.core.geometry import Shape
-from ckpt.frameworks.values import object_array
 from ckpt.tensorflow.varint import decode_varint, encode_varint
 
 ByteOrder = Literal["little", "big"]

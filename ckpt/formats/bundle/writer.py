@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckpt.core.dtypes import TENSORFLOW_JOINS, Array
+from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, moved, runs, whole
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SHARDS
 from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, stream
@@ -23,6 +23,7 @@ from ckpt.formats.bundle.protocol import begin_commit
 from ckpt.formats.bundle.shard_writer import Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.fs.location import Location
+from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of
 
 _SMALL_BYTES = 32 << 10
@@ -52,8 +53,8 @@ def write_bundle(
         durable=durable,
         max_shard_size=max_shard_size,
         planned=packer.sizes,
-        metadata=source.metadata,
-        structure=source.structure,
+        metadata=source.about.metadata,
+        structure=source.about.tree.to_json(),
     ) as writer:
         for batch in batches(infos, keys, CHUNK_BYTES):
             if len(batch) > 1:
@@ -134,7 +135,7 @@ class BundleWriter:
         self._check_open()
         for at in range(0, len(keys), _RUN):
             names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
-            if all(i.dtype.itemsize and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
+            if all(i.dtype.is_numeric and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
                 stored_keys = self._catalog.reserve_all(names)
                 with self._all_or_nothing():
                     if (rows := self._shards.write_small(values)) is not None:

@@ -10,9 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import BY_NAME, STRING, VARIANT, Array, DType, Variant, from_numpy
+from ckpt.core.dtypes import (
+    BY_NAME,
+    STRING,
+    VARIANT,
+    Array,
+    DType,
+    Variant,
+    from_numpy,
+    object_array,
+)
 from ckpt.core.geometry import Shape
-from ckpt.frameworks.values import object_array
 
 DTYPE = "dtype"
 #: On packed strings and variants only, whose dataset is a row of bytes.
@@ -40,7 +48,7 @@ def dtype_of(stored: np.dtype[Any], label: str | None, packed: bool) -> DType | 
     import h5py
 
     named = BY_NAME.get(label or "")
-    if named and not named.itemsize and packed and stored == np.uint8:
+    if named and not named.is_numeric and packed and stored == np.uint8:
         return named
     is_bits = stored.kind in "iuV" and not stored.names and not stored.shape
     if named and is_bits and named.name not in _NATIVE and named.itemsize == stored.itemsize:

@@ -186,7 +186,7 @@ class _Tree:
 
         size = math.prod(shape) * stored.itemsize
         tensor_shape = shape
-        if packed := packed and not dtype.itemsize and stored == np.uint8:
+        if packed := packed and not dtype.is_numeric and stored == np.uint8:
             tensor_shape = packed_shape
         fault = shape_fault(tensor_shape, dtype)
         if packed and not fault and not dtype_codes.can_pack(tensor_shape, size):
@@ -214,7 +214,7 @@ class _Tree:
         return Dataset(
             path,
             address,
-            TensorInfo(dtype, tensor_shape, (), 0 if dtype.itemsize else size),
+            TensorInfo(dtype, tensor_shape, (), 0 if dtype.is_numeric else size),
             stored,
             shape,
             packed,

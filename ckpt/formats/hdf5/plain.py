@@ -9,7 +9,7 @@ from ckpt.formats.hdf5.names import Manifest, paths_for
 from ckpt.formats.hdf5.session import Window
 from ckpt.fs.location import Location
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.snapshot import Snapshot
+from ckpt.storage.versioned_files import VersionedFile
 
 
 def open_hdf5(location: Location, verify: bool = True) -> Source:
@@ -17,7 +17,7 @@ def open_hdf5(location: Location, verify: bool = True) -> Source:
     from ckpt.formats.hdf5.reader import Hdf5Source
 
     with ExitStack() as on_failure:
-        snapshot = on_failure.enter_context(closing(Snapshot(location)))
+        snapshot = on_failure.enter_context(closing(VersionedFile(location)))
         source = Hdf5Source(Window(snapshot, str(location)), verify)
         on_failure.pop_all()
     return source
@@ -33,5 +33,5 @@ def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
 
     paths = paths_for(source.order())
     keys = {path: key for key, path in paths.items() if path != key}
-    manifest = Manifest([*paths.values()], keys, source.metadata, source.structure)
+    manifest = Manifest([*paths.values()], keys, source.about.metadata, source.about.tree.to_json())
     write_file(source, paths, manifest.attach, target, options)

@@ -19,7 +19,8 @@ from ckpt.core.geometry import (
     shape_of,
     whole_region,
 )
-from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
+from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.tree import Tree
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats.hdf5 import blocks, dtype_codes
 from ckpt.formats.hdf5.listing import Dataset, list_file
@@ -29,18 +30,17 @@ from ckpt.formats.hdf5.session import Session, Window
 class Hdf5Source(Source):
     """h5py lists the file and decodes what is compressed. Plain bytes are read without it."""
 
-    format = "hdf5"
-
     def __init__(self, window: Window, verify: bool) -> None:
-        self.name, self._window, self._verify = window.name, window, verify
+        self._window, self._verify = window, verify
         with (
             window.snapshot.reading(),
             closing(Session(window)) as session,
             session.calling("its list of datasets"),
         ):
-            self._datasets, manifest = list_file(session.file, self.name)
-        self.metadata, self.structure = manifest.metadata, manifest.structure
-        self.checksummed = all(dataset.checksummed for dataset in self._datasets.values())
+            self._datasets, manifest = list_file(session.file, window.name)
+        tree = Tree.from_json(manifest.structure)
+        checksummed = verify and all(dataset.checksummed for dataset in self._datasets.values())
+        self.about = SourceInfo(window.name, "hdf5", manifest.metadata, tree, checksummed)
         self._infos = {key: dataset.info for key, dataset in self._datasets.items()}
         #: Where each chunk of a dataset is, or None if only h5py can read it.
         self._offsets: dict[str, Mapping[Shape, int] | None] = {
@@ -71,7 +71,7 @@ class Hdf5Source(Source):
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         dataset = self._datasets[key]
-        if _lies_in_order(dataset) or not dataset.info.dtype.itemsize:
+        if _lies_in_order(dataset) or not dataset.info.dtype.is_numeric:
             yield from super().chunks(key, max_elements)
             return
         self.check([key])
@@ -90,7 +90,7 @@ class Hdf5Source(Source):
     def map(self, key: str) -> Array | None:
         dataset = self._datasets[key]
         info, stored = dataset.info, dataset.stored
-        if dataset.offset is None or not info.dtype.itemsize or not stored.isnative:
+        if dataset.offset is None or not info.dtype.is_numeric or not stored.isnative:
             return None
         self.check([key])
         with self._window.snapshot.reading():
@@ -108,7 +108,7 @@ class Hdf5Source(Source):
         """The same request in the dataset's own type. For numbers it shares `out`'s memory."""
         key, region, out = request
         dataset = self._datasets[key]
-        if dataset.info.dtype.itemsize:
+        if dataset.info.dtype.is_numeric:
             return Request(key, region, out.view(dataset.stored))
         region = whole_region(dataset.shape) if dataset.packed else region
         try:
@@ -125,7 +125,7 @@ class Hdf5Source(Source):
             except ValueError as error:
                 raise self._damaged(request.key, str(error)) from None
             request.out[...] = values[index_of(request.region)]
-        elif not info.dtype.itemsize:
+        elif not info.dtype.is_numeric:
             request.out[...] = raw.astype(object)
         elif not dataset.stored.isnative:
             raw.byteswap(inplace=True)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
-from ckpt.storage.snapshot import Snapshot
+from ckpt.storage.versioned_files import VersionedFile
 
 #: Held around every use of h5py, so that a fork never copies the library in mid-call.
 LIBRARY = threading.RLock()
@@ -34,7 +34,7 @@ _TRUNCATED = re.compile(r"truncated file: eof = (\d+).*stored_eof = (\d+)")
 class Window:
     """The range of a file that holds one HDF5 file: all of it, or a member of an archive."""
 
-    def __init__(self, snapshot: Snapshot, name: str) -> None:
+    def __init__(self, snapshot: VersionedFile, name: str) -> None:
         self.snapshot, self.file, self.name = snapshot, snapshot.file, name
         self.start, self.size = 0, snapshot.size
         self.capabilities = snapshot.location.fs.capabilities

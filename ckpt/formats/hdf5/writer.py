@@ -52,7 +52,7 @@ def write_file(
     prepare(target, options)
     infos = source.infos()
     # The layout depends on the values of strings, and a scalar is part of its header.
-    early = [key for key in paths if not (infos[key].dtype.itemsize and infos[key].shape)]
+    early = [key for key in paths if not (infos[key].dtype.is_numeric and infos[key].shape)]
     values = dict(zip(early, source.borrow(early), strict=True))
 
     image = _Image()
@@ -92,7 +92,7 @@ class _Layout:
     ) -> tuple[Shape, int] | None:
         """Create a dataset. If it has holes to be filled, give its shape and item size."""
         info = source.infos()[key]
-        if info.dtype.itemsize:
+        if info.dtype.is_numeric:
             stored, label = dtype_codes.stored_as(info.dtype)
             shape, attributes = info.shape, {dtype_codes.DTYPE: np.bytes_(label)} if label else {}
             values = None if values is None else np.array(values, info.dtype.dtype).view(stored)

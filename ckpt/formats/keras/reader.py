@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import IO
 
 from ckpt.core.limits import MAX_HEADER_BYTES
@@ -23,7 +24,7 @@ from ckpt.formats.shard_sets import open_shards
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import resolve
-from ckpt.storage.snapshot import Snapshot
+from ckpt.storage.versioned_files import VersionedFile
 
 _WEIGHTS = "model.weights.h5"
 _STEP = 8 << 20
@@ -33,7 +34,7 @@ def open_keras_archive(location: Location, verify: bool = True) -> Source:
     """The weights of a `.keras` file. Its configuration, which can name code, is never read."""
     name = str(location)
     with ExitStack() as on_failure:
-        snapshot = on_failure.enter_context(closing(Snapshot(location)))
+        snapshot = on_failure.enter_context(closing(VersionedFile(location)))
         with snapshot.lend("a Keras archive") as stream, zipfile.ZipFile(stream) as archive:
             member = _weights_of(archive, name)
             if member.compress_type != zipfile.ZIP_STORED:  # only if another tool packed it again
@@ -64,11 +65,9 @@ def _weights_of(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
 class _Archived(Hdf5Source):
     """Read in place. The zip has one checksum for all weights, so the first read checks all."""
 
-    format = "keras"
-
     def __init__(self, window: Window, verify: bool, crc: int) -> None:
         super().__init__(window, verify)
-        self.checksummed = True
+        self.about = replace(self.about, format="keras", checksummed=verify)
         self._crc = crc
         self._intact = None if verify else True
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
@@ -97,8 +96,6 @@ class _Archived(Hdf5Source):
 class _Unpacked(Hdf5Source):
     """HDF5 needs to seek, so compressed weights go to a temporary file, checked on the way."""
 
-    format = "keras"
-
     def __init__(self, packed: IO[bytes], name: str, verify: bool) -> None:
         descriptor, path = tempfile.mkstemp(".h5")
         os.close(descriptor)
@@ -109,10 +106,10 @@ class _Unpacked(Hdf5Source):
             with spool.create(WriteOptions(durable=False)) as copy:
                 while data := packed.read(_STEP):
                     copy.write(data)
-            snapshot = on_failure.enter_context(closing(Snapshot(spool)))
+            snapshot = on_failure.enter_context(closing(VersionedFile(spool)))
             super().__init__(Window(snapshot, name), verify)
             on_failure.pop_all()
-        self.checksummed = True
+        self.about = replace(self.about, format="keras", checksummed=verify)
 
     def close(self) -> None:
         super().close()

@@ -55,7 +55,7 @@ def unsupported(source: Source) -> dict[str, str]:
         if (weight := key_of(node)) and weight in infos:
             if node not in placed:
                 misfits[weight] = "it is in none of the model's layers"
-            elif not infos[weight].dtype.itemsize:
+            elif not infos[weight].dtype.is_numeric:
                 misfits[weight] = f"a Keras 3 weight cannot be a {infos[weight].dtype}"
     return misfits
 
@@ -106,7 +106,7 @@ def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
                 if path != first[key]:  # a weight that layers share
                     file[path] = file[first[key]]
         paths = [path for weights in layers.values() for path in weights]
-        Manifest(paths, {}, source.metadata).attach(file)
+        Manifest(paths, {}, source.about.metadata).attach(file)
 
     write_file(_widened(source, first), first, annotate, target, options)
 

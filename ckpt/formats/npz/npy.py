@@ -86,7 +86,7 @@ def _dtype_of(stored: np.dtype[Any]) -> DType | None:
     if not stored.names:
         return STRING if stored.kind in "SU" else BY_NAME.get(stored.name)
     dtype = BY_NAME.get(stored.names[0])
-    if dtype and dtype.itemsize:
+    if dtype and dtype.is_numeric:
         return dtype if stored == stored_dtype(dtype) else None
     return dtype if dtype and stored == _with_length(dtype, stored[0].itemsize) else None
 
@@ -135,7 +135,7 @@ class ArrayElements:
 
     def read_into(self, out: Array) -> None:
         stored = self._layout.stored
-        if self._layout.dtype.itemsize:
+        if self._layout.dtype.is_numeric:
             self._stream.read_into(bytes_of(out))
             if not stored.isnative:
                 out.byteswap(inplace=True)

@@ -12,14 +12,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ckpt.core.source import Advance, Source, TensorInfo
+from ckpt.core.source import Advance, Source, SourceInfo, TensorInfo
+from ckpt.core.tree import Tree
 from ckpt.edits.transpose import transposed
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats import notes
 from ckpt.formats.npz import npy
 from ckpt.fs.location import Location
-from ckpt.storage.snapshot import ReadAhead, Snapshot, each
+from ckpt.storage.snapshot import ReadAhead, each
 from ckpt.storage.stream_reader import Elements, Job, SequentialSource
+from ckpt.storage.versioned_files import VersionedFile
 from ckpt.storage.zip import Member, MemberStream, read_directory
 
 SUFFIX = ".npy"
@@ -32,26 +34,22 @@ _BATCH_BYTES = 8 << 20  # what one thread takes on at a time
 
 
 def open_npz(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
-    source = _Npz(Snapshot(location), verify, salvage)
+    source = _Npz(VersionedFile(location), verify, salvage)
     if not source.fortran_keys:
         return source
     by_rank = defaultdict(set)
     for key in source.fortran_keys:
         by_rank[len(source.infos()[key].shape)].add(key)
-    view = transposed(source, [(keys.__contains__, range(n)[::-1]) for n, keys in by_rank.items()])
-    view.faults = source.faults
-    return view
+    return transposed(source, [(keys.__contains__, range(n)[::-1]) for n, keys in by_rank.items()])
 
 
 class _Npz(SequentialSource):
     """Shows an array in Fortran order as it is stored: transposed."""
 
-    format = "npz"
-    checksummed = True
-
-    def __init__(self, snapshot: Snapshot, verify: bool, salvage: bool) -> None:
-        self.name, self._snapshot, self._verify = str(snapshot.location), snapshot, verify
-        self.faults: list[DataLossError] = []
+    def __init__(self, snapshot: VersionedFile, verify: bool, salvage: bool) -> None:
+        self._snapshot, self._verify = snapshot, verify
+        self.about = SourceInfo(str(snapshot.location), "npz")
+        self._faults: list[DataLossError] = []
         self._arrays: dict[str, tuple[Member, npy.Layout]] = {}
         directory = read_directory(snapshot)
         if not directory.complete:
@@ -61,7 +59,8 @@ class _Npz(SequentialSource):
             kept = self._read_notes(directory.comment)
             batches = _batches(members)
             layouts = each(self._read_layouts, batches, snapshot.location)
-        self.metadata, self.structure = kept.metadata, kept.structure
+        tree = Tree.from_json(kept.structure)
+        self.about = SourceInfo(self.name, "npz", kept.metadata, tree, verify, self._faults)
         for member, layout in zip(members, (x for batch in layouts for x in batch), strict=True):
             name = member.name.removesuffix(SUFFIX)
             if isinstance(layout, DataLossError):
@@ -145,7 +144,7 @@ class _Npz(SequentialSource):
     def _fault(self, fault: DataLossError, salvage: bool) -> None:
         if not salvage:
             raise fault
-        self.faults.append(fault)
+        self._faults.append(fault)
 
     @contextmanager
     def _blaming(self, member: Member) -> Iterator[None]:

@@ -29,7 +29,7 @@ def unsupported(source: Source) -> dict[str, str]:
     return {
         key: "strings of 2 GiB or more in one tensor"
         for key, info in source.infos().items()
-        if not info.dtype.itemsize and info.nbytes > _MAX_STRING_BYTES
+        if not info.dtype.is_numeric and info.nbytes > _MAX_STRING_BYTES
     }
 
 
@@ -41,7 +41,9 @@ def write_npz(source: Source, target: Location, options: SaveOptions) -> None:
             f"{target}: its directory would be over the limit of {MAX_HEADER_BYTES} bytes; "
             "save so many tensors as a bundle"
         )
-    notes = Notes(dict(source.metadata), source.structure, {v: k for k, v in names.items()})
+    notes = Notes(
+        dict(source.about.metadata), source.about.tree.to_json(), {v: k for k, v in names.items()}
+    )
     size_hint = sum(info.nbytes + 2 * len(key) + 256 for key, info in infos.items())
     with new_file(target, options, size_hint) as file:
         sink = _Sink(file)
@@ -68,7 +70,7 @@ def _is_safe_name(key: str) -> bool:
 
 def _add(archive: zipfile.ZipFile, name: str, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
     blocks: Iterable[bytes | memoryview]
-    if info.dtype.itemsize:
+    if info.dtype.is_numeric:
         stored, blocks = npy.stored_dtype(info.dtype), (bytes_of(array) for _, array in chunks)
     else:
         ((_, array),) = chunks

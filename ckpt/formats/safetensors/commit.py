@@ -28,8 +28,8 @@ from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.single_file import new_file, prepare, taken
-from ckpt.storage.snapshot import Snapshot
 from ckpt.storage.temp_files import Staging, is_litter
+from ckpt.storage.versioned_files import VersionedFile
 
 _SUFFIX = ".safetensors"
 
@@ -66,7 +66,7 @@ class _Files:
 
     def live(self) -> _Live:
         try:
-            with closing(Snapshot(self.list)) as snapshot:
+            with closing(VersionedFile(self.list)) as snapshot:
                 with suppress(errors.DataLossError):
                     return _Live(snapshot.version, frozenset(read_shard_list(snapshot).values()))
                 return _Live(snapshot.version, frozenset())

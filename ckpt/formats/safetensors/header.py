@@ -22,7 +22,7 @@ from ckpt.errors import DataLossError, Error, ResourceExhaustedError, Unimplemen
 from ckpt.formats.notes import Notes
 from ckpt.fs.location import Location
 from ckpt.storage.impostors import HEAD_BYTES, what_is
-from ckpt.storage.snapshot import Snapshot
+from ckpt.storage.versioned_files import VersionedFile
 
 METADATA = "__metadata__"
 NOTES = "__ckpt__"  # within the metadata
@@ -80,7 +80,7 @@ def _size_fault(size: int) -> str | None:
     return None
 
 
-def read_header(snapshot: Snapshot) -> Header:
+def read_header(snapshot: VersionedFile) -> Header:
     with snapshot.reading():
         head = snapshot.file.read(0, min(snapshot.size, _FIRST_READ_BYTES))
         if impostor := what_is(head[:HEAD_BYTES]):
@@ -96,7 +96,7 @@ def read_header(snapshot: Snapshot) -> Header:
             ) from None
 
 
-def _parse(snapshot: Snapshot, head: bytes) -> Header:
+def _parse(snapshot: VersionedFile, head: bytes) -> Header:
     start = 8 + int.from_bytes(head[:8], "little")
     if start > snapshot.size:
         raise ValueError(f"its header takes {start} bytes, but the file has {snapshot.size}")
@@ -153,7 +153,7 @@ def _notes_in(metadata: Any, where: Location) -> Notes:
 
 def shard_owner(file: Location) -> str | None:
     """The name of the checkpoint that ckpt wrote this shard for, if it did."""
-    with closing(Snapshot(file)) as snapshot:
+    with closing(VersionedFile(file)) as snapshot:
         return read_header(snapshot).notes.shard_of
 
 
@@ -162,7 +162,7 @@ def encode_shard_list(files: Mapping[str, str], total_size: int) -> bytes:
     return json.dumps(fields, indent=2).encode() + b"\n"
 
 
-def read_shard_list(snapshot: Snapshot) -> dict[str, str]:
+def read_shard_list(snapshot: VersionedFile) -> dict[str, str]:
     """The file of each tensor, relative to the list's folder and inside it."""
     fault = _size_fault(snapshot.size)
     with snapshot.reading():

@@ -7,15 +7,16 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ckpt.core.keys import some
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.core.tree import Tree
 from ckpt.errors import DataLossError, Error, PathNotFoundError
-from ckpt.formats.notes import WithObjectGraph
+from ckpt.formats.notes import with_noted_graph
 from ckpt.formats.safetensors.header import Header, read_header, read_shard_list
 from ckpt.fs.location import Location
 from ckpt.storage.extent_reader import RawSource
 from ckpt.storage.read_plan import Job, Piece
-from ckpt.storage.snapshot import Snapshot, confirm, each
-from ckpt.storage.versioned_files import FilePool, confirm_unchanged
+from ckpt.storage.snapshot import each
+from ckpt.storage.versioned_files import FilePool, VersionedFile, confirm, confirm_unchanged
 
 
 class _Shard(NamedTuple):
@@ -25,7 +26,7 @@ class _Shard(NamedTuple):
 
 
 def open_safetensors(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
-    snapshot = Snapshot(location)
+    snapshot = VersionedFile(location)
     shard = _Shard(location, snapshot.version, read_header(snapshot))
     return _assemble(snapshot, [shard], [*shard.header.unreadable.values()], salvage)
 
@@ -33,7 +34,7 @@ def open_safetensors(location: Location, *, verify: bool = True, salvage: bool =
 def open_safetensors_shards(
     location: Location, *, verify: bool = True, salvage: bool = False
 ) -> Source:
-    snapshot = Snapshot(location)
+    snapshot = VersionedFile(location)
     listed: dict[str, list[str]] = {}
     for name, file in read_shard_list(snapshot).items():
         listed.setdefault(file, []).append(name)
@@ -59,7 +60,7 @@ def open_safetensors_shards(
 
 def _listed_part(location: Location, names: list[str]) -> tuple[_Shard, list[Error]]:
     """A shard, with just the tensors that the list looks for in it."""
-    with closing(Snapshot(location)) as snapshot:
+    with closing(VersionedFile(location)) as snapshot:
         header = read_header(snapshot)
     keys = {header.notes.keys.get(name, name) for name in names}
     faults = [fault for key, fault in header.unreadable.items() if key in keys]
@@ -74,25 +75,24 @@ def _listed_part(location: Location, names: list[str]) -> tuple[_Shard, list[Err
     return _Shard(location, snapshot.version, header._replace(tensors=tensors)), faults
 
 
-def _assemble(anchor: Snapshot, shards: list[_Shard], faults: list[Error], salvage: bool) -> Source:
+def _assemble(
+    anchor: VersionedFile, shards: list[_Shard], faults: list[Error], salvage: bool
+) -> Source:
     if faults and not salvage:
         anchor.close()
         raise faults[0]
-    source = _Safetensors(anchor, shards)
-    source.faults = faults
     notes = [shard.header.notes for shard in shards]
-    source.metadata = {name: text for kept in notes for name, text in kept.metadata.items()}
-    source.structure = next((kept.structure for kept in notes if kept.structure), None)
+    metadata = {name: text for kept in notes for name, text in kept.metadata.items()}
+    tree = Tree.from_json(next((kept.structure for kept in notes if kept.structure), None))
+    about = SourceInfo(str(anchor.location), "safetensors", metadata, tree, faults=faults)
     graph = next((kept.object_graph for kept in notes if kept.object_graph is not None), None)
-    return source if graph is None else WithObjectGraph(source, graph)
+    return with_noted_graph(_Safetensors(about, anchor, shards), graph)
 
 
 class _Safetensors(RawSource):
-    format = "safetensors"
-
-    def __init__(self, anchor: Snapshot, shards: list[_Shard]) -> None:
+    def __init__(self, about: SourceInfo, anchor: VersionedFile, shards: list[_Shard]) -> None:
         super().__init__(FilePool(anchor.file, anchor.version, lambda n: shards[n].location))
-        self.name = str(anchor.location)
+        self.about = about
         self._versions = [shard.version for shard in shards]
         self._infos: dict[str, TensorInfo] = {}
         self._pieces: dict[str, Piece] = {}

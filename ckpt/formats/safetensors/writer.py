@@ -42,7 +42,7 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
         raise InvalidArgumentError(f"there are no tensors to shard; write {target} instead")
     names = stand_ins(keys, _is_name)
     groups = list(batches(source.infos(), keys, options.max_shard_size or sys.maxsize))
-    first = Notes(structure=source.structure, object_graph=graph)
+    first = Notes(structure=source.about.tree.to_json(), object_graph=graph)
     if len(groups) <= 1 and not wants_list:
         commit_single(target, _part(source, keys, names, first), options)
         return
@@ -65,7 +65,7 @@ def _part(source: Source, keys: list[str], names: dict[str, str], notes: Notes) 
     keys = [key for key in keys if not infos[key].nbytes % widest]
     keys += sorted(ragged, key=lambda key: -infos[key].dtype.itemsize)
 
-    metadata = dict(source.metadata)
+    metadata = dict(source.about.metadata)
     notes = replace(
         notes,
         metadata={NOTES: metadata.pop(NOTES)} if NOTES in metadata else {},

@@ -11,20 +11,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckpt.core.dtypes import BY_CODE, DType
+from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Box, Shape, whole
 from ckpt.core.keys import decode_key
 from ckpt.core.limits import MAX_HEADER_BYTES, MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.parsing import parse_message
-from ckpt.core.source import TensorInfo
+from ckpt.core.source import SourceInfo, TensorInfo
 from ckpt.core.tiling import cover_fault
 from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
 from ckpt.formats.folders import V1_SHARD
 from ckpt.formats.tf_v1.table import V1Table
 from ckpt.formats.tf_v1.values import FIELDS, SliceElements, least_bytes
 from ckpt.fs.location import Location
-from ckpt.storage.snapshot import Snapshot
 from ckpt.storage.stream_reader import Elements, SequentialSource
+from ckpt.storage.versioned_files import VersionedFile
+from ckpt.tensorflow.dtype_codes import BY_CODE
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import box_of, decode_extents, decode_shape, slice_key
 
@@ -46,7 +47,7 @@ _messages = define(
 
 
 class _Slice(NamedTuple):
-    snapshot: Snapshot
+    snapshot: VersionedFile
     table: V1Table
     key: bytes
     box: Box
@@ -62,7 +63,7 @@ class _Tensor:
     def info(self) -> TensorInfo:
         boxes = tuple(each.box for each in self.slices)
         # Only the data tells how long strings are. This much is enough to batch them by.
-        least = 0 if self.dtype.itemsize else math.prod(self.shape)
+        least = 0 if self.dtype.is_numeric else math.prod(self.shape)
         return TensorInfo(
             self.dtype, self.shape, () if boxes == (whole(self.shape),) else boxes, least
         )
@@ -71,13 +72,10 @@ class _Tensor:
 class V1(SequentialSource):
     """`location` is the only file, or any file of a set."""
 
-    format = "v1"
-    checksummed = True
-
     def __init__(self, location: Location, *, verify: bool = True, salvage: bool = False) -> None:
-        self.name = str(location)
-        self.faults: list[DataLossError] = []
-        self._snapshots: list[Snapshot] = []
+        faults: list[DataLossError] = []
+        self.about = SourceInfo(str(location), "v1", checksummed=verify, faults=faults)
+        self._snapshots: list[VersionedFile] = []
         self._tensors: dict[str, _Tensor] = {}
         self._key_bytes = 0
         files = _whole_set(location)
@@ -85,10 +83,10 @@ class V1(SequentialSource):
             try:
                 self._add_file(file, verify, alone=len(files) == 1)
             except DataLossError as fault:
-                if not salvage or len(files) == 1 or len(self.faults) > 100:
+                if not salvage or len(files) == 1 or len(faults) > 100:
                     self.close()
                     raise
-                self.faults.append(fault)
+                faults.append(fault)
         self._infos = {key: self._tensors[key].info() for key in sorted(self._tensors)}
 
     def infos(self) -> Mapping[str, TensorInfo]:
@@ -136,7 +134,7 @@ class V1(SequentialSource):
 
     def _add_file(self, file: Location, verify: bool, alone: bool) -> None:
         try:
-            snapshot = Snapshot(file)
+            snapshot = VersionedFile(file)
         except PathNotFoundError:
             if alone:
                 raise
@@ -157,7 +155,7 @@ class V1(SequentialSource):
                     f"{file} is damaged: its list of tensors: {error}; copy it again"
                 ) from None
 
-    def _add_tensor(self, message: Any, snapshot: Snapshot, table: V1Table) -> None:
+    def _add_tensor(self, message: Any, snapshot: VersionedFile, table: V1Table) -> None:
         if len(message.name) > MAX_KEY_BYTES:
             raise ValueError(f"a key is over the limit of {MAX_KEY_BYTES} bytes")
         key, dtype = decode_key(message.name), BY_CODE.get(message.dtype)

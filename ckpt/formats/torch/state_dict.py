@@ -21,8 +21,8 @@ import numpy as np
 from ckpt.core.dtypes import BY_NAME, STRING, Array, DType
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.source import Source, TensorInfo
-from ckpt.core.tree import flatten, unflatten
+from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.core.tree import Tree, flatten
 from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
 from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.safetensors.header import read_shard_list
@@ -32,7 +32,8 @@ from ckpt.frameworks.values import Parts, array_as_torch, as_value
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.single_file import new_file
-from ckpt.storage.snapshot import ReadAhead, Snapshot
+from ckpt.storage.snapshot import ReadAhead
+from ckpt.storage.versioned_files import VersionedFile
 from ckpt.storage.zip import MemberStream, read_directory
 
 _NOTES = "_ckpt"
@@ -58,7 +59,7 @@ def _torch(where: Location) -> Any:
 
 def open_torch(location: Location, *, verify: bool = True) -> Source:
     torch = _torch(location)
-    with closing(Snapshot(location)) as snapshot:
+    with closing(VersionedFile(location)) as snapshot:
         checksummed = snapshot.file.read(0, 2) == b"PK" and _check_zip(snapshot, verify)
         saved = _unpickle(torch, snapshot)
     text = getattr(saved, _NOTES, None) if isinstance(saved, OrderedDict) else None
@@ -68,7 +69,7 @@ def open_torch(location: Location, *, verify: bool = True) -> Source:
         tree = {"tensor": saved} if isinstance(saved, torch.Tensor) else saved
         leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
         if notes is not None:
-            structure = notes.structure
+            structure = Tree.from_json(notes.structure)
             for key in notes.dtypes.keys() & leaves.keys():
                 leaves[key] = _retyped(as_value(key, leaves[key]), BY_NAME[notes.dtypes[key]])
             if notes.object_graph is not None:
@@ -77,14 +78,14 @@ def open_torch(location: Location, *, verify: bool = True) -> Source:
     except (ValueError, TypeError, OverflowError) as error:
         problem = str(error).replace("cannot save", "cannot read")
         raise UnimplementedError(f"{location} is not a plain state dict: {problem}") from error
-    source.name, source.format, source.checksummed = str(location), "torch", checksummed
-    source.metadata = notes.metadata if notes else {}
+    metadata = notes.metadata if notes else {}
+    source.about = SourceInfo(str(location), "torch", metadata, structure, checksummed and verify)
     return source
 
 
 def open_torch_shards(location: Location, *, verify: bool = True) -> Source:
     """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
-    with closing(Snapshot(location)) as snapshot:
+    with closing(VersionedFile(location)) as snapshot:
         files = read_shard_list(snapshot)
     source = open_shards(location, "torch", files.values(), partial(open_torch, verify=verify))
     if absent := files.keys() - source.infos().keys():
@@ -95,7 +96,7 @@ def open_torch_shards(location: Location, *, verify: bool = True) -> Source:
     return source
 
 
-def _check_zip(snapshot: Snapshot, verify: bool) -> bool:
+def _check_zip(snapshot: VersionedFile, verify: bool) -> bool:
     """Whether it has CRCs. PyTorch writes them, unless told not to, but never checks them."""
     members = read_directory(snapshot).members
     small = [(member.start, member.stop) for member in members if member.size < 1 << 18]
@@ -117,7 +118,7 @@ def _check_zip(snapshot: Snapshot, verify: bool) -> bool:
     return checksummed
 
 
-def _unpickle(torch: Any, snapshot: Snapshot) -> Any:
+def _unpickle(torch: Any, snapshot: VersionedFile) -> Any:
     with snapshot.lend("a PyTorch file") as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about PyTorch's own internals
         try:
@@ -166,7 +167,7 @@ def _as_leaf(torch: Any, leaf: Any) -> Any:
 
 
 def _retyped(value: Any, dtype: DType) -> Parts:
-    if not isinstance(value, np.ndarray) or not dtype.itemsize:
+    if not isinstance(value, np.ndarray) or not dtype.is_numeric:
         raise ValueError(f"its notes call a value {dtype} that cannot be")
     return Parts(TensorInfo(dtype, value.shape), [value.astype(dtype.dtype, copy=False)])
 
@@ -189,8 +190,8 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
         leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
         implied = InMemory(leaves).infos()
         dtypes = {k: str(infos[k].dtype) for k in keys if implied[k].dtype is not infos[k].dtype}
-        notes = Notes(dict(source.metadata), source.structure, {}, dtypes, graph)
-        if replace(notes, structure=None) or structure != source.structure:
+        notes = Notes(dict(source.about.metadata), source.about.tree.to_json(), {}, dtypes, graph)
+        if replace(notes, structure=None) or structure != source.about.tree:
             tree = OrderedDict(tree if isinstance(tree, dict) else flatten(tree)[0])
             setattr(tree, _NOTES, notes.encode())
         sink = _Sink(file)
@@ -202,7 +203,7 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
 def _nested(source: Source, arrays: dict[str, Array]) -> Any:
     """The saved nesting, unless an edit has left it unable to give these very keys."""
     with suppress(InvalidArgumentError, DataLossError):
-        tree = unflatten(source.structure, arrays, source.name)
+        tree = source.about.tree.unflatten(arrays, source.name)
         if flatten(tree)[0].keys() == arrays.keys():
             return tree
     return arrays

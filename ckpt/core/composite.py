@@ -1,0 +1,76 @@
+"""A source whose tensors are those of other sources, under any keys."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from ckpt.core.dtypes import Array
+from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+
+#: The source that has a tensor, and the key that it has there.
+Home = tuple[Source, str]
+
+
+class Composite(Source):
+    """Serves a selection, a renaming, a set of shards, or one source with tensors added.
+
+    `homes` names only sources among `inputs`, whose order is the order of their data.
+    """
+
+    def __init__(self, about: SourceInfo, inputs: Sequence[Source], homes: Mapping[str, Home]):
+        self.about, self.inputs, self._homes = about, inputs, homes
+        listings = {source: source.infos() for source in inputs}
+        self._infos = {key: listings[source][there] for key, (source, there) in homes.items()}
+
+    @classmethod
+    def joining(cls, about: SourceInfo, inputs: Sequence[Source]) -> Composite:
+        """All their tensors under their own keys. Of two with one key, the later counts."""
+        homes = {key: (source, key) for source in inputs for key in source.infos()}
+        return cls(about, inputs, homes)
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
+
+    def order(self) -> list[str]:
+        stored = ((source, key) for source in self.inputs for key in source.order())
+        places = {home: place for place, home in enumerate(stored)}
+        return sorted(self._homes, key=lambda key: places[self._homes[key]])
+
+    def check(self, keys: Sequence[str]) -> None:
+        for source, wanted in self._by_source(keys).items():
+            source.check(list(wanted.values()))
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        for source, wanted in self._by_source(request.key for request in requests).items():
+            source.fill([Request(key, *requests[at][1:]) for at, key in wanted.items()], advance)
+
+    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
+        return self._gathered(keys, lambda source, wanted: source.load(wanted, advance))
+
+    def borrow(self, keys: Sequence[str]) -> list[Array]:
+        return self._gathered(keys, lambda source, wanted: source.borrow(wanted))
+
+    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
+        source, there = self._homes[key]
+        return source.chunks(there, max_elements)
+
+    def map(self, key: str) -> Array | None:
+        source, there = self._homes[key]
+        return source.map(there)
+
+    def _by_source(self, keys: Iterable[str]) -> dict[Source, dict[int, str]]:
+        """For each source: the positions among `keys` that it serves, and its own keys for them."""
+        wanted: dict[Source, dict[int, str]] = defaultdict(dict)
+        for position, key in enumerate(keys):
+            source, there = self._homes[key]
+            wanted[source][position] = there
+        return wanted
+
+    def _gathered(
+        self, keys: Sequence[str], read: Callable[[Source, list[str]], list[Array]]
+    ) -> list[Array]:
+        arrays: dict[int, Array] = {}
+        for source, wanted in self._by_source(keys).items():
+            arrays.update(zip(wanted, read(source, list(wanted.values())), strict=True))
+        return [arrays[position] for position in range(len(keys))]
