@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckpt.core.keys import aliases, missing_key, some
 from ckpt.core.limits import MAX_HEADER_BYTES
+from ckpt.core.text import decode_text
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.location import Location
 
 _DELIMITERS = ",;\t|"
 #: What people type between the names, other than a delimiter.
 _GAPS = [r"\s*(?:[-=]>|=|\u2192)\s*", r":\s+", r"\s+"]
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _OLD_WORDS = {"old", "from", "source", "src", "original", "before", "current", "input", "tf"}
 _NEW_WORDS = {"new", "to", "target", "destination", "dst", "dest", "after", "renamed", "output"}
+_HEADER_WORDS = _OLD_WORDS | _NEW_WORDS | {"name", "names", "key", "keys", "tensor", "variable"}
 _CODE_FENCE = re.compile(r"^```\w*[ \r]*$", re.M)
 #: A string, which is kept, or a comment or a trailing comma, which JSON does not allow.
 _JSON_LENIENCIES = re.compile(r'("(?:\\.|[^"\\\n])*")|(?://|#)[^\r\n]*|,(?=\s*[}\]])')
@@ -40,10 +36,8 @@ class _Row(NamedTuple):
 
 def read_rename_map(file: Location, keys: Collection[str]) -> dict[str, str]:
     """Old names to new ones. The checkpoint's `keys` tell names from titles and separators."""
-    if file.stat().size > MAX_HEADER_BYTES:
-        raise InvalidArgumentError(f"{file} is too large for a rename map; {_FORMS}")
     names = {*keys, *aliases(keys)}
-    text = _CODE_FENCE.sub("", _decoded(file.read_bytes(), file))
+    text = _CODE_FENCE.sub("", _read_text(file))
     strict = _JSON_LENIENCIES.sub(lambda found: found[1] or "", text)
     is_json = re.match(r"\s*(\{|\[\s*[\[{\]\"])", strict)
     rows = _json_rows(strict, file) if is_json else _table_rows(text, names, file)
@@ -66,19 +60,15 @@ def read_rename_map(file: Location, keys: Collection[str]) -> dict[str, str]:
     return mapping
 
 
-def _decoded(data: bytes, file: Location) -> str:
+def _read_text(file: Location) -> str:
+    if file.stat().size > MAX_HEADER_BYTES:
+        raise InvalidArgumentError(f"{file} is too large for a rename map; {_FORMS}")
+    data = file.read_bytes()
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InvalidArgumentError(f"{file} is a spreadsheet or an archive; save it as CSV")
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.lstrip("\ufeff").rstrip("\x1a")
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := decode_text(data)):
+            return text
     raise InvalidArgumentError(f"{file} is not text in a known encoding; save it as UTF-8")
 
 
@@ -111,40 +101,61 @@ def _named_columns(titles: list[str]) -> tuple[int, int] | None:
     """Where the old and the new name are, if these titles say so."""
     if any("/" in title for title in titles):
         return None
-    words = [set(re.findall(r"[A-Z]?[a-z]+|[A-Z]+", title)) for title in titles]
-    words = [{word.lower() for word in each} for each in words]
-    old = [at for at, each in enumerate(words) if each & _OLD_WORDS]
-    new = [at for at, each in enumerate(words) if each & _NEW_WORDS]
+    old = [at for at, title in enumerate(titles) if _words(title) & _OLD_WORDS]
+    new = [at for at, title in enumerate(titles) if _words(title) & _NEW_WORDS]
     return (old[0], new[0]) if len(old) == len(new) == 1 and old != new else None
 
 
-def _table_rows(text: str, names: set[str], file: Location) -> list[_Row]:
-    try:
-        readings = [list(_cells(text, delimiter, names)) for delimiter in _DELIMITERS]
-    except csv.Error as error:
-        raise InvalidArgumentError(f"{file} is not valid CSV ({error}); {_FORMS}") from None
-    lines = list(enumerate(map(str.strip, text.splitlines()), 1))
-    readings += [[_Row(f"line {n}", re.split(gap, line)) for n, line in lines] for gap in _GAPS]
-    rows = max(readings, key=lambda rows: _likeness(rows, names))
-    rows = [row for row in rows if any(row.cells) and not _is_comment(row, names)]
+def _words(title: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", title)}
 
-    start = next((at for at, row in enumerate(rows) if names.intersection(row.cells)), None)
-    start = next(
-        (at + 1 for at, row in enumerate(rows[:start]) if _named_columns(row.cells)), start
-    )
-    above, rows = rows[: start or 0], rows[start or 0 :]
-    # Titles and a header may come first. But a row that looks like a tensor's is a mistyped one.
-    mistyped = [row for row in above if _looks_like_data(row, names)]
-    header = next((row for row in reversed(above) if row not in mistyped), _Row("", []))
-    titles = header.cells
-    rows = mistyped + [row for row in rows if row.cells != titles]
+
+def _table_rows(text: str, names: set[str], file: Location) -> list[_Row]:
+    rows = _split(text, names, file)
+    rows = [row for row in rows if any(row.cells) and not _is_comment(row, names)]
+    above = rows[: _count_titles(rows, names)]
+    for row in above:
+        if not _is_surely_header(row.cells, names):
+            shown = some(filter(None, row.cells))
+            warnings.warn(f"{file}, {row.place}: taking {shown} for a header", stacklevel=4)
+    header = above[-1].cells if above else []
+    rows = [row for row in rows[len(above) :] if row.cells != header]
+    columns = _named_columns(header)
     used = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell})
-    columns = _named_columns(titles)
-    if columns is None and sum(map(bool, titles)) > 1:
-        warnings.warn(f"{file}, {header.place}: taking {some(titles)} for a header", stacklevel=4)
-    if columns is None and len(used) == 3 and all(row.cells[0].isdigit() for row in rows):
+    if len(used) == 3 and all(row.cells[0].isdigit() for row in rows):
         used = used[1:]  # row numbers, as pandas writes them
     return [_Row(row.place, _pair(row, columns, used, file)) for row in rows]
+
+
+def _count_titles(rows: list[_Row], names: set[str]) -> int:
+    """How many rows, the header among them, stand above the first pair of names."""
+    for at, row in enumerate(rows):
+        if names.intersection(row.cells):
+            return at
+        if _named_columns(row.cells):
+            return at + 1
+        if _is_mistyped_pair(row.cells, names):
+            return at
+    return 0
+
+
+def _is_surely_header(cells: list[str], names: set[str]) -> bool:
+    """`old name,new name` is. `input_1,output_1` may be a pair with a slip in it."""
+    titles = [cells[at] for at in _named_columns(cells) or ()]
+    is_plain = bool(titles) and all(_words(title) <= _HEADER_WORDS for title in titles)
+    return is_plain and not _is_near(titles[0], names)
+
+
+def _is_mistyped_pair(cells: list[str], names: set[str]) -> bool:
+    first, *others = filter(None, cells)
+    is_path = re.fullmatch(r"\S*[^\W\d]\S*/\S+", first)
+    return bool(others and (is_path or _is_near(first, names)))
+
+
+def _is_near(cell: str, names: set[str]) -> bool:
+    import difflib
+
+    return bool(difflib.get_close_matches(cell, names, 1, 0.75))
 
 
 def _pair(row: _Row, columns: tuple[int, int] | None, used: list[int], file: Location) -> list[str]:
@@ -158,7 +169,23 @@ def _pair(row: _Row, columns: tuple[int, int] | None, used: list[int], file: Loc
     return [cells[old], cells[new]]
 
 
-def _cells(text: str, delimiter: str, names: set[str]) -> Iterator[_Row]:
+def _split(text: str, names: set[str], file: Location) -> list[_Row]:
+    """Split at the separator that leaves a tensor's name in most rows, since names may hold any."""
+
+    def fit(rows: list[_Row]) -> tuple[int, bool]:
+        divided = [row.cells for row in rows if len(row.cells) > 1]
+        return sum(not names.isdisjoint(cells) for cells in divided), bool(divided)
+
+    try:
+        readings = [list(_csv_rows(text, delimiter, names)) for delimiter in _DELIMITERS]
+    except csv.Error as error:
+        raise InvalidArgumentError(f"{file} is not valid CSV ({error}); {_FORMS}") from None
+    lines = list(enumerate(map(str.strip, text.splitlines()), 1))
+    readings += [[_Row(f"line {n}", re.split(gap, line)) for n, line in lines] for gap in _GAPS]
+    return max(readings, key=fit)
+
+
+def _csv_rows(text: str, delimiter: str, names: set[str]) -> Iterator[_Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
         tidied = [cell if cell in names else _tidied(cell) for cell in cells]
@@ -174,20 +201,5 @@ def _tidied(cell: str) -> str:
     return quoted[quoted.lastindex or 0] if quoted else cell
 
 
-def _likeness(rows: Iterable[_Row], names: set[str]) -> tuple[int, int]:
-    several = [row.cells for row in rows if len(row.cells) > 1]
-    return sum(not names.isdisjoint(cells) for cells in several), bool(several)
-
-
 def _is_comment(row: _Row, names: set[str]) -> bool:
     return row.cells[0].startswith(("#", "//", "sep=")) and row.cells[0] not in names
-
-
-def _looks_like_data(row: _Row, names: set[str]) -> bool:
-    import difflib
-
-    cells = list(filter(None, row.cells))
-    if len(cells) < 2 or _named_columns(row.cells):
-        return False
-    has_path = re.fullmatch(r"\S*[^\W\d]\S*/\S+", cells[0])
-    return bool(has_path or difflib.get_close_matches(cells[0], names, 1, 0.75))

@@ -10,14 +10,13 @@ last_preserved_timestamp: 1699999000.0
 
 from __future__ import annotations
 
-import codecs
 import posixpath
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from google.protobuf import text_format
 
+from ckpt.core.text import decode_text
 from ckpt.errors import DataLossError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
@@ -38,10 +37,12 @@ _Message = define(
     }
 ).CheckpointState
 
-_ROOTED = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://")
-_ONE_PATH = re.compile(r'(\s*\w+\s*:\s*)["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]\s*')
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://")
+_QUOTED_FIELD = re.compile(r'(\s*\w+\s*:\s*)["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]\s*')
+#: Protobuf's escapes, less those that are likelier to start a Windows name, as in `models\run`.
 _ESCAPE = re.compile(r"""\\(?:[\\'"nt]|[0-3][0-7]{2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U0{3}\w{5})""")
-_PASTED_ROOT = re.compile(r"(?:[A-Za-z]:|\.\.?)\\[^\\]")
+#: `C:\`, `.\` or `..\`, with a backslash that is not doubled.
+_WINDOWS_START = re.compile(r"(?:[A-Za-z]:|\.\.?)\\[^\\]")
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,12 @@ def read_state(file: Location) -> State:
 
 
 def parse_state(data: bytes, where: str) -> State:
-    text = _decoded(data).lstrip("\ufeff").rstrip("\x1a")
+    text = decode_text(data, "replace")  # only the end of a path is needed to find its files
     if "\0" in text:
         raise _unusable(where, "it is not text" if text.strip("\0") else "it holds only zeros")
     message = _Message()
     try:
-        text_format.MergeLines(map(_as_meant, re.split(r"\r\n?|\n", text)), message)
+        text_format.MergeLines(map(_as_protobuf, re.split(r"\r\n?|\n", text)), message)
     except (text_format.ParseError, ValueError) as error:
         raise _unusable(where, f"at {str(error)[:200]!r}") from None
     names = [message.model_checkpoint_path, *message.all_model_checkpoint_paths]
@@ -92,12 +93,12 @@ def write_state(file: Location, state: State, *, durable: bool = True) -> None:
         all_model_checkpoint_timestamps=state.timestamps,
         last_preserved_timestamp=state.last_preserved,
     )
-    # Read back, `\r` would pass for part of a Windows path such as `models\run`.
-    text = re.sub(r"\\.", _without_r, text_format.MessageToString(message))
+    text = re.sub(r"\\.", _return_in_octal, text_format.MessageToString(message))
     file.write_bytes(text.encode(), WriteOptions(durable=durable))
 
 
-def _without_r(escape: re.Match[str]) -> str:
+def _return_in_octal(escape: re.Match[str]) -> str:
+    r"""Spell a carriage return so that it reads back, since `\r` is not one of `_ESCAPE`."""
     return escape[0].replace(r"\r", r"\015")
 
 
@@ -105,8 +106,8 @@ def locate(folder: Location, named: str) -> list[Location]:
     """Where a name in `folder`'s state file may lie, best first. Does no I/O.
 
     Files beside the state file come before a path that leaves the folder, so a copied folder is
-    read and not its original. A candidate may be outside the folder, but never on another store:
-    they are for reading only.
+    read and not its original. A candidate is never on another store. It may be outside the folder,
+    so never write or delete there.
     """
     path = named.replace("\\", "/")
     *parents, name = posixpath.normpath(path).split("/")
@@ -115,40 +116,27 @@ def locate(folder: Location, named: str) -> list[Location]:
         return beside
     if parents[-1] not in ("", ".."):
         beside.append(folder / parents[-1] / name)
-    if not _ROOTED.match(path):
-        written = [_below(folder, path), _below(folder.parent, path)]
+    if not _ABSOLUTE.match(path):
+        as_spelled = [_joined(folder, path), _joined(folder.parent, path)]
     elif path.startswith(folder.root) and (folder.root or "://" not in path):
-        written = [replace(folder, path=posixpath.normpath(path.removeprefix(folder.root)))]
+        as_spelled = [replace(folder, path=posixpath.normpath(path.removeprefix(folder.root)))]
     else:
-        written = []
-    inside = [each for each in written[:1] if each.path.startswith(folder.path.rstrip("/") + "/")]
-    return list({each.path: each for each in [*inside, *beside, *written]}.values())
+        as_spelled = []
+    top = folder.path.rstrip("/") + "/"
+    inside = [place for place in as_spelled[:1] if place.path.startswith(top)]
+    return list({place.path: place for place in [*inside, *beside, *as_spelled]}.values())
 
 
-def _below(folder: Location, path: str) -> Location:
+def _joined(folder: Location, path: str) -> Location:
     return replace(folder, path=posixpath.normpath(posixpath.join(folder.path, path)))
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[:4].count(0) == 2:  # UTF-16 with no mark: the first characters are ASCII
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"
-    with suppress(UnicodeDecodeError):
-        return data.decode(encoding)
-    return data.decode("cp1252", "replace")
-
-
-def _as_meant(line: str) -> str:
-    """Mend what editing by hand does to a path: curly quotes, and Windows' bare backslashes."""
-    if not (match := _ONE_PATH.fullmatch(line)):
+def _as_protobuf(line: str) -> str:
+    """Mend a path that was typed in curly quotes, or pasted with Windows' bare backslashes."""
+    if not (match := _QUOTED_FIELD.fullmatch(line)):
         return line
     field, path = match.groups()
-    if _PASTED_ROOT.match(path) or "\\" in _ESCAPE.sub("", path):
+    if _WINDOWS_START.match(path) or "\\" in _ESCAPE.sub("", path):
         path = path.replace("\\", "\\\\")
     return f'{field}"{path}"'
 

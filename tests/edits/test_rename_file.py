@@ -49,6 +49,38 @@ def test_a_first_row_that_may_be_a_slip_is_not_skipped_silently(read):
         read("Alt,Neu\n" + PLAIN)
 
 
+@pytest.mark.parametrize(
+    "above",
+    [
+        "enc/kernel w\n",
+        "gamma\n",
+        "input_1,output_1\n",
+        "src_embedding,dst_embedding\n",
+        "gamma,g\nbeta,h\n",
+        "gamma,g\nold,new\n",
+    ],
+)
+def test_every_row_that_is_skipped_is_named(read, above):
+    with pytest.warns(UserWarning, match="for a header") as caught:
+        assert read(above + "b,c\ncafé,d\n") == {"b": "c", "café": "d"}
+    skipped = [line for line in above.splitlines() if line != "old,new"]
+    assert len(caught) == len(skipped)
+    for line, warning in zip(skipped, caught, strict=True):
+        assert repr(line.split(",")[0]) in str(warning.message)
+
+
+def test_a_header_that_is_nearly_a_tensor_is_named(tmp_path):
+    (tmp_path / "map").write_text("input,output\nb,c\n")
+    with pytest.warns(UserWarning, match="line 1: taking 'input', 'output'"):
+        read_rename_map(resolve(tmp_path / "map"), ["inputs", "b"])
+
+
+@pytest.mark.parametrize("header", ["old,new", "From,To", "Old name,New name", "tf_key,newKey,why"])
+@pytest.mark.filterwarnings("error")
+def test_a_plain_header_gives_no_warning(read, header):
+    assert read(f"{header}\nb,c\n") == {"b": "c"}
+
+
 def test_odd_names(read):
     assert read('"a,b",c\nx,y\n') == {"a,b": "c", "x": "y"}
     assert read('{"a,b": "//#,}"}') == {"a,b": "//#,}"}
@@ -71,6 +103,8 @@ def test_odd_names(read):
         ('{"b" "c"}', "not valid JSON"),
         ('{"b": null}', "expected two names"),
         ("", "names no tensor"),
+        (b"b,\x81\n", "save it as UTF-8"),
+        (PLAIN.encode("utf-16")[:-1], "save it as UTF-8"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
 )
