@@ -11,9 +11,9 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.locate import steps_in
 from ckpt.formats.probe import kind_of
-from tests.formats.support import Store, refuses
+from tests.formats.support import refuses
 from tests.internals import resolve
-from tests.support import FIXTURES
+from tests.support import FIXTURES, Store
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12\n"
 

@@ -5,6 +5,8 @@ import signal
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,10 +16,8 @@ from hypothesis.extra import numpy as arrays
 
 import ckpt
 from ckpt.formats.hdf5.plain import open_hdf5
-from ckpt.fs.contract import FileSystem, Stat
-from ckpt.fs.location import Location
 from tests.internals import resolve
-from tests.support import assert_same
+from tests.support import Store, assert_same
 
 CUBE = np.arange(7 * 9 * 11, dtype="float32").reshape(7, 9, 11)
 LAYOUTS = {
@@ -188,50 +188,51 @@ def test_a_damaged_heap_of_strings_does_not_hang_hdf5(tmp_path):
         ckpt.load(path)
 
 
-class Store(FileSystem):
-    """One remote file, which nothing pins."""
-
-    def __init__(self, data):
-        self.data, self.version, self.failure, self.reads = data, "1", None, []
-
-    def stat(self, path):
-        return Stat(len(self.data), version=self.version)
-
-    def children(self, path):
-        return []
-
-    def read_into(self, path, offset, buffer):
-        if self.failure:
-            raise self.failure
-        data = self.data[offset : offset + len(buffer)]
-        buffer[: len(data)] = data
-        self.reads.append(len(data))
-        return len(data)
+def on_a_store(file):
+    store = Store()
+    store.put("bucket/m.h5", Path(file).read_bytes())
+    return store, f"{store.url}/m.h5"
 
 
 def test_a_remote_file_costs_few_requests(tmp_path):
     tensors = {f"layer{at}/w": np.full(10_000, at, "float32") for at in range(300)}
-    store = Store(resolve(ckpt.save(tmp_path / "m.h5", tensors)).read_bytes())
-    source = open_hdf5(Location(store, "m.h5"))
-    assert sum(store.reads) < 0.05 * len(store.data)
-    assert_same(dict(zip(tensors, source.load(list(tensors)), strict=True)), tensors)
-    assert len(store.reads) < 8 and sum(store.reads) < 1.05 * len(store.data)
+    file, actions = ckpt.save(tmp_path / "m.h5", tensors), []
+    store, url = on_a_store(file)
+    ckpt.open(url).close()
+    assert store.bytes_read < 0.05 * os.path.getsize(file)
+    store.bytes_read, store.before = 0, lambda action, path: actions.append(action)
+    assert_same(ckpt.load(url), tensors)
+    assert 0 < actions.count("get") < 8 and store.bytes_read < 1.05 * os.path.getsize(file)
 
 
 @pytest.mark.parametrize("key", ["contiguous", "gzip", "checked rows"])
 def test_a_replaced_remote_file_is_never_read(tmp_path, key):
-    store = Store(write_layouts(tmp_path / "m.h5").read_bytes())
-    source = open_hdf5(Location(store, "m.h5"), verify=False)
-    store.data, store.version = bytes(len(store.data)), "2"
+    store, url = on_a_store(file := write_layouts(tmp_path / "m.h5"))
+    checkpoint = ckpt.open(url, verify=False)
+    store.put("bucket/m.h5", bytes(os.path.getsize(file)))
     with pytest.raises(ckpt.AbortedError, match="replaced"):
-        source.load([key])
+        checkpoint[key]
 
 
 def test_a_failing_store_is_not_called_damage(tmp_path):
-    store = Store(write_layouts(tmp_path / "m.h5").read_bytes())
-    store.failure = ConnectionResetError("reset")
-    with pytest.raises(ckpt.UnavailableError, match="reset"):
-        open_hdf5(Location(store, "m.h5"))
+    """Whichever read of those that open the file is the first to fail."""
+    store, url = on_a_store(write_layouts(tmp_path / "m.h5"))
+    actions = []
+    store.before = lambda action, path: actions.append(action)
+    ckpt.open(url).close()
+    reads = actions.count("get")
+    assert reads
+
+    def fail(allowed, action, path):
+        actions.append(action)
+        if actions.count("get") > allowed:
+            raise ConnectionResetError("reset")
+
+    for allowed in range(reads):
+        actions.clear()
+        store.before = partial(fail, allowed)
+        with pytest.raises(ckpt.UnavailableError, match="reset"):
+            ckpt.open(url)
 
 
 def test_a_local_file_keeps_its_values_unless_changed_in_place(tmp_path):

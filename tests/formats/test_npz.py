@@ -11,15 +11,8 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
-from tests.formats.support import (
-    Store,
-    allocating_at_most,
-    assert_right_or_refused,
-    cuts,
-    flips,
-    refuses,
-)
-from tests.support import assert_same
+from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
+from tests.support import Store, assert_same
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

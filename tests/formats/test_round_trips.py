@@ -16,8 +16,8 @@ from ckpt.core.dtypes import BY_NAME, Variant
 from ckpt.core.source import TensorInfo
 from ckpt.formats.registry import format_for, unsupported
 from ckpt.frameworks.values import Parts
-from tests.formats.support import Store, allocating_at_most
-from tests.support import FIXTURES, assert_same
+from tests.formats.support import allocating_at_most
+from tests.support import FIXTURES, Store, assert_same
 
 ODD_KEYS = [
     *["w", "w/Adam", "a//b", "a/", "/abs", "%2Fabs", "../up", ".", "..", "C:/x", "back\\slash"],

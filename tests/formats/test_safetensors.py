@@ -14,16 +14,9 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.locate import open_source
 from ckpt.fs.backends.local import LocalFileSystem
-from tests.formats.support import (
-    Store,
-    allocating_at_most,
-    assert_right_or_refused,
-    cuts,
-    flips,
-    refuses,
-)
+from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
 from tests.internals import resolve
-from tests.support import FIXTURES, assert_same
+from tests.support import FIXTURES, Store, assert_same
 
 LIST = "model.safetensors.index.json"
 #: A `max_shard_size` for each number of files.

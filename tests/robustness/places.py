@@ -20,7 +20,8 @@ from unittest import mock
 
 import ckpt.fs
 from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
-from ckpt.fs.contract import Capabilities, FileSystem, Stat, WriteOptions
+from ckpt.fs.contract import Capabilities, Stat
+from tests.support import DictStore
 
 DAY = 24 * 3600
 
@@ -161,66 +162,49 @@ class Model(Place):
 
     def plant(self, files, age=0):
         then = time.time_ns() - age * 10**9
-        self.objects = {f"bucket/run/{name}": (data, then) for name, data in files.items()}
+        self.objects.clear()
+        self.objects.update({f"bucket/run/{name}": (data, then) for name, data in files.items()})
 
 
-class _ModelFileSystem(FileSystem):
+class _ModelFileSystem(DictStore):
     """As on S3, a version is a hash of the contents, and deleting nothing is no error."""
 
     capabilities = Capabilities(conditional_writes=True, thread_safe=True, concurrency=1)
 
     def __init__(self, url, place):
-        self._place = place
+        super().__init__(place.objects)
+        self.request, self.clock = place.step, time.time_ns
 
     def stat(self, path):
         try:
-            return self._place.step("head", self._head, path)
+            return super().stat(path)
         except FileNotFoundError:
             return Stat(is_dir=bool(self.children(path)))
-
-    def children(self, path):
-        return self._place.step("list", self._list, path)
 
     def read_into(self, path, offset, buffer):
         return self.open_reader(path).read_into(offset, buffer)
 
     def open_reader(self, path):
-        step = self._place.step
         return VersionedReader(
-            partial(step, "head", self._head, path), partial(step, "get", self._get, path)
+            partial(self.request, "head", self._stat, path),
+            partial(self.request, "get", self._get, path),
         )
 
-    def create(self, path):
-        return self.begin_write(path, WriteOptions())
-
-    def begin_write(self, path, options):
-        body = io.BytesIO()
-        put = partial(self._place.step, "put", self._put, path, body, options)
-        return SimpleNamespace(write=body.write, commit=put, abort=lambda: None)
-
-    def delete(self, path):
-        self._place.step("delete", lambda path: self._place.objects.pop(path, None), path)
-
-    def _head(self, path):
-        if path not in self._place.objects:
-            raise FileNotFoundError(path)
-        data, modified = self._place.objects[path]
+    def _stat(self, path):
+        data, modified = self._file(path)
         return Stat(len(data), False, modified, hashlib.sha1(data).hexdigest())
 
     def _list(self, path):
-        below = [key[len(path) + 1 :] for key in self._place.objects if key.startswith(path + "/")]
-        if not below:
+        if not (names := super()._list(path)):
             raise FileNotFoundError(path)
-        return sorted({key.partition("/")[0] for key in below})
+        return names
 
     def _get(self, path, offset, buffer):
-        stat, piece = self._head(path), self._place.objects[path][0][offset : offset + len(buffer)]
-        buffer[: len(piece)] = piece
-        return Fetched(len(piece), stat.version, stat.size)
+        stat = self._stat(path)
+        return Fetched(super()._get(path, offset, buffer), stat.version, stat.size)
 
-    def _put(self, path, body, options):
-        self.check_conditions(path, options)
-        self._place.objects[path] = body.getvalue(), time.time_ns()
+    def _delete(self, path):
+        self.files.pop(path, None)
 
 
 ckpt.fs.register("model", _ModelFileSystem)

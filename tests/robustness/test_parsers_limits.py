@@ -16,10 +16,9 @@ from ckpt.formats.npz import writer as npz_writer
 from ckpt.tensorflow import table
 from ckpt.tensorflow.slice_keys import slice_key
 from ckpt.tensorflow.state_file import MAX_STATE_BYTES
-from tests.formats.support import Store
 from tests.robustness import forging as f
 from tests.robustness.parsers import FOUR, as_array, as_graph, as_nesting, as_shard_list
-from tests.support import ROOT, assert_same
+from tests.support import ROOT, Store, assert_same
 
 SECONDS = 2
 MANY = 12_000_000  # fields or values, which would take about 1 GB once parsed

@@ -13,9 +13,8 @@ import pytest
 import ckpt
 from ckpt.tensorflow.slice_keys import slice_key
 from tests.cli.conftest import run  # noqa: F401
-from tests.formats.support import Store
 from tests.robustness import forging as f
-from tests.support import FIXTURES, assert_same
+from tests.support import FIXTURES, Store, assert_same
 
 RIGHT = {"a": np.array([1, 2]), "b": np.array([3, 4])}
 WRONG = {"a": np.array([0, 0]), "b": np.array([0, 0])}
