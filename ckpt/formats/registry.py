@@ -106,13 +106,7 @@ def check_target(target: Location, format: str, options: SaveOptions) -> None:
 def write_source(source: Source, target: Location, format: str, options: SaveOptions) -> None:
     check_target(target, format, options)
     if format == "bundle":
-        write_bundle(
-            source,
-            target,
-            overwrite=options.overwrite,
-            durable=options.durable,
-            max_shard_size=options.max_shard_size,
-        )
+        write_bundle(source, target, options)
         return
     if misfits := _misfits(source, format):
         if misfits.keys() != {OBJECT_GRAPH_KEY}:

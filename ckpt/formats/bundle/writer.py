@@ -23,22 +23,24 @@ from ckpt.formats.bundle.protocol import begin_commit
 from ckpt.formats.bundle.shard_writer import Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.fs.location import Location
-from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
+from ckpt.storage.options import SaveOptions
+from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of
 
 _SMALL_BYTES = 32 << 10
 _RUN = 256  # small tensors in one write
 
 
-def write_bundle(
-    source: Source,
-    prefix: Location,
-    *,
-    overwrite: bool = True,
-    durable: bool = True,
-    max_shard_size: int | None = None,
-) -> None:
-    infos, keys = source.infos(), source.order()
+def unsupported(source: Source) -> dict[str, str]:
+    return {
+        key: f"the format has no dtype {info.dtype}"
+        for key, info in source.infos().items()
+        if info.dtype.name not in CODES
+    }
+
+
+def write_bundle(source: Source, target: Location, options: SaveOptions) -> None:
+    infos, keys, max_shard_size = source.infos(), source.order(), options.max_shard_size
     packer = Packer(max_shard_size)
     if max_shard_size is None:
         packer.place(sum(map(planned_size, infos.values())))
@@ -48,9 +50,9 @@ def write_bundle(
             for piece in slice_infos(info) or [info]:
                 packer.place(planned_size(piece))
     with BundleWriter(
-        prefix,
-        overwrite=overwrite,
-        durable=durable,
+        target,
+        overwrite=options.overwrite,
+        durable=options.durable,
         max_shard_size=max_shard_size,
         planned=packer.sizes,
         metadata=source.about.metadata,
