@@ -34,6 +34,18 @@ def assert_same(actual, expected, name="the array"):
         raise AssertionError(f"{name} differs:\n{actual!r}\n{expected!r}")
 
 
+def assert_same_tree(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_same_tree(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_same_tree(ours, theirs)
+    else:
+        assert_same(actual, expected)
+
+
 class DictStore(fs.FileSystem):
     """An object store in a dict. Nothing pins a file, and each request goes through `request`."""
 

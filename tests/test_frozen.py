@@ -1,12 +1,12 @@
 """Whatever a release wrote keeps opening, whole."""
 
-import h5py
 import pytest
 
 import ckpt
 from fixtures import values
 from fixtures.make_frozen import FOLDER, METADATA, NAMES, tree
-from tests.support import FIXTURES, assert_same
+from tests.formats.support import weights_in_order
+from tests.support import FIXTURES, assert_same, assert_same_tree
 
 RELEASE = FOLDER / "0.1"
 
@@ -18,18 +18,6 @@ def name(request):
     if request.param.endswith(".pt"):
         request.getfixturevalue("torch")
     return request.param
-
-
-def assert_same_tree(actual, expected):
-    assert type(actual) is type(expected)
-    if isinstance(expected, dict):
-        assert list(actual) == list(expected)
-        assert_same_tree(list(actual.values()), list(expected.values()))
-    elif isinstance(expected, list | tuple):
-        for ours, theirs in zip(actual, expected, strict=True):
-            assert_same_tree(ours, theirs)
-    else:
-        assert_same(actual, expected)
 
 
 def test_values_nesting_and_metadata(name):
@@ -48,14 +36,6 @@ def test_the_object_graph(name):
     assert_same(loaded, ckpt.load(RELEASE / "graph-bundle"))
     assert_same(loaded["net/kernel/.ATTRIBUTES/VARIABLE_VALUE"], values.ramp(2, 3))
     assert b"kernel" in loaded["_CHECKPOINTABLE_OBJECT_GRAPH"].item()
-
-
-def weights_in_order(path):
-    """Each layer's weights as Keras takes them from a legacy file: by position, not by name."""
-    with h5py.File(path) as file:
-        layers = [file[name] for name in file.attrs["layer_names"]]
-        weights = [[layer[name][()] for name in layer.attrs["weight_names"]] for layer in layers]
-    return [layer for layer in weights if layer]
 
 
 @pytest.mark.parametrize("writer", ["the release", "today's code"])

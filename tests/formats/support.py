@@ -2,6 +2,7 @@ import itertools
 import tracemalloc
 from contextlib import contextmanager
 
+import h5py
 import pytest
 
 import ckpt
@@ -43,6 +44,14 @@ def assert_right_or_refused(file, versions, expected):
             if expected is not None:
                 assert_same(loaded, expected)
     assert refused
+
+
+def weights_in_order(path):
+    """Each layer's weights as Keras takes them from a legacy file: by position, not by name."""
+    with h5py.File(path) as file:
+        layers = [file[name] for name in file.attrs["layer_names"]]
+        weights = [[layer[name][()] for name in layer.attrs["weight_names"]] for layer in layers]
+    return [layer for layer in weights if layer]
 
 
 def refuses(path, kind, message):

@@ -1,23 +1,22 @@
-"""What holds for every format that can be written."""
+"""What holds for every format, and for every conversion from one to another."""
 
 import hashlib
 import json
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import ckpt
 from ckpt import errors
-from ckpt.api.checkpoint import source_of
-from ckpt.core.dtypes import BY_NAME, Variant
-from ckpt.core.source import TensorInfo
-from ckpt.formats.registry import format_for, unsupported
-from ckpt.frameworks.values import Parts
-from tests.formats.support import allocating_at_most
-from tests.support import FIXTURES, Store, assert_same
+from fixtures.values import ML_TYPES, NUMPY_TYPES, QUANTIZED_TYPES
+from tests.formats.support import allocating_at_most, weights_in_order
+from tests.support import FIXTURES, Store, assert_same, assert_same_tree
 
 ODD_KEYS = [
     *["w", "w/Adam", "a//b", "a/", "/abs", "%2Fabs", "../up", ".", "..", "C:/x", "back\\slash"],
@@ -25,19 +24,48 @@ ODD_KEYS = [
     *["caf\udce9", "层/权重", "\U0001f642", "é", "e\u0301", " lead", "k" * 70_000],
 ]
 METADATA = {"author": "é\0\n", "__ckpt__": "mine", "": ""}
-#: The kinds of tensor that each format refuses.
-REFUSED = {
-    ".npz": set(),
-    ".safetensors": {"string", "variant", "complex128"},
-    ".pt": {"string", "variant"},
+GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+#: Each form that ckpt writes, with the name of its file.
+FORMS = {
+    "bundle": "m",
+    "bundle shards": "m",
+    "safetensors": "m.safetensors",
+    "safetensors shards": "m.safetensors",
+    "npz": "m.npz",
+    "hdf5": "m.h5",
+    "torch": "m.pt",
 }
 NARROW = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"}
+#: The dtypes that a format cannot hold, as the manual lists them. The others hold everything.
+REFUSED = {
+    "safetensors": {"string", "variant", "complex128", *NARROW},
+    "torch": {"string", "variant", *NARROW},
+}
+
+
+def form_fixture(name):
+    @pytest.fixture(
+        name=name,
+        params=[pytest.param(f, marks=[pytest.mark.heavy] * (f == "torch")) for f in FORMS],
+    )
+    def form(request):
+        if request.param == "torch":
+            request.getfixturevalue("torch")
+        return request.param
+
+    return form
+
+
+origin_fixture, target_fixture = form_fixture("origin"), form_fixture("target")
 
 
 def cases():
     """The fixtures, and each folder with an expected.json below $CKPT_CORPUS, if that is set."""
     found = {f"tf/{file.stem}": file for file in FIXTURES.glob("tf/*.index")}
     found |= {f"v1/{name}": FIXTURES / "v1" / name for name in ("single", "sharded", "partitioned")}
+    keras = ["keras2_model.h5", "keras2_weights.h5", "keras3.keras", "keras3.weights.h5"]
+    keras += ["bfloat16.weights.h5", "sharded.weights.json"]
+    found |= {f"keras/{name}": FIXTURES / "keras" / name for name in keras}
     if corpus := os.environ.get("CKPT_CORPUS"):
         manifests = list(Path(corpus).rglob("expected.json"))
         assert manifests, f"there is no expected.json below {corpus}"
@@ -46,60 +74,158 @@ def cases():
     return [pytest.param(path, id=name) for name, path in sorted(found.items())]
 
 
+def misfits(checkpoint, form):
+    format = form.removesuffix(" shards")
+
+    def fits(key, info):
+        is_text = info.dtype.name == "string" and info.shape == ()
+        if is_text and (key == GRAPH or format == "torch"):
+            return True
+        return info.dtype.name not in REFUSED.get(format, ())
+
+    return {key for key in checkpoint if not fits(key, checkpoint.info(key))}
+
+
+def what_fits(checkpoint, form):
+    return checkpoint.select(exclude=misfits(checkpoint, form).__contains__)
+
+
+def converted(checkpoint, form, folder, **options):
+    folder.mkdir(exist_ok=True)
+    if form.endswith("shards"):
+        options["max_shard_size"] = 1 + sum(checkpoint.info(k).nbytes for k in checkpoint) // 3
+    return ckpt.open(ckpt.convert(checkpoint, folder / FORMS[form], durable=False, **options))
+
+
 def assert_alike(copy, original):
     assert_same(copy, original)
     assert [copy.info(key).dtype.name for key in copy] == [
         original.info(key).dtype.name for key in original
     ]
     assert copy.metadata == original.metadata
-    assert source_of(copy).about.tree == source_of(original).about.tree
+    assert_same_tree(ckpt.load_tree(copy), ckpt.load_tree(original))
 
 
-def there_and_back(original, path, **options):
-    with ckpt.open(ckpt.save(path, original, durable=False, **options)) as converted:
-        assert_alike(converted, original)
-        back = ckpt.save(path.with_name("back"), converted, durable=False)
+def there_and_back(original, path):
+    with ckpt.open(ckpt.save(path, original, durable=False)) as copy:
+        assert_alike(copy, original)
+        back = ckpt.save(path.with_name("back"), copy, durable=False)
     assert_alike(ckpt.open(back), original)
-
-
-def what_fits(checkpoint, suffix):
-    misfits = unsupported(source_of(checkpoint), format_for(f"m{suffix}"))
-    if suffix in REFUSED:
-        allowed = REFUSED[suffix] | (NARROW if REFUSED[suffix] else set())
-        assert {checkpoint.info(key).dtype.name for key in misfits} <= allowed
-    return checkpoint.select(exclude=misfits.__contains__)
 
 
 def as_bundle(folder, tensors, **options):
     return ckpt.open(ckpt.save(folder / "original", tensors, durable=False, **options))
 
 
-@pytest.mark.parametrize("path", cases())
-def test_real_checkpoints(path, suffix, tmp_path):
-    there_and_back(what_fits(ckpt.open(path), suffix), tmp_path / f"m{suffix}")
-
-
-@pytest.mark.parametrize("path", cases())
-def test_real_checkpoints_as_shards(path, tmp_path):
-    original = what_fits(ckpt.open(path), ".safetensors")
-    third = 1 + sum(original.info(key).nbytes for key in original) // 3
-    there_and_back(original, tmp_path / "m.safetensors", max_shard_size=third)
-
-
-def test_every_dtype_and_bit_pattern(tmp_path, suffix):
+def random_bits(dtypes):
+    """For each dtype: a scalar, two empty tensors and a matrix."""
     random, tensors = np.random.default_rng(0), {}
-    for name, dtype in BY_NAME.items():
-        for shape in [(), (0, 2), (3, 5)] if dtype.itemsize else []:
-            size = int(np.prod(shape)) * dtype.itemsize
+    for name, dtype in dtypes.items():
+        for shape in [(), (0,), (2, 0, 3), (3, 5)]:
+            size = math.prod(shape) * dtype.itemsize
             bits = random.integers(2 if name == "bool" else 256, size=size, dtype=np.uint8)
-            tensors[f"{name}{shape}"] = Parts(
-                TensorInfo(dtype, shape), [bits.view(dtype.dtype).reshape(shape)]
+            tensors[f"{name}{shape}"] = bits.view(dtype).reshape(shape)
+    return tensors
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    """A bundle with every dtype, which is checked against the arrays that went into it."""
+    plain = random_bits({name: np.dtype(name) for name in [*NUMPY_TYPES, *ML_TYPES]})
+    plain["strings"] = np.array([[b"", b"end\0\0"], [b"\xff", b"\0a"]], object)
+    plain["no strings"], plain["no rows of strings"] = np.empty(0, object), np.empty((0, 2), object)
+    plain["string"], plain["empty string"] = np.array(b"a\0", object), np.array(b"", object)
+    plain["empty strings"] = np.array([b"", b""], object)
+    plain["variants"] = np.array([ckpt.Variant(b"\n\0"), ckpt.Variant(b"")], object)
+    # TensorFlow's quantized types are records of one field, and load as plain integers.
+    records = random_bits({name: np.dtype([(name, name[1:])]) for name in QUANTIZED_TYPES})
+    bundle = as_bundle(tmp_path_factory.mktemp("everything"), plain | records, metadata=METADATA)
+    assert_same(bundle, plain | {key: a[a.dtype.names[0]] for key, a in records.items()})
+    assert len({bundle.info(key).dtype.name for key in bundle}) == 32
+    return bundle
+
+
+@pytest.mark.parametrize("path", cases())
+def test_real_checkpoints_to_every_format_and_back(path, target, tmp_path):
+    original = what_fits(ckpt.open(path), target)
+    copy = converted(original, target, tmp_path / "there")
+    assert_alike(copy, original)
+    assert_alike(converted(copy, "bundle", tmp_path / "back"), original)
+
+
+def test_every_dtype_from_every_format_to_every_other(everything, origin, target, tmp_path):
+    original = what_fits(everything, origin)
+    source = converted(original, origin, tmp_path / "origin")
+    assert_alike(source, original)
+    copy = converted(what_fits(source, target), target, tmp_path / "target")
+    assert_alike(copy, what_fits(original, target))
+    assert copy.format == target.removesuffix(" shards")
+
+
+def test_a_tree_from_every_format_to_every_other(origin, target, tmp_path):
+    tree = {"z": [np.ones(2), (1, 0.5, None)], 3: {"empty": np.empty((0, 2)), "on": True}, "a": {}}
+    source = converted(as_bundle(tmp_path, tree), origin, tmp_path / "origin")
+    assert_same_tree(ckpt.load_tree(converted(source, target, tmp_path / "target")), tree)
+
+
+def test_a_format_leaves_out_only_what_the_manual_says(everything, target, tmp_path):
+    left_out = misfits(everything, target)
+    copy = converted(everything, target, tmp_path / "skipping", skip_unsupported=True)
+    assert set(everything) - set(copy) == left_out
+    if left_out:
+        with pytest.raises(ckpt.Error, match="variants"):
+            converted(everything, target, tmp_path / "refusing")
+        assert not os.listdir(tmp_path / "refusing")
+
+
+def with_numpy(save):
+    def write(path, tensors):
+        with open(path, "wb") as file:
+            save(file, **tensors)
+
+    return write
+
+
+def with_h5py(path, tensors):
+    with h5py.File(path, "w") as file:
+        for key, array in tensors.items():
+            file[key] = (
+                array.astype(h5py.string_dtype("ascii")) if array.dtype.kind == "S" else array
             )
-    tensors["strings"] = np.array([[b"", b"end\0\0"], [b"\xff", b"\0a"]], object)
-    tensors["no strings"] = np.empty((0, 2), object)
-    tensors["string"], tensors["empty string"] = np.array(b"a\0", object), np.array(b"", object)
-    tensors["variants"] = np.array([Variant(b"\n\0"), Variant(b"")], object)
-    there_and_back(what_fits(as_bundle(tmp_path, tensors), suffix), tmp_path / f"m{suffix}")
+
+
+def with_torch(path, tensors):
+    torch = pytest.importorskip("torch")
+    torch.save({key: torch.from_numpy(array) for key, array in tensors.items()}, path)
+
+
+@pytest.mark.parametrize(
+    ("write", "has_strings"),
+    [
+        pytest.param(with_numpy(np.savez), True, id="savez"),
+        pytest.param(with_numpy(np.savez_compressed), True, id="savez_compressed"),
+        pytest.param(with_h5py, True, id="h5py"),
+        pytest.param(lambda path, t: safetensors.numpy.save_file(t, path), False, id="safetensors"),
+        pytest.param(with_torch, False, id="torch", marks=pytest.mark.heavy),
+    ],
+)
+def test_the_files_of_other_libraries_to_every_format(write, has_strings, target, tmp_path):
+    tensors = random_bits({name: np.dtype(name) for name in ["bool", "int16", "float32", "int64"]})
+    strings = {"text": np.array(b"ab"), "words": np.array([b"a", b""]), "none": np.empty(0, "S1")}
+    write(tmp_path / "theirs", tensors | strings if has_strings else tensors)
+    if has_strings and not target.startswith("safetensors"):
+        kept = ["text"] if target == "torch" else strings
+        tensors |= {key: strings[key].astype(object) for key in kept}
+    source = ckpt.open(tmp_path / "theirs")
+    assert_same(converted(source, target, tmp_path / "target", skip_unsupported=True), tensors)
+
+
+@pytest.mark.filterwarnings("ignore:.*by which are trainable")
+def test_every_format_to_the_keras_export(origin, tmp_path):
+    source = converted(ckpt.open(FIXTURES / "keras/keras2_tf"), origin, tmp_path / "origin")
+    exported = ckpt.convert(source, tmp_path / "keras.h5", format="keras", durable=False)
+    expected = weights_in_order(FIXTURES / "keras/keras2_weights.h5")
+    assert_same_tree(weights_in_order(exported), expected)
 
 
 def test_odd_keys_and_metadata(tmp_path, suffix):
@@ -174,7 +300,7 @@ def test_a_remote_file_is_read_about_once_in_few_requests(tmp_path, suffix):
     store.requests = store.bytes_read = 0
     ckpt.save(tmp_path / "back", ckpt.open(path), durable=False)
     assert store.bytes_read <= 2.1 * len(store.files[f"bucket/m{suffix}"][0])
-    assert store.requests < 100 or suffix == ".h5"
+    assert store.requests < 100
     assert_same(ckpt.load(tmp_path / "back"), tensors)
 
 
