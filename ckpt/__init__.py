@@ -5,7 +5,10 @@ The public names are these, and those in the `__all__` of `fs`, `ops`, `compat`,
 """
 
 import importlib as _importlib
-import threading as _threading  # noqa: F401  # now, or a save during exit could not tell that it is
+
+# Python notes that its exit has begun only if `threading` was imported before then. A save from an
+# exit handler needs that note, to know that it cannot leave its work to a thread.
+import threading as _threading  # noqa: F401
 import typing as _typing
 
 from ckpt import errors as _errors

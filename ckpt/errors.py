@@ -21,6 +21,9 @@ __all__ = [
 class Error(Exception):
     """Base of every error that ckpt raises."""
 
+    #: From `ckpt.fs.delete_tree`: how many files and how many folders remain.
+    left: tuple[int, int] | None = None
+
     def __str__(self) -> str:
         # KeyError would quote the message, and OSError would prefix it with an errno.
         return Exception.__str__(self)
@@ -56,6 +59,9 @@ class InvalidArgumentError(Error, ValueError, TypeError):
 
 class OutOfRangeError(Error, IndexError):
     """An index or an offset lies past the end."""
+
+    #: From `ckpt.fs.RandomAccessFile.read`: those of the bytes asked for that exist.
+    data: bytes = b""
 
 
 class DataLossError(Error, OSError, ValueError):

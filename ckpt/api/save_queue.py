@@ -7,12 +7,27 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from ckpt.fs.location import Location
 
-#: Must not raise.
-Job = Callable[[], None]
+#: A queued write, which must not raise.
+_Write = Callable[[], None]
+
+
+def _call_before_pools_stop(hook: Callable[[], None]) -> bool:
+    """Have `hook` called as the process exits. False if the exit has already begun.
+
+    Writers and cloud clients need thread pools, which Python stops before it joins threads or runs
+    `atexit`. Nothing public runs sooner, so this uses the private list of hooks that stops them.
+    """
+    try:
+        # The last hook to be added runs first, so the pools must have added theirs.
+        import concurrent.futures.thread  # noqa: F401
+
+        getattr(threading, "_register_atexit", atexit.register)(hook)
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Queues:
@@ -23,12 +38,13 @@ class _Queues:
 
     def reset(self) -> None:
         self._changed = threading.Condition()
-        self._jobs: dict[str, deque[Job]] = {}
+        self._jobs: dict[str, deque[_Write]] = {}
         self._workers: dict[str, threading.Thread] = {}
         self._exit_waits = False
         self._exiting = False
 
-    def submit(self, target: Location, job: Job) -> None:
+    def submit(self, target: Location, job: _Write) -> None:
+        """Run `job` after the earlier ones for `target`. During exit, this thread may run it."""
         with self._changed:
             self._make_exit_wait()
             if target.url in self._jobs:
@@ -36,13 +52,13 @@ class _Queues:
                 return
             if not self._exiting:
                 worker = threading.Thread(target=self._drain, args=[target.url], name="ckpt-save")
-                worker.start()  # it waits for the lock
+                worker.start()  # it needs the lock, so it starts after the next line
                 self._jobs[target.url], self._workers[target.url] = deque([job]), worker
                 return
         job()
 
     def wait_for(self, target: Location) -> None:
-        """Wait for the jobs on this path. Their own callbacks cannot, and so do not."""
+        """Wait for the jobs on this path, unless the caller is one of them."""
         with self._changed:
             if self._workers.get(target.url) is not threading.current_thread():
                 self._changed.wait_for(lambda: target.url not in self._jobs)
@@ -58,15 +74,9 @@ class _Queues:
             job()
 
     def _make_exit_wait(self) -> None:
-        # Python stops its thread pools, which writers and cloud clients need, before it joins
-        # threads or runs `atexit`. Only a hook of the pools' kind, added after theirs, runs sooner.
         if not self._exit_waits:
-            self._exit_waits = self._exiting = True
-            with suppress(RuntimeError):  # exit has begun
-                import concurrent.futures.thread  # noqa: F401
-
-                getattr(threading, "_register_atexit", atexit.register)(self._finish)
-                self._exiting = False
+            self._exit_waits = True
+            self._exiting = not _call_before_pools_stop(self._finish)
 
     def _finish(self) -> None:
         with self._changed:

@@ -18,6 +18,10 @@ class ClosedFileError(FailedPreconditionError, ValueError):
     """Use after close: also the `ValueError` that Python's own files raise."""
 
 
+class SeekBeforeStartError(FailedPreconditionError):
+    """An `OSError`, as from a real file: `zipfile` finds out this way that a file is short."""
+
+
 class ReadStream(io.RawIOBase):
     """A seekable binary file. Every read is a request, so buffer it. Closing closes `file`."""
 
@@ -50,8 +54,8 @@ class ReadStream(io.RawIOBase):
         if whence not in (io.SEEK_SET, io.SEEK_CUR, io.SEEK_END):
             raise InvalidArgumentError(f"{self.name}: whence must be 0, 1 or 2, not {whence}")
         offset += self.size if whence == io.SEEK_END else self._position if whence else 0
-        if offset < 0:  # zipfile probes short files this way, and expects an OSError
-            raise FailedPreconditionError(f"{self.name}: cannot seek before the start of the file")
+        if offset < 0:
+            raise SeekBeforeStartError(f"{self.name}: cannot seek before the start of the file")
         self._position = offset
         return offset
 
@@ -243,7 +247,7 @@ class RandomAccessFile:
             error = OutOfRangeError(
                 f"{self.name}: cannot read {size} bytes at {offset} in a file of {self.size}"
             )
-            error.data = data  # type: ignore[attr-defined]
+            error.data = data
             raise error
         return data
 

@@ -137,13 +137,13 @@ def _on_fsspec(url: urls.Url, options: dict[str, Any]) -> Location:
 
 
 def _on_instance(text: str, instance: Any) -> Location:
-    from ckpt.fs.backends import remote
+    from ckpt.fs.backends import fsspec_private, remote
 
     redact.remember(text, instance.storage_options)
     with Translated(redact.redact_url(text)):
         fs = _shared(id(instance), partial(remote.adapt, instance), text, {"fs": instance})
         url = urls.parse(text)
-        return _locate(fs, url) if url else Location(fs, instance._strip_protocol(text))
+        return _locate(fs, url) if url else Location(fs, fsspec_private.path_in(instance, text))
 
 
 def _own_options(scheme: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ _BY_ERRNO: dict[int | None, _Kind] = {
         [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE], errors.ResourceExhaustedError
     ),
 }
+# These tell of a mistake in code, so trying again is no help. No subclass of `Error` fits them.
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RecursionError)
 # By name, because importing the clients to name their classes would be slow.
 _REFUSED_LOGINS = {
     "AuthenticationException",
@@ -41,6 +43,7 @@ _REFUSED_LOGINS = {
     "RefreshError",
 }
 _ADVICE: dict[_Kind, str] = {
+    errors.Error: "this looks like a bug in the plugin or the client that serves the path",
     errors.PermissionDeniedError: "check the permissions and credentials",
     errors.UnavailableError: "check that the storage can be reached, and try again",
 }
@@ -68,7 +71,8 @@ def status_of(error: BaseException) -> int | None:
         for status in found:
             if isinstance(status, int) and 300 <= status < 600:
                 return status
-    return 403 if str(error).startswith("Forbidden") else None  # all that gcsfs tells
+    # gcsfs raises a bare OSError for a 403, so here alone the text of an error is read.
+    return 403 if type(error) is OSError and str(error).startswith("Forbidden") else None
 
 
 def _kind_of(error: Exception) -> _Kind:
@@ -87,6 +91,8 @@ def _kind_of(error: Exception) -> _Kind:
         return errors.PathNotFoundError
     if status == 400 or "ParamValidationError" in names:
         return errors.InvalidArgumentError
+    if isinstance(error, _BUGS):
+        return errors.Error
     # Subclasses, such as those of ssl and socket, number their errors in other ways.
     return _BY_ERRNO.get(error.errno if type(error) is OSError else None, errors.UnavailableError)
 

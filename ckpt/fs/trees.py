@@ -122,7 +122,7 @@ def delete_tree(path: PathLike, *, storage_options: StorageOptions = None) -> No
     if failures:
         folders = sum(is_dir for _, is_dir in failures)
         first = failures[0][0]
-        first.left = (len(failures) - folders, folders)  # type: ignore[attr-defined]
+        first.left = (len(failures) - folders, folders)
         raise first
 
 

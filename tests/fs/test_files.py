@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import pickle
 import stat
 import tarfile
 import time
@@ -131,6 +132,14 @@ def test_a_failed_recursive_delete_counts_what_is_left():
         with pytest.raises(errors.PermissionDeniedError, match="stuck") as caught:
             fs.delete_tree(watched.url)
     assert (caught.value.left, os.listdir("top")) == ((1, 2), ["sub"])
+    assert pickle.loads(pickle.dumps(caught.value)).left == (1, 2)
+
+
+def test_a_read_past_the_end_keeps_its_bytes_through_a_pickle():
+    Path("file").write_bytes(b"12345")
+    with fs.random_access("file") as file, pytest.raises(errors.OutOfRangeError) as caught:
+        file.read(3, 10)
+    assert pickle.loads(pickle.dumps(caught.value)).data == b"45"
 
 
 def test_the_watcher_counts_and_delays(monkeypatch):
@@ -159,7 +168,9 @@ def test_a_sweep_takes_only_the_files_of_dead_writers():
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar"])
-@pytest.mark.parametrize("content", [b"", b"<html>" * 200])
+@pytest.mark.parametrize(
+    "content", [b"", b"PK\x05\x06" + bytes(8) + b"\xff" * 8 + bytes(2), b"<html>" * 200]
+)
 def test_a_bad_archive_is_damage_and_not_absence(kind, content):
     Path("archive").write_bytes(content)
     with pytest.raises(errors.DataLossError, match=f"archive is not a readable {kind}"):

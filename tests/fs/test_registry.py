@@ -70,7 +70,7 @@ def test_a_missing_library_is_named(scheme, library):
 @pytest.mark.heavy
 def test_an_outdated_library_is_named(monkeypatch):
     core = pytest.importorskip("s3fs.core", reason="needs pip install s3fs")
-    monkeypatch.delattr(core, "_error_wrapper")
+    monkeypatch.setattr(core.S3FileSystem, "async_impl", False)  # as in s3fs 0.4.2
     monkeypatch.delitem(sys.modules, "ckpt.fs.backends.s3", raising=False)
     with pytest.raises(errors.UnimplementedError, match="pip install --upgrade s3fs"):
         resolve("s3://bucket/key", {"endpoint_url": "http://127.0.0.1:9", "anon": True})
@@ -187,6 +187,18 @@ def test_a_bad_plugin_is_never_a_missing_file(register):
         with pytest.raises(errors.Error, match=message) as caught:
             fs.exists("mine://file")
         assert not isinstance(caught.value, errors.NotFoundError)
+
+
+@pytest.mark.parametrize("bug", [KeyError("size"), AttributeError("size"), ZeroDivisionError()])
+def test_a_bug_in_a_plugin_is_not_an_outage(register, bug):
+    class Faulty(MemoryFileSystem):
+        def stat(self, path):
+            raise bug
+
+    register("mine", Faulty())
+    with pytest.raises(errors.Error, match=f"mine://file: {type(bug).__name__}.*a bug") as caught:
+        fs.exists("mine://file")
+    assert (type(caught.value), caught.value.__cause__) == (errors.Error, bug)
 
 
 def test_options_are_set_together_or_not_at_all(register):

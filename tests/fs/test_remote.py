@@ -108,6 +108,43 @@ def test_a_part_that_is_sent_again_is_sent_whole(watched_s3):
 
 
 @heavy
+def test_s3_requests_carry_the_options_that_they_accept(watched_s3):
+    extra = {"s3_additional_kwargs": {"StorageClass": "STANDARD_IA"}, "requester_pays": True}
+    top = resolve(watched_s3.url, watched_s3.options | extra)
+    for name, data in [("small", b"1"), ("large", LARGE)]:
+        (top / name).write_bytes(data)
+        assert (top / name).read_bytes(1) == data[:1]
+    (top / "small").delete()
+    assert top.children() == ["large"]
+    requests = watched_s3.proxy.requests
+    assert {request.headers.get("x-amz-request-payer") for request in requests} == {"requester"}
+    classed = [r.method for r in requests if r.headers.get("x-amz-storage-class") == "STANDARD_IA"]
+    assert classed == ["PUT", "POST"]  # the small file, and the start of the large one
+
+
+@heavy
+def test_s3_retries_as_s3fs_is_set_to(watched_s3, monkeypatch):
+    import s3fs.core
+
+    options = {**watched_s3.options, "config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    file, proxy = resolve(f"{watched_s3.url}/file", options), watched_s3.proxy
+    monkeypatch.setattr(s3fs.core.S3FileSystem, "retries", 3)
+
+    def attempts(status, error):
+        proxy.reset()
+        proxy.fail(status)
+        with pytest.raises(error):
+            file.write_bytes(b"data")
+        return len(proxy.requests)
+
+    assert attempts(429, errors.UnavailableError) == 3
+    assert attempts(403, errors.PermissionDeniedError) == 1
+    monkeypatch.setattr(s3fs.core, "CUSTOM_ERROR_HANDLER", None)  # so that it is put back
+    s3fs.core.set_custom_error_handler(lambda error: True)
+    assert attempts(403, errors.PermissionDeniedError) == 3
+
+
+@heavy
 def test_an_upload_stays_within_its_memory(minio):
     options = {**minio.options, "default_block_size": MIB}  # a filesystem of its own to tune
     fs.set_options(minio.url, upload_bytes=24 * MIB, storage_options=options)
@@ -248,6 +285,19 @@ def test_sftp_connects_again(sftp):
     with file.open() as reader:
         file.fs.backend.client.client.close()
         assert reader.read(0, 4) == b"data"
+
+
+@heavy
+def test_sftp_without_posix_rename_makes_files_and_replaces_none(sftp, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError("Opération non prise en charge")
+
+    monkeypatch.setattr("paramiko.SFTPClient.posix_rename", unsupported)
+    file = top_of(sftp) / "file"
+    file.write_bytes(b"first")
+    with pytest.raises(errors.Error):
+        file.write_bytes(b"second")
+    assert (top_of(sftp).children(), file.read_bytes()) == (["file"], b"first")
 
 
 @heavy

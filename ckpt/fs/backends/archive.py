@@ -23,7 +23,7 @@ from typing import IO, Any
 
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.fs.contract import Reader, ReaderBacked, Stat
-from ckpt.fs.file_objects import ReadStream
+from ckpt.fs.file_objects import ReadStream, SeekBeforeStartError
 from ckpt.fs.location import Location, OpenFile
 
 _BUFFER_BYTES = 64 << 10
@@ -107,7 +107,7 @@ def _damage(what: str) -> Iterator[None]:
     except Exception as error:
         # zipfile and tarfile report a failure of the storage as a bad archive.
         for link in (error, error.__context__):
-            if isinstance(link, Error) and "cannot seek" not in str(link):
+            if isinstance(link, Error) and not isinstance(link, SeekBeforeStartError):
                 raise link from link.__cause__
         unpackers = (zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, EOFError)
         if isinstance(error, unpackers) or getattr(error, "errno", None) is None:

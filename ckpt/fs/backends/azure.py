@@ -6,6 +6,7 @@ import io
 import os
 from typing import Any
 
+from ckpt.fs.backends import fsspec_private
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range
 from ckpt.fs.backends.object_store import ObjectStore, Upload
@@ -20,7 +21,7 @@ class Azure(ObjectStore):
 
     @classmethod
     def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
-        return dict(kind._get_kwargs_from_urls(f"abfs://{url.authority}"))
+        return fsspec_private.options_in(kind, f"abfs://{url.authority}")
 
     @classmethod
     def site_of(cls, url: Url) -> object:
@@ -96,7 +97,8 @@ class _AzureUpload:
         from azure.core import MatchConditions
 
         self._blob = blob
-        self._mark = os.urandom(8).hex()  # two writers of one blob share its list of blocks
+        # Two writers of one blob share its list of blocks, so each names its own apart.
+        self._prefix = os.urandom(8).hex()
         self._conditions: dict[str, Any] = {}
         if options.exclusive:
             self._conditions = {"match_condition": MatchConditions.IfMissing}
@@ -111,7 +113,7 @@ class _AzureUpload:
         pass
 
     async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> str:
-        name = f"{self._mark}{number:08}"
+        name = f"{self._prefix}{number:08}"
         await self._blob.stage_block(name, part.getvalue())
         return name
 

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 from fsspec import AbstractFileSystem
 
 from ckpt.errors import InvalidArgumentError
+from ckpt.fs.backends import fsspec_private
 from ckpt.fs.contract import Capabilities, FileSystem, FileWriter, Stat, WriteOptions
 from ckpt.fs.temp_names import temporary_name
 from ckpt.fs.urls import Url
@@ -55,6 +56,12 @@ def wait(future: Future[T]) -> T:
         raise
 
 
+def new_client_like(client: Any) -> Any:
+    """A client made with the same arguments, that has connections of its own."""
+    options = {**client.storage_options, "skip_instance_cache": True}
+    return type(client)(*client.storage_args, **options)
+
+
 class FsspecFileSystem(FileSystem):
     def __init__(self, kind: Any, connect: Callable[[], Any], url: Url | None = None) -> None:
         """`kind` is the client's class, or the user's own client. `connect` runs on first use."""
@@ -68,11 +75,11 @@ class FsspecFileSystem(FileSystem):
     @classmethod
     def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
         """The client's options that `url` carries."""
-        return dict(kind._get_kwargs_from_urls(url.link))
+        return fsspec_private.options_in(kind, url.link)
 
     @classmethod
     def site_of(cls, url: Url) -> object:
-        """What else in `url` needs a filesystem of its own."""
+        """The part of `url`, beyond its options, for which a separate filesystem is built."""
         return None
 
     @classmethod
@@ -106,9 +113,9 @@ class FsspecFileSystem(FileSystem):
         names = [names] if isinstance(names, str) else names
         scheme, _, rest = url.partition("://")
         # A user's instance may be registered under a scheme that it has never heard of.
-        foreign = scheme not in names and not isinstance(self._kind, type)
-        hidden = (rest if foreign else url).replace("::", "\0\0").translate(_HIDE)
-        return str(self._kind._strip_protocol(hidden)).translate(_SHOW)
+        is_alias = scheme not in names and not isinstance(self._kind, type)
+        hidden = (rest if is_alias else url).replace("::", "\0\0").translate(_HIDE)
+        return fsspec_private.path_in(self._kind, hidden).translate(_SHOW)
 
     def stat(self, path: str) -> Stat:
         self.flush_caches()
@@ -159,7 +166,7 @@ class FsspecFileSystem(FileSystem):
             self.delete_dir(path)
         else:
             self.client.rm_file(path)
-            self._forget(path)
+            self._drop_cached(path)
 
     def make_dir(self, path: str) -> None:
         if self.capabilities.directories:
@@ -182,11 +189,11 @@ class FsspecFileSystem(FileSystem):
             self._client.invalidate_cache()
 
     def _moves_natively(self, source: str, target: str) -> bool:
-        own = type(self.client).mv is not AbstractFileSystem.mv
-        return own and not re.search(r"[*?\[]", source + target)
+        has_own_move = type(self.client).mv is not AbstractFileSystem.mv
+        return has_own_move and not re.search(r"[*?\[]", source + target)
 
     def _prepare_folder(self, path: str) -> None:
-        """The backend may have real directories without our knowing."""
+        """Make the parent, since a backend that ckpt does not know may have real directories."""
         folder = posixpath.dirname(path)
         if not self.capabilities.directories and folder.strip("/"):
             try:
@@ -202,15 +209,14 @@ class FsspecFileSystem(FileSystem):
             if self.stat(target).size != self.stat(source).size:
                 raise OSError("the copy did not finish")
             self.client.rm_file(source)
-        self._forget(source)
-        self._forget(target)
+        self._drop_cached(source)
+        self._drop_cached(target)
 
-    def _forget(self, path: str) -> None:
+    def _drop_cached(self, path: str) -> None:
         """Caching wrappers would go on serving the old bytes."""
-        if hasattr(type(self.client), "pop_from_cache"):
-            with suppress(OSError):
-                if cached := self.client._check_file(path):
-                    os.remove(cached if isinstance(cached, str) else cached[1])
+        with suppress(OSError):
+            if cached := fsspec_private.cached_copy(self.client, path):
+                os.remove(cached)
 
     def _publish(self, local: str, path: str, options: WriteOptions) -> None:
         """Upload beside `path` and move into place, since an upload may show as it grows."""

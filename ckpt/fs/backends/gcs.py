@@ -23,10 +23,12 @@ class Gcs(ObjectStore):
         return {}
 
     async def _call(self, method: str, path: str, *names: str, **arguments: Any) -> Any:
+        """The one use of a private name of gcsfs: the public `call` would block the loop."""
         return await self._client._call(method, path, *names, **arguments)
 
     def _address(self, api: str, bucket: str, rest: str) -> str:
-        return f"{self._client._location}/{api}/storage/v1/b/{quote(bucket, safe='')}/{rest}"
+        host = self._client.base.removesuffix("/storage/v1/")
+        return f"{host}/{api}/storage/v1/b/{quote(bucket, safe='')}/{rest}"
 
     async def _head(self, bucket: str, key: str) -> Stat:
         return _describe(await self._call("GET", "b/{}/o/{}", bucket, key, json_out=True))
@@ -99,13 +101,13 @@ class _GcsUpload:
         return await self._store._call("POST", address, data=body, headers=headers, **query)
 
     async def put(self, data: bytes) -> None:
-        mark = os.urandom(16).hex()
+        boundary = os.urandom(16).hex()
         head = (
-            f"--{mark}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
-            f"{self._description}\r\n--{mark}\r\nContent-Type: {_BINARY}\r\n\r\n"
+            f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+            f"{self._description}\r\n--{boundary}\r\nContent-Type: {_BINARY}\r\n\r\n"
         )
-        body = b"".join([head.encode(), data, f"\r\n--{mark}--".encode()])
-        kind = f'multipart/related; boundary="{mark}"'
+        body = b"".join([head.encode(), data, f"\r\n--{boundary}--".encode()])
+        kind = f'multipart/related; boundary="{boundary}"'
         await self._post("multipart", body, {"Content-Type": kind})
 
     async def begin(self) -> None:
@@ -126,7 +128,8 @@ class _GcsUpload:
             )
             if last and b'"name"' in (body or b""):  # the finished object's description
                 return
-            kept = int(headers.get("Range", "-0").rpartition("-")[2]) + 1  # maybe not all of it
+            # The store says how much it kept, which may be less than was sent.
+            kept = int(headers.get("Range", "-0").rpartition("-")[2]) + 1
             if "Range" not in headers or kept <= offset or (last and kept >= end):
                 raise OSError("the store did not accept a part of the upload")
             offset = kept

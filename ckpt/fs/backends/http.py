@@ -29,8 +29,16 @@ from ckpt.fs.urls import Url
 
 _LISTING = re.compile(rb"<title>\s*(Index of|Directory listing for) ", re.I)
 _LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.I)
-_PIECE_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20
 _SILENCE_SECONDS = 120
+
+
+class _StatusError(OSError):
+    """An answer that is no success. `status` decides which error of ckpt's it becomes."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Http(ReaderBacked, FsspecFileSystem):
@@ -47,8 +55,8 @@ class Http(ReaderBacked, FsspecFileSystem):
         from aiohttp import ClientTimeout
 
         # aiohttp's default gives up after five minutes, however well a download is going.
-        patience = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        session = {"timeout": patience, "trust_env": True, **(options.get("client_kwargs") or {})}
+        timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+        session = {"timeout": timeout, "trust_env": True, **(options.get("client_kwargs") or {})}
         return super().connect(kind, {**options, "client_kwargs": session})
 
     def path_of(self, url: str) -> str:
@@ -76,9 +84,9 @@ class Http(ReaderBacked, FsspecFileSystem):
             if answer.status in (404, 410):
                 raise FileNotFoundError(path)
             if answer.status >= 300 and answer.status != 416:
-                failure = OSError(f"the server answered {answer.status} {answer.reason}")
-                failure.status = answer.status  # type: ignore[attr-defined]
-                raise failure
+                raise _StatusError(
+                    f"the server answered {answer.status} {answer.reason}", answer.status
+                )
             yield answer
 
     def stat(self, path: str) -> Stat:
@@ -93,10 +101,10 @@ class Http(ReaderBacked, FsspecFileSystem):
                 await answer.read()  # so that the connection can be used again
             if answer.status == 200 and (size is None or answer.content_type == "text/html"):
                 size = 0
-                while piece := await answer.content.read(_PIECE_BYTES):
-                    if not size and answer.content_type == "text/html" and _LISTING.search(piece):
+                while data := await answer.content.read(_BUFFER_BYTES):
+                    if not size and answer.content_type == "text/html" and _LISTING.search(data):
                         return Stat(is_dir=True)
-                    size += len(piece)
+                    size += len(data)
             if size is None:
                 raise OSError("the server does not tell the size of the file")
             return Stat(size, False, _modified(answer), _version(answer))
@@ -153,10 +161,10 @@ class _HttpReader(VersionedReader):
                     return Fetched()
                 size, skip = _size(answer), offset - content_range(answer.headers)[0]
                 # A look at the start of a file is no reason to download the rest.
-                if answer.status == 206 or offset + len(buffer) <= _PIECE_BYTES:
+                if answer.status == 206 or offset + len(buffer) <= _BUFFER_BYTES:
                     count = await receive(answer.content.read, skip, buffer)
                     return Fetched(count, _version(answer), size)
-                self._hold(_version(answer), size)
+                self._require_same(_version(answer), size)
                 async with self._downloading:
                     self._copy = self._copy or await _download(answer)
         self._copy.seek(offset)
@@ -170,8 +178,8 @@ class _HttpReader(VersionedReader):
 async def _download(answer: Any) -> IO[bytes]:
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        while piece := await answer.content.read(_PIECE_BYTES):
-            copy.write(piece)
+        while data := await answer.content.read(_BUFFER_BYTES):
+            copy.write(data)
         copy.flush()
     except BaseException:
         copy.close()

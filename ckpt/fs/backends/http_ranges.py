@@ -35,15 +35,15 @@ async def receive(read: Callable[[int], Awaitable[bytes]], skip: int, buffer: me
     """Copy a body into `buffer` as it arrives. `skip` allows for servers that ignore the range."""
     if skip < 0:
         raise OSError("the server answered with another range than was asked for")
-    while skip and (piece := await read(min(skip, 1 << 20))):
-        skip -= len(piece)
+    while skip and (data := await read(min(skip, 1 << 20))):
+        skip -= len(data)
     done = 0
     try:
-        while done < len(buffer) and (piece := await read(len(buffer) - done)):
-            buffer[done : done + len(piece)] = piece
-            done += len(piece)
+        while done < len(buffer) and (data := await read(len(buffer) - done)):
+            buffer[done : done + len(data)] = data
+            done += len(data)
     except Exception:
-        if not done:  # else the caller asks for the rest, on a new connection
+        if not done:  # after some bytes, the caller asks for the rest on a new connection
             raise
     return done
 
@@ -60,7 +60,7 @@ class VersionedReader(Reader):
 
     def stat(self) -> Stat:
         found = self._stat()
-        self._hold(found.version, found.size)
+        self._require_same(found.version, found.size)
         return found
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
@@ -69,12 +69,12 @@ class VersionedReader(Reader):
         if not buffer:
             return 0
         fetched = self._fetch(offset, buffer)
-        self._hold(fetched.version, fetched.size)
+        self._require_same(fetched.version, fetched.size)
         if not fetched.count and offset < (self._size or 0):
             raise AbortedError("the file became shorter while it was being read; open it again")
         return fetched.count
 
-    def _hold(self, version: str, size: int | None) -> None:
+    def _require_same(self, version: str, size: int | None) -> None:
         self._version = self._version or version
         self._size = size if self._size is None else self._size
         if version not in ("", self._version) or size not in (None, self._size):

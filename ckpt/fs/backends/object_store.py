@@ -1,7 +1,7 @@
 """What S3, GCS and Azure share: flat keys, implied folders, and uploads in parts.
 
-These go to the requests beneath fsspec's clients, whose files cannot write on a condition, send
-parts side by side in bounded memory, or say which version they read.
+ckpt makes the requests itself, on the connections of fsspec's clients. Their file objects cannot
+write on a condition, send parts side by side in bounded memory, or say which version they read.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _ABORT_SECONDS = 5
 def part_size(least: int, size_hint: int | None, written: int) -> int:
     """The size of the next part, in whole MiB, such that S3's 10,000 parts are enough.
 
-    With no size to go by, parts grow with the file, and the last one comes after 1.8 TB.
+    With no size to go by, parts grow with the file, so that 10,000 of them hold 1.8 TB.
     """
     known = size_hint is not None and written <= size_hint
     wanted = (size_hint or 0) // 9000 if known else max(written // 1700, (size_hint or 0) // 9000)
@@ -213,18 +213,25 @@ def _conflict(options: WriteOptions) -> Exception:
     return AbortedError("another writer replaced the file")
 
 
+def _is_running_on(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:  # this thread runs no loop
+        return False
+
+
 class _PartWriter:
     """Fills one part while others are on their way. A file of one part takes one request."""
 
     def __init__(
         self, store: ObjectStore, path: str, upload: Upload, options: WriteOptions
     ) -> None:
-        # Some imitations ignore the conditions that they get, so they are also checked here.
-        self._check = partial(store.check_conditions, path, options)
+        # Some S3-like services ignore the conditions that they get, so they are also checked here.
+        self._check_conditions = partial(store.check_conditions, path, options)
         self._store, self._upload, self._options = store, upload, options
         self._part = io.BytesIO()
         self._sent = 0
-        self._flying: deque[Future[Any]] = deque()
+        self._in_flight: deque[Future[Any]] = deque()
         self._receipts: list[Any] = []
         self._begun: Future[None] | None = None
 
@@ -232,61 +239,62 @@ class _PartWriter:
         rest = memoryview(data)
         while rest:
             size = part_size(self._store.part_bytes, self._options.size_hint, self._sent)
-            if self._part.tell() >= size:  # only now is it known not to be the last
-                self._checked(self._send, False)
+            if self._part.tell() >= size:  # more bytes follow, so this part is not the last
+                self._explaining_failure(self._send, False)
             else:
                 rest = rest[self._part.write(rest[: size - self._part.tell()]) :]
 
     def commit(self) -> None:
-        self._checked(self._finish)
+        self._explaining_failure(self._finish)
 
     def abort(self) -> None:
         self._part = io.BytesIO()
         if self._begun is not None:
             cancelled = self._store.start(self._cancel(self._begun))
             # The collector may call this on the client's own thread, which cannot wait for itself.
-            if asyncio._get_running_loop() is not self._store.client.loop:
+            if not _is_running_on(self._store.client.loop):
                 cancelled.result(_ABORT_SECONDS)
 
     async def _cancel(self, begun: Future[None]) -> None:
-        flying = [asyncio.wrap_future(future) for future in self._flying]
-        if flying:  # a part that lands after the cancellation may be kept, and billed
-            await asyncio.wait(flying, timeout=_ABORT_SECONDS / 2)
-        for future in flying:
+        in_flight = [asyncio.wrap_future(future) for future in self._in_flight]
+        if in_flight:  # a part that arrives after the cancellation may be kept, and billed
+            await asyncio.wait(in_flight, timeout=_ABORT_SECONDS / 2)
+        for future in in_flight:
             if not future.cancel() and not future.cancelled():
-                future.exception()
+                future.exception()  # or asyncio would log it as never retrieved
         await asyncio.wrap_future(begun)
         await self._upload.cancel()
 
     def _send(self, last: bool) -> None:
         if self._begun is None or last:
-            self._check()
+            self._check_conditions()
         if self._begun is None:
             self._begun = self._store.start(self._upload.begin())
         self._begun.result()
         part, size, self._part = self._part, self._part.tell(), io.BytesIO()
         room = self._store.upload_bytes // max(size, self._store.part_bytes) - 1
-        self._land(max(room, 1) - 1 if self._upload.parallel else 0)
-        number = len(self._receipts) + len(self._flying) + 1
-        self._flying.append(self._store.start(self._upload.send(number, self._sent, part, last)))
+        self._collect_receipts(max(room, 1) - 1 if self._upload.parallel else 0)
+        number = len(self._receipts) + len(self._in_flight) + 1
+        self._in_flight.append(self._store.start(self._upload.send(number, self._sent, part, last)))
         self._sent += size
 
-    def _land(self, keep: int) -> None:
-        while len(self._flying) > keep or (self._flying and self._flying[0].done()):
-            self._receipts.append(wait(self._flying[0]))
-            self._flying.popleft()
+    def _collect_receipts(self, keep: int) -> None:
+        """Take the receipts of finished parts, and wait until at most `keep` are in flight."""
+        while len(self._in_flight) > keep or (self._in_flight and self._in_flight[0].done()):
+            self._receipts.append(wait(self._in_flight[0]))
+            self._in_flight.popleft()
 
     def _finish(self) -> None:
         if self._begun is None:
-            self._check()
+            self._check_conditions()
             self._store.run(self._upload.put(self._part.getvalue()))
         else:
             self._send(True)
-            self._land(0)
+            self._collect_receipts(0)
             self._store.run(self._upload.finish(self._receipts))
         self._part = io.BytesIO()
 
-    def _checked(self, step: Any, *arguments: object) -> None:
+    def _explaining_failure(self, step: Any, *arguments: object) -> None:
         options = self._options
         try:
             step(*arguments)

@@ -13,7 +13,8 @@ import fsspec
 
 from ckpt.errors import UnimplementedError
 from ckpt.fs import redact
-from ckpt.fs.backends.fsspec import FsspecFileSystem
+from ckpt.fs.backends import fsspec_private
+from ckpt.fs.backends.fsspec import FsspecFileSystem, new_client_like
 from ckpt.fs.urls import Url
 
 _ALIASES = {"abfss": "abfs"}
@@ -42,7 +43,7 @@ def is_known(scheme: str) -> bool:
 
 
 def prepare(url: Url, options: dict[str, Any]) -> tuple[object, Callable[[], FsspecFileSystem]]:
-    """What sets the filesystem for `url` apart from others, and how to build it."""
+    """A value that is equal for URLs that can share a filesystem, and how to build that."""
     kind = _class_for(url.scheme)
     if url.wrappers or url.tail.startswith("::"):
         identity = [url.wrappers, url.scheme, url.authority, url.tail, options]
@@ -58,14 +59,9 @@ def adapt(instance: Any) -> FsspecFileSystem:
     """The one filesystem, in this process, over a user's own fsspec instance."""
     key = id(instance), os.getpid()
     if key not in _adapted:
-        kind: Any = type(instance)
-        options = {**instance.storage_options, "skip_instance_cache": True}
-        # An instance from before a fork holds the parent's connections.
-        inherited = getattr(instance, "_pid", None) not in (None, os.getpid())
-        again = partial(kind, *instance.storage_args, **options)
-        _adapted.setdefault(
-            key, _adapter_for(kind)(instance, again if inherited else lambda: instance)
-        )
+        inherited = fsspec_private.is_inherited(instance)
+        connect = partial(new_client_like, instance) if inherited else lambda: instance
+        _adapted.setdefault(key, _adapter_for(type(instance))(instance, connect))
     return _adapted[key]
 
 

@@ -1,13 +1,16 @@
-"""S3 and its imitations, through s3fs."""
+"""S3 and the services like it, through the aiobotocore client that s3fs sets up."""
 
 from __future__ import annotations
 
+import asyncio
 import io
 import re
 from typing import Any
 from urllib.parse import unquote
 
-from s3fs.core import _error_wrapper
+import s3fs.core
+from botocore.exceptions import ClientError
+from s3fs.errors import translate_boto_error
 
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header, receive
@@ -17,7 +20,18 @@ from ckpt.fs.redact import LOGIN
 from ckpt.fs.translate_errors import status_of
 from ckpt.fs.urls import Url
 
+if not s3fs.core.S3FileSystem.async_impl:
+    raise ImportError("its client is not asynchronous")
+
 _CONNECTIONS = 64
+#: The answers that s3fs retries: throttling, as AWS and MinIO call it, and a garbled body.
+_RETRIED_CODES = {
+    "SlowDown",
+    "SlowDownRead",
+    "SlowDownWrite",
+    "ServiceUnavailable",
+    "XAmzContentSHA256Mismatch",
+}
 
 
 class S3(ObjectStore):
@@ -32,7 +46,7 @@ class S3(ObjectStore):
     def connect(cls, kind: Any, options: dict[str, Any]) -> Any:
         config = {"max_pool_connections": _CONNECTIONS, **(options.get("config_kwargs") or {})}
         client = super().connect(kind, {**options, "config_kwargs": config})
-        client.connect()  # sends nothing, but threads that come here together would each do it
+        client.connect()  # sends nothing; left to the first request, threads would race to do it
         return client
 
     def _split(self, path: str) -> tuple[str, str]:
@@ -42,7 +56,18 @@ class S3(ObjectStore):
         return super()._split(path)
 
     async def _call(self, method: str, **arguments: Any) -> Any:
-        return await self._client._call_s3(method, **arguments)
+        """One request, with the arguments and the retries that s3fs gives its own."""
+        client = self._client
+        await client.set_session()
+        s3 = await client.get_s3(arguments["Bucket"])
+        operation = s3.meta.service_model.operation_model(s3.meta.method_to_api_mapping[method])
+        for name, value in {**client.s3_additional_kwargs, **client.req_kw}.items():
+            if name in operation.input_shape.members and value is not None:
+                arguments.setdefault(name, value)
+        try:
+            return await _retrying(getattr(s3, method), arguments, client.retries)
+        except ClientError as error:
+            raise translate_boto_error(error) from error
 
     async def _head(self, bucket: str, key: str) -> Stat:
         return _describe(await self._call("head_object", Bucket=bucket, Key=key), "ContentLength")
@@ -79,7 +104,28 @@ class S3(ObjectStore):
             super().copy(source, target)
         else:
             self.flush_caches()
-            self.run(self.client._cp_file(source, target))
+            self.client.cp_file(source, target)
+
+
+async def _retrying(request: Any, arguments: dict[str, Any], attempts: int) -> Any:
+    for attempt in range(attempts - 1):
+        try:
+            return await request(**arguments)
+        except Exception as error:
+            if not _is_worth_retrying(error):
+                raise
+        await asyncio.sleep(min(0.1 * 1.7**attempt, 15))
+        if isinstance(body := arguments.get("Body"), io.BytesIO):
+            body.seek(0)
+    return await request(**arguments)
+
+
+def _is_worth_retrying(error: Exception) -> bool:
+    if isinstance(error, ClientError) and error.response["Error"].get("Code") in _RETRIED_CODES:
+        return True
+    # Users extend these two with s3fs's `add_retryable_error` and `set_custom_error_handler`.
+    custom = getattr(s3fs.core, "CUSTOM_ERROR_HANDLER", None)
+    return isinstance(error, s3fs.core.S3_RETRYABLE_ERRORS) or bool(custom and custom(error))
 
 
 def _describe(found: dict[str, Any], size: str) -> Stat:
@@ -90,7 +136,7 @@ class _S3Upload:
     parallel = True
 
     def __init__(self, store: S3, bucket: str, key: str, options: WriteOptions) -> None:
-        self._call, self._client = store._call, store.client
+        self._call = store._call
         self._target = {"Bucket": bucket, "Key": key}
         self._conditions = {"IfNoneMatch": "*"} if options.exclusive else {}
         if options.if_version:
@@ -113,16 +159,9 @@ class _S3Upload:
         self._target["UploadId"] = answer["UploadId"]
 
     async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> Any:
-        """`_call` would copy a body of bytes, and retry a file without rewinding it."""
-        method = (await self._client.get_s3(self._target["Bucket"])).upload_part
-        arguments = self._client._get_s3_method_kwargs(method, self._target, PartNumber=number)
-
-        async def attempt() -> Any:
-            part.seek(0)
-            return await method(**arguments, Body=part)
-
-        answer = await _error_wrapper(attempt, retries=self._client.retries)
-        part.truncate(0)  # the request's cycles would keep its memory until the next collection
+        part.seek(0)  # sent as a file, since botocore would copy a body of bytes
+        answer = await self._call("upload_part", **self._target, PartNumber=number, Body=part)
+        part.truncate(0)  # reference cycles in the request would keep its memory for a while
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
     async def finish(self, receipts: list[Any]) -> None:

@@ -7,15 +7,19 @@ import posixpath
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from ckpt.fs.backends.fsspec import FsspecFileSystem
+from paramiko import SFTPFile
+
+from ckpt.fs.backends import fsspec_private
+from ckpt.fs.backends.fsspec import FsspecFileSystem, new_client_like
 from ckpt.fs.contract import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
 from ckpt.fs.temp_names import temporary_name
 from ckpt.fs.urls import Url, parse
 
-_PIECE_BYTES = 2 << 20  # paramiko's buffering is quadratic in the size of a call
+_CALL_BYTES = 2 << 20  # paramiko's buffering is quadratic in the size of a call
 
 
 class Sftp(ReaderBacked, FsspecFileSystem):
@@ -24,7 +28,7 @@ class Sftp(ReaderBacked, FsspecFileSystem):
     @classmethod
     def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
         login, _, address = url.authority.rpartition("@")
-        options = dict(kind._get_kwargs_from_urls(f"sftp://{address}/"))
+        options = fsspec_private.options_in(kind, f"sftp://{address}/")
         user, _, password = login.partition(":")
         given = {"username": unquote(user), "password": unquote(password)}
         return {**options, **{name: value for name, value in given.items() if value}}
@@ -45,7 +49,8 @@ class Sftp(ReaderBacked, FsspecFileSystem):
         client = self.client
         if client.ftp.sock.closed:
             client.client.close()
-            client._connect()
+            self._client, self._connect = None, partial(new_client_like, client)
+            client = self.client
         try:
             yield client.ftp
         except (KeyboardInterrupt, SystemExit):
@@ -94,9 +99,11 @@ class Sftp(ReaderBacked, FsspecFileSystem):
             try:
                 ftp.posix_rename(source, target)
             except OSError as error:
-                if "unsupported" not in str(error).lower():
+                if error.errno is not None:
                     raise
-                ftp.rename(source, target)  # which replaces nothing
+                # paramiko has no code for a server that lacks this extension. The protocol's
+                # own rename replaces nothing, so it is safe to try whatever went wrong.
+                ftp.rename(source, target)
 
 
 def _describe(found: Any) -> Stat:
@@ -104,30 +111,35 @@ def _describe(found: Any) -> Stat:
     return Stat(size, stat.S_ISDIR(found.st_mode), modified * 10**9, f"{modified}:{size}")
 
 
+class _Handle(SFTPFile):  # type: ignore[misc]
+    """paramiko closes a handle when it is collected. A forked child must leave it to the parent."""
+
+    opened_by: int
+
+    def __del__(self) -> None:
+        if self.opened_by == os.getpid():
+            with suppress(Exception):
+                super().__del__()
+
+
 def _open(ftp: Any, path: str, mode: str) -> Any:
-    """A handle that does nothing when it is collected, which may be in a forked child."""
     try:
         file = ftp.open(path, mode, bufsize=0)
     except OSError as error:
         if mode == "rb" and error.errno is None and _describe(ftp.stat(path)).is_dir:
             raise IsADirectoryError("it is a folder, not a file") from error
         raise
-    file.__class__ = type("Handle", (type(file),), {"__del__": lambda self: None})
+    file.opened_by = os.getpid()
+    file.__class__ = _Handle  # `open` cannot be told which class to make
     return file
 
 
 class _SftpReader(Reader):
     def __init__(self, fs: Sftp, path: str) -> None:
         self._sftp, self._path = fs, path
-        self._pid = os.getpid()
         self._file: Any = None
         with fs._session() as ftp:
             self._attach(ftp)
-
-    def __del__(self) -> None:
-        if self._file is not None and self._pid == os.getpid():
-            with suppress(Exception):
-                self._file._close(async_=True)
 
     def _attach(self, ftp: Any) -> None:
         if self._file is None or self._file.sftp is not ftp:
@@ -140,7 +152,7 @@ class _SftpReader(Reader):
     def read_into(self, offset: int, buffer: memoryview) -> int:
         with self._sftp._session() as ftp:
             self._attach(ftp)
-            count = min(len(buffer), self._stat.size - offset, _PIECE_BYTES)
+            count = min(len(buffer), self._stat.size - offset, _CALL_BYTES)
             if count <= 0:
                 return 0
             [data] = self._file.readv([(offset, count)])  # unlike `read`, this pipelines
@@ -163,18 +175,19 @@ class _SftpWriter:
 
     def write(self, data: bytes | memoryview) -> None:
         with self._fs._session():
-            for start in range(0, len(data), _PIECE_BYTES):
-                piece = bytes(data[start : start + _PIECE_BYTES])
+            for start in range(0, len(data), _CALL_BYTES):
+                batch = bytes(data[start : start + _CALL_BYTES])
                 self._file.set_pipelined(True)
-                self._file.write(piece[:-1])
-                # This collects every answer, which the next other request would throw away.
+                self._file.write(batch[:-1])
+                # A write that is not pipelined checks the answers to the earlier ones.
+                # Any other request would discard them, failures included.
                 self._file.set_pipelined(False)
-                self._file.write(piece[-1:])
+                self._file.write(batch[-1:])
 
     def commit(self) -> None:
         with self._fs._session() as ftp:
             size = self._file.tell()
-            self._file.close()  # hides its failures
+            self._file.close()  # paramiko ignores a failure to close, so the size is checked
             if ftp.stat(self._draft).st_size != size:
                 raise OSError("the server did not keep all of the file")
         if not self._options.scratch:
