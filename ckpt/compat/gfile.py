@@ -1,7 +1,7 @@
 """`tf.io.gfile` on ckpt's filesystems: the same names, arguments and results.
 
-Two habits are left out, because they destroy data: there, copying a file onto itself empties it,
-and so does writing to a closed file. Both raise here.
+TensorFlow empties a file that is copied onto itself, or written to after it was closed. Here both
+raise an error.
 """
 
 from __future__ import annotations
@@ -233,7 +233,7 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     if not overwrite and new.exists():
         raise errors.AlreadyExistsError(f"{new} already exists; pass overwrite=True to replace it")
     if old == new:
-        old.stat()
+        old.stat()  # nothing to move, but it must exist
     elif not isdir(src):
         fs.rename(src, dst, overwrite=overwrite)
     elif old.fs is new.fs is LOCAL:
@@ -249,8 +249,11 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
 def _move_folder(src: PathLike, dst: PathLike) -> None:
     fs.make_dirs(dst)
     for name, found in resolve(src).scan().items():
-        real = found.is_dir and not resolve(join(src, name)).is_link()
-        (_move_folder if real else fs.rename)(join(src, name), join(dst, name))
+        old, new = join(src, name), join(dst, name)
+        if found.is_dir and not resolve(old).is_link():
+            _move_folder(old, new)
+        else:
+            fs.rename(old, new)
     resolve(src).delete_dir()
 
 

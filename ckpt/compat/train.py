@@ -32,6 +32,7 @@ __all__ = [
 
 _POLL_SECONDS = 1.0
 _ENUM_NAMES = {"float16": "half", "float32": "float", "float64": "double"}
+# The state file's own message holds bytes. Scripts expect TensorFlow's, which holds strings.
 _CheckpointState = define(
     {
         "CheckpointState": {
@@ -118,11 +119,11 @@ def get_checkpoint_state(
     storage_options: StorageOptions = None,
 ) -> Any:
     """The folder's `CheckpointState` message, with paths that can be opened, or None."""
-    folder = _Folder(checkpoint_dir, latest_filename, storage_options)
+    folder = _RunFolder(checkpoint_dir, latest_filename, storage_options)
     if (state := folder.state()) is None:
         return None
     latest, *paths = (
-        folder.find(name) or folder.as_written(name) for name in (state.latest, *state.paths)
+        folder.find(name) or folder.spelled(name) for name in (state.latest, *state.paths)
     )
     return _CheckpointState(
         model_checkpoint_path=latest,
@@ -139,7 +140,7 @@ def latest_checkpoint(
     storage_options: StorageOptions = None,
 ) -> str | None:
     """The prefix that the folder's state file calls the latest, if its files are there."""
-    folder = _Folder(checkpoint_dir, latest_filename, storage_options)
+    folder = _RunFolder(checkpoint_dir, latest_filename, storage_options)
     if (state := folder.state()) is None:
         return None
     if (found := folder.find(state.latest)) is None:
@@ -163,8 +164,7 @@ def checkpoints_iterator(
     while True:
         latest = latest_checkpoint(checkpoint_dir, storage_options=storage_options)
         now = time.monotonic()
-        if latest not in (None, previous):
-            assert latest is not None
+        if latest is not None and latest != previous:
             previous = latest
             yield latest
             time.sleep(max(0, now + min_interval_secs - time.monotonic()))
@@ -177,7 +177,7 @@ def checkpoints_iterator(
         waiting_since = time.monotonic()
 
 
-class _Folder:
+class _RunFolder:
     """A folder with a state file. Paths in it are spelled from the folder as the user typed it."""
 
     def __init__(self, typed: PathLike, state_name: str | None, options: StorageOptions) -> None:
@@ -197,16 +197,18 @@ class _Folder:
             warnings.warn(str(error), RuntimeWarning, 3)
             return None
 
-    def as_written(self, named: str) -> str:
+    def spelled(self, named: str) -> str:
+        """The path that TensorFlow would give for a name in the state file."""
         return named if "://" in named else posixpath.join(self._typed, named)
 
     def find(self, named: str) -> str | None:
+        """The path at which a name in the state file has its files, if it has any."""
         inside = self._location.path.rstrip("/") + "/"
         for prefix in filter(_holds_checkpoint, locate(self._location, named)):
             if prefix.path == posixpath.normpath(inside + named) or prefix.url == named:
-                return self.as_written(named)
+                return self.spelled(named)
             if prefix.path.startswith(inside):
-                return self.as_written(prefix.path.removeprefix(inside))
+                return self.spelled(prefix.path.removeprefix(inside))
             return prefix.url
         return None
 

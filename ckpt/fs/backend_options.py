@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError, UnimplementedError
 from ckpt.fs.contract import FileSystem
-from ckpt.fs.fork_safe import Shield
+from ckpt.fs.fork_safe import SharedFileSystem
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.fs.translate_errors import Translated
@@ -21,7 +21,7 @@ class Option:
 
 def _backend(place: Location) -> FileSystem:
     with Translated(place):
-        return place.fs.backend if isinstance(place.fs, Shield) else place.fs
+        return place.fs.backend if isinstance(place.fs, SharedFileSystem) else place.fs
 
 
 def options(path: PathLike, *, storage_options: StorageOptions = None) -> dict[str, Option]:

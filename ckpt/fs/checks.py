@@ -1,8 +1,6 @@
-"""The directory checks of the contract, made once here for every backend."""
+"""Whether a path is a file, a folder or free, checked here so that every backend refuses alike."""
 
 from __future__ import annotations
-
-from contextlib import suppress
 
 from ckpt import errors
 from ckpt.fs.contract import Stat
@@ -29,8 +27,8 @@ def existing_folder(place: Location) -> None:
         raise errors.FailedPreconditionError(f"{place} is a file, not a folder")
 
 
-def free_or_taken(place: Location) -> Stat | None:
-    """What is at a place about to be filled, whose parent must be fit to hold it."""
+def before_creating(place: Location) -> Stat | None:
+    """What is at `place`, if anything. Raises if it is free but nothing could be created there."""
     found = place.find()
     if found is None:
         place.parent.require_no_file()
@@ -43,10 +41,13 @@ def free_or_taken(place: Location) -> Stat | None:
 
 def target_file(place: Location, *, overwrite: bool = True) -> Stat | None:
     """The file that a write to `place` would replace."""
-    found = None
-    # S3 says "forbidden" for a missing key to those who may write but not list.
-    with suppress(*[errors.PermissionDeniedError] * overwrite):
-        found = free_or_taken(place)
+    try:
+        found = before_creating(place)
+    except errors.PermissionDeniedError:
+        # S3 says "forbidden" for a missing key to those who may write but not list.
+        if not overwrite:
+            raise
+        found = None
     if found and found.is_dir:
         raise errors.FailedPreconditionError(f"{place} is a folder; name a file")
     if found and not overwrite:
@@ -58,7 +59,7 @@ def transfer(source: Location, target: Location, *, overwrite: bool) -> None:
     """Check a copy or a rename."""
     found = existing_file(source)
     replaced = target_file(target, overwrite=overwrite)
-    # Two clients can reach one file, and then only its description shows that it is one.
+    # Two clients can reach one file. Then only an equal name and `Stat` show that it is the same.
     alike = source.name == target.name and not source.same_store(target)
     # A link moved onto the file that it leads to would take the file's place.
     if source == target or (found == replaced and (alike or source.is_link())):

@@ -74,7 +74,13 @@ class WriteOptions:
 
 
 class FileWriter(Protocol):
-    """A file being written by one thread. Nothing shows under its name before `commit`."""
+    """A file being written by one thread. Nothing shows under its name before `commit`.
+
+    A writer may also have `write_at(offset, data)`, which writes all of `data` anywhere in the
+    file, past its end too. Ranges come in any order and may replace earlier bytes, and `write`
+    carries on after the furthest byte so far. Where a `thread_safe` backend's writer has it, ckpt
+    puts bytes straight in place that it would otherwise reorder in a temporary file or in memory.
+    """
 
     def write(self, data: bytes | memoryview, /) -> object:
         """Append all of `data`, which the caller may reuse afterwards."""
@@ -148,14 +154,14 @@ class FileSystem(ABC):
         return re.sub(f"^{LOGIN}", "", url.partition("://")[2]).strip("/")
 
     def scan(self, path: str) -> dict[str, Stat]:
-        """`children`, each with its kind, size and time, which some listings give for nothing."""
+        """`children`, each with its kind, size and time, which some listings include anyway."""
         found = {}
         for name in self.children(path):
             child = posixpath.join(path, name)
             try:
                 found[name] = self.stat(child)
             except OSError as error:
-                if self.is_link(child):  # that leads nowhere
+                if self.is_link(child):  # a broken link is still listed
                     found[name] = Stat()
                 elif not isinstance(error, FileNotFoundError):
                     raise
@@ -175,7 +181,7 @@ class FileSystem(ABC):
         return self.create(path)
 
     def begin_append(self, path: str) -> FileWriter:
-        """Write on after the end of a file, if any. This default copies it into a new one."""
+        """Append to a file, or create it. This default copies it into a new one."""
         try:
             old = self.stat(path)
         except FileNotFoundError:
@@ -238,7 +244,7 @@ class FileSystem(ABC):
         raise UnimplementedError("this filesystem has no hard links")
 
     def lock(self, path: str, *, wait: bool = True) -> AbstractContextManager[object]:
-        """Take an advisory lock on an existing path, which ends with its holder's process.
+        """Take an advisory lock on an existing path, which is freed if its holder dies.
 
         Without `wait`, a lock that is held raises `AbortedError`.
         """
@@ -258,7 +264,7 @@ class ReaderBacked(FileSystem):
 
     @abstractmethod
     def open_reader(self, path: str) -> Reader:
-        """Not the default one, which would call `read_into` back."""
+        """Required, since the default reader calls `read_into`, which calls this."""
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         with closing(self.open_reader(path)) as reader:

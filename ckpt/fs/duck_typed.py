@@ -7,18 +7,21 @@ from typing import Any
 from ckpt.fs.contract import FileSystem, Stat
 
 _READING = ("stat", "children", "read_into")
-# Its other members are its own business, even if they are called `copy` or `lock`.
+# No other member is used: a `copy` or a `lock` on such an object may mean something else.
 _OPTIONAL = ("create", "delete", "make_dir", "capabilities", "api_version")
 
 
 def lacks(backend: object) -> list[str]:
+    """Those of the three reading methods that `backend` does not have."""
     return [name for name in _READING if not hasattr(backend, name)]
 
 
-class Foreign(FileSystem):
+class DuckTyped(FileSystem):
     def __init__(self, original: Any) -> None:
         self.original = original
-        vars(self).update({n: getattr(original, n) for n in _OPTIONAL if hasattr(original, n)})
+        for name in _OPTIONAL:
+            if hasattr(original, name):
+                setattr(self, name, getattr(original, name))
 
     def stat(self, path: str) -> Stat:
         found: Stat = self.original.stat(path)
@@ -33,4 +36,4 @@ class Foreign(FileSystem):
 
 
 def original_of(backend: FileSystem) -> object:
-    return backend.original if isinstance(backend, Foreign) else backend
+    return backend.original if isinstance(backend, DuckTyped) else backend

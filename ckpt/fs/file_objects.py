@@ -134,7 +134,7 @@ class BinaryWriter(io.BufferedIOBase):
             self.abort()
 
     def __del__(self) -> None:
-        """Leaves it to the `NewFile`, which aborts. The inherited method would close."""
+        """Do nothing, so that the `NewFile` aborts. The inherited method would publish."""
 
     @property
     def closed(self) -> bool:
@@ -149,25 +149,25 @@ class BinaryWriter(io.BufferedIOBase):
     def write(self, data: Any) -> int:
         view = memoryview(data)
         if view.nbytes >= _WRITE_BYTES and view.c_contiguous:
-            self._pass_on(view)
+            self._write_pending(view)
         else:
             self._pending += view.tobytes()
             if len(self._pending) >= _WRITE_BYTES:
-                self._pass_on()
+                self._write_pending()
         self._position += view.nbytes
         return view.nbytes
 
     def flush(self) -> None:
         """Hand the bytes so far to the backend, which may not have stored them yet."""
-        self._pass_on()
+        self._write_pending()
 
     def sync(self) -> None:
         """In mode `a`, store the bytes so far and show them to readers. Otherwise `flush`."""
-        self._pass_on(commit="a" in self.mode)
+        self._write_pending(commit="a" in self.mode)
 
     def close(self) -> None:
         if not self._closed:
-            self._pass_on(commit=True)
+            self._write_pending(commit=True)
             self._closed = True
 
     def abort(self) -> None:
@@ -176,7 +176,7 @@ class BinaryWriter(io.BufferedIOBase):
         if self._file:
             self._file.abort()
 
-    def _pass_on(self, more: memoryview | None = None, *, commit: bool = False) -> None:
+    def _write_pending(self, more: memoryview | None = None, *, commit: bool = False) -> None:
         try:
             pending, self._pending = self._pending, bytearray()
             for data in filter(None, [memoryview(pending), more]):
@@ -198,7 +198,8 @@ class TextWriter(io.TextIOWrapper):
         self._binary = binary
         self.mode = binary.mode.replace("b", "")  # type: ignore[misc]
         super().__init__(binary, *text_options, write_through=True)  # type: ignore[misc]
-        # The base class cannot tell where an unseekable file starts, and so where a BOM belongs.
+        # The base class cannot tell whether an unseekable file is empty, and so needs a byte order
+        # mark. Have it write any mark now, drop that, and write one only at the start of a file.
         start = binary.tell()
         self.write("")
         binary._position = start

@@ -75,7 +75,7 @@ def _open_checked(place: Location) -> tuple[OpenFile, Stat]:
         file = place.open()
         found = file.stat()
     except (errors.PathNotFoundError, errors.FailedPreconditionError):
-        checks.existing_file(place)  # backends tell of a folder in many ways
+        checks.existing_file(place)  # backends differ in what they raise for a folder
         raise
     if found.is_dir:
         file.close()
@@ -132,7 +132,7 @@ def children(path: PathLike, *, storage_options: StorageOptions = None) -> list[
 def make_dir(path: PathLike, *, storage_options: StorageOptions = None) -> None:
     """Create one folder, whose name must be free. An implied folder shows with its first file."""
     place = resolve(path, storage_options)
-    if checks.free_or_taken(place):
+    if checks.before_creating(place):
         raise errors.AlreadyExistsError(f"{place} already exists")
     with Translated(place):
         place.fs.make_dir(place.path)
@@ -169,7 +169,7 @@ def copy(
     dst_storage_options: StorageOptions = None,
 ) -> None:
     """Copy a file, to any store. The target appears whole or not at all."""
-    old, new = _ends(source, target, overwrite, storage_options, dst_storage_options)
+    old, new = _checked_pair(source, target, overwrite, storage_options, dst_storage_options)
     old.copy(new, exclusive=not overwrite)
 
 
@@ -182,7 +182,7 @@ def rename(
     dst_storage_options: StorageOptions = None,
 ) -> None:
     """Move a file, to any store. Where that takes a copy, the source goes once it is complete."""
-    old, new = _ends(source, target, overwrite, storage_options, dst_storage_options)
+    old, new = _checked_pair(source, target, overwrite, storage_options, dst_storage_options)
     if old.same_store(new):
         old.rename(new)
     else:
@@ -190,7 +190,7 @@ def rename(
         old.delete()
 
 
-def _ends(
+def _checked_pair(
     source: PathLike,
     target: PathLike,
     overwrite: bool,

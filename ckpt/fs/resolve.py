@@ -12,8 +12,8 @@ from ckpt.fs import plugins, redact, urls
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.backends.memory import MEMORY
 from ckpt.fs.contract import API_VERSION, FileSystem
-from ckpt.fs.duck_typed import Foreign, lacks
-from ckpt.fs.fork_safe import Shield
+from ckpt.fs.duck_typed import DuckTyped, lacks
+from ckpt.fs.fork_safe import SharedFileSystem
 from ckpt.fs.location import Location
 from ckpt.fs.translate_errors import Translated
 
@@ -23,8 +23,9 @@ StorageOptions = Mapping[str, Any] | None
 # Clients read these once, so a change to them calls for a new client.
 _CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
 
-_shields: dict[Hashable, Shield] = {}
-_unhashable: dict[int, object] = {}  # options known by their id, kept so that it stays theirs
+_filesystems: dict[Hashable, SharedFileSystem] = {}
+# An option that cannot be hashed is known by its id. It is kept alive so that the id is not reused.
+_unhashable: dict[int, object] = {}
 
 
 def resolve(path: PathLike | Location, storage_options: StorageOptions = None) -> Location:
@@ -89,13 +90,14 @@ def _in_archive(url: urls.Url, options: dict[str, Any]) -> Location:
 def _on_plugin(plugin: plugins.Plugin, url: urls.Url, options: dict[str, Any]) -> Location:
     options = _own_options(url.scheme, options)
     build = partial(_build_plugin, plugin.factory, url, options)
-    key = (plugin, url.authority, url.tail, _frozen(options))
-    first = _shared(key, build, url.text, options)
-    # A plugin that takes more than the host from a URL needs one filesystem for each such start.
+    key = (plugin, url.authority, url.tail, _hashable(options))
+    first = _get_or_build(key, build, url.text, options)
+    # A plugin may take its store from the path, as in `db://host/database/file`. Then URLs that
+    # differ before the part that `path_of` returns each need a filesystem of their own.
     location = _locate(first, url)
     if location.root == _locate(first, urls.parse(first.url) or url).root:
         return location
-    return _locate(_shared((key, location.root), build, url.text, options), url)
+    return _locate(_get_or_build((key, location.root), build, url.text, options), url)
 
 
 def _build_plugin(
@@ -103,7 +105,7 @@ def _build_plugin(
 ) -> FileSystem:
     try:
         made = factory(url.text, **options)
-    except FileNotFoundError as error:  # of a key or a database, which says nothing of the path
+    except FileNotFoundError as error:  # of a key file, say: it must not pass for a missing path
         raise FailedPreconditionError(f"the plugin could not start: {error}") from error
     if plugins.is_fsspec(made):
         from ckpt.fs.backends import remote
@@ -114,7 +116,7 @@ def _build_plugin(
             f"the plugin returned a {type(made).__name__}, not a ckpt.fs.FileSystem: "
             f"it lacks {', '.join(missing)}"
         )
-    fs = made if isinstance(made, FileSystem) else Foreign(made)
+    fs = made if isinstance(made, FileSystem) else DuckTyped(made)
     if fs.api_version != API_VERSION:
         raise FailedPreconditionError(
             f"the plugin is written for version {fs.api_version} of the filesystem interface, "
@@ -133,7 +135,7 @@ def _on_fsspec(url: urls.Url, options: dict[str, Any]) -> Location:
         options = _own_options(url.scheme, options)
     identity, build = remote.prepare(url, options)
     settings = {name: os.environ[name] for name in os.environ if name.startswith(_CLIENT_SETTINGS)}
-    return _locate(_shared(_frozen([identity, settings]), build, url.text, options), url)
+    return _locate(_get_or_build(_hashable([identity, settings]), build, url.text, options), url)
 
 
 def _on_instance(text: str, instance: Any) -> Location:
@@ -141,7 +143,7 @@ def _on_instance(text: str, instance: Any) -> Location:
 
     redact.remember(text, instance.storage_options)
     with Translated(redact.redact_url(text)):
-        fs = _shared(id(instance), partial(remote.adapt, instance), text, {"fs": instance})
+        fs = _get_or_build(id(instance), partial(remote.adapt, instance), text, {"fs": instance})
         url = urls.parse(text)
         return _locate(fs, url) if url else Location(fs, fsspec_private.path_in(instance, text))
 
@@ -152,14 +154,15 @@ def _own_options(scheme: str, options: dict[str, Any]) -> dict[str, Any]:
     return dict(nested) if isinstance(nested, Mapping) else options
 
 
-def _shared(
+def _get_or_build(
     key: Hashable, build: Callable[[], FileSystem], url: str, options: dict[str, Any]
-) -> Shield:
-    if key not in _shields:
-        new = Shield(build, url, options, _filesystem_of)
+) -> SharedFileSystem:
+    if key not in _filesystems:
+        new = SharedFileSystem(build, url, options, _filesystem_of)
         # A factory may hand out one backend for all hosts, which must then have one mutex.
-        _shields.setdefault(key, next(filter(new.wraps_the_same, list(_shields.values())), new))
-    return _shields[key]
+        same = filter(new.has_same_backend, list(_filesystems.values()))
+        _filesystems.setdefault(key, next(same, new))
+    return _filesystems[key]
 
 
 def _filesystem_of(url: str, options: dict[str, Any]) -> FileSystem:
@@ -174,11 +177,11 @@ def _locate(fs: FileSystem, url: urls.Url) -> Location:
     return Location(fs, path, url.wrappers + root, url.tail)
 
 
-def _frozen(value: object) -> Hashable:
+def _hashable(value: object) -> Hashable:
     if isinstance(value, Mapping):
-        return frozenset((name, _frozen(item)) for name, item in value.items())
+        return frozenset((name, _hashable(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(_hashable, value))
     try:
         hash(value)
     except TypeError:

@@ -1,6 +1,6 @@
 """Temporary names: short, so that they fit wherever the final name does.
 
-.ckpt-0123abcd      a file being written, or the marker of a `Staging`; locked by its writer
+.ckpt-0123abcd      a file being written, or a marker for several; locked by its writer
 .ckpt-0123abcd-7    a file staged under that marker
 """
 

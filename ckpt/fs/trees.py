@@ -1,4 +1,4 @@
-"""Walking, matching and deleting whole trees, here and not in a client that expands patterns."""
+"""Walk, match and delete whole trees. Clients' own versions would take names for patterns."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
-_MAGIC = re.compile(r"[*?\[\\]")
+_WILDCARD = re.compile(r"[*?\[\\]")
 _TOKEN = re.compile(r"\\(.)|\[(\^?)((?:\\.|[^\]\\])+)\]|(.)", re.S)
 _CLASS_ITEM = re.compile(r"\\?(.)(?:-\\?(.))?", re.S)
 
@@ -65,11 +65,11 @@ def glob(pattern: PathLike, *, storage_options: StorageOptions = None) -> list[s
     text = os.fsdecode(pattern)
     url = urls.parse(text)
     head, tail = _split_tail(text if url else text.replace(os.sep, "/"))
-    # A login or an IPv6 address is no pattern.
+    # A password or an IPv6 address may hold `*` or `[`, so the search starts after them.
     start = head.index("://") + 3 + len(url.authority) * (":" in url.authority) if url else 0
-    if not (magic := _MAGIC.search(head, start)):
+    if not (wildcard := _WILDCARD.search(head, start)):
         return [text] if text and resolve(text, storage_options).exists() else []
-    cut = head.rfind("/", 0, magic.start()) + 1
+    cut = head.rfind("/", 0, wildcard.start()) + 1
     base = head[:cut] + tail
     found = [(resolve(base or ".", storage_options), base)]
     for part in filter(None, head[cut:].split("/")):
@@ -85,7 +85,7 @@ def glob(pattern: PathLike, *, storage_options: StorageOptions = None) -> list[s
 
 
 def _matching(folder: Location, part: str, matcher: re.Pattern[str]) -> list[str]:
-    if not _MAGIC.search(part):
+    if not _WILDCARD.search(part):
         return [part] if (folder / part).exists() else []
     if not (folder.find() or Stat()).is_dir:
         return []
@@ -95,21 +95,22 @@ def _matching(folder: Location, part: str, matcher: re.Pattern[str]) -> list[str
 
 
 def _compile(part: str) -> re.Pattern[str]:
-    pieces = []
+    regexes = []
     for escaped, negated, items, plain in _TOKEN.findall(part):
         if items:
             spans = [(low, high or low) for low, high in _CLASS_ITEM.findall(items)]
             body = "".join(f"{re.escape(a)}-{re.escape(b)}" for a, b in spans if a <= b)
-            pieces.append(f"[{negated}{body}]" if body else "." if negated else "(?!)")
+            regexes.append(f"[{negated}{body}]" if body else "." if negated else "(?!)")
         else:
-            pieces.append({"*": ".*", "?": "."}.get(plain) or re.escape(escaped or plain))
-    return re.compile(re.sub(r"(?<!\\)(\.\*)+", ".*", "".join(pieces)), re.S)
+            regexes.append({"*": ".*", "?": "."}.get(plain) or re.escape(escaped or plain))
+    return re.compile(re.sub(r"(?<!\\)(\.\*)+", ".*", "".join(regexes)), re.S)
 
 
 def delete_tree(path: PathLike, *, storage_options: StorageOptions = None) -> None:
     """Delete a file, or a folder and all that it holds. Links are deleted and not followed.
 
-    It goes on past failures and raises the first, whose `left` counts `(files, folders)` that stay.
+    It carries on after a failure and then raises the first, whose `left` is the numbers of files
+    and folders that remain.
     """
     top = resolve(path, storage_options)
     failures: list[tuple[errors.Error, bool]] = []

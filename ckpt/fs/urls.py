@@ -18,7 +18,7 @@ ARCHIVES = ("zip", "tar")
 _SYNONYMS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "ssh": "sftp"}
 _URL = re.compile(rf"((?:{SCHEME}::)*)({SCHEME})://(.*)", re.S)
 _AUTHORITY = re.compile(rf"(?:{LOGIN})?[^/]*")
-_SQUASHED = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|sftp|memory):[/\\]")
+_ONE_SLASH = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|sftp|memory):[/\\]")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +53,7 @@ def parse(text: str) -> Url | None:
     else:
         cut = re.search("::" if scheme in ARCHIVES else f"::(?:{SCHEME}::)*{SCHEME}://", rest)
     rest, tail = (rest[: cut.start()], rest[cut.start() :]) if cut else (rest, "")
-    if scheme in (*ARCHIVES, "memory"):  # which have no host for `..` to stop at
+    if scheme in (*ARCHIVES, "memory"):  # these have no host, so `..` may remove the first name
         rest = posixpath.normpath("/" + rest.lstrip("/"))[1:]
     authority = "" if not (found := _AUTHORITY.match(rest)) else found[0]
     path = posixpath.normpath("/" + rest[len(authority) :].lstrip("/")).rstrip("/")
@@ -61,7 +61,7 @@ def parse(text: str) -> Url | None:
 
 
 def service_of(text: str) -> str | None:
-    """The kind of storage that holds the bytes, under one name; None if it takes no options."""
+    """The usual scheme of the store that holds the bytes; None for the local disk and memory."""
     url = parse(text)
     if url and url.tail.startswith("::"):
         return service_of(url.tail[2:])
@@ -76,7 +76,7 @@ def local_path(text: str) -> str:
         text = _unescaped(re.sub(r"^localhost(?=/)", "", text[7:]))
         if os.name == "nt":
             text = re.sub(r"^/(?=[A-Za-z]:)", "", text)
-    elif (match := _SQUASHED.match(text)) and not os.path.isdir(match[1] + ":"):
+    elif (match := _ONE_SLASH.match(text)) and not os.path.isdir(match[1] + ":"):
         raise InvalidArgumentError(
             f"a path that starts with {match[0]} looks like a URL that lost a slash, as it does in "
             f"pathlib.Path; pass {match[1]}://... as a str"
@@ -90,7 +90,7 @@ def local_path(text: str) -> str:
 
 
 def _unescaped(path: str) -> str:
-    """Browsers and `Path.as_uri` escape names, and people do not: what exists decides."""
+    """Undo the `%20` of a browser or `Path.as_uri`, unless a file has that very name."""
     if match := re.match(r".*?%[0-9A-Fa-f]{2}[^/]*", path):
         folder, name = os.path.split(match[0])
         with suppress(OSError):

@@ -30,7 +30,7 @@ from ckpt.fs.urls import Url
 T = TypeVar("T")
 
 _WITH_DIRECTORIES = {"file", "ftp", "smb", "hdfs", "webhdfs", "dbfs"}
-# Backends cut a URL at these, so they get stand-ins from Unicode's noncharacters.
+# Backends cut a URL at `::`, `?` and `#`, so Unicode noncharacters stand in for those meanwhile.
 _HIDE = str.maketrans("\0?#", "\ufdd0\ufdd1\ufdd2")
 _SHOW = str.maketrans("\ufdd0\ufdd1\ufdd2", ":?#")
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "created")
@@ -93,7 +93,7 @@ class FsspecFileSystem(FileSystem):
             if self._client is None:
                 try:
                     self._client = self._connect()
-                except FileNotFoundError as error:  # of a key file, not of the path in hand
+                except FileNotFoundError as error:  # of a key file: not a missing path
                     raise InvalidArgumentError(f"check the storage options: {error}") from error
             return self._client
 

@@ -138,7 +138,7 @@ def _describe(result: os.stat_result) -> Stat:
 
 
 def _permissions_of(path: str) -> int | None:
-    """Those of the file about to be replaced, so that a private file stays private."""
+    """The permissions of the file about to be replaced, so that a private file stays private."""
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
@@ -209,7 +209,7 @@ class _LocalWriter:
         self._fs, self._path, self._options = fs, path, options
         self._folder = os.path.dirname(path) or "."
         self._held = ExitStack()
-        self._end = self._sent = 0
+        self._end = self._written_back = 0
         permissions = None if options.scratch else _permissions_of(path)
         self._draft = ""
         try:
@@ -227,7 +227,7 @@ class _LocalWriter:
 
     def _open(self, draft: str) -> None:
         self._file = open(draft, "xb", buffering=0)  # noqa: SIM115
-        self._draft = draft  # only now is it this writer's to delete
+        self._draft = draft  # set only now, so that `abort` never deletes another's file
 
     def _new_draft(self) -> Location:
         """The draft is its own marker."""
@@ -254,12 +254,14 @@ class _LocalWriter:
         self._file.seek(offset)
         while rest:
             rest = rest[self._file.write(rest[:_MOST_PER_CALL]) :]
-        unsent = self._end - self._sent
-        if self._options.durable and unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+        dirty = self._end - self._written_back
+        if self._options.durable and dirty >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
             # This starts the disk on dirty pages without waiting, so the fsync has less to do.
             with suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), self._sent, unsent, os.POSIX_FADV_DONTNEED)
-            self._sent = self._end
+                os.posix_fadvise(
+                    self._file.fileno(), self._written_back, dirty, os.POSIX_FADV_DONTNEED
+                )
+            self._written_back = self._end
 
     def commit(self) -> None:
         if (self._options.size_hint or 0) > self._end:

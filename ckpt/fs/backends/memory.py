@@ -77,27 +77,27 @@ class MemoryFileSystem(ReaderBacked):
         return self.begin_write(path, WriteOptions())
 
     def begin_write(self, path: str, options: WriteOptions) -> FileWriter:
-        self._slot(path)
+        self._parent_and_name(path)  # raises if the folder is missing
         return _MemoryWriter(self, path, options)
 
     def delete(self, path: str) -> None:
         with self._mutex:
             if self._node(path).entries:
                 raise _failure(errno.ENOTEMPTY)
-            entries, name = self._slot(path)
+            entries, name = self._parent_and_name(path)
             del entries[name]
 
     def make_dir(self, path: str) -> None:
-        self._place(path, _Node(entries={}), replace=False)
+        self._insert(path, _Node(entries={}), replace=False)
 
     def rename(self, source: str, target: str) -> None:
         with self._mutex:
-            self._place(target, self._file(source), replace=True)
+            self._insert(target, self._file(source), replace=True)
             if source != target:
                 self.delete(source)
 
     def link(self, source: str, target: str) -> None:
-        self._place(target, self._file(source), replace=False)
+        self._insert(target, self._file(source), replace=False)
 
     def lock(self, path: str, *, wait: bool = True) -> AbstractContextManager[object]:
         lock, held = self._node(path).lock, ExitStack()
@@ -126,19 +126,19 @@ class MemoryFileSystem(ReaderBacked):
             raise _failure(errno.EISDIR)
         return node
 
-    def _slot(self, path: str) -> tuple[dict[str, _Node], str]:
+    def _parent_and_name(self, path: str) -> tuple[dict[str, _Node], str]:
         folder, _, name = path.rpartition("/")
         if not name:
             raise _failure(errno.EISDIR)
         return self._entries(self._node(folder)), name
 
-    def _place(self, path: str, node: _Node, *, replace: bool) -> None:
+    def _insert(self, path: str, node: _Node, *, replace: bool) -> None:
         with self._mutex:
-            entries, name = self._slot(path)
+            entries, name = self._parent_and_name(path)
             if name in entries:
                 if not replace:
                     raise _failure(errno.EEXIST)
-                self._file(path)
+                self._file(path)  # raises for a directory
             entries[name] = node
 
 
@@ -157,9 +157,9 @@ class _MemoryReader(Reader):
         return self._node.stat()
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        piece = self.map()[offset : offset + len(buffer)]
-        buffer[: len(piece)] = piece
-        return len(piece)
+        data = self.map()[offset : offset + len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
 
     def map(self) -> memoryview:
         return memoryview(self._node.data)
@@ -181,7 +181,7 @@ class _MemoryWriter:
     def commit(self) -> None:
         with self._data, self._fs._mutex:
             self._fs.check_conditions(self._path, self._options)
-            self._fs._place(self._path, _Node(self._data.getvalue()), replace=True)
+            self._fs._insert(self._path, _Node(self._data.getvalue()), replace=True)
 
     def abort(self) -> None:
         self._data.close()
