@@ -11,13 +11,13 @@ from typing import Any
 
 from ckpt.fs.contract import Capabilities, FileSystem, FileWriter, Reader, Stat
 from ckpt.fs.duck_typed import original_of
-from ckpt.fs.wrapper import WrappedReader, Wrapper
+from ckpt.fs.wrapper import WrappedReader, _Wrapper
 
 # What a child got from its parent. Collecting it would close connections that the parent uses.
 _inherited: list[object] = []
 
 
-class SharedFileSystem(Wrapper):
+class SharedFileSystem(_Wrapper):
     """Calls one at a time unless the backend is thread-safe, and builds a new one after a fork."""
 
     def __init__(

@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager
 from ckpt.fs.contract import FileSystem, FileWriter, Reader, Stat, WriteOptions
 
 
-class Wrapper(FileSystem):
+class _Wrapper(FileSystem):
+    """Its names are private, since the public `WatchedFileSystem` inherits them."""
+
     @property
     @abstractmethod
     def _inner(self) -> FileSystem:
@@ -95,7 +97,7 @@ class Wrapper(FileSystem):
 class WrappedReader(Reader):
     """It does not pass on `map`, whose reads the hook would not see."""
 
-    def __init__(self, wrapper: Wrapper, path: str) -> None:
+    def __init__(self, wrapper: _Wrapper, path: str) -> None:
         self._wrapper, self._path, self._around = wrapper, path, wrapper._around
         self._open()
         self.pinned = self._reader.pinned
@@ -120,7 +122,7 @@ class WrappedReader(Reader):
 class _WrappedWriter:
     """It has no `write_at`, so the file is written in order."""
 
-    def __init__(self, wrapper: Wrapper, path: str, writer: FileWriter) -> None:
+    def __init__(self, wrapper: _Wrapper, path: str, writer: FileWriter) -> None:
         self._around, self._path, self._writer = wrapper._around, path, writer
 
     def write(self, data: bytes | memoryview) -> None:

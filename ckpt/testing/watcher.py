@@ -14,7 +14,7 @@ from ckpt import fs
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs import FileSystem
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
-from ckpt.fs.wrapper import Wrapper
+from ckpt.fs.wrapper import _Wrapper
 
 _OPERATIONS = (
     *("stat", "children", "open", "read", "create", "write", "commit", "abort", "delete"),
@@ -51,7 +51,7 @@ class _Fault:
         return self.skip < self.matched <= self.skip + self.times
 
 
-class WatchedFileSystem(Wrapper):
+class WatchedFileSystem(_Wrapper, FileSystem):
     """Inside a `with` block, `url` leads to the same place as `path`, by way of this object."""
 
     def __init__(
