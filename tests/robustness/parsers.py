@@ -7,7 +7,6 @@ import json
 import warnings
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -28,38 +27,59 @@ _HALVES = [((0, 1), (0, -1)), ((1, 1), (0, -1))]
 _SMALL_ELEMENTS = 1 << 16
 
 
+def _unless_refused(job, *arguments):
+    try:
+        return job(*arguments)
+    except ckpt.Error:
+        return None
+
+
 def exercise(path):
     """Read in every way. Only a `ckpt.Error` may come of it, and the ways must agree."""
-    loaded = None
-    with suppress(ckpt.Error):
-        loaded = ckpt.load(path)
-    with suppress(ckpt.Error):
-        report = ckpt.verify(path)
-        assert report.ok == (loaded is not None)
-        if not report.tensors and not report.ok:
-            return None
-    with suppress(ckpt.Error), ckpt.open(path) as checkpoint:
-        for key in list(checkpoint)[:8]:
-            with suppress(ckpt.Error):
-                _read_in_parts(checkpoint, key, loaded and loaded[key])
+    loaded = _unless_refused(ckpt.load, path)
+    report = _unless_refused(ckpt.verify, path)
+    assert (report is not None and report.ok) == (loaded is not None)
+    if report is not None and not report.tensors and not report.ok:
+        return None
+    if loaded is None:
+        _unless_refused(_read_what_is_left, path)
+    else:
+        _compare_parts(path, loaded)
     for job in ckpt.load_tree, ckpt.inspect, _edit:
-        with suppress(ckpt.Error), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            job(path)
+            _unless_refused(job, path)
     return loaded
 
 
-def _read_in_parts(checkpoint, key, whole):
+def _read_what_is_left(path):
+    with ckpt.open(path) as checkpoint:
+        for key in list(checkpoint)[:8]:
+            _unless_refused(_read_in_parts, checkpoint, key)
+
+
+def _compare_parts(path, loaded):
+    """What loaded whole must also read in parts, with no error."""
+    with ckpt.open(path) as checkpoint:
+        for key in list(checkpoint)[:8]:
+            corner, chunks = _read_in_parts(checkpoint, key)
+            assert_same(corner, loaded[key][(*_corner_of(loaded[key].shape), ...)])
+            if chunks is not None:
+                assert_same(np.concatenate(chunks), loaded[key].ravel())
+
+
+def _corner_of(shape):
+    return tuple(slice(-1, None) for _ in shape)
+
+
+def _read_in_parts(checkpoint, key):
+    """The last element, and the chunks of a tensor that is small."""
     info = checkpoint.info(key)
-    corner = tuple(slice(-1, None) for _ in info.shape)
-    with suppress(ckpt.Error):
-        next(checkpoint.chunks(key, 8))
-    part = checkpoint.read(key, corner)
-    if info.size <= _SMALL_ELEMENTS:
-        chunks = [chunk.ravel() for _, chunk in checkpoint.chunks(key, max(8, info.size))]
-        if whole is not None:
-            assert_same(part, whole[(*corner, ...)])
-            assert_same(np.concatenate(chunks), whole.ravel())
+    _unless_refused(lambda: next(checkpoint.chunks(key, 8)))
+    corner = checkpoint.read(key, _corner_of(info.shape))
+    if info.size > _SMALL_ELEMENTS:
+        return corner, None
+    return corner, [chunk.ravel() for _, chunk in checkpoint.chunks(key, max(8, info.size))]
 
 
 def _edit(path):

@@ -2,28 +2,31 @@
 
 import json
 import math
+import re
 import warnings
 import zipfile
 from contextlib import suppress
+from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ckpt
 from ckpt.core.crc32c import crc32c, mask
 from ckpt.tensorflow.slice_keys import slice_key
-from tests.formats.support import allocating_at_most
+from tests.formats.support import allocating_at_most, flips
 from tests.robustness import forging as f
 from tests.robustness import parsers
 from tests.robustness.parsers import FOUR, PARSERS, exercise
-from tests.support import assert_same
+from tests.support import assert_same, assert_same_tree
 
 # Each example reads its file in a dozen ways.
 fewer = settings(max_examples=max(10, settings.default.max_examples // 10))
 some = settings(max_examples=max(25, settings.default.max_examples // 5))
 
+CRC = mask(crc32c(FOUR))
 EDGES = [-(2**63), -2, -1, 2**31 - 1, 2**31, 2**32, 2**40, 2**60, 2**62, 2**63 - 1]
 numbers = st.integers(0, 4) | st.sampled_from(EDGES)
 shapes = st.lists(numbers, max_size=4) | st.sampled_from([[1] * 32, [1] * 33, [0, 2**31, 2**31]])
@@ -45,11 +48,82 @@ def altered(draw, sound):
     return bytes(data)
 
 
+INFINITY, BYTES = np.float32(np.inf), np.frombuffer(FOUR, np.uint8)
+BUNDLE = {"s": INFINITY, "w": np.stack([BYTES, BYTES])}
+V1 = {
+    "f": np.full((2, 1), INFINITY),
+    "i": np.full((2, 1), 129, np.uint8),
+    "s": np.full((2, 1), b"text", object),
+}
+SQUARE, ROW = BYTES.reshape(2, 2), BYTES.view("<u2").reshape(1, 2)
+#: What each parser's sound input holds.
+SOUND_VALUES = {
+    **dict.fromkeys(["block", "snappy", "block_list", "header", "entry"], BUNDLE),
+    **dict.fromkeys(["sliced_entry", "slice_key", "state"], BUNDLE),
+    "strings": {"x": np.array([b"ab", b"", b"c" * 130], object)},
+    "variants": {"x": np.array([ckpt.Variant(b"ab"), ckpt.Variant(b"")], object)},
+    "object_graph": {
+        **dict.fromkeys(parsers.VARIABLES, INFINITY),
+        parsers.GRAPH.decode(): np.array(PARSERS["object_graph"].sound, object),
+    },
+    "nesting": BUNDLE | {"n": np.int64(1 << 40)},
+    **dict.fromkeys(["v1_listing", "v1_values"], V1),
+    "safetensors": {"x": SQUARE},
+    "shard_list": {"x": SQUARE},
+    "notes": {"/x": SQUARE},
+    "npy": {"x": ROW},
+    "zip": {"x": ROW, "y": ROW},
+}
+
+
 @pytest.mark.parametrize("name", PARSERS)
 def test_the_sound_input_reads(tmp_path, name):
     sound, place = PARSERS[name]
-    assert exercise(place(tmp_path, sound))
-    ckpt.load_tree(place(tmp_path, sound))
+    path = place(tmp_path, sound)
+    assert_same(exercise(path), SOUND_VALUES[name])
+    if name == "nesting":
+        tree = {"a": [math.inf, None], 1: 1 << 40, "w": BUNDLE["w"]}
+        assert_same_tree(ckpt.load_tree(path), tree)
+    else:
+        assert_same(ckpt.load_tree(path), SOUND_VALUES[name])
+
+
+def outcome_of(path):
+    """How far a read gets. Checks are told apart by their messages, less names and numbers."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ckpt.load_tree(path)
+            copy = ckpt.convert(path, "memory://outcome/m", rename="new/{}".format, overwrite=True)
+    except ckpt.Error as error:
+        return re.sub(r"\d+|'[^']*'", "", str(error))
+    graph = ckpt.load(copy).get(parsers.GRAPH.decode())
+    return "graph followed" if graph is not None and b"new/" in graph.item() else "read"
+
+
+def test_any_other_slice_key_leaves_the_slice_missing(tmp_path):
+    """Such a key is looked up and not parsed, so it meets only one check."""
+    sound, place = PARSERS["slice_key"]
+    for data in flips(sound, bits=[0, 7]):
+        with pytest.raises(ckpt.DataLossError, match="'w'"):
+            ckpt.load(place(tmp_path, data))
+
+
+@pytest.mark.parametrize("name", [name for name in PARSERS if name != "slice_key"])
+def test_flipped_bits_get_past_the_first_check(tmp_path, tally, name):
+    """Otherwise the tests of altered input would only ever try the check that refuses noise."""
+    sound, place = PARSERS[name]
+    first_check = outcome_of(place(tmp_path, b"\xff" * len(sound)))
+    assert outcome_of(place(tmp_path, sound)) != first_check
+    random, deeper = Random(0), 0
+    for _ in range(40):
+        data = bytearray(sound)
+        data[random.randrange(len(data))] ^= 1 << random.randrange(8)
+        path = place(tmp_path, bytes(data))
+        exercise(path)
+        deeper += outcome_of(path) != first_check
+    tally["parsers: flipped bits that got past the first check"] += deeper
+    assert deeper >= 8
 
 
 @pytest.mark.parametrize("name", PARSERS)
@@ -61,29 +135,46 @@ def test_altered_input(tmp_path, tally, name, data):
     tally["parsers: altered inputs under valid checksums"] += 1
 
 
+@pytest.fixture
+def reads():
+    """`exercise`, for a test that fails unless some of its files give tensors and some do not."""
+    outcomes = set()
+
+    def reads(path):
+        loaded = exercise(path)
+        outcomes.add(bool(loaded))
+        return loaded
+
+    yield reads
+    assert outcomes == {True, False}
+
+
 @some
 @given(dtypes, shapes, st.none() | numbers, numbers, st.sampled_from([0, 0, 1, -1]))
-def test_entries(tmp_path, dtype, shape, size, offset, shard):
+@example(f.UINT8, [2, 2], None, 0, 0)
+def test_entries(tmp_path, reads, dtype, shape, size, offset, shard):
     size = math.prod(shape) if size is None else size
-    entry = f.entry(dtype, shape, size, offset, mask(crc32c(FOUR)), shard)
-    if (loaded := exercise(f.bundle(tmp_path, {b"x": entry}, FOUR))) is not None:
+    entry = f.entry(dtype, shape, size, offset, CRC, shard)
+    if (loaded := reads(f.bundle(tmp_path, {b"x": entry}, FOUR))) is not None:
         assert loaded["x"].shape == tuple(shape)
         assert not loaded["x"].size or (offset, size, shard) == (0, 4, 0)
 
 
 @some
 @given(dtypes, shapes, slicings)
-def test_slices(tmp_path, dtype, shape, slices):
+@example(f.UINT8, [2, 4], [((0, 1), (0, 4)), ((1, 1), (0, 4))])
+def test_slices(tmp_path, reads, dtype, shape, slices):
     items = {b"x": f.entry(dtype, shape, slices=slices)}
     for extents in slices:
         sizes = [size for _, size in extents]
-        items[slice_key(b"x", extents)] = f.entry(dtype, sizes, math.prod(sizes))
-    exercise(f.bundle(tmp_path, items, FOUR))
+        items[slice_key(b"x", extents)] = f.entry(dtype, sizes, math.prod(sizes), crc=CRC)
+    reads(f.bundle(tmp_path, items, FOUR))
 
 
 @some
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 4)), min_size=1, unique=True))
-def test_slices_read_just_when_they_cover_each_element_once(tmp_path, spans):
+@example([(0, 1), (1, 3)])
+def test_slices_read_just_when_they_cover_each_element_once(tmp_path, reads, spans):
     items = {b"x": f.entry(f.UINT8, [4], slices=[[span] for span in spans])}
     values = {}
     for at, size in spans:
@@ -94,18 +185,19 @@ def test_slices_read_just_when_they_cover_each_element_once(tmp_path, spans):
     tiles = covered == [0, 1, 2, 3] and all(at + size <= 4 for at, size in spans)
     listing = f.v1_tensor(b"x", f.UINT8, [4], [[span] for span in spans])
     for path in f.bundle(tmp_path, items, FOUR), f.v1(tmp_path, listing, values):
-        loaded = exercise(path)
+        loaded = reads(path)
         assert (loaded and loaded["x"].tobytes()) == (FOUR if tiles else None)
 
 
 @some
 @given(st.lists(numbers, max_size=4), st.binary(max_size=6), st.integers(-1, 1))
-def test_strings_with_any_lengths(tmp_path, lengths, text, extra):
+@example([2, 0, 1], b"abc", 0)
+def test_strings_with_any_lengths(tmp_path, reads, lengths, text, extra):
     fed = b"".join((n % 2**64).to_bytes(4 if 0 <= n < 2**32 else 8, "little") for n in lengths)
     rest = f.u32(mask(crc32c(fed))) + text
     data = b"".join(map(f.varint, lengths)) + rest
     entry = f.entry(f.STRING, [len(lengths) + extra], len(data), crc=mask(crc32c(fed + rest)))
-    loaded = exercise(f.bundle(tmp_path, {b"x": entry}, data))
+    loaded = reads(f.bundle(tmp_path, {b"x": entry}, data))
     if not len(lengths) + extra:  # no elements, so nothing is read
         return
     assert bool(loaded) == (not extra and sum(n % 2**64 for n in lengths) == len(text))
@@ -114,7 +206,8 @@ def test_strings_with_any_lengths(tmp_path, lengths, text, extra):
 
 @some
 @given(st.lists(st.tuples(st.none() | numbers, st.binary(max_size=4)), max_size=3), numbers)
-def test_variants_with_any_lengths(tmp_path, elements, count):
+@example([(None, b"ab"), (None, b"")], 2)
+def test_variants_with_any_lengths(tmp_path, reads, elements, count):
     data = fed = b""
     for claimed, item in elements:
         size = len(item) if claimed is None else claimed % 2**64
@@ -122,16 +215,17 @@ def test_variants_with_any_lengths(tmp_path, elements, count):
         fed += f.u32(mask(crc32c(fed)))
         data += f.varint(size) + item + fed[-4:]
     entry = f.entry(f.VARIANT, [count], len(data), crc=mask(crc32c(fed)))
-    if (loaded := exercise(f.bundle(tmp_path, {b"x": entry}, data))) and count:
+    if (loaded := reads(f.bundle(tmp_path, {b"x": entry}, data))) and count:
         assert [each.data for each in loaded["x"]] == [item for _, item in elements]
 
 
 @some
 @given(dtypes, shapes, slicings, st.integers(5, 13), st.binary(max_size=12), st.booleans())
-def test_v1(tmp_path, dtype, shape, slices, number, values, compressed):
+@example(f.FLOAT32, [1], [], 5, FOUR, True)
+def test_v1(tmp_path, reads, dtype, shape, slices, number, values, compressed):
     slices = slices or [[(0, -1)] * len(shape)]
     stored = {slice_key(b"x", extents): f.field(number, values) for extents in slices}
-    exercise(f.v1(tmp_path, f.v1_tensor(b"x", dtype, shape, slices), stored, compressed=compressed))
+    reads(f.v1(tmp_path, f.v1_tensor(b"x", dtype, shape, slices), stored, compressed=compressed))
 
 
 ids, names = st.integers(-1, 4), st.sampled_from([b"", b"a", b"w", b"o", b"/", b"\xff"])
@@ -188,18 +282,20 @@ notes = st.dictionaries(note_names, json_values | st.dictionaries(texts, texts),
 
 @some
 @given(st.dictionaries(texts, st.fixed_dictionaries(tensor_fields), max_size=2), json_values)
-def test_safetensors_headers(tmp_path, tensors, metadata):
-    exercise(f.safetensors(tmp_path, tensors, FOUR))
+@example({"x": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}, {})
+def test_safetensors_headers(tmp_path, reads, tensors, metadata):
+    reads(f.safetensors(tmp_path, tensors, FOUR))
     exercise(f.safetensors(tmp_path, {"__metadata__": metadata}))
 
 
 @some
 @given(notes)
-def test_notes(tmp_path, fields):
+@example({"keys": {"x": "s"}})
+def test_notes(tmp_path, reads, fields):
     text = json.dumps({"ckpt": 1, **fields}).encode()
-    exercise(PARSERS["notes"].place(tmp_path, text))
+    reads(PARSERS["notes"].place(tmp_path, text))
     members = {"x.npy": PARSERS["npy"].sound}
-    exercise(f.written(tmp_path / "m.npz", f.zipped(members, comment=text)))
+    reads(f.written(tmp_path / "m.npz", f.zipped(members, comment=text)))
 
 
 def test_metadata_that_utf8_cannot_spell(tmp_path):
@@ -213,8 +309,9 @@ file_names = st.sampled_from(["m-00001-of-00001.safetensors", "m.safetensors.ind
 
 @some
 @given(st.dictionaries(texts, file_names | texts | st.just("n" * 300)) | json_values)
-def test_shard_lists(tmp_path, files):
-    exercise(parsers.as_shard_list(tmp_path, json.dumps({"weight_map": files}).encode()))
+@example({"x": "m-00001-of-00001.safetensors"})
+def test_shard_lists(tmp_path, reads, files):
+    reads(parsers.as_shard_list(tmp_path, json.dumps({"weight_map": files}).encode()))
 
 
 plain_types = st.sampled_from(
@@ -227,9 +324,10 @@ descrs = plain_types | st.lists(
 
 @some
 @given(descrs | json_values, shapes.map(tuple) | json_values, st.booleans(), st.integers(0, 4))
-def test_arrays(tmp_path, descr, shape, fortran, size):
+@example(">u2", (1, 2), True, 4)
+def test_arrays(tmp_path, reads, descr, shape, fortran, size):
     described = {"descr": descr, "fortran_order": fortran, "shape": shape}
-    exercise(parsers.as_array(tmp_path, f.npy(described, FOUR[:size])))
+    reads(parsers.as_array(tmp_path, f.npy(described, FOUR[:size])))
 
 
 def test_a_member_that_expands_past_its_stated_size_is_not_followed(tmp_path):
@@ -260,7 +358,7 @@ def test_a_pass_over_bytes_that_are_not_there_is_not_planned(tmp_path, sliced):
 
 def test_a_little_sharing_and_a_single_restart_point_are_read(tmp_path):
     """TensorFlow writes neither, but reads both."""
-    entry = f.entry(f.UINT8, [4], 4, crc=mask(crc32c(FOUR)))
+    entry = f.entry(f.UINT8, [4], 4, crc=CRC)
     items = [(b"", f.header()), *((b"%03d" % number, entry) for number in range(300))]
     index = f.table_of([(b"x", f.block(items, len(items)) + f.PLAIN)])
     expected = {key.decode(): np.frombuffer(FOUR, np.uint8) for key, _ in items[1:]}
