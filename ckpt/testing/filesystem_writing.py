@@ -44,14 +44,50 @@ def _sample(*gone: str, **changed: bytes) -> dict[str, bytes]:
     return {name: data for name, data in SAMPLE_FILES.items() if name not in gone} | changed
 
 
+class _WitnessedFolder(Folder):
+    """A plugin whose reads undo the mistakes of its writes would pass for right by itself."""
+
+    def __init__(
+        self,
+        url: str,
+        storage_options: Mapping[str, Any] | None,
+        read_directly: Callable[[], Mapping[str, bytes]] | None,
+    ) -> None:
+        super().__init__(url, storage_options)
+        self._read_directly = read_directly
+
+    def contents(self, name: str = "") -> dict[str, bytes]:
+        shown = super().contents(name)
+        if self._read_directly is not None and not name:
+            files = {path: data for path, data in shown.items() if not path.endswith("/")}
+            assert dict(self._read_directly()) == files, "the plugin shows what is not stored"
+        return shown
+
+
 class Conformance(ReadOnlyConformance):
     """Subclass as `Test...` with a fixture `url`: a new, empty folder for each test."""
 
     @pytest.fixture
-    def _folder(self, url: str, storage_options: Mapping[str, Any] | None) -> Folder:
-        folder = Folder(url, storage_options)
+    def put_directly(self) -> Callable[[str, bytes], object] | None:
+        """Override with a function that stores a file in the folder without the plugin."""
+        return None
+
+    @pytest.fixture
+    def read_directly(self) -> Callable[[], Mapping[str, bytes]] | None:
+        """Override with a function that gives every file in the folder without the plugin."""
+        return None
+
+    @pytest.fixture
+    def _folder(
+        self,
+        url: str,
+        storage_options: Mapping[str, Any] | None,
+        put_directly: Callable[[str, bytes], object] | None,
+        read_directly: Callable[[], Mapping[str, bytes]] | None,
+    ) -> Folder:
+        folder = _WitnessedFolder(url, storage_options, read_directly)
         for name, data in SAMPLE_FILES.items():
-            folder.put(name, data)
+            (put_directly or folder.put)(name, data)
         return folder
 
     def test_refuses_bad_targets(self, _folder: Folder) -> None:
