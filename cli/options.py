@@ -137,6 +137,6 @@ def pattern(text: str) -> str | re.Pattern[str]:
 
 
 def _format(name: str) -> str:
-    from ckpt.formats.registry import format_for
+    from ckpt.formats.registry import for_writing
 
-    return format_for("any", name)
+    return for_writing("any", name).name

@@ -71,17 +71,19 @@ def convert(
     """
     dst_options = options_for(dst, dst_storage_options, src, storage_options)
     target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
-    is_bundle = target.format == "bundle"
+    is_bundle = target.format.name == "bundle"
     if executor is not None and not is_bundle:
         raise InvalidArgumentError(
-            f"many workers can write only a bundle, and not {target.format}; "
+            f"many workers can write only a bundle, and not {target.format.name}; "
             "drop executor= (--scheduler)"
         )
     if partition and not is_bundle:
-        raise InvalidArgumentError(f"only a bundle can store partitions, and not {target.format}")
+        raise InvalidArgumentError(
+            f"only a bundle can store partitions, and not {target.format.name}"
+        )
     refuse_early(target)
     # Keras gets no optimizer state anyway, and the slots help to tell the order of its weights.
-    strip_optimizer = strip_optimizer and target.format != "keras"
+    strip_optimizer = strip_optimizer and target.format.name != "keras"
 
     with opened(src, salvage=salvage, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
@@ -104,7 +106,7 @@ def convert(
         renamed = rekeyed(edited, names, salvaged=bool(unlisted))
         result, misfits = fitted(renamed, target, skip_unsupported)
 
-        unwritten = misfits | _unused_by_format(result, target.format)
+        unwritten = misfits | _unused_by_format(result, target.format.name)
         tensors = []
         for key, name in names.items():
             if name in unwritten or name not in result.infos():
@@ -118,7 +120,7 @@ def convert(
             )
         where, size = str(target.location), total_bytes(stored)
         plan = ConversionPlan(
-            stored.name, where, target.format, tuple(tensors), dropped, lost, unlisted, size
+            stored.name, where, target.format.name, tuple(tensors), dropped, lost, unlisted, size
         )
         _report_losses(plan)
         refuse_if_emptied(stored, result)

@@ -11,7 +11,7 @@ from ckpt.core.source import Source
 from ckpt.edits.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
 from ckpt.formats.folders import is_prefix
-from ckpt.formats.registry import check_target, refusal, unsupported
+from ckpt.formats.writing import check_target, refusal, unsupported
 from ckpt.fs import urls
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import StorageOptions
@@ -36,7 +36,7 @@ def refuse_early(target: Destination) -> None:
     place = target.location
     if target.path == "-":
         raise InvalidArgumentError("a checkpoint cannot be written to stdout; name a file")
-    if target.format == "bundle" and _is_only_a_folder(place):
+    if target.format.name == "bundle" and _is_only_a_folder(place):
         raise FailedPreconditionError(
             f"{place} is a folder, which a bundle with that prefix would hide; "
             f"add a name, such as {place / 'model.ckpt'}"

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.edits.view import View
-from ckpt.formats.locate import reopen
-from ckpt.formats.origins import ORIGINS, Origin
+from ckpt.formats.origins import Origin
 
 
 class _Recipe(NamedTuple):
@@ -46,7 +45,10 @@ class Shipped(View):
 
     def unverified(self) -> Shipped:
         """The same tensors, of which a read fetches only what it needs."""
-        origins = [replace(origin, verify=False) for origin in self._recipe.origins]
+        origins = [
+            replace(origin, options=replace(origin.options, verify=False))
+            for origin in self._recipe.origins
+        ]
         return Shipped(_Recipe(replace(self.about, checksummed=False), self._recipe.views, origins))
 
     @property
@@ -54,7 +56,7 @@ class Shipped(View):
         with self._opening:
             if self._opened is None:
                 unpickler = _Unpickler(io.BytesIO(self._recipe.views))
-                unpickler.sources = list(map(reopen, self._recipe.origins))
+                unpickler.sources = list(map(Origin.reopen, self._recipe.origins))
                 self._opened = unpickler.load()
             return self._opened
 
@@ -78,9 +80,9 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> int | None:
         while type(value) is Shipped:
             value = value.inner
-        if not isinstance(value, Source) or value not in ORIGINS:
+        if not isinstance(value, Source) or not isinstance(origin := value.origin, Origin):
             return None
-        if (origin := ORIGINS[value]) not in self.origins:
+        if origin not in self.origins:
             self.origins.append(origin)
         return self.origins.index(origin)
 

@@ -15,7 +15,9 @@ from ckpt.core.source import Source
 from ckpt.core.tree import flatten
 from ckpt.edits.view import View
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.registry import format_for, write_source
+from ckpt.formats.driver import Driver, Feature
+from ckpt.formats.registry import for_writing
+from ckpt.formats.writing import write_source
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
@@ -75,7 +77,7 @@ class Destination:
 
     path: str
     location: Location
-    format: str
+    format: Driver
     options: SaveOptions
 
     @classmethod
@@ -92,13 +94,13 @@ class Destination:
         location, typed = resolve(path, storage_options), os.fspath(path)
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
         options = SaveOptions(overwrite, durable, shard_size)
-        format = format_for(typed, format)
-        if object_graph and format != "bundle":
+        driver = for_writing(typed, format)
+        if object_graph and not driver.can(Feature.OBJECT_GRAPH):
             raise InvalidArgumentError(
-                f"{location}: TensorFlow reads an object graph only from a bundle, not {format}; "
-                "drop object_graph=True, or save to a prefix"
+                f"{location}: TensorFlow reads an object graph only from a bundle, "
+                f"not {driver.name}; drop object_graph=True, or save to a prefix"
             )
-        return cls(typed, location, format, options)
+        return cls(typed, location, driver, options)
 
     def write(self, source: Source, progress: Progress = False) -> str:
         with reporting(progress, "writing", total_bytes(source) if progress else 0) as advance:

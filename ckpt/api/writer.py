@@ -14,7 +14,7 @@ from ckpt.core.source import Chunk, TensorInfo, shape_fault, stream
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.merge import merge_bundles
 from ckpt.formats.bundle.writer import BundleWriter
-from ckpt.formats.registry import format_for
+from ckpt.formats.registry import for_writing
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
@@ -142,6 +142,6 @@ def _pieces_of(key: str, value: object) -> tuple[TensorInfo, Iterable[Chunk]]:
 
 def bundle_prefix(path: PathLike, storage_options: StorageOptions) -> Location:
     location = resolve(path, storage_options)
-    if (format := format_for(os.fspath(path))) != "bundle":
+    if (format := for_writing(os.fspath(path)).name) != "bundle":
         raise InvalidArgumentError(f"{location} names a {format} file; only save() writes those")
     return location

@@ -100,6 +100,8 @@ class Source(ABC):
     about: SourceInfo
     #: The sources that this one reads from, if it is a view.
     inputs: Sequence[Source] = ()
+    #: How to open it again in another process, if it was opened from a path.
+    origin: object = None
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ckpt.core.keys import natural_order
 from ckpt.errors import (
@@ -15,14 +15,18 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
+from ckpt.formats import registry
+from ckpt.formats.builtin import BUNDLE, SAFETENSORS
 from ckpt.formats.bundle.file_names import index_file, prefix_of
-from ckpt.formats.probe import LIST_ENDING, kind_of
+from ckpt.formats.driver import Driver
+from ckpt.formats.identify import identify
+from ckpt.formats.probe import LIST_ENDING, Probe
 from ckpt.fs.location import Location
+from ckpt.storage.versioned_files import VersionedFile
 
 #: One file of a V1 set, or a pattern for them all.
 V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5}|\*)-of-(\d{5}|\?{5}|\*)", re.DOTALL)
 
-_SUFFIX = re.compile(r"\.(safetensors|npz|h5|hdf5|keras|pt|pth|weights\.json)$", re.IGNORECASE)
 _SAFETENSORS_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors)", re.IGNORECASE)
 _KERAS_SHARD = re.compile(r"(.*)_\d{5}\.weights\.h5")
 #: Hidden files, what macOS adds to an archive, and TensorFlow's unfinished saves.
@@ -50,18 +54,26 @@ def is_prefix(location: Location) -> bool:
         raise
 
 
-def named_in(listing: Iterable[str]) -> list[str]:
-    """The checkpoints that their files' names give away, in natural order. Does no I/O."""
+def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
+    """The checkpoints that their files' names give away, in natural order. Does no I/O.
+
+    Installing a plugin must not change what a folder means, so its files count only by themselves.
+    """
     names = {name for name in listing if not _IGNORED.search(name)}
-    found = set()
+    found: dict[str, Driver] = {}
     for name in names:
         if name.endswith(".index"):
-            found.add(name.removesuffix(".index"))
+            found[name.removesuffix(".index")] = BUNDLE
         elif name.lower().endswith(".safetensors.index.json"):
-            found.add(name[: -len(LIST_ENDING)])
-        elif _SUFFIX.search(name) and not _is_listed_shard(name, names):
-            found.add(name)
-    return sorted(found, key=natural_order)
+            found[name[: -len(LIST_ENDING)]] = SAFETENSORS
+        elif (match := registry.by_suffix(name)) and not _is_listed_shard(name, names):
+            found[name] = match[0]
+    if wanted:
+        chosen = [name for name, driver in found.items() if driver is wanted]
+    else:
+        built_in = registry.built_in()
+        chosen = [name for name, driver in found.items() if driver in built_in] or list(found)
+    return sorted(chosen, key=natural_order)
 
 
 def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
@@ -74,7 +86,7 @@ def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
     unknown = [
         name
         for name in names
-        if not (prefix_of(name) or _SUFFIX.search(name) or _NEVER_A_CHECKPOINT.search(name))
+        if not (prefix_of(name) or registry.by_suffix(name) or _NEVER_A_CHECKPOINT.search(name))
     ]
     # V1 files have no suffix of their own, so the likely ones are looked into.
     likely = [name for name in unknown if not found or "ckpt" in name or f"{name}.meta" in names]
@@ -95,7 +107,8 @@ def runs_of(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
     """Numbered names, as (step, name) in rising order, under the form that they share."""
     runs = defaultdict(list)
     for name in names:
-        bare = _SUFFIX.sub("", name)
+        found = registry.by_suffix(name)
+        bare = name[: -len(found[1])] if found else name
         if match := _STEP.fullmatch(bare):
             runs[f"{match[1]}/{match[3]}{name[len(bare) :]}"].append((int(match[2]), name))
     return {form: sorted(steps) for form, steps in runs.items()}
@@ -139,6 +152,7 @@ def _is_checkpoint(file: Location) -> bool:
         return False
     with suppress(DataLossError, UnimplementedError):
         if stat.size:  # or it may be a pipe, which would block
-            return kind_of(file) not in ("state", "zip", "tar")
+            with closing(VersionedFile(file)) as opened:
+                return isinstance(identify(Probe(opened)), Driver)
     # A damaged newest step must be reported, not passed over for an older one.
     return re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name) is not None

@@ -2,42 +2,65 @@
 
 from __future__ import annotations
 
-import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ckpt.core.source import Source
-from ckpt.errors import AbortedError
-from ckpt.formats.probe import Kind
-from ckpt.fs.contract import Stat
+from ckpt.errors import AbortedError, Error
+from ckpt.formats import registry
+from ckpt.formats.driver import Driver
 from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import VersionedFile
 
 
 @dataclass(frozen=True)
 class Origin:
-    kind: Kind
+    format: str
+    options: ReadOptions
+    #: The manifest, which every save replaces, and its version and size when it was opened.
     location: Location
-    verify: bool
-    salvage: bool
-    #: The file that every save replaces, and how it was: its version, or else all that is known.
-    anchor: Location
-    seen: str | Stat
+    version: str
+    size: int
+
+    def reopen(self) -> Source:
+        """Raises `AbortedError` if the checkpoint has been replaced since."""
+        try:
+            manifest = VersionedFile(self.location)
+        except Error:
+            self.confirm()
+            raise
+        if (manifest.version, manifest.size) != (self.version, self.size):
+            manifest.close()
+            raise self._replaced()
+        return open_with(registry.named(self.format), manifest, self.options)
 
     def confirm(self) -> None:
-        stat = self.anchor.find()
+        stat = self.location.find()
         if stat is None:
             raise AbortedError(
-                f"{self.anchor} was deleted since it was opened, or this process does not see that "
-                "storage; all workers need the same folder or bucket"
+                f"{self.location} was deleted since it was opened, or this process does not see "
+                "that storage; all workers need the same folder or bucket"
             )
-        if self.seen not in (stat, stat.version):
-            raise AbortedError(f"{self.anchor} was replaced since it was opened; open it again")
+        if (stat.version, stat.size) != (self.version, self.size):
+            raise self._replaced()
+
+    def _replaced(self) -> AbortedError:
+        return AbortedError(f"{self.location} was replaced since it was opened; open it again")
 
 
-ORIGINS: weakref.WeakKeyDictionary[Source, Origin] = weakref.WeakKeyDictionary()
+def open_with(driver: Driver, manifest: VersionedFile, options: ReadOptions) -> Source:
+    """The source, which knows its origin. After a failure the manifest is closed."""
+    with ExitStack() as on_failure:
+        on_failure.callback(manifest.close)
+        source = driver.open(manifest, options)
+        on_failure.pop_all()
+    source.origin = Origin(driver.name, options, manifest.location, manifest.version, manifest.size)
+    return source
 
 
 def origins_of(source: Source) -> list[Origin]:
     """Those of the stored checkpoints under any views."""
-    if source in ORIGINS:
-        return [ORIGINS[source]]
+    if isinstance(source.origin, Origin):
+        return [source.origin]
     return [origin for each in source.inputs for origin in origins_of(each)]

@@ -1,135 +1,118 @@
-"""The formats that can be written: which one a name asks for, and what each cannot hold."""
+"""Which format a name, a suffix or a file's content stands for: ckpt's own, or a plugin.
+
+Finding the installed plugins takes longer than opening a small checkpoint, so they are asked only
+where no built-in format is certain.
+"""
 
 from __future__ import annotations
 
 import posixpath
-from importlib import import_module
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterable
 
-from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.source import Source
-from ckpt.edits.rekey import selected
-from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.file_names import delete_bundle, index_file
-from ckpt.formats.bundle.writer import write_bundle
-from ckpt.formats.folders import is_file, is_prefix
-from ckpt.formats.probe import LIST_ENDING
-from ckpt.fs.location import Location
-from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import taken
-from ckpt.tensorflow.state_file import STATE_FILE
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.formats.builtin import BUILT_IN, BUNDLE
+from ckpt.formats.driver import Driver, Match
+from ckpt.formats.probe import Probe
+from ckpt.formats.unsupported import UNWRITABLE_SUFFIXES
+
+#: How the names of a plugin's files end. A bundle's prefix mostly has no such ending.
+_PLUGIN_SUFFIX = re.compile(r"\.(?!ckpt$)[a-z][a-z0-9_]*$")
 
 
-class _Format(NamedTuple):
-    """Where a writer lives. Its module also has `unsupported`, and loads on first use."""
-
-    module: str
-    writer: str
-    suffixes: tuple[str, ...] = ()
+def built_in() -> list[Driver]:
+    return list(BUILT_IN)
 
 
-_FILE_FORMATS = {
-    "safetensors": _Format(
-        "safetensors.writer", "write_safetensors", (".safetensors", ".safetensors.index.json")
-    ),
-    "npz": _Format("npz.writer", "write_npz", (".npz",)),
-    "hdf5": _Format("hdf5.plain", "write_hdf5", (".h5", ".hdf5")),
-    "torch": _Format("torch.state_dict", "write_torch", (".pt", ".pth")),
-    "keras": _Format("keras.writer", "write_keras"),
-}
-FORMATS = ("bundle", *_FILE_FORMATS)
-
-_OTHER_NAMES = {"h5": "hdf5", "pt": "torch", "pth": "torch", "pytorch": "torch"}
-
-#: Suffixes that promise something other than a bundle, and what to do instead.
-_REFUSED = {
-    ".keras": "a whole Keras model, which ckpt cannot write; for weights that Keras loads, "
-    "end the name in .h5 and pass format='keras' (--format keras)",
-    ".bin": "no one format; for a PyTorch state dict pass format='torch' (--format torch)",
-    ".npy": "a single NumPy array; end the name in .npz",
-    ".gguf": "GGUF, which ckpt cannot write; try .safetensors",
-    ".onnx": "an ONNX model, which ckpt cannot write; try .safetensors",
-    ".zarr": "Zarr, which ckpt cannot write; try .h5",
-    ".pb": "a TensorFlow graph, which ckpt cannot write; drop the suffix to write a bundle",
-    ".index": "one file of a bundle; drop the suffix to name the bundle's prefix",
-}
+def plugins() -> list[Driver]:
+    return []
 
 
-def format_for(path: str, format: str | None = None) -> str:
-    """The format to write: the one asked for, or the one that the path, as typed, promises."""
+def drivers() -> list[Driver]:
+    """Every format, by name."""
+    return sorted([*built_in(), *plugins()], key=lambda driver: driver.name)
+
+
+def named(name: str) -> Driver:
+    wanted = str(name).lower()
+    for group in built_in, plugins:
+        for driver in group():
+            if wanted == driver.name or wanted in driver.aliases:
+                return driver
+    raise InvalidArgumentError(f"there is no format {name!r}; choose from {_names(drivers())}")
+
+
+def for_writing(path: str, format: str | None = None) -> Driver:
+    """The format that was asked for, or else the one that the path, as typed, promises."""
     name = posixpath.basename(path.replace("\\", "/")).lower()
     if name in ("", ".", ".."):  # the path is not shown: as typed, it may hold a password
         raise InvalidArgumentError(
             "the destination names a folder; add a name, such as model.ckpt or model.safetensors"
         )
     if format is not None:
-        wanted = str(format).lower()
-        if (wanted := _OTHER_NAMES.get(wanted, wanted)) not in FORMATS:
-            raise InvalidArgumentError(
-                f"cannot write the format {format!r}; choose from {', '.join(FORMATS)}"
-            )
-        return wanted
-    for suffix, promise in _REFUSED.items():
+        return _writable(format)
+    if found := _by_suffix(name, lambda driver: driver.writer.suffixes if driver.writer else ()):
+        return found[0]
+    for suffix, promise in UNWRITABLE_SUFFIXES.items():
         if name.endswith(suffix):
             raise InvalidArgumentError(
                 f"a name that ends in {suffix} stands for {promise}. To keep the name, choose a "
-                f"format with format= (--format): {', '.join(FORMATS)}"
+                f"format with format= (--format): {_writable_names()}"
             )
-    matches = (format for format, spec in _FILE_FORMATS.items() if name.endswith(spec.suffixes))
-    return next(matches, "bundle")
+    if (found := by_suffix(name)) and found[0].writer is None:
+        return _writable(found[0].name)
+    return BUNDLE
 
 
-def unsupported(source: Source, format: str) -> dict[str, str]:
-    """The keys that keep a source from being written in a format, each with the reason."""
-    return {key: why for key, why in _misfits(source, format).items() if key != OBJECT_GRAPH_KEY}
+def by_suffix(name: str) -> tuple[Driver, str] | None:
+    """The format that a file's name gives away, and the suffix that does."""
+    return _by_suffix(name.lower(), lambda driver: driver.suffixes)
 
 
-def check_target(target: Location, format: str, options: SaveOptions) -> None:
-    """Raise whatever refusal of `write_source` can be known without the tensors."""
-    if options.max_shard_size is not None and format not in ("bundle", "safetensors"):
-        raise InvalidArgumentError(
-            f"{target}: {format} is always one file; drop max_shard_size (--max-shard-size), "
-            "or write a bundle or safetensors"
+def certain_of(file: Probe) -> Driver | None:
+    """The built-in format whose signature the file has, or else the plugin that claims it."""
+    found = next((each for each in built_in() if each.detect(file) is Match.CERTAIN), None)
+    return found or _only([each for each in plugins() if each.detect(file) is not Match.NO], file)
+
+
+def likely_of(file: Probe) -> Driver | None:
+    return _only([each for each in built_in() if each.detect(file) is Match.LIKELY], file)
+
+
+def _only(matches: list[Driver], file: Probe) -> Driver | None:
+    if len(matches) > 1:
+        raise FailedPreconditionError(
+            f"{file.file.location} fits the formats {_names(matches)}; "
+            "open it with format= to say which is meant"
         )
-    if options.overwrite:
-        return
-    # Whatever this name opens would be replaced or hidden, in any format.
-    files = [index_file(target), target, target.with_ending(LIST_ENDING)]
-    if format == "bundle" and target.name == STATE_FILE:
-        files.remove(target)
-    if format == "safetensors" and target.name.lower().endswith(LIST_ENDING):
-        files.append(target.parent / target.name[: -len(LIST_ENDING)])
-    for file in filter(is_file, files):
-        raise taken(file)
+    return matches[0] if matches else None
 
 
-def write_source(source: Source, target: Location, format: str, options: SaveOptions) -> None:
-    check_target(target, format, options)
-    if format == "bundle":
-        write_bundle(source, target, options)
-        return
-    if misfits := _misfits(source, format):
-        if misfits.keys() != {OBJECT_GRAPH_KEY}:
-            raise refusal(unsupported(source, format), format, target)
-        source = selected(source, None, OBJECT_GRAPH_KEY)
-    spec = _FILE_FORMATS[format]
-    getattr(import_module(f"ckpt.formats.{spec.module}"), spec.writer)(source, target, options)
-    # A bundle with this prefix would be opened in place of the new file.
-    if is_prefix(target):
-        delete_bundle(target)
+def _by_suffix(
+    name: str, suffixes_of: Callable[[Driver], Iterable[str]]
+) -> tuple[Driver, str] | None:
+    for group in (built_in, plugins) if _PLUGIN_SUFFIX.search(name) else (built_in,):
+        pairs = [(each, suffix) for each in group() for suffix in suffixes_of(each)]
+        if fitting := [pair for pair in pairs if name.endswith(pair[1])]:
+            return max(fitting, key=lambda pair: len(pair[1]))
+    return None
 
 
-def refusal(misfits: dict[str, str], format: str, target: object) -> InvalidArgumentError:
-    """The error that lists all that `unsupported` found."""
-    count = "1 tensor" if len(misfits) == 1 else f"{len(misfits)} tensors"
-    lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(misfits.items()))
-    return InvalidArgumentError(
-        f"{target}: {format} cannot hold {count}:{lines}\nNothing was written. Leave them out "
-        "with --skip-unsupported or --exclude (in Python, exclude=), or write a bundle."
-    )
+def _writable(format: str) -> Driver:
+    try:
+        driver = named(format)
+    except InvalidArgumentError:
+        driver = None
+    if driver is None or driver.writer is None:
+        raise InvalidArgumentError(
+            f"cannot write the format {format!r}; choose from {_writable_names()}"
+        )
+    return driver
 
 
-def _misfits(source: Source, format: str) -> dict[str, str]:
-    if format == "bundle":
-        return {}
-    return dict(import_module(f"ckpt.formats.{_FILE_FORMATS[format].module}").unsupported(source))
+def _writable_names() -> str:
+    return _names(driver for driver in drivers() if driver.writer)
+
+
+def _names(some_drivers: Iterable[Driver]) -> str:
+    return ", ".join(driver.name for driver in some_drivers)

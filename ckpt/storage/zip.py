@@ -82,6 +82,10 @@ def read_directory(snapshot: VersionedFile) -> Directory:
     return Directory(members, archive.comment, complete)
 
 
+def member_names(file: VersionedFile) -> list[str]:
+    return [member.name for member in read_directory(file).members]
+
+
 class MemberStream:
     """A member's bytes from the start. Damage raises ValueError, a bad CRC only in `finish`."""
 

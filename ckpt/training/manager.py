@@ -22,6 +22,7 @@ from ckpt.core.source import Source, read_through
 from ckpt.edits.rekey import selected
 from ckpt.edits.rename import Rename
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
@@ -274,7 +275,7 @@ class CheckpointManager:
 
         def write(source: Source) -> str:
             with self._adding(step, scores) as prefix:
-                target = Destination(prefix.url, prefix, "bundle", self._options)
+                target = Destination(prefix.url, prefix, BUNDLE, self._options)
                 return target.write(source, progress)
 
         source = as_source(tensors, metadata, object_graph=self._object_graph)

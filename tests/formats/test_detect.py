@@ -9,8 +9,10 @@ import pytest
 
 import ckpt
 from ckpt import errors
+from ckpt.formats.identify import identify
 from ckpt.formats.locate import steps_in
-from ckpt.formats.probe import kind_of
+from ckpt.formats.probe import Probe
+from ckpt.storage.versioned_files import VersionedFile
 from tests.formats.support import refuses
 from tests.internals import resolve
 from tests.support import FIXTURES, Store
@@ -186,14 +188,14 @@ def test_content_decides_and_not_the_name(tmp_path, suffix, name):
 @pytest.mark.parametrize(
     ("text", "kind"),
     [
-        ('{"weight_map": {"/layers/a/vars": "m_00000.weights.h5"}}', "keras shards"),
-        ('{"weight_map": {"/layers/a/vars": ["m_00000.weights.h5"]}}', "keras shards"),
-        ('{"weight_map": {"a": "m-00001-of-00001.safetensors"}}', "safetensors shards"),
+        ('{"weight_map": {"/layers/a/vars": "m_00000.weights.h5"}}', "keras"),
+        ('{"weight_map": {"/layers/a/vars": ["m_00000.weights.h5"]}}', "keras"),
+        ('{"weight_map": {"a": "m-00001-of-00001.safetensors"}}', "safetensors"),
     ],
 )
 def test_a_renamed_list_of_shards(tmp_path, text, kind):
     (tmp_path / "list (1).json").write_text(text)
-    assert kind_of(resolve(tmp_path / "list (1).json")) == kind
+    assert identify(Probe(VersionedFile(resolve(tmp_path / "list (1).json")))).name == kind
 
 
 def test_a_list_of_shards_that_is_not_json(tmp_path):

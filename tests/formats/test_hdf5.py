@@ -16,7 +16,8 @@ from ckpt.core.dtypes import BY_NAME, Variant
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.formats.hdf5.names import paths_for
-from ckpt.formats.hdf5.plain import open_hdf5, write_hdf5
+from ckpt.formats.hdf5.plain import write_hdf5
+from ckpt.formats.locate import open_source
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.values import Parts
 from ckpt.storage.options import SaveOptions
@@ -95,7 +96,7 @@ def test_odd_keys_come_back_in_their_order(tmp_path):
     tensors = {key: np.array([at]) for at, key in enumerate(ODD_KEYS)}
     write_hdf5(InMemory(tensors), resolve(tmp_path / "m.h5"), SaveOptions())
     assert_same(ckpt.load(tmp_path / "m.h5"), tensors)
-    assert open_hdf5(resolve(tmp_path / "m.h5")).order() == ODD_KEYS
+    assert open_source(resolve(tmp_path / "m.h5")).order() == ODD_KEYS
     with h5py.File(tmp_path / "m.h5") as file:
         assert file["w/Adam/x"][0] == 3
         assert json.loads(file.attrs["ckpt"])["keys"]["w/Adam/.value"] == "w/Adam"

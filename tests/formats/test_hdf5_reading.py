@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import ckpt
-from ckpt.formats.hdf5.plain import open_hdf5
+from ckpt.formats.locate import open_source
 from tests.internals import resolve
 from tests.support import Store, assert_same
 
@@ -93,12 +93,12 @@ def test_kinds_of_dataset(tmp_path):
 def test_checksummed_means_every_value(tmp_path):
     with h5py.File(tmp_path / "m.h5", "w") as file:
         file.create_dataset("a", data=CUBE, fletcher32=True)
-    assert open_hdf5(resolve(tmp_path / "m.h5")).about.checksummed
+    assert open_source(resolve(tmp_path / "m.h5")).about.checksummed
     with h5py.File(tmp_path / "m.h5", "r+") as file:
         file["b"] = 1
-    assert not open_hdf5(resolve(tmp_path / "m.h5")).about.checksummed
+    assert not open_source(resolve(tmp_path / "m.h5")).about.checksummed
     ours = ckpt.save(tmp_path / "ours.h5", {"a": CUBE, "b": 1, "c": b"text"})
-    assert open_hdf5(resolve(ours)).about.checksummed
+    assert open_source(resolve(ours)).about.checksummed
 
 
 def test_links_within_the_file_are_followed_but_not_in_circles(tmp_path):

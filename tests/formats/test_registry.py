@@ -8,7 +8,8 @@ import pytest
 import ckpt
 from ckpt import errors
 from ckpt.api.save import as_source
-from ckpt.formats.registry import format_for, unsupported
+from ckpt.formats.registry import for_writing, named
+from ckpt.formats.writing import unsupported
 from ckpt.fs.location import NewFile
 from tests.support import FIXTURES, ROOT, assert_same
 
@@ -31,14 +32,14 @@ OLD, NEW = {"w": np.zeros(3)}, {"w": np.ones(3)}
         ("m.npz", "bundle", "bundle"),
     ],
 )
-def test_the_format_for_a_name(path, asked, format):
-    assert format_for(path, asked) == format
+def test_the_for_writing_a_name(path, asked, format):
+    assert for_writing(path, asked).name == format
 
 
 @pytest.mark.parametrize("end", ["keras", "BIN", "npy", "gguf", "onnx", "zarr", "pb", "index"])
 def test_names_that_promise_another_format_are_refused(end):
     with pytest.raises(errors.InvalidArgumentError, match=f"{end.lower()}.*--format"):
-        format_for(f"m.{end}")
+        for_writing(f"m.{end}")
 
 
 @pytest.mark.parametrize(
@@ -47,13 +48,13 @@ def test_names_that_promise_another_format_are_refused(end):
 )
 def test_other_refusals(path, asked, message):
     with pytest.raises(errors.InvalidArgumentError, match=message):
-        format_for(path, asked)
+        for_writing(path, asked)
 
 
 def test_all_that_does_not_fit_is_named_before_writing(tmp_path):
     tensors = {"words": np.array(["a"]), "z": np.ones(1, complex), "w": np.ones(1)}
-    assert unsupported(as_source(tensors), "safetensors").keys() == {"words", "z"}
-    assert unsupported(as_source(tensors), "bundle") == {}
+    assert unsupported(as_source(tensors), named("safetensors")).keys() == {"words", "z"}
+    assert unsupported(as_source(tensors), named("bundle")) == {}
     with pytest.raises(errors.InvalidArgumentError, match=r"(?s)'words'.*'z'.*--exclude"):
         ckpt.save(tmp_path / "new/m.safetensors", tensors)
     assert os.listdir(tmp_path) == []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 
@@ -10,25 +11,50 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import index_of, whole_region
-from ckpt.core.source import Advance, Request, SourceInfo, TensorInfo, unobserved
+from ckpt.core.source import Advance, Request, Source, SourceInfo, TensorInfo, unobserved
 from ckpt.core.tree import Tree
-from ckpt.formats.bundle.file_names import index_file, shard_file
+from ckpt.errors import DataLossError
+from ckpt.formats.bundle.file_names import index_file, shard_file, shard_files
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.formats.bundle.strings import ByteOrder, decode_objects
 from ckpt.fs.location import Location
 from ckpt.storage.extent_reader import MISMATCH, RawSource
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.read_plan import Job, Piece
 from ckpt.storage.small_reads import SMALL_BYTES, load_small
-from ckpt.storage.versioned_files import FilePool
+from ckpt.storage.versioned_files import FilePool, VersionedFile
 
 _MANY = 64
+
+
+def open_bundle(index: VersionedFile, options: ReadOptions) -> Source:
+    return Bundle(_prefix(index.location), options.verify, options.salvage, index)
+
+
+def bundle_files(index: VersionedFile) -> list[Location]:
+    return shard_files(_prefix(index.location), Index(index.file).header.num_shards)
+
+
+def _prefix(index: Location) -> Location:
+    if not index.name.endswith(".index"):
+        raise DataLossError(
+            f"{index} is the index of a bundle under another name; "
+            "name it PREFIX.index, after its PREFIX.data-... files"
+        )
+    return replace(index, path=index.path.removesuffix(".index"))
 
 
 class Bundle(RawSource):
     """Raises `PathNotFoundError` if there is no `prefix.index`."""
 
-    def __init__(self, prefix: Location, verify: bool = True, salvage: bool = False) -> None:
-        file = index_file(prefix).open()
+    def __init__(
+        self,
+        prefix: Location,
+        verify: bool = True,
+        salvage: bool = False,
+        index: VersionedFile | None = None,
+    ) -> None:
+        file = index.file if index else index_file(prefix).open()
         try:
             self.index = Index(file, salvage=salvage)
         except BaseException:

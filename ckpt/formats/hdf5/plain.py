@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, closing
-
 from ckpt.core.source import Source
 from ckpt.formats.hdf5.names import Manifest, paths_for
 from ckpt.formats.hdf5.session import Window
 from ckpt.fs.location import Location
-from ckpt.storage.options import SaveOptions
+from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
 
-def open_hdf5(location: Location, verify: bool = True) -> Source:
+def open_hdf5(file: VersionedFile, options: ReadOptions) -> Source:
     """Every dataset of the file, under its path."""
     from ckpt.formats.hdf5.reader import Hdf5Source
 
-    with ExitStack() as on_failure:
-        snapshot = on_failure.enter_context(closing(VersionedFile(location)))
-        source = Hdf5Source(Window(snapshot, str(location)), verify)
-        on_failure.pop_all()
-    return source
-
-
-def unsupported(source: Source) -> dict[str, str]:
-    """HDF5 has room for every key, dtype and shape."""
-    return {}
+    return Hdf5Source(Window(file, str(file.location)), options.verify)
 
 
 def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:

@@ -24,17 +24,23 @@ from ckpt.formats.shard_sets import open_shards
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import resolve
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
 
 _WEIGHTS = "model.weights.h5"
 _STEP = 8 << 20
 
 
-def open_keras_archive(location: Location, verify: bool = True) -> Source:
+def open_keras(file: VersionedFile, options: ReadOptions) -> Source:
+    """An archive, or the plain HDF5 file that ckpt writes for Keras."""
+    return (_open_archive if file.head.startswith(b"PK") else open_hdf5)(file, options)
+
+
+def _open_archive(snapshot: VersionedFile, options: ReadOptions) -> Source:
     """The weights of a `.keras` file. Its configuration, which can name code, is never read."""
-    name = str(location)
+    name, verify = str(snapshot.location), options.verify
     with ExitStack() as on_failure:
-        snapshot = on_failure.enter_context(closing(VersionedFile(location)))
+        on_failure.callback(snapshot.close)
         with snapshot.lend("a Keras archive") as stream, zipfile.ZipFile(stream) as archive:
             member = _weights_of(archive, name)
             if member.compress_type != zipfile.ZIP_STORED:  # only if another tool packed it again
@@ -122,10 +128,11 @@ def _delete(spool: Location, owner: int) -> None:
             spool.delete()
 
 
-def open_keras_shards(location: Location, verify: bool = True) -> Source:
+def open_keras_shards(listing: VersionedFile, options: ReadOptions) -> Source:
     """`X.weights.json` and the files `X_00000.weights.h5`... beside it."""
-    names = _shard_names(location)
-    return open_shards(location, "keras", names, lambda shard: open_hdf5(shard, verify))
+    with closing(listing):
+        names = _shard_names(listing.location)
+    return open_shards(listing.location, "keras", names, lambda shard: open_hdf5(shard, options))
 
 
 def _shard_names(location: Location) -> set[str]:

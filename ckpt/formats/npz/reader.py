@@ -18,7 +18,7 @@ from ckpt.edits.transpose import transposed
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats import notes
 from ckpt.formats.npz import npy
-from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.snapshot import ReadAhead, each
 from ckpt.storage.stream_reader import Elements, Job, SequentialSource
 from ckpt.storage.versioned_files import VersionedFile
@@ -33,8 +33,8 @@ _HEADER_GAP_BYTES = 32 << 10
 _BATCH_BYTES = 8 << 20  # what one thread takes on at a time
 
 
-def open_npz(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
-    source = _Npz(VersionedFile(location), verify, salvage)
+def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
+    source = _Npz(file, options.verify, options.salvage)
     if not source.fortran_keys:
         return source
     by_rank = defaultdict(set)

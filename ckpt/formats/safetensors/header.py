@@ -41,7 +41,6 @@ CODES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 _DTYPES = {code: BY_NAME[name] for name, code in CODES.items()}
-_FIRST_READ_BYTES = 64 << 10
 
 
 class Header(NamedTuple):
@@ -82,7 +81,7 @@ def _size_fault(size: int) -> str | None:
 
 def read_header(snapshot: VersionedFile) -> Header:
     with snapshot.reading():
-        head = snapshot.file.read(0, min(snapshot.size, _FIRST_READ_BYTES))
+        head = snapshot.head
         if impostor := what_is(head[:HEAD_BYTES]):
             raise DataLossError(f"{snapshot.location} is {impostor}")
         try:

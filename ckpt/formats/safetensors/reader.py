@@ -14,6 +14,7 @@ from ckpt.formats.notes import with_noted_graph
 from ckpt.formats.safetensors.header import Header, read_header, read_shard_list
 from ckpt.fs.location import Location
 from ckpt.storage.extent_reader import RawSource
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.read_plan import Job, Piece
 from ckpt.storage.snapshot import each
 from ckpt.storage.versioned_files import FilePool, VersionedFile, confirm, confirm_unchanged
@@ -25,16 +26,14 @@ class _Shard(NamedTuple):
     header: Header
 
 
-def open_safetensors(location: Location, *, verify: bool = True, salvage: bool = False) -> Source:
-    snapshot = VersionedFile(location)
+def open_safetensors(snapshot: VersionedFile, options: ReadOptions) -> Source:
+    location, salvage = snapshot.location, options.salvage
     shard = _Shard(location, snapshot.version, read_header(snapshot))
     return _assemble(snapshot, [shard], [*shard.header.unreadable.values()], salvage)
 
 
-def open_safetensors_shards(
-    location: Location, *, verify: bool = True, salvage: bool = False
-) -> Source:
-    snapshot = VersionedFile(location)
+def open_safetensors_shards(snapshot: VersionedFile, options: ReadOptions) -> Source:
+    location, salvage = snapshot.location, options.salvage
     listed: dict[str, list[str]] = {}
     for name, file in read_shard_list(snapshot).items():
         listed.setdefault(file, []).append(name)

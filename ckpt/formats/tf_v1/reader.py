@@ -16,13 +16,14 @@ from ckpt.core.geometry import Box, Shape, whole
 from ckpt.core.keys import decode_key
 from ckpt.core.limits import MAX_HEADER_BYTES, MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.parsing import parse_message
-from ckpt.core.source import SourceInfo, TensorInfo
+from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tiling import cover_fault
 from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
 from ckpt.formats.folders import V1_SHARD
 from ckpt.formats.tf_v1.table import V1Table
 from ckpt.formats.tf_v1.values import FIELDS, SliceElements, least_bytes
 from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.stream_reader import Elements, SequentialSource
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE
@@ -67,6 +68,16 @@ class _Tensor:
         return TensorInfo(
             self.dtype, self.shape, () if boxes == (whole(self.shape),) else boxes, least
         )
+
+
+def open_v1(file: VersionedFile, options: ReadOptions) -> Source:
+    source = V1(file.location, verify=options.verify, salvage=options.salvage)
+    file.close()
+    return source
+
+
+def v1_files(file: VersionedFile) -> list[Location]:
+    return [each for each in _whole_set(file.location) if each != file.location]
 
 
 class V1(SequentialSource):

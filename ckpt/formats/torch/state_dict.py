@@ -30,7 +30,7 @@ from ckpt.formats.shard_sets import open_shards
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.values import Parts, array_as_torch, as_value
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.options import SaveOptions
+from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.single_file import new_file
 from ckpt.storage.snapshot import ReadAhead
 from ckpt.storage.versioned_files import VersionedFile
@@ -57,9 +57,10 @@ def _torch(where: Location) -> Any:
     return torch
 
 
-def open_torch(location: Location, *, verify: bool = True) -> Source:
+def open_torch(snapshot: VersionedFile, options: ReadOptions) -> Source:
+    location, verify = snapshot.location, options.verify
     torch = _torch(location)
-    with closing(VersionedFile(location)) as snapshot:
+    with closing(snapshot):
         checksummed = snapshot.file.read(0, 2) == b"PK" and _check_zip(snapshot, verify)
         saved = _unpickle(torch, snapshot)
     text = getattr(saved, _NOTES, None) if isinstance(saved, OrderedDict) else None
@@ -83,11 +84,11 @@ def open_torch(location: Location, *, verify: bool = True) -> Source:
     return source
 
 
-def open_torch_shards(location: Location, *, verify: bool = True) -> Source:
+def open_torch_shards(snapshot: VersionedFile, options: ReadOptions) -> Source:
     """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
-    with closing(VersionedFile(location)) as snapshot:
-        files = read_shard_list(snapshot)
-    source = open_shards(location, "torch", files.values(), partial(open_torch, verify=verify))
+    with closing(snapshot):
+        location, files = snapshot.location, read_shard_list(snapshot)
+    source = open_shards(location, "torch", files.values(), partial(open_torch, options=options))
     if absent := files.keys() - source.infos().keys():
         raise DataLossError(
             f"{location} lists {some(sorted(absent))}, which its shards lack; "

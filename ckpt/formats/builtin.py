@@ -1,0 +1,195 @@
+"""The formats that ckpt comes with, and how each is recognised. Their code loads on first use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from ckpt.core.source import Source
+from ckpt.formats.driver import Driver, Feature, FormatWriter, Match
+from ckpt.formats.probe import LIST_ENDING, Probe
+from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import VersionedFile
+from ckpt.tensorflow.table import MAGIC as TABLE_MAGIC
+
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_HDF5_USER_BLOCKS = (512, 1024, 2048, 4096)
+_OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled integer
+#: A table's first entry has the empty key. Its value's first tag tells V1 from a bundle.
+_FIRST_ENTRY = re.compile(rb"\x00\x00[\x80-\xff]{0,9}[\x00-\x7f]([\x08\x0a])")
+_BUNDLE_TAG, _V1_TAG = b"\x08", b"\x0a"
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?[\s\x00]*\{")
+_TORCH_SHARD = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|pth?)"')
+
+
+def _lazy(module: str, function: str) -> Callable[..., Any]:
+    def call(*arguments: object) -> Any:
+        return getattr(import_module(f"ckpt.formats.{module}"), function)(*arguments)
+
+    return call
+
+
+def _certain(is_so: object) -> Match:
+    return Match.CERTAIN if is_so else Match.NO
+
+
+def _format_of_listed(file: Probe) -> str | None:
+    """The format of the shards, if the file is a list of them. Three formats share its form."""
+    has_list_name = file.name.endswith(LIST_ENDING) and not file.impostor
+    if not has_list_name and not (_JSON.match(file.head) and b'"weight_map"' in file.text):
+        return None
+    if b'.weights.h5"' in file.text or file.name.endswith(".weights.json"):
+        return "keras"
+    return "torch" if _TORCH_SHARD.search(file.text) else "safetensors"
+
+
+def _one_or_listed(module: str, open_one: str, open_listed: str) -> Callable[..., Source]:
+    def open(manifest: VersionedFile, options: ReadOptions) -> Source:
+        function = open_listed if _format_of_listed(Probe(manifest)) else open_one
+        source: Source = _lazy(module, function)(manifest, options)
+        return source
+
+    return open
+
+
+def _listed_files(manifest: VersionedFile) -> list[Location]:
+    if not _format_of_listed(Probe(manifest)):
+        return []
+    files: list[Location] = _lazy("shard_sets", "listed_files")(manifest)
+    return files
+
+
+def _first_tag(file: Probe) -> bytes | None:
+    entry = _FIRST_ENTRY.match(file.head)
+    return entry[1] if entry else None
+
+
+def _is_safetensors(file: Probe) -> Match:
+    return _certain(file.head[4:9] == b"\0\0\0\0{" or _format_of_listed(file) == "safetensors")
+
+
+def _is_torch(file: Probe) -> Match:
+    is_legacy = file.head.startswith(b"\x80") and _OLD_TORCH_MAGIC in file.head[:32]
+    is_zip = any(name.partition("/")[2] == "data.pkl" for name in file.zip_names)
+    return _certain(is_legacy or is_zip or _format_of_listed(file) == "torch")
+
+
+def _is_keras(file: Probe) -> Match:
+    names = file.zip_names
+    is_archive = "config.json" in names and any(name.startswith("model.weights.") for name in names)
+    return _certain(is_archive or _format_of_listed(file) == "keras")
+
+
+def _is_npz(file: Probe) -> Match:
+    is_array = [name.endswith(".npy") for name in file.zip_names]
+    has_name = file.name.endswith(".npz")
+    return _certain(file.is_zip and (all(is_array) or (any(is_array) and has_name)))
+
+
+def _is_hdf5(file: Probe) -> Match:
+    if file.head.startswith(_HDF5_MAGIC):
+        return Match.CERTAIN
+    # An archive that holds an HDF5 file can have the signature at the same places.
+    after_user_block = any(file.head.startswith(_HDF5_MAGIC, at) for at in _HDF5_USER_BLOCKS)
+    return Match.LIKELY if after_user_block else Match.NO
+
+
+def _is_bundle(file: Probe) -> Match:
+    return _certain(_first_tag(file) == _BUNDLE_TAG and file.ends_with(TABLE_MAGIC))
+
+
+def _is_v1(file: Probe) -> Match:
+    if _first_tag(file) != _BUNDLE_TAG and file.ends_with(TABLE_MAGIC):
+        return Match.CERTAIN
+    return Match.LIKELY if _first_tag(file) == _V1_TAG else Match.NO  # cut short
+
+
+SAFETENSORS = Driver(
+    "safetensors",
+    "safetensors: one file, or shards and their list",
+    _is_safetensors,
+    _one_or_listed("safetensors.reader", "open_safetensors", "open_safetensors_shards"),
+    _listed_files,
+    suffixes=(".safetensors",),
+    manifest_ending=LIST_ENDING,
+    writer=FormatWriter(
+        _lazy("safetensors.writer", "write_safetensors"),
+        (".safetensors", ".safetensors" + LIST_ENDING),
+        _lazy("safetensors.writer", "unsupported"),
+        features=Feature.SHARDS,
+    ),
+)
+TORCH = Driver(
+    "torch",
+    "The state dicts of torch.save: one file, or shards and their list",
+    _is_torch,
+    _one_or_listed("torch.state_dict", "open_torch", "open_torch_shards"),
+    _listed_files,
+    suffixes=(".pt", ".pth"),
+    manifest_ending=LIST_ENDING,
+    aliases=("pt", "pth", "pytorch"),
+    writer=FormatWriter(
+        _lazy("torch.state_dict", "write_torch"),
+        (".pt", ".pth"),
+        _lazy("torch.state_dict", "unsupported"),
+    ),
+)
+KERAS = Driver(
+    "keras",
+    "Keras 3's archives and sharded weights; written as an .h5 for load_weights",
+    _is_keras,
+    _one_or_listed("keras.reader", "open_keras", "open_keras_shards"),
+    _listed_files,
+    suffixes=(".keras", ".weights.json"),
+    writer=FormatWriter(
+        _lazy("keras.writer", "write_keras"),
+        rejects=_lazy("keras.writer", "unsupported"),
+        ignores=_lazy("keras.writer", "unused"),
+        features=Feature.READS_OPTIMIZER,  # the slots help to tell the order of the weights
+    ),
+)
+NPZ = Driver(
+    "npz",
+    "NumPy's zip of arrays",
+    _is_npz,
+    _lazy("npz.reader", "open_npz"),
+    suffixes=(".npz",),
+    writer=FormatWriter(
+        _lazy("npz.writer", "write_npz"), (".npz",), _lazy("npz.writer", "unsupported")
+    ),
+)
+HDF5 = Driver(
+    "hdf5",
+    "HDF5, with Keras's .h5 and .weights.h5",
+    _is_hdf5,
+    _lazy("hdf5.plain", "open_hdf5"),
+    suffixes=(".h5", ".hdf5"),
+    aliases=("h5",),
+    writer=FormatWriter(_lazy("hdf5.plain", "write_hdf5"), (".h5", ".hdf5")),
+)
+BUNDLE = Driver(
+    "bundle",
+    "TensorFlow's checkpoints, and the variables of a SavedModel",
+    _is_bundle,
+    _lazy("bundle.reader", "open_bundle"),
+    _lazy("bundle.reader", "bundle_files"),
+    manifest_ending=".index",
+    writer=FormatWriter(
+        _lazy("bundle.writer", "write_bundle"),
+        rejects=_lazy("bundle.writer", "unsupported"),
+        features=Feature.SHARDS | Feature.SLICES | Feature.OBJECT_GRAPH | Feature.MANY_WRITERS,
+    ),
+)
+V1 = Driver(
+    "v1",
+    "TensorFlow's first checkpoint format",
+    _is_v1,
+    _lazy("tf_v1.reader", "open_v1"),
+    _lazy("tf_v1.reader", "v1_files"),
+)
+
+#: In the order in which they are asked. The last two may need a second read, at the file's end.
+BUILT_IN = (SAFETENSORS, TORCH, KERAS, NPZ, HDF5, BUNDLE, V1)

@@ -1,0 +1,79 @@
+"""`Driver`: all that the rest of ckpt knows of one format, be it built in or a plugin."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ckpt.core.source import Source
+from ckpt.formats.probe import Probe
+from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions, SaveOptions
+from ckpt.storage.versioned_files import VersionedFile
+
+
+class Match(enum.Enum):
+    """How sure a driver is that a file has its format."""
+
+    NO = enum.auto()
+    #: The name or the structure fits, but so might another format's.
+    LIKELY = enum.auto()
+    #: It has a signature that no other format has.
+    CERTAIN = enum.auto()
+
+
+class Feature(enum.Flag):
+    """What a writer can do beyond storing whole tensors in one file."""
+
+    NONE = 0
+    SHARDS = enum.auto()
+    SLICES = enum.auto()
+    #: TensorFlow restores objects from what it writes.
+    OBJECT_GRAPH = enum.auto()
+    MANY_WRITERS = enum.auto()
+    #: It stores no optimizer state, but needs to see it.
+    READS_OPTIMIZER = enum.auto()
+
+
+def _no_tensors(source: Source) -> Mapping[str, str]:
+    return {}
+
+
+def _no_files(manifest: VersionedFile) -> list[Location]:
+    return []
+
+
+@dataclass(frozen=True)
+class FormatWriter:
+    #: Writes through one of the commits in `ckpt.storage`.
+    write: Callable[[Source, Location, SaveOptions], None]
+    #: The endings of the names that ask for this writer.
+    suffixes: tuple[str, ...] = ()
+    #: The tensors that the format cannot hold, each with the reason.
+    rejects: Callable[[Source], Mapping[str, str]] = _no_tensors
+    #: The tensors that it leaves out unasked, each with the reason.
+    ignores: Callable[[Source], Mapping[str, str]] = _no_tensors
+    features: Feature = Feature.NONE
+
+
+@dataclass(frozen=True, eq=False)
+class Driver:
+    """A checkpoint is known by its manifest: its only file, or the one that names the others."""
+
+    name: str
+    description: str
+    detect: Callable[[Probe], Match]
+    #: The source takes the manifest over, and closes it.
+    open: Callable[[VersionedFile, ReadOptions], Source]
+    #: The other files of the checkpoint.
+    files: Callable[[VersionedFile], list[Location]] = _no_files
+    #: The endings of the names that give its manifests away in a listing.
+    suffixes: tuple[str, ...] = ()
+    #: What is added to a checkpoint's name to find its manifest, if they can differ.
+    manifest_ending: str | None = None
+    aliases: tuple[str, ...] = ()
+    writer: FormatWriter | None = None
+
+    def can(self, feature: Feature) -> bool:
+        return self.writer is not None and feature in self.writer.features

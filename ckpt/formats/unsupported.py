@@ -1,0 +1,49 @@
+"""Formats that ckpt knows of and cannot read or write, and what to do instead.
+
+They are looked at last, so a plugin for one of them takes its place.
+"""
+
+import re
+
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+#: From protocol 2 on a pickle has a version; before, it usually starts with a container or a class.
+_PICKLE = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]"
+
+ORBAX = (
+    "an Orbax, Flax or T5X checkpoint, which is not supported; "
+    "restore it with that library and pass the tree to ckpt.save"
+)
+_UNSUPPORTED = {
+    _PICKLE: "a Python pickle, which is not supported, since loading one can run any code; "
+    "if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
+    rb"\x93NUMPY": "a single NumPy array, which is not supported; read it with numpy.load",
+    rb"GGUF": "a GGUF model, which is not supported; use the checkpoint it was made from",
+    rb"....TFL3": "a TensorFlow Lite model, which is not supported; "
+    "use the checkpoint it was made from",
+    rb"\x0a" + _VARINT + rb"\x0a" + _VARINT + rb"[ -~]+\x12|node \{": "a TensorFlow graph, such "
+    "as a frozen graph, which is not supported; use the checkpoint or SavedModel it was made from",
+    rb"\x08[\x01-\x20]\x12" + _VARINT + rb"[ -~]{3}": "an ONNX model, which is not supported; "
+    "use the checkpoint it was made from",
+    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][ -~]": ORBAX,  # a msgpack map with a name as its first key
+}
+
+ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}
+
+#: Suffixes that promise something other than a bundle, and what to do instead.
+UNWRITABLE_SUFFIXES = {
+    ".keras": "a whole Keras model, which ckpt cannot write; for weights that Keras loads, "
+    "end the name in .h5 and pass format='keras' (--format keras)",
+    ".bin": "no one format; for a PyTorch state dict pass format='torch' (--format torch)",
+    ".npy": "a single NumPy array; end the name in .npz",
+    ".gguf": "GGUF, which ckpt cannot write; try .safetensors",
+    ".onnx": "an ONNX model, which ckpt cannot write; try .safetensors",
+    ".zarr": "Zarr, which ckpt cannot write; try .h5",
+    ".pb": "a TensorFlow graph, which ckpt cannot write; drop the suffix to write a bundle",
+    ".index": "one file of a bundle; drop the suffix to name the bundle's prefix",
+}
+
+
+def unsupported_format(head: bytes) -> str | None:
+    """Finish "the file is ..." from its first bytes, if they are those of such a format."""
+    found = (text for pattern, text in _UNSUPPORTED.items() if re.match(pattern, head, re.DOTALL))
+    return next(found, None)
