@@ -17,7 +17,7 @@ from ckpt.core.parsing import message_fault, parse_message
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 from ckpt.formats.bundle.strings import least_size
-from ckpt.storage.read_plan import Piece
+from ckpt.storage.read_plan import Piece as Piece
 from ckpt.tensorflow.dtype_codes import BY_CODE, CODES
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
