@@ -1,107 +1,71 @@
-"""Members of a zip file, read in one pass each.
-
-`zipfile` reads the directory. Its member streams share one lock and copy every byte, so the
-members are read here:
-
-    "PK" 03 04 | 22 bytes | u16 name size | u16 extra size | name | extra | stored data
-"""
+"""Reading the members of a zip file that holds a checkpoint."""
 
 from __future__ import annotations
 
-import struct
-import zipfile
 import zlib
-from typing import NamedTuple
+from typing import IO, cast
+from weakref import WeakKeyDictionary
 
 from ckpt.core.limits import MAX_HEADER_BYTES
-from ckpt.errors import UnimplementedError
+from ckpt.core.parsing import malformed_as
+from ckpt.errors import DataLossError, UnimplementedError
+from ckpt.fs.zip_members import Member, ZipDirectory
 from ckpt.storage.snapshot import ReadAhead
 from ckpt.storage.versioned_files import VersionedFile
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_END_RECORD = struct.Struct("<4s6xH10x")  # its signature and the number of members
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
-_FOLDER = 0x10  # among the DOS attributes
-_MAX_DEFLATE_RATIO = 1032  # the densest code turns 2 bits into 258 bytes
 _STEP_BYTES = 1 << 20
 
-
-class Member(NamedTuple):
-    name: str
-    #: Where its header starts, and where the next thing in the file does.
-    start: int
-    stop: int
-    size: int
-    stored_size: int
-    crc: int
-    method: int
-    flags: int
-    is_folder: bool
-
-    def check(self) -> None:
-        """Raise ValueError unless its sizes are ones that its part of the file can hold."""
-        if not 0 <= self.start <= self.stop - _LOCAL_HEADER.size - self.stored_size:
-            raise ValueError("it overlaps another member, or lies outside the file")
-        if self.is_folder and self.size:  # PyTorch would give uninitialised memory for it
-            raise ValueError("it is marked as a folder")
-        ratio = 1 if self.method == zipfile.ZIP_STORED else _MAX_DEFLATE_RATIO
-        if self.size > ratio * self.stored_size:
-            raise ValueError(f"{self.stored_size} stored bytes cannot hold its {self.size}")
+#: Parsed to tell what the file is, and kept for the reader that then opens it.
+_identified: WeakKeyDictionary[VersionedFile, ZipDirectory] = WeakKeyDictionary()
 
 
-class Directory(NamedTuple):
-    #: In the order of the file.
-    members: list[Member]
-    comment: bytes
-    #: Whether the file ends with a record that counts just these members.
-    complete: bool
-
-
-def read_directory(snapshot: VersionedFile) -> Directory:
-    lent = snapshot.lend("a zip file", most_at_once=MAX_HEADER_BYTES)  # the directory is one read
-    with lent as stream, zipfile.ZipFile(stream) as archive:
-        infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
-        stream.seek(snapshot.size - len(archive.comment) - _END_RECORD.size)
-        signature, count = _END_RECORD.unpack(stream.read(_END_RECORD.size))
-    stops = [*(info.header_offset for info in infos[1:]), snapshot.size]
-    members = [
-        Member(
-            info.orig_filename,
-            info.header_offset,
-            min(stop, snapshot.size),
-            info.file_size,
-            info.compress_size,
-            info.CRC,
-            info.compress_type,
-            info.flag_bits,
-            bool(info.external_attr & _FOLDER),
-        )
-        for info, stop in zip(infos, stops, strict=False)
-    ]
-    complete = signature == b"PK\x05\x06" and count in (len(members) & 0xFFFF, 0xFFFF)
-    return Directory(members, archive.comment, complete)
+def read_directory(file: VersionedFile) -> ZipDirectory:
+    if directory := _identified.pop(file, None):
+        return directory
+    with file.lend("a zip file", most_at_once=MAX_HEADER_BYTES) as stream:  # it is one read
+        return ZipDirectory(cast(IO[bytes], stream))
 
 
 def member_names(file: VersionedFile) -> list[str]:
-    return [member.name for member in read_directory(file).members]
+    directory = _identified[file] = read_directory(file)
+    return [member.name for member in directory.members]
+
+
+def check_members(file: VersionedFile, verify: bool) -> bool:
+    """For a library that reads the zip itself and checks nothing. Returns whether it has CRCs,
+    which PyTorch can be told to leave out."""
+    members = read_directory(file).members
+    small = [(member.start, member.stop) for member in members if member.size < 1 << 18]
+    ahead = ReadAhead(file.file, small, most_gap=0)
+    checksummed = any(member.crc for member in members)
+
+    def explain(cause: ValueError) -> DataLossError:
+        return DataLossError(
+            f"{file.location}: {member.name!r}, at offset {member.start}, is damaged: "
+            f"{cause}; copy or download the file again"
+        )
+
+    with file.reading(), malformed_as(explain):
+        for member in members:
+            member.check()
+            if verify and checksummed:
+                MemberStream(ahead, member, verify).finish()
+    return checksummed
 
 
 class MemberStream:
     """A member's bytes from the start. Damage raises ValueError, a bad CRC only in `finish`."""
 
     def __init__(self, file: ReadAhead, member: Member, verify: bool) -> None:
-        member.check()
-        if member.flags & _ENCRYPTED or member.method not in (0, zipfile.ZIP_DEFLATED):
+        self._at = member.data_offset(file.read)
+        if not member.is_stored and not member.is_deflated:
             raise UnimplementedError(
                 f"{file.file.location}: {member.name!r} is encrypted, or compressed by another "
                 "method than deflate; unpack the file and save it again"
             )
         self._file, self._member, self._verify = file, member, verify
-        self._at = self._data_offset()
         self._stop = self._at + member.stored_size
-        if self._stop > member.stop:
-            raise ValueError("it overlaps another member")
-        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.method else None
+        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.is_deflated else None
         self._input = b""
         self._crc = 0
         self.left = member.size
@@ -143,15 +107,6 @@ class MemberStream:
     def _require(self, size: int) -> None:
         if size > self.left:
             raise ValueError("it is cut short")
-
-    def _data_offset(self) -> int:
-        member, name_at = self._member, self._member.start + _LOCAL_HEADER.size
-        header = self._file.read(member.start, _LOCAL_HEADER.size)
-        signature, name_size, extra_size = _LOCAL_HEADER.unpack(header)
-        name = member.name.encode("utf-8" if member.flags & _UTF8_NAME else "cp437")
-        if signature != b"PK\x03\x04" or self._file.read(name_at, name_size) != name:
-            raise ValueError("its header does not match the zip's directory")
-        return int(name_at + name_size + extra_size)
 
     def _inflate_into(self, buffer: memoryview) -> None:
         assert self._inflater

@@ -151,3 +151,12 @@ def test_offsets_and_sizes_past_four_gibibytes(tmp_path):
     with np.load(path) as loaded:
         assert_same(loaded["after"], GRID)
     (tmp_path / "m.npz").unlink()
+
+
+def test_a_zip_that_is_identified_and_then_opened_is_parsed_once(tmp_path, monkeypatch):
+    with (file := tmp_path / "weights").open("wb") as stream:
+        np.savez(stream, a=GRID)
+    parsed, parse = [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda stream: parsed.append(stream) or parse(stream))
+    assert_same(ckpt.load(file), {"a": GRID})
+    assert len(parsed) == 1

@@ -18,11 +18,12 @@ from ckpt.edits.transpose import transposed
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats import notes
 from ckpt.formats.npz import npy
+from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.snapshot import ReadAhead, each
 from ckpt.storage.stream_reader import Elements, Job, SequentialSource
 from ckpt.storage.versioned_files import VersionedFile
-from ckpt.storage.zip import Member, MemberStream, read_directory
+from ckpt.storage.zip import MemberStream, read_directory
 
 SUFFIX = ".npy"
 POINTER = "ckpt notes: {} {} {}"

@@ -23,7 +23,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree import Tree, flatten
-from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
+from ckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.safetensors.header import read_shard_list
 from ckpt.formats.shard_sets import open_shards
@@ -32,9 +32,8 @@ from ckpt.frameworks.values import Parts, array_as_torch, as_value
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.single_file import new_file
-from ckpt.storage.snapshot import ReadAhead
 from ckpt.storage.versioned_files import VersionedFile
-from ckpt.storage.zip import MemberStream, read_directory
+from ckpt.storage.zip import check_members
 
 _NOTES = "_ckpt"
 _BUFFER_BYTES = 64 << 10
@@ -61,7 +60,7 @@ def open_torch(snapshot: VersionedFile, options: ReadOptions) -> Source:
     location, verify = snapshot.location, options.verify
     torch = _torch(location)
     with closing(snapshot):
-        checksummed = snapshot.file.read(0, 2) == b"PK" and _check_zip(snapshot, verify)
+        checksummed = snapshot.file.read(0, 2) == b"PK" and check_members(snapshot, verify)
         saved = _unpickle(torch, snapshot)
     text = getattr(saved, _NOTES, None) if isinstance(saved, OrderedDict) else None
     notes = None if text is None else Notes.decode(text, location)
@@ -95,28 +94,6 @@ def open_torch_shards(snapshot: VersionedFile, options: ReadOptions) -> Source:
             "the files may come from different saves"
         )
     return source
-
-
-def _check_zip(snapshot: VersionedFile, verify: bool) -> bool:
-    """Whether it has CRCs. PyTorch writes them, unless told not to, but never checks them."""
-    members = read_directory(snapshot).members
-    small = [(member.start, member.stop) for member in members if member.size < 1 << 18]
-    file = ReadAhead(snapshot.file, small, most_gap=0)
-    checksummed = any(member.crc for member in members)
-    with snapshot.reading():
-        for member in members:
-            try:
-                member.check()
-                if verify and checksummed:
-                    MemberStream(file, member, verify).finish()
-            except Error:
-                raise
-            except ValueError as error:
-                raise DataLossError(
-                    f"{snapshot.location}: {member.name!r}, at offset {member.start}, is damaged: "
-                    f"{error}; copy or download the file again"
-                ) from None
-    return checksummed
 
 
 def _unpickle(torch: Any, snapshot: VersionedFile) -> Any:

@@ -1,0 +1,145 @@
+"""A zip file's directory, where each member's bytes lie, and unpacking a member that is packed.
+
+`zipfile` parses the directory. Its member streams share one lock and copy every byte, so a stored
+member is read as a range of the file, which starts after the member's own header:
+
+    "PK" 03 04 | 22 bytes | u16 name size | u16 extra size | name | extra | stored data
+
+Damage raises ValueError or one of `zipfile`'s errors: the caller knows what to call the file.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+import tempfile
+import zipfile
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+from ckpt.errors import UnimplementedError
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_END_RECORD = struct.Struct("<4s6xH10x")  # its signature and the number of members
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_FOLDER = 0x10  # among the DOS attributes
+_MAX_DEFLATE_RATIO = 1032  # the densest code turns 2 bits into 258 bytes
+_UNPACK_BYTES = 1 << 20
+_MOST_IN_MEMORY = 16 << 20
+
+
+class Member(NamedTuple):
+    name: str
+    #: Where its header starts, and where the next thing in the file does.
+    start: int
+    stop: int
+    size: int
+    stored_size: int
+    crc: int
+    entry: zipfile.ZipInfo
+
+    @property
+    def is_encrypted(self) -> bool:
+        return bool(self.entry.flag_bits & _ENCRYPTED)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its bytes lie in the file as they are."""
+        return self.entry.compress_type == zipfile.ZIP_STORED and not self.is_encrypted
+
+    @property
+    def is_deflated(self) -> bool:
+        return self.entry.compress_type == zipfile.ZIP_DEFLATED and not self.is_encrypted
+
+    def check(self) -> None:
+        """Raise ValueError unless its sizes are ones that its part of the file can hold."""
+        if not 0 <= self.start <= self.stop - _LOCAL_HEADER.size - self.stored_size:
+            raise ValueError("it overlaps another member, or lies outside the file")
+        if self.size and self.entry.external_attr & _FOLDER:  # PyTorch would leave it unread
+            raise ValueError("it is marked as a folder")
+        if self.size > self.stored_size and (
+            self.is_stored
+            or (self.is_deflated and self.size > _MAX_DEFLATE_RATIO * self.stored_size)
+        ):
+            raise ValueError(f"{self.stored_size} stored bytes cannot hold its {self.size}")
+
+    def data_offset(self, read: Callable[[int, int], bytes]) -> int:
+        """Where its stored bytes start. `read(offset, size)` reads the zip file, and is called
+        once. Raises ValueError."""
+        self.check()
+        name = self.name.encode("utf-8" if self.entry.flag_bits & _UTF8_NAME else "cp437")
+        header = read(self.start, _LOCAL_HEADER.size + len(name))
+        if len(header) < _LOCAL_HEADER.size:
+            raise ValueError("the file is cut short")
+        signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
+        if (signature, name_size, header[_LOCAL_HEADER.size :]) != (b"PK\x03\x04", len(name), name):
+            raise ValueError("its header does not match the zip's directory")
+        offset: int = self.start + len(header) + extra_size
+        if offset + self.stored_size > self.stop:
+            raise ValueError("it overlaps another member")
+        return offset
+
+
+class ZipDirectory:
+    """The members of the zip file in `stream`, which stays the caller's to close."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._archive = zipfile.ZipFile(stream)
+        self.comment = self._archive.comment
+        end = stream.seek(-len(self.comment) - _END_RECORD.size, io.SEEK_END)
+        signature, count = _END_RECORD.unpack(stream.read(_END_RECORD.size))
+        size = end + _END_RECORD.size + len(self.comment)
+        entries = sorted(self._archive.infolist(), key=lambda entry: entry.header_offset)
+        stops = [*(min(entry.header_offset, size) for entry in entries[1:]), size]
+        #: In the order of the file.
+        self.members = [
+            Member(
+                entry.orig_filename,
+                entry.header_offset,
+                stop,
+                entry.file_size,
+                entry.compress_size,
+                entry.CRC,
+                entry,
+            )
+            for entry, stop in zip(entries, stops, strict=False)
+        ]
+        #: Whether the file ends with a record that counts just these members.
+        self.complete = signature == b"PK\x05\x06" and count in (len(entries) & 0xFFFF, 0xFFFF)
+
+    def open(self, member: Member) -> IO[bytes]:
+        """Its bytes from the start, by any method of `zipfile`. The last read checks the CRC."""
+        if member.is_encrypted:
+            raise UnimplementedError("the zip file is encrypted; unpack it first")
+        return self._archive.open(member.entry)
+
+
+class Unpacked:
+    """Ranged reads of a packed member of any archive. It is unpacked once, into a temporary file,
+    as far as reads have reached. For one thread at a time."""
+
+    def __init__(self, open_member: Callable[[], IO[bytes]]) -> None:
+        self._open_member = open_member
+        self._files: tuple[IO[bytes], IO[bytes]] | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """The count is short only at the end of the member."""
+        if self._files is None:
+            self._files = self._open_member(), tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
+        member, copy = self._files
+        try:
+            copy.seek(0, io.SEEK_END)
+            while copy.tell() < offset + len(buffer) and (data := member.read(_UNPACK_BYTES)):
+                copy.write(data)
+        except BaseException:
+            self.close()  # some bytes may be lost, so the next read starts again
+            raise
+        copy.seek(offset)
+        data = copy.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        for file in self._files or ():
+            file.close()
+        self._files = None
