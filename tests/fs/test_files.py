@@ -177,6 +177,16 @@ def test_a_bad_archive_is_damage_and_not_absence(kind, content):
         fs.exists(f"{kind}://member::archive")
 
 
+def test_a_stored_member_with_a_damaged_header_is_not_misread():
+    with zipfile.ZipFile("a.zip", "w") as packed:
+        packed.writestr("member", "text")
+    data = bytearray(Path("a.zip").read_bytes())
+    data[26] -= 1  # the length of its name, which moves the start of its bytes
+    Path("a.zip").write_bytes(data)
+    with pytest.raises(errors.DataLossError, match="header does not match"):
+        fs.open("zip://member::a.zip").read()
+
+
 def test_an_outage_under_an_archive_is_not_damage():
     with zipfile.ZipFile("a.zip", "w") as packed:
         packed.writestr("member", "text")

@@ -9,34 +9,29 @@ from __future__ import annotations
 import io
 import os
 import posixpath
-import struct
 import tarfile
-import tempfile
 import threading
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
-from ckpt.errors import DataLossError, Error, UnimplementedError
+from ckpt.errors import DataLossError, Error
 from ckpt.fs.contract import Reader, ReaderBacked, Stat
 from ckpt.fs.file_objects import ReadStream, SeekBeforeStartError
-from ckpt.fs.location import Location, OpenFile
+from ckpt.fs.location import Location
+from ckpt.fs.zip_members import Unpacked, ZipDirectory
 
 _BUFFER_BYTES = 64 << 10
-_UNPACK_BYTES = 1 << 20
-
-#: A zip member's local header: 26 bytes, the lengths of the name and the extra field, then those.
-_ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
-class _Member:
+class _File:
+    """A member of either kind of archive that is not a folder."""
+
     size: int
-    #: Where the bytes lie in the outer file, or None if they have to be unpacked.
+    #: Gives the offset of its bytes in the archive. None if they have to be unpacked.
     locate: Callable[[], int] | None
     unpack: Callable[[], Any]
 
@@ -49,14 +44,14 @@ class _Contents:
         self.file = location.open()
         self.stat = self.file.stat()
         self.mutex = threading.Lock()
-        self.members: dict[str, _Member] = {}
+        self.members: dict[str, _File] = {}
         self.folders: dict[str, set[str]] = {"": set()}
         stream = io.BufferedReader(ReadStream(self.file, self.stat.size), _BUFFER_BYTES)
-        with _damage(f"{location} is not a readable {kind} file"):
+        with _reporting_damage(f"{location} is not a readable {kind} file"):
             for name, member in (self._zip if kind == "zip" else self._tar)(stream):
                 self._add(posixpath.normpath("/" + name.lstrip("/"))[1:], member)
 
-    def _add(self, path: str, member: _Member | None) -> None:
+    def _add(self, path: str, member: _File | None) -> None:
         if member is None:
             self.folders.setdefault(path, set())
         else:
@@ -65,43 +60,31 @@ class _Contents:
             path, name = posixpath.split(path)
             self.folders.setdefault(path, set()).add(name)
 
-    def _zip(self, stream: IO[bytes]) -> Iterator[tuple[str, _Member | None]]:
-        archive = zipfile.ZipFile(stream)
-        for entry in archive.infolist():
-            name = entry.filename.replace("\\", "/")  # as some Windows tools write them
-            plain = entry.compress_type == zipfile.ZIP_STORED and not entry.flag_bits & 1
-            locate = partial(_zip_start, self.file, entry.header_offset) if plain else None
-            member = _Member(entry.file_size, locate, partial(_open_zipped, archive, entry))
+    def _zip(self, stream: IO[bytes]) -> Iterator[tuple[str, _File | None]]:
+        directory = ZipDirectory(stream)
+        for zipped in directory.members:
+            name = zipped.entry.filename.replace("\\", "/")  # as some Windows tools write them
+            locate = partial(zipped.data_offset, self.file.read) if zipped.is_stored else None
+            member = _File(zipped.size, locate, partial(directory.open, zipped))
             yield name, None if name.endswith("/") else member
 
-    def _tar(self, stream: IO[bytes]) -> Iterator[tuple[str, _Member | None]]:
+    def _tar(self, stream: IO[bytes]) -> Iterator[tuple[str, _File | None]]:
         archive = tarfile.open(fileobj=stream)  # noqa: SIM115
-        seen: dict[str, _Member] = {}
+        seen: dict[str, _File] = {}
         for entry in archive:
             if entry.isdir():
                 yield entry.name, None
             elif entry.isfile():
                 plain = archive.fileobj is stream and not entry.issparse()
                 locate = partial(int, entry.offset_data) if plain else None
-                seen[entry.name] = _Member(entry.size, locate, partial(archive.extractfile, entry))
+                seen[entry.name] = _File(entry.size, locate, partial(archive.extractfile, entry))
                 yield entry.name, seen[entry.name]
             elif entry.islnk() and entry.linkname in seen:
                 yield entry.name, seen[entry.linkname]
 
 
-def _zip_start(file: OpenFile, header: int) -> int:
-    lengths = _ZIP_HEADER.unpack(file.read(header, _ZIP_HEADER.size))
-    return header + _ZIP_HEADER.size + int(sum(lengths))
-
-
-def _open_zipped(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
-    if entry.flag_bits & 1:
-        raise UnimplementedError("the zip file is encrypted; unpack it first")
-    return archive.open(entry)
-
-
 @contextmanager
-def _damage(what: str) -> Iterator[None]:
+def _reporting_damage(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -109,8 +92,8 @@ def _damage(what: str) -> Iterator[None]:
         for link in (error, error.__context__):
             if isinstance(link, Error) and not isinstance(link, SeekBeforeStartError):
                 raise link from link.__cause__
-        unpackers = (zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, EOFError)
-        if isinstance(error, unpackers) or getattr(error, "errno", None) is None:
+        # The unpackers raise many types. An error with an errno is the temporary file's.
+        if getattr(error, "errno", None) is None:
             reason = str(error).splitlines()[0].rstrip(":") if str(error) else "it is cut short"
             raise DataLossError(f"{what} ({reason}); fetch it again") from error
         raise
@@ -159,8 +142,6 @@ class ArchiveFileSystem(ReaderBacked):
 
 
 class _MemberReader(Reader):
-    """A packed member is unpacked once, into a temporary file, as far as reads have reached."""
-
     def __init__(self, fs: ArchiveFileSystem, path: str) -> None:
         self._archive, self._path = fs, path
         self._stat = fs.stat(path)
@@ -171,7 +152,7 @@ class _MemberReader(Reader):
         self._contents = self._archive._contents()
         self._member = self._contents.members[self._path]
         self._start: int | None = None
-        self._unpacking: tuple[IO[bytes], IO[bytes]] | None = None
+        self._unpacked = Unpacked(self._member.unpack)
 
     def stat(self) -> Stat:
         return self._stat
@@ -182,10 +163,10 @@ class _MemberReader(Reader):
         buffer = buffer[: max(self._member.size - offset, 0)]
         if not buffer:
             return 0
-        with _damage("the archive is damaged"):
+        with _reporting_damage("the archive is damaged"):
             if self._member.locate is None:
                 with self._contents.mutex:
-                    count = self._read_unpacked(offset, buffer)
+                    count = self._unpacked.read_into(offset, buffer)
             else:
                 self._start = self._start or self._member.locate()
                 count = self._contents.file.read_into(self._start + offset, buffer)
@@ -193,24 +174,5 @@ class _MemberReader(Reader):
                 raise EOFError
         return count
 
-    def _read_unpacked(self, offset: int, buffer: memoryview) -> int:
-        if self._unpacking is None:
-            spool = tempfile.SpooledTemporaryFile(16 * _UNPACK_BYTES)  # noqa: SIM115
-            self._unpacking = self._member.unpack(), spool
-        source, copy = self._unpacking
-        try:
-            copy.seek(0, io.SEEK_END)
-            while copy.tell() < offset + len(buffer) and (piece := source.read(_UNPACK_BYTES)):
-                copy.write(piece)
-        except BaseException:
-            self.close()  # a piece may be lost, so the next read starts again
-            raise
-        copy.seek(offset)
-        data = copy.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
     def close(self) -> None:
-        for file in self._unpacking or ():
-            file.close()
-        self._unpacking = None
+        self._unpacked.close()
