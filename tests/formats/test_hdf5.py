@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.core.dtypes import BY_NAME, Variant
 from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.formats.hdf5 import writer
 from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
@@ -233,3 +234,13 @@ def test_a_source_that_fails_at_its_end_leaves_the_old_file(tmp_path):
         ckpt.save(path, {"new": np.ones(2)}, overwrite=False)
     assert_same(ckpt.load(path), {"old": np.ones(2)})
     assert [file.name for file in tmp_path.iterdir()] == ["m.h5"]
+
+
+def test_the_file_is_the_same_if_hdf5_copies_what_it_writes(tmp_path, monkeypatch):
+    tensors = {"big": np.arange(700_000, dtype="float32"), "zeros": np.zeros(3), "s": np.array(0)}
+    usual, write = ckpt.save(tmp_path / "1.h5", tensors), writer._Image.write
+    monkeypatch.setattr(writer._Image, "write", lambda image, data: write(image, bytes(data)))
+    assert (
+        resolve(ckpt.save(tmp_path / "2.h5", tensors)).read_bytes() == resolve(usual).read_bytes()
+    )
+    assert_same(ckpt.load(usual), tensors)

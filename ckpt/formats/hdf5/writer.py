@@ -1,11 +1,11 @@
 """Writing an HDF5 file from front to back, so that any store can take it without a spool.
 
-h5py lays out the whole file in memory, with holes for the chunks. The holes are filled on the way
-out:
+h5py lays out the whole file in memory, with zeros for the HDF5 chunks, and says where it put each.
+The zeros take no memory. These holes are filled on the way out:
 
     superblock | every group and dataset header | for each tensor: (chunk, checksum)...
 
-Tensors are cut into chunks because only those can have HDF5's checksums.
+Tensors are cut into HDF5 chunks because only those can have HDF5's checksums.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ from ckpt.storage.single_file import new_file, prepare
 
 _CHUNK_BYTES = 1 << 20
 _PAGE_BYTES = 4 << 10
-_ZEROS = np.zeros(_CHUNK_BYTES + fletcher32.SIZE, np.uint8)
+_ZEROS = bytes(_CHUNK_BYTES + fletcher32.SIZE)
 
 
 class _Hole(NamedTuple):
     offset: int
-    #: The bytes of the chunk, and how many of them are values. The rest lie past the tensor's edge.
+    #: The bytes of the HDF5 chunk, and how many are values. The rest lie past the tensor's edge.
     size: int
     used: int
 
@@ -57,7 +57,7 @@ def write_file(
 
     image = _Image()
     with LIBRARY, h5py.File(image, "w", libver=("v110", "v110")) as file:
-        layout = _Layout(file, image)
+        layout = _Layout(file)
         late = {}
         for key, path in paths.items():
             if form := layout.add(path, source, key, values.pop(key, None)):
@@ -73,7 +73,7 @@ def write_file(
 
 
 def _chunk_shape(shape: Shape, itemsize: int) -> Shape:
-    """A run in C order. Chunks at the edge are stored whole, so the cut axis is shared evenly."""
+    """A run in C order. HDF5 pads its last chunk to full size, so the axis is cut evenly."""
     cell = next(runs(shape, _CHUNK_BYTES // itemsize)).shape
     return tuple(-(-full // -(-full // size)) for full, size in zip(shape, cell, strict=True))
 
@@ -81,8 +81,8 @@ def _chunk_shape(shape: Shape, itemsize: int) -> Shape:
 class _Layout:
     """Creates datasets through h5py's low level, which is several times quicker."""
 
-    def __init__(self, file: h5py.File, image: _Image) -> None:
-        self._file, self._image = file, image
+    def __init__(self, file: h5py.File) -> None:
+        self._file = file
         self._links = h5p.create(h5p.LINK_CREATE)
         self._links.set_create_intermediate_group(True)
         self._links.set_char_encoding(h5t.CSET_UTF8)
@@ -120,35 +120,39 @@ class _Layout:
         return None
 
     def reserve(self, path: str, shape: Shape, itemsize: int) -> list[_Hole]:
-        """Have HDF5 give each chunk its place, by writing zeros that the image does not keep."""
+        """Have HDF5 give each of its chunks a place. They are returned in C order."""
         handle = h5d.open(self._file.id, path.encode())
         chunk = _chunk_shape(shape, itemsize)
         size = math.prod(chunk) * itemsize
-        zeros = _ZEROS[: size + fletcher32.SIZE]
-        holes = []
-        for start in itertools.product(*map(range, itertools.repeat(0), shape, chunk)):
+        zeros = memoryview(_ZEROS)[: size + fletcher32.SIZE]
+        starts = list(itertools.product(*map(range, itertools.repeat(0), shape, chunk)))
+        for start in starts:
             handle.write_direct_chunk(start, zeros)
+        offsets = {stored.chunk_offset: stored.byte_offset for stored in _stored_chunks(handle)}
+        holes = []
+        for start in starts:
             used = (
                 min(step, full - at) for at, step, full in zip(start, chunk, shape, strict=True)
             )
-            holes.append(_Hole(self._image.take_hole(), size, math.prod(used) * itemsize))
+            holes.append(_Hole(offsets[start], size, math.prod(used) * itemsize))
         return holes
 
 
+def _stored_chunks(handle: h5d.DatasetID) -> list[Any]:
+    if not hasattr(handle, "chunk_iter"):  # before HDF5 1.12.3; each call searches from the start
+        return [handle.get_chunk_info(number) for number in range(handle.get_num_chunks())]
+    stored: list[Any] = []
+    handle.chunk_iter(stored.append)
+    return stored
+
+
 class _Image:
-    """A sparse file in memory, for h5py to write. It leaves a hole for a write of `_ZEROS`."""
+    """A sparse file in memory, for h5py to write. Zeros added to its end are not kept."""
 
     def __init__(self) -> None:
         self.size = 0
         self._at = 0
         self._pages: dict[int, bytearray] = {}
-        self._holes: list[int] = []
-        self._zeros_address = _ZEROS.ctypes.data
-
-    def take_hole(self) -> int:
-        (offset,) = self._holes
-        self._holes.clear()
-        return offset
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._at = offset + (self.size if whence == os.SEEK_END else 0)
@@ -165,9 +169,7 @@ class _Image:
 
     def write(self, buffer: Any) -> int:
         data = memoryview(buffer).cast("B")
-        if np.frombuffer(data, np.uint8).ctypes.data == self._zeros_address:
-            self._holes.append(self._at)
-        else:
+        if self._at < self.size or not _ZEROS.startswith(data):
             for number, within, done, count in _spans(self._at, len(data)):
                 if number not in self._pages:
                     self._pages[number] = bytearray(_PAGE_BYTES)
@@ -196,7 +198,7 @@ def _spans(offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
 
 
 class _Filler:
-    """Copies the image to the output, with chunks in its holes."""
+    """Copies the image to the output, with the tensors' values in its holes."""
 
     def __init__(self, image: _Image, output: NewFile) -> None:
         self._image, self._output = image, output
@@ -204,20 +206,20 @@ class _Filler:
         self._small = bytearray()
 
     def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> None:
-        pieces = (bytes_of(array) for _, array in chunks)
+        values = (bytes_of(array) for _, array in chunks)
         rest = memoryview(b"")
         for hole in holes:
             data, rest = rest[: hole.used], rest[hole.used :]
             while len(data) < hole.used:
-                piece, missing = next(pieces), hole.used - len(data)
-                data = memoryview(b"".join([data, piece[:missing]])) if data else piece[:missing]
-                rest = piece[missing:]
+                more, missing = next(values), hole.used - len(data)
+                data = memoryview(b"".join([data, more[:missing]])) if data else more[:missing]
+                rest = more[missing:]
             if hole.used < hole.size:
                 data = memoryview(bytes(data).ljust(hole.size, b"\0"))
             self._copy_image(hole.offset)
             self._put(data)
             self._put(fletcher32.checksum(data))
-        for _ in pieces:  # the source's own checksum fails only when it is asked for more
+        for _ in values:  # the source's own checksum fails only when it is asked for more
             raise AssertionError("the source gave more than the tensor holds")
 
     def finish(self) -> None:
