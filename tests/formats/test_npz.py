@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
+from ckpt.storage import zip_writer
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
 from tests.support import Store, assert_same
 
@@ -160,3 +161,22 @@ def test_a_zip_that_is_identified_and_then_opened_is_parsed_once(tmp_path, monke
     monkeypatch.setattr(zipfile, "ZipFile", lambda stream: parsed.append(stream) or parse(stream))
     assert_same(ckpt.load(file), {"a": GRID})
     assert len(parsed) == 1
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("zip64_from", [0, 1000, (1 << 31) - 1])
+def test_zipfile_accepts_every_form_of_member(tmp_path, monkeypatch, remote, zip64_from):
+    monkeypatch.setattr(zip_writer, "_MAX_PLAIN", zip64_from)
+    store, tensors = Store(), {"small": GRID, "größer": np.arange(50_000), "after": GRID}
+    path = ckpt.save(f"{store.url if remote else tmp_path}/m.npz", tensors)
+    with np.load(io.BytesIO(store.files["bucket/m.npz"][0]) if remote else path) as loaded:
+        assert loaded.zip.testzip() is None
+        assert_same(dict(loaded), tensors)
+    assert_same(ckpt.load(path), tensors)
+
+
+def test_long_notes_and_no_tensors(tmp_path):
+    path = ckpt.save(tmp_path / "m.npz", {}, metadata={"note": "x" * 70_000})
+    with np.load(path) as loaded:
+        assert not loaded.files
+    assert ckpt.open(path).metadata == {"note": "x" * 70_000}
