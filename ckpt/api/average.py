@@ -9,10 +9,9 @@ from contextlib import ExitStack, closing
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.conversion_plan import left_out
-from ckpt.api.destination import fitted, options_for, refuse_early, refuse_if_emptied
+from ckpt.api.destination import Destination, options_for, refuse_if_emptied
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress
-from ckpt.api.save import Destination
 from ckpt.core.selection import Patterns, listed, reusable
 from ckpt.core.source import Source
 from ckpt.edits.average import averaged
@@ -53,9 +52,16 @@ def average(
     paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
     if not paths:
         raise InvalidArgumentError("there is nothing to average: give at least one checkpoint")
-    dst_options = options_for(dst, dst_storage_options, paths[0], storage_options)
-    target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
-    refuse_early(target)
+    target = Destination.of(
+        dst,
+        options_for(dst, dst_storage_options, paths[0], storage_options),
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        max_shard_size=max_shard_size,
+        strict=True,
+    )
+    target.begin()
     include, exclude = reusable(include), listed(exclude)
     with ExitStack() as held:
         if last is None:
@@ -68,7 +74,7 @@ def average(
         views = [
             without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
         ]
-        mean, _ = fitted(averaged(views), target, skip_unsupported)
+        mean, _ = target.fit(averaged(views), skip_unsupported)
         refuse_if_emptied(sources[-1], mean)
         if on_sources:
             on_sources([source.name for source in sources])

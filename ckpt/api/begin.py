@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ckpt.api.save_queue import wait_for
-from ckpt.api.writer import Writer, bundle_prefix
+from ckpt.api.destination import Destination
+from ckpt.api.writer import Writer
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.metadata import checked_metadata
@@ -22,7 +21,7 @@ from ckpt.formats.bundle.writer import BundleWriter
 from ckpt.fs.resolve import PathLike, StorageOptions
 from ckpt.tensorflow.slice_keys import extents_of
 
-#: An overwrite needs one count more.
+#: On an object store an overwrite may need one shard more than it has parts, for unused names.
 MAX_PARTS = MAX_SHARDS - 1
 
 _ATTEMPTS = 3
@@ -41,13 +40,22 @@ def begin(
 
     Send the plan to the workers, which each fill a `plan.writer(i)`. Then call `plan.commit`.
     """
-    prefix = bundle_prefix(path, storage_options)
-    header = Header(metadata=checked_metadata(metadata))
+    target = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
+    notes = checked_metadata(metadata)
     if not 1 <= _integer(num_shards, "num_shards") <= MAX_PARTS:
         raise InvalidArgumentError(f"num_shards must be from 1 to {MAX_PARTS}, not {num_shards}")
-    wait_for(prefix)
-    coordinator = Coordinator(prefix, int(num_shards), header, overwrite=overwrite, durable=durable)
-    return Plan(os.fspath(path), coordinator)
+    return begin_at(target, int(num_shards), notes)
+
+
+def begin_at(
+    target: Destination, num_parts: int, metadata: Mapping[str, str], structure: str | None = None
+) -> Plan:
+    """`begin` for the adapters, which also know the tree: `structure` is its JSON."""
+    header, options = Header(metadata=metadata, structure=structure), target.options
+    coordinator = Coordinator(
+        target.begin(), num_parts, header, overwrite=options.overwrite, durable=options.durable
+    )
+    return Plan(target.path, coordinator.ticket, coordinator)
 
 
 class Plan:
@@ -56,9 +64,8 @@ class Plan:
     It aborts when a `with` block ends without a commit, and when the original is dropped.
     """
 
-    def __init__(self, path: str, coordinator: Coordinator) -> None:
-        self._path, self._ticket = path, coordinator.ticket
-        self._coordinator: Coordinator | None = coordinator
+    def __init__(self, path: str, ticket: Ticket, coordinator: Coordinator | None = None) -> None:
+        self._path, self._ticket, self._coordinator = path, ticket, coordinator
 
     def __repr__(self) -> str:
         return f"<Plan for {self._ticket.prefix} in {self.num_shards} parts>"
@@ -129,24 +136,48 @@ class PartWriter(Writer):
         return self.part
 
 
-class Block(NamedTuple):
-    """Where some values belong: a box, which may be all, of a tensor."""
+class PlacelessPlan(NamedTuple):
+    """A plan for workers that find the place by their own paths, so no credential travels."""
+
+    token: bytes
+    num_parts: int
+    #: As in the ticket, but a file's bare name.
+    names: str | int
+
+    @classmethod
+    def of(cls, plan: Plan) -> PlacelessPlan:
+        ticket = plan._ticket
+        names = ticket.names if isinstance(ticket.names, int) else ticket.names.name
+        return cls(ticket.token, ticket.num_parts, names)
+
+    def at(self, target: Destination) -> Plan:
+        """A worker's copy of the plan."""
+        prefix, durable = target.location, target.options.durable
+        names = self.names if isinstance(self.names, int) else prefix.parent / self.names
+        return Plan(target.path, Ticket(prefix, self.token, self.num_parts, durable, names))
+
+
+class Slice(NamedTuple):
+    """Where some values belong: a box of a tensor, which may be all of it."""
 
     key: str
     full_shape: Shape
     box: Box
 
 
-def write_part(ticket: Ticket, number: int, source: Source, blocks: Mapping[str, Block]) -> Part:
-    """Write tensors of `source` as the blocks they stand for; again if a straggler interferes."""
-    infos, attempts_left = source.infos(), _ATTEMPTS
-    size = sum(planned_size(infos[name]) for name in blocks)
+def write_part(plan: Plan, number: int, source: Source, slices: Mapping[str, Slice]) -> Part:
+    """Write a part of the plan, in which each named tensor of `source` is the given slice.
+
+    A source can be read twice, so this starts again if a worker of an earlier save gets in the way.
+    """
+    ticket, infos, attempts_left = plan._ticket, source.infos(), _ATTEMPTS
+    size = sum(planned_size(infos[name]) for name in slices)
     while True:
         try:
             commit = PartCommit(ticket, number)
             with BundleWriter(ticket.prefix, planned=[size], partial=True, commit=commit) as writer:
-                for name, info, chunks in stream(source, blocks):
-                    key, full_shape, box = blocks[name]
+                for name, info, chunks in stream(source, slices):
+                    key, full_shape, box = slices[name]
                     writer.add_slice(key, info, chunks, full_shape, extents_of(box))
             assert commit.receipt is not None
             return commit.receipt

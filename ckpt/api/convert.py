@@ -8,10 +8,9 @@ from concurrent.futures import Executor
 from typing import Any
 
 from ckpt.api.conversion_plan import ConversionPlan, PlannedTensor, left_out
-from ckpt.api.destination import fitted, options_for, refuse_early, refuse_if_emptied
+from ckpt.api.destination import Destination, options_for, refuse_if_emptied
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting, total_bytes
-from ckpt.api.save import Destination
 from ckpt.api.verify import faults_in, listing_faults
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.selection import Patterns
@@ -23,7 +22,8 @@ from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rename_file import read_rename_map
 from ckpt.edits.rules import Rules
 from ckpt.edits.transpose import transposed
-from ckpt.errors import DataLossError, InvalidArgumentError
+from ckpt.errors import DataLossError
+from ckpt.formats.driver import Feature
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
 _NO_GRAPH = (
@@ -69,21 +69,22 @@ def convert(
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
     With `executor`, its workers read the tensors and write the shards of a bundle.
     """
-    dst_options = options_for(dst, dst_storage_options, src, storage_options)
-    target = Destination.of(dst, format, overwrite, durable, max_shard_size, dst_options)
-    is_bundle = target.format.name == "bundle"
-    if executor is not None and not is_bundle:
-        raise InvalidArgumentError(
-            f"many workers can write only a bundle, and not {target.format.name}; "
-            "drop executor= (--scheduler)"
-        )
-    if partition and not is_bundle:
-        raise InvalidArgumentError(
-            f"only a bundle can store partitions, and not {target.format.name}"
-        )
-    refuse_early(target)
-    # Keras gets no optimizer state anyway, and the slots help to tell the order of its weights.
-    strip_optimizer = strip_optimizer and target.format.name != "keras"
+    target = Destination.of(
+        dst,
+        options_for(dst, dst_storage_options, src, storage_options),
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        max_shard_size=max_shard_size,
+        strict=True,
+    )
+    if executor is not None:
+        target.require(Feature.MANY_WRITERS)
+    if partition:
+        target.require(Feature.SLICES)
+    target.begin()
+    strip_optimizer = strip_optimizer and not target.format.can(Feature.READS_OPTIMIZER)
+    keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
 
     with opened(src, salvage=salvage, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
@@ -92,7 +93,7 @@ def convert(
         lost = _damaged(source, dropped, progress) if salvage else {}
         gone = dropped.keys() | lost.keys()
 
-        renaming = Renaming(source, [key for key in source.infos() if key not in gone], is_bundle)
+        renaming = Renaming(source, [key for key in source.infos() if key not in gone], keeps_graph)
         if rename_map is not None:
             map_options = options_for(rename_map, None, src, storage_options)
             renaming.apply(read_rename_map(resolve(rename_map, map_options), source.infos()))
@@ -104,9 +105,9 @@ def convert(
         turned = transposed(edited, transpose or {}, names)
         edited = partitioned(turned, partition or {}, names)
         renamed = rekeyed(edited, names, salvaged=bool(unlisted))
-        result, misfits = fitted(renamed, target, skip_unsupported)
+        result, misfits = target.fit(renamed, skip_unsupported)
 
-        unwritten = misfits | _unused_by_format(result, target.format.name)
+        unwritten = {**misfits, **target.ignores(result)}
         tensors = []
         for key, name in names.items():
             if name in unwritten or name not in result.infos():
@@ -124,10 +125,10 @@ def convert(
         )
         _report_losses(plan)
         refuse_if_emptied(stored, result)
-        if is_bundle:
+        if target.format.can(Feature.SLICES):
             warn_of_unjoinable(source, without(edited, gone))
-            if names.get(OBJECT_GRAPH_KEY) and OBJECT_GRAPH_KEY in dropped:
-                warnings.warn(_NO_GRAPH, stacklevel=2)
+        if keeps_graph and names.get(OBJECT_GRAPH_KEY) and OBJECT_GRAPH_KEY in dropped:
+            warnings.warn(_NO_GRAPH, stacklevel=2)
         if on_plan:
             on_plan(plan)
         if executor is not None and not dry_run:
@@ -135,15 +136,6 @@ def convert(
 
             return write_with(executor, result, target, progress)
         return target.path if dry_run else target.write(result, progress)
-
-
-def _unused_by_format(source: Source, format: str) -> dict[str, str]:
-    """What the writer is given, but does not store."""
-    if format != "keras":
-        return {}
-    from ckpt.formats.keras.writer import unused
-
-    return unused(source)
 
 
 def _damaged(source: Source, skipped: Collection[str], progress: Progress) -> dict[str, str]:

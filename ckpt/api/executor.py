@@ -7,17 +7,15 @@ from concurrent.futures import Executor, as_completed, wait
 from functools import partial
 from typing import TypeVar
 
-from ckpt.api.begin import Block, write_part
+from ckpt.api.begin import Plan, Slice, begin_at, write_part
+from ckpt.api.destination import Destination
 from ckpt.api.pickling import Shipped
 from ckpt.api.progress import Progress, reporting, total_bytes
-from ckpt.api.save import Destination
 from ckpt.core.geometry import whole
 from ckpt.core.source import CHUNK_BYTES, Advance, Source, batches, read_through
 from ckpt.edits.crop import Windows
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.parts.coordinator import Coordinator
-from ckpt.formats.bundle.parts.part_writer import Part, Ticket
+from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.shard_writer import Packer, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos
 from ckpt.formats.bundle.writer import stored_form
@@ -47,39 +45,30 @@ def map_keys(
 
 def write_with(executor: Executor, source: Source, target: Destination, progress: Progress) -> str:
     """Each task writes a shard. A tensor is read by one task, in one pass, if it fits a shard."""
-    shipped, options = Shipped.of(source), target.options
-    groups = _groups(source, options.max_shard_size)
-    header = Header(metadata=source.about.metadata, structure=source.about.tree.to_json())
-    coordinator = Coordinator(
-        target.location, len(groups), header, overwrite=options.overwrite, durable=options.durable
-    )
-    try:
+    shipped, about = Shipped.of(source), source.about
+    groups = _groups(source, target.options.max_shard_size)
+    with begin_at(target, len(groups), about.metadata, about.tree.to_json()) as plan:
         tasks: list[_Task[Part | None]] = []
         unverified, unchecked = shipped.unverified(), dict[str, None]()
-        for number, (blocks, size) in enumerate(groups):
+        for number, (slices, size) in enumerate(groups):
             reader = shipped
-            if source.about.checksummed and any(
-                block.box.shape != block.full_shape for block in blocks
-            ):
+            if about.checksummed and any(each.box.shape != each.full_shape for each in slices):
                 reader = unverified  # or each slice would cost a pass over its whole tensor
-                unchecked |= dict.fromkeys(block.key for block in blocks)
-            tasks.append((partial(_write, coordinator.ticket, number, reader, blocks), size))
+                unchecked |= dict.fromkeys(each.key for each in slices)
+            tasks.append((partial(_write, plan, number, reader, slices), size))
         tasks[:0] = [(partial(read_through, shipped, [key]), 0) for key in unchecked]
         with reporting(progress, "writing", total_bytes(source)) as advance:
-            coordinator.commit(filter(None, _run(executor, tasks, advance)))
-    finally:
-        coordinator.abort()
-    return target.path
+            return plan.commit(filter(None, _run(executor, tasks, advance)))
 
 
 def _task_bytes(source: Source) -> int:
     return min(max(total_bytes(source) // _TASKS, CHUNK_BYTES), _MOST_TASK_BYTES)
 
 
-def _groups(source: Source, max_shard_size: int | None) -> list[tuple[list[Block], int]]:
-    """The blocks and the size of each shard."""
+def _groups(source: Source, max_shard_size: int | None) -> list[tuple[list[Slice], int]]:
+    """The slices and the size of each shard."""
     limit = min(_task_bytes(source), max_shard_size or _MOST_TASK_BYTES)
-    packer, groups = Packer(limit), list[list[Block]]([[]])
+    packer, groups = Packer(limit), list[list[Slice]]([[]])
     infos = source.infos()
     for key in source.order():
         info = infos[key]
@@ -91,14 +80,14 @@ def _groups(source: Source, max_shard_size: int | None) -> list[tuple[list[Block
         for box, piece in pieces:
             if packer.place(planned_size(piece)):
                 groups.append([])
-            groups[-1].append(Block(key, info.shape, box))
+            groups[-1].append(Slice(key, info.shape, box))
     return list(zip(groups, packer.sizes, strict=True))
 
 
-def _write(ticket: Ticket, number: int, source: Source, blocks: Sequence[Block]) -> Part:
-    named = {str(position): block for position, block in enumerate(blocks)}
-    windows = Windows(source, {name: (block.key, block.box) for name, block in named.items()})
-    return write_part(ticket, number, windows, named)
+def _write(plan: Plan, number: int, source: Source, slices: Sequence[Slice]) -> Part:
+    named = {str(position): each for position, each in enumerate(slices)}
+    windows = Windows(source, {name: (each.key, each.box) for name, each in named.items()})
+    return write_part(plan, number, windows, named)
 
 
 def _run(executor: Executor, tasks: Sequence[_Task[_Result]], advance: Advance) -> list[_Result]:

@@ -1,4 +1,4 @@
-"""Building a bundle piece by piece: `Writer` and `merge`."""
+"""Building a bundle a tensor at a time: `Writer` and `merge`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
+from ckpt.api.destination import Destination
 from ckpt.api.progress import Progress, reporting_totals
 from ckpt.core.geometry import Box, fits
 from ckpt.core.metadata import checked_metadata
@@ -14,9 +15,7 @@ from ckpt.core.source import Chunk, TensorInfo, shape_fault, stream
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.merge import merge_bundles
 from ckpt.formats.bundle.writer import BundleWriter
-from ckpt.formats.registry import for_writing
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.tensorflow.slice_keys import extents_of
 
@@ -47,9 +46,12 @@ class Writer:
     ) -> None:
         if num_shards < 1:
             raise InvalidArgumentError(f"num_shards must be at least 1, not {num_shards}")
+        target = Destination.of_bundle(
+            prefix, storage_options, overwrite=overwrite, durable=durable
+        )
         self._ended = False
         self._writer = BundleWriter(
-            bundle_prefix(prefix, storage_options),
+            target.begin(),
             overwrite=overwrite,
             durable=durable,
             max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
@@ -69,13 +71,13 @@ class Writer:
 
     def add(self, key: str, value: object) -> None:
         """Write a whole tensor: anything that `save` takes as a leaf."""
-        self._writer.add(key, *_pieces_of(key, value))
+        self._writer.add(key, *_chunks_of(key, value))
 
     def add_slice(
         self, key: str, value: object, *, full_shape: Sequence[int], start: Sequence[int]
     ) -> None:
-        """Write `value` as the block at `start` of a tensor of `full_shape`."""
-        info, chunks = _pieces_of(key, value)
+        """Write `value` as the slice at `start` of a tensor of `full_shape`."""
+        info, chunks = _chunks_of(key, value)
         box, shape = checked_slice(key, info, full_shape, start)
         if info.size or box.shape == shape:
             self._writer.add_slice(key, info, chunks, shape, extents_of(box))
@@ -110,10 +112,11 @@ def merge(
     if isinstance(part_prefixes, str | os.PathLike):
         raise InvalidArgumentError(f"merge takes a list of prefixes, not just {part_prefixes!r}")
     parts = [resolve(part, storage_options) for part in part_prefixes]
-    target = bundle_prefix(prefix, storage_options)
+    target = Destination.of_bundle(prefix, storage_options, overwrite=overwrite, durable=durable)
+    place = target.begin()
     with reporting_totals(progress, "merging") as report:
-        merge_bundles(parts, target, overwrite=overwrite, durable=durable, progress=report)
-    return os.fspath(prefix)
+        merge_bundles(parts, place, overwrite=overwrite, durable=durable, progress=report)
+    return target.path
 
 
 def checked_slice(
@@ -135,13 +138,6 @@ def checked_slice(
     return box, shape
 
 
-def _pieces_of(key: str, value: object) -> tuple[TensorInfo, Iterable[Chunk]]:
+def _chunks_of(key: str, value: object) -> tuple[TensorInfo, Iterable[Chunk]]:
     ((_, info, chunks),) = stream(InMemory({key: value}))
     return info, chunks
-
-
-def bundle_prefix(path: PathLike, storage_options: StorageOptions) -> Location:
-    location = resolve(path, storage_options)
-    if (format := for_writing(os.fspath(path)).name) != "bundle":
-        raise InvalidArgumentError(f"{location} names a {format} file; only save() writes those")
-    return location

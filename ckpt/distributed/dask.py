@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +11,12 @@ import dask
 import dask.array as da
 import numpy as np
 
-from ckpt.api.begin import Block, write_part
+from ckpt.api.begin import Plan, Slice, begin_at, write_part
 from ckpt.api.checkpoint import source_of
+from ckpt.api.destination import Destination
 from ckpt.api.load import Readable
 from ckpt.api.load import open as open_checkpoint
 from ckpt.api.pickling import Shipped
-from ckpt.api.save_queue import wait_for
-from ckpt.api.writer import bundle_prefix
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
@@ -27,9 +25,7 @@ from ckpt.core.sizes import parse_size
 from ckpt.core.tree import flatten
 from ckpt.distributed.dask_graph import Reading, boxes_of
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.parts.coordinator import Coordinator
-from ckpt.formats.bundle.parts.part_writer import Part, Ticket
+from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.shard_writer import Packer
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.values import as_value, info_of
@@ -37,7 +33,7 @@ from ckpt.fs.resolve import PathLike, StorageOptions
 
 __all__ = ["open", "save"]
 
-#: Small chunks share a shard up to this size. Their task holds them all in memory.
+#: Small Dask chunks share a shard up to this size. Their task holds them all in memory.
 _PART_BYTES = 32 << 20
 
 
@@ -75,37 +71,32 @@ def save(
     `tensors` is a tree as for `ckpt.save`, whose other leaves this process writes. It runs on the
     current Dask scheduler, and the bundle appears whole or not at all.
     """
-    prefix = bundle_prefix(path, storage_options)
+    target = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
     leaves, tree = flatten(tensors)
-    header = Header(metadata=checked_metadata(metadata), structure=tree.to_json())
+    notes = checked_metadata(metadata)
     lazy = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, da.Array)}
     groups = _groups(lazy)
     empty = {key: np.empty(leaf.shape, leaf.dtype) for key, leaf in lazy.items() if not leaf.size}
     here = InMemory({key: leaf for key, leaf in leaves.items() if key not in lazy} | empty)
-    own = {key: Block(key, info.shape, whole(info.shape)) for key, info in here.infos().items()}
+    own = {key: Slice(key, info.shape, whole(info.shape)) for key, info in here.infos().items()}
 
-    wait_for(prefix)
     count = len(groups) + bool(own or not groups)
-    coordinator = Coordinator(prefix, count, header, overwrite=overwrite, durable=durable)
-    try:
-        ticket, name = coordinator.ticket, f"ckpt-write-{uuid.uuid4().hex}"
-        parts = [write_part(ticket, count - 1, here, own)] if count > len(groups) else []
+    with begin_at(target, count, notes, tree.to_json()) as plan:
+        name = f"ckpt-write-{uuid.uuid4().hex}"
+        parts = [write_part(plan, count - 1, here, own)] if count > len(groups) else []
         tasks = [
-            dask.delayed(_Writing(ticket, number, blocks), name=f"{name}-call-{number}")(
+            dask.delayed(_Writing(plan, number, slices), name=f"{name}-call-{number}")(
                 *chunks, dask_key_name=(name, number)
             )
-            for number, (blocks, chunks) in enumerate(groups)
+            for number, (slices, chunks) in enumerate(groups)
         ]
-        coordinator.commit([*parts, *dask.compute(*tasks)])
-    finally:
-        coordinator.abort()
-    return os.fspath(path)
+        return plan.commit([*parts, *dask.compute(*tasks)])
 
 
-def _groups(arrays: Mapping[str, Any]) -> list[tuple[list[tuple[Block, DType]], list[Any]]]:
+def _groups(arrays: Mapping[str, Any]) -> list[tuple[list[tuple[Slice, DType]], list[Any]]]:
     """For each part: where its chunks belong, and the chunks."""
     packer = Packer(_PART_BYTES)
-    groups: list[tuple[list[tuple[Block, DType]], list[Any]]] = []
+    groups: list[tuple[list[tuple[Slice, DType]], list[Any]]] = []
     for key, array in arrays.items():
         if any(map(math.isnan, array.shape)):
             raise InvalidArgumentError(
@@ -117,7 +108,7 @@ def _groups(arrays: Mapping[str, Any]) -> list[tuple[list[tuple[Block, DType]], 
             if size := math.prod(box.shape) * array.dtype.itemsize:
                 if packer.place(size) or not groups:
                     groups.append(([], []))
-                groups[-1][0].append((Block(key, tuple(map(int, array.shape)), box), dtype))
+                groups[-1][0].append((Slice(key, tuple(map(int, array.shape)), box), dtype))
                 groups[-1][1].append(chunk)
     return groups
 
@@ -125,17 +116,17 @@ def _groups(arrays: Mapping[str, Any]) -> list[tuple[list[tuple[Block, DType]], 
 class _Writing:
     """A task. As an object, it keeps Dask from taking its arguments apart."""
 
-    def __init__(self, ticket: Ticket, number: int, blocks: list[tuple[Block, DType]]) -> None:
-        self._ticket, self._number, self._blocks = ticket, number, blocks
+    def __init__(self, plan: Plan, number: int, slices: list[tuple[Slice, DType]]) -> None:
+        self._plan, self._number, self._slices = plan, number, slices
 
     def __call__(self, *chunks: object) -> Part:
-        values, blocks = {}, {}
-        for position, ((block, dtype), chunk) in enumerate(zip(self._blocks, chunks, strict=True)):
-            value = values[str(position)] = as_value(block.key, chunk)
-            info, blocks[str(position)] = info_of(value), block
-            if (info.dtype.dtype, info.shape) != (dtype.dtype, block.box.shape):
+        values, slices = {}, {}
+        for position, ((place, dtype), chunk) in enumerate(zip(self._slices, chunks, strict=True)):
+            value = values[str(position)] = as_value(place.key, chunk)
+            info, slices[str(position)] = info_of(value), place
+            if (info.dtype.dtype, info.shape) != (dtype.dtype, place.box.shape):
                 raise InvalidArgumentError(
-                    f"cannot save {block.key!r}: its chunk {block.box} is {info.dtype} {info.shape}"
-                    f", but the array declares {dtype} {block.box.shape}; mend its dtype or chunks"
+                    f"cannot save {place.key!r}: its chunk {place.box} is {info.dtype} {info.shape}"
+                    f", but the array declares {dtype} {place.box.shape}; mend its dtype or chunks"
                 )
-        return write_part(self._ticket, self._number, InMemory(values), blocks)
+        return write_part(self._plan, self._number, InMemory(values), slices)

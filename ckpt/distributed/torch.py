@@ -5,15 +5,14 @@ Every rank of the group makes the same call. An error on one rank is raised on a
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
 
+from ckpt.api.destination import Destination
 from ckpt.api.load import Readable
 from ckpt.api.progress import Progress
-from ckpt.api.writer import bundle_prefix
 from ckpt.core.selection import Patterns
 from ckpt.distributed.process_group import Team
 from ckpt.distributed.sharded_restore import RankRestoring
@@ -23,7 +22,7 @@ from ckpt.errors import Error, UnimplementedError
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions
 from ckpt.restoration.match import RestoreReport
-from ckpt.training.manager import CheckpointManager
+from ckpt.training.manager import CheckpointManager, store_of
 
 __all__ = ["restore", "restore_step", "save", "save_step"]
 
@@ -46,9 +45,7 @@ def save(
     """
     RankSaving(
         Team(group),
-        lambda: bundle_prefix(path, storage_options),
-        overwrite=overwrite,
-        durable=durable,
+        lambda: Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
         metadata=metadata,
         progress=progress,
     ).run(state_dict)
@@ -87,21 +84,19 @@ def save_step(
     progress: Progress = False,
 ) -> str:
     """`manager.save` by all ranks: write the step, record it, apply retention, return its path."""
+    store = store_of(manager)
 
-    def locate() -> Location:
-        if manager._object_graph or manager._options.max_shard_size:
+    def locate() -> Destination:
+        if store.object_graph or store.options.max_shard_size:
             raise UnimplementedError(
                 f"{manager.path(step)}: ranks write one shard each and no object graph; "
                 "make the manager without max_shard_size and object_graph"
             )
-        manager.path(step)  # which refuses what is no step number
-        return manager._folder.prefix(operator.index(step))
+        return store.destination(step)
 
     RankSaving(
         Team(group),
         locate,
-        overwrite=True,
-        durable=manager._options.durable,
         metadata=metadata,
         progress=progress,
         recording=partial(manager.writing, step, metrics=metrics),
@@ -123,20 +118,20 @@ def restore_step(
     progress: Progress = False,
 ) -> int | None:
     """`manager.restore` by all ranks. If any finds the newest step damaged, all go back one."""
-    team = Team(group)
+    team, store = Team(group), store_of(manager)
     restoring = RankRestoring(
         team, state_dict, include, exclude, rename, strict, cast, True, progress
     )
     if team.rank:
-        return _follow(team, manager._folder.location, restoring)
+        return _follow(team, store.folder.location, restoring)
 
     def read(prefix: Location) -> None:
-        inside = prefix.parent == manager._folder.location
+        inside = prefix.parent == store.folder.location
         _tell(team, prefix.name if inside else prefix)
         restoring.run(lambda: prefix)
 
     try:
-        found = manager._read(step, read)
+        found = store.read(step, read)
     except BaseException as error:
         if team.connected:
             team.agree(partial(_raise, error), len)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -14,15 +13,13 @@ import numpy as np
 
 from ckpt.api.load import load_tree, read_afresh
 from ckpt.api.progress import Progress
-from ckpt.api.save import Destination, as_source
-from ckpt.api.save_queue import submit, wait_for
+from ckpt.api.save import as_source
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source, read_through
 from ckpt.edits.rekey import selected
 from ckpt.edits.rename import Rename
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
@@ -31,9 +28,10 @@ from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.training.retention import Best, Last, Multiples, Retention, Spaced
 from ckpt.training.save_async import BackgroundSave
-from ckpt.training.step_choice import read_newest, read_step
+from ckpt.training.step_choice import read_step
 from ckpt.training.step_commit import Recorder
 from ckpt.training.step_folder import Folder
+from ckpt.training.step_store import StepStore, step_number, whole_number
 
 _Result = TypeVar("_Result")
 _Scores = dict[str, float]
@@ -71,7 +69,7 @@ class CheckpointManager:
         hours = keep_every_n_hours
         if hours is not None and not (isinstance(hours, Real) and hours > 0):
             raise InvalidArgumentError(f"keep_every_n_hours must be over 0 or None, not {hours!r}")
-        self._best = Best(_whole("keep_best", keep_best, 0), best_metric, best_mode == "max")
+        self._best = Best(whole_number("keep_best", keep_best, 0), best_metric, best_mode == "max")
         retention = Retention(
             Last(_count("max_to_keep", max_to_keep)),
             self._best if keep_best else None,
@@ -79,16 +77,16 @@ class CheckpointManager:
             Spaced(hours),
         )
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-        self._options = SaveOptions(durable=durable, max_shard_size=shard_size)
-        self._object_graph = object_graph
-        self._folder = Folder(resolve(directory, storage_options), name)
-        self._recorder = Recorder(self._folder, retention, durable, damaged=set())
+        options = SaveOptions(durable=durable, max_shard_size=shard_size)
+        folder = Folder(resolve(directory, storage_options), name)
+        self._store = StepStore(folder, options, object_graph, damaged=set())
+        self._recorder = Recorder(folder, retention, durable, self._store.damaged)
         self._saving: BackgroundSave | None = None
         #: The (thread, step) of each write under way.
         self._writers: set[tuple[int, int]] = set()
 
     def __repr__(self) -> str:
-        return f"<CheckpointManager {self._folder.location}>"
+        return f"<CheckpointManager {self._store.folder.location}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_saving": None, "_writers": set()}  # saves stay with their process
@@ -102,27 +100,28 @@ class CheckpointManager:
     @property
     def steps(self) -> list[int]:
         """The steps in the folder now, in rising order."""
-        return sorted(self._settled().survey().steps)
+        return sorted(self._store.settled().survey().steps)
 
     @property
     def latest(self) -> int | None:
         """The step that `restore` tries first: the last saved, whatever its number."""
-        return next(iter(self._settled().survey().newest_first), None)
+        return next(iter(self._store.settled().survey().newest_first), None)
 
     @property
     def best(self) -> int | None:
         """The step in the folder with the best `best_metric`, if any has it."""
-        ranked = self._best.ranked(self._recorder.scored(self._settled().survey()))
+        ranked = self._best.ranked(self._recorder.scored(self._store.settled().survey()))
         return ranked[0].number if ranked else None
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that a step was saved with."""
-        step = _whole("step", step, 0)
-        return read_step(self._settled(), step, lambda _: self._folder.read_metrics(step) or {})
+        step = step_number(step)
+        folder = self._store.settled()
+        return read_step(folder, step, lambda _: folder.read_metrics(step) or {})
 
     def path(self, step: int) -> str:
         """Where a step is or would be written, for `ckpt.open` and the like."""
-        return self._folder.prefix(_whole("step", step, 0)).url
+        return self._store.destination(step).path
 
     def save(
         self,
@@ -148,12 +147,12 @@ class CheckpointManager:
     ) -> Future[str]:
         """`save`, behind the caller. It first waits for the last, so copies never pile up."""
         self._saving = BackgroundSave(*self._prepare(step, tensors, metrics, metadata, progress))
-        submit(self._folder.state_file, self._saving.run)
+        self._store.submit(self._saving.run)
         return self._saving
 
     def wait(self) -> None:
         """Wait for the background save, and raise its error unless its future has given it."""
-        self._settled()
+        self._store.settled()
         saving, self._saving = self._saving, None
         if saving and saving.done() and not saving.heard and not saving.cancelled():
             saving.result()
@@ -210,7 +209,7 @@ class CheckpointManager:
                 raise
 
         try:
-            found = self._read(step, read)
+            found = self._store.read(step, read)
         except BaseException as error:  # it must answer for every step that was tried
             names = list(dict.fromkeys(overwritten))
             if getattr(error, "overwritten", None) != tuple(names):
@@ -222,31 +221,19 @@ class CheckpointManager:
         self, step: int | None = None, *, progress: Progress = False
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
-        found = self._read(step, lambda prefix: load_tree(prefix, progress=progress))
-        if found and self._object_graph and isinstance(tree := found[1], dict):
+        found = self._store.read(step, lambda prefix: load_tree(prefix, progress=progress))
+        if found and self._store.object_graph and isinstance(tree := found[1], dict):
             counter = tree.get(SAVE_COUNTER)
             if isinstance(counter, np.ndarray) and np.array_equal(counter, found[0]):
                 del tree[SAVE_COUNTER]  # the manager's own: saved again, it would be stale
         return found
 
-    def _read(
-        self, step: int | None, read: Callable[[Location], _Result]
-    ) -> tuple[int, _Result] | None:
-        if step is None:
-            return read_newest(self._settled(), read, self._recorder.damaged)
-        step = _whole("step", step, 0)
-        return step, read_step(self._settled(), step, read)
-
-    def _settled(self) -> Folder:
-        wait_for(self._folder.state_file)
-        return self._folder
-
     def _ready(self, step: int, metrics: Mapping[str, float] | None) -> tuple[int, _Scores]:
         """A save's arguments, checked, once the last save has ended."""
-        step, scores = _whole("step", step, 0), self._checked(metrics)
+        step, scores = step_number(step), self._checked(metrics)
         if (threading.get_ident(), step) in self._writers:  # it would wait for its own lock
             raise FailedPreconditionError(
-                f"{self._folder.location}: this thread is already writing step {step}; "
+                f"{self._store.folder.location}: this thread is already writing step {step}; "
                 "a signal handler should set a flag, and leave the saving to the training loop"
             )
         self.wait()
@@ -270,16 +257,17 @@ class CheckpointManager:
         progress: Progress,
     ) -> tuple[Location, Source, Callable[[Source], str]]:
         step, scores = self._ready(step, metrics)
-        if self._object_graph and isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
+        if self._store.object_graph and isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
             tensors = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
 
+        target = self._store.destination(step)
+
         def write(source: Source) -> str:
-            with self._adding(step, scores) as prefix:
-                target = Destination(prefix.url, prefix, BUNDLE, self._options)
+            with self._adding(step, scores):
                 return target.write(source, progress)
 
-        source = as_source(tensors, metadata, object_graph=self._object_graph)
-        return self._folder.prefix(step), source, write
+        source = as_source(tensors, metadata, object_graph=self._store.object_graph)
+        return target.location, source, write
 
     def _checked(self, metrics: Mapping[str, float] | None) -> _Scores:
         try:
@@ -296,14 +284,9 @@ class CheckpointManager:
         return scores
 
 
+def store_of(manager: CheckpointManager) -> StepStore:
+    return manager._store
+
+
 def _count(name: str, value: int | None) -> int | None:
-    return None if value is None else _whole(name, value, 1)
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and least <= operator.index(value) < 1 << 63:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise InvalidArgumentError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return None if value is None else whole_number(name, value, 1)

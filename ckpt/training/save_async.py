@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
+from ckpt.api.destination import Destination
 from ckpt.api.progress import Progress
-from ckpt.api.save import Destination, as_source
-from ckpt.api.save_queue import submit
+from ckpt.api.save import as_source
 from ckpt.core.source import Source
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions
@@ -36,11 +36,17 @@ def save_async(
     waits for them. A failure is raised by the future, and logged in case nobody asks it.
     """
     target = Destination.of(
-        path, format, overwrite, durable, max_shard_size, storage_options, object_graph
+        path,
+        storage_options,
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        max_shard_size=max_shard_size,
+        object_graph=object_graph,
     )
     source = as_source(tensors, metadata, object_graph=object_graph)
     saving = BackgroundSave(target.location, source, lambda held: target.write(held, progress))
-    submit(target.location, saving.run)
+    target.submit(saving.run)
     return saving
 
 

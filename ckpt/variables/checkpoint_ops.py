@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckpt.api.destination import Destination
 from ckpt.api.load import read_afresh
-from ckpt.api.save_queue import wait_for
 from ckpt.core.dtypes import Array, as_dtype
 from ckpt.core.geometry import Box, Shape, region_of, whole
 from ckpt.core.keys import decode_key, missing_key
@@ -50,7 +50,7 @@ def save_v2(
 
     A spec is "" for a whole tensor, or such as "4 3 2,2:-": rows 2 and 3 of shape (4, 3).
     """
-    target = _location(prefix, storage_options)
+    target = Destination.at_prefix(_location(prefix, storage_options))
     entries = []
     for key, spec, tensor in _entries(tensor_names, shape_and_slices, tensors, "tensors"):
         source = InMemory({key: tensor})
@@ -62,8 +62,7 @@ def save_v2(
                 f"{key!r} has shape {info.shape}, but its slice {spec.box} has {spec.box.shape}"
             )
         entries.append((source, spec))
-    wait_for(target)
-    with BundleWriter(target, partial=True) as writer:
+    with BundleWriter(target.begin(), partial=True) as writer:
         for source, spec in entries:
             for key, info, chunks in stream(source):
                 if spec is None or spec.full_shape == info.shape:
@@ -116,7 +115,7 @@ def merge_v2_checkpoints(
     storage_options: StorageOptions = None,
 ) -> None:
     """Join bundles into one, then delete them and, by default, the folders that this empties."""
-    target = _location(destination_prefix, storage_options)
+    target = Destination.at_prefix(_location(destination_prefix, storage_options))
     listed = _items(checkpoint_prefixes, "checkpoint_prefixes")
     parts = [_location(prefix, storage_options) for prefix in listed]
     present = []
@@ -127,8 +126,7 @@ def merge_v2_checkpoints(
             raise InvalidArgumentError(
                 f"there is no bundle {part} to merge; allow_missing_files=True passes over it"
             )
-    wait_for(target)
-    merge_bundles(present, target, gaps_allowed=True)
+    merge_bundles(present, target.begin(), gaps_allowed=True)
     for folder in (part.parent for part in parts if delete_old_dirs):
         with suppress(Error):  # tidying up, after the merge has succeeded
             if folder.fs.capabilities.directories and not folder.children():

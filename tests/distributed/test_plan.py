@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.api.begin import Block, write_part
+from ckpt.api.begin import Slice, write_part
 from ckpt.core.geometry import whole
 from ckpt.formats.bundle.file_names import delete_bundle
 from ckpt.formats.bundle.parts.part_writer import Ticket
@@ -161,8 +161,8 @@ def test_a_straggler_that_lands_during_a_later_save_is_replaced(minio):
             runs.append(key)
 
     values = np.arange(2_200_000)
-    block = Block("x", values.shape, whole(values.shape))
-    part = write_part(plan._ticket, 1, Interrupted({"x": values}), {"x": block})
+    all_of_it = Slice("x", values.shape, whole(values.shape))
+    part = write_part(plan, 1, Interrupted({"x": values}), {"x": all_of_it})
     plan.commit([part, plan.writer(0).commit()])
     assert len(runs) == 2
     assert_same(place.load(), {"x": values})

@@ -7,9 +7,9 @@ import pytest
 
 import ckpt
 from ckpt import errors
+from ckpt.api.destination import Destination
 from ckpt.api.save import as_source
-from ckpt.formats.registry import for_writing, named
-from ckpt.formats.writing import unsupported
+from ckpt.formats.registry import for_writing
 from ckpt.fs.location import NewFile
 from tests.support import FIXTURES, ROOT, assert_same
 
@@ -53,8 +53,8 @@ def test_other_refusals(path, asked, message):
 
 def test_all_that_does_not_fit_is_named_before_writing(tmp_path):
     tensors = {"words": np.array(["a"]), "z": np.ones(1, complex), "w": np.ones(1)}
-    assert unsupported(as_source(tensors), named("safetensors")).keys() == {"words", "z"}
-    assert unsupported(as_source(tensors), named("bundle")) == {}
+    assert Destination.of("m.safetensors").fit(as_source(tensors), True)[1].keys() == {"words", "z"}
+    assert Destination.of("m").fit(as_source(tensors), True)[1] == {}
     with pytest.raises(errors.InvalidArgumentError, match=r"(?s)'words'.*'z'.*--exclude"):
         ckpt.save(tmp_path / "new/m.safetensors", tensors)
     assert os.listdir(tmp_path) == []

@@ -1,0 +1,61 @@
+"""`StepStore`: a manager's steps, as those who write and read them see them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ckpt.api.destination import Destination
+from ckpt.api.save_queue import submit, wait_for
+from ckpt.errors import InvalidArgumentError
+from ckpt.fs.location import Location
+from ckpt.storage.options import SaveOptions
+from ckpt.training.step_choice import read_newest, read_step
+from ckpt.training.step_folder import Folder
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class StepStore:
+    folder: Folder
+    options: SaveOptions
+    object_graph: bool
+    #: The steps that a read found damaged.
+    damaged: set[int]
+
+    def destination(self, step: int) -> Destination:
+        return Destination.at_prefix(self.folder.prefix(step_number(step)), self.options)
+
+    def read(
+        self, step: int | None, read: Callable[[Location], _Result]
+    ) -> tuple[int, _Result] | None:
+        """Read the given step, or else the newest that can be read. Also gives its number."""
+        if step is None:
+            return read_newest(self.settled(), read, self.damaged)
+        step = step_number(step)
+        return step, read_step(self.settled(), step, read)
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Run a save in the background. All steps share a queue, as each changes the state file."""
+        submit(self.folder.state_file, job)
+
+    def settled(self) -> Folder:
+        """The folder, once its background saves have ended."""
+        wait_for(self.folder.state_file)
+        return self.folder
+
+
+def step_number(step: Any) -> int:
+    return whole_number("step", step, 0)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and least <= operator.index(value) < 1 << 63:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{name} must be a whole number from {least} up, not {value!r}")
