@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ckpt.core.containers import map_leaves
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks.values import array_as_torch
 
@@ -16,15 +16,15 @@ def as_torch(tree: Any) -> Any:
 
     They share the arrays' memory where PyTorch can use it. All else is left as it is.
     """
-    if isinstance(tree, Mapping):
-        return {name: as_torch(value) for name, value in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(map(as_torch, tree))
-    if not isinstance(tree, np.ndarray) or tree.dtype == object:
-        return tree
+    return map_leaves(tree, _as_tensor)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype == object:
+        return leaf
     try:
-        return array_as_torch(tree)
+        return array_as_torch(leaf)
     except ImportError:
         raise UnimplementedError("as_torch needs PyTorch: pip install torch") from None
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise InvalidArgumentError(f"PyTorch cannot hold {tree.dtype}; cast it first") from error
+        raise InvalidArgumentError(f"PyTorch cannot hold {leaf.dtype}; cast it first") from error

@@ -1,29 +1,25 @@
-"""Nested containers, flattened to keys and built up again.
-
-The nesting travels as JSON beside the metadata. Each node is a pair:
-
-    ["dict", [[name, node], ...]]    a name is a string, number, boolean or null
-    ["list", [node, ...]]            and likewise "tuple"
-    ["none", null]
-    [kind, key]                      a tensor: "array", or the Python type that it came from
-"""
+"""`Tree`: how a checkpoint's tensors are nested, and which of them are settings."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import Array, Variant
+from ckpt.core.containers import Place, Route, children, walk
+from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.limits import MAX_NESTING
 from ckpt.core.parsing import dump_json, parse_json
+from ckpt.core.tree_nodes import NONE, Branch, Leaf, Name, Node, decode, encode, leaves_of
+from ckpt.core.tree_rename import renamed
 from ckpt.errors import DataLossError, InvalidArgumentError
 
-_SCALARS: dict[str, Callable[[Any], object]] = {
+#: For each kind of setting, how it is made from the one element that is stored.
+_SETTINGS: dict[str, Callable[[Any], object]] = {
     "bool": bool,
     "int": int,
     "float": float,
@@ -31,136 +27,222 @@ _SCALARS: dict[str, Callable[[Any], object]] = {
     "bytes": lambda data: bytes(memoryview(data)),  # of a number, `bytes` makes so many zeros
     "str": lambda data: data.decode("utf-8", "surrogateescape"),
 }
-_SCALAR_TYPES = (bool, int, float, complex, bytes, str)
+_SETTING_TYPES = (bool, int, float, complex, bytes, str)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Tree:
-    """How a checkpoint's tensors are nested. The default is a flat dict of arrays."""
+    """An immutable value. The default is a flat dict of arrays, whatever their keys.
 
-    _json: str | None = None
+    Stored JSON is parsed, and edits are applied, only when a leaf is asked for. So a plain `load`
+    pays for neither, and works even if the JSON is damaged. `where` names the file in that error.
+    """
+
+    _origin: Branch | str | None = None
+    _renames: tuple[Mapping[str, str], ...] = ()
 
     @classmethod
     def from_json(cls, text: str | None) -> Tree:
-        """From what a file holds. Damage is raised only on use, so the tensors still load."""
         return cls(text)
 
     def to_json(self) -> str | None:
-        """What a file holds: nothing for a flat dict of arrays."""
-        return self._json
+        """What a file holds: nothing for a flat dict of arrays. Damage is passed on as it came."""
+        if isinstance(self._origin, str) and not self._renames:
+            return self._origin
+        try:
+            root = self._root("the checkpoint")
+        except DataLossError:
+            return str(self._origin)
+        return None if root is None else dump_json(encode(root), "the nesting")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tree) and self.to_json() == other.to_json()
+
+    def __hash__(self) -> int:
+        return hash(self.to_json())
+
+    def __repr__(self) -> str:
+        return f"Tree.from_json({self.to_json()!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tree, (self._origin, self._renames)
+
+    def listing(self, keys: Iterable[str]) -> Tree:
+        """The same tree, but a flat one, which does not know its keys, now has these as leaves."""
+        if self._origin is not None:
+            return self
+        return Tree(Branch("dict", {key: Leaf("array", key) for key in keys}))
+
+    def leaves(self, where: str) -> list[tuple[Route, Leaf]]:
+        """In the order that they were saved. A flat tree has none: see `listing`."""
+        root = self._root(where)
+        return [] if root is None else list(leaves_of(root))
+
+    def settings(self, where: str) -> dict[str, str]:
+        """The keys that hold Python values and not tensors, each with its kind."""
+        leaves = (leaf for _, leaf in self.leaves(where) if leaf.is_setting)
+        return {leaf.key: leaf.kind for leaf in leaves if leaf.key is not None}
+
+    def select(self, keys: Iterable[str]) -> Tree:
+        """Only these leaves. Containers that this empties go, and lists keep their positions."""
+        return self.rename({key: key for key in keys})
+
+    def rename(self, new_keys: Mapping[str, str]) -> Tree:
+        """Only the leaves in `new_keys`, each at the place that its new key spells."""
+        if self._origin is None:
+            return self
+        return Tree(self._origin, (*self._renames, dict(new_keys)))
+
+    def relabel(self, new_keys: Mapping[str, str], where: str) -> Tree:
+        """Each leaf in its old place, under any new key. Leaves that get one key are tied."""
+
+        def relabeled(node: Node) -> Any:
+            if isinstance(node, Leaf):
+                return (
+                    node if node.key is None else Leaf(node.kind, new_keys.get(node.key, node.key))
+                )
+            below = node.children.items()
+            return Branch(node.kind, {name: relabeled(child) for name, child in below})
+
+        root = self._root(where)
+        return self if root is None else Tree(relabeled(root))
+
+    def merge(self, other: Tree, where: str) -> Tree:
+        """The leaves of both. Where they disagree about a place, this tree counts."""
+        ours, theirs = self._root(where), other._root(where)
+        if ours is None or theirs is None:
+            return other if ours is None else self
+        return Tree(_merged(ours, theirs))
 
     def unflatten(self, arrays: Mapping[str, Array], where: str) -> Any:
-        return _unflatten(self._json, arrays, where)
+        """The arrays in their containers, with settings as Python values.
+
+        The tree need not fit the keys, since ckpt 0.1 did not edit it. A tensor that is gone is
+        left out of a dict, and is None in a list. One without a leaf goes at the top level.
+        """
+        if (root := self._root(where)) is None:
+            return dict(arrays)
+        unused = {key: array for key, array in arrays.items() if key != OBJECT_GRAPH_KEY}
+        gone = object()
+
+        def build(node: Node) -> Any:
+            if isinstance(node, Branch):
+                built = {name: build(child) for name, child in node.children.items()}
+                if node.kind == "dict":
+                    return {name: value for name, value in built.items() if value is not gone}
+                items = [None if value is gone else value for value in built.values()]
+                return items if node.kind == "list" else tuple(items)
+            if node.key is None:
+                return None
+            if node.key not in arrays:
+                return gone
+            unused.pop(node.key, None)
+            return as_kind(node.kind, arrays[node.key], where)
+
+        nested = build(root)
+        if not unused:
+            return nested
+        if not isinstance(nested, dict) or any(key in nested for key in unused):
+            return dict(arrays)
+        return nested | unused
+
+    def _root(self, where: str) -> Branch | None:
+        try:
+            return self._edited_root
+        except (ValueError, TypeError) as error:
+            raise _damaged(where, error) from error
+
+    @cached_property
+    def _edited_root(self) -> Branch | None:
+        root = decode(parse_json(self._origin)) if isinstance(self._origin, str) else self._origin
+        if isinstance(root, Leaf):
+            raise ValueError("its top is not a container")
+        for new_keys in self._renames:
+            root = root and renamed(root, new_keys)
+        return root
 
 
-def children(node: object) -> Iterable[tuple[Any, Any]] | None:
-    """A container's (name, child) pairs, or None for a leaf."""
-    if isinstance(node, np.ndarray) or hasattr(type(node), "__ckpt_value__"):
-        return None  # the usual leaves, ahead of the slow tests
-    if isinstance(node, Mapping):
-        return node.items()
-    if isinstance(node, list | tuple):
-        return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
-    if dataclasses.is_dataclass(node) and not isinstance(node, type | Variant):
-        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
-    return None
+def as_kind(kind: str, array: Array, where: str) -> Any:
+    """A stored tensor as the kind of leaf that was saved."""
+    try:
+        return array if kind == "array" or array.ndim else _SETTINGS[kind](array.item())
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise _damaged(where, error) from error
 
 
-def flatten(tree: object) -> tuple[dict[str, Any], Tree]:
-    """The leaves by key, and their nesting."""
-    if type(tree) is dict and _is_flat(tree):
-        return dict(tree), Tree()
-    if children(tree) is None:
-        raise InvalidArgumentError(
-            f"expected a mapping, list, tuple or dataclass of tensors, not {type(tree).__name__}; "
-            "name a single tensor, as in {'weights': value}"
-        )
-    leaves: dict[str, Any] = {}
-    kind, nodes = root = _describe(tree, (), leaves)
-    if kind == "dict" and all(node == ["array", name] for name, node in nodes):
-        return leaves, Tree()
-    return leaves, Tree(dump_json(root, "the nesting"))
-
-
-def _is_flat(tree: dict[Any, object]) -> bool:
-    """Whether it maps text to arrays and variables. Each type is looked at only once."""
-    return set(map(type, tree)) <= {str} and all(
-        kind is np.ndarray or hasattr(kind, "__ckpt_value__")
-        for kind in set(map(type, tree.values()))
+def _damaged(where: str, cause: Exception) -> DataLossError:
+    return DataLossError(
+        f"{where}: the saved nesting is damaged ({cause!r}); load() still gives the tensors"
     )
 
 
-def _describe(node: object, path: tuple[str, ...], leaves: dict[str, Any]) -> list[Any]:
-    if node is None:
-        return ["none", None]
-    if (pairs := children(node)) is None:
-        key = "/".join(path)
-        if key in leaves:
-            raise InvalidArgumentError(f"two values would be saved as {key!r}; rename one")
-        leaves[key] = node
-        if isinstance(node, np.generic) or not isinstance(node, _SCALAR_TYPES):
-            return ["array", key]
-        return [next(kind.__name__ for kind in _SCALAR_TYPES if isinstance(node, kind)), key]
-    if len(path) >= MAX_NESTING:
+def _merged(ours: Branch, theirs: Branch) -> Branch:
+    if ours.kind != theirs.kind:
+        return ours
+    merged = dict(ours.children)
+    for name, child in theirs.children.items():
+        own = merged.get(name, NONE)
+        if own == NONE:
+            merged[name] = child
+        elif isinstance(own, Branch) and isinstance(child, Branch):
+            merged[name] = _merged(own, child)
+    return Branch(ours.kind, merged)
+
+
+def flatten(nested: object) -> tuple[dict[str, Any], Tree]:
+    """The leaves by key, and their tree."""
+    if type(nested) is dict and _is_flat(nested):
+        return dict(nested), Tree()
+    if children(nested) is None:
         raise InvalidArgumentError(
-            f"{'/'.join(path[:4])}/... is nested over {MAX_NESTING} deep; does it contain itself?"
+            "expected a mapping, list, tuple or dataclass of tensors, not "
+            f"{type(nested).__name__}; name a single tensor, as in {{'weights': value}}"
         )
-    named = [(_plain_name(name, path), child) for name, child in pairs]
-    nodes = [[name, _describe(child, (*path, str(name)), leaves)] for name, child in named]
-    if isinstance(node, list | tuple):
-        return ["list" if isinstance(node, list) else "tuple", [child for _, child in nodes]]
-    return ["dict", nodes]
+    values: dict[str, Any] = {}
+    top, root = Place(nested), _branch_for(nested)
+    branches: dict[Place | None, Branch] = {top: root}
+    for place in walk(top):
+        node: Node = NONE
+        if not place.is_leaf:
+            node = branches[place] = _branch_for(place.value)
+        elif place.value is not None:
+            key = "/".join(place.route)
+            if key in values:
+                raise InvalidArgumentError(f"two values would be saved as {key!r}; rename one")
+            values[key], node = place.value, Leaf(_kind_of(place.value), key)
+        parent = branches[place.parent]
+        parent.children[_name_of(place) if parent.kind == "dict" else place.position] = node
+    if root.kind == "dict" and all(node == ("array", name) for name, node in root.children.items()):
+        return values, Tree()
+    return values, Tree(root)
 
 
-def _plain_name(name: object, path: tuple[str, ...]) -> object:
-    if isinstance(name, np.generic):
-        name = name.item()
+def _is_flat(nested: dict[Any, object]) -> bool:
+    """Whether it maps text to arrays and variables. Each type is looked at only once."""
+    return set(map(type, nested)) <= {str} and all(
+        kind is np.ndarray or hasattr(kind, "__ckpt_value__")
+        for kind in set(map(type, nested.values()))
+    )
+
+
+def _branch_for(container: object) -> Branch:
+    if isinstance(container, list | tuple):
+        return Branch("list" if isinstance(container, list) else "tuple", {})
+    return Branch("dict", {})
+
+
+def _kind_of(value: object) -> str:
+    if isinstance(value, np.generic) or not isinstance(value, _SETTING_TYPES):
+        return "array"
+    return next(kind.__name__ for kind in _SETTING_TYPES if isinstance(value, kind))
+
+
+def _name_of(place: Place) -> Name:
+    name = place.name.item() if isinstance(place.name, np.generic) else place.name
     if name is None or isinstance(name, str | int | float):
-        return name if type(name) in _SCALAR_TYPES else json.loads(json.dumps(name))
+        # JSON turns a subclass, such as an enum's member, into its plain value.
+        return name if type(name) in _SETTING_TYPES else json.loads(json.dumps(name))
     raise InvalidArgumentError(
-        f"cannot save under {name!r} in {'/'.join(path) or 'the top level'}: "
+        f"cannot save under {name!r} in {'/'.join(place.route[:-1]) or 'the top level'}: "
         "a name must be a string or a number"
     )
-
-
-def _unflatten(structure: str | None, arrays: Mapping[str, Array], where: str) -> Any:
-    """Nest the arrays again. Edits leave the JSON as it was, so it may not fit the keys.
-
-    A tensor that is gone is left out of a dict, and is None in a list. One that the JSON does not
-    name goes at the top level under its key.
-    """
-    if structure is None:
-        return dict(arrays)
-    unused = {key: array for key, array in arrays.items() if key != OBJECT_GRAPH_KEY}
-    gone = object()
-
-    def build(kind: str, content: Any, depth: int) -> Any:
-        if depth > MAX_NESTING:
-            raise ValueError(f"it is nested over {MAX_NESTING} deep")
-        if kind == "dict":
-            built = ((name, build(node[0], node[1], depth + 1)) for name, node in content)
-            return {name: value for name, value in built if value is not gone}
-        if kind in ("list", "tuple"):
-            values = (build(node[0], node[1], depth + 1) for node in content)
-            items = [None if value is gone else value for value in values]
-            return items if kind == "list" else tuple(items)
-        if kind == "none":
-            return None
-        if content not in arrays:
-            return gone
-        array = arrays[content]
-        unused.pop(content, None)  # a shared variable is named more than once
-        return array if kind == "array" or array.ndim else _SCALARS[kind](array.item())
-
-    try:
-        kind, content = parse_json(structure)
-        tree = build(kind, content, 0)
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        raise DataLossError(
-            f"{where}: the saved nesting is damaged ({error!r}); load() still gives the tensors"
-        ) from error
-    if not unused:
-        return tree
-    if not isinstance(tree, dict) or any(key in tree for key in unused):
-        return dict(arrays)
-    return tree | unused

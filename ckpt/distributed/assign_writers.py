@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckpt.core.geometry import Box, whole
 from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import cover_fault
+from ckpt.core.tree import Tree
 from ckpt.errors import InvalidArgumentError
 
 
@@ -61,22 +61,7 @@ def joint_structure(holdings: Sequence[Holding]) -> str | None:
     """The nesting of all ranks' trees in one, as the stages of a pipeline have other keys each."""
     if len({holding.structure for holding in holdings}) == 1:
         return holdings[0].structure
-    structures = dict.fromkeys(
-        holding.structure
-        or json.dumps(["dict", [[key, ["array", key]] for key in holding.tensors]])
-        for holding in holdings
-    )
-    return json.dumps(_joined(list(map(json.loads, structures))), separators=(",", ":"))
-
-
-def _joined(nodes: list[Any]) -> Any:
-    """Where kinds differ the first wins; `load_tree` puts the others' tensors at the top level."""
-    kind, content = next((node for node in nodes if node[0] != "none"), nodes[0])
-    if kind not in ("dict", "list", "tuple"):
-        return [kind, content]
-    children = defaultdict(list)
-    for _, items in (node for node in nodes if node[0] == kind):
-        for name, child in items if kind == "dict" else enumerate(items):
-            children[name].append(child)
-    joined = [[name, _joined(each)] for name, each in children.items()]
-    return [kind, joined if kind == "dict" else [child for _, child in joined]]
+    joint = Tree()
+    for holding in holdings:
+        joint = joint.merge(Tree.from_json(holding.structure).listing(holding.tensors), "the state")
+    return joint.to_json()

@@ -43,7 +43,7 @@ def cast(
     allow_overflow: bool = False,
     new_names: Mapping[str, str] | None = None,
 ) -> Source:
-    """`dtype` is one for all floats, or rules. Tensors that are not floats stay as they are."""
+    """`dtype` is one for all floats, or rules. Other tensors, and settings, stay as they are."""
     infos = source.infos()
     if isinstance(dtype, Mapping | list):
         targets = {}
@@ -51,10 +51,11 @@ def cast(
             targets.update(dict.fromkeys(keys, float_dtype(spec)))
     else:
         targets = dict.fromkeys(infos, float_dtype(dtype))
+    settings = source.about.tree.settings(source.name)
     changed = {
         key: replace(infos[key], dtype=target)
         for key, target in targets.items()
-        if infos[key].dtype.kind == "float" and infos[key].dtype != target
+        if infos[key].dtype.kind == "float" and infos[key].dtype != target and key not in settings
     }
     view = _Cast([source], changed)
     view.allow_overflow = allow_overflow

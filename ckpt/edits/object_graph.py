@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ckpt.core.composite import Composite
 from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.nesting import Leaf, parse_nesting
 from ckpt.core.source import Source
-from ckpt.core.tree import Tree
 from ckpt.edits.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.in_memory import InMemory
@@ -24,8 +21,8 @@ def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
     if _has_fitting_graph(source):
         return source
     keys = [key for key in source.order() if key != OBJECT_GRAPH_KEY]
-    nesting, nested = _nesting(source, keys)
-    literal = {key: route for route, (_, key) in nested}
+    tree = source.about.tree.listing(keys)
+    literal = {leaf.key: route for route, leaf in tree.leaves(source.name)}
     firsts: dict[object, tuple[str, Route]] = {}
     new_keys, stored, other_routes = {}, {}, []
     for key in keys:
@@ -39,11 +36,9 @@ def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
         new_keys[key] = stored[first_key] = variable_key(first)
         other_routes += [(route, first) for route in routes if route != first]
 
-    for _, pair in nested:
-        pair[1] = new_keys.get(pair[1], pair[1])
     graph = InMemory({OBJECT_GRAPH_KEY: build_graph(stored.values(), other_routes)})
-    tree = Tree.from_json(json.dumps(nesting, separators=(",", ":")))
-    view = Composite.joining(replace(source.about, tree=tree), [rekeyed(source, stored), graph])
+    about = replace(source.about, tree=tree.relabel(new_keys, source.name))
+    view = Composite.joining(about, [rekeyed(source, stored), graph])
     counter = view.info(variable_key((SAVE_COUNTER,)))
     if counter and (counter.dtype.name, counter.shape) != ("int64", ()):
         raise InvalidArgumentError(
@@ -62,11 +57,6 @@ def _has_fitting_graph(source: Source) -> bool:
         return False
     # By object, since one attribute may stand for several keys.
     return {key.rpartition("/")[0] for key in named} == {key.rpartition("/")[0] for key in keys}
-
-
-def _nesting(source: Source, keys: list[str]) -> tuple[Any, list[Leaf]]:
-    flat = ["dict", [[key, ["array", key]] for key in keys]]
-    return parse_nesting(source.about.tree.to_json() or json.dumps(flat), source.name)
 
 
 def _routes(key: str, literal: Route) -> list[Route]:

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
 from ckpt.core.selection import Patterns, select
-from ckpt.core.source import (
-    Chunk,
-    Request,
-    Source,
-    cut,
-    has_object_graph,
-)
+from ckpt.core.source import Advance, Request, Source, TensorInfo, has_object_graph, unobserved
 from ckpt.edits.optimizer_keys import moving_averages
 from ckpt.edits.rules import refusal
-from ckpt.edits.view import Edited
 from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
 
 
@@ -36,21 +30,24 @@ def without(source: Source, keys: Collection[str]) -> Source:
 
 
 def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = False) -> Source:
-    """The tensors in `new_keys`, under the names it gives, with the object graph made to match.
+    """The tensors in `new_keys`, under the names it gives. The tree and the object graph follow.
 
     The graph is dropped if it cannot describe the new names. With `salvaged` it may name tensors
     that the source does not list.
     """
-    origins = _origins(source, new_keys)
+    inputs = [source]
+    homes = {new: (source, old) for new, old in _origins(source, new_keys).items()}
     if new_keys.get(OBJECT_GRAPH_KEY) == OBJECT_GRAPH_KEY and has_object_graph(source):
         fates = {key: new_keys.get(key) for key in source.infos() if in_graph(key)}
-        moved = {old: new for old, new in fates.items() if new not in (old, None)}
         # With no variable left the graph itself is what was asked for, so it stays as it is.
         if any(fates.values()) and (salvaged or any(old != new for old, new in fates.items())):
-            source = regraphed = _Regraphed(source, fates)
-            if not regraphed.can_describe(moved):
-                del origins[OBJECT_GRAPH_KEY]
-    return _redirected(source, origins)
+            graph = _RewrittenGraph(source, fates)
+            if graph.exists():
+                inputs.append(graph)
+                homes[OBJECT_GRAPH_KEY] = graph, OBJECT_GRAPH_KEY
+            else:
+                del homes[OBJECT_GRAPH_KEY]
+    return Composite(replace(source.about, tree=source.about.tree.rename(new_keys)), inputs, homes)
 
 
 def in_graph(key: str) -> bool:
@@ -77,7 +74,8 @@ def with_moving_averages(source: Source) -> tuple[Source, dict[str, str]]:
         promoted[weight] = average
     if misfits:
         raise refusal(source, "promote", misfits, "Choose with --exclude and --rename instead.")
-    swapped = _redirected(source, {key: key for key in infos} | promoted)
+    origins = {key: key for key in infos} | promoted
+    swapped = Composite(source.about, [source], {key: (source, at) for key, at in origins.items()})
     return without(swapped, averages), promoted
 
 
@@ -102,20 +100,32 @@ def _origins(source: Source, new_keys: Mapping[str, str]) -> dict[str, str]:
     return origins
 
 
-def _redirected(source: Source, origins: Mapping[str, str]) -> Source:
-    """Each key shows the tensor that `origins` names for it."""
-    return Composite(source.about, [source], {key: (source, old) for key, old in origins.items()})
+class _RewrittenGraph(Source):
+    """The object graph alone, rewritten when it is first read. It is listed with its old size.
 
+    `fates` has the new key of each variable, or None if it is dropped.
+    """
 
-class _Regraphed(Edited):
-    """Rewrites the object graph when it is first read. Its listed size stays the old one."""
+    def __init__(self, original: Source, fates: Mapping[str, str | None]) -> None:
+        self.about, self._original, self._fates = original.about, original, fates
 
-    def __init__(self, inner: Source, fates: Mapping[str, str | None]) -> None:
-        super().__init__(inner, {OBJECT_GRAPH_KEY: inner.infos()[OBJECT_GRAPH_KEY]})
-        self._fates = fates
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return {OBJECT_GRAPH_KEY: self._original.infos()[OBJECT_GRAPH_KEY]}
 
-    def can_describe(self, moved: Mapping[str, str]) -> bool:
-        """Reads the graph only where the names cannot tell, as for the parts of a hash table."""
+    def check(self, keys: Sequence[str]) -> None:
+        self._original.check(keys)
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        for request in requests:
+            request.out[()] = self._graph or b""
+            advance(request.out.nbytes)
+
+    def exists(self) -> bool:
+        """Whether any graph can describe the new keys.
+
+        It is read only where the names cannot tell, as for the tensors of a hash table.
+        """
+        moved = {old: new for old, new in self._fates.items() if new and new != old}
         if not all(map(in_graph, moved.values())):
             return False
         plain = (old.endswith(VALUE_SUFFIX) and new.isascii() for old, new in moved.items())
@@ -125,16 +135,8 @@ class _Regraphed(Edited):
     def _graph(self) -> bytes | None:
         from ckpt.tensorflow.object_graph_rewrite import rewrite_graph
 
-        stored: bytes = self.inner.borrow([OBJECT_GRAPH_KEY])[0].item()
+        stored: bytes = self._original.borrow([OBJECT_GRAPH_KEY])[0].item()
         try:
-            # Saying that a key is gone forces a rewrite, which drops all that are not listed.
-            return rewrite_graph(stored, {**self._fates, "": None})
+            return rewrite_graph(stored, self._fates, always=True)
         except DataLossError:
             return stored  # it does not parse, so it can mislead no reader
-
-    def fill_changed(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            request.out[()] = self._graph or b""
-
-    def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return cut(self.load([key])[0], max_elements)

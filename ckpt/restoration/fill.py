@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import sys
 from collections import defaultdict
@@ -15,7 +14,7 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, whole_region
 from ckpt.core.source import Advance, Request, Source, stream
-from ckpt.core.tree import Tree
+from ckpt.core.tree import as_kind
 from ckpt.errors import OutOfRangeError
 from ckpt.frameworks.values import is_torch_tensor, torch_as_array
 from ckpt.restoration.match import Match
@@ -140,7 +139,7 @@ def _plain(key: str, array: Array, kind: str | None, old: object, where: str) ->
     if kind is None and isinstance(old, str) and isinstance(array.item(), bytes):
         kind = "str"
     if kind is not None:
-        return Tree.from_json(json.dumps([kind, key])).unflatten({key: array}, where)
+        return as_kind(kind, array, where)
     if old is None:
         return array
     return array[()] if isinstance(old, np.generic) else array.item()

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ckpt.core.dtypes import DType
 from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names
-from ckpt.core.nesting import parse_nesting
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.rekey import rekeyed
@@ -125,12 +124,13 @@ class Matching:
 
     def _saved_types(self, targets: list[Target]) -> tuple[dict[str, str], set[str]]:
         """The Python type behind each key, and the names under which None was saved."""
-        structure = self._stored.about.tree.to_json()
-        if structure is None or all(target.dtype for target in targets):
+        if all(target.dtype for target in targets):
             return {}, set()
-        _, leaves = parse_nesting(structure, self._stored.name)
-        kinds = {key: kind for _, (kind, key) in leaves if kind not in ("array", "none")}
-        return kinds, {"/".join(route) for route, (kind, _) in leaves if kind == "none"}
+        where, stored = self._stored.name, self._stored.about.tree
+        leaves = stored.leaves(where)
+        if self._renamed:  # None has no key to rename, and follows the tensors beside it
+            leaves += self.source.about.tree.leaves(where)
+        return stored.settings(where), {"/".join(at) for at, leaf in leaves if leaf.key is None}
 
     def _filtered_out(self, targets: list[Target]) -> set[Target]:
         """Those whose tensor the filters removed, or would have removed if it were there."""

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import copy
-import enum
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ckpt.core.containers import Place as Place
+from ckpt.core.containers import children, walk
 from ckpt.core.dtypes import Array, DType, as_dtype, from_numpy
 from ckpt.core.geometry import Shape
-from ckpt.core.limits import MAX_NESTING
-from ckpt.core.tree import children
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.values import is_torch_tensor, torch_as_array
 from ckpt.variables.partitioned import PartitionedVariable
@@ -21,46 +19,6 @@ from ckpt.variables.variable import Variable
 
 _VARIABLES = (Variable, PartitionedVariable)
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
-
-
-@dataclass(eq=False, slots=True)
-class Place:
-    """A value, and where in its container it stands."""
-
-    value: Any
-    parent: Place | None = None
-    name: Any = None
-    position: int = 0
-
-    @property
-    def replaceable(self) -> bool:
-        if self.parent is None:
-            return False
-        container = self.parent.value
-        if isinstance(container, Mapping):
-            return isinstance(container, MutableMapping)
-        return not _frozen(container) or self.parent.replaceable
-
-    def replace(self, value: Any) -> None:
-        """A tuple or a frozen dataclass is itself replaced, by a changed copy."""
-        assert self.parent is not None
-        self.value, container = value, self.parent.value
-        if isinstance(container, tuple):
-            items = (*container[: self.position], value, *container[self.position + 1 :])
-            self.parent.replace(getattr(container, "_make", type(container))(items))
-        elif isinstance(container, MutableMapping | list):
-            container[self.name] = value
-        elif _frozen(container):
-            changed = copy.copy(container)
-            object.__setattr__(changed, self.name, value)
-            self.parent.replace(changed)
-        else:
-            setattr(container, self.name, value)
-
-
-def _frozen(container: Any) -> bool:
-    parameters = getattr(container, "__dataclass_params__", None)
-    return isinstance(container, tuple) or bool(parameters and parameters.frozen)
 
 
 @dataclass(eq=False, slots=True)
@@ -96,7 +54,10 @@ def targets_of(
             f"not {type(tree).__name__}; pass {hint}"
         )
     targets, refused = [], []
-    for route, place in _leaves(Place(tree), (), set()):
+    for place in walk(Place(tree), skip_cycles=True):
+        if not place.is_leaf:
+            continue
+        route = place.route
         try:
             targets.append((make or target_at)(route, place))
         except (TypeError, InvalidArgumentError) as error:
@@ -109,27 +70,6 @@ def targets_of(
 def bullets(lines: list[str], most: int = 100) -> str:
     rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
     return "".join(f"\n  {line}" for line in lines[:most] + rest)
-
-
-def _leaves(
-    place: Place, route: tuple[str, ...], ancestors: set[int]
-) -> Iterator[tuple[tuple[str, ...], Place]]:
-    if len(route) >= MAX_NESTING:
-        raise InvalidArgumentError(f"{'/'.join(route[:4])}/... is nested over {MAX_NESTING} deep")
-    within = ancestors | {id(place.value)}
-    for position, (name, child) in enumerate(children(place.value) or ()):
-        below = (*route, name if type(name) is str else _text(name))
-        if children(child) is None:
-            yield below, Place(child, place, name, position)
-        elif id(child) not in within:
-            yield from _leaves(Place(child, place, name, position), below, within)
-
-
-def _text(name: object) -> str:
-    """A name as `save` spells it."""
-    if isinstance(name, np.generic):
-        return str(name.item())
-    return str(name.value if isinstance(name, enum.Enum) else name)
 
 
 def target_at(route: tuple[str, ...], place: Place) -> Target:

@@ -11,14 +11,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ckpt.core.containers import Route as Route
 from ckpt.core.keys import ATTRIBUTES, OPTIMIZER_SLOT, VALUE_SUFFIX, unescaped
 
 SAVE_COUNTER = "save_counter"
 
 _SLOT = OPTIMIZER_SLOT.strip("/")
-
-#: The names of the edges from the root to a node.
-Route = tuple[str, ...]
 
 
 class Address(NamedTuple):

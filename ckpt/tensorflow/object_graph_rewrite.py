@@ -12,13 +12,16 @@ from ckpt.tensorflow.object_graph import Attribute, Node, Slot, encode_graph, pa
 from ckpt.tensorflow.object_graph_keys import Address, Route, address_of, is_text
 
 
-def rewrite_graph(graph: bytes, new_keys: Mapping[str, str | None]) -> bytes | None:
+def rewrite_graph(
+    graph: bytes, new_keys: Mapping[str, str | None], *, always: bool = False
+) -> bytes | None:
     """The graph after an edit, given each old key's new key, or None if it was dropped.
 
     A variable moves to the route that its new key spells, and takes its slots and its other routes
-    along. The result is None if no graph can describe the new keys.
+    along. The result is None if no graph can describe the new keys. If no key changes, the
+    graph stays as it is, unless `always`: a rewrite also drops what `new_keys` does not list.
     """
-    if all(old == new for old, new in new_keys.items()):
+    if not always and all(old == new for old, new in new_keys.items()):
         return graph
     old_root = parse_graph(graph)
     siblings = defaultdict(list)

@@ -1,0 +1,196 @@
+"""Making a tree follow its keys when they are renamed or dropped."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ckpt.core.keys import readable_name
+from ckpt.core.limits import MAX_NESTING
+from ckpt.core.tree_nodes import NONE, Branch, Leaf, Name, Node
+
+
+class _Step(NamedTuple):
+    """From a container of some kind to one of its children."""
+
+    container: str
+    name: Name
+
+
+_Path = tuple[_Step, ...]
+
+
+def renamed(root: Branch, new_keys: Mapping[str, str]) -> Branch:
+    """Each leaf at the place that its new key spells. One without a new key is dropped.
+
+    What has no key, such as None or an empty list, goes where its siblings go. A container that
+    loses all its tensors goes too, and leaves None behind in a list.
+    """
+    renaming = _Renaming(root.kind, new_keys)
+    renaming.carry(root, ())
+    return renaming.finish()
+
+
+class _Draft:
+    """A new container, whose kind is settled only once all its children are known."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.length = kind, 0
+        #: By their spelling, in which 0 and "0" are one name.
+        self.children: dict[str, tuple[Name, Node | _Draft]] = {}
+
+    def finish(self) -> Branch:
+        children = {
+            name: child.finish() if isinstance(child, _Draft) else child
+            for name, child in self.children.values()
+        }
+        # A list may grow, but not by a gap of any size that a new key cares to name.
+        room = self.length + len(children)
+        items = {_number(str(name)): child for name, child in children.items()}
+        positions = [at for at in items if at is not None and at < room]
+        if self.kind == "dict" or len(positions) < len(children):
+            return Branch("dict", children)
+        length = max(self.length, max(positions, default=-1) + 1)
+        return Branch(self.kind, {at: items.get(at, NONE) for at in range(length)})
+
+
+class _Renaming:
+    def __init__(self, kind: str, new_keys: Mapping[str, str]) -> None:
+        self._root, self._new_keys = _Draft(kind), new_keys
+        self._taken = set(new_keys.values())
+        self._seen: set[str] = set()
+        #: Each node's new path, in the old order. None where its container is gone.
+        self._moves: list[tuple[_Path | None, Node]] = []
+        #: Each list and tuple with its new path, and whether that is its old one.
+        self._sequences: list[tuple[Branch, _Path, bool]] = []
+
+    def carry(self, branch: Branch, path: _Path) -> _Path | None:
+        """Plan the moves of all below a container, and give its own new path, if it has one."""
+        homes, keyless = [], []
+        for name, child in branch.children.items():
+            step = _Step(branch.kind, name)
+            if not _has_keys(child):
+                keyless.append((len(self._moves), step, child))
+                self._moves.append((None, child))
+            elif (new := self._carry_child(child, (*path, step))) is not None:
+                homes.append(new[:-1] if new[: len(path)] != path else path)
+        if path and not homes:
+            return None
+        home = path if not path or path in homes else homes[0]
+        for at, step, child in keyless:
+            self._moves[at] = (*home, step), child
+        if branch.kind != "dict":
+            self._sequences.append((branch, home, home == path))
+        return home
+
+    def _carry_child(self, child: Node, path: _Path) -> _Path | None:
+        if isinstance(child, Branch):
+            return self.carry(child, path)
+        if child.key is None or child.key not in self._new_keys:
+            return None
+        old, new = child.key, self._new_keys[child.key]
+        if new != old and old not in self._seen:  # of tied leaves, the key spells only the first
+            path = _moved(path, old, new)
+        self._seen.add(old)
+        self._moves.append((self._clear_of_leaves(path), Leaf(child.kind, new)))
+        return path
+
+    def _clear_of_leaves(self, path: _Path) -> _Path:
+        """Beside a tensor `a` there can be no container `a`, so `a/b` is then a single name."""
+        prefix = ""
+        for depth, step in enumerate(path[:-1]):
+            prefix += str(step.name)
+            if prefix in self._taken or depth + 1 == MAX_NESTING:
+                rest = "/".join(str(each.name) for each in path[depth:])
+                return (*path[:depth], _Step("dict", rest))
+            prefix += "/"
+        return path
+
+    def finish(self) -> Branch:
+        for path, node in self._moves:
+            if path is not None:
+                self._put(path, node)
+        for sequence, path, stayed in self._sequences:
+            if draft := self._draft_at(path):
+                draft.kind = sequence.kind if stayed else draft.kind
+                draft.length = max(draft.length, len(sequence.children))
+        return self._root.finish()
+
+    def _put(self, path: _Path, node: Node) -> None:
+        """What has a key takes the place of what has none, and never the reverse."""
+        draft, has_key = self._root, _has_keys(node)
+        for depth, (_, name) in enumerate(path, 1):
+            _, there = draft.children.get(str(name), (name, None))
+            if there is None or (has_key and not _has_keys(there)):
+                there = node if depth == len(path) else _Draft(path[depth].container)
+                draft.children[str(name)] = name, there
+            if not isinstance(there, _Draft):
+                return
+            draft = there
+
+    def _draft_at(self, path: _Path) -> _Draft | None:
+        draft = self._root
+        for step in path:
+            _, there = draft.children.get(str(step.name), (None, None))
+            if not isinstance(there, _Draft):
+                return None
+            draft = there
+        return draft
+
+
+def _has_keys(node: Node | _Draft) -> bool:
+    if isinstance(node, Leaf):
+        return node.key is not None
+    return isinstance(node, _Draft) or any(map(_has_keys, node.children.values()))
+
+
+def _moved(path: _Path, old: str, new: str) -> _Path:
+    """The path that the new key spells. The steps that it shares at either end stay as they are."""
+    if (spelling := _spelling(path, old)) is None:
+        old, new = readable_name(old), readable_name(new)  # TF2's keys spell it with a suffix
+        if (spelling := _spelling(path, old)) is None or new == old:
+            return path
+    start, stop = 0, len(path)
+    while start < stop - 1 and new.startswith(spelling[start] + "/"):
+        new = new.removeprefix(spelling[start] + "/")
+        start += 1
+    rest = "/" + new
+    while start < stop and rest.endswith("/" + spelling[stop - 1]):
+        rest = rest.removesuffix("/" + spelling[stop - 1])
+        stop -= 1
+    steps, before = path[start:stop], spelling[start:stop]
+    # Where a name held a `/` itself, a `/` does not say that there is a further container.
+    most_cuts = len(steps) - 1 if any("/" in name for name in before) else -1
+    after = rest[1:].split("/", most_cuts) if rest else []
+    if len(after) == len(steps):
+        changed = list(map(_respelled, steps, before, after))
+    else:
+        changed = [_Step("dict", name) for name in after]
+    return (*path[:start], *changed, *path[stop:])
+
+
+def _spelling(path: _Path, key: str) -> list[str] | None:
+    """The part of the key that stands for each step, if the key spells this path."""
+    names = [str(step.name) for step in path]
+    if "/".join(names) == key:
+        return names
+    parts = key.split("/")
+    if len(parts) != len(path):
+        return None
+    # A named tuple's fields are in the key, and only their positions in the tree.
+    steps = zip(path, names, parts, strict=True)
+    fits = all(name == part or step.container == "tuple" for step, name, part in steps)
+    return parts if fits else None
+
+
+def _respelled(step: _Step, before: str, after: str) -> _Step:
+    if after == before or before != str(step.name):  # the latter is a named tuple's field
+        return step
+    if type(step.name) is int and (number := _number(after)) is not None:
+        return _Step(step.container, number)
+    return _Step("dict", after)
+
+
+def _number(name: str) -> int | None:
+    return int(name) if re.fullmatch("0|[1-9][0-9]{0,17}", name) else None
