@@ -130,6 +130,8 @@ def test_the_same_tensors_give_the_same_file(tmp_path):
     tensors = {"a/b": np.arange(9.0), "s": np.array(1)}
     first, second = (ckpt.save(tmp_path / name, tensors) for name in ("1.h5", "2.h5"))
     assert resolve(first).read_bytes() == resolve(second).read_bytes()
+    with h5py.File(first) as file:
+        assert [h5py.h5g.get_objinfo(file.id, name).mtime for name in (b".", b"a", b"s")] == [0] * 3
 
 
 def test_a_file_edited_with_h5py_still_reads(tmp_path):

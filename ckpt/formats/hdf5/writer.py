@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5p, h5s, h5t
+from h5py import h5d, h5f, h5fd, h5p, h5s, h5t
 
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Shape, runs
@@ -56,7 +56,7 @@ def write_file(
     values = dict(zip(early, source.borrow(early), strict=True))
 
     image = _Image()
-    with LIBRARY, h5py.File(image, "w", libver=("v110", "v110")) as file:
+    with LIBRARY, _create(image) as file:
         layout = _Layout(file)
         late = {}
         for key, path in paths.items():
@@ -70,6 +70,15 @@ def write_file(
         for key, _, chunks in stream(source, holes):
             writer.fill(holes[key], chunks)
         writer.finish()
+
+
+def _create(image: _Image) -> h5py.File:
+    """Through the low level, where the root group can be told not to record the time."""
+    creation, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
+    creation.set_obj_track_times(False)
+    access.set_libver_bounds(h5f.LIBVER_V110, h5f.LIBVER_V110)
+    access.set_fileobj_driver(h5fd.fileobj_driver, image)
+    return h5py.File(h5f.create(b"image", h5f.ACC_TRUNC, creation, access))
 
 
 def _chunk_shape(shape: Shape, itemsize: int) -> Shape:
