@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from functools import partial
 from typing import IO, cast
 from weakref import WeakKeyDictionary
 
@@ -38,19 +39,20 @@ def check_members(file: VersionedFile, verify: bool) -> bool:
     small = [(member.start, member.stop) for member in members if member.size < 1 << 18]
     ahead = ReadAhead(file.file, small, most_gap=0)
     checksummed = any(member.crc for member in members)
-
-    def explain(cause: ValueError) -> DataLossError:
-        return DataLossError(
-            f"{file.location}: {member.name!r}, at offset {member.start}, is damaged: "
-            f"{cause}; copy or download the file again"
-        )
-
-    with file.reading(), malformed_as(explain):
+    with file.reading():
         for member in members:
-            member.check()
-            if verify and checksummed:
-                MemberStream(ahead, member, verify).finish()
+            with malformed_as(partial(damaged_member, file, member)):
+                member.check()
+                if verify and checksummed:
+                    MemberStream(ahead, member, verify).finish()
     return checksummed
+
+
+def damaged_member(file: VersionedFile, member: Member, cause: ValueError) -> DataLossError:
+    return DataLossError(
+        f"{file.location}: {member.name!r}, at offset {member.start}, is damaged: {cause}; "
+        "copy or download the file again"
+    )
 
 
 class MemberStream:

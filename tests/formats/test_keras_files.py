@@ -174,3 +174,13 @@ def test_a_weight_that_the_graph_names_must_be_there(tmp_path):
     del tensors["layer_with_weights-3/bias/.ATTRIBUTES/VARIABLE_VALUE"]
     with pytest.raises(ckpt.InvalidArgumentError, match=r"layer_with_weights-3/bias.*lacks"):
         ckpt.save(tmp_path / "m.h5", tensors, format="keras")
+
+
+def test_a_compressed_archive_is_checked_against_its_checksum(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / "m.keras", "w", zipfile.ZIP_DEFLATED) as packed:
+        packed.write(KERAS / "keras3.weights.h5", "model.weights.h5")
+        crc = packed.getinfo("model.weights.h5").CRC.to_bytes(4, "little")
+    assert numbers(file) == KERAS3_ORDER
+    file.write_bytes(file.read_bytes().replace(crc, bytes(4)))
+    with pytest.raises(ckpt.DataLossError, match=r"m\.keras.*CRC"):
+        ckpt.open(file)

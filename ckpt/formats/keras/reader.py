@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import threading
-import weakref
-import zipfile
 import zlib
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import IO
+from functools import partial
 
 from ckpt.core.limits import MAX_HEADER_BYTES
-from ckpt.core.parsing import parse_json
+from ckpt.core.parsing import malformed_as, parse_json
 from ckpt.core.source import Source
-from ckpt.errors import DataLossError, Error, UnimplementedError
+from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats.hdf5.plain import open_hdf5
 from ckpt.formats.hdf5.reader import Hdf5Source
 from ckpt.formats.hdf5.session import Window
 from ckpt.formats.shard_sets import open_shards
-from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import resolve
+from ckpt.fs.resolve import inside_archive
+from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
+from ckpt.storage.zip import damaged_member, read_directory
 
 _WEIGHTS = "model.weights.h5"
 _STEP = 8 << 20
@@ -36,46 +34,49 @@ def open_keras(file: VersionedFile, options: ReadOptions) -> Source:
     return (_open_archive if file.head.startswith(b"PK") else open_hdf5)(file, options)
 
 
-def _open_archive(snapshot: VersionedFile, options: ReadOptions) -> Source:
+def _open_archive(file: VersionedFile, options: ReadOptions) -> Source:
     """The weights of a `.keras` file. Its configuration, which can name code, is never read."""
-    name, verify = str(snapshot.location), options.verify
-    with ExitStack() as on_failure:
-        on_failure.callback(snapshot.close)
-        with snapshot.lend("a Keras archive") as stream, zipfile.ZipFile(stream) as archive:
-            member = _weights_of(archive, name)
-            if member.compress_type != zipfile.ZIP_STORED:  # only if another tool packed it again
-                with archive.open(member) as packed:
-                    return _Unpacked(packed, name, verify)
-            with archive.open(member):  # which checks the member's own header, and passes it
-                start = stream.tell()
-            if start + member.file_size > snapshot.size:
-                raise zipfile.BadZipFile(f"{_WEIGHTS} reaches past the end of the file")
-        window = Window(snapshot, name).part(start, member.file_size)
-        source = _Archived(window, verify, member.CRC)
+    member = _weights_of(file)
+    with file.reading(), malformed_as(partial(damaged_member, file, member)):
+        start = member.data_offset(file.file.read)
+    if not member.is_stored:  # only if another tool packed it again
+        with closing(file):
+            return _open_packed(file, member, options.verify)
+    window = Window(file, str(file.location)).part(start, member.size)
+    return _Archived(window, options.verify, member.crc if options.verify else None)
+
+
+def _weights_of(file: VersionedFile) -> Member:
+    members = {member.name: member for member in read_directory(file).members}
+    if _WEIGHTS not in members:
+        raise UnimplementedError(
+            f"{file.location} has no {_WEIGHTS}, the only form of weights that ckpt reads from a "
+            "Keras archive; load it in Keras and save it again"
+        )
+    if members[_WEIGHTS].is_encrypted:
+        raise UnimplementedError(f"{file.location} is encrypted; unzip it and open its {_WEIGHTS}")
+    return members[_WEIGHTS]
+
+
+def _open_packed(file: VersionedFile, member: Member, verify: bool) -> Source:
+    """HDF5 needs to seek, so it reads the temporary copy that the zip filesystem makes."""
+    with ExitStack() as on_failure, file.reading():
+        weights = VersionedFile(inside_archive(file.location, "zip") / _WEIGHTS)
+        on_failure.callback(weights.close)
+        weights.file.read(max(member.size - 1, 0), 1)  # unpacks all, and so checks the CRC
+        source = _Archived(Window(weights, str(file.location)), verify, crc=None)
         on_failure.pop_all()
     return source
 
 
-def _weights_of(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
-    members = {member.filename: member for member in archive.infolist()}
-    if _WEIGHTS not in members:
-        raise UnimplementedError(
-            f"{name} has no {_WEIGHTS}, the only form of weights that ckpt reads from a Keras "
-            "archive; load it in Keras and save it again"
-        )
-    if members[_WEIGHTS].flag_bits & 1:
-        raise UnimplementedError(f"{name} is encrypted; unzip it and open its {_WEIGHTS}")
-    return members[_WEIGHTS]
-
-
 class _Archived(Hdf5Source):
-    """Read in place. The zip has one checksum for all weights, so the first read checks all."""
+    """The zip has one CRC for all weights, so the first read checks all, if given that `crc`."""
 
-    def __init__(self, window: Window, verify: bool, crc: int) -> None:
+    def __init__(self, window: Window, verify: bool, crc: int | None) -> None:
         super().__init__(window, verify)
         self.about = replace(self.about, format="keras", checksummed=verify)
         self._crc = crc
-        self._intact = None if verify else True
+        self._intact = True if crc is None else None
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
 
     def check(self, keys: Sequence[str]) -> None:
@@ -97,35 +98,6 @@ class _Archived(Hdf5Source):
         for offset in range(0, self._window.size, _STEP):
             crc = zlib.crc32(buffer[: self._window.read_into(offset, buffer)], crc)
         return crc
-
-
-class _Unpacked(Hdf5Source):
-    """HDF5 needs to seek, so compressed weights go to a temporary file, checked on the way."""
-
-    def __init__(self, packed: IO[bytes], name: str, verify: bool) -> None:
-        descriptor, path = tempfile.mkstemp(".h5")
-        os.close(descriptor)
-        spool = resolve(path)
-        self._delete = weakref.finalize(self, _delete, spool, os.getpid())
-        with ExitStack() as on_failure:
-            on_failure.callback(self._delete)
-            with spool.create(WriteOptions(durable=False)) as copy:
-                while data := packed.read(_STEP):
-                    copy.write(data)
-            snapshot = on_failure.enter_context(closing(VersionedFile(spool)))
-            super().__init__(Window(snapshot, name), verify)
-            on_failure.pop_all()
-        self.about = replace(self.about, format="keras", checksummed=verify)
-
-    def close(self) -> None:
-        super().close()
-        self._delete()
-
-
-def _delete(spool: Location, owner: int) -> None:
-    if os.getpid() == owner:
-        with suppress(Error):
-            spool.delete()
 
 
 def open_keras_shards(listing: VersionedFile, options: ReadOptions) -> Source:
