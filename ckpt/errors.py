@@ -1,5 +1,7 @@
 """The errors ckpt raises: TensorFlow's status codes, each also the builtin one would catch."""
 
+from typing import Any
+
 __all__ = [
     "AbortedError",
     "AlreadyExistsError",
@@ -23,6 +25,8 @@ class Error(Exception):
 
     #: From `ckpt.fs.delete_tree`: how many files and how many folders remain.
     left: tuple[int, int] | None = None
+    #: From a restore: the arrays and tensors that may have been changed before it failed.
+    overwritten: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         # KeyError would quote the message, and OSError would prefix it with an errno.
@@ -56,6 +60,9 @@ class FailedPreconditionError(Error, OSError, RuntimeError):
 class InvalidArgumentError(Error, ValueError, TypeError):
     """The request is wrong whatever the state of the storage."""
 
+    #: From a restore into a tree that does not fit: the `RestoreReport`.
+    report: Any = None
+
 
 class OutOfRangeError(Error, IndexError):
     """An index or an offset lies past the end."""
@@ -66,6 +73,9 @@ class OutOfRangeError(Error, IndexError):
 
 class DataLossError(Error, OSError, ValueError):
     """Stored data is damaged, cut short or missing a part."""
+
+    #: Equal in all the errors that one fault causes, such as a missing shard. None if not shared.
+    _shared_cause: str | None = None
 
 
 class UnimplementedError(Error, NotImplementedError):
