@@ -162,7 +162,7 @@ def _show_step(action: str, name: str, new_name: str, note: str) -> None:
 
 def _show_result(plan: ConversionPlan, dry_run: bool) -> None:
     say(*(f"lost {key}" for key in plan.lost))
-    show_faults([*plan.lost.items(), *((None, damage) for damage in plan.unlisted)])
+    show_faults(plan._faults)
     if not dry_run:
         for reason, number in Counter(plan.dropped.values()).items():
             say_wrapped(f"left out {count(number, 'tensor')}: {reason}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from ckpt.api.verify import VerifyReport, verify
+from ckpt.api.verify import Fault, VerifyReport, verify
 from ckpt.core.sizes import format_size
 
 from . import options
@@ -37,25 +37,29 @@ def command(path: str, as_json: bool, **settings: Any) -> None:
     """
     report = verify(path, progress=True, **settings)
     if as_json:
-        say_json({"ok": report.ok, **asdict(report)})
+        say_json({"ok": report.ok, **asdict(report, dict_factory=_public)})
     else:
         _show(report)
     if not report.ok:
         sys.exit(FAILURE)
 
 
-def show_faults(faults: Iterable[tuple[str | None, str]]) -> None:
+def show_faults(faults: Iterable[Fault]) -> None:
     """One cause, such as a missing shard, is told once however many tensors it costs."""
-    causes: dict[str, list[tuple[str | None, str]]] = defaultdict(list)
-    for key, message in faults:
-        causes[message.replace(repr(key), "", 1)].append((key, message))
-    for (_, message), *others in causes.values():
-        say_wrapped(message)
-        say(*(f"  likewise {key!r}" for key, _ in others))
+    by_cause: dict[str | Fault, list[Fault]] = defaultdict(list)
+    for fault in faults:
+        by_cause[fault._shared_cause or fault].append(fault)
+    for first, *others in by_cause.values():
+        say_wrapped(first.message)
+        say(*(f"  likewise {fault.key!r}" for fault in others if fault.key is not None))
+
+
+def _public(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if not name.startswith("_")}
 
 
 def _show(report: VerifyReport) -> None:
-    show_faults((fault.key, fault.message) for fault in report.faults)
+    show_faults(report.faults)
     content = f"{count(report.tensors, 'tensor')}, {format_size(report.nbytes)}"
     if report.format is None:
         say_wrapped(f"FAILED: {report.path} cannot be opened")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ckpt.api.verify import Fault
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.selection import Patterns, listed, select
 from ckpt.core.source import Source, TensorInfo
@@ -39,6 +40,8 @@ class ConversionPlan:
     #: Damage to the listing itself, which may have cost tensors whose names are unknown.
     unlisted: tuple[str, ...]
     source_bytes: int
+    #: What `lost` and `unlisted` tell of, with the causes.
+    _faults: tuple[Fault, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ from ckpt.api.conversion_plan import ConversionPlan, PlannedTensor, left_out
 from ckpt.api.destination import Destination, options_for, refuse_if_emptied
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting, total_bytes
-from ckpt.api.verify import faults_in, listing_faults
+from ckpt.api.verify import Fault, faults_in, listing_faults
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Source
@@ -65,7 +65,7 @@ def convert(
 
     `dst` appears whole or not at all, and with `overwrite` it may be `src`. `rename`, `cast`,
     `transpose` and `partition` take what the `Checkpoint` methods of those names take, and
-    `rename_map` a JSON or CSV file. `salvage` leaves out damaged tensors, with a warning.
+    `rename_map` a JSON or CSV file. `salvage` leaves out what cannot be read, and warns.
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
     With `executor`, its workers read the tensors and write the shards of a bundle.
     """
@@ -89,8 +89,9 @@ def convert(
     with opened(src, salvage=salvage, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         dropped = left_out(source, include, exclude, strip_optimizer)
-        unlisted = tuple(map(str, listing_faults(stored)))
-        lost = _damaged(source, dropped, progress) if salvage else {}
+        unlisted = listing_faults(stored)
+        faults = _tensor_faults(source, dropped, progress) if salvage else []
+        lost = {str(fault.key): fault.message for fault in faults}
         gone = dropped.keys() | lost.keys()
 
         renaming = Renaming(source, [key for key in source.infos() if key not in gone], keeps_graph)
@@ -119,9 +120,16 @@ def convert(
             tensors.append(
                 PlannedTensor(name, result.infos()[name], *origin, key in turned.changed)
             )
-        where, size = str(target.location), total_bytes(stored)
         plan = ConversionPlan(
-            stored.name, where, target.format.name, tuple(tensors), dropped, lost, unlisted, size
+            source=stored.name,
+            destination=str(target.location),
+            format=target.format.name,
+            tensors=tuple(tensors),
+            dropped=dropped,
+            lost=lost,
+            unlisted=tuple(map(str, unlisted)),
+            source_bytes=total_bytes(stored),
+            _faults=(*faults, *unlisted),
         )
         _report_losses(plan)
         refuse_if_emptied(stored, result)
@@ -138,11 +146,11 @@ def convert(
         return target.path if dry_run else target.write(result, progress)
 
 
-def _damaged(source: Source, skipped: Collection[str], progress: Progress) -> dict[str, str]:
+def _tensor_faults(source: Source, skipped: Collection[str], progress: Progress) -> list[Fault]:
     keys = [key for key in source.order() if key not in skipped]
     total = sum(source.infos()[key].nbytes for key in keys)
     with reporting(progress, "checking", total) as advance:
-        return {str(f.key): f.message for f in faults_in(source, keys, advance=advance)}
+        return faults_in(source, keys, advance=advance)
 
 
 def _report_losses(plan: ConversionPlan) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from ckpt.core.source import (
     Source,
     TensorInfo,
     batches,
+    require_readable,
     stream,
     unobserved,
 )
@@ -40,6 +41,8 @@ class Fault:
     message: str
     #: "damage", or "not finite" for an intact tensor that holds NaN or infinity.
     kind: str = "damage"
+    #: Equal in the faults that have one cause, so that a report can tell it once.
+    _shared_cause: str | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.message
@@ -96,7 +99,7 @@ def verify(
 
 
 def listing_faults(source: Source) -> list[Fault]:
-    source.infos()  # which finds them
+    source.infos()  # a source may find these faults only as it lists its tensors
     return [Fault(None, str(error)) for error in source.about.faults]
 
 
@@ -114,20 +117,27 @@ def _all_faults(
 def faults_in(
     source: Source, keys: Sequence[str], finite: bool = False, advance: Advance = unobserved
 ) -> list[Fault]:
-    """Read these tensors once, or twice where a small neighbour is damaged."""
+    """Small tensors are read in batches. A batch that fails is read again, a tensor at a time."""
     faults: list[Fault] = []
     for batch in batches(source.infos(), keys, CHUNK_BYTES):
         try:
             faults += _read(source, batch, finite, advance)
         except _UNREADABLE as error:
             if len(batch) == 1:
-                faults.append(Fault(batch[0], str(error)))
+                faults.append(_fault_of(source, batch[0], error))
             else:
                 faults += (f for key in batch for f in faults_in(source, [key], finite, advance))
     return faults
 
 
+def _fault_of(source: Source, key: str, error: Exception) -> Fault:
+    if isinstance(error, DataLossError):
+        return Fault(key, str(error), _shared_cause=error._shared_cause)
+    return Fault(key, str(error), _shared_cause=source.infos()[key].unreadable)
+
+
 def _read(source: Source, keys: Sequence[str], finite: bool, advance: Advance) -> list[Fault]:
+    require_readable(source, keys)
     source.check(keys)
     faults = []
     for key, info, chunks in stream(source, keys):
@@ -136,7 +146,8 @@ def _read(source: Source, keys: Sequence[str], finite: bool, advance: Advance) -
             for _ in arrays:
                 pass
         elif problem := _not_finite(arrays, info):
-            faults.append(Fault(key, f"{source.name}: {key!r} has {problem}", "not finite"))
+            message = f"{source.name}: {key!r} has {problem}"
+            faults.append(Fault(key, message, "not finite", _shared_cause=problem))
     return faults
 
 
