@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.conversion_plan import left_out
-from ckpt.api.destination import Destination, options_for, refuse_if_emptied
+from ckpt.api.destination import Destination, options_for, refuse_if_emptied, unreadable_in
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress
 from ckpt.core.selection import Patterns, listed, reusable
@@ -74,6 +74,10 @@ def average(
         views = [
             without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
         ]
+        unreadable = {key: why for view in views for key, why in unreadable_in(view).items()}
+        if not skip_unsupported:
+            target.refuse(unreadable, {})
+        views = [without(view, unreadable) for view in views]
         mean, _ = target.fit(averaged(views), skip_unsupported)
         refuse_if_emptied(sources[-1], mean)
         if on_sources:
@@ -87,7 +91,7 @@ def _last_steps(
     if len(paths) > 1 or isinstance(paths[0], Checkpoint) or last < 1:
         raise InvalidArgumentError("`last` takes a count of 1 or more, and one training folder")
     folder = resolve(paths[0], storage_options)
-    folder.stat()  # a missing folder is not one without steps
+    folder.stat()  # raises if it is missing, which `steps_in` would report as having no steps
     steps = steps_in(folder)
     if len(steps) < last:
         found = ", ".join(str(step) for step, _ in steps) or "none"

@@ -128,14 +128,24 @@ class Destination:
 
     def fit(self, source: Source, skip_unsupported: bool = False) -> tuple[Source, dict[str, str]]:
         """The source less what the format cannot hold, and why each was left out."""
-        infos = source.infos()
-        misfits = {key: info.unreadable for key, info in infos.items() if info.unreadable}
-        misfits |= self._writer.rejects(without(source, misfits))
+        unreadable = unreadable_in(source)
+        rejected = self._writer.rejects(without(source, unreadable))
         # The graph is no tensor of the user's, so a format that cannot hold it just goes without.
-        named = {key: why for key, why in misfits.items() if key != OBJECT_GRAPH_KEY}
-        if named and not skip_unsupported:
-            raise self._refusal(named)
+        unheld = {key: why for key, why in rejected.items() if key != OBJECT_GRAPH_KEY}
+        if not skip_unsupported:
+            self.refuse(unreadable, unheld)
+        misfits = {**unreadable, **rejected}
         return without(source, misfits), misfits
+
+    def refuse(self, unreadable: Mapping[str, str], unheld: Mapping[str, str]) -> None:
+        """Raise one error that names all these tensors, if there are any."""
+        groups = {"ckpt cannot read": unreadable, f"{self.format.name} cannot hold": unheld}
+        if lists := [_listed(lead, reasons) for lead, reasons in groups.items() if reasons]:
+            found, other_way = "\n".join(lists), "" if unreadable else ", or choose another format"
+            raise InvalidArgumentError(
+                f"{self.location}: {found}\nNothing was written. Leave them out with "
+                f"--skip-unsupported or --exclude (in Python, exclude=){other_way}."
+            )
 
     def ignores(self, source: Source) -> Mapping[str, str]:
         """What the format's writer is given but does not store, each with the reason."""
@@ -183,7 +193,7 @@ class Destination:
         if place.fs is not LOCAL:
             return place
         # Only the folder's links are followed: a write replaces a link that has the name itself.
-        return resolve(os.path.realpath(place.parent.path)) / place.name
+        return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name
 
     def _manifests_at_risk(self) -> list[Location]:
         """Whatever this name opens, in any format, would be replaced or hidden."""
@@ -205,15 +215,6 @@ class Destination:
                 f"add a name, such as {place / 'model.ckpt'}"
             )
 
-    def _refusal(self, misfits: Mapping[str, str]) -> InvalidArgumentError:
-        count = "1 tensor" if len(misfits) == 1 else f"{len(misfits)} tensors"
-        lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(misfits.items()))
-        return InvalidArgumentError(
-            f"{self.location}: {self.format.name} cannot hold {count}:{lines}\n"
-            "Nothing was written. Leave them out with --skip-unsupported or --exclude (in Python, "
-            "exclude=), or choose another format."
-        )
-
 
 def options_for(
     dst: object, dst_options: StorageOptions, src: object, src_options: StorageOptions
@@ -228,6 +229,17 @@ def refuse_if_emptied(source: Source, result: Source) -> None:
     """With `overwrite`, writing nothing would destroy the destination."""
     if source.infos() and not result.infos():
         raise InvalidArgumentError(f"{source.name}: every tensor is left out; loosen the filters")
+
+
+def unreadable_in(source: Source) -> dict[str, str]:
+    """The tensors that ckpt cannot decode, and so cannot write in any format, with the reasons."""
+    return {key: info.unreadable for key, info in source.infos().items() if info.unreadable}
+
+
+def _listed(lead: str, reasons: Mapping[str, str]) -> str:
+    count = "1 tensor" if len(reasons) == 1 else f"{len(reasons)} tensors"
+    lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(reasons.items()))
+    return f"{lead} {count}:{lines}"
 
 
 def _service_of(place: object) -> str | None:

@@ -92,8 +92,8 @@ def diff(
         left.check(paired)
         right.check(paired)
         with reporting(progress, "comparing", sum(ours[key].nbytes for key in paired)) as advance:
-            for key, blocks in in_step([left, right], paired):
-                measured = _measure(blocks, ours[key], theirs[key], rtol, atol, advance)
+            for key, chunks in in_step([left, right], paired):
+                measured = _measure(chunks, ours[key], theirs[key], rtol, atol, advance)
                 results[key] = Difference(key, ours[key], theirs[key], *measured)
     differing = [
         key
@@ -142,7 +142,7 @@ def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
 
 
 def _measure(
-    blocks: Iterable[Blocks],
+    chunks: Iterable[Blocks],
     a: TensorInfo,
     b: TensorInfo,
     rtol: float,
@@ -151,10 +151,10 @@ def _measure(
 ) -> tuple[int, float | None, float | None]:
     if not a.dtype.is_numeric:
         advance(a.nbytes)
-        return sum(int(np.count_nonzero(x != y)) for x, y in blocks), None, None
+        return sum(int(np.count_nonzero(x != y)) for x, y in chunks), None, None
     kinds: set[str] = {a.dtype.kind, b.dtype.kind}
     count, max_abs, max_rel = 0, 0.0, 0.0
-    for x, y in blocks:
+    for x, y in chunks:
         advance(x.nbytes)
         if x.dtype == y.dtype and x.tobytes() == y.tobytes():
             continue

@@ -53,9 +53,10 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
         for number, (slices, size) in enumerate(groups):
             reader = shipped
             if about.checksummed and any(each.box.shape != each.full_shape for each in slices):
-                reader = unverified  # or each slice would cost a pass over its whole tensor
+                reader = unverified  # to verify a slice would cost a pass over its whole tensor
                 unchecked |= dict.fromkeys(each.key for each in slices)
             tasks.append((partial(_write, plan, number, reader, slices), size))
+        # Those tensors get one task each that only checks them, ahead of the writing.
         tasks[:0] = [(partial(read_through, shipped, [key]), 0) for key in unchecked]
         with reporting(progress, "writing", total_bytes(source)) as advance:
             return plan.commit(filter(None, _run(executor, tasks, advance)))
@@ -72,12 +73,12 @@ def _groups(source: Source, max_shard_size: int | None) -> list[tuple[list[Slice
     infos = source.infos()
     for key in source.order():
         info = infos[key]
-        pieces = [(whole(info.shape), info)]
+        stored = [(whole(info.shape), info)]
         if max_shard_size and info.nbytes > max_shard_size:
             form = stored_form(info, max_shard_size)
             if form.slices:
-                pieces = list(zip(form.slices, slice_infos(form), strict=True))
-        for box, piece in pieces:
+                stored = list(zip(form.slices, slice_infos(form), strict=True))
+        for box, piece in stored:
             if packer.place(planned_size(piece)):
                 groups.append([])
             groups[-1].append(Slice(key, info.shape, box))
@@ -105,7 +106,7 @@ def _run(executor: Executor, tasks: Sequence[_Task[_Result]], advance: Advance) 
             advance(sizes[future])
     except BaseException as error:
         running = [future for future in sizes if not future.cancel()]
-        if isinstance(error, Exception):  # so that none writes on after the clean-up
+        if isinstance(error, Exception):  # a task still running would write after the clean-up
             wait(running)
         raise
     return [future.result() for future in sizes]

@@ -27,7 +27,7 @@ class TensorSummary:
     info: TensorInfo
     #: "weight", "optimizer", "moving average" or "bookkeeping", judged by the name.
     role: str
-    #: If asked for, and the tensor holds numbers.
+    #: If asked for, and the tensor holds numbers that ckpt can read.
     stats: Statistics | None = None
 
 
@@ -90,23 +90,25 @@ def _steps(path: Readable, source: Source, storage_options: StorageOptions) -> t
     if isinstance(path, Checkpoint):
         return ()
     location = resolve(path, storage_options)
-    if str(location) == source.name:  # not a folder, and a store may forbid asking
+    # Then the path names the checkpoint itself. Some grants forbid asking whether it is a folder.
+    if str(location) == source.name:
         return ()
     return tuple(step for step, _ in steps_in(location))
 
 
 def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str, Statistics]:
     infos = source.infos()
-    keys = [key for key in source.order() if key in chosen and infos[key].dtype.is_numeric]
+    numeric = {key for key in chosen if infos[key].dtype.is_numeric and not infos[key].unreadable}
+    keys = [key for key in source.order() if key in numeric]
     source.check(keys)
     with reporting(progress, "reading", sum(infos[key].nbytes for key in keys)) as advance:
         return {
-            key: statistics_of(_counted(blocks, advance), infos[key])
-            for key, blocks in in_step([source], keys)
+            key: statistics_of(_counted(chunks, advance), infos[key])
+            for key, chunks in in_step([source], keys)
         }
 
 
-def _counted(blocks: Iterable[Blocks], advance: Advance) -> Iterator[Array]:
-    for (block,) in blocks:
-        yield block
-        advance(block.nbytes)
+def _counted(chunks: Iterable[Blocks], advance: Advance) -> Iterator[Array]:
+    for (chunk,) in chunks:
+        yield chunk
+        advance(chunk.nbytes)
