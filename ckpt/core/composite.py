@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Box
 from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
 
 #: The source that has a tensor, and the key that it has there.
@@ -54,6 +55,14 @@ class Composite(Source):
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         source, there = self._homes[key]
         return source.chunks(there, max_elements)
+
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        source, there = self._homes[key]
+        return source.chunks_of(there, box, max_elements)
+
+    def checked_boxes(self, key: str) -> Sequence[Box]:
+        source, there = self._homes[key]
+        return source.checked_boxes(there)
 
     def map(self, key: str) -> Array | None:
         source, there = self._homes[key]

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
-_POLYNOMIAL = 0x82F63B78  # reflected: the top bit is the coefficient of x^0
+# Reflected: the top bit is the coefficient of x^0.
+_POLYNOMIAL = 0x82F63B78
+CRC32_POLYNOMIAL = 0xEDB88320  # that of zip and zlib, whose checksums are joined in the same way
 _Crc = TypeVar("_Crc", int, Any)
 
 
@@ -39,25 +41,25 @@ def mask(crc: _Crc) -> _Crc:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def combine(first: int, second: int, second_size: int) -> int:
+def combine(first: int, second: int, second_size: int, polynomial: int = _POLYNOMIAL) -> int:
     """The CRC of two ranges joined, from the CRC of each. Neither library offers this."""
-    return _multiply(first, _shift(second_size)) ^ second
+    return _multiply(first, _shift(second_size, polynomial), polynomial) ^ second
 
 
-def _multiply(a: int, b: int) -> int:
+def _multiply(a: int, b: int, polynomial: int) -> int:
     product = 0
     while a:
         if a & 0x80000000:
             product ^= b
         a = (a << 1) & 0xFFFFFFFF
-        b = (b >> 1) ^ _POLYNOMIAL if b & 1 else b >> 1
+        b = (b >> 1) ^ polynomial if b & 1 else b >> 1
     return product
 
 
 @lru_cache(maxsize=1024)
-def _shift(size: int) -> int:
+def _shift(size: int, polynomial: int) -> int:
     """x^(8 * size) modulo the polynomial: what appending `size` zero bytes multiplies a CRC by."""
     if size <= 1:
         return 0x80000000 >> (8 * size)
-    half = _shift(size // 2)
-    return _multiply(_shift(size % 2), _multiply(half, half))
+    half = _shift(size // 2, polynomial)
+    return _multiply(_shift(size % 2, polynomial), _multiply(half, half, polynomial), polynomial)

@@ -19,7 +19,7 @@ Index = tuple[Any, ...]
 
 
 class Box(NamedTuple):
-    """A block of a tensor: where it starts, and how long it is on each axis."""
+    """A part of a tensor: where it starts, and how long it is on each axis."""
 
     start: Shape
     shape: Shape
@@ -53,6 +53,11 @@ def index_of(region: Region) -> Index:
 def bounds_of(region: Region) -> Box:
     """The smallest box around a region that is not empty."""
     return Box(tuple(axis[0] for axis in region), tuple(axis[-1] - axis[0] + 1 for axis in region))
+
+
+def last_of(box: Box) -> Shape:
+    """The index of its last element in C order."""
+    return tuple(at + size - 1 for at, size in zip(*box, strict=True))
 
 
 def moved(box: Box, by: Shape) -> Box:

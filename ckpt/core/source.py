@@ -16,7 +16,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.dtypes import STRING, Array, DType
-from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, runs, shape_of, whole_region
+from ckpt.core.geometry import (
+    Box,
+    Region,
+    Shape,
+    index_of,
+    moved,
+    overlap,
+    region_of,
+    runs,
+    shape_of,
+    whole,
+    whole_region,
+)
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
 from ckpt.core.tree import Tree
@@ -26,7 +38,7 @@ CHUNK_BYTES = 16 << 20
 
 #: Told of each further so many bytes done, from any thread.
 Advance = Callable[[int], object]
-#: Where a block of a tensor starts, and its values.
+#: Where a chunk of a tensor starts, and its values.
 Chunk = tuple[Shape, Array]
 
 
@@ -160,11 +172,21 @@ class Source(ABC):
         info = self.infos()[key]
         if not info.dtype.is_numeric:
             yield from cut(self.borrow([key])[0], max_elements)
-            return
-        for box in runs(info.shape, max_elements):
-            request = self.allocate(key, region_of(box))
-            self.fill([request])
-            yield box.start, request.out
+        else:
+            yield from self._chunk_by_chunk(key, whole(info.shape), max_elements)
+
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        """`chunks` of a box of the tensor, as if that were a tensor of its own."""
+        info = self.infos()[key]
+        if box.shape == info.shape:
+            return self.chunks(key, max_elements)
+        if self.about.checksummed or not info.dtype.is_numeric:  # one pass serves them all
+            return _cropped(self.chunks(key, max_elements), box, info.dtype, max_elements)
+        return self._chunk_by_chunk(key, box, max_elements)
+
+    def checked_boxes(self, key: str) -> Sequence[Box]:
+        """The parts of a tensor that can each be verified without reading the others."""
+        return [whole(self.infos()[key].shape)]
 
     def map(self, key: str) -> Array | None:
         """A read-only view of the file's own pages, where the tensor is stored in that form."""
@@ -174,6 +196,32 @@ class Source(ABC):
         """Release the files. Arrays that were handed out stay valid."""
         for source in self.inputs:
             source.close()
+
+    def _chunk_by_chunk(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        for run in runs(box.shape, max_elements):
+            request = self.allocate(key, region_of(moved(run, box.start)))
+            self.fill([request])
+            yield run.start, request.out
+
+
+def _cropped(chunks: Iterable[Chunk], box: Box, dtype: DType, max_elements: int) -> Iterator[Chunk]:
+    """What a pass over a whole tensor has of a box, cut anew. The pass is taken to its end."""
+    parts = (
+        array[index_of(shared[0])].reshape(-1)
+        for start, array in chunks
+        if (shared := overlap(region_of(box), Box(start, array.shape))) is not None
+    )
+    rest = np.empty(0, dtype.dtype)
+    for run in runs(box.shape, max_elements):
+        out, done = np.empty(math.prod(run.shape), dtype.dtype), 0
+        while done < len(out):
+            rest = rest if len(rest) else next(parts)
+            count = min(len(rest), len(out) - done)
+            out[done : done + count], rest = rest[:count], rest[count:]
+            done += count
+        yield run.start, out.reshape(run.shape)
+    for _ in parts:
+        pass
 
 
 def require_readable(source: Source, keys: Iterable[str]) -> None:

@@ -56,6 +56,18 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
     return Gap(f"no slice covers {_gap_from(point, boxes, region)}")
 
 
+def is_grid(boxes: Sequence[Box], shape: Shape) -> bool:
+    """Whether they are equal cells that cover the shape once: a quick test of the usual tiling."""
+    if not boxes or not all(cell := boxes[0].shape):
+        return False
+    axes = [range(0, size, step) for size, step in zip(shape, cell, strict=True)]
+    return (
+        len(boxes) == math.prod(map(len, axes))
+        and all(box.shape == cell for box in boxes)
+        and {box.start for box in boxes} == set(itertools.product(*axes))
+    )
+
+
 def _gap_from(point: Shape, boxes: Sequence[Box], within: Region) -> Box:
     gap = [range(at, at + 1) for at in point]
     for axis in reversed(range(len(point))):

@@ -15,10 +15,9 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from ckpt.api.pickling import Shipped
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import Box, region_of, whole
-from ckpt.core.source import Source, TensorInfo, read_through
+from ckpt.core.geometry import Box, region_of
+from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo
 from ckpt.core.tiling import BoxIndex
-from ckpt.storage.extent_reader import RawSource
 
 Grid = tuple[tuple[int, ...], ...]
 
@@ -35,9 +34,7 @@ class Reading:
         info, token = self._source.infos()[key], uuid.uuid4().hex
         name, readers = f"ckpt-read-{token}", TaskRef(self._name)
         grid = grid_of(info, self._max_chunk_bytes)
-        # Only where the slices are the stored pieces can each be checked by itself.
-        stored = isinstance(self._source.inner, RawSource)
-        pieces = info.slices if stored and info.slices else (whole(info.shape),)
+        pieces = self._source.inner.checked_boxes(key)
         index, uncut, layer = BoxIndex(pieces), set(pieces), dict[object, Any]()
         positions = itertools.product(*(range(len(axis)) for axis in grid))
         for position, box in zip(positions, boxes_of(grid), strict=True):
@@ -45,8 +42,7 @@ class Reading:
             if self._source.about.checksummed and box not in uncut:
                 for number in index.near(region_of(box)):
                     check = (f"ckpt-verify-{token}", number)
-                    piece = pieces[number] if stored else None
-                    layer[check] = Task(check, _Readers.check, readers, key, piece and piece.start)
+                    layer[check] = Task(check, _Readers.check, readers, key, *pieces[number])
                     checks.append(TaskRef(check))
             chunk = (name, *position)
             layer[chunk] = Task(chunk, _Readers.read, readers, key, *box, *checks)
@@ -86,12 +82,13 @@ class _Readers:
     def __init__(self, source: Shipped) -> None:
         self._verified, self._unverified = source, source.unverified()
 
-    def check(self, key: str, start: tuple[int, ...] | None) -> None:
-        """Verify the stored piece at `start`, by reading one element, or else the whole tensor."""
-        if start is None:
-            read_through(self._verified, [key])
-        else:
-            _read(self._verified, key, Box(start, (1,) * len(start)))
+    def check(self, key: str, start: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        """Pass over a box for the sake of its checksum."""
+        source = self._verified.inner
+        info = source.info(key)
+        assert info is not None
+        for _ in source.chunks_of(key, Box(start, shape), CHUNK_BYTES // info.dtype.dtype.itemsize):
+            pass
 
     def read(
         self, key: str, start: tuple[int, ...], shape: tuple[int, ...], *checks: None

@@ -9,46 +9,54 @@ from contextlib import suppress
 from ckpt.core.keys import some
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
+from ckpt.storage.extents import Extent
 from ckpt.storage.impostors import HEAD_BYTES, what_is
-from ckpt.storage.read_plan import Piece
-from ckpt.storage.versioned_files import FilePool
+from ckpt.storage.versioned_files import FileSet
 
 _SALVAGE = "`ckpt verify` lists all damage, and `ckpt convert --salvage` keeps the intact tensors"
 _COPY_MARK = re.compile(r" ?\(\d+\)| - Copy| copy|\.(txt|bin|download|crdownload|part)$")
 
 
 class Damage:
-    def __init__(self, files: FilePool, contents: Callable[[], Iterable[tuple[str, Piece]]]):
+    def __init__(self, files: FileSet, contents: Callable[[], Iterable[tuple[str, Extent]]]):
         self._files, self._contents = files, contents
         self._verdicts: dict[int, tuple[int, str | None]] = {}
         self._ends: dict[int, dict[str, int]] = {}
 
-    def error(self, key: str, piece: Piece, problem: str) -> DataLossError:
+    def error(self, key: str, extent: Extent, problem: str) -> DataLossError:
         """Raises `AbortedError` instead if the cause is that the checkpoint was replaced."""
-        if piece.file not in self._verdicts:  # once a file: a report may ask for every tensor
-            self._verdicts[piece.file] = self._examine(piece.file)
+        if extent.file not in self._verdicts:  # once a file: a report may ask for every tensor
+            self._verdicts[extent.file] = self._examine(extent.file)
         self._files.confirm()
-        file = self._files.locate(piece.file)
-        sound_bytes, verdict = self._verdicts[piece.file]
-        if verdict and piece.offset + piece.size > sound_bytes:
+        file = _name(self._files.parts(extent.file))
+        sound_bytes, verdict = self._verdicts[extent.file]
+        if verdict and extent.offset + extent.size > sound_bytes:
             return DataLossError(f"cannot read {key!r}: {file} is {verdict}")
         return DataLossError(
-            f"{file}: tensor {key!r}, {piece.size} bytes at offset {piece.offset}, "
+            f"{file}: tensor {key!r}, {extent.size} bytes at offset {extent.offset}, "
             f"{problem}; {_SALVAGE}"
         )
 
     def _examine(self, number: int) -> tuple[int, str | None]:
         """How much of the file may be sound, and what is wrong with it as a whole."""
         try:
-            lease = self._files.lease(number)
-            size, head = lease.file.stat().size, lease.file.read(0, HEAD_BYTES)
+            size, head = self._files.size(number), self._files.read(number, 0, HEAD_BYTES)
         except PathNotFoundError:
-            return 0, f"missing; {_find_again(self._files.locate(number))}"
+            parts = self._files.parts(number)
+            if len(parts) == 1:
+                return 0, f"missing; {_find_again(parts[0])}"
+            lost = next((part for part in parts if not part.exists()), parts[0])
+            return 0, f"missing its part {lost.name}; {_find_again(lost)}"
         impostor = what_is(head)
         if impostor and set(head) != {0}:  # honest tensors may well begin with zeros
             return 0, impostor
         ends = self._ends_in(number)
         if size < (expected := max(ends.values(), default=0)):
+            if len(self._files.parts(number)) > 1:  # any of them may be the short one
+                return (
+                    0,
+                    f"cut short: it has {size} bytes of the {expected} expected. Copy it again",
+                )
             intact = [key for key, end in ends.items() if end <= size]
             return size, (
                 f"cut short: it has {size} bytes of the {expected} expected. Of its {len(ends)} "
@@ -61,17 +69,21 @@ class Damage:
         if not self._ends:
             found: dict[int, dict[str, int]] = {}
             with suppress(DataLossError):
-                for key, piece in self._contents():
-                    ends = found.setdefault(piece.file, {})
-                    ends[key] = max(ends.get(key, 0), piece.offset + piece.size)
+                for key, extent in self._contents():
+                    ends = found.setdefault(extent.file, {})
+                    ends[key] = max(ends.get(key, 0), extent.offset + extent.size)
             self._ends = found
         return self._ends.get(number, {})
 
     def _all_zeros(self, number: int, size: int) -> bool:
         """Judged by samples, as the file may be huge and far away."""
-        lease, sample = self._files.lease(number), 64 << 10
+        sample = 64 << 10
         offsets = {max(0, size - sample) * eighth // 8 for eighth in range(9)}
-        return not any(lease.file.read(offset, sample).strip(b"\0") for offset in offsets)
+        return not any(self._files.read(number, offset, sample).strip(b"\0") for offset in offsets)
+
+
+def _name(parts: tuple[Location, ...]) -> str:
+    return str(parts[0]) if len(parts) == 1 else f"{parts[0]} ... {parts[-1].name}, joined,"
 
 
 def _find_again(file: Location) -> str:

@@ -1,175 +1,386 @@
-"""The reader for any format that stores tensors as plain C-order bytes."""
+"""The one reader: a format lists its tensors' extents, and this does the rest."""
 
 from __future__ import annotations
 
+import math
 import weakref
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import compress
 
 import numpy as np
 
-from ckpt.core.crc32c import combine, crc32c, mask
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import bounds_of, index_of, overlap, region_of, runs, whole
-from ckpt.core.source import CHUNK_BYTES, Advance, Chunk, Request, Source, TensorInfo, unobserved
-from ckpt.core.tiling import BoxIndex, cover_fault
-from ckpt.errors import DataLossError, PathNotFoundError
+from ckpt.core.geometry import (
+    Box,
+    Region,
+    Shape,
+    bounds_of,
+    index_of,
+    last_of,
+    moved,
+    overlap,
+    region_of,
+    runs,
+    whole,
+    whole_region,
+)
+from ckpt.core.source import (
+    CHUNK_BYTES,
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    SourceInfo,
+    TensorInfo,
+    require_readable,
+    unobserved,
+)
+from ckpt.core.tiling import BoxIndex, cover_fault, is_grid
+from ckpt.errors import DataLossError, PathNotFoundError, ResourceExhaustedError
+from ckpt.storage.checksums import MISMATCH
 from ckpt.storage.diagnose import Damage
+from ckpt.storage.extents import Columns, Extent, Streamed
 from ckpt.storage.fetch import Fetch
-from ckpt.storage.read_plan import Job, Piece
-from ckpt.storage.versioned_files import FilePool
+from ckpt.storage.jobs import Job, RangesJob, StreamJob, WholeJob
+from ckpt.storage.read_plan import c_strides, in_c_order, span, target_in
+from ckpt.storage.small_reads import SMALL_BYTES, chosen, columns_of, is_plain, load_small
+from ckpt.storage.versioned_files import FileSet
 
-MISMATCH = "does not match its checksum"
 #: Even planning a pass over more than this waits until the file is known to hold it.
 _UNPLANNED_BYTES = 1 << 28
+#: The decoded pieces that a pass holds: a whole row of tiles, so that none is fetched twice.
+_KEPT_BYTES = 96 << 20
+_MANY = 64
 
-#: For each piece being read: how many of its bytes have passed, and their CRC.
-_Running = dict[Piece, tuple[int, int]]
 
+class ExtentSource(Source):
+    """Plans, merges, threads, verifies and maps reads, and notices a file that was replaced.
 
-class RawSource(Source):
-    big_endian = False
+    The boxes of a tensor's extents must cover it once. One that is empty or unreadable needs none.
+    A format with very many tensors may give no tables, and override `infos`, `info`, `extents`
+    and `columns` in their place.
+    """
 
-    def __init__(self, files: FilePool, verify: bool = True) -> None:
-        self.files, self.verify = files, verify
-        self._tilings: dict[str, tuple[BoxIndex, str | None]] = {}
+    def __init__(
+        self,
+        about: SourceInfo,
+        files: FileSet,
+        infos: Mapping[str, TensorInfo] | None = None,
+        extents: Mapping[str, Sequence[Extent]] | None = None,
+        *,
+        verify: bool = True,
+    ) -> None:
+        self.about, self.files, self.verify = about, files, verify
+        self._infos, self._extents = infos or {}, extents or {}
+        self._tilings: dict[str, _Tiling] = {}
+        #: The pieces under views that have matched, so that each view does not cost them all.
+        self._matched: set[Hashable] = set()
+        self._joins_checked = False
         this = weakref.proxy(self)  # without a cycle, dropping the source closes its files
-        self.damage = Damage(files, lambda: this._contents(this.infos()))
+        self._damage = Damage(files, lambda: this._contents(this.infos()))
 
-    @abstractmethod
-    def pieces(self, key: str) -> Sequence[Piece]:
-        """One for each of the tensor's slices, or a single one if it is stored whole."""
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
+
+    def extents(self, key: str) -> Sequence[Extent]:
+        return self._extents.get(key, ())
+
+    def columns(self, keys: Sequence[str]) -> Columns:
+        """What `extents` says of these tensors, for reading many small ones in bulk."""
+        infos = map(self.infos().__getitem__, keys)
+        return columns_of(zip(infos, map(self.extents, keys), strict=True))
 
     def close(self) -> None:
         self.files.close()
 
     def check(self, keys: Sequence[str]) -> None:
+        size = 0
+        for key in keys:
+            size += self._readable(key).nbytes
         # Little is at stake for small tensors, and a size may cost a request.
-        if sum(self._info(key).nbytes for key in keys) > CHUNK_BYTES:
+        if size > CHUNK_BYTES:
             self.check_sizes(keys)
 
     def check_sizes(self, keys: Iterable[str]) -> None:
         """Raise unless the files are there, and long enough for these tensors."""
-        furthest: dict[int, tuple[int, str, Piece]] = {}
-        for key, piece in self._contents(keys):
-            if piece.size and piece.offset + piece.size > furthest.get(piece.file, (0,))[0]:
-                furthest[piece.file] = piece.offset + piece.size, key, piece
-        for number, (end, key, piece) in furthest.items():
-            try:
-                lease = self.files.lease(number)
-                size = lease.file.stat().size
-            except PathNotFoundError:
-                size = 0
-            if size < end:
-                raise self.damage.error(key, piece, "lies past the end of the file")
+        furthest: dict[int, tuple[int, str, Extent]] = {}
+        for key, extent in self._contents(keys):
+            if extent.size and extent.offset + extent.size > furthest.get(extent.file, (0,))[0]:
+                furthest[extent.file] = extent.offset + extent.size, key, extent
+        for number, (end, key, extent) in furthest.items():
+            with suppress(PathNotFoundError):
+                if end <= self.files.size(number):
+                    continue
+            with self._confirming([number]):
+                raise self._damage.error(key, extent, "lies past the end of the file")
 
     def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
-        self._check_covers(keys)
-        return super().load(keys, advance)
+        if (found := self._small(keys)) is None:
+            return self._load_each(keys, advance)
+        columns, small = found
+        if small.all():
+            return self._load_small(keys, columns, advance)
+        others = iter(self._load_each(list(compress(keys, ~small)), advance))
+        smalls = iter(
+            self._load_small(list(compress(keys, small)), chosen(columns, small), advance)
+        )
+        return [next(smalls if is_small else others) for is_small in small.tolist()]
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        self.fetch(self.jobs(requests), advance)
+        self._fill_each(self._fill_small(requests, advance), advance)
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        info = self._info(key)
-        if not info.dtype.is_numeric:
-            yield from super().chunks(key, max_elements)
-            return
-        self._check_covers([key])
-        if info.nbytes > _UNPLANNED_BYTES:
+        return self.chunks_of(key, whole(self._readable(key).shape), max_elements)
+
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        """C order over the box is C order within each piece, so each is passed over once."""
+        info = self._readable(key)
+        self._check_cover(key, info, region_of(box))
+        if info.nbytes > (_UNPLANNED_BYTES if info.dtype.is_numeric else CHUNK_BYTES):
             self.check_sizes([key])
-        # C order over the tensor is C order within each slice, so one CRC a piece can run along.
-        running: _Running = {}
-        for box in runs(info.shape, max_elements):
-            request = self.allocate(key, region_of(box))
-            self.fetch(self.jobs([request]), running=running)
-            yield box.start, request.out
+        unfinished: dict[int, Job] = {}
+        for run in runs(box.shape, max_elements):
+            placed = moved(run, box.start)
+            _, region, out = self.allocate(key, region_of(placed))
+            jobs = []
+            for number, extent, shape, inside, part in self._shares(key, info, region, out):
+                job = unfinished.pop(number, None) or self._job(key, info, extent, shape, True)
+                job.targets = [target_in(extent, shape, inside, part)]
+                ends = map(min, last_of(extent.box or whole(shape)), last_of(box))
+                job.last = tuple(ends) <= last_of(placed) or not _lasts(job, unfinished)
+                if not job.last:
+                    unfinished[number] = job
+                jobs.append(job)
+            self._fetch(jobs, unobserved)
+            yield run.start, out
+
+    def checked_boxes(self, key: str) -> Sequence[Box]:
+        return self._readable(key).slices or super().checked_boxes(key)
 
     def map(self, key: str) -> Array | None:
-        info = self._info(key)
-        if info.slices or self.big_endian or not info.dtype.is_numeric or not info.size:
+        info = self._readable(key)
+        if info.slices or not info.size or len(extents := self.extents(key)) != 1:
             return None
-        (piece,) = self.pieces(key)
-        try:
-            memory = self.files.map(piece.file)
-        except PathNotFoundError:
-            memory = None
-        if memory is None or len(memory) < piece.offset + piece.size:
+        if not is_plain(info, extent := extents[0]):
+            return None
+        self._check_fit(key, extent, info.shape, info.dtype.itemsize)
+        memory = self.files.map(extent.file)
+        if memory is None or len(memory) < extent.offset + extent.size:
             return None  # the ordinary read finds out what is wrong
-        data = memory[piece.offset : piece.offset + piece.size]
-        if self.verify and piece.crc is not None and mask(crc32c(data)) != piece.crc:
-            raise self.damage.error(key, piece, MISMATCH)
-        return np.frombuffer(data, info.dtype.dtype).reshape(info.shape)
+        data = memory[extent.offset : extent.offset + extent.size]
+        if extent.checksum and self._must_verify(extent):
+            if not extent.checksum.matches(data):
+                raise self._damage.error(key, extent, MISMATCH)
+            self._remember(extent)
+        else:
+            self.files.confirm_reads([extent.file])
+        start = extent.first * info.dtype.itemsize
+        return np.frombuffer(data, info.dtype.dtype, info.size, start).reshape(info.shape)
 
-    def jobs(self, requests: Iterable[Request]) -> list[Job]:
-        """The requests by stored piece, so that none is read twice."""
-        jobs: dict[tuple[str, int], Job] = {}
-        for key, region, out in requests:
-            if not out.size:
-                continue
-            info, pieces = self._info(key), self.pieces(key)
-            if not info.slices:
-                job = jobs.setdefault((key, 0), Job(key, pieces[0], info.shape, []))
-                job.targets.append((region, out))
-                continue
-            index, faulty = self._tiling(key)
-            near = index.near(region)
-            if faulty and (fault := cover_fault([info.slices[n] for n in near], bounds_of(region))):
-                raise self._badly_sliced(key, fault)
-            for number in near:
-                box = info.slices[number]
-                if (shared := overlap(region, box)) is not None:
-                    job = jobs.setdefault((key, number), Job(key, pieces[number], box.shape, []))
-                    job.targets.append((shared[0], out[index_of(shared[1])]))
-        return list(jobs.values())
+    def _small(self, keys: Sequence[str]) -> tuple[Columns, Array] | None:
+        """The keys' columns and which of them are small, if reading those apart will pay."""
+        if len(keys) < _MANY:
+            return None
+        columns = self.columns(keys)
+        small = (columns.rows[:, 2] > 0) & (columns.rows[:, 2] <= SMALL_BYTES)
+        # With fewer, the others' reads take them in on their way.
+        return (columns, small) if small.mean() >= 0.9 else None
 
-    def fetch(
-        self, jobs: Sequence[Job], advance: Advance = unobserved, running: _Running | None = None
-    ) -> None:
-        """Read and verify. With `running`, the jobs carry on a pass over their pieces."""
-        checksums = self.verify and any(job.piece.crc is not None for job in jobs)
-        whole_pieces = checksums and running is None
-        if whole_pieces:
-            self.check_sizes({job.key for job in jobs if job.piece.size > _UNPLANNED_BYTES})
-        running = {} if running is None else running
-        fetch = Fetch(
-            jobs, self.files, self.damage, advance, checksums=checksums, swapped=self.big_endian
-        )
-        sums = fetch.run(whole_pieces=whole_pieces)
-        for number, _, size, crc in sums if checksums else ():
-            key, piece, _, _ = jobs[number]
-            done, before = running.pop(piece, (0, 0))
-            crc = combine(before, crc, size) if done else crc
-            if done + size < piece.size:
-                running[piece] = done + size, crc
-            elif piece.crc not in (None, mask(crc)):
-                raise self.damage.error(key, piece, MISMATCH)
-        # Bytes that match the index's checksums are its own. Others need the index still in place.
-        proven = whole_pieces and all(job.piece.crc is not None for job in jobs)
-        if jobs and not proven:
-            self.files.confirm_reads({job.piece.file for job in jobs})
+    def _load_small(
+        self,
+        keys: Sequence[str],
+        columns: Columns,
+        advance: Advance,
+        outs: Sequence[Array] | None = None,
+    ) -> list[Array]:
+        def blame(number: int, problem: str) -> DataLossError:
+            return self._damage.error(keys[number], self.extents(keys[number])[0], problem)
 
-    def _check_covers(self, keys: Iterable[str]) -> None:
+        if not self.verify:
+            columns = Columns(columns.rows)
+        infos = list(map(self.infos().__getitem__, keys))
+        self._check_joins()
+        with self._confirming([] if columns.algorithm else set(columns.rows[:, 0].tolist())):
+            return load_small(self.files, infos, columns, blame, advance, outs)
+
+    def _fill_small(self, requests: Sequence[Request], advance: Advance) -> Sequence[Request]:
+        """Serve the requests for whole small tensors in bulk, and return the rest."""
+        keys = [request.key for request in requests]
+        if (found := self._small(keys)) is None:
+            return requests
+        (columns, small), infos = found, self.infos()
+        small &= [region == whole_region(infos[key].shape) for key, region, _ in requests]
+        if outs := [request.out for request in compress(requests, small)]:
+            self._load_small(list(compress(keys, small)), chosen(columns, small), advance, outs)
+        return list(compress(requests, ~small))
+
+    def _load_each(self, keys: Sequence[str], advance: Advance) -> list[Array]:
         for key in keys:
-            if self._info(key).slices and (fault := self._tiling(key)[1]):
-                raise self._badly_sliced(key, fault)
+            if (info := self._readable(key)).slices:
+                self._check_cover(key, info, whole_region(info.shape))
+        self.check(keys)
+        requests = [self.allocate(key) for key in keys]
+        self._fill_each(requests, advance)
+        return [request.out for request in requests]
 
-    def _contents(self, keys: Iterable[str]) -> Iterator[tuple[str, Piece]]:
-        return ((key, piece) for key in keys for piece in self.pieces(key))
+    def _fill_each(self, requests: Sequence[Request], advance: Advance) -> None:
+        """One job for each piece, so that none is read twice."""
+        jobs: dict[Hashable, Job] = {}
+        object_bytes = 0
+        for key, region, out in requests:
+            info = self._readable(key)
+            if not info.dtype.is_numeric:
+                object_bytes += info.nbytes * out.size // max(1, info.size)
+            for number, extent, shape, inside, part in self._shares(key, info, region, out):
+                name = (key, number) if extent.strides is None else (_under(extent), info.dtype)
+                if (job := jobs.get(name)) is None:
+                    job = jobs[name] = self._job(key, info, extent, shape, False)
+                job.targets.append(target_in(extent, shape, inside, part))
+        self._fetch(list(jobs.values()), advance)
+        if object_bytes:
+            advance(object_bytes)
 
-    def _info(self, key: str) -> TensorInfo:
-        info = self.info(key)
-        assert info is not None
-        return info
+    def _shares(
+        self, key: str, info: TensorInfo, region: Region, out: Array
+    ) -> Iterator[tuple[int, Extent, Shape, Region, Array]]:
+        """Each piece that a region touches: its number, extent, shape, and its part of both."""
+        if not out.size:
+            return
+        extents = self.extents(key)
+        if len(extents) == 1 and extents[0].box is None:
+            self._check_fit(key, extents[0], info.shape, out.itemsize)
+            yield 0, extents[0], info.shape, region, out
+            return
+        self._check_cover(key, info, region)
+        tiling = self._tiling(key, info)
+        for number in tiling.index.near(region):
+            box = tiling.boxes[number]
+            if (shared := overlap(region, box)) is not None:
+                self._check_fit(key, extents[number], box.shape, out.itemsize)
+                yield number, extents[number], box.shape, shared[0], out[index_of(shared[1])]
 
-    def _tiling(self, key: str) -> tuple[BoxIndex, str | None]:
+    def _job(self, key: str, info: TensorInfo, extent: Extent, shape: Shape, passing: bool) -> Job:
+        verify = self._must_verify(extent)
+        kind: type[Job] = RangesJob
+        if isinstance(extent.codec, Streamed):
+            assert extent.checksum is None
+            kind = StreamJob
+        elif extent.codec or (verify and extent.checksum and not extent.checksum.in_parts):
+            kind = WholeJob
+        elif passing and extent.strides and not in_c_order(shape, extent.strides):
+            # Each chunk may need a little of every part of it.
+            kind = WholeJob if extent.size <= min(_KEPT_BYTES, 2 * info.nbytes) else RangesJob
+        return kind(key, extent, shape, info.dtype.dtype, verify)
+
+    def _fetch(self, jobs: Sequence[Job], advance: Advance) -> None:
+        if not jobs:
+            return
+        self._check_joins()
+        large = (job for job in jobs if job.extent.size > _UNPLANNED_BYTES)
+        # Planning or holding a whole piece costs as much as it claims to be long.
+        if keys := {job.key for job in large if _begins_whole(job)}:
+            self.check_sizes(keys)
+        # Bytes that match the manifest's own checksums need no other proof.
+        unproven = {job.extent.file for job in jobs if not _proves(job)}
+        try:
+            with self._confirming(unproven):
+                Fetch(self.files, self._damage, advance).run(jobs)
+        except MemoryError:
+            raise ResourceExhaustedError(
+                f"{self.name}: out of memory while reading {jobs[0].key!r}"
+            ) from None
+        for job in jobs:
+            if job.checksum:
+                self._remember(job.extent)
+
+    @contextmanager
+    def _confirming(self, numbers: Sequence[int] | set[int]) -> Iterator[None]:
+        """What is read of these files is of this version, and damage is not a sign of another."""
+        try:
+            yield
+        except DataLossError:
+            self.files.confirm_reads(numbers)
+            raise
+        self.files.confirm_reads(numbers)
+
+    def _must_verify(self, extent: Extent) -> bool:
+        return self.verify and (extent.strides is None or _under(extent) not in self._matched)
+
+    def _remember(self, extent: Extent) -> None:
+        if extent.strides is not None and extent.checksum and len(extent.checksum.values) < 2:
+            self._matched.add(_under(extent))
+
+    def _check_joins(self) -> None:
+        """A short part of a joined file would shift all that follows, which only its size shows."""
+        if self.files.has_joins and not self._joins_checked:
+            self.check_sizes(self.infos())
+            self._joins_checked = True
+
+    def _check_fit(self, key: str, extent: Extent, shape: Shape, itemsize: int) -> None:
+        """Raise unless the piece has room for the elements that are said to be in it."""
+        if extent.strides is None and (extent.codec or math.prod(shape) * itemsize == extent.size):
+            fits = not extent.first
+        else:
+            strides = c_strides(shape) if extent.strides is None else extent.strides
+            fits = len(strides) == len(shape) and min((extent.first, *strides)) >= 0
+            needed = (extent.first + span(shape, strides)) * itemsize
+            fits = fits and (extent.codec is not None or needed <= extent.size)
+        if not fits or extent.offset < 0:
+            raise self._damage.error(key, extent, f"cannot hold its shape {shape}")
+
+    def _check_cover(self, key: str, info: TensorInfo, region: Region) -> None:
+        tiling = self._tiling(key, info)
+        if tiling.fault is None or not all(region):
+            return
+        near = [tiling.boxes[number] for number in tiling.index.near(region)]
+        if fault := cover_fault(near, bounds_of(region)):
+            raise DataLossError(
+                f"{self.name}: cannot read {key!r} of shape {info.shape}: {fault}. "
+                "If this is one worker's part, merge it with the others"
+            )
+
+    def _tiling(self, key: str, info: TensorInfo) -> _Tiling:
         if key not in self._tilings:
-            info = self._info(key)
-            self._tilings[key] = BoxIndex(info.slices), cover_fault(info.slices, whole(info.shape))
+            boxes = [extent.box or whole(info.shape) for extent in self.extents(key)]
+            self._tilings[key] = _Tiling(boxes, info.shape)
         return self._tilings[key]
 
-    def _badly_sliced(self, key: str, fault: str) -> DataLossError:
-        return DataLossError(
-            f"{self.name}: cannot read {key!r} of shape {self._info(key).shape}: {fault}. "
-            "If this is one worker's part, merge it with the others"
-        )
+    def _contents(self, keys: Iterable[str]) -> Iterator[tuple[str, Extent]]:
+        return ((key, extent) for key in keys for extent in self.extents(key))
+
+    def _readable(self, key: str) -> TensorInfo:
+        info = self.info(key)
+        assert info is not None
+        if info.unreadable:
+            require_readable(self, [key])
+        return info
+
+
+class _Tiling:
+    def __init__(self, boxes: Sequence[Box], shape: Shape) -> None:
+        self.boxes, self.index = boxes, BoxIndex(boxes)
+        self.fault = None if is_grid(boxes, shape) else cover_fault(boxes, whole(shape))
+
+
+def _under(view: Extent) -> Hashable:
+    """What the views into one piece have in common."""
+    return view._replace(box=None, strides=None, first=0)
+
+
+def _lasts(job: Job, unfinished: Mapping[int, Job]) -> bool:
+    """Whether a pass keeps the job for its next chunk, beside those that it keeps already."""
+    if isinstance(job, WholeJob):
+        size = math.prod(job.shape) * job.dtype.itemsize
+        return not unfinished or (len(unfinished) + 1) * size <= _KEPT_BYTES
+    # A tally cannot go back, as the chunks of a view may.
+    return isinstance(job, StreamJob) or job.extent.strides is None
+
+
+def _begins_whole(job: Job) -> bool:
+    return isinstance(job, WholeJob) or (job.tally is not None and not job.tally.position)
+
+
+def _proves(job: Job) -> bool:
+    """Whether it will have matched checksums from the manifest. Another version has its own."""
+    return job.last and job.checksum is not None and bool(job.checksum.values)

@@ -1,96 +1,102 @@
-"""Carrying out a read plan, on as many threads as the storage rewards."""
+"""Carrying out jobs: their ranges merged, on as many threads as the storage rewards."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from ckpt.core.crc32c import crc32c
-from ckpt.core.dtypes import Array
+from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Advance
 from ckpt.core.threads import for_each
-from ckpt.errors import PathNotFoundError
+from ckpt.errors import DataLossError
+from ckpt.storage.checksums import MISMATCH, Sum
 from ckpt.storage.diagnose import Damage
-from ckpt.storage.read_plan import Job, Step, plan
-from ckpt.storage.versioned_files import FilePool
+from ckpt.storage.jobs import Job, RangesJob, Step, require_within
+from ckpt.storage.read_plan import Target, batches
+from ckpt.storage.versioned_files import FileSet
+
+CUT_SHORT = "could not be read in full"
+#: Less than this is read from a local file before a thread has started.
+_THREADED_BYTES = 2 << 20
 
 
 class Fetch:
-    """One set of jobs being read."""
+    """One set of jobs being read. Strings and variants are not reported to `advance`."""
 
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        files: FilePool,
-        damage: Damage,
-        advance: Advance,
-        *,
-        checksums: bool,
-        swapped: bool,
-    ) -> None:
-        self._jobs, self._files, self._damage, self._advance = jobs, files, damage, advance
-        self._checksums, self._swapped = checksums, swapped
-        self._store = files.anchor.fs.capabilities
+    def __init__(self, files: FileSet, damage: Damage, advance: Advance) -> None:
+        self._files, self._damage, self._advance = files, damage, advance
+        self._store = files.location.fs.capabilities
         self._local = threading.local()
-        self._sums: list[tuple[int, int, int, int]] = []
 
-    def run(self, *, whole_pieces: bool) -> list[tuple[int, int, int, int]]:
-        """Fill the targets. Returns the (job, offset, size, CRC) of each range read, in order."""
-        reads = plan(self._jobs, self._store, whole_pieces=whole_pieces, swapped=self._swapped)
-        worthwhile = not self._files.pinned or sum(job.piece.size for job in self._jobs) > 2 << 20
-        threads = self._store.concurrency if self._store.thread_safe and worthwhile else 1
-        for_each(self._batch, reads, threads)
-        return sorted(self._sums)
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Fill the targets, and verify each block that is complete."""
+        steps: list[Step] = []
+        tasks: list[Callable[[], None]] = []
+        for job in jobs:
+            if own := job.steps(self._store):
+                steps += own
+            else:
+                tasks.append(partial(self._serve, job))
+        tasks += [partial(self._batch, batch) for batch in self._merged(steps)]
+        large = sum(job.extent.size for job in jobs) > _THREADED_BYTES
+        for_each(lambda task: task(), tasks, self._files.thread_count(large))
+        for job in jobs:
+            if job.tally and not job.tally.settle():
+                raise self._damage.error(job.key, job.extent, MISMATCH)
+
+    def _merged(self, steps: list[Step]) -> list[list[Step]]:
+        if len(steps) < 2:
+            return [steps] if steps else []
+        ranges = np.array([(s.job.extent.file, _offset(s), s.size) for s in steps], np.int64)
+        order = np.lexsort((ranges[:, 1], ranges[:, 0]))
+        steps = [steps[number] for number in order.tolist()]
+        return [steps[batch] for batch in batches(ranges[order], self._store)]
 
     def _batch(self, steps: list[Step]) -> None:
-        if len(steps) == 1 and not steps[0].copies:
-            return self._stream(steps[0])
-        start = steps[0].offset
-        buffer = self._scratch(steps[-1].offset + steps[-1].size - start)
-        self._read(steps, start, buffer)
+        if len(steps) == 1 and not steps[0].targets:
+            return self._by_turns(steps[0])
+        start = _offset(steps[0])
+        buffer = self._scratch(max(_offset(step) + step.size for step in steps) - start)
+        count = self._files.read_into(steps[0].job.extent.file, start, buffer)
         delivered = 0
         for step in steps:
-            data = buffer[step.offset - start : step.offset - start + step.size]
-            if self._checksums:
-                self._sums.append((step.job, step.offset, step.size, crc32c(data)))
-            if step.into is not None:
-                step.into[:] = data
-                delivered += step.size
-            elif step.copies:
-                values = np.frombuffer(data, step.copies[0][1].dtype).reshape(step.shape)
-                if self._swapped:
-                    _swap(values)
-                for index, out in step.copies:
-                    out[...] = values[index]
-                    delivered += out.nbytes
+            job, at = step.job, _offset(step) - start
+            if at + step.size > count:
+                raise self._damage.error(job.key, job.extent, CUT_SHORT)
+            if isinstance(job, RangesJob):
+                job.take(step, buffer[at : at + step.size])
+            else:
+                with malformed_as(partial(self._damaged, job)):
+                    job.take(step, buffer[at : at + step.size])
+            delivered += _numeric_bytes(step.targets) if step.into is None else step.size
         self._advance(delivered)
         return None
 
-    def _stream(self, step: Step) -> None:
+    def _by_turns(self, step: Step) -> None:
         """Read and checksum by turns, so that the bytes are still in the CPU's cache."""
-        crc = 0
+        job, sums = step.job, list[Sum]()
         for at in range(0, step.size, self._store.read_bytes):
             size = min(self._store.read_bytes, step.size - at)
             data = self._scratch(size) if step.into is None else step.into[at : at + size]
-            self._read([step], step.offset + at, data)
-            if self._checksums:
-                crc = crc32c(data, crc)
-        self._sums.append((step.job, step.offset, step.size, crc))
+            if self._files.read_into(job.extent.file, _offset(step) + at, data) < size:
+                raise self._damage.error(job.key, job.extent, CUT_SHORT)
+            if job.tally:
+                job.tally.summed(sums, step.at + at, data)
+        if job.tally:
+            job.tally.sums.extend(sums)
         if step.into is not None:
             self._advance(step.size)
 
-    def _read(self, steps: list[Step], offset: int, buffer: memoryview) -> None:
-        try:
-            lease = self._files.lease(steps[0].file)
-            count = lease.file.read_into(offset, buffer)
-        except PathNotFoundError:
-            count = 0
-        if count < len(buffer):
-            lost = next(step for step in steps if step.offset + step.size > offset + count)
-            job = self._jobs[lost.job]
-            raise self._damage.error(job.key, job.piece, "could not be read in full")
+    def _serve(self, job: Job) -> None:
+        with malformed_as(partial(self._damaged, job)):
+            job.serve(_InFile(self._files, *job.extent[:3]))
+        self._advance(_numeric_bytes(job.targets))
+
+    def _damaged(self, job: Job, cause: ValueError) -> DataLossError:
+        return self._damage.error(job.key, job.extent, f"is damaged: {cause}")
 
     def _scratch(self, size: int) -> memoryview:
         buffer: memoryview | None = getattr(self._local, "buffer", None)
@@ -99,6 +105,27 @@ class Fetch:
         return buffer[:size]
 
 
-def _swap(values: Array) -> None:
-    width = values.itemsize // 2 if values.dtype.kind == "c" else values.itemsize
-    values.reshape(-1).view(f"u{width}").byteswap(inplace=True)
+class _InFile:
+    """`StoredBytes` that are fetched as they are asked for."""
+
+    def __init__(self, files: FileSet, number: int, offset: int, size: int) -> None:
+        self._files, self._number, self._offset, self.size = files, number, offset, size
+
+    def read(self, offset: int, size: int) -> bytes:
+        require_within(self, offset, size)
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        require_within(self, offset, len(buffer))
+        if self._files.read_into(self._number, self._offset + offset, buffer) < len(buffer):
+            raise ValueError(f"it {CUT_SHORT}")
+
+
+def _offset(step: Step) -> int:
+    return step.job.extent.offset + step.at
+
+
+def _numeric_bytes(targets: Sequence[Target]) -> int:
+    return sum(target.out.nbytes for target in targets if not target.out.dtype.hasobject)

@@ -1,33 +1,25 @@
-"""Planning a read: which byte ranges go into which part of which array. No I/O happens here."""
+"""Planning a read: which stored elements go into which part of which array, and in which reads.
+
+No I/O happens here. Positions count the elements of one piece, in the order of their storage.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ckpt.core.dtypes import Array, bytes_of
-from ckpt.core.geometry import (
-    Box,
-    Index,
-    Region,
-    Shape,
-    bounds_of,
-    index_of,
-    overlap,
-    position,
-    region_of,
-    runs,
-    shape_of,
-)
-from ckpt.core.tiling import BoxIndex
+from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Region, Shape
 from ckpt.fs.contract import Capabilities
+from ckpt.storage.extents import Extent
 
-#: A thread's share of a large tensor. Threads that shared a huge page would wait for each other.
-_SHARE_BYTES = 8 << 20
 #: What is read aside to be copied from. With less, planning costs more than the cache saves.
 _RUN_BYTES = 1 << 20
 
@@ -42,47 +34,134 @@ class Piece(NamedTuple):
     crc: int | None
 
 
-class Job(NamedTuple):
-    """What is wanted of one piece: regions of it, each with the array to fill."""
+class Target(NamedTuple):
+    """An array to fill: its element at `index` is stored at `first + dot(index, strides)`."""
 
-    key: str
-    piece: Piece
-    shape: Shape
-    targets: list[tuple[Region, Array]]
+    first: int
+    strides: Shape
+    out: Array
 
+    @property
+    def stop(self) -> int:
+        return self.first + span(self.out.shape, self.strides)
 
-class Step(NamedTuple):
-    """One byte range of a job's piece.
-
-    It goes straight `into` an array's memory, or is seen as an array of `shape` and copied from.
-    With neither it is read only for the checksum.
-    """
-
-    job: int
-    file: int
-    offset: int
-    size: int
-    into: memoryview | None = None
-    shape: Shape = ()
-    copies: Sequence[tuple[Index, Array]] = ()
+    @property
+    def is_run(self) -> bool:
+        """Whether the array's memory is laid out just as the stored elements are."""
+        return self.out.flags.c_contiguous and in_c_order(self.out.shape, self.strides)
 
 
-def plan(
-    jobs: Sequence[Job], store: Capabilities, *, whole_pieces: bool, swapped: bool = False
-) -> list[list[Step]]:
-    """The steps in file order, in batches that one read serves."""
-    steps: list[Step] = []
-    for number, job in enumerate(jobs):
-        steps += _steps(number, job, store, whole_pieces, swapped)
-    steps.sort(key=lambda step: (step.file, step.offset))
-    if len(steps) < 2:
-        return [steps] if steps else []
-    ranges = np.array([(step.file, step.offset, step.size) for step in steps], np.int64)
-    return [steps[batch] for batch in batches(ranges, store)]
+class Window(NamedTuple):
+    """A range of a piece's elements, and the targets that lie within it."""
+
+    first: int
+    stop: int
+    targets: Sequence[Target]
+
+
+@lru_cache(maxsize=1024)
+def c_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def in_c_order(shape: Shape, strides: Shape) -> bool:
+    usual = c_strides(shape)
+    return strides == usual or all(
+        size == 1 or a == b for size, a, b in zip(shape, strides, usual, strict=True)
+    )
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """How many stored elements lie from the first of an array that is not empty to its last."""
+    return sum(map(operator.mul, shape, strides)) - sum(strides) + 1
+
+
+def target_in(extent: Extent, shape: Shape, region: Region, out: Array) -> Target:
+    """For a region of a piece that has this shape."""
+    strides = c_strides(shape) if extent.strides is None else extent.strides
+    if out.shape == shape:
+        return Target(extent.first, strides, out)
+    first, steps = extent.first, []
+    for axis, stride in zip(region, strides, strict=True):
+        first += axis.start * stride
+        steps.append(axis.step * stride)
+    return Target(first, tuple(steps), out)
+
+
+def window_elements(store: Capabilities, itemsize: int) -> int:
+    return max(1, max(_RUN_BYTES, store.read_bytes) // itemsize)
+
+
+def windows(targets: Sequence[Target], most: int) -> list[Window]:
+    """The targets, cut to lie in ascending ranges of at most `most` elements."""
+    if len(targets) == 1 and (stop := targets[0].stop) - targets[0].first <= most:
+        return [Window(targets[0].first, stop, targets)]
+    origin = min(target.first for target in targets)
+    parts: defaultdict[int, list[Target]] = defaultdict(list)
+    for target in map(_in_stored_order, targets):
+        for low in range(target.first - (target.first - origin) % most, target.stop, most):
+            parts[low] += _within(target, low, low + most)
+    return [
+        Window(min(part.first for part in inside), max(part.stop for part in inside), inside)
+        for _, inside in sorted(parts.items())
+        if inside
+    ]
+
+
+def without_holes(target: Target, gap: int) -> list[Target]:
+    """The target in parts, none of which passes over more than `gap` elements at a time."""
+    if target.is_run:
+        return [target]
+    first, strides, out = target = _in_stored_order(target)
+    inner = 1
+    for axis in reversed(range(out.ndim)):
+        if strides[axis] - inner > gap:
+            return [
+                Target(
+                    first + sum(map(operator.mul, at, strides)),
+                    strides[axis + 1 :],
+                    out[(*at, ...)],
+                )
+                for at in itertools.product(*map(range, out.shape[: axis + 1]))
+            ]
+        inner += (out.shape[axis] - 1) * strides[axis]
+    return [target]
+
+
+def _in_stored_order(target: Target) -> Target:
+    """With the axis of the longest stride first, and no axis of size 1."""
+    first, strides, out = target
+    kept = [stride for stride, size in zip(strides, out.shape, strict=True) if size > 1]
+    axes = sorted(range(len(kept)), key=kept.__getitem__, reverse=True)
+    return Target(first, tuple(kept[axis] for axis in axes), out.squeeze().transpose(axes))
+
+
+def _within(target: Target, low: int, high: int) -> Iterator[Target]:
+    """The parts of a target in stored order that lie from `low` up to `high`."""
+    first, strides, out = target
+    stop = target.stop
+    if low <= first and stop <= high:
+        yield target
+    elif first < high and low < stop:
+        starts = range(first, first + len(out) * strides[0], strides[0])
+        row = stop - starts[-1]
+        touching = _between(starts, low - row + 1, high)
+        inside = _between(starts, low, high - row + 1)
+        if inside:
+            yield Target(starts[inside.start], strides, out[inside.start : inside.stop])
+        edges = range(touching.start, inside.start), range(inside.stop, touching.stop)
+        for number in itertools.chain(*edges) if inside else touching:
+            yield from _within(Target(starts[number], strides[1:], out[number, ...]), low, high)
+
+
+def _between(values: range, low: int, high: int) -> range:
+    """The numbers of the values that are at least `low` and below `high`."""
+    start, stop = (-((values.start - bound) // values.step) for bound in (low, high))
+    return range(max(0, start), min(len(values), stop))
 
 
 def batches(ranges: Array, store: Capabilities) -> list[slice]:
-    """Group sorted (file, offset, size) rows into reads of about `store.read_bytes`.
+    """Group sorted (file, offset, size) rows, which may overlap, into reads of about `read_bytes`.
 
     Unwanted bytes are fetched only where that saves time: when exact reads would be too many to
     have in flight together.
@@ -90,83 +169,9 @@ def batches(ranges: Array, store: Capabilities) -> list[slice]:
     files, offsets, sizes = ranges.T
     gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
     alone = sizes > store.read_bytes // 2  # worth a read of its own, which needs no copy
-    apart = alone[1:] | alone[:-1] | (gaps < 0)
+    apart = alone[1:] | alone[:-1]
     apart |= (np.diff(files) != 0) | (np.diff(offsets // store.read_bytes) != 0)
     exact = apart | (gaps > 0)
     cuts = exact if exact.sum() < max(16, store.concurrency) else apart | (gaps > store.gap_bytes)
     firsts = (np.flatnonzero(cuts) + 1).tolist()
     return list(map(slice, [0, *firsts], [*firsts, len(ranges)]))
-
-
-def _steps(
-    number: int, job: Job, store: Capabilities, whole_piece: bool, swapped: bool
-) -> Iterator[Step]:
-    file, offset, size, _ = job.piece
-    region, out = job.targets[0]
-    first = _contiguous_from(region, job.shape)
-    if len(job.targets) == 1 and first is not None and out.flags.c_contiguous and not swapped:
-        start, memory = offset + first * out.itemsize, bytes_of(out)
-        share = max(_SHARE_BYTES, store.read_bytes)
-        for at in range(0, len(memory), share):
-            part = memory[at : at + share]
-            yield Step(number, file, start + at, len(part), part)
-        if whole_piece and len(memory) < size:
-            for at, end in (offset, start), (start + len(memory), offset + size):
-                for skipped in range(at, end, share):
-                    yield Step(number, file, skipped, min(share, end - skipped))
-        return
-
-    most = max(1, max(_RUN_BYTES, store.read_bytes) // out.itemsize)
-    gap = store.gap_bytes // out.itemsize
-    if whole_piece and len(job.targets) == 1:
-        visits = [(run, job.targets) for run in runs(job.shape, most)]
-    elif whole_piece:
-        index = BoxIndex([bounds_of(region) for region, _ in job.targets])
-        visits = [
-            (run, [job.targets[near] for near in index.near(region_of(run))])
-            for run in runs(job.shape, most)
-        ]
-    else:
-        visits = [
-            (run, [target])
-            for target in job.targets
-            for run in _runs_over(target[0], job.shape, most, gap)
-        ]
-    for run, targets in visits:
-        copies = [
-            (index_of(shared[0]), array[index_of(shared[1])])
-            for wanted, array in targets
-            if (shared := overlap(wanted, run)) is not None
-        ]
-        at = offset + position(run.start, job.shape) * out.itemsize
-        yield Step(number, file, at, math.prod(run.shape) * out.itemsize, None, run.shape, copies)
-
-
-def _contiguous_from(region: Region, shape: Shape) -> int | None:
-    """The position of the region's first element, if the rest follow it without a hole."""
-    if shape_of(region) == shape:
-        return 0
-    first = position([axis[0] for axis in region], shape)
-    last = position([axis[-1] for axis in region], shape)
-    return first if last - first + 1 == math.prod(shape_of(region)) else None
-
-
-def _runs_over(region: Region, shape: Shape, most: int, gap: int) -> Iterator[Box]:
-    """Runs of at most `most` elements that cover the region, with no hole much above `gap`."""
-    if not shape:
-        yield Box((), ())
-        return
-    for axis, wanted in enumerate(region):
-        inner = math.prod(shape[axis + 1 :])
-        waste = inner - math.prod(shape_of(region[axis + 1 :]))
-        if inner <= most and waste <= (gap if len(wanted) > 1 else 0):
-            break
-    close = (wanted.step - 1) * inner <= gap
-    per_run = (most // inner - 1) // wanted.step + 1 if close else 1
-    for outer in itertools.product(*region[:axis]):
-        for at in range(0, len(wanted), per_run):
-            rows = wanted[at : at + per_run]
-            yield Box(
-                (*outer, rows[0], *(0,) * (len(shape) - axis - 1)),
-                (*(1,) * axis, rows[-1] - rows[0] + 1, *shape[axis + 1 :]),
-            )

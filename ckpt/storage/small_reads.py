@@ -2,57 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import Array
-from ckpt.core.source import Advance
+from ckpt.core.source import Advance, TensorInfo
 from ckpt.core.threads import for_each
-from ckpt.errors import PathNotFoundError
-from ckpt.storage.extent_reader import MISMATCH, RawSource
-from ckpt.storage.read_plan import Piece, batches
+from ckpt.errors import DataLossError
+from ckpt.storage.checksums import MISMATCH, Algorithm
+from ckpt.storage.extents import Columns, Extent
+from ckpt.storage.fetch import CUT_SHORT
+from ckpt.storage.read_plan import batches, in_c_order
+from ckpt.storage.versioned_files import FileSet
 
 SMALL_BYTES = 32 << 10
+_NO_ROW = (0, 0, -1, 0, 0)
+
+
+def columns_of(tensors: Iterable[tuple[TensorInfo, Sequence[Extent]]]) -> Columns:
+    """Of the plain tensors, those get a row whose kind of checksum is that of the first."""
+    rows, kinds = [], list[Algorithm | None]()
+    for info, extents in tensors:
+        row = _NO_ROW
+        if len(extents) == 1 and is_plain(info, extents[0]) and extents[0].size == info.nbytes:
+            file, offset, size, _, _, checksum = extents[0][:6]
+            algorithm, values, _, seed = checksum or (None, (0,), 0, 0)
+            kinds = kinds or [algorithm]
+            if len(values) == 1 and algorithm is kinds[0] and not extents[0].first:
+                row = file, offset, size, values[0], seed
+        rows.append(row)
+    table = np.fromiter(itertools.chain.from_iterable(rows), np.int64, 5 * len(rows)).reshape(-1, 5)
+    return Columns(table[:, :4], kinds[0] if kinds else None, table[:, 4])
+
+
+def is_plain(info: TensorInfo, extent: Extent) -> bool:
+    """Whether the piece has the whole tensor just as an array's memory does."""
+    return (
+        info.dtype.is_numeric
+        and not (info.unreadable or extent.codec or extent.big_endian)
+        and (extent.box is None or (extent.box.shape == info.shape and not any(extent.box.start)))
+        and (extent.strides is None or in_c_order(info.shape, extent.strides))
+    )
+
+
+def chosen(columns: Columns, which: Array) -> Columns:
+    rows, algorithm, seeds = columns
+    return Columns(rows[which], algorithm, None if seeds is None else seeds[which])
 
 
 def load_small(
-    source: RawSource,
-    keys: Sequence[str],
-    rows: Array,
+    files: FileSet,
+    infos: Sequence[TensorInfo],
+    columns: Columns,
+    blame: Callable[[int, str], DataLossError],
     advance: Advance,
     outs: Sequence[Array] | None = None,
 ) -> list[Array]:
-    """Read whole little-endian numeric tensors, given their (file, offset, size, crc) rows.
+    """Read whole tensors. `blame` gives the error for one of them, by its number.
 
     With `outs`, those are filled and returned instead of new arrays.
     """
-    order = np.lexsort((rows[:, 1], rows[:, 0]))
-    rows, files = rows[order], source.files
-    infos = list(map(source.infos().__getitem__, keys))
-    loaded = [np.empty(0)] * len(keys)  # in the order of their data
+    order = np.lexsort((columns.rows[:, 1], columns.rows[:, 0]))
+    rows, algorithm, seeds = chosen(columns, order)
+    loaded = [np.empty(0)] * len(infos)  # in the order of their data
 
     def read(batch: slice) -> None:
-        numbers, offsets, sizes, crcs = rows[batch].T
+        numbers, offsets, sizes, expected = rows[batch].T
         starts = offsets - offsets[0]
-        buffer = bytearray(starts[-1] + sizes[-1])
-        try:
-            lease = files.lease(int(numbers[0]))
-            count = lease.file.read_into(int(offsets[0]), memoryview(buffer))
-        except PathNotFoundError:
-            count = 0
+        ends = starts + sizes
+        buffer = bytearray(ends.max())
+        count = files.read_into(int(numbers[0]), int(offsets[0]), memoryview(buffer))
+        if count < len(buffer):
+            raise blame(order[batch][(ends > count).argmax()], CUT_SHORT)
         wanted = map(infos.__getitem__, order[batch].tolist())
         arrays = [
             np.ndarray(info.shape, info.dtype.dtype, buffer, start).copy()
             for info, start in zip(wanted, starts.tolist(), strict=True)
         ]
-        bad = starts + sizes > count
-        if source.verify:
-            bad |= mask(np.fromiter(map(crc32c, arrays), np.int64, len(arrays))) != crcs
-        if bad.any():
-            row = batch.start + bad.argmax()
-            raise source.damage.error(keys[order[row]], Piece(*rows[row].tolist()), MISMATCH)
+        if algorithm:
+            before = itertools.repeat(0) if seeds is None else seeds[batch].tolist()
+            found = np.fromiter(map(algorithm.update, arrays, before), np.int64, len(arrays))
+            if (bad := algorithm.stored(found) != expected).any():
+                raise blame(order[batch][bad.argmax()], MISMATCH)
         if outs is None:
             loaded[batch] = arrays
         else:
@@ -60,10 +93,7 @@ def load_small(
                 outs[number][...] = array
         advance(int(sizes.sum()))
 
-    store = files.anchor.fs.capabilities
     # From a local file, threads would only take turns at the interpreter lock.
-    threads = store.concurrency if store.thread_safe and not files.pinned else 1
-    for_each(read, batches(rows[:, :3], store), threads)
-    if not source.verify:
-        files.confirm_reads(set(rows[:, 0].tolist()))
+    reads = batches(rows[:, :3], files.location.fs.capabilities)
+    for_each(read, reads, files.thread_count(large=False))
     return list(map(loaded.__getitem__, np.argsort(order).tolist()) if outs is None else outs)

@@ -1,16 +1,19 @@
 """A checkpoint's data files: opened on first use, few at a time, and only if they are its own.
 
-No commit alters a file that the live index names. So a file that was opened, or bytes that were
-read, belong to an index if that index is still in place afterwards.
+No commit alters a file that the live manifest names. So a file that was opened, or bytes that were
+read, belong to a manifest if that is still in place afterwards.
 """
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +22,16 @@ from ckpt.errors import (
     DataLossError,
     Error,
     FailedPreconditionError,
+    PathNotFoundError,
     ResourceExhaustedError,
 )
+from ckpt.fs.contract import Stat
 from ckpt.fs.file_objects import ReadStream
-from ckpt.fs.location import Location, OpenFile
+from ckpt.fs.location import Location
+from ckpt.storage.threads import each, thread_count
+
+#: A data file, or several that are read as one, joined end to end.
+DataFile = Location | tuple[Location, ...]
 
 _MAX_OPEN = 64
 _HEAD_BYTES = 64 << 10
@@ -41,22 +50,39 @@ def confirm_unchanged(location: Location, version: str) -> None:
         raise AbortedError(f"{location} was {fate} while it was being read; open it again")
 
 
-def confirm(file: OpenFile, version: str) -> None:
-    """Raise `AbortedError` if reads of the file may have seen another version."""
-    if not file.pinned:
-        confirm_unchanged(file.location, version)
-    elif file.stat().version != version:  # `cp` and `np.savez` overwrite in place
-        raise AbortedError(f"{file.location} was changed while it was being read; open it again")
-
-
 class VersionedFile:
-    """An open file, as it was when it was opened."""
+    """An open file, as it was when it was opened.
 
-    def __init__(self, location: Location) -> None:
+    If `lazy`, a remote file is not asked for its size and version until they are needed.
+    """
+
+    def __init__(self, location: Location, *, lazy: bool = False) -> None:
         self.location, self.file = location, location.open()
-        stat = self.file.stat()
-        self.size, self.version = stat.size, stat.version
+        self._stat = None if lazy and not self.file.pinned else self.file.stat()
         self._closed = False
+
+    @property
+    def size(self) -> int:
+        return self._as_opened().size
+
+    @property
+    def version(self) -> str:
+        return self._as_opened().version
+
+    def _as_opened(self) -> Stat:
+        if self._stat is None:
+            self._stat = self.file.stat()
+        return self._stat
+
+    def confirm(self, version: str | None = None) -> None:
+        """Raise `AbortedError` if reads may have seen another version: its own, by default."""
+        version = self.version if version is None else version
+        if not self.file.pinned:
+            confirm_unchanged(self.location, version)
+        elif self.file.stat().version != version:  # `cp` and `np.savez` overwrite in place
+            raise AbortedError(
+                f"{self.location} was changed while it was being read; open it again"
+            )
 
     @cached_property
     def head(self) -> bytes:
@@ -75,11 +101,11 @@ class VersionedFile:
         try:
             yield
         except (ValueError, FileNotFoundError):
-            confirm(self.file, self.version)
+            self.confirm()
             raise
         except MemoryError:
             raise ResourceExhaustedError(f"{self.location}: out of memory") from None
-        confirm(self.file, self.version)
+        self.confirm()
 
     @contextmanager
     def lend(self, what: str, most_at_once: float = math.inf) -> Iterator[ReadStream]:
@@ -117,7 +143,7 @@ class _LentStream(ReadStream):
             return super().read(size)
 
     def close(self) -> None:
-        """The file stays the snapshot's."""
+        """The file stays open, as it is only lent."""
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -128,69 +154,138 @@ class _LentStream(ReadStream):
             raise
 
 
-class Lease:
-    """Keeps a file open while anyone holds it, so the pool never closes one under a reader."""
+class FileSet:
+    """A manifest, which the set takes over, and its data files by number.
 
-    def __init__(self, file: OpenFile) -> None:
-        self.file = file
-        self.version = file.stat().version if file.pinned else None
-        weakref.finalize(self, file.close).atexit = False
+    By default the manifest is the only data file. A function in place of the list saves naming
+    files that are never read. Give `versions` if the files' own headers were read: other tools
+    overwrite such files and leave the manifest as it is.
+    """
 
-
-class FilePool:
-    """`anchor` is the open index or header file, which the pool takes over; `version` is its."""
-
-    def __init__(self, anchor: OpenFile, version: str, locate: Callable[[int], Location]) -> None:
-        self.anchor, self.version, self.locate = anchor.location, version, locate
-        self.pinned = anchor.pinned
-        # Held open, the anchor's inode cannot be reused, which keeps its version unique.
-        self._anchor: Lease | None = Lease(anchor)
-        self._open: dict[int, Lease] = {}
+    def __init__(
+        self,
+        manifest: VersionedFile,
+        data_files: Sequence[DataFile] | Callable[[int], Location] | None = None,
+        versions: Sequence[str] | None = None,
+    ) -> None:
+        self.location, self.version = manifest.location, manifest.version
+        self.pinned = manifest.file.pinned
+        files = [self.location] if data_files is None else data_files
+        self._locate: Callable[[int], DataFile] = files if callable(files) else files.__getitem__
+        self.has_joins = not callable(files) and any(isinstance(file, tuple) for file in files)
+        self._versions = versions
+        # Held open, the manifest's inode cannot be reused, which keeps its version unique.
+        self._manifest: VersionedFile | None = _closed_when_dropped(copy.copy(manifest))
+        #: By a file's number, and the place in it of a part.
+        self._open: dict[tuple[int, int], VersionedFile] = {}
+        self._starts: dict[int, list[int]] = {}
         self._maps: dict[int, memoryview | None] = {}
         # Several checkpoints may be open at once, beside the program's own files.
         self._most_open = min(max(_file_limit() // 16, 2), _MAX_OPEN)
 
-    def lease(self, number: int) -> Lease:
-        anchor = self._anchor
-        if anchor is None:
-            raise FailedPreconditionError(f"{self.anchor} was closed; open it again to read")
-        if (lease := self._open.get(number)) is None:
-            location = self.locate(number)
-            if location == self.anchor:
-                return anchor
-            lease = Lease(location.open())
-            if self.pinned:
-                self.confirm()
-            for oldest in list(self._open)[: 1 - self._most_open]:
-                self._open.pop(oldest, None)
-            self._open[number] = lease
-        return lease
+    def parts(self, number: int) -> tuple[Location, ...]:
+        file = self._locate(number)
+        return file if isinstance(file, tuple) else (file,)
+
+    def thread_count(self, large: bool) -> int:
+        """Threads pay on a local disk only if there is much to read."""
+        return thread_count(self.location) if large or not self.pinned else 1
+
+    def size(self, number: int) -> int:
+        """Raises `PathNotFoundError` if the file, or a part of it, is missing."""
+        if self.has_joins:
+            return self._starts_of(number)[-1]
+        file = self._opened(number, 0)
+        return file.file.stat().size
+
+    def read_into(self, number: int, offset: int, buffer: memoryview) -> int:
+        """Fill `buffer` and return the count, which is short if the file ends or is missing."""
+        try:
+            if self.has_joins:
+                return self._read_joined(number, offset, buffer)
+            file = self._opened(number, 0)
+            return file.file.read_into(offset, buffer)
+        except PathNotFoundError:
+            return 0
+
+    def read(self, number: int, offset: int, size: int) -> bytes:
+        buffer = memoryview(bytearray(size))
+        return bytes(buffer[: self.read_into(number, offset, buffer)])
 
     def map(self, number: int) -> memoryview | None:
         """The file as memory, if it can be had: each map holds a descriptor while it is in use."""
-        if number not in self._maps:
-            if len(self._maps) >= _file_limit() // 4:
-                return None
-            lease = self.lease(number)
-            self._maps[number] = lease.file.map()
+        mappable = number not in self._maps and len(self.parts(number)) == 1
+        if mappable and len(self._maps) < _file_limit() // 4:
+            with suppress(PathNotFoundError):
+                file = self._opened(number, 0)
+                self._maps[number] = file.file.map()
         return self._maps.get(number)
+
+    def require_open(self) -> VersionedFile:
+        """The manifest, which stays open for as long as the caller holds it."""
+        if (manifest := self._manifest) is None:
+            raise FailedPreconditionError(f"{self.location} was closed; open it again to read")
+        return manifest
 
     def confirm(self) -> None:
         """Raise `AbortedError` if the checkpoint has been replaced since it was opened."""
-        confirm_unchanged(self.anchor, self.version)
+        confirm_unchanged(self.location, self.version)
 
-    def confirm_reads(self, numbers: Iterable[int]) -> None:
+    def confirm_reads(self, numbers: Collection[int]) -> None:
         """For bytes from these files that no checksum has vouched for."""
-        if not self.pinned:
-            return self.confirm()
-        for lease in map(self._open.get, numbers):
-            if lease and lease.version and lease.file.stat().version != lease.version:  # by `cp`
-                raise AbortedError(
-                    f"{lease.file.location} was changed while it was being read; open it again"
-                )
-        return None
+        if numbers and not self.pinned:
+            self.confirm()
+        for number in numbers:
+            if self._versions and (self.pinned or self._locate(number) != self.location):
+                with suppress(PathNotFoundError):
+                    self._opened(number, 0).confirm(self._versions[number])
+            elif self.pinned:
+                for place in range(len(self.parts(number)) if self.has_joins else 1):
+                    if file := self._open.get((number, place)):
+                        file.confirm()
 
     def close(self) -> None:
-        self._anchor = None
+        self._manifest = None
         self._open.clear()
         self._maps.clear()
+
+    def _opened(self, number: int, place: int) -> VersionedFile:
+        """Hold the result while reading: the set may drop it at any time."""
+        manifest = self.require_open()
+        if (file := self._open.get((number, place))) is None:
+            location = self.parts(number)[place]
+            if location == self.location:
+                file = manifest
+            else:
+                file = _closed_when_dropped(VersionedFile(location, lazy=True))
+                if self.pinned:
+                    self.confirm()
+            for oldest in list(self._open)[: 1 - self._most_open]:
+                self._open.pop(oldest, None)
+            self._open[number, place] = file
+        return file
+
+    def _starts_of(self, number: int) -> list[int]:
+        """Where each part of a joined file starts, and where the last one ends."""
+        if number not in self._starts:
+            places = range(len(self.parts(number)))
+            sizes = each(lambda place: self._opened(number, place).size, places, self.location)
+            self._starts[number] = [0, *itertools.accumulate(sizes)]
+        return self._starts[number]
+
+    def _read_joined(self, number: int, offset: int, buffer: memoryview) -> int:
+        starts, done = self._starts_of(number), 0
+        while done < len(buffer) and (at := offset + done) < starts[-1]:
+            place = bisect_right(starts, at) - 1
+            file, part = self._opened(number, place), buffer[done : starts[place + 1] - offset]
+            count = file.file.read_into(at - starts[place], part)
+            done += count
+            if count < len(part):
+                break
+        return done
+
+
+def _closed_when_dropped(file: VersionedFile) -> VersionedFile:
+    """And no sooner, so that a set never closes a file under a thread that is reading it."""
+    weakref.finalize(file, file.file.close).atexit = False
+    return file

@@ -21,12 +21,11 @@ from ckpt.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from ckpt.formats.bundle.entries import Entry, Header, decode_entry, decode_header
+from ckpt.formats.bundle.entries import Entry, Header, Piece, decode_entry, decode_header
 from ckpt.formats.bundle.entry_columns import decode_columns
 from ckpt.formats.bundle.file_names import prefix_of, shards_by_count
 from ckpt.formats.bundle.index_table import IndexTable
 from ckpt.fs.location import OpenFile
-from ckpt.storage.read_plan import Piece
 from ckpt.tensorflow.slice_keys import slice_key
 from ckpt.tensorflow.table_bulk import Spans
 

@@ -5,26 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 
 import numpy as np
 
-from ckpt.core.dtypes import Array
-from ckpt.core.geometry import index_of, whole_region
-from ckpt.core.source import Advance, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.dtypes import Array, DType
+from ckpt.core.geometry import Box, Shape
+from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree import Tree
 from ckpt.errors import DataLossError
+from ckpt.formats.bundle.entries import Piece
 from ckpt.formats.bundle.file_names import index_file, shard_file, shard_files
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.formats.bundle.strings import ByteOrder, decode_objects
 from ckpt.fs.location import Location
-from ckpt.storage.extent_reader import MISMATCH, RawSource
+from ckpt.storage.checksums import MASKED_CRC32C, MISMATCH, Checksum
+from ckpt.storage.extent_reader import ExtentSource
+from ckpt.storage.extents import Columns, Decoded, Extent
 from ckpt.storage.options import ReadOptions
-from ckpt.storage.read_plan import Job, Piece
-from ckpt.storage.small_reads import SMALL_BYTES, load_small
-from ckpt.storage.versioned_files import FilePool, VersionedFile
-
-_MANY = 64
+from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 
 def open_bundle(index: VersionedFile, options: ReadOptions) -> Source:
@@ -44,7 +42,7 @@ def _prefix(index: Location) -> Location:
     return replace(index, path=index.path.removesuffix(".index"))
 
 
-class Bundle(RawSource):
+class Bundle(ExtentSource):
     """Raises `PathNotFoundError` if there is no `prefix.index`."""
 
     def __init__(
@@ -54,18 +52,19 @@ class Bundle(RawSource):
         salvage: bool = False,
         index: VersionedFile | None = None,
     ) -> None:
-        file = index.file if index else index_file(prefix).open()
+        index = index or VersionedFile(index_file(prefix))
         try:
-            self.index = Index(file, salvage=salvage)
+            self.index = Index(index.file, salvage=salvage)
+            header = self.index.header
+            files = FileSet(index, partial(shard_file, prefix, count=header.num_shards))
         except BaseException:
-            file.close()
+            index.close()
             raise
-        header = self.index.header
-        locate = partial(shard_file, prefix, count=header.num_shards)
-        super().__init__(FilePool(file, self.index.table.version, locate), verify)
-        self.big_endian, tree = header.big_endian, Tree.from_json(header.structure)
-        faults = self.index.faults
-        self.about = SourceInfo(str(prefix), "bundle", header.metadata, tree, verify, faults)
+        tree = Tree.from_json(header.structure)
+        about = SourceInfo(str(prefix), "bundle", header.metadata, tree, verify, self.index.faults)
+        super().__init__(about, files, verify=verify)
+        self._big_endian = header.big_endian
+        self._sliced: dict[str, list[Extent]] = {}
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self.index.infos()
@@ -76,6 +75,21 @@ class Bundle(RawSource):
     def pieces(self, key: str) -> Sequence[Piece]:
         return self.index.pieces(key)
 
+    def extents(self, key: str) -> Sequence[Extent]:
+        if (known := self._sliced.get(key)) is not None:
+            return known
+        info, pieces = self.index.info(key), self.index.pieces(key)
+        assert info is not None
+        if not info.slices:
+            return [self._extent(info, pieces[0], None)]
+        self._sliced[key] = list(map(partial(self._extent, info), pieces, info.slices))
+        return self._sliced[key]
+
+    def columns(self, keys: Sequence[str]) -> Columns:
+        if self._big_endian:
+            return Columns(np.full((len(keys), 4), -1))
+        return Columns(self.index.rows(keys), MASKED_CRC32C)
+
     def order(self) -> list[str]:
         keys = list(self.infos())
         rows = self.index.rows(keys)
@@ -83,61 +97,21 @@ class Bundle(RawSource):
         order = np.lexsort((rows[:, 2] != 0, rows[:, 1], rows[:, 0]))
         return [keys[row] for row in order.tolist()]
 
-    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
-        if (found := self._small(keys)) is None:
-            return super().load(keys, advance)
-        rows, small = found
-        if small.all():
-            return load_small(self, keys, rows, advance)
-        smalls = iter(load_small(self, list(compress(keys, small)), rows[small], advance))
-        others = iter(super().load(list(compress(keys, ~small)), advance))
-        return [next(smalls if is_small else others) for is_small in small.tolist()]
+    def _extent(self, info: TensorInfo, piece: Piece, box: Box | None) -> Extent:
+        file, offset, size, crc = piece
+        assert crc is not None
+        if info.dtype.is_numeric:
+            checksum = Checksum(MASKED_CRC32C, (crc,))
+            return Extent(file, offset, size, box, None, checksum, None, self._big_endian)
+        shape = box.shape if box else info.shape
+        order: ByteOrder = "big" if self._big_endian else "little"
+        decode = partial(_decode, info.dtype, shape, order, crc if self.verify else None)
+        return Extent(file, offset, size, box, codec=Decoded(decode))
 
-    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        requests = self._fill_small(requests, advance)
-        super().fill([request for request in requests if request.out.dtype != object], advance)
-        if jobs := self.jobs(request for request in requests if request.out.dtype == object):
-            self._fill_objects(jobs, advance)
 
-    def _small(self, keys: Sequence[str]) -> tuple[Array, Array] | None:
-        """The keys' rows and which of them are small, if reading those apart will pay."""
-        if len(keys) < _MANY or self.big_endian:
-            return None
-        rows = self.index.rows(keys)
-        small = (rows[:, 2] > 0) & (rows[:, 2] <= SMALL_BYTES)
-        # With fewer, the others' reads take them in on their way.
-        return (rows, small) if small.mean() >= 0.9 else None
-
-    def _fill_small(self, requests: Sequence[Request], advance: Advance) -> Sequence[Request]:
-        """Serve the requests for whole small tensors in bulk, and return the rest."""
-        keys = [request.key for request in requests]
-        if (found := self._small(keys)) is None:
-            return requests
-        (rows, small), infos = found, self.infos()
-        small &= [region == whole_region(infos[key].shape) for key, region, _ in requests]
-        if outs := [request.out for request in compress(requests, small)]:
-            load_small(self, list(compress(keys, small)), rows[small], advance, outs)
-        return list(compress(requests, ~small))
-
-    def _fill_objects(self, jobs: list[Job], advance: Advance) -> None:
-        """Fetch the pieces as bytes. Their checksums are not those of the bytes, so come later."""
-        self.check(list({job.key for job in jobs}))
-        buffers = [np.empty(job.piece.size, np.uint8) for job in jobs]
-        self.fetch(
-            [
-                Job(key, piece._replace(crc=None), (piece.size,), [((range(piece.size),), buffer)])
-                for (key, piece, _, _), buffer in zip(jobs, buffers, strict=True)
-            ],
-            advance,
-        )
-        order: ByteOrder = "big" if self.big_endian else "little"
-        for key, piece, shape, targets in reversed(jobs):
-            data, dtype = buffers.pop().tobytes(), self._info(key).dtype
-            try:
-                values, crc = decode_objects(data, dtype, shape, order)
-            except ValueError as error:
-                raise self.damage.error(key, piece, f"is damaged: {error}") from None
-            if self.verify and crc != piece.crc:
-                raise self.damage.error(key, piece, MISMATCH)
-            for region, out in targets:
-                out[...] = values[index_of(region)]
+def _decode(dtype: DType, shape: Shape, order: ByteOrder, crc: int | None, data: bytes) -> Array:
+    """The checksum of strings and variants is not that of their bytes as they are stored."""
+    values, found = decode_objects(data, dtype, shape, order)
+    if crc not in (None, found):
+        raise ValueError(f"it {MISMATCH}")
+    return values

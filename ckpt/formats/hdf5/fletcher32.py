@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ckpt.storage.checksums import Algorithm
+
 SIZE = 4
 
 _MODULUS = 65535
@@ -38,3 +40,6 @@ def checksum(data: bytes | memoryview) -> bytes:
     # The words were read little-endian. Swapping two bytes multiplies by 256.
     low, high = (total * 256 % _MODULUS or _MODULUS for total in (plain, weighted))
     return (high << 16 | low).to_bytes(SIZE, "little")
+
+
+FLETCHER32 = Algorithm(lambda data, _: int.from_bytes(checksum(data), "little"))

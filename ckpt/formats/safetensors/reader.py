@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from contextlib import closing
+from typing import NamedTuple
 
 from ckpt.core.keys import some
-from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree import Tree
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.formats.notes import with_noted_graph
 from ckpt.formats.safetensors.header import Header, read_header, read_shard_list
 from ckpt.fs.location import Location
-from ckpt.storage.extent_reader import RawSource
+from ckpt.storage.extent_reader import ExtentSource
+from ckpt.storage.extents import Extent
 from ckpt.storage.options import ReadOptions
-from ckpt.storage.read_plan import Job, Piece
-from ckpt.storage.snapshot import each
-from ckpt.storage.versioned_files import FilePool, VersionedFile, confirm, confirm_unchanged
+from ckpt.storage.threads import each
+from ckpt.storage.versioned_files import FileSet, VersionedFile, confirm_unchanged
 
 
 class _Shard(NamedTuple):
@@ -85,38 +84,9 @@ def _assemble(
     tree = Tree.from_json(next((kept.structure for kept in notes if kept.structure), None))
     about = SourceInfo(str(anchor.location), "safetensors", metadata, tree, faults=faults)
     graph = next((kept.object_graph for kept in notes if kept.object_graph is not None), None)
-    return with_noted_graph(_Safetensors(about, anchor, shards), graph)
-
-
-class _Safetensors(RawSource):
-    def __init__(self, about: SourceInfo, anchor: VersionedFile, shards: list[_Shard]) -> None:
-        super().__init__(FilePool(anchor.file, anchor.version, lambda n: shards[n].location))
-        self.about = about
-        self._versions = [shard.version for shard in shards]
-        self._infos: dict[str, TensorInfo] = {}
-        self._pieces: dict[str, Piece] = {}
-        for number, shard in enumerate(shards):
-            for key, (info, offset) in shard.header.tensors.items():
-                self._infos[key], self._pieces[key] = info, Piece(number, offset, info.nbytes, None)
-
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
-
-    def pieces(self, key: str) -> Sequence[Piece]:
-        return (self._pieces[key],)
-
-    def fetch(self, jobs: Sequence[Job], *args: Any, **options: Any) -> None:
-        """Other tools overwrite shards, and even open files; no checksum would show that."""
-        try:
-            super().fetch(jobs, *args, **options)
-        except DataLossError:
-            self._confirm(jobs)
-            raise
-        self._confirm(jobs)
-
-    def _confirm(self, jobs: Sequence[Job]) -> None:
-        for number in {job.piece.file for job in jobs}:
-            if self.files.pinned or self.files.locate(number) != self.files.anchor:
-                with suppress(PathNotFoundError):
-                    lease = self.files.lease(number)
-                    confirm(lease.file, self._versions[number])
+    files = FileSet(anchor, [s.location for s in shards], [s.version for s in shards])
+    infos, extents = {}, {}
+    for number, shard in enumerate(shards):
+        for key, (info, offset) in shard.header.tensors.items():
+            infos[key], extents[key] = info, [Extent(number, offset, info.nbytes)]
+    return with_noted_graph(ExtentSource(about, files, infos, extents), graph)
