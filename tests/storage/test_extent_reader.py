@@ -47,7 +47,8 @@ class Inflating:
 
     def finish(self):
         try:
-            self.inflater.decompress(self.stored.read(self.at, self.stored.size - self.at))
+            rest = self.stored.read(self.at, self.stored.size - self.at)
+            self.inflater.decompress(self.inflater.unconsumed_tail + rest)
         except zlib.error as error:
             raise ValueError(error) from None
 
@@ -283,7 +284,7 @@ def test_extents_that_do_not_make_the_tensor_are_refused(tmp_path, pieces):
 
 
 def test_a_short_or_missing_part_of_a_joined_file_never_shifts_the_data(tmp_path):
-    tensors = {key: (VALUES, LAYOUTS["plain"]) for key in "ab"}
+    tensors = dict.fromkeys("ab", (VALUES, LAYOUTS["plain"]))
     source = source_of(tmp_path, tensors, cuts=(100, 200))
     os.truncate(tmp_path / "data1", 96)
     with pytest.raises(errors.DataLossError, match=r"data0 \.\.\. data2, joined, is cut short"):
