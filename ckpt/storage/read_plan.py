@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import Region, Shape
+from ckpt.core.geometry import Index, Region, Shape
 from ckpt.fs.contract import Capabilities
 from ckpt.storage.extents import Extent
 
@@ -116,13 +116,12 @@ def without_holes(target: Target, gap: int) -> list[Target]:
     inner = 1
     for axis in reversed(range(out.ndim)):
         if strides[axis] - inner > gap:
+            outer: Iterator[Index] = itertools.product(*map(range, out.shape[: axis + 1]), [...])
             return [
                 Target(
-                    first + sum(map(operator.mul, at, strides)),
-                    strides[axis + 1 :],
-                    out[(*at, ...)],
+                    first + sum(map(operator.mul, at[:-1], strides)), strides[axis + 1 :], out[at]
                 )
-                for at in itertools.product(*map(range, out.shape[: axis + 1]))
+                for at in outer
             ]
         inner += (out.shape[axis] - 1) * strides[axis]
     return [target]
