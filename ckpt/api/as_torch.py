@@ -8,7 +8,7 @@ import numpy as np
 
 from ckpt.core.containers import map_leaves
 from ckpt.errors import InvalidArgumentError, UnimplementedError
-from ckpt.frameworks.values import array_as_torch
+from ckpt.frameworks.torch import array_as_torch
 
 
 def as_torch(tree: Any) -> Any:

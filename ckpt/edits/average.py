@@ -10,7 +10,7 @@ from ckpt.core.dtypes import Array
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.elementwise import Elementwise
-from ckpt.edits.lockstep import Blocks
+from ckpt.edits.lockstep import ChunksInStep
 from ckpt.errors import InvalidArgumentError
 
 _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
@@ -49,13 +49,13 @@ def _mismatches(source: Source, newest: Source) -> list[str]:
 
 
 class _Mean(Elementwise):
-    def compute(self, key: str, blocks: Blocks) -> Array:
+    def compute(self, key: str, chunks: ChunksInStep) -> Array:
         dtype = self.changed[key].dtype
         wide = _WIDER.get(dtype.name, np.float64)
         with np.errstate(all="ignore"):
-            total: Array = blocks[0].astype(wide)
-            for block in blocks[1:]:
-                total += block.astype(wide)
+            total: Array = chunks[0].astype(wide)
+            for chunk in chunks[1:]:
+                total += chunk.astype(wide)
             parts = total.view(total.real.dtype)  # complex division would spread an infinity
-            parts /= len(blocks)
+            parts /= len(chunks)
             return total.astype(dtype.dtype)

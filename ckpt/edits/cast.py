@@ -5,15 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any
-
-import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
 from ckpt.core.source import Source
 from ckpt.edits.elementwise import Elementwise
-from ckpt.edits.lockstep import Blocks
+from ckpt.edits.lockstep import ChunksInStep
+from ckpt.edits.overflow import Loss, converted, largest
 from ckpt.edits.rules import matched
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 
@@ -66,29 +64,17 @@ class _Cast(Elementwise):
     allow_overflow = False
     _warned: frozenset[str] = frozenset()
 
-    def compute(self, key: str, blocks: Blocks) -> Array:
-        target = self.changed[key].dtype
-        with np.errstate(all="ignore"):
-            # Not every pair of narrow types converts directly, but float32 holds them all.
-            values = blocks[0].astype(np.float32) if blocks[0].itemsize < 4 else blocks[0]
-            result = values.astype(target.dtype)
-            limit = _largest(target)
-            if values.size and not -limit <= float(values.min()) <= float(values.max()) <= limit:
-                self._check_overflow(key, values, result)
+    def compute(self, key: str, chunks: ChunksInStep) -> Array:
+        result, loss = converted(chunks[0], self.changed[key].dtype)
+        if loss and key not in self._warned:
+            self._overflowed(key, loss)
         return result
 
-    def _check_overflow(self, key: str, values: Array, result: Array) -> None:
+    def _overflowed(self, key: str, loss: Loss) -> None:
         target = self.changed[key].dtype
-        outside = ~(np.abs(values) <= np.float64(_largest(target)))
-        before, after = values[outside].astype(np.float64), result[outside].astype(np.float64)
-        # By type, too large a value becomes infinity, NaN or the largest there is. Rounding down
-        # to the largest is no overflow, and moves a value by a seventh at most (in float4).
-        lost = ~np.isclose(after, before, rtol=1 / 7, atol=0, equal_nan=True)
-        if not lost.any() or key in self._warned:
-            return
         problem = (
-            f"{self.name}: overflow in {key!r}: {before[lost][0]:g} becomes {after[lost][0]:g} "
-            f"in {target}, which ends at {_largest(target):g}"
+            f"{self.name}: overflow in {key!r}: {loss.before:g} becomes {loss.after:g} "
+            f"in {target}, which ends at {largest(target):g}"
         )
         if not self.allow_overflow:
             raise OutOfRangeError(
@@ -97,13 +83,3 @@ class _Cast(Elementwise):
             )
         self._warned |= {key}
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
-
-
-@cache
-def _largest(dtype: DType) -> float:
-    if dtype.dtype.type in (np.float16, np.float32, np.float64):
-        return float(np.finfo(dtype.dtype).max)
-    import ml_dtypes
-
-    finfo: Any = ml_dtypes.finfo
-    return float(finfo(dtype.dtype).max)

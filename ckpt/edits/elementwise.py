@@ -9,7 +9,7 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.source import Chunk, Request, Source, TensorInfo
-from ckpt.edits.lockstep import Blocks, in_step, recut
+from ckpt.edits.lockstep import ChunksInStep, in_step, recut
 from ckpt.edits.view import Edited
 
 
@@ -21,8 +21,8 @@ class Elementwise(Edited):
         self.inputs = inputs
 
     @abstractmethod
-    def compute(self, key: str, blocks: Blocks) -> Array:
-        """The values, in their final dtype, for a flat block from each input."""
+    def compute(self, key: str, chunks: ChunksInStep) -> Array:
+        """The values, in their final dtype, for a flat chunk from each input."""
 
     def check(self, keys: Sequence[str]) -> None:
         self.inner.check(keys)
@@ -30,26 +30,26 @@ class Elementwise(Edited):
             source.check([key for key in keys if key in self.changed])
 
     def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        for _, blocks in in_step(self.inputs, [key]):
-            computed = (self.compute(key, each) for each in blocks)
+        for _, chunks in in_step(self.inputs, [key]):
+            computed = (self.compute(key, each) for each in chunks)
             yield from recut(computed, self.changed[key], max_elements)
 
     def fill_changed(self, requests: Sequence[Request]) -> None:
         whole = [each for each in requests if each.out.shape == self.changed[each.key].shape]
         passes = in_step(self.inputs, [each.key for each in whole])
-        for (key, blocks), request in zip(passes, whole, strict=True):
-            self._put(key, blocks, request.out)
+        for (key, chunks), request in zip(passes, whole, strict=True):
+            self._put(key, chunks, request.out)
         for key, region, out in requests:
             if out.shape != self.changed[key].shape:
-                parts = [source.allocate(key, region) for source in self.inputs]
-                for source, part in zip(self.inputs, parts, strict=True):
-                    source.fill([part])
-                self._put(key, [tuple(part.out.reshape(-1) for part in parts)], out)
+                reads = [source.allocate(key, region) for source in self.inputs]
+                for source, read in zip(self.inputs, reads, strict=True):
+                    source.fill([read])
+                self._put(key, [tuple(read.out.reshape(-1) for read in reads)], out)
 
-    def _put(self, key: str, blocks: Iterable[Blocks], out: Array) -> None:
+    def _put(self, key: str, chunks: Iterable[ChunksInStep], out: Array) -> None:
         flat = out.reshape(-1) if out.flags.c_contiguous else np.empty(out.size, out.dtype)
         at = 0
-        for each in blocks:
+        for each in chunks:
             flat[at : at + each[0].size] = self.compute(key, each)
             at += each[0].size
         if not out.flags.c_contiguous:

@@ -21,7 +21,7 @@ from ckpt.errors import Error, InvalidArgumentError, ResourceExhaustedError
 
 Axes = tuple[int, ...]
 
-_BLOCK_BYTES = CHUNK_BYTES
+_CHUNK_BYTES = CHUNK_BYTES
 _Item = TypeVar("_Item")
 
 
@@ -84,7 +84,7 @@ class _Transposed(Edited):
 
     def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
         info = self.changed[key]
-        small = info.nbytes <= _BLOCK_BYTES or not info.dtype.is_numeric
+        small = info.nbytes <= _CHUNK_BYTES or not info.dtype.is_numeric
         return recut(self.load([key]) if small else self._spooled(key), info, max_elements)
 
     def _spooled(self, key: str) -> Iterator[Array]:
@@ -92,8 +92,8 @@ class _Transposed(Edited):
         try:
             with tempfile.TemporaryFile() as file:
                 spool = _Spool(file, self.changed[key])
-                spool.take(self.inner.chunks(key, spool.block_elements), self._orders[key])
-                yield from spool.blocks()
+                spool.take(self.inner.chunks(key, spool.chunk_elements), self._orders[key])
+                yield from spool.chunks()
         except Error:
             raise
         except OSError as error:
@@ -106,16 +106,16 @@ class _Transposed(Edited):
 class _Spool:
     """Takes a tensor as boxes in any order, and gives it back in C order.
 
-    The file has an area for each block of the result. An area holds, end to end, the tile that
-    each box shares with that block, so every read and write is one large one:
+    The file has an area for each chunk of the result. An area holds, end to end, the tile that
+    each box shares with that chunk, so every read and write is one large one:
 
-        | block 0: box 0, box 1, ... | block 1: box 0, box 1, ... | ...
+        | chunk 0: box 0, box 1, ... | chunk 1: box 0, box 1, ... | ...
     """
 
     def __init__(self, file: IO[bytes], info: TensorInfo) -> None:
-        self.block_elements = max(1, _BLOCK_BYTES // info.dtype.itemsize)
+        self.chunk_elements = max(1, _CHUNK_BYTES // info.dtype.itemsize)
         self._file, self._dtype = file, info.dtype.dtype
-        self._areas = list(runs(info.shape, self.block_elements))
+        self._areas = list(runs(info.shape, self.chunk_elements))
         self._ends = [position(a.start, info.shape) * info.dtype.itemsize for a in self._areas]
         self._boxes: list[Region] = []
 
@@ -130,13 +130,13 @@ class _Spool:
                 self._file.seek(self._ends[number])
                 self._ends[number] += self._file.write(bytes_of(array[index_of(shared[1])]))
 
-    def blocks(self) -> Iterator[Array]:
+    def chunks(self) -> Iterator[Array]:
         self._file.seek(0)
         for area in self._areas:
-            block = np.empty(area.shape, self._dtype)
+            chunk = np.empty(area.shape, self._dtype)
             for region in self._boxes:
                 if shared := overlap(region, area):
                     shape = shape_of(shared[0])
-                    data = self._file.read(math.prod(shape) * block.itemsize)
-                    block[index_of(shared[0])] = np.frombuffer(data, self._dtype).reshape(shape)
-            yield block
+                    data = self._file.read(math.prod(shape) * chunk.itemsize)
+                    chunk[index_of(shared[0])] = np.frombuffer(data, self._dtype).reshape(shape)
+            yield chunk

@@ -3,138 +3,157 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ckpt.core.containers import Place
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import Box, Region, Shape, index_of, region_of, whole_region
-from ckpt.core.source import Advance, Request, Source, stream
+from ckpt.core.geometry import Box, region_of, whole, whole_region
+from ckpt.core.source import Advance, Request, Source, require_readable, stream
 from ckpt.core.tree import as_kind
+from ckpt.edits.crop import Windows
+from ckpt.edits.overflow import converted
 from ckpt.errors import OutOfRangeError
-from ckpt.frameworks.values import is_torch_tensor, torch_as_array
+from ckpt.frameworks.adapter import Sink
 from ckpt.restoration.match import Match
-from ckpt.restoration.targets import Target
-from ckpt.variables.partitioned import PartitionedVariable
-from ckpt.variables.variable import Variable
+from ckpt.restoration.targets import Target, TensorTarget
+
+#: For each stored key, and each box of it that is wanted: where its values go.
+_Streams = dict[str, dict[Box | None, list[tuple[TensorTarget, Sink]]]]
 
 
 class Filling:
-    """Variables and Python values are read aside, and change only once all else has succeeded."""
+    """What is replaced or rebuilt is read aside, and changes only once all else has succeeded.
 
-    def __init__(self, source: Source, matches: list[Match]) -> None:
-        self._source, self._infos = source, source.infos()
+    `touch` hears of each leaf before it is written to in place.
+    """
+
+    def __init__(
+        self, source: Source, matches: list[Match], touch: Callable[[Target], object]
+    ) -> None:
+        self._source, self._infos, self._touch = source, source.infos(), touch
         # Of tied leaves with a tensor each, the last is read, as PyTorch ends up doing.
         self._matches = list({match.target.identity: match for match in matches}.values())
+        self._replacements: list[tuple[Place, Any]] = []
+        self._rebuilds: list[tuple[TensorTarget, list[Array]]] = []
 
     @property
     def total_bytes(self) -> int:
-        return sum(self._bytes(target, key) for target, key, _ in self._matches if key)
+        return sum(
+            math.prod(box.shape) * self._infos[key].dtype.itemsize
+            if box
+            else self._infos[key].nbytes
+            for _, key, boxes, _ in self._matches
+            if key
+            for box in boxes
+        )
 
-    def _bytes(self, target: Target, key: str) -> int:
-        info = self._infos[key]
-        sized = target.dtype is not None and info.dtype.is_numeric
-        return math.prod(target.shape) * info.dtype.itemsize if sized else info.nbytes
-
-    def run(self, touch: Callable[[Target], object], advance: Advance) -> Callable[[], None]:
-        """Read everything, and give the step that puts what was read aside in place.
-
-        `touch` hears of each array of the caller's before it is first written to.
-        """
-        self._source.check([key for _, key, _ in self._matches if key])
-        aside, direct, streamed = [], [], defaultdict(list)
+    def read(self, advance: Advance) -> None:
+        self._check()
+        aside, requests, direct = [], [], []
+        streams: _Streams = defaultdict(lambda: defaultdict(list))
         for match in self._matches:
-            target, key, _ = match
-            if key is None or target.dtype is None or target.is_variable:
+            target, key, boxes, _ = match
+            if key is None or not isinstance(target, TensorTarget) or not target.sinks:
                 aside.append(match)
-            elif target.array is not None and target.array.dtype == self._infos[key].dtype.dtype:
-                direct.append((target, Request(key, whole_region(target.shape), target.array)))
-            else:
-                streamed[key].append(target)
+                continue
+            for box, sink in zip(boxes, target.sinks, strict=True):
+                if sink.memory is not None and sink.memory.dtype == self._infos[key].dtype.dtype:
+                    region = region_of(box) if box else whole_region(target.shape)
+                    requests.append(Request(key, region, sink.memory))
+                    direct.append((target, sink))
+                else:
+                    streams[key][box].append((target, sink))
 
-        commits = self._read_aside(aside, advance)
+        self._read_aside(aside, advance)
         if direct:
-            for target, _ in direct:
-                _announce(target, touch)
-            self._source.fill([request for _, request in direct], advance)
-        keys = [key for key in self._source.order() if key in streamed] if streamed else []
-        for key, _, chunks in stream(self._source, keys):
+            for target, sink in direct:
+                self._touch(target)
+                sink.begin()
+            self._source.fill(requests, advance)
+        if streams:
+            self._stream(streams, advance)
+
+    def commit(self) -> None:
+        """Put what was read aside in place."""
+        for target, arrays in self._rebuilds:
+            leaf = target.adapter.rebuild(target.place.value, arrays)
+            if target.adapter.immutable:
+                target.place.replace(leaf)
+        for place, value in self._replacements:
+            place.replace(value)
+
+    def _check(self) -> None:
+        """A rank that holds a slice does not look at the files of all the others."""
+        whole_keys, sliced_keys = list[str](), list[str]()
+        for target, key, _, _ in self._matches:
+            if key is not None:
+                is_whole = not isinstance(target, TensorTarget) or target.is_whole
+                (whole_keys if is_whole else sliced_keys).append(key)
+        require_readable(self._source, sliced_keys)
+        self._source.check(whole_keys)
+
+    def _read_aside(self, matches: list[Match], advance: Advance) -> None:
+        requests = [
+            self._source.allocate(key, region_of(box) if box else None)
+            for _, key, boxes, _ in matches
+            if key is not None
+            for box in boxes
+        ]
+        if requests:
+            self._source.fill(requests, advance)
+        requests.reverse()  # they are popped, so that a cast lets go of each original
+        for target, key, boxes, kind in matches:
+            if key is None:
+                self._replacements.append((target.place, None))
+            elif not isinstance(target, TensorTarget):
+                value = _plain(requests.pop().out, kind, target.place.value, self._source.name)
+                self._replacements.append((target.place, value))
+            elif boxes:
+                arrays = [self._converted(key, requests.pop().out, target.dtype) for _ in boxes]
+                self._rebuilds.append((target, arrays))
+
+    def _stream(self, streams: _Streams, advance: Advance) -> None:
+        """In chunks, for what needs a cast or lies on a device."""
+        wanted = {
+            f"{key} {box}" if box else key: (key, box)
+            for key in self._source.order()
+            for box in streams.get(key, ())
+        }
+        for name, _, chunks in stream(self._cropped(wanted), wanted):
+            key, box = wanted[name]
             for start, values in chunks:
-                for target in streamed[key]:
-                    converted = self._converted(key, values, target.dtype)
-                    _announce(target, touch)
-                    _write(target, start, converted)
+                for target, sink in streams[key][box]:
+                    fitted = self._converted(key, values, target.dtype)
+                    self._touch(target)
+                    sink.begin()
+                    sink.write(region_of(Box(start, values.shape)), fitted)
                     advance(values.nbytes)
 
-        def commit() -> None:
-            for step in commits:
-                step()
+    def _cropped(self, wanted: dict[str, tuple[str, Box | None]]) -> Source:
+        if not any(box for _, box in wanted.values()):
+            return self._source
+        windows = {
+            name: (key, box or whole(self._infos[key].shape)) for name, (key, box) in wanted.items()
+        }
+        return Windows(self._source, windows)
 
-        return commit
-
-    def _read_aside(self, matches: list[Match], advance: Advance) -> list[Callable[[], object]]:
-        commits: list[Callable[[], object]] = []
-        parts, plain = [], []
-        for target, key, kind in matches:
-            if key is None:
-                commits.append(partial(target.place.replace, None))
-            elif target.dtype is None:
-                plain.append((target, kind, self._source.allocate(key)))
-            else:
-                for part, region in _parts(target.leaf, self._infos[key].shape):
-                    parts.append((part, self._source.allocate(key, region)))
-        if parts or plain:
-            self._source.fill([each[1] for each in parts] + [each[2] for each in plain], advance)
-        while parts:  # popped, so that a cast lets go of each original
-            part, (key, _, array) = parts.pop()
-            commits.append(partial(part._resource.adopt, self._converted(key, array, part.dtype)))
-        for target, kind, (key, _, array) in plain:
-            value = _plain(key, array, kind, target.leaf, self._source.name)
-            commits.append(partial(target.place.replace, value))
-        return commits
-
-    def _converted(self, key: str, values: Array, dtype: DType | None) -> Array:
-        """Floats may be rounded. Any other change to a value is refused."""
-        if dtype is None or values.dtype == dtype.dtype:
+    def _converted(self, key: str, values: Array, dtype: DType) -> Array:
+        if values.dtype == dtype.dtype:
             return values
-        with np.errstate(all="ignore"):
-            before = _widened(values)
-            result = before.astype(dtype.dtype)
-            after = _widened(result)
-            if dtype.kind not in ("float", "complex"):
-                lost = (after.astype(before.dtype) != before) | ((after < 0) != (before < 0))
-            elif dtype.itemsize > 1:
-                lost = np.isfinite(before) & ~np.isfinite(after)
-            else:  # some of these have no infinity, and end at their largest value instead
-                lost = ~np.isclose(after, before, rtol=0.25, atol=1, equal_nan=True)
-        if lost.any():
+        result, loss = converted(values, dtype)
+        if loss:
             raise OutOfRangeError(
-                f"{self._source.name}: cannot cast {key!r} to {dtype}: {before[lost][0]} would "
-                f"become {after[lost][0]}; restore it into a wider type"
+                f"{self._source.name}: cannot cast {key!r} to {dtype}: {loss.before} would "
+                f"become {loss.after}; restore it into a wider type"
             )
         return result
 
 
-def _widened(values: Array) -> Array:
-    """Not every pair of ml_dtypes' types converts directly, but float32 holds them all."""
-    return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
-
-
-def _parts(
-    leaf: Variable | PartitionedVariable, stored: Shape
-) -> list[tuple[Variable, Region | None]]:
-    """Each variable, with its region of the stored tensor unless it takes the whole."""
-    return [
-        (part, region_of(part._part[1]) if part._part and part._part[0] == stored else None)
-        for part in (leaf.parts if isinstance(leaf, PartitionedVariable) else [leaf])
-    ]
-
-
-def _plain(key: str, array: Array, kind: str | None, old: object, where: str) -> Any:
+def _plain(array: Array, kind: str | None, old: object, where: str) -> Any:
     """A Python value of the type that was saved, or else as like the old one as can be."""
     if kind is None and isinstance(old, str) and isinstance(array.item(), bytes):
         kind = "str"
@@ -143,23 +162,3 @@ def _plain(key: str, array: Array, kind: str | None, old: object, where: str) ->
     if old is None:
         return array
     return array[()] if isinstance(old, np.generic) else array.item()
-
-
-def _announce(target: Target, touch: Callable[[Target], object]) -> None:
-    touch(target)
-    leaf = target.leaf
-    if leaf is not target.array and is_torch_tensor(leaf) and not leaf.is_inference():
-        # Autograd cannot see a write through NumPy, and would go on to wrong gradients.
-        sys.modules["torch"].autograd.graph.increment_version(leaf)
-
-
-def _write(target: Target, start: Shape, values: Array) -> None:
-    index = index_of(region_of(Box(start, values.shape)))
-    if target.array is not None:
-        target.array[index] = values
-        return
-    torch = sys.modules["torch"]
-    staged = torch.empty(values.shape, dtype=target.leaf.dtype, device="cpu")
-    torch_as_array(staged)[...] = values
-    with torch.inference_mode(target.leaf.is_inference()):
-        target.leaf.detach()[index].copy_(staged)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckpt.core.dtypes import DType
+from ckpt.core.geometry import Box
 from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.rekey import rekeyed
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.restoration.find import Finder
-from ckpt.restoration.targets import Target, bullets
+from ckpt.restoration.targets import Target, TensorTarget, bullets
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 
 #: What TensorFlow stores for itself, and a tree need not hold.
 _BOOKKEEPING = (OBJECT_GRAPH_KEY, variable_key((SAVE_COUNTER,)))
 _KERAS_CONFIG = "/.ATTRIBUTES/OBJECT_CONFIG_JSON"
+_IRREPLACEABLE = "a Python value in an immutable tree cannot be replaced; use load_tree"
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,15 @@ def problems(report: RestoreReport) -> str:
 
 class Match(NamedTuple):
     target: Target
-    #: None where None was saved, which no tensor stores.
+    #: As stored, before any rename. None where None was saved, which no tensor stores.
     key: str | None
+    #: What to read of it. None is the whole tensor.
+    boxes: Sequence[Box | None] = (None,)
     #: For a Python value: the name of the type that was saved, if that is known.
     kind: str | None = None
 
 
 class Matching:
-    """`source` shows the tensors under the keys that `matches` uses."""
-
     def __init__(
         self, source: Source, include: Patterns, exclude: Patterns, rename: Rename | None
     ) -> None:
@@ -81,29 +83,35 @@ class Matching:
         if rename is not None:
             renaming.apply(rename)
         self._new_keys = renaming.names
-        #: The stored key behind each of `source`'s.
-        self.origins = {new: old for old, new in renaming.names.items()}
+        #: The stored key behind each key that the filters and the rename give.
+        self._origins = {new: old for old, new in renaming.names.items()}
         self._by_old_name = self._by_name = Finder(source, bool(graph))
-        self.source = source
+        self._source = source
         if rename is not None:
-            self.source = rekeyed(source, renaming.names | {key: key for key in graph})
-            self._by_name = Finder(self.source, bool(graph))
+            self._source = rekeyed(source, renaming.names | {key: key for key in graph})
+            self._by_name = Finder(self._source, bool(graph))
 
     def pair(self, targets: list[Target], cast: bool) -> tuple[list[Match], RestoreReport]:
         kinds, nones = self._saved_types(targets)
-        infos = self.source.infos()
+        infos = self._stored.infos()
         matches, absent, mismatched, used = [], [], {}, set()
         for target in targets:
-            key = self._by_name.key_at(target.route)
-            key = key if key in self.origins else None
-            if key is None and (target.leaf is None or target.dtype or target.name not in nones):
-                absent += [] if target.leaf is None else [target]
+            key = self._by_name.key_at(target.place.route)
+            if key in self._origins:
+                used.add(key)
+                stored = self._origins[key]
+                match = _match(target, stored, infos[stored], kinds.get(stored), cast)
+            elif target.place.value is None:
                 continue
-            used.add(key)
-            if misfit := _misfit(target, infos[key] if key else None, cast):
-                mismatched[target.name] = misfit
+            elif not isinstance(target, TensorTarget) and target.name in nones:
+                match = Match(target, None) if target.place.replaceable else _IRREPLACEABLE
             else:
-                matches.append(Match(target, key, kinds.get(self.origins[key]) if key else None))
+                absent.append(target)
+                continue
+            if isinstance(match, Match):
+                matches.append(match)
+            else:
+                mismatched[target.name] = match
 
         filled = {match.target.identity for match in matches} if absent else set()
         twins = [target for target in absent if target.identity in filled]
@@ -124,12 +132,12 @@ class Matching:
 
     def _saved_types(self, targets: list[Target]) -> tuple[dict[str, str], set[str]]:
         """The Python type behind each key, and the names under which None was saved."""
-        if all(target.dtype for target in targets):
+        if all(isinstance(target, TensorTarget) for target in targets):
             return {}, set()
         where, stored = self._stored.name, self._stored.about.tree
         leaves = stored.leaves(where)
         if self._renamed:  # None has no key to rename, and follows the tensors beside it
-            leaves += self.source.about.tree.leaves(where)
+            leaves += self._source.about.tree.leaves(where)
         return stored.settings(where), {"/".join(at) for at, leaf in leaves if leaf.key is None}
 
     def _filtered_out(self, targets: list[Target]) -> set[Target]:
@@ -145,41 +153,45 @@ class Matching:
             target
             for target in targets
             if target.name not in passing
-            or ((key := self._by_old_name.key_at(target.route)) and key not in self._new_keys)
+            or ((key := self._by_old_name.key_at(target.place.route)) and key not in self._new_keys)
         }
 
     def _unexpected(self, used: Collection[str | None]) -> tuple[str, ...]:
         unused = [
             key
-            for key, old in self.origins.items()
+            for key, old in self._origins.items()
             if key not in used and old not in _BOOKKEEPING and not old.endswith(_KERAS_CONFIG)
         ]
-        readable = readable_names(self.origins) if unused else {}
+        readable = readable_names(self._origins) if unused else {}
         return tuple(sorted(readable.get(key, key) for key in unused))
 
 
-def _misfit(target: Target, info: TensorInfo | None, cast: bool) -> str | None:
-    if target.dtype is None:
+def _match(target: Target, key: str, info: TensorInfo, kind: str | None, cast: bool) -> Match | str:
+    """The match, or else how the two differ."""
+    if not isinstance(target, TensorTarget):
+        leaf = target.place.value
         if not target.place.replaceable:
-            return "a Python value in an immutable tree cannot be replaced; use load_tree"
-        if info and info.shape and target.leaf is not None:
-            return f"saved {info.dtype} {info.shape}, wanted one {type(target.leaf).__name__}"
-        return None
-    assert info is not None
-    if info.dtype is target.dtype and info.shape == target.shape:
-        return None
-    part = getattr(target.leaf, "_part", None) if target.is_variable else None
-    fits = info.shape == target.shape or (
-        part and (info.shape, target.shape) == (part[0], part[1].shape)
-    )
-    alike = info.dtype.dtype == target.dtype.dtype
-    if target.is_variable and not info.dtype.is_numeric:
-        alike = info.dtype == target.dtype
-    castable = _castable(info.dtype, target.dtype)
-    if fits and (alike or (cast and castable)):
-        return None
-    hint = "; pass cast=True" if fits and castable else ""
+            return _IRREPLACEABLE
+        if info.shape and leaf is not None:
+            return f"saved {info.dtype} {info.shape}, wanted one {type(leaf).__name__}"
+        return Match(target, key, kind=kind)
+    if target.adapter.immutable and not target.place.replaceable:
+        return "an immutable array in an immutable tree cannot be replaced; use load_tree"
+    boxes = target.boxes_in(info.shape)
+    if boxes is not None and (info.dtype is target.dtype or _alike(info.dtype, target)):
+        return Match(target, key, boxes)
+    castable = boxes is not None and _castable(info.dtype, target.dtype)
+    if boxes is not None and castable and cast:
+        return Match(target, key, boxes)
+    hint = "; pass cast=True" if castable else ""
     return f"saved {info.dtype} {info.shape}, wanted {target.dtype} {target.shape}{hint}"
+
+
+def _alike(stored: DType, target: TensorTarget) -> bool:
+    """An array of objects takes strings or variants, but a leaf that is rebuilt knows which."""
+    if stored.is_numeric or target.sinks:
+        return stored.dtype == target.dtype.dtype
+    return stored == target.dtype
 
 
 def _castable(old: DType, new: DType) -> bool:

@@ -1,17 +1,21 @@
-"""`restore`."""
+"""`restore`, by one process or by a group of them."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 
 from ckpt.api.load import Readable, read_afresh
 from ckpt.api.progress import Progress, reporting
-from ckpt.core.keys import printable
+from ckpt.core.group import Group
+from ckpt.core.keys import printable, some
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
 from ckpt.edits.rename import Rename
-from ckpt.errors import AbortedError, Error, InvalidArgumentError
+from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
+from ckpt.formats.origins import origins_of
 from ckpt.fs.resolve import StorageOptions
 from ckpt.restoration.fill import Filling
 from ckpt.restoration.match import Matching, RestoreReport, problems
@@ -38,43 +42,120 @@ def restore(
     reported. If reading fails, variables and Python values stay as they were, and the error's
     `overwritten` names the arrays and tensors that may not have.
     """
-    targets = targets_of(into)
-    wanted, unwanted = reusable(include), reusable(exclude)
-    touched: set[Hashable] = set()
+    restoring = Restoring(None, into, include, exclude, rename, strict, cast, progress)
+    with restoring.naming_overwritten():
+        return read_afresh(
+            path,
+            lambda source: restoring.run(lambda: nullcontext(source), stacklevel=5),
+            verify=verify,
+            storage_options=storage_options,
+        )
 
-    def touch(target: Target) -> None:
-        touched.add(target.identity)
 
-    def attempt(source: Source) -> RestoreReport:
-        matching = Matching(source, wanted, unwanted, rename)
-        matches, report = matching.pair(targets, cast)
-        if strict and not report.ok:
-            raise misfit_error(source.name, report)
-        if touched and touched - {match.target.identity for match in matches}:
-            raise AbortedError(f"{source.name} was replaced by other tensors during the restore")
-        warn_if_nothing_fits(source.name, report, stacklevel=4)
-        filling = Filling(matching.source, matches)
-        with reporting(progress, "restoring", filling.total_bytes if progress else 0) as advance:
-            commit = filling.run(touch, advance)
-        commit()
+#: The files that a rank opened, and how they fit its tree.
+_Finding = tuple[list[str], RestoreReport]
+
+
+@dataclass
+class Restoring:
+    """One process's share of a restore. It can be run again, with another checkpoint."""
+
+    #: None for a process that must hold all of its tensors itself.
+    group: Group | None
+    into: object
+    include: Patterns
+    exclude: Patterns
+    rename: Rename | None
+    strict: bool
+    cast: bool
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._group = self.group or Group()
+        self.include, self.exclude = reusable(self.include), reusable(self.exclude)
+        # In a group a refusal is raised within a step, so that all ranks hear of it.
+        self._targets = None if self.group else targets_of(self.into, alone=True)
+        #: The identities of what has been written to, in this run or an earlier one.
+        self._touched: set[Hashable] = set()
+
+    def run(
+        self, open_source: Callable[[], AbstractContextManager[Source]], stacklevel: int = 3
+    ) -> RestoreReport:
+        with ExitStack() as files:
+            report = self._group.step(
+                lambda: self._match(files.enter_context(open_source())), self._judge
+            )
+            if self.strict and not report.ok:
+                raise _misfit_error(self._source.name, report)
+            if self._group.size > 1:
+                self._group.together(self._confirm)
+            self._group.together(self._read)
+        self._filling.commit()
+        if not report.restored and not report.ok:
+            message = f"{self._source.name}: nothing was restored; do the names need a rename?"
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         return report
 
-    try:
-        return read_afresh(path, attempt, verify=verify, storage_options=storage_options)
-    except BaseException as error:
-        tell_of_overwritten(
-            error, [target.name for target in targets if target.identity in touched]
+    @contextmanager
+    def naming_overwritten(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            tell_of_overwritten(error, self._names(self._touched))
+            raise
+
+    def _names(self, identities: set[Hashable]) -> list[str]:
+        return [target.name for target in self._targets or () if target.identity in identities]
+
+    def _match(self, source: Source) -> _Finding:
+        if self._targets is None:
+            self._targets = targets_of(self.into, alone=False)
+        matching = Matching(source, self.include, self.exclude, self.rename)
+        matches, report = matching.pair(self._targets, self.cast)
+        if stale := self._touched and self._touched - {each.target.identity for each in matches}:
+            raise self._stale_error(source.name, stale)
+        self._source, self._filling = source, Filling(source, matches, self._touch)
+        return [origin.location.name for origin in origins_of(source)], report
+
+    def _stale_error(self, where: str, stale: set[Hashable]) -> Error:
+        if self.group is None:
+            return AbortedError(f"{where} was replaced by other tensors during the restore")
+        return FailedPreconditionError(
+            f"{where} lacks {some(self._names(stale))}, which a damaged step has overwritten; "
+            "initialize the state again, and restore with step="
         )
-        raise
+
+    def _judge(self, findings: list[_Finding]) -> list[RestoreReport]:
+        """What misfits on one rank does so for all. A tensor that any rank takes is expected."""
+        if other := next((names for names, _ in findings if names != findings[0][0]), None):
+            raise AbortedError(
+                f"one rank opened {self._source.name} and another {', '.join(other)}; "
+                "give all ranks the same checkpoint, and try again"
+            )
+        reports = [report for _, report in findings]
+        missing = tuple(dict.fromkeys(name for report in reports for name in report.missing))
+        mismatched = {name: how for report in reports for name, how in report.mismatched.items()}
+        unexpected = set.intersection(*(set(report.unexpected) for report in reports))
+        return [
+            replace(each, missing=missing, mismatched=mismatched, unexpected=(*sorted(unexpected),))
+            for each in reports
+        ]
+
+    def _confirm(self) -> None:
+        """All have opened it by now. If each finds its file still in place, all have one save."""
+        for origin in origins_of(self._source):
+            origin.confirm()
+
+    def _read(self) -> None:
+        total = self._filling.total_bytes if self.progress else 0
+        with reporting(self.progress, "restoring", total) as advance:
+            self._filling.read(advance)
+
+    def _touch(self, target: Target) -> None:
+        self._touched.add(target.identity)
 
 
-def warn_if_nothing_fits(where: str, report: RestoreReport, stacklevel: int) -> None:
-    if not report.restored and not report.ok:
-        message = f"{where}: nothing was restored; do the names need a rename?"
-        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
-
-
-def misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:
+def _misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:
     error = InvalidArgumentError(
         f"{where} does not fit the tree.{problems(report)}\n"
         "Use include, exclude or rename, or strict=False to restore what fits; "

@@ -2,51 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ckpt.core.containers import Place as Place
-from ckpt.core.containers import children, walk
-from ckpt.core.dtypes import Array, DType, as_dtype, from_numpy
-from ckpt.core.geometry import Shape
+from ckpt.core.containers import Place, children, walk
+from ckpt.core.dtypes import DType
+from ckpt.core.geometry import Box, Shape
 from ckpt.errors import InvalidArgumentError
-from ckpt.frameworks.values import is_torch_tensor, torch_as_array
-from ckpt.variables.partitioned import PartitionedVariable
-from ckpt.variables.variable import Variable
+from ckpt.frameworks.adapter import Adapter, Sink
+from ckpt.frameworks.values import adapter_for
 
-_VARIABLES = (Variable, PartitionedVariable)
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
 
 
 @dataclass(eq=False, slots=True)
 class Target:
-    route: tuple[str, ...]
+    """A Python value, which is replaced by whatever was saved."""
+
     place: Place
-    #: None for a Python value, which is replaced by whatever was saved.
-    dtype: DType | None = None
-    shape: Shape = ()
-    #: The caller's own memory, where NumPy can reach it.
-    array: Array | None = None
     #: Equal for leaves that are one and the same, such as tied weights.
-    identity: Hashable = None
-    is_variable: bool = False
+    identity: Hashable
 
     @property
     def name(self) -> str:
-        return "/".join(self.route)
+        return "/".join(self.place.route)
+
+
+@dataclass(eq=False, slots=True)
+class TensorTarget(Target):
+    adapter: Adapter
+    dtype: DType
+    shape: Shape
+    #: Those of the slices that this process holds. None is the whole tensor.
+    boxes: Sequence[Box | None]
+    #: One for each slice, or none if the leaf is rebuilt.
+    sinks: Sequence[Sink]
 
     @property
-    def leaf(self) -> Any:
-        return self.place.value
+    def is_whole(self) -> bool:
+        """Whether this process holds all of it."""
+        if None in self.boxes:
+            return True
+        sizes = (math.prod(box.shape) for box in set(self.boxes) if box)
+        return sum(sizes) == math.prod(self.shape)
+
+    def boxes_in(self, stored: Shape) -> Sequence[Box | None] | None:
+        """What to read of a stored tensor of this shape, or None if it does not fit."""
+        if stored == self.shape:
+            return self.boxes
+        larger, box = self.adapter.slice_of(self.place.value) or (None, None)
+        return [box] if box and (larger, box.shape) == (stored, self.shape) else None
 
 
-def targets_of(
-    tree: object, make: Callable[[tuple[str, ...], Place], Target] | None = None
-) -> list[Target]:
-    """`make` stands in for `target_at`, to take leaves of other kinds."""
+def targets_of(tree: object, *, alone: bool) -> list[Target]:
+    """A process that restores `alone` must hold its tensors whole."""
     if children(tree) is None:
         hint = "its state_dict()" if hasattr(tree, "state_dict") else "it by name: {'name': value}"
         raise InvalidArgumentError(
@@ -55,13 +67,11 @@ def targets_of(
         )
     targets, refused = [], []
     for place in walk(Place(tree), skip_cycles=True):
-        if not place.is_leaf:
-            continue
-        route = place.route
         try:
-            targets.append((make or target_at)(route, place))
+            if place.is_leaf:
+                targets.append(_target_at(place, alone))
         except (TypeError, InvalidArgumentError) as error:
-            refused.append(f"{'/'.join(route)!r}: {error}")
+            refused.append(f"{'/'.join(place.route)!r}: {error}")
     if refused:
         raise InvalidArgumentError("cannot restore into" + bullets(refused))
     return targets
@@ -72,51 +82,22 @@ def bullets(lines: list[str], most: int = 100) -> str:
     return "".join(f"\n  {line}" for line in lines[:most] + rest)
 
 
-def target_at(route: tuple[str, ...], place: Place) -> Target:
+def _target_at(place: Place, alone: bool) -> Target:
     leaf = place.value
-    if isinstance(leaf, _VARIABLES):
-        return Target(route, place, leaf.dtype, leaf.shape, None, id(leaf), is_variable=True)
-    if isinstance(leaf, _PLAIN):
-        return Target(route, place, identity=place)
-    if isinstance(leaf, np.ndarray):
-        if not leaf.flags.writeable:
-            raise TypeError("the array is read-only; pass a copy, or the Variable it came from")
-        return _in_array(route, place, np.asarray(leaf))
-    if is_torch_tensor(leaf):
-        return _in_tensor(route, place)
-    hint = "pass its state_dict()" if hasattr(leaf, "state_dict") else "use load_tree"
-    raise TypeError(f"a value of type {type(leaf).__name__} cannot be written in place; {hint}")
-
-
-def _in_array(route: tuple[str, ...], place: Place, array: Array) -> Target:
-    dtype = from_numpy(array.dtype)
-    if dtype is None or array.dtype.kind in "SUT":
-        raise TypeError(f"no tensor has dtype {array.dtype}; strings need dtype object")
-    if array.dtype.names:
-        array = array[array.dtype.names[0]]
-    _refuse_broadcast(array.shape, array.strides)
-    layout = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
-    return Target(route, place, dtype, array.shape, array, layout if array.size else place)
-
-
-def _in_tensor(route: tuple[str, ...], place: Place) -> Target:
-    tensor = place.value
-    if hasattr(tensor, "device_mesh"):
-        raise TypeError("it is a DTensor; use ckpt.distributed.torch")
-    if tensor.is_meta:
-        raise TypeError("a tensor on the meta device has no memory; call to_empty() first")
-    if str(tensor.layout) != "torch.strided" or tensor.is_quantized:
-        raise TypeError("a sparse or quantized tensor cannot be written in place; use load_tree")
-    dtype, shape = as_dtype(tensor.dtype), tuple(tensor.shape)
-    if tensor.device.type == "cpu" and not (tensor.is_conj() or tensor.is_neg()):
-        return _in_array(route, place, torch_as_array(tensor))
-    _refuse_broadcast(shape, tensor.stride())
-    layout = (tensor.device, tensor.data_ptr(), shape, tensor.stride(), dtype)
-    return Target(route, place, dtype, shape, None, layout if tensor.numel() else place)
-
-
-def _refuse_broadcast(shape: Shape, strides: Shape) -> None:
-    if 0 not in strides or 0 in shape:
-        return
-    if any(size > 1 and not step for size, step in zip(shape, strides, strict=True)):
-        raise TypeError("it is broadcast, so its elements share memory; pass a contiguous copy")
+    kind: type = type(leaf)
+    if (adapter := adapter_for(kind)) is None:
+        if isinstance(leaf, _PLAIN):
+            return Target(place, place)
+        hint = "pass its state_dict()" if hasattr(leaf, "state_dict") else "use load_tree"
+        raise TypeError(f"a value of type {kind.__name__} cannot be written in place; {hint}")
+    dtype, shape = adapter.describe(leaf)
+    boxes, sinks = [], []
+    for data, box in adapter.slices(leaf):
+        boxes.append(box)
+        if sink := adapter.sink(data):
+            sinks.append(sink)
+    identity = sinks[0].identity if sinks else place if adapter.immutable else id(leaf)
+    target = TensorTarget(place, identity, adapter, dtype, shape, boxes, sinks)
+    if alone and not target.is_whole:
+        raise TypeError("other processes hold some of it; use ckpt.distributed.torch")
+    return target

@@ -10,9 +10,9 @@ from ckpt.core.source import Source
 from ckpt.core.threads import for_each
 from ckpt.errors import ResourceExhaustedError
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.values import Parts, Tensor, Value
+from ckpt.frameworks.tensor import SlicedTensor, Tensor, Value
 
-_PIECE_BYTES = 8 << 20
+_CHUNK_BYTES = 8 << 20
 _SMALL_BYTES = 64 << 10  # copied sooner than it is handed to a thread
 _THREADS = 4  # most of a copy's time goes on faulting new pages in, which threads share well
 
@@ -39,11 +39,11 @@ class _Copier:
     """Hands out copies at once, and fills the large ones in `finish`."""
 
     def __init__(self) -> None:
-        self._pieces: list[tuple[Array, Array]] = []
+        self._chunks: list[tuple[Array, Array]] = []
 
     def value(self, value: Value) -> Value:
-        if isinstance(value, Parts):
-            return Parts(value.info, [self._array(array) for array in value.arrays])
+        if isinstance(value, SlicedTensor):
+            return SlicedTensor(value.info, [self._array(array) for array in value.arrays])
         if isinstance(value, Tensor):  # on a device: bringing it over is the copy
             return value.borrow(whole_region(value.info.shape))
         return self._array(value)
@@ -52,16 +52,16 @@ class _Copier:
         if array.nbytes < _SMALL_BYTES or array.dtype.hasobject:
             return array.copy("K")
         copy = np.empty_like(array)  # in the same layout: transposing is left to the write
-        if array.nbytes <= _PIECE_BYTES:
-            self._pieces.append((copy, array))
+        if array.nbytes <= _CHUNK_BYTES:
+            self._chunks.append((copy, array))
             return copy
         axes = np.argsort(copy.strides, kind="stable")[::-1]
         new, old = copy.transpose(axes), array.transpose(axes)
-        for box in runs(new.shape, _PIECE_BYTES // array.itemsize):
+        for box in runs(new.shape, _CHUNK_BYTES // array.itemsize):
             index = index_of(region_of(box))
-            self._pieces.append((new[index], old[index]))
+            self._chunks.append((new[index], old[index]))
         return copy
 
     def finish(self) -> None:
-        large = sum(new.nbytes for new, _ in self._pieces) > _PIECE_BYTES
-        for_each(lambda piece: np.copyto(*piece), self._pieces, _THREADS if large else 1)
+        large = sum(new.nbytes for new, _ in self._chunks) > _CHUNK_BYTES
+        for_each(lambda chunk: np.copyto(*chunk), self._chunks, _THREADS if large else 1)

@@ -9,7 +9,8 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import whole_region
 from ckpt.errors import InvalidArgumentError
-from ckpt.frameworks.values import as_value, borrow, info_of
+from ckpt.frameworks.tensor import borrow, info_of
+from ckpt.frameworks.values import as_value
 
 #: The dtypes that Python's bools, ints, floats and complex numbers may take, by NumPy's letter.
 _TAKES = {

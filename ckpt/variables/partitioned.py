@@ -12,7 +12,9 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Shape, index_of, partition, region_of
 from ckpt.errors import InvalidArgumentError
-from ckpt.frameworks.values import Value
+from ckpt.frameworks.tensor import Value
+from ckpt.frameworks.values import ADAPTERS
+from ckpt.variables.adapter import PartitionedAdapter
 from ckpt.variables.operands import as_operand
 from ckpt.variables.variable import Variable, initial_value, sliced_value
 
@@ -116,3 +118,6 @@ class PartitionedVariable:
         if copy is False:
             raise InvalidArgumentError(f"{self!r} cannot become one array without a copy")
         return np.asarray(self.numpy(), dtype)
+
+
+ADAPTERS.append(PartitionedAdapter(PartitionedVariable))

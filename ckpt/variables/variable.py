@@ -12,8 +12,10 @@ from ckpt.core.dtypes import Array, DType, as_dtype
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
-from ckpt.frameworks.values import Parts, Value
+from ckpt.frameworks.tensor import SlicedTensor, Value
+from ckpt.frameworks.values import ADAPTERS
 from ckpt.variables import kernels
+from ckpt.variables.adapter import VariableAdapter
 from ckpt.variables.handles import Handle, handle_to
 from ckpt.variables.kernels import Rule
 from ckpt.variables.operands import Operand, as_indices, as_operand
@@ -179,6 +181,9 @@ class Variable(NDArrayOperatorsMixin):
         return operator.index(self.numpy())
 
 
+ADAPTERS.append(VariableAdapter(Variable))
+
+
 def initial_value(value: Any, dtype: Any) -> Operand:
     wanted = None if dtype is None else as_dtype(dtype)
     operand = as_operand(value, wanted)
@@ -187,11 +192,13 @@ def initial_value(value: Any, dtype: Any) -> Operand:
     return operand
 
 
-def sliced_value(dtype: DType, shape: Shape, slices: tuple[Box, ...], arrays: list[Array]) -> Parts:
+def sliced_value(
+    dtype: DType, shape: Shape, slices: tuple[Box, ...], arrays: list[Array]
+) -> SlicedTensor:
     """Snapshots in the form that `save` takes."""
     items = () if dtype.is_numeric else (item for array in arrays for item in array.flat)
     object_bytes = sum(len(getattr(item, "data", item)) for item in items)
-    return Parts(TensorInfo(dtype, shape, slices, object_bytes), arrays)
+    return SlicedTensor(TensorInfo(dtype, shape, slices, object_bytes), arrays)
 
 
 def _revived(value: Array, name: str | None, dtype: DType) -> Variable:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.frameworks.values import DeviceTensor, torch_as_array
+from ckpt.frameworks.torch import DeviceTensor, torch_as_array
 from tests.distributed.launching import torchrun
 from tests.support import assert_same
 

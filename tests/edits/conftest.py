@@ -7,7 +7,7 @@ from ckpt.edits import lockstep, transpose
 def tiny_blocks():
     """Sends small tensors down the paths that are meant for huge ones."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lockstep, "_BLOCK_BYTES", 64)
+        patch.setattr(lockstep, "_CHUNK_BYTES", 64)
         patch.setattr(lockstep, "CACHE_ELEMENTS", 5)
-        patch.setattr(transpose, "_BLOCK_BYTES", 64)
+        patch.setattr(transpose, "_CHUNK_BYTES", 64)
         yield

@@ -1,0 +1,165 @@
+"""The adapter for PyTorch's tensors, on any device, and DTensors.
+
+PyTorch is imported only inside functions, so that this module can be imported without it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import BY_NAME, Array, DType
+from ckpt.core.geometry import Box, Region, Shape, index_of
+from ckpt.core.source import TensorInfo
+from ckpt.frameworks.adapter import Adapter, Sink, LocalSlice, refuse_broadcast
+from ckpt.frameworks.numpy import NumPyAdapter
+from ckpt.frameworks.tensor import Tensor, Value
+
+
+class TorchAdapter(Adapter):
+    def accepts(self, kind: type) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and issubclass(kind, torch.Tensor)
+
+    def describe(self, leaf: Any) -> tuple[DType, Shape]:
+        if leaf.is_meta:
+            raise TypeError("a tensor on the meta device has no values; see to_empty()")
+        if str(leaf.layout) != "torch.strided":
+            raise TypeError(f"its layout is {leaf.layout}; use `.to_dense()`")
+        return _dtype_of(leaf), tuple(leaf.shape)
+
+    def slices(self, leaf: Any) -> list[LocalSlice]:
+        return _local_slices(leaf) if _is_dtensor(leaf) else [LocalSlice(leaf)]
+
+    def read(self, data: Any) -> Value:
+        if _is_dtensor(data):
+            raise TypeError("it is a DTensor; use ckpt.distributed.torch.save")
+        self.describe(data)
+        return torch_as_array(data) if data.is_cpu else DeviceTensor(data.detach())
+
+    def sink(self, data: Any) -> Sink:
+        if data.is_cpu and not (data.is_conj() or data.is_neg()):
+            array = NumPyAdapter().sink(torch_as_array(data))
+            return _TensorSink(array.identity if data.numel() else id(data), array.memory, data)
+        shape, strides = tuple(data.shape), data.stride()
+        refuse_broadcast(shape, strides)
+        address = data.data_ptr() if data.numel() else id(data)
+        return _TensorSink((data.device, address, shape, strides, data.dtype), None, data)
+
+
+class DeviceTensor(Tensor):
+    """A tensor off the CPU, brought over one region at a time."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.info = TensorInfo(_dtype_of(tensor), tuple(tensor.shape))
+
+    def borrow(self, region: Region) -> Array:
+        return torch_as_array(self.tensor[index_of(region)].cpu())
+
+
+class _TensorSink(Sink):
+    def __init__(self, identity: Hashable, memory: Array | None, tensor: Any) -> None:
+        super().__init__(identity, memory)
+        self._tensor = tensor
+
+    def begin(self) -> None:
+        import torch
+
+        if not self._tensor.is_inference():
+            # Autograd cannot see a write through NumPy, and would go on to wrong gradients.
+            torch.autograd.graph.increment_version(self._tensor)
+
+    def write(self, region: Region, values: Array) -> None:
+        if self.memory is not None:
+            super().write(region, values)
+            return
+        import torch
+
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._tensor.detach()[index_of(region)].copy_(array_as_torch(values))
+
+
+def torch_as_array(tensor: Any) -> Array:
+    """A CPU tensor's own memory as an array, also for the dtypes that `numpy()` refuses."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    dtype = _dtype_of(tensor)
+    if dtype.kind == "float" and dtype.itemsize <= 2:
+        tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    array: Array = tensor.numpy().view(dtype.dtype)
+    return array
+
+
+def array_as_torch(array: Array) -> Any:
+    """The reverse of `torch_as_array`. Copies only an array that is read-only or not contiguous."""
+    import torch
+
+    array = np.require(array, requirements=["C", "A", "W"])
+    bits = array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+
+
+def _dtype_of(tensor: Any) -> DType:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in BY_NAME or tensor.is_quantized:
+        raise TypeError(f"a checkpoint cannot hold {tensor.dtype}")
+    return BY_NAME[name]
+
+
+def _is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def _local_slices(tensor: Any) -> list[LocalSlice]:
+    """The one slice of a DTensor that this rank holds, or none.
+
+    Worked out here because PyTorch's function for it is private, and gives a box even for a strided
+    shard that is not one.
+    """
+    mesh = tensor.device_mesh
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise TypeError("it is a partial sum; redistribute() it to Shard or Replicate first")
+    if (coordinate := mesh.get_coordinate()) is None:
+        return []
+    start, shape = [0] * tensor.ndim, list(tensor.shape)
+    for axis in range(tensor.ndim):
+        for mesh_axis in _order_of_cuts(tensor, axis):
+            step = -(-shape[axis] // mesh.size(mesh_axis))  # as `torch.chunk` cuts
+            skipped = min(shape[axis], step * coordinate[mesh_axis])
+            start[axis] += skipped
+            shape[axis] = min(step, shape[axis] - skipped)
+    local = tensor.detach().to_local()
+    local = local.wait() if hasattr(local, "wait") else local  # a collective may be in flight
+    if list(local.shape) != shape and (local.numel() or all(shape)):
+        raise TypeError(
+            f"this rank holds {tuple(local.shape)} of it, but {tensor.placements} over "
+            f"{tuple(tensor.shape)} gives {tuple(shape)}; pass shape and stride to from_local()"
+        )
+    return [LocalSlice(local, Box(tuple(start), tuple(shape)))] if local.numel() else []
+
+
+def _order_of_cuts(tensor: Any, axis: int) -> list[int]:
+    """The mesh axes that cut a tensor's axis, from the coarsest cut to the finest.
+
+    That is their own order, but a strided shard, as FSDP2 puts over tensor parallelism, cuts after
+    those later ones whose sizes make up its split factor.
+    """
+    order: list[int] = []
+    for mesh_axis, placement in reversed(list(enumerate(tensor.placements))):
+        if placement.is_replicate():
+            continue
+        if not hasattr(placement, "dim"):
+            raise TypeError(f"ckpt does not know the placement {placement}; redistribute() it")
+        if placement.dim % tensor.ndim != axis:
+            continue
+        position, count, wanted = 0, 1, getattr(placement, "split_factor", 1)
+        while count < wanted and position < len(order):
+            count *= tensor.device_mesh.size(order[position])
+            position += 1
+        if count != wanted:
+            raise TypeError(f"with {placement} a rank holds no one box; redistribute() it")
+        order.insert(position, mesh_axis)
+    return order
