@@ -25,16 +25,23 @@ def new_file(
 
 def prepare(target: Location, options: SaveOptions) -> None:
     """Refuse a target that is taken before any work is done, and make its folder ready."""
-    directories = target.fs.capabilities.directories
-    found = target.find() if directories or not options.overwrite else None
-    if found and found.is_dir and directories:
-        raise FailedPreconditionError(f"{target} is a folder; name a file inside it")
-    if found and not options.overwrite:
-        raise taken(target)
-    if directories:  # an object store shows nothing of an unfinished upload, so has no litter
+    check_replaceable(target, options)
+    # An object store shows nothing of an unfinished upload, so it has no litter.
+    if target.fs.capabilities.directories:
         target.parent.make_dirs(durable=options.durable)
         with suppress(Error):  # a folder may allow writing but not listing
             sweep(target.parent)
+
+
+def check_replaceable(
+    file: Location, options: SaveOptions, known_as: Location | None = None
+) -> None:
+    directories = file.fs.capabilities.directories
+    found = file.find() if directories or not options.overwrite else None
+    if found and found.is_dir and directories:
+        raise FailedPreconditionError(f"{file} is a folder; name a file inside it")
+    if found and not options.overwrite:
+        raise taken(known_as or file)
 
 
 def taken(target: Location) -> AlreadyExistsError:

@@ -30,20 +30,21 @@ class Staging:
             raise
 
     def _new_marker(self, folder: Location) -> Location:
-        self._marker = folder / temporary_name()
-        self._marker.write_bytes(b"", WriteOptions(durable=False, scratch=True))
-        return self._marker
+        self.marker = folder / temporary_name()
+        self._files = [self.marker]
+        self.marker.write_bytes(b"", WriteOptions(durable=False, scratch=True))
+        return self.marker
 
     def new_file(self) -> Location:
-        self._files.append(self._marker.with_ending(f"-{len(self._files)}"))
+        self._files.append(self.marker.with_ending(f"-{len(self._files) - 1}"))
         return self._files[-1]
 
     def close(self) -> None:
         """Delete whatever was not renamed away. What cannot be deleted is left to a sweep."""
         with self._held:
-            for file in [*self._files, self._marker]:
+            while self._files:  # the marker goes last
                 with suppress(Error):
-                    file.delete()
+                    self._files.pop().delete()
 
 
 def sweep(folder: Location, names: Iterable[str] | None = None) -> None:

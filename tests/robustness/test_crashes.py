@@ -11,8 +11,8 @@ from contextlib import suppress
 import pytest
 
 import ckpt
-from ckpt.formats.bundle.staged import StagedCommit
 from ckpt.fs.location import Location
+from ckpt.storage.commit_by_rename import RenameCommit
 from tests.robustness.places import Disk
 from tests.robustness.power import Recording
 from tests.robustness.scenarios import (
@@ -164,7 +164,7 @@ def test_tensorflow_reads_what_a_crash_leaves(scenario, tf, disk, bucket, tally,
 
 
 def test_the_harness_catches_data_replaced_before_its_index(disk, monkeypatch):
-    monkeypatch.setattr(StagedCommit, "_bridge", lambda *arguments: True)
+    monkeypatch.setattr(RenameCommit, "_bridge", lambda *arguments: True)
     recording, _ = record(SCENARIOS["overwrite"], disk)
     with pytest.raises(AssertionError, match=r"stopped after replace \S+ model\.data"):
         check_states(SCENARIOS["overwrite"], disk, recording.kills)

@@ -1,96 +1,75 @@
-"""What the two ways of committing a bundle share.
+"""A bundle's part in the commit.
 
-In both, the swap of the index is the only commit point, and no file that the live index names is
-ever altered. Shard names hold the shard count, so another count gives new data names of its own.
+Its shards' names hold their count and nothing else that may vary. So when the live bundle has as
+many shards as the new one, the only free names are those of a bundle with more.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
+from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.source import CHUNK_BYTES
-from ckpt.errors import (
-    AlreadyExistsError,
-    DataLossError,
-    PathNotFoundError,
-    UnimplementedError,
-)
-from ckpt.formats.bundle.file_names import index_file
-from ckpt.formats.bundle.index_builder import Catalog
+from ckpt.errors import UnimplementedError
+from ckpt.formats.bundle.file_names import index_file, shard_count, shard_name
+from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.index_reader import Index
-from ckpt.fs.location import Location, NewFile
+from ckpt.fs.location import Location
+from ckpt.storage.commit_base import Commit, WideningManifest
+from ckpt.storage.commit_layout import Layout
+from ckpt.storage.versioned_files import VersionedFile
 
 
-class Live(NamedTuple):
-    """The index in place. The count is None if it cannot be read."""
+class BundleLayout(Layout):
+    def __init__(self, prefix: Location) -> None:
+        super().__init__(prefix, index_file(prefix))
+        self._name = prefix.name
 
-    version: str
-    num_shards: int | None
+    def named(self, manifest: VersionedFile) -> list[str]:
+        return self._shard_names(Index(manifest.file).header.num_shards)
+
+    def candidates(self, count: int) -> Iterator[list[str]]:
+        return map(self._shard_names, range(count, MAX_SHARDS + 1))
+
+    def first_of_group(self, name: str) -> str | None:
+        count = shard_count(self._name, name)
+        return None if count is None else shard_name(self._name, 0, count)
+
+    def _shard_names(self, count: int) -> list[str]:
+        return [shard_name(self._name, number, count) for number in range(count)]
 
 
-def live_index(prefix: Location) -> Live | None:
-    try:
-        with index_file(prefix).open() as file:
-            try:
-                index = Index(file)
-            except (DataLossError, UnimplementedError):
-                return Live(file.stat().version, None)
-            return Live(index.table.version, index.header.num_shards)
-    except PathNotFoundError:
-        return None
+class NewIndex(WideningManifest):
+    """TensorFlow's merge destroys a bundle with an unused shard, so an added one gets a piece."""
 
+    def __init__(self, builder: IndexBuilder) -> None:
+        self.builder = builder
 
-class Commit(ABC):
-    """New shards on their way to a prefix. It ends with `publish` or `abort`."""
+    def encode(self, names: list[str]) -> bytes:
+        return self.builder.encode(len(names))
 
-    #: The shard count, if it had to be fixed before writing.
-    fixed_count: int | None = None
-
-    def __init__(self, prefix: Location, overwrite: bool, durable: bool) -> None:
-        self.prefix, self.overwrite, self.durable = prefix, overwrite, durable
-        #: The shards so far, wherever they are for now.
-        self.shards: list[Location] = []
-
-    @abstractmethod
-    def add_shard(self, size_hint: int | None = None) -> NewFile:
-        """Start the next shard. The caller hands it to `finish_shard`."""
-
-    def finish_shard(self, file: NewFile) -> None:
-        file.commit()
-
-    @abstractmethod
-    def adopt(self, file: Location, *, expendable: bool) -> None:
-        """Take a finished file as the next shard. An `expendable` one may be moved."""
-
-    @abstractmethod
-    def publish(self, catalog: Catalog) -> None:
-        """Make the shards and their index the checkpoint. After a failure, call `abort`."""
-
-    @abstractmethod
-    def abort(self) -> None:
-        """Delete whatever no index names. Never raises."""
-
-    def _refuse_to_replace(self) -> None:
-        if not self.overwrite and index_file(self.prefix).exists():
-            raise self._exists()
-
-    def _exists(self) -> AlreadyExistsError:
-        return AlreadyExistsError(
-            f"{self.prefix} already exists; to replace it pass overwrite=True, or --force"
-        )
-
-    def _widen(self, catalog: Catalog) -> None:
-        """Add a shard, for the sake of the count.
-
-        TensorFlow's merge destroys a bundle with an unused shard, so the smallest piece moves in.
-        """
-        key = catalog.movable()
+    def widen(self, commit: Commit) -> None:
+        key = self.builder.smallest_movable()
         if key is None:
-            return self.add_shard(0).commit()
-        piece = catalog.piece(key)
-        with self.shards[piece.file].open() as source, self.add_shard(piece.size) as shard:
+            commit.add_shard(0)
+            return
+        piece = self.builder.piece(key)
+        with commit.shards[piece.file].open() as source:
+            shard = commit.add_shard(piece.size)
             for at in range(0, piece.size, CHUNK_BYTES):
                 shard.write(source.read(piece.offset + at, min(CHUNK_BYTES, piece.size - at)))
-            self.finish_shard(shard)
-        return catalog.move(key, piece._replace(file=len(self.shards) - 1, offset=0))
+        self.builder.move(key, piece._replace(file=len(commit.shards) - 1, offset=0))
+
+    def bridge(self, shards: Sequence[Location], links: Sequence[Location]) -> bytes | None:
+        """The spare names are links to the last shard, and one piece is read through the first."""
+        last = len(shards) - 1
+        try:
+            for number, link in enumerate(links):
+                link.delete(missing_ok=True)
+                shards[min(number, last)].link(link)
+        except UnimplementedError:
+            return None
+        for key in reversed(list(self.builder.stored)):
+            if (piece := self.builder.piece(key)).file == last:
+                return self.builder.encode(len(links), {key: piece._replace(file=last + 1)})
+        return self.builder.encode(len(links))

@@ -26,7 +26,7 @@ from ckpt.tensorflow.slice_keys import Extents, box_of, slice_key
 from ckpt.tensorflow.table import encode_table
 
 
-class Catalog:
+class IndexBuilder:
     def __init__(self, name: str, header: Header) -> None:
         self.name, self.header = name, header
         # In columns: an object for each of many small tensors would cost more than writing them.
@@ -135,7 +135,7 @@ class Catalog:
     def piece(self, key: bytes) -> Piece:
         return Piece(*self._pieces[self._span(key)])
 
-    def movable(self) -> bytes | None:
+    def smallest_movable(self) -> bytes | None:
         """The smallest piece that can leave its shard without emptying it."""
         pieces = {key: self.piece(key) for key in self.stored}
         counts = Counter(piece.file for piece in pieces.values())

@@ -9,12 +9,14 @@ from contextlib import closing
 from dataclasses import replace
 
 from ckpt.errors import Error, InvalidArgumentError
+from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.file_names import delete_bundle, index_file, shard_file
-from ckpt.formats.bundle.index_builder import Catalog
-from ckpt.formats.bundle.protocol import begin_commit
+from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
+from ckpt.storage.commit import begin_commit
+from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import confirm_unchanged
 
 
@@ -28,7 +30,8 @@ def merge_bundles(
     progress: Callable[[int, int], object] | None = None,
 ) -> None:
     """Join the parts under `prefix`. They are deleted after the commit, and only then."""
-    read = _assemble(parts, prefix, overwrite, durable, gaps_allowed, progress, expendable=True)
+    options = SaveOptions(overwrite, durable)
+    read = _assemble(parts, prefix, options, gaps_allowed=gaps_allowed, progress=progress)
     try:
         spent = [part for part, version in read if _is_spent(part, version, prefix)]
         delete_bundle(*spent, durable=durable)
@@ -38,53 +41,48 @@ def merge_bundles(
 
 def copy_bundle(source: Location, target: Location, *, overwrite: bool = True) -> None:
     """The copy appears whole or not at all, and shares no file with the source."""
-    _assemble([source], target, overwrite, True, True, None, expendable=False)
+    _assemble([source], target, SaveOptions(overwrite), gaps_allowed=True, copying=True)
 
 
 def _assemble(
     parts: Sequence[Location],
     prefix: Location,
-    overwrite: bool,
-    durable: bool,
-    gaps_allowed: bool,
-    progress: Callable[[int, int], object] | None,
+    options: SaveOptions,
     *,
-    expendable: bool,
+    gaps_allowed: bool,
+    progress: Callable[[int, int], object] | None = None,
+    copying: bool = False,
 ) -> list[tuple[Location, str]]:
     """Returns each part with the version that was read."""
     if not parts:
         raise InvalidArgumentError(f"{prefix}: there are no parts to merge")
-    catalog = Catalog(str(prefix), Header())
+    builder = IndexBuilder(str(prefix), Header())
     files: list[Location] = []
     headers, versions = [], []
     for part in parts:
         with closing(Bundle(part)) as bundle:
             header, numbers = bundle.index.header, dict[int, int]()
-            if not expendable:  # a copy keeps the names of its files
+            if copying:  # a copy keeps the names of its files
                 numbers = {number: number for number in range(header.num_shards)}
-            catalog.absorb(bundle.index, numbers, len(files))
+            builder.absorb(bundle.index, numbers, len(files))
             bundle.check_sizes(bundle.infos())
             files += [shard_file(part, number, header.num_shards) for number in numbers]
             headers.append(header)
             versions.append(bundle.files.version)
-    catalog.header = _joined(headers, prefix)
-    catalog.check_slices(gaps_allowed=gaps_allowed)
+    builder.header = _joined(headers, prefix)
+    builder.check_slices(gaps_allowed=gaps_allowed)
 
-    commit = begin_commit(prefix, len(files) or 1, overwrite=overwrite, durable=durable)
-    try:
+    with begin_commit(BundleLayout(prefix), options, len(files) or 1) as commit:
         done = [0, *itertools.accumulate(file.stat().size for file in files if progress)]
         for number, file in enumerate(files, 1):
-            commit.adopt(file, expendable=expendable)
+            commit.adopt(file, may_link=not copying)
             if progress:
                 progress(done[number], done[-1])
         if not files:
-            commit.add_shard(0).commit()
+            commit.add_shard(0)
         for part, version in zip(parts, versions, strict=True):
             confirm_unchanged(index_file(part), version)
-        commit.publish(catalog)
-    except BaseException:
-        commit.abort()
-        raise
+        commit.publish(NewIndex(builder))
     return list(zip(parts, versions, strict=True))
 
 
@@ -104,7 +102,11 @@ def _joined(headers: Sequence[Header], prefix: Location) -> Header:
 
 
 def _is_spent(part: Location, version: str, prefix: Location) -> bool:
-    """Not if it was saved again since, or is the result by another spelling, link or mount."""
+    """Whether the part may be deleted.
+
+    Not if it was saved again since it was read, or if it is the merged bundle itself, reached by
+    another spelling, link or mount.
+    """
     stat = index_file(part).find()
     if stat is None or stat.version != version:
         return False

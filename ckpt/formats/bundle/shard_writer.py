@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
+from typing import Protocol
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.commit import NewIndex
 from ckpt.formats.bundle.strings import encode_objects
-from ckpt.fs.location import NewFile
+from ckpt.fs.location import Location, NewFile
 from ckpt.storage.read_plan import Piece
 
 _GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system calls
@@ -54,10 +55,23 @@ class Packer:
         return starts
 
 
+class Output(Protocol):
+    """Where a writer's files go: a `Commit`, or one part of a save by many writers."""
+
+    shards: list[Location]
+    fixed_count: int | None
+
+    def add_shard(self, size_hint: int | None = None) -> NewFile: ...
+
+    def publish(self, manifest: NewIndex) -> None: ...
+
+    def abort(self) -> None: ...
+
+
 class ShardWriter:
     """`planned` has the size of each group to come, as far as it is known."""
 
-    def __init__(self, commit: Commit, limit: int | None, planned: Sequence[int | None]) -> None:
+    def __init__(self, commit: Output, limit: int | None, planned: Sequence[int | None]) -> None:
         self._commit, self._packer, self._planned = commit, Packer(limit), planned
         # Shards claimed beyond the plan each take one of the first pieces, so that none is empty.
         self._spare = (commit.fixed_count or len(planned)) - len(planned)
@@ -111,15 +125,13 @@ class ShardWriter:
         return file, len(self._commit.shards) - 1, self._size - size
 
     def finish(self) -> None:
-        file = self._file or self._next_shard()
+        if self._file is None:
+            self._next_shard()
         self._flush()
-        self._commit.finish_shard(file)
         self._checksummer.shutdown()
 
     def abort(self) -> None:
         self._checksummer.shutdown(wait=False)
-        if self._file:
-            self._file.abort()
 
     def _place(self, size: int) -> None:
         full = self._packer.place(size)
@@ -128,7 +140,6 @@ class ShardWriter:
         elif (full or self._spare) and len(self._commit.shards) != self._commit.fixed_count:
             self._spare -= not full
             self._flush()
-            self._commit.finish_shard(self._file)
             self._next_shard()
 
     def _next_shard(self) -> NewFile:

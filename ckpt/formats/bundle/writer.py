@@ -16,13 +16,13 @@ from ckpt.core.geometry import Shape, moved, runs, whole
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SHARDS
 from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, stream
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.index_builder import Catalog
-from ckpt.formats.bundle.protocol import begin_commit
-from ckpt.formats.bundle.shard_writer import Packer, ShardWriter, planned_size
+from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.formats.bundle.shard_writer import Output, Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.fs.location import Location
+from ckpt.storage.commit import begin_commit
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of
@@ -98,15 +98,17 @@ class BundleWriter:
         partial: bool = False,
         metadata: Mapping[str, str] | None = None,
         structure: str | None = None,
-        commit: Commit | None = None,
+        commit: Output | None = None,
     ) -> None:
         if planned is None:
             planned = [] if max_shard_size else [None]
         self._max_shard_size, self._partial = max_shard_size, partial
         self._expected: dict[str, TensorInfo] = {}
-        self._catalog = Catalog(str(prefix), Header(metadata=metadata or {}, structure=structure))
-        self._commit = commit or begin_commit(
-            prefix, len(planned) or None, overwrite=overwrite, durable=durable
+        self._index = IndexBuilder(
+            str(prefix), Header(metadata=metadata or {}, structure=structure)
+        )
+        self._commit: Output = commit or begin_commit(
+            BundleLayout(prefix), SaveOptions(overwrite, durable), len(planned) or None
         )
         self._shards = ShardWriter(self._commit, max_shard_size, planned)
         self._undo = weakref.finalize(self, _undo, self._shards, self._commit, os.getpid())
@@ -123,7 +125,7 @@ class BundleWriter:
     def add(self, key: str, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         """Add a tensor, as `info.slices` if it has any. A refused key leaves the writer usable."""
         self._check_open()
-        stored_key = self._catalog.reserve(key)
+        stored_key = self._index.reserve(key)
         info = stored_form(info, self._max_shard_size)
         if info.slices:
             self._add_cut(key, info, chunks, info, (0,) * len(info.shape))
@@ -138,10 +140,10 @@ class BundleWriter:
         for at in range(0, len(keys), _RUN):
             names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
             if all(i.dtype.is_numeric and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
-                stored_keys = self._catalog.reserve_all(names)
+                stored_keys = self._index.reserve_all(names)
                 with self._all_or_nothing():
                     if (rows := self._shards.write_small(values)) is not None:
-                        self._catalog.add_all(stored_keys, run, rows)
+                        self._index.add_all(stored_keys, run, rows)
                         continue
             for key, info, array in zip(names, run, values, strict=True):
                 self.add(key, info, [((0,) * array.ndim, array)])
@@ -160,7 +162,7 @@ class BundleWriter:
         if info.slices:
             self._add_cut(key, info, chunks, full, tuple(start for start, _ in extents))
         else:
-            self._store(self._catalog.reserve_slice(key, full, tuple(extents)), info, chunks)
+            self._store(self._index.reserve_slice(key, full, tuple(extents)), info, chunks)
 
     def expect(self, key: str, full: TensorInfo) -> None:
         """Note a sliced tensor of which this writer may hold nothing, as after an empty slice."""
@@ -171,9 +173,9 @@ class BundleWriter:
         self._check_open()
         try:
             self._add_expected()
-            self._catalog.check_slices(gaps_allowed=self._partial)
+            self._index.check_slices(gaps_allowed=self._partial)
             self._shards.finish()
-            self._commit.publish(self._catalog)
+            self._commit.publish(NewIndex(self._index))
             self._undo.detach()
         finally:
             self.abort()
@@ -183,18 +185,18 @@ class BundleWriter:
 
     def _add_expected(self) -> None:
         for key, full in self._expected.items():
-            if key in self._catalog or (self._partial and full.size):
+            if key in self._index or (self._partial and full.size):
                 continue
             if full.size:
                 raise InvalidArgumentError(
-                    f"{self._catalog.name} was not saved: {key!r} has only empty slices"
+                    f"{self._index.name} was not saved: {key!r} has only empty slices"
                 )
             self.add(key, full, [((), np.empty(full.shape, full.dtype.dtype))])
 
     def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         with self._all_or_nothing():
             piece = self._shards.write(info, (array for _, array in chunks))
-            self._catalog.add(stored_key, info, piece)
+            self._index.add(stored_key, info, piece)
 
     def _add_cut(
         self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
@@ -202,8 +204,8 @@ class BundleWriter:
         with self._all_or_nothing():
             pieces = write_slices(self._shards, info, chunks)
             for box, one, piece in zip(info.slices, slice_infos(info), pieces, strict=True):
-                stored_key = self._catalog.reserve_slice(key, full, extents_of(moved(box, origin)))
-                self._catalog.add(stored_key, one, piece)
+                stored_key = self._index.reserve_slice(key, full, extents_of(moved(box, origin)))
+                self._index.add(stored_key, one, piece)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
@@ -216,11 +218,11 @@ class BundleWriter:
     def _check_open(self) -> None:
         if not self._undo.alive:
             raise FailedPreconditionError(
-                f"the writer of {self._catalog.name} has committed or failed; make a new one"
+                f"the writer of {self._index.name} has committed or failed; make a new one"
             )
 
 
-def _undo(shards: ShardWriter, commit: Commit, owner: int) -> None:
+def _undo(shards: ShardWriter, commit: Output, owner: int) -> None:
     if os.getpid() == owner:  # a forked child's exit must leave its parent's files alone
         shards.abort()
         commit.abort()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from ckpt.core.dtypes import bytes_of
 from ckpt.core.keys import OBJECT_GRAPH_KEY
@@ -11,14 +14,31 @@ from ckpt.core.source import Source, batches, has_object_graph, stream
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.notes import Notes, split_object_graph, stand_ins
 from ckpt.formats.probe import LIST_ENDING
-from ckpt.formats.safetensors.commit import Part, commit_shards, commit_single
-from ckpt.formats.safetensors.header import METADATA, NOTES, code_of, encode_header
+from ckpt.formats.safetensors.commit import SafetensorsLayout
+from ckpt.formats.safetensors.header import (
+    METADATA,
+    NOTES,
+    code_of,
+    encode_header,
+    encode_shard_list,
+)
 from ckpt.fs.location import Location, NewFile
+from ckpt.storage.commit import commit_single
+from ckpt.storage.numbered_shards import commit_shards
 from ckpt.storage.options import SaveOptions
 
 _MAX_GRAPH_BYTES = 32 << 20  # it shares the header, whose size is limited
 _SMALL_BYTES = 64 << 10
 _WRITE_BYTES = 1 << 20
+
+
+class _File(NamedTuple):
+    """One file, ready to be written."""
+
+    names: list[str]
+    data_size: int
+    file_size: int
+    write: Callable[[NewFile], None]
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -43,21 +63,31 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
     names = stand_ins(keys, _is_name)
     groups = list(batches(source.infos(), keys, options.max_shard_size or sys.maxsize))
     first = Notes(structure=source.about.tree.to_json(), object_graph=graph)
+    layout = SafetensorsLayout(target)
     if len(groups) <= 1 and not wants_list:
-        commit_single(target, _part(source, keys, names, first), options)
+        single = _prepare(source, keys, names, first)
+        with commit_single(layout, options, single.file_size) as file:
+            single.write(file)
         return
-    parts = [
-        _part(source, group, names, replace(Notes() if number else first, shard_of=target.name))
+    shards = [
+        _prepare(source, group, names, replace(Notes() if number else first, shard_of=target.name))
         for number, group in enumerate(groups)
     ]
-    commit_shards(target, parts, options)
+    writes = [(shard.file_size, shard.write) for shard in shards]
+    commit_shards(layout, writes, partial(_shard_list, shards), options)
+
+
+def _shard_list(shards: list[_File], file_names: list[str]) -> bytes:
+    named = zip(shards, file_names, strict=True)
+    files = {name: file_name for shard, file_name in named for name in shard.names}
+    return encode_shard_list(files, sum(shard.data_size for shard in shards))
 
 
 def _is_name(key: str) -> bool:
     return key != METADATA and key.encode(errors="ignore").decode() == key
 
 
-def _part(source: Source, keys: list[str], names: dict[str, str], notes: Notes) -> Part:
+def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Notes) -> _File:
     infos = source.infos()
     # Padding is not allowed, so tensors that would misalign the next go last, the widest first.
     widest = max((infos[key].dtype.itemsize for key in keys), default=1)
@@ -92,4 +122,4 @@ def _part(source: Source, keys: list[str], names: dict[str, str], notes: Notes) 
         file.write(bytes(pending))
 
     data_size = sum(info.nbytes for info in tensors.values())
-    return Part(list(tensors), data_size, len(header) + data_size, write)
+    return _File(list(tensors), data_size, len(header) + data_size, write)

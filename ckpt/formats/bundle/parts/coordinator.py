@@ -9,15 +9,17 @@ from contextlib import suppress
 
 from ckpt.core.threads import for_each
 from ckpt.errors import Error, FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.bundle.commit import Commit
+from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.index_builder import Catalog
+from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.parts.part_writer import Part, Ticket
 from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, parse_index
-from ckpt.formats.bundle.protocol import begin_commit
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import marker_of
+from ckpt.storage.commit import begin_commit
+from ckpt.storage.commit_base import Commit
+from ckpt.storage.options import SaveOptions
 from ckpt.storage.temp_files import Staging
 
 
@@ -28,14 +30,15 @@ class Coordinator:
         self, prefix: Location, num_parts: int, header: Header, *, overwrite: bool, durable: bool
     ) -> None:
         self._header, self._pid = header, os.getpid()
-        self._commit = begin_commit(prefix, num_parts, overwrite=overwrite, durable=durable)
+        self._commit = begin_commit(
+            BundleLayout(prefix), SaveOptions(overwrite, durable), num_parts
+        )
         token, staging = os.urandom(TOKEN_BYTES), None
         try:
             if count := self._commit.fixed_count:
                 self.ticket = Ticket(prefix, token, num_parts, durable, count)
                 self.ticket.file(0).write_bytes(encode_trailer(token), WriteOptions(durable=False))
-                for number in range(count):
-                    self._commit.adopt(self.ticket.file(number), expendable=True)
+                self._commit.shards += map(self.ticket.file, range(count))
             else:
                 staging = Staging(prefix.parent)
                 files = [staging.new_file() for _ in range(num_parts)]
@@ -54,13 +57,13 @@ class Coordinator:
         """If a part is missing, the save stays open for it. Any other failure ends it."""
         parts = self._all_parts(receipts)
         try:
-            catalog = Catalog(str(self.ticket.prefix), self._header)
+            builder = IndexBuilder(str(self.ticket.prefix), self._header)
             for part in parts:
-                self._absorb(part, catalog)
-            catalog.check_slices()
+                self._absorb(part, builder)
+            builder.check_slices()
             if not self._commit.shards:
-                self._commit.add_shard(0).commit()
-            self._commit.publish(catalog)
+                self._commit.add_shard(0)
+            self._commit.publish(NewIndex(builder))
         finally:
             self.abort()
 
@@ -96,15 +99,15 @@ class Coordinator:
             )
         return list(filter(None, map(parts.get, range(ticket.num_parts))))
 
-    def _absorb(self, part: Part, catalog: Catalog) -> None:
+    def _absorb(self, part: Part, builder: IndexBuilder) -> None:
         numbers = self.ticket.numbers(part.number)
         file = self.ticket.file(numbers[-1])
         index, shards = parse_index(part._index, file), self._commit.shards
         if self._commit.fixed_count:
-            catalog.absorb(index, dict(enumerate(numbers)), 0)
+            builder.absorb(index, dict(enumerate(numbers)), 0)
         else:
             used: dict[int, int] = {}
-            catalog.absorb(index, used, len(shards))
+            builder.absorb(index, used, len(shards))
             if used:  # the count is still free, so a part that adds nothing needs no shard
                 shards.append(file)
 

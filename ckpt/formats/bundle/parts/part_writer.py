@@ -14,11 +14,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ckpt.core.source import TensorInfo
-from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError, UnimplementedError
-from ckpt.formats.bundle.commit import Commit
+from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError
+from ckpt.formats.bundle.commit import NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.file_names import shard_file
-from ckpt.formats.bundle.index_builder import Catalog
+from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.parts.trailer import Found, encode_trailer, examine, parse_index
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
@@ -82,17 +82,18 @@ class Collision(AbortedError):
     """A straggler's file got in the way. Writing the part again replaces it."""
 
 
-class PartCommit(Commit):
+class PartCommit:
     """One part on its way. Its files are held back until the index for their trailer is known."""
 
     def __init__(self, ticket: Ticket, part: int) -> None:
-        super().__init__(ticket.prefix, overwrite=True, durable=ticket.durable)
+        self.prefix = ticket.prefix
+        self.shards: list[Location] = []
         self._ticket, self._part = ticket, part
         self._names = [ticket.file(number) for number in ticket.numbers(part)]
         self._found = [examine(name, ticket.token) for name in self._names]
         ticket.confirm()  # only now, so that what was found cannot be a later save's
         self._files: list[NewFile] = []
-        self.fixed_count = len(self._names)
+        self.fixed_count: int | None = len(self._names)
         self.receipt: Part | None = None
 
     def add_shard(self, size_hint: int | None = None) -> NewFile:
@@ -102,26 +103,22 @@ class PartCommit(Commit):
         if not (found and found.table):
             version = found.stat.version if found else None
             try:
-                file = name.create(WriteOptions(size_hint, self.durable, not found, version))
+                file = name.create(
+                    WriteOptions(size_hint, self._ticket.durable, not found, version)
+                )
             except (AlreadyExistsError, AbortedError) as error:
                 self._found[number] = self._twin(name, error)
         self.shards.append(name)
         self._files.append(file)
         return file
 
-    def finish_shard(self, file: NewFile) -> None:
-        """Left to `publish`."""
-
-    def adopt(self, file: Location, *, expendable: bool) -> None:
-        raise UnimplementedError("a part is written, not merged")
-
-    def publish(self, catalog: Catalog) -> None:
+    def publish(self, manifest: NewIndex) -> None:
         while len(self.shards) < len(self._names):
             self.add_shard(0)
         self._ticket.confirm()
         sizes, index = [], b""
         for number in range(len(self.shards)):
-            size, index = self._finish(number, catalog)
+            size, index = self._finish(number, manifest.builder)
             sizes.append(size)
         self.receipt = Part(self._part, self._ticket.token, index, tuple(sizes))
 
@@ -129,11 +126,11 @@ class PartCommit(Commit):
         for file in self._files:
             file.abort()
 
-    def _finish(self, number: int, catalog: Catalog) -> tuple[int, bytes]:
+    def _finish(self, number: int, builder: IndexBuilder) -> tuple[int, bytes]:
         """The size and the index of the file that ends up under the name, ours or a twin's."""
         earlier = self._found[number]
         if not (earlier and earlier.table):
-            index = catalog.encode(len(self.shards))
+            index = builder.encode(len(self.shards))
             trailer = encode_trailer(self._ticket.token, index)
             try:
                 with self._files[number] as file:
@@ -141,10 +138,10 @@ class PartCommit(Commit):
             except (AlreadyExistsError, AbortedError) as error:
                 earlier = self._twin(self.shards[number], error)
             else:
-                pieces = map(catalog.piece, _entries_in(catalog, number))
+                pieces = map(builder.piece, _entries_in(builder, number))
                 return sum(piece.size for piece in pieces) + len(trailer), index
         if number < len(self.shards) - 1:
-            self._take_over(catalog, number, earlier.table)
+            self._take_over(builder, number, earlier.table)
         return earlier.stat.size, earlier.table
 
     def _twin(self, name: Location, conflict: Exception) -> Found:
@@ -157,22 +154,22 @@ class PartCommit(Commit):
             f"{name}: a worker of an earlier save wrote here meanwhile; write this part again"
         ) from conflict
 
-    def _take_over(self, catalog: Catalog, number: int, index: bytes) -> None:
+    def _take_over(self, builder: IndexBuilder, number: int, index: bytes) -> None:
         """Describe one file as the run that wrote it did, since values may differ between runs."""
-        earlier, same_numbers = Catalog(catalog.name, Header()), range(len(self.shards))
+        earlier, same_numbers = IndexBuilder(builder.name, Header()), range(len(self.shards))
         earlier.absorb(parse_index(index, self.shards[number]), {n: n for n in same_numbers}, 0)
-        ours, theirs = _entries_in(catalog, number), _entries_in(earlier, number)
+        ours, theirs = _entries_in(builder, number), _entries_in(earlier, number)
         if ours != theirs:
             raise InvalidArgumentError(
                 f"{self.prefix}: part {self._part} was written before with other tensors; "
                 "every run of a part must add the same ones in the same order"
             )
         for key in theirs:
-            catalog.move(key, earlier.piece(key))
+            builder.move(key, earlier.piece(key))
 
 
-def _entries_in(catalog: Catalog, file: int) -> dict[bytes, TensorInfo]:
-    return {key: catalog.info(key) for key in catalog.stored if catalog.piece(key).file == file}
+def _entries_in(builder: IndexBuilder, file: int) -> dict[bytes, TensorInfo]:
+    return {key: builder.info(key) for key in builder.stored if builder.piece(key).file == file}
 
 
 class _Nowhere:

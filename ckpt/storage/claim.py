@@ -1,18 +1,18 @@
 """Owning a group of file names on storage that has neither locks nor rename.
 
 Whoever creates the first file of a group owns them all, until that file is deleted or a day old.
-Only an owner writes or deletes, since the names may be a later save's as soon as it lets go.
+Only the owner writes or deletes them, and never after it has let go: a later save may have them.
 """
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 
+from ckpt.core.threads import for_each
 from ckpt.errors import AbortedError, AlreadyExistsError, Error, PathNotFoundError, UnavailableError
-from ckpt.formats.bundle.file_names import delete_group
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.location import Location
 from ckpt.storage.temp_files import LITTER_AGE_SECONDS, is_litter
@@ -23,7 +23,7 @@ CLAIM_SECONDS = LITTER_AGE_SECONDS - 3600
 #: What a first file begins with until its data replaces it.
 _MARK = b"claimed by ckpt "
 
-#: A put may land in spite of these: a client that retries makes a conflict of its first attempt.
+#: A put may have landed in spite of these, since a client's retry conflicts with its first attempt.
 _UNSURE = (UnavailableError, AbortedError, AlreadyExistsError)
 
 
@@ -33,72 +33,90 @@ class Claim:
     def __init__(self, files: Sequence[Location]) -> None:
         self.files = files
         self._since = time.time()
-        _mark(files[0], None)
+        if files:
+            _mark(files[0], None)
         self._may_delete = True
 
     def confirm(self) -> None:
         """Call before a file is committed."""
-        if self._has_expired():
+        if self.files and self._has_expired():
             raise AbortedError(
                 f"{self.files[0]}: the save took so long that it lost its names; save again"
             )
 
-    def publish(
-        self,
-        index: Location,
-        data: bytes,
-        *,
-        version: str | None,
-        replaced: Sequence[Location],
-        durable: bool,
-    ) -> None:
-        """Put the index that names the files, if it is still `version`, and delete the old group.
+    def publish(self, manifest: Location, data: bytes, version: str | None, durable: bool) -> None:
+        """Put the manifest that names the files, if the one in place is still `version`.
 
         If another writer came first, this raises `AlreadyExistsError` or `AbortedError`.
         """
-        old = replaced[0].find() if replaced else None
-        own = self.files[0].find()
+        own = self._first()
         self.confirm()
-        if own is None:
+        if self.files and own is None:
             raise AbortedError(f"{self.files[0]} was deleted during the save; save again")
         self._may_delete = False  # until there is proof that the files are not live
         try:
-            index.write_bytes(data, WriteOptions(None, durable, version is None, version))
+            manifest.write_bytes(data, WriteOptions(None, durable, version is None, version))
         except Error as error:
-            now = index.find()
+            now = manifest.find()
             may_yet_land = isinstance(error, _UNSURE) and (now.version if now else None) == version
-            if not _begins_with(index, data):
-                # It may have landed and been replaced, and then the names were let go.
-                self._may_delete = not may_yet_land and self.files[0].find() == own
+            if not _begins_with(manifest, data):
+                # If it landed and was replaced since, the names may be another save's by now.
+                self._may_delete = not may_yet_land and self._first() == own
                 raise
-        with suppress(Error):  # a later save sweeps what is left
-            if old and not 0 < old.mtime_ns / 1e9 < time.time() - CLAIM_SECONDS:
-                delete_group(replaced)
-            elif replaced:
-                _take_and_delete(replaced, old)
 
     def release(self) -> None:
-        """Delete the files, unless an index may name them. Never raises."""
+        """Delete the files, unless a manifest may name them. Never raises."""
         may_delete, self._may_delete = self._may_delete, False
         if may_delete and not self._has_expired():
             with suppress(Error):
                 delete_group(self.files)
 
+    def _first(self) -> Stat | None:
+        return self.files[0].find() if self.files else None
+
     def _has_expired(self) -> bool:
         return time.time() - self._since > CLAIM_SECONDS
 
 
-def sweep_group(first: Location, present: Sequence[Location]) -> bool:
-    """Delete a group that no index names, if its files' age shows that its owner is dead.
+class ReplacedGroup:
+    """Files of a manifest that is about to be replaced. Make it before the swap.
 
-    Returns whether it does: other writers may be sweeping it too, so it is best not claimed now.
+    After the swap other writers may sweep an old group and claim its names again, so the first
+    file is looked at while it is sure to be the old manifest's.
     """
+
+    def __init__(self, first: Location | None, files: Sequence[Location]) -> None:
+        self._first, self._files = first, files
+        self._seen = first.find() if first and first in files else None
+
+    def delete(self, kept: Set[Location]) -> None:
+        files = [file for file in self._files if file not in kept]
+        seen = self._seen
+        too_young_to_sweep = seen and not 0 < seen.mtime_ns / 1e9 < time.time() - CLAIM_SECONDS
+        if too_young_to_sweep or self._first not in files:
+            delete_group(files)
+        else:
+            _take_and_delete(files, seen)
+
+
+def delete_group(files: Sequence[Location]) -> None:
+    """The first file is the claim on the others, so it goes after they have."""
+    delete_all(files[1:])
+    delete_all(files[:1])
+
+
+def delete_all(files: Sequence[Location]) -> None:
+    if files:
+        store = files[0].fs.capabilities
+        threads = store.concurrency if store.thread_safe and not store.atomic_rename else 1
+        for_each(lambda file: file.delete(missing_ok=True), files, threads)
+
+
+def sweep_group(first: Location, present: Sequence[Location]) -> None:
+    """Delete a group that no manifest names, if its files' age shows that its owner is dead."""
     seen = first.find()
-    if not all(map(is_litter, present)) or (seen and first not in present):
-        return False
-    with suppress(Error):
+    if all(map(is_litter, present)) and (first in present or not seen):
         _take_and_delete([first, *(file for file in present if file != first)], seen)
-    return True
 
 
 def _take_and_delete(files: Sequence[Location], seen: Stat | None) -> None:
