@@ -62,8 +62,10 @@ def _frozen(container: Any) -> bool:
 
 def children(node: object) -> Iterable[tuple[Any, Any]] | None:
     """A container's (name, child) pairs, or None for a leaf."""
+    if type(node) is dict:  # the usual cases, ahead of the slow tests
+        return node.items()
     if isinstance(node, np.ndarray) or hasattr(type(node), "__ckpt_value__"):
-        return None  # the usual leaves, ahead of the slow tests
+        return None
     if isinstance(node, Mapping):
         return node.items()
     if isinstance(node, list | tuple):

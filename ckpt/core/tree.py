@@ -14,7 +14,17 @@ from ckpt.core.containers import Place, Route, children, walk
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json, parse_json
-from ckpt.core.tree_nodes import NONE, Branch, Leaf, Name, Node, decode, encode, leaves_of
+from ckpt.core.tree_nodes import (
+    NONE,
+    Branch,
+    Leaf,
+    Name,
+    Node,
+    decode,
+    encode,
+    leaves_of,
+    settings_of,
+)
 from ckpt.core.tree_rename import renamed
 from ckpt.errors import DataLossError, InvalidArgumentError
 
@@ -80,8 +90,8 @@ class Tree:
 
     def settings(self, where: str) -> dict[str, str]:
         """The keys that hold Python values and not tensors, each with its kind."""
-        leaves = (leaf for _, leaf in self.leaves(where) if leaf.is_setting)
-        return {leaf.key: leaf.kind for leaf in leaves if leaf.key is not None}
+        root = self._root(where)
+        return {} if root is None else settings_of(root)
 
     def select(self, keys: Iterable[str]) -> Tree:
         """Only these leaves. Containers that this empties go, and lists keep their positions."""
@@ -126,18 +136,16 @@ class Tree:
         gone = object()
 
         def build(node: Node) -> Any:
-            if isinstance(node, Branch):
-                built = {name: build(child) for name, child in node.children.items()}
-                if node.kind == "dict":
-                    return {name: value for name, value in built.items() if value is not gone}
-                items = [None if value is gone else value for value in built.values()]
-                return items if node.kind == "list" else tuple(items)
-            if node.key is None:
-                return None
-            if node.key not in arrays:
-                return gone
-            unused.pop(node.key, None)
-            return as_kind(node.kind, arrays[node.key], where)
+            if isinstance(node, Leaf):
+                if node.key is None or node.key not in arrays:
+                    return None if node.key is None else gone
+                unused.pop(node.key, None)
+                return as_kind(node.kind, arrays[node.key], where)
+            if node.kind == "dict":
+                named = node.children.items()
+                return {name: built for name, child in named if (built := build(child)) is not gone}
+            items = [None if item is gone else item for item in map(build, node.children.values())]
+            return items if node.kind == "list" else tuple(items)
 
         nested = build(root)
         if not unused:
@@ -212,7 +220,10 @@ def flatten(nested: object) -> tuple[dict[str, Any], Tree]:
             values[key], node = place.value, Leaf(_kind_of(place.value), key)
         parent = branches[place.parent]
         parent.children[_name_of(place) if parent.kind == "dict" else place.position] = node
-    if root.kind == "dict" and all(node == ("array", name) for name, node in root.children.items()):
+    if root.kind == "dict" and all(
+        isinstance(node, Leaf) and (node.kind, node.key) == ("array", name)
+        for name, node in root.children.items()
+    ):
         return values, Tree()
     return values, Tree(root)
 

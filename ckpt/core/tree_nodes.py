@@ -9,7 +9,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ckpt.core.containers import Route
 from ckpt.core.limits import MAX_NESTING
@@ -17,21 +18,19 @@ from ckpt.core.limits import MAX_NESTING
 Name = str | int | float | bool | None
 
 
-class Leaf(NamedTuple):
+# Neither is changed once it is in a tree. They are not frozen, which would make them slow to build.
+@dataclass(slots=True)
+class Leaf:
     """Leaves with one key are tied: the tensor is stored once."""
 
-    #: "array", "none", or the name of a Python type.
+    #: "array" for a tensor. For a setting, such as a learning rate: "none" or its Python type.
     kind: str
     #: None for None, which no tensor stores.
     key: str | None
 
-    @property
-    def is_setting(self) -> bool:
-        """Whether it was a Python value, such as a learning rate, and not a tensor."""
-        return self.kind != "array"
 
-
-class Branch(NamedTuple):
+@dataclass(slots=True)
+class Branch:
     #: "dict", "list" or "tuple".
     kind: str
     #: Those of a list or tuple are named by position, and have no gaps.
@@ -50,9 +49,21 @@ def leaves_of(branch: Branch, route: Route = ()) -> Iterator[tuple[Route, Leaf]]
             yield from leaves_of(child, (*route, str(name)))
 
 
+def settings_of(root: Branch) -> dict[str, str]:
+    """It spells no routes, which would take most of the time."""
+    settings, branches = {}, [root]
+    for branch in branches:
+        for child in branch.children.values():
+            if isinstance(child, Branch):
+                branches.append(child)
+            elif child.kind != "array" and child.key is not None:
+                settings[child.key] = child.kind
+    return settings
+
+
 def encode(node: Node) -> Any:
     if isinstance(node, Leaf):
-        return node
+        return node.kind, node.key
     if node.kind == "dict":
         return "dict", [(name, encode(child)) for name, child in node.children.items()]
     return node.kind, list(map(encode, node.children.values()))
@@ -64,8 +75,10 @@ def decode(pair: Any, depth: int = 0) -> Node:
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested over {MAX_NESTING} deep")
     if kind in ("dict", "list", "tuple"):
-        named = content if kind == "dict" else enumerate(content)
-        return Branch(kind, {name: decode(child, depth + 1) for name, child in named})
+        children = {}
+        for name, child in content if kind == "dict" else enumerate(content):
+            children[name] = decode(child, depth + 1)
+        return Branch(kind, children)
     if kind == "none":
         return NONE
     if isinstance(kind, str) and isinstance(content, str):

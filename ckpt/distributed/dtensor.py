@@ -13,4 +13,4 @@ def is_dtensor(leaf: object) -> bool:
 
 
 def local_part(tensor: Any) -> tuple[Any, Box] | None:
-    return next(((data, box) for data, box in TorchAdapter().slices(tensor) if box), None)
+    return next(iter(TorchAdapter().slices(tensor) or ()), None)

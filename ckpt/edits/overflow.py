@@ -48,7 +48,7 @@ def _first(lost: Array, before: Array, after: Array) -> Loss | None:
 
 def _widened(values: Array) -> Array:
     """Not every pair of narrow types converts directly, but float32 holds them all."""
-    is_narrow = values.dtype.isbuiltin == 2 or values.dtype == np.float16
+    is_narrow = values.dtype.isbuiltin == 2 or values.dtype.type is np.float16
     return values.astype(np.float32) if is_narrow else values
 
 

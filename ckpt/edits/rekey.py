@@ -47,7 +47,10 @@ def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = Fal
                 homes[OBJECT_GRAPH_KEY] = graph, OBJECT_GRAPH_KEY
             else:
                 del homes[OBJECT_GRAPH_KEY]
-    return Composite(replace(source.about, tree=source.about.tree.rename(new_keys)), inputs, homes)
+    about = source.about
+    if len(new_keys) < len(source.infos()) or any(old != new for old, new in new_keys.items()):
+        about = replace(about, tree=about.tree.rename(new_keys))
+    return Composite(about, inputs, homes)
 
 
 def in_graph(key: str) -> bool:

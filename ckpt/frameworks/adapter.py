@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import Box, Region, Shape, index_of
+from ckpt.core.geometry import Box, Shape, index_of, region_of
 from ckpt.frameworks.tensor import Value
 
 
@@ -19,12 +19,13 @@ class LocalSlice(NamedTuple):
 
     #: The framework's own object for it, which `read` and `sink` take.
     data: Any
-    #: None for the whole tensor.
-    box: Box | None = None
+    box: Box
 
 
 class Sink:
     """Where a restore writes one slice in place."""
+
+    __slots__ = ("identity", "memory")
 
     def __init__(self, identity: Hashable, memory: Array | None) -> None:
         #: Equal for slices that are one and the same, such as tied weights.
@@ -35,10 +36,11 @@ class Sink:
     def begin(self) -> None:
         """Called before the first write of either kind."""
 
-    def write(self, region: Region, values: Array) -> None:
-        """`values` have the slice's dtype, and `region` counts from the slice's start."""
+    def write(self, start: Shape, values: Array) -> None:
+        """`values` have the slice's dtype, and `start` counts from the slice's own start."""
         assert self.memory is not None
-        self.memory[index_of(region)] = values
+        is_whole = values.shape == self.memory.shape
+        self.memory[... if is_whole else index_of(region_of(Box(start, values.shape)))] = values
 
 
 class Adapter(ABC):
@@ -58,9 +60,9 @@ class Adapter(ABC):
     def describe(self, leaf: Any) -> tuple[DType, Shape]:
         """Those of the whole tensor, wherever its slices are."""
 
-    def slices(self, leaf: Any) -> Sequence[LocalSlice]:
-        """What this process holds of it, which may be nothing."""
-        return (LocalSlice(leaf),)
+    def slices(self, leaf: Any) -> Sequence[LocalSlice] | None:
+        """The slices that this process holds, which may be none. None if the leaf is one array."""
+        return None
 
     def slice_of(self, leaf: Any) -> tuple[Shape, Box] | None:
         """For a leaf that may also be restored from a larger tensor: its shape, and the box."""

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, Array, DType
-from ckpt.core.geometry import Box, Region, Shape, index_of
+from ckpt.core.geometry import Box, Region, Shape, index_of, region_of
 from ckpt.core.source import TensorInfo
-from ckpt.frameworks.adapter import Adapter, Sink, LocalSlice, refuse_broadcast
+from ckpt.frameworks.adapter import Adapter, LocalSlice, Sink, refuse_broadcast
 from ckpt.frameworks.numpy import NumPyAdapter
 from ckpt.frameworks.tensor import Tensor, Value
 
@@ -31,8 +31,8 @@ class TorchAdapter(Adapter):
             raise TypeError(f"its layout is {leaf.layout}; use `.to_dense()`")
         return _dtype_of(leaf), tuple(leaf.shape)
 
-    def slices(self, leaf: Any) -> list[LocalSlice]:
-        return _local_slices(leaf) if _is_dtensor(leaf) else [LocalSlice(leaf)]
+    def slices(self, leaf: Any) -> list[LocalSlice] | None:
+        return _local_slices(leaf) if _is_dtensor(leaf) else None
 
     def read(self, data: Any) -> Value:
         if _is_dtensor(data):
@@ -73,14 +73,15 @@ class _TensorSink(Sink):
             # Autograd cannot see a write through NumPy, and would go on to wrong gradients.
             torch.autograd.graph.increment_version(self._tensor)
 
-    def write(self, region: Region, values: Array) -> None:
+    def write(self, start: Shape, values: Array) -> None:
         if self.memory is not None:
-            super().write(region, values)
+            super().write(start, values)
             return
         import torch
 
+        index = index_of(region_of(Box(start, values.shape)))
         with torch.inference_mode(self._tensor.is_inference()):
-            self._tensor.detach()[index_of(region)].copy_(array_as_torch(values))
+            self._tensor.detach()[index].copy_(array_as_torch(values))
 
 
 def torch_as_array(tensor: Any) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -19,22 +19,21 @@ from ckpt.edits.overflow import converted
 from ckpt.errors import OutOfRangeError
 from ckpt.frameworks.adapter import Sink
 from ckpt.restoration.match import Match
-from ckpt.restoration.targets import Target, TensorTarget
+from ckpt.restoration.targets import TensorTarget
 
-#: For each stored key, and each box of it that is wanted: where its values go.
-_Streams = dict[str, dict[Box | None, list[tuple[TensorTarget, Sink]]]]
+#: A stored key, and a box of it or else None for the whole.
+_Wanted = tuple[str, Box | None]
+_Streams = dict[_Wanted, list[tuple[Sink, DType]]]
 
 
 class Filling:
     """What is replaced or rebuilt is read aside, and changes only once all else has succeeded.
 
-    `touch` hears of each leaf before it is written to in place.
+    `touched` gains the identity of each sink before it is written to.
     """
 
-    def __init__(
-        self, source: Source, matches: list[Match], touch: Callable[[Target], object]
-    ) -> None:
-        self._source, self._infos, self._touch = source, source.infos(), touch
+    def __init__(self, source: Source, matches: list[Match], touched: set[Hashable]) -> None:
+        self._source, self._infos, self._touched = source, source.infos(), touched
         # Of tied leaves with a tensor each, the last is read, as PyTorch ends up doing.
         self._matches = list({match.target.identity: match for match in matches}.values())
         self._replacements: list[tuple[Place, Any]] = []
@@ -54,7 +53,7 @@ class Filling:
     def read(self, advance: Advance) -> None:
         self._check()
         aside, requests, direct = [], [], []
-        streams: _Streams = defaultdict(lambda: defaultdict(list))
+        streams: _Streams = defaultdict(list)
         for match in self._matches:
             target, key, boxes, _ = match
             if key is None or not isinstance(target, TensorTarget) or not target.sinks:
@@ -64,15 +63,14 @@ class Filling:
                 if sink.memory is not None and sink.memory.dtype == self._infos[key].dtype.dtype:
                     region = region_of(box) if box else whole_region(target.shape)
                     requests.append(Request(key, region, sink.memory))
-                    direct.append((target, sink))
+                    direct.append(sink)
                 else:
-                    streams[key][box].append((target, sink))
+                    streams[key, box].append((sink, target.dtype))
 
         self._read_aside(aside, advance)
         if direct:
-            for target, sink in direct:
-                self._touch(target)
-                sink.begin()
+            for sink in direct:
+                self._begin(sink)
             self._source.fill(requests, advance)
         if streams:
             self._stream(streams, advance)
@@ -85,6 +83,10 @@ class Filling:
                 target.place.replace(leaf)
         for place, value in self._replacements:
             place.replace(value)
+
+    def _begin(self, sink: Sink) -> None:
+        self._touched.add(sink.identity)
+        sink.begin()
 
     def _check(self) -> None:
         """A rank that holds a slice does not look at the files of all the others."""
@@ -118,22 +120,21 @@ class Filling:
 
     def _stream(self, streams: _Streams, advance: Advance) -> None:
         """In chunks, for what needs a cast or lies on a device."""
+        order = {key: at for at, key in enumerate(self._source.order())}
         wanted = {
             f"{key} {box}" if box else key: (key, box)
-            for key in self._source.order()
-            for box in streams.get(key, ())
+            for key, box in sorted(streams, key=lambda each: order[each[0]])
         }
         for name, _, chunks in stream(self._cropped(wanted), wanted):
             key, box = wanted[name]
             for start, values in chunks:
-                for target, sink in streams[key][box]:
-                    fitted = self._converted(key, values, target.dtype)
-                    self._touch(target)
-                    sink.begin()
-                    sink.write(region_of(Box(start, values.shape)), fitted)
+                for sink, dtype in streams[key, box]:
+                    fitted = self._converted(key, values, dtype)
+                    self._begin(sink)
+                    sink.write(start, fitted)
                     advance(values.nbytes)
 
-    def _cropped(self, wanted: dict[str, tuple[str, Box | None]]) -> Source:
+    def _cropped(self, wanted: dict[str, _Wanted]) -> Source:
         if not any(box for _, box in wanted.values()):
             return self._source
         windows = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ckpt.core.dtypes import DType
@@ -14,7 +15,7 @@ from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.rekey import rekeyed
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.restoration.find import Finder
-from ckpt.restoration.targets import Target, TensorTarget, bullets
+from ckpt.restoration.targets import WHOLE, Target, TensorTarget, bullets
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 
 #: What TensorFlow stores for itself, and a tree need not hold.
@@ -65,7 +66,7 @@ class Match(NamedTuple):
     #: As stored, before any rename. None where None was saved, which no tensor stores.
     key: str | None
     #: What to read of it. None is the whole tensor.
-    boxes: Sequence[Box | None] = (None,)
+    boxes: Sequence[Box | None] = WHOLE
     #: For a Python value: the name of the type that was saved, if that is known.
     kind: str | None = None
 
@@ -92,7 +93,8 @@ class Matching:
             self._by_name = Finder(self._source, bool(graph))
 
     def pair(self, targets: list[Target], cast: bool) -> tuple[list[Match], RestoreReport]:
-        kinds, nones = self._saved_types(targets)
+        has_values = not all(isinstance(target, TensorTarget) for target in targets)
+        kinds = self._stored.about.tree.settings(self._stored.name) if has_values else {}
         infos = self._stored.infos()
         matches, absent, mismatched, used = [], [], {}, set()
         for target in targets:
@@ -103,7 +105,7 @@ class Matching:
                 match = _match(target, stored, infos[stored], kinds.get(stored), cast)
             elif target.place.value is None:
                 continue
-            elif not isinstance(target, TensorTarget) and target.name in nones:
+            elif not isinstance(target, TensorTarget) and target.name in self._nones:
                 match = Match(target, None) if target.place.replaceable else _IRREPLACEABLE
             else:
                 absent.append(target)
@@ -130,15 +132,12 @@ class Matching:
             skipped=tuple(target.name for target in targets if target in skipped),
         )
 
-    def _saved_types(self, targets: list[Target]) -> tuple[dict[str, str], set[str]]:
-        """The Python type behind each key, and the names under which None was saved."""
-        if all(isinstance(target, TensorTarget) for target in targets):
-            return {}, set()
-        where, stored = self._stored.name, self._stored.about.tree
-        leaves = stored.leaves(where)
-        if self._renamed:  # None has no key to rename, and follows the tensors beside it
-            leaves += self._source.about.tree.leaves(where)
-        return stored.settings(where), {"/".join(at) for at, leaf in leaves if leaf.key is None}
+    @cached_property
+    def _nones(self) -> set[str]:
+        """The names under which None was saved. In a rename it follows the tensors beside it."""
+        sources = {self._stored, self._source}
+        leaves = (leaf for each in sources for leaf in each.about.tree.leaves(each.name))
+        return {"/".join(route) for route, leaf in leaves if leaf.key is None}
 
     def _filtered_out(self, targets: list[Target]) -> set[Target]:
         """Those whose tensor the filters removed, or would have removed if it were there."""

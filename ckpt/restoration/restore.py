@@ -19,7 +19,7 @@ from ckpt.formats.origins import origins_of
 from ckpt.fs.resolve import StorageOptions
 from ckpt.restoration.fill import Filling
 from ckpt.restoration.match import Matching, RestoreReport, problems
-from ckpt.restoration.targets import Target, bullets, targets_of
+from ckpt.restoration.targets import Target, TensorTarget, bullets, targets_of
 
 
 def restore(
@@ -75,7 +75,7 @@ class Restoring:
         self.include, self.exclude = reusable(self.include), reusable(self.exclude)
         # In a group a refusal is raised within a step, so that all ranks hear of it.
         self._targets = None if self.group else targets_of(self.into, alone=True)
-        #: The identities of what has been written to, in this run or an earlier one.
+        #: The identities of the sinks that have been written to, in this run or an earlier one.
         self._touched: set[Hashable] = set()
 
     def run(
@@ -105,16 +105,19 @@ class Restoring:
             raise
 
     def _names(self, identities: set[Hashable]) -> list[str]:
-        return [target.name for target in self._targets or () if target.identity in identities]
+        targets = self._targets or ()
+        return [each.name for each in targets if not identities.isdisjoint(_identities(each))]
 
     def _match(self, source: Source) -> _Finding:
         if self._targets is None:
             self._targets = targets_of(self.into, alone=False)
         matching = Matching(source, self.include, self.exclude, self.rename)
         matches, report = matching.pair(self._targets, self.cast)
-        if stale := self._touched and self._touched - {each.target.identity for each in matches}:
-            raise self._stale_error(source.name, stale)
-        self._source, self._filling = source, Filling(source, matches, self._touch)
+        if self._touched:
+            refilled = {identity for match in matches for identity in _identities(match.target)}
+            if stale := self._touched - refilled:
+                raise self._stale_error(source.name, stale)
+        self._source, self._filling = source, Filling(source, matches, self._touched)
         return [origin.location.name for origin in origins_of(source)], report
 
     def _stale_error(self, where: str, stale: set[Hashable]) -> Error:
@@ -151,8 +154,9 @@ class Restoring:
         with reporting(self.progress, "restoring", total) as advance:
             self._filling.read(advance)
 
-    def _touch(self, target: Target) -> None:
-        self._touched.add(target.identity)
+
+def _identities(target: Target) -> list[Hashable]:
+    return [sink.identity for sink in target.sinks] if isinstance(target, TensorTarget) else []
 
 
 def _misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:

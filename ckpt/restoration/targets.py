@@ -16,6 +16,8 @@ from ckpt.frameworks.adapter import Adapter, Sink
 from ckpt.frameworks.values import adapter_for
 
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
+#: The boxes of a leaf that is one array.
+WHOLE: Sequence[Box | None] = (None,)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,25 +38,19 @@ class TensorTarget(Target):
     adapter: Adapter
     dtype: DType
     shape: Shape
-    #: Those of the slices that this process holds. None is the whole tensor.
+    #: Those of the slices that this process holds.
     boxes: Sequence[Box | None]
     #: One for each slice, or none if the leaf is rebuilt.
     sinks: Sequence[Sink]
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether this process holds all of it."""
-        if None in self.boxes:
-            return True
-        sizes = (math.prod(box.shape) for box in set(self.boxes) if box)
-        return sum(sizes) == math.prod(self.shape)
+    #: Whether the slices make up the whole tensor.
+    is_whole: bool
 
     def boxes_in(self, stored: Shape) -> Sequence[Box | None] | None:
         """What to read of a stored tensor of this shape, or None if it does not fit."""
         if stored == self.shape:
             return self.boxes
         larger, box = self.adapter.slice_of(self.place.value) or (None, None)
-        return [box] if box and (larger, box.shape) == (stored, self.shape) else None
+        return (box,) if box and (larger, box.shape) == (stored, self.shape) else None
 
 
 def targets_of(tree: object, *, alone: bool) -> list[Target]:
@@ -91,13 +87,15 @@ def _target_at(place: Place, alone: bool) -> Target:
         hint = "pass its state_dict()" if hasattr(leaf, "state_dict") else "use load_tree"
         raise TypeError(f"a value of type {kind.__name__} cannot be written in place; {hint}")
     dtype, shape = adapter.describe(leaf)
-    boxes, sinks = [], []
-    for data, box in adapter.slices(leaf):
-        boxes.append(box)
-        if sink := adapter.sink(data):
-            sinks.append(sink)
-    identity = sinks[0].identity if sinks else place if adapter.immutable else id(leaf)
-    target = TensorTarget(place, identity, adapter, dtype, shape, boxes, sinks)
-    if alone and not target.is_whole:
+    sinks: Sequence[Sink]
+    if (slices := adapter.slices(leaf)) is None:
+        sink = adapter.sink(leaf)
+        boxes, sinks, is_whole = WHOLE, (sink,) if sink else (), True
+    else:
+        boxes = [each.box for each in slices]
+        sinks = [sink for each in slices if (sink := adapter.sink(each.data))]
+        is_whole = sum(math.prod(box.shape) for box in set(boxes)) == math.prod(shape)
+    if alone and not is_whole:
         raise TypeError("other processes hold some of it; use ckpt.distributed.torch")
-    return target
+    identity = sinks[0].identity if sinks else place if adapter.immutable else id(leaf)
+    return TensorTarget(place, identity, adapter, dtype, shape, boxes, sinks, is_whole)
