@@ -15,7 +15,7 @@ from ckpt import errors as _errors
 from ckpt.errors import *  # noqa: F403
 
 # Each name loads on first use, so that a program pays only for what it runs.
-_MODULES = ["compat", "distributed", "fs", "ops"]
+_MODULES = ["compat", "distributed", "formats", "fs", "ops"]
 _HOMES = {
     "Writer": "api.writer",
     "merge": "api.writer",
@@ -48,6 +48,7 @@ _HOMES = {
 if _typing.TYPE_CHECKING:
     from ckpt import compat as compat
     from ckpt import distributed as distributed
+    from ckpt import formats as formats
     from ckpt import fs as fs
     from ckpt import ops as ops
     from ckpt.api.as_torch import as_torch as as_torch

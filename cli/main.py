@@ -26,6 +26,7 @@ _COMMANDS = {
     "verify": "Check every checksum, size and slice.",
     "diff": "Compare two checkpoints, of any formats.",
     "average": "Average the weights of several checkpoints.",
+    "formats": "List the formats, with those of installed plugins.",
     "fs": "List, copy and delete files on any storage.",
 }
 # What a shell reports for a process that these signals ended.

@@ -90,7 +90,7 @@ def output_options(command: _Command) -> _Command:
             "--format",
             callback=_parsed(_format),
             metavar="FORMAT",
-            help="bundle, safetensors, npz, hdf5, torch or keras. The default goes by the suffix.",
+            help="One that `ckpt formats` lists as written. The default goes by the suffix.",
         ),
         click.option(
             "--max-shard-size",

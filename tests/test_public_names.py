@@ -25,7 +25,7 @@ import ckpt
 LIST = Path(__file__).with_name("public_names.txt")
 MODULES = [
     *("ckpt", "ckpt.ops", "ckpt.fs", "ckpt.testing", "ckpt.compat.train", "ckpt.compat.gfile"),
-    *("ckpt.distributed", "ckpt.distributed.torch", "ckpt.distributed.dask"),
+    *("ckpt.formats", "ckpt.distributed", "ckpt.distributed.torch", "ckpt.distributed.dask"),
 ]
 #: The modules that need a framework, each with its framework.
 HEAVY = {"ckpt.distributed.torch": "torch", "ckpt.distributed.dask": "dask"}
@@ -34,12 +34,14 @@ BUILT_BY_USERS = {
     *("CheckpointManager", "PartitionedVariable", "Variable", "Variant", "Writer"),
     *("CheckpointReader", "GFile", "WatchedFileSystem"),
     *("Capabilities", "Reader", "Stat", "WriteOptions"),
+    *("Contents", "Format", "Sharded", "StoredTensor"),
 }
 #: For each form of `--json` output, words that give it. `{}` is the folder of `samples`.
 JSON_RUNS = {
     "average": "{}/a {}/b -o {}/mean",
     "convert": "{}/a {}/copy.npz",
     "diff": "{}/a {}/b",
+    "formats": "",
     "fs ls": "{}",
     "fs schemes": "",
     "inspect": "{}/a --stats",

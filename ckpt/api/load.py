@@ -26,6 +26,7 @@ _Result = TypeVar("_Result")
 def open(
     path: Readable,
     *,
+    format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     verify: bool = True,
@@ -33,12 +34,13 @@ def open(
 ) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
 
-    `include` and `exclude` take a glob, a compiled regex, a predicate, or a list of these.
-    With `verify`, every stored piece that a read touches is read whole and checksummed.
+    The content tells the format, unless `format` names one. `include` and `exclude` take a glob, a
+    compiled regex, a predicate, or a list of these. With `verify`, every stored piece that a read
+    touches is read whole and checksummed.
     """
     if isinstance(path, Checkpoint):
         return path.select(include, exclude)
-    source = open_source(resolve(path, storage_options), verify=verify)
+    source = open_source(resolve(path, storage_options), verify=verify, format=format)
     try:
         return Checkpoint(selected(source, include, exclude))
     except BaseException:
@@ -49,6 +51,7 @@ def open(
 def load(
     path: Readable,
     *,
+    format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     verify: bool = True,
@@ -64,6 +67,7 @@ def load(
     return read_afresh(
         path,
         lambda source: _load(selected(source, *filters), mmap, progress),
+        format=format,
         verify=verify,
         storage_options=storage_options,
     )
@@ -72,6 +76,7 @@ def load(
 def load_tree(
     path: Readable,
     *,
+    format: str | None = None,
     verify: bool = True,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -83,6 +88,7 @@ def load_tree(
     return read_afresh(
         path,
         lambda source: source.about.tree.unflatten(_load(source, False, progress), source.name),
+        format=format,
         verify=verify,
         storage_options=storage_options,
     )
@@ -92,6 +98,7 @@ def load_tree(
 def opened(
     path: Readable,
     *,
+    format: str | None = None,
     verify: bool = True,
     salvage: bool = False,
     storage_options: StorageOptions = None,
@@ -101,7 +108,9 @@ def opened(
         yield source_of(path)
     else:
         location = resolve(path, storage_options)
-        with closing(open_source(location, verify=verify, salvage=salvage)) as source:
+        with closing(
+            open_source(location, verify=verify, salvage=salvage, format=format)
+        ) as source:
             yield source
 
 
@@ -109,6 +118,7 @@ def read_afresh(
     path: Readable,
     job: Callable[[Source], _Result],
     *,
+    format: str | None = None,
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> _Result:
@@ -116,7 +126,9 @@ def read_afresh(
     attempts_left = 1 if isinstance(path, Checkpoint) else _ATTEMPTS
     while True:
         try:
-            with opened(path, verify=verify, storage_options=storage_options) as source:
+            with opened(
+                path, format=format, verify=verify, storage_options=storage_options
+            ) as source:
                 return job(source)
         except AbortedError:
             attempts_left -= 1

@@ -65,6 +65,13 @@ def open_source(
     return search.open(location, options)
 
 
+def files_of(location: Location) -> list[Location]:
+    """The files of the checkpoint that a path means, with its manifest last."""
+    driver, manifest = _Search().find(location)
+    with closing(manifest):
+        return [*driver.files(manifest), manifest.location]
+
+
 def steps_in(folder: Location) -> list[tuple[int, Location]]:
     """The numbered checkpoints of a training folder, oldest first. Anything else has none."""
     if not (stat := folder.find()) or not stat.is_dir:

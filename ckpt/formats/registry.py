@@ -8,24 +8,75 @@ from __future__ import annotations
 
 import posixpath
 import re
+import warnings
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
-from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.errors import (
+    AlreadyExistsError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    KeyNotFoundError,
+)
 from ckpt.formats.builtin import BUILT_IN, BUNDLE
 from ckpt.formats.driver import Driver, Match
 from ckpt.formats.probe import Probe
 from ckpt.formats.unsupported import UNWRITABLE_SUFFIXES
+from ckpt.fs.entry_points import EntryPoints
+
+if TYPE_CHECKING:
+    from ckpt.formats.plugin import Format
 
 #: How the names of a plugin's files end. A bundle's prefix mostly has no such ending.
 _PLUGIN_SUFFIX = re.compile(r"\.(?!ckpt$)[a-z][a-z0-9_]*$")
 
+_installed = EntryPoints("ckpt.formats", subject="the format {}", register="ckpt.formats.register")
+_registered: dict[str, Driver] = {}
+#: The installed plugins that were asked for, or why they failed to load.
+_loaded: dict[str, Driver | Error] = {}
+
+
+def register(format: Format, *, replace: bool = False) -> None:
+    """Read and write a format in this process, wherever a path is taken."""
+    driver = _driver_for(format)
+    if driver.name == BUNDLE.name:
+        raise InvalidArgumentError("the format bundle cannot be replaced; choose another name")
+    taken = {*_built_in_names(), *_registered, *_installed.by_name}
+    if driver.name in taken and not replace:
+        raise AlreadyExistsError(
+            f"the format {driver.name} is taken; choose another name, or pass replace=True"
+        )
+    _registered[driver.name] = driver
+
+
+def unregister(name: str) -> None:
+    """Undo `register`. Whatever had the name before has it again."""
+    if _registered.pop(name.lower(), None) is None:
+        raise KeyNotFoundError(f"the format {name} was not registered with ckpt.formats.register")
+
+
+def names() -> list[str]:
+    """The formats that can be read, plugins included."""
+    return [driver.name for driver in drivers()]
+
+
+def provider(driver: Driver) -> str:
+    """Where one of `drivers()` comes from, in a word."""
+    if driver.name in _registered:
+        return "registered"
+    return "built-in" if driver in BUILT_IN else "plugin"
+
 
 def built_in() -> list[Driver]:
-    return list(BUILT_IN)
+    return [driver for driver in BUILT_IN if driver.name not in _registered]
 
 
 def plugins() -> list[Driver]:
-    return []
+    """An installed one that fails to load is warned of once, and keeps no other from working."""
+    taken = {*_built_in_names(), *_registered}
+    installed = [_load(name) for name in _installed.by_name if name not in taken]
+    return [*_registered.values(), *(each for each in installed if isinstance(each, Driver))]
 
 
 def drivers() -> list[Driver]:
@@ -35,10 +86,14 @@ def drivers() -> list[Driver]:
 
 def named(name: str) -> Driver:
     wanted = str(name).lower()
+    if wanted in _registered:
+        return _registered[wanted]
     for group in built_in, plugins:
         for driver in group():
             if wanted == driver.name or wanted in driver.aliases:
                 return driver
+    if isinstance(failure := _loaded.get(wanted), Error):
+        raise FailedPreconditionError(str(failure))
     raise InvalidArgumentError(f"there is no format {name!r}; choose from {_names(drivers())}")
 
 
@@ -60,7 +115,10 @@ def for_writing(path: str, format: str | None = None) -> Driver:
                 f"format with format= (--format): {_writable_names()}"
             )
     if (found := by_suffix(name)) and found[0].writer is None:
-        return _writable(found[0].name)
+        raise InvalidArgumentError(
+            f"a name that ends in {found[1]} stands for {found[0].name}, which ckpt only reads. To "
+            f"keep the name, choose a format with format= (--format): {_writable_names()}"
+        )
     return BUNDLE
 
 
@@ -77,6 +135,40 @@ def certain_of(file: Probe) -> Driver | None:
 
 def likely_of(file: Probe) -> Driver | None:
     return _only([each for each in built_in() if each.detect(file) is Match.LIKELY], file)
+
+
+def _built_in_names() -> list[str]:
+    return [name for driver in BUILT_IN for name in (driver.name, *driver.aliases)]
+
+
+def _load(name: str) -> Driver | Error:
+    if name not in _loaded:
+        try:
+            driver = _driver_for(_installed.load(name))
+            if driver.name != name:
+                raise InvalidArgumentError(f"it gives the format {driver.name}; name it after that")
+            _loaded.setdefault(name, driver)
+        except Error as error:
+            _loaded.setdefault(name, error)
+            warnings.warn(f"the format plugin {name} is left out: {error}", stacklevel=2)
+    return _loaded[name]
+
+
+def _driver_for(format: Format) -> Driver:
+    from ckpt.formats.plugin import Format
+    from ckpt.formats.plugin_driver import driver_for
+
+    if not isinstance(format, Format):
+        raise InvalidArgumentError(f"expected a ckpt.formats.Format, not {type(format).__name__}")
+    if not isinstance(format.name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]*", format.name):
+        raise InvalidArgumentError(f"{format.name!r} cannot name a format; use one like 'tfjs'")
+    for suffix in format.suffixes:
+        if suffix != suffix.lower() or not _PLUGIN_SUFFIX.search(suffix):
+            raise InvalidArgumentError(
+                f"{format.name} cannot have the suffixes {format.suffixes!r}; give a list of "
+                "endings in lower case, such as ['.abc'], and leave .ckpt to the bundle"
+            )
+    return driver_for(format)
 
 
 def _only(matches: list[Driver], file: Probe) -> Driver | None:

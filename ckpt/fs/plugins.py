@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckpt.errors import (
     AlreadyExistsError,
-    FailedPreconditionError,
     InvalidArgumentError,
     KeyNotFoundError,
 )
 from ckpt.fs.duck_typed import lacks
-from ckpt.fs.redact import redact
+from ckpt.fs.entry_points import EntryPoints
 from ckpt.fs.urls import SCHEME
 
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
-ENTRY_POINTS = "ckpt.filesystems"
 BUILT_IN = frozenset(
     {"file", "memory", "zip", "tar", "http", "https", "sftp", "ssh"}
     | {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}
@@ -34,6 +28,7 @@ class Plugin:
         self.factory = factory
 
 
+_installed = EntryPoints("ckpt.filesystems", subject="{}://", register="ckpt.fs.register")
 _registered: dict[str, Plugin] = {}
 _loaded: dict[str, Plugin] = {}
 
@@ -46,7 +41,9 @@ def register(scheme: str, factory: Callable[..., Any] | object, *, replace: bool
     if not isinstance(scheme, str) or not re.fullmatch(SCHEME, scheme):
         raise InvalidArgumentError(f"{scheme!r} is not a scheme; use a name such as 'mystore'")
     scheme = scheme.lower()
-    if not replace and (scheme in _registered or scheme in BUILT_IN or scheme in _installed()):
+    if not replace and (
+        scheme in _registered or scheme in BUILT_IN or scheme in _installed.by_name
+    ):
         raise AlreadyExistsError(
             f"the scheme {scheme}:// is taken; choose another, or pass replace=True"
         )
@@ -71,7 +68,7 @@ def schemes() -> list[str]:
     """Every scheme that has a filesystem, fsspec's included. Some need a library installed."""
     import fsspec
 
-    return sorted({*BUILT_IN, *_registered, *_installed(), *fsspec.available_protocols()})
+    return sorted({*BUILT_IN, *_registered, *_installed.by_name, *fsspec.available_protocols()})
 
 
 def provider(scheme: str) -> str:
@@ -80,7 +77,7 @@ def provider(scheme: str) -> str:
         return "registered"
     if scheme in BUILT_IN:
         return "built-in"
-    return "plugin" if scheme in _installed() else "fsspec"
+    return "plugin" if scheme in _installed.by_name else "fsspec"
 
 
 def is_fsspec(candidate: object) -> bool:
@@ -91,32 +88,6 @@ def plugin_for(scheme: str) -> Plugin | None:
     """The plugin that serves `scheme`, imported now if need be."""
     if scheme in _registered or scheme in BUILT_IN:
         return _registered.get(scheme)
-    if scheme not in _loaded and scheme in _installed():
-        _loaded.setdefault(scheme, _load(scheme, _installed()[scheme]))
+    if scheme not in _loaded and scheme in _installed.by_name:
+        _loaded.setdefault(scheme, Plugin(_installed.load(scheme)))
     return _loaded.get(scheme)
-
-
-@functools.cache
-def _installed() -> dict[str, dict[str, EntryPoint]]:
-    from importlib.metadata import entry_points
-
-    found: dict[str, dict[str, EntryPoint]] = {}
-    for point in entry_points(group=ENTRY_POINTS):
-        found.setdefault(point.name.lower(), {})[point.value] = point
-    return found
-
-
-def _load(scheme: str, points: dict[str, EntryPoint]) -> Plugin:
-    if len(points) > 1:
-        raise AlreadyExistsError(
-            f"several installed plugins serve {scheme}:// ({', '.join(sorted(points))}); "
-            "uninstall all but one, or choose with ckpt.fs.register(..., replace=True)"
-        )
-    [(name, point)] = points.items()
-    try:
-        return Plugin(point.load())
-    except (Exception, SystemExit) as error:
-        raise FailedPreconditionError(
-            f"the plugin {name} for {scheme}:// failed to load "
-            f"({type(error).__name__}: {redact(str(error))}); repair or uninstall it"
-        ) from error

@@ -1,4 +1,4 @@
-"""For authors of plugins and of code that uses storage: a conformance suite, and a watcher."""
+"""For authors of plugins and of code that uses storage: conformance suites, and a watcher."""
 
 import sys
 from importlib import import_module
@@ -10,10 +10,25 @@ from ckpt.testing.watcher import Request, WatchedFileSystem
 if TYPE_CHECKING:
     from ckpt.testing.filesystem_reading import ReadOnlyConformance
     from ckpt.testing.filesystem_writing import Conformance
+    from ckpt.testing.format_reading import ReadOnlyFormatConformance
+    from ckpt.testing.format_writing import FormatConformance
 
-__all__ = ["SAMPLE_FILES", "Conformance", "ReadOnlyConformance", "Request", "WatchedFileSystem"]
+__all__ = [
+    "SAMPLE_FILES",
+    "Conformance",
+    "FormatConformance",
+    "ReadOnlyConformance",
+    "ReadOnlyFormatConformance",
+    "Request",
+    "WatchedFileSystem",
+]
 
-_SUITES = {"Conformance": "filesystem_writing", "ReadOnlyConformance": "filesystem_reading"}
+_SUITES = {
+    "Conformance": "filesystem_writing",
+    "ReadOnlyConformance": "filesystem_reading",
+    "FormatConformance": "format_writing",
+    "ReadOnlyFormatConformance": "format_reading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,39 +1,20 @@
 """Plugins as their authors meet them: installed, found through an entry point, and tested."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
+from tests.installing import install, python
 from tests.servers import ROOT
 
 EXAMPLE = ROOT / "examples/sqlite_plugin"
 
 
-def python(*arguments, site):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=site, env=environment, capture_output=True, text=True)
-
-
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A folder into which pip has installed the example, beside some faulty plugins."""
-    # A new venv may have a setuptools that cannot build wheels by itself.
-    found = find_spec("setuptools")
-    builds = found and Path(found.origin).with_name("command").joinpath("bdist_wheel.py").exists()
-    if not (find_spec("pip") and builds):
-        pytest.skip("needs pip, and setuptools 70.1 or later")
-    site, source = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("source")
-    shutil.copytree(EXAMPLE, source, dirs_exist_ok=True)
-    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
-    result = python("-m", "pip", "install", *offline, "--target", site, source, site=site)
-    assert result.returncode == 0, result.stderr
+    site = install(EXAMPLE, tmp_path_factory)
     for name in ["one", "two"]:
         (folder := site / f"{name}-1.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")

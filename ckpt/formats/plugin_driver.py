@@ -1,0 +1,35 @@
+"""A plugin's `Format` as a `Driver`, which trusts nothing that the plugin returns."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ckpt.core.dtypes import BY_NAME
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats import plugin_reading, plugin_writing
+from ckpt.formats.driver import Driver, FormatWriter
+from ckpt.formats.plugin import Format
+
+
+def driver_for(format: Format) -> Driver:
+    numeric = [name for name, dtype in BY_NAME.items() if dtype.is_numeric]
+    dtypes = frozenset(numeric if format.dtypes is None else format.dtypes)
+    if unknown := dtypes - BY_NAME.keys():
+        raise InvalidArgumentError(
+            f"{format.name} lists {min(unknown)!r}, which is not one of the dtypes: "
+            f"{', '.join(BY_NAME)}"
+        )
+    writer = FormatWriter(
+        partial(plugin_writing.write, format),
+        tuple(format.suffixes),
+        partial(plugin_writing.rejects, dtypes),
+    )
+    return Driver(
+        format.name,
+        format.description,
+        partial(plugin_reading.detect, format),
+        partial(plugin_reading.open_source, format),
+        partial(plugin_reading.other_files, format),
+        suffixes=tuple(format.suffixes),
+        writer=writer if format.write else None,
+    )

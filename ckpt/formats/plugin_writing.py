@@ -1,0 +1,87 @@
+"""Writing a plugin's format: the bytes that it gives go through the one commit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+
+import numpy as np
+
+from ckpt.core.dtypes import Array, bytes_of
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.core.parsing import malformed_as
+from ckpt.core.source import Source, has_object_graph, stream
+from ckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from ckpt.formats.driver import Match
+from ckpt.formats.notes import Notes, split_object_graph
+from ckpt.formats.plugin import Data, Format, Sharded
+from ckpt.formats.plugin_reading import NOTES, detect, other_files
+from ckpt.formats.probe import Probe
+from ckpt.fs.location import Location, NewFile
+from ckpt.storage.numbered_shards import commit_numbered
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.single_file import new_file
+from ckpt.storage.versioned_files import VersionedFile
+
+
+class _Tensors:
+    """The published `Tensors`. The tree and the object graph travel in the metadata."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        keys, graph = split_object_graph(source)
+        self.infos = {key: source.infos()[key] for key in keys}
+        self.metadata = dict(source.about.metadata)
+        clashing = {NOTES: self.metadata.pop(NOTES)} if NOTES in self.metadata else {}
+        if notes := Notes(clashing, source.about.tree.to_json(), object_graph=graph):
+            self.metadata[NOTES] = notes.encode()
+
+    def chunks(self, keys: Iterable[str]) -> Iterator[Array]:
+        for _, _, chunks in stream(self._source, list(keys)):
+            # One chunk is held back, so that a writer which stops at a tensor's last element
+            # has heard of a checksum that fails after it.
+            held: list[Array] = []
+            for _, array in chunks:
+                yield from held
+                held = [np.require(array, requirements="C")]
+            yield from held
+
+
+def rejects(dtypes: Collection[str], source: Source) -> dict[str, str]:
+    return {
+        key: f"the format has no dtype {info.dtype}"
+        for key, info in source.infos().items()
+        if info.dtype.name not in dtypes
+        and not (key == OBJECT_GRAPH_KEY and has_object_graph(source))
+    }
+
+
+def write(format: Format, source: Source, target: Location, options: SaveOptions) -> None:
+    assert format.write
+    with malformed_as(lambda cause: InvalidArgumentError(f"{target} was not saved: {cause}")):
+        content = format.write(_Tensors(source))
+        if isinstance(content, Sharded):
+            shards = [(None, partial(_put, data)) for data in content.shards]
+            named = partial(_named_by, format)
+            commit_numbered(target, shards, content.manifest, named, ".bin", options)
+        else:
+            with new_file(target, options) as file:
+                _put(content, file)
+
+
+def _put(data: Data, file: NewFile) -> None:
+    for run in data:
+        file.write(bytes_of(run) if isinstance(run, np.ndarray) else run)
+
+
+def _named_by(format: Format, manifest: VersionedFile) -> list[str]:
+    """The files of the checkpoint that is being replaced, relative to its folder."""
+    unknown = DataLossError(f"{manifest.location} is not a {format.name} file that can be read")
+    if detect(format, Probe(manifest)) is Match.NO:
+        raise unknown
+    try:
+        files = other_files(format, manifest)
+    except UnimplementedError:
+        raise unknown from None
+    folder = manifest.location.parent.path
+    return [file.path.removeprefix(folder).lstrip("/") for file in files]
