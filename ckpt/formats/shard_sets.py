@@ -1,22 +1,116 @@
-"""One checkpoint made of several whole files, as Keras and Transformers write them."""
+"""One checkpoint made of several whole files, and the JSON file that lists them.
+
+{"weight_map": {"a tensor": "its file", "a layer of Keras": ["its", "files"]}}
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from typing import TypeVar
 
 from ckpt.core.composite import Composite
-from ckpt.core.keys import natural_order
+from ckpt.core.keys import natural_order, some
+from ckpt.core.parsing import malformed_as, parse_json
 from ckpt.core.source import Source, SourceInfo
-from ckpt.errors import DataLossError, PathNotFoundError
-from ckpt.formats.safetensors.header import read_shard_list
+from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
-from ckpt.storage.versioned_files import VersionedFile
+from ckpt.storage.threads import each
+from ckpt.storage.versioned_files import FileSet, VersionedFile, confirm_unchanged
+
+_Found = TypeVar("_Found")
+_MAX_LIST_BYTES = 100_000_000  # as for the header of a safetensors file
+
+
+def encode_shard_list(files: Mapping[str, str], total_size: int) -> bytes:
+    fields = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(files.items()))}
+    return json.dumps(fields, indent=2).encode() + b"\n"
+
+
+def read_weight_map(listing: VersionedFile) -> dict[str, list[str]]:
+    """Each file, relative to the list's folder and inside it, with the names that are in it."""
+
+    def unusable(cause: ValueError) -> DataLossError:
+        return DataLossError(
+            f"{listing.location} is not a usable list of shards: {cause}; fetch it again"
+        )
+
+    with listing.reading(), malformed_as(unusable):
+        if listing.size > _MAX_LIST_BYTES:
+            raise ValueError(
+                f"{listing.size} bytes of JSON are over the limit of {_MAX_LIST_BYTES}"
+            )
+        return _by_file(parse_json(listing.file.read(0, listing.size)))
+
+
+def _by_file(fields: object) -> dict[str, list[str]]:
+    malformed = ValueError('it has no "weight_map" from tensors to file names')
+    if not isinstance(fields, dict) or not isinstance(fields.get("weight_map"), dict):
+        raise malformed
+    names: dict[str, list[str]] = {}
+    for name, files in fields["weight_map"].items():
+        for file in files if isinstance(files, list) else [files]:
+            if not isinstance(file, str):
+                raise malformed
+            names.setdefault(file, []).append(name)
+    for file in names:
+        parts = file.encode().replace(b"\\", b"/").split(b"/")
+        leaves = not parts[0] or b":" in parts[0][1:2] or b".." in parts
+        if leaves or parts[-1] in (b"", b".") or "\0" in file:
+            raise ValueError(f"{file[:200]!r} is not a file in its folder")
+    return dict(sorted(names.items()))
+
+
+def read_shard_list(listing: VersionedFile) -> dict[str, str]:
+    """The file of each tensor."""
+    return {name: file for file, names in read_weight_map(listing).items() for name in names}
 
 
 def listed_files(listing: VersionedFile) -> list[Location]:
-    names = sorted(set(read_shard_list(listing).values()))
-    return [listing.location.parent / name for name in names]
+    return [listing.location.parent / name for name in read_weight_map(listing)]
+
+
+def examine_shards(
+    manifest: VersionedFile,
+    shards: Mapping[Location, Sequence[str]],
+    examine: Callable[[VersionedFile], _Found],
+    salvage: bool,
+) -> tuple[FileSet, list[_Found], list[Error]]:
+    """Read the header of each shard, given with the names that are known to be in it.
+
+    Returns the sound ones as data files, what was found in each, and the others' faults.
+    """
+
+    def attempt(location: Location) -> tuple[Location, str, _Found] | Error:
+        try:
+            if location == manifest.location:
+                return location, manifest.version, examine(manifest)
+            with closing(_open_shard(manifest.location, location, shards[location])) as shard:
+                return location, shard.version, examine(shard)
+        except DataLossError as fault:
+            if salvage:
+                return fault
+            raise
+
+    try:
+        results = each(attempt, list(shards), manifest.location)
+    finally:
+        confirm_unchanged(manifest.location, manifest.version)  # or they may be another save's
+    sound = [result for result in results if not isinstance(result, Error)]
+    files = FileSet(manifest, [shard[0] for shard in sound], [shard[1] for shard in sound])
+    faults = [result for result in results if isinstance(result, Error)]
+    return files, [found for _, _, found in sound], faults
+
+
+def _open_shard(manifest: Location, shard: Location, names: Sequence[str] = ()) -> VersionedFile:
+    try:
+        return VersionedFile(shard)
+    except PathNotFoundError:
+        raise DataLossError(
+            f"{shard} is missing{f', with {some(names)}' if names else ''}; put it back beside "
+            f"{manifest.name}, or keep the rest with `ckpt convert --salvage`"
+        ) from None
 
 
 def open_shards(
@@ -25,7 +119,7 @@ def open_shards(
     names: Iterable[str],
     open_one: Callable[[VersionedFile], Source],
 ) -> Source:
-    """The files that `listing` names, which lie beside it."""
+    """The files that `listing` names, each opened as a source of its own."""
     with ExitStack() as on_failure:
         shards = []
         for name in sorted(set(names), key=natural_order):

@@ -115,6 +115,19 @@ class ExtentSource(Source):
             with self._confirming([number]):
                 raise self._damage.error(key, extent, "lies past the end of the file")
 
+    def check_cover(self, key: str, region: Region) -> None:
+        """Raise unless each element of the region is in exactly one piece."""
+        info = self._readable(key)
+        tiling = self._tiling(key, info)
+        if tiling.fault is None or not all(region):
+            return
+        near = [tiling.boxes[number] for number in tiling.index.near(region)]
+        if fault := cover_fault(near, bounds_of(region)):
+            raise DataLossError(
+                f"{self.name}: cannot read {key!r} of shape {info.shape}: {fault}. "
+                "If this is one worker's part, merge it with the others"
+            )
+
     def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
         if (found := self._small(keys)) is None:
             return self._load_each(keys, advance)
@@ -136,7 +149,7 @@ class ExtentSource(Source):
     def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
         """C order over the box is C order within each piece, so each is passed over once."""
         info = self._readable(key)
-        self._check_cover(key, info, region_of(box))
+        self.check_cover(key, region_of(box))
         if info.nbytes > (_UNPLANNED_BYTES if info.dtype.is_numeric else CHUNK_BYTES):
             self.check_sizes([key])
         unfinished: dict[int, Job] = {}
@@ -218,7 +231,7 @@ class ExtentSource(Source):
     def _load_each(self, keys: Sequence[str], advance: Advance) -> list[Array]:
         for key in keys:
             if (info := self._readable(key)).slices:
-                self._check_cover(key, info, whole_region(info.shape))
+                self.check_cover(key, whole_region(info.shape))
         self.check(keys)
         requests = [self.allocate(key) for key in keys]
         self._fill_each(requests, advance)
@@ -252,7 +265,7 @@ class ExtentSource(Source):
             self._check_fit(key, extents[0], info.shape, out.itemsize)
             yield 0, extents[0], info.shape, region, out
             return
-        self._check_cover(key, info, region)
+        self.check_cover(key, region)
         tiling = self._tiling(key, info)
         for number in tiling.index.near(region):
             box = tiling.boxes[number]
@@ -328,17 +341,6 @@ class ExtentSource(Source):
             fits = fits and (extent.codec is not None or needed <= extent.size)
         if not fits or extent.offset < 0:
             raise self._damage.error(key, extent, f"cannot hold its shape {shape}")
-
-    def _check_cover(self, key: str, info: TensorInfo, region: Region) -> None:
-        tiling = self._tiling(key, info)
-        if tiling.fault is None or not all(region):
-            return
-        near = [tiling.boxes[number] for number in tiling.index.near(region)]
-        if fault := cover_fault(near, bounds_of(region)):
-            raise DataLossError(
-                f"{self.name}: cannot read {key!r} of shape {info.shape}: {fault}. "
-                "If this is one worker's part, merge it with the others"
-            )
 
     def _tiling(self, key: str, info: TensorInfo) -> _Tiling:
         if key not in self._tilings:

@@ -18,7 +18,7 @@ from ckpt.core.geometry import Shape
 from ckpt.fs.contract import Capabilities
 from ckpt.storage.checksums import MISMATCH, TRAILER_BYTES, Tally
 from ckpt.storage.extents import Decoded, Elements, Extent, StoredBytes, Streamed
-from ckpt.storage.read_plan import Target, window_elements, windows, without_holes
+from ckpt.storage.read_plan import Target, stretch_elements, stretches, without_holes
 
 #: A thread's share of a large tensor. Threads that shared a huge page would wait for each other.
 _SHARE_BYTES = 8 << 20
@@ -94,7 +94,7 @@ class RangesJob(Job):
             ]
         return [
             Step(self, first * itemsize, (stop - first) * itemsize, None, inside)
-            for first, stop, inside in windows(targets, window_elements(store, itemsize))
+            for first, stop, inside in stretches(targets, stretch_elements(store, itemsize))
         ]
 
     def _in_whole_blocks(self, wanted: list[Step], tally: Tally, store: Capabilities) -> list[Step]:
@@ -102,7 +102,7 @@ class RangesJob(Job):
         if sum(step.size for step in wanted) == self.extent.size:
             return wanted
         steps: list[Step] = []
-        position, little = tally.position, window_elements(store, 1)
+        position, little = tally.position, stretch_elements(store, 1)
 
         def pass_over(start: int, stop: int) -> None:
             last = steps[-1] if steps else None
@@ -193,7 +193,9 @@ class StreamJob(Job):
         if len(self.targets) == 1 and target.is_run:
             self._read(stored, target.first, target.out.reshape(-1))
         else:
-            for first, stop, inside in windows(self.targets, _STREAM_BYTES // self.dtype.itemsize):
+            for first, stop, inside in stretches(
+                self.targets, _STREAM_BYTES // self.dtype.itemsize
+            ):
                 values = np.empty(stop - first, self.dtype)
                 self._read(stored, first, values)
                 for part in inside:

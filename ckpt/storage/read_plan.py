@@ -51,7 +51,7 @@ class Target(NamedTuple):
         return self.out.flags.c_contiguous and in_c_order(self.out.shape, self.strides)
 
 
-class Window(NamedTuple):
+class Stretch(NamedTuple):
     """A range of a piece's elements, and the targets that lie within it."""
 
     first: int
@@ -88,21 +88,21 @@ def target_in(extent: Extent, shape: Shape, region: Region, out: Array) -> Targe
     return Target(first, tuple(steps), out)
 
 
-def window_elements(store: Capabilities, itemsize: int) -> int:
+def stretch_elements(store: Capabilities, itemsize: int) -> int:
     return max(1, max(_RUN_BYTES, store.read_bytes) // itemsize)
 
 
-def windows(targets: Sequence[Target], most: int) -> list[Window]:
+def stretches(targets: Sequence[Target], most: int) -> list[Stretch]:
     """The targets, cut to lie in ascending ranges of at most `most` elements."""
     if len(targets) == 1 and (stop := targets[0].stop) - targets[0].first <= most:
-        return [Window(targets[0].first, stop, targets)]
+        return [Stretch(targets[0].first, stop, targets)]
     origin = min(target.first for target in targets)
     parts: defaultdict[int, list[Target]] = defaultdict(list)
     for target in map(_in_stored_order, targets):
         for low in range(target.first - (target.first - origin) % most, target.stop, most):
             parts[low] += _within(target, low, low + most)
     return [
-        Window(min(part.first for part in inside), max(part.stop for part in inside), inside)
+        Stretch(min(part.first for part in inside), max(part.stop for part in inside), inside)
         for _, inside in sorted(parts.items())
         if inside
     ]

@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES, MAX_KEY_BYTES
-from ckpt.errors import DataLossError, Error, FailedPreconditionError, ResourceExhaustedError
+from ckpt.core.parsing import malformed_as
+from ckpt.errors import DataLossError, FailedPreconditionError, ResourceExhaustedError
 from ckpt.fs.location import OpenFile
 from ckpt.storage.impostors import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import confirm_unchanged
@@ -30,7 +31,7 @@ MAX_SNAPPY_RATIO = 22  # the densest element turns 3 bytes into 64
 RESTART_INTERVAL = 16
 
 _FOOTER_BYTES = 48
-_TRAILER_BYTES = 5
+TRAILER_BYTES = 5
 _PLAIN, _SNAPPY = 0, 1
 _BLOCK_BYTES = 256 << 10  # this and the interval as in TensorFlow, for identical files
 
@@ -55,6 +56,8 @@ class Table:
     """Reads blocks as they are needed. The file stays the caller's to close."""
 
     most_block_bytes = 1 << 32  # a block of V1 holds a whole tensor
+    #: Where each request is dear, one takes in all but the very largest tables.
+    remote_tail_bytes = 64 << 20
 
     def __init__(self, file: OpenFile, cached_blocks: int = 1) -> None:
         self.file = file
@@ -64,15 +67,10 @@ class Table:
         self.version, self.size = stat.version, stat.size
         self._cache: dict[int, Block] = {}
         self._cached_blocks = cached_blocks
-        # Where each request is dear, one takes in all but the very largest tables.
-        self._tail_at = max(0, stat.size - (1 << 20 if file.pinned else 64 << 20))
+        self._tail_at = max(0, stat.size - (1 << 20 if file.pinned else self.remote_tail_bytes))
         self._tail = file.read(self._tail_at, stat.size - self._tail_at)
-        try:
+        with malformed_as(lambda cause: self._damage(str(cause))):
             self._bounds, self.handles = self._read_index()
-        except Error:
-            raise
-        except ValueError as error:
-            raise self._damage(str(error)) from None
 
     @property
     def block_count(self) -> int:
@@ -114,17 +112,17 @@ class Table:
 
     @contextmanager
     def _decoding(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except Error:
-            raise
-        except MemoryError:
-            raise ResourceExhaustedError(f"{self.file.location}: no memory for a block") from None
-        except ValueError as error:
+        def damaged(cause: ValueError) -> DataLossError:
             offset = self.handles[number].offset
             where = f"block {number + 1} of {self.block_count}, at offset {offset}"
             hint = ", or keep the other blocks with `ckpt convert --salvage`"
-            raise self._damage(f"{where}: {error}", hint * (self.block_count > 1)) from None
+            return self._damage(f"{where}: {cause}", hint * (self.block_count > 1))
+
+        try:
+            with malformed_as(damaged):
+                yield
+        except MemoryError:
+            raise ResourceExhaustedError(f"{self.file.location}: no memory for a block") from None
 
     def _check_bounds(self, number: int, keys: list[bytes]) -> None:
         if any(self.block_of(key) != number for key in keys):
@@ -137,31 +135,21 @@ class Table:
                 f"its {self.size} bytes do not end in a table's magic number, "
                 "so it is cut short or another kind of file"
             )
-        try:
+        with malformed_as(lambda cause: self._damage(f"its list of blocks: {cause}")):
             handle, _ = _Handle.decode(footer, _Handle.decode(footer)[1])
             bounds, values = decode_block(self._contents(handle, MAX_HEADER_BYTES))
-        except Error:
-            raise
-        except ValueError as error:
-            raise ValueError(f"its list of blocks: {error}") from None
         handles = [_Handle.decode(value)[0] for value in values]
-        ends = [0, *(offset + size + _TRAILER_BYTES for offset, size in handles)]
+        ends = [0, *(offset + size + TRAILER_BYTES for offset, size in handles)]
         if any(handle.offset < end for handle, end in zip(handles, ends, strict=False)):
             raise ValueError("its blocks overlap")
         return bounds, handles
 
     def _contents(self, handle: _Handle, limit: int) -> bytes:
-        if handle.offset + handle.size + _TRAILER_BYTES > self.size:
+        if handle.offset + handle.size + TRAILER_BYTES > self.size:
             raise ValueError("it lies past the end of the file")
         if handle.size > limit:
             raise ValueError(f"its {handle.size} bytes are over the limit of {limit}")
-        stored = self._read(handle.offset, handle.size + _TRAILER_BYTES)
-        if mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
-            raise ValueError("the checksum does not match")
-        contents, kind = stored[:-_TRAILER_BYTES], stored[-_TRAILER_BYTES]
-        if kind not in (_PLAIN, _SNAPPY):
-            raise ValueError(f"it has the unknown compression {kind}")
-        return _decompress(contents, limit) if kind == _SNAPPY else contents
+        return block_contents(self._read(handle.offset, handle.size + TRAILER_BYTES), limit)
 
     def _read(self, offset: int, size: int) -> bytes:
         data = self.fetch(offset, size)
@@ -176,6 +164,16 @@ class Table:
         if not self._tail.endswith(MAGIC) and (impostor := what_is(head)):
             return DataLossError(f"{self.file.location} is {impostor}")
         return DataLossError(f"{self.file.location} is damaged: {cause}; copy it again{hint}")
+
+
+def block_contents(stored: bytes, limit: int) -> bytes:
+    """From a block with its trailer. Raises ValueError."""
+    if mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
+        raise ValueError("the checksum does not match")
+    contents, kind = stored[:-TRAILER_BYTES], stored[-TRAILER_BYTES]
+    if kind not in (_PLAIN, _SNAPPY):
+        raise ValueError(f"it has the unknown compression {kind}")
+    return _decompress(contents, limit) if kind == _SNAPPY else contents
 
 
 def most_entries(block: bytes) -> int:

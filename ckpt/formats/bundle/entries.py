@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ckpt.core.dtypes import unknown_dtype
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_SHARDS, MAX_SLICES, MAX_TENSOR_BYTES
 from ckpt.core.parsing import message_fault, parse_message
@@ -23,6 +24,7 @@ from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
 
 _VERSION = 1
+_UNKNOWN = "dtype_"  # with its number, so that a copy or a merge can write it back
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _HEADER_TAGS = b"\xc2"  # notes
 _ENTRY_TAGS = b"\x0a\x12\x3a"  # extents, sizes and slices
@@ -113,7 +115,8 @@ def encode_entry(entry: Entry) -> bytes:
 def encode_form(dtype: str, shape: Shape) -> bytes:
     """Fields 1 and 2, which many entries have in common."""
     dims = [{"size": size} for size in shape]
-    return bytes(_messages.Entry(dtype=CODES[dtype], shape={"dim": dims}).SerializeToString())
+    code = CODES.get(dtype) or int(dtype.removeprefix(_UNKNOWN))
+    return bytes(_messages.Entry(dtype=code, shape={"dim": dims}).SerializeToString())
 
 
 def decode_form(data: bytes) -> TensorInfo:
@@ -122,7 +125,7 @@ def decode_form(data: bytes) -> TensorInfo:
 
 
 def decode_entry(data: bytes, num_shards: int) -> Entry:
-    """Raises ValueError for a malformed entry, NotImplementedError for an unknown dtype."""
+    """Raises ValueError for a malformed entry."""
     message = parse_message(_messages.Entry, data, _ENTRY_TAGS)
     info = _info_in(message)
     if message.slices:
@@ -138,14 +141,17 @@ def decode_entry(data: bytes, num_shards: int) -> Entry:
         raise ValueError(f"it claims {piece.size} bytes at offset {piece.offset}")
     if info.dtype.is_numeric and piece.size == info.nbytes:
         return Entry(info, piece)
-    if not info.dtype.is_numeric and piece.size >= least_size(info.dtype, info.size):
+    least = 0 if info.unreadable else least_size(info.dtype, info.size)
+    if not info.dtype.is_numeric and piece.size >= least:
         return Entry(replace(info, _object_bytes=piece.size), piece)
     raise ValueError(f"{piece.size} bytes do not make {info.dtype} {info.shape}")
 
 
 def _info_in(message: Any) -> TensorInfo:
     if (dtype := BY_CODE.get(message.dtype)) is None:
-        raise NotImplementedError(f"its dtype, number {message.dtype}, is unknown to ckpt")
+        dtype = unknown_dtype(f"{_UNKNOWN}{message.dtype}")
+        why = f"its dtype, number {message.dtype}, is unknown to this version of ckpt"
+        return TensorInfo(dtype, decode_shape(message.shape, dtype), unreadable=why)
     return TensorInfo(dtype, decode_shape(message.shape, dtype))
 
 

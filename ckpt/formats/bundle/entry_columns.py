@@ -61,7 +61,7 @@ def decode_columns(spans: Spans, num_shards: int) -> tuple[list[TensorInfo | Non
 
 
 def _numeric_form(form: bytes) -> TensorInfo | None:
-    with suppress(ValueError, NotImplementedError):
+    with suppress(ValueError):
         info = decode_form(form)
         return info if info.dtype.is_numeric else None
     return None

@@ -105,7 +105,7 @@ class Index:
                 entry = self.entry(name)
                 if not entry or not entry.piece:
                     raise self._fault(f"tensor {key!r}", ValueError(f"slice {box} has no entry"))
-                if entry.info != TensorInfo(parent.info.dtype, box.shape):
+                if (entry.info.dtype, entry.info.shape) != (parent.info.dtype, box.shape):
                     cause = f"slice {box} is stored as {entry.info.dtype} {entry.info.shape}"
                     raise self._fault(f"tensor {key!r}", ValueError(cause))
                 found.append(entry.piece)
@@ -207,7 +207,7 @@ class Index:
             entry = decode(value, self.header.num_shards)
             if len(entry.extents) * len(key) > MAX_INDEX_BYTES:
                 raise ValueError(f"its slices' keys are over the limit of {MAX_INDEX_BYTES} bytes")
-        except (ValueError, NotImplementedError) as error:
+        except ValueError as error:
             raise self._fault(f"tensor {key[:1000]!r}", error) from None
         return entry
 

@@ -17,7 +17,7 @@ from ckpt.core.keys import decode_key, natural_order, printable
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
-from ckpt.formats.hdf5 import blocks, dtype_codes
+from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.names import MANIFEST, MANIFEST_CRC, Manifest
 
 #: Groups may be linked from many places, so a small file can have any number of paths.
@@ -35,15 +35,13 @@ class Dataset:
     stored: np.dtype[Any]
     shape: Shape
     packed: bool = False
-    #: Where its values start, if they are plain bytes in one range.
+    #: Where its values start, if they are plain numbers in one range.
     offset: int | None = None
-    #: The shape of its chunks, if they are plain bytes followed by a checksum.
+    #: The shape of its HDF5 chunks, if they are plain numbers followed by a checksum.
     chunk: Shape | None = None
     #: Where those chunks are, if that is known without reading an index.
     offsets: dict[Shape, int] | None = None
     checksummed: bool = False
-    #: Why its values will not be read.
-    refusal: str | None = None
 
 
 @dataclass
@@ -197,24 +195,24 @@ class _Tree:
         filters = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
         refusal = None
         if properties.get_external_count():
-            refusal = "its values are in another file, which ckpt never follows; leave it out"
+            refusal = "its values are in another file, which ckpt never follows"
         elif missing := [code for code in filters if not h5z.filter_avail(code)]:
             refusal = (
                 f"it is compressed with HDF5 filter {missing[0]}, which h5py lacks; "
-                "pip install hdf5plugin, and import it before opening the file"
+                "pip install hdf5plugin and import it before opening the file"
             )
-        plain = plain and self._plain and not refusal
+        plain = plain and self._plain and dtype.is_numeric and not refusal
         chunk = properties.get_chunk() if plain and filters == [h5z.FILTER_FLETCHER32] else None
         offsets = None
         if chunk == shape:
-            offsets = blocks.chunk_offsets(handle, shape, shape, stored.itemsize)
+            offsets = chunk_offsets(handle, shape, shape, stored.itemsize)
         # A compact dataset lies in its object header, which has a checksum from version 2 on.
         in_header = layout == h5d.COMPACT and h5o.get_info(handle).hdr.version >= 2
         covered = h5z.FILTER_FLETCHER32 in filters or in_header
         return Dataset(
             path,
             address,
-            TensorInfo(dtype, tensor_shape, (), 0 if dtype.is_numeric else size),
+            TensorInfo(dtype, tensor_shape, (), 0 if dtype.is_numeric else size, refusal),
             stored,
             shape,
             packed,
@@ -222,7 +220,6 @@ class _Tree:
             chunk=chunk,
             offsets=offsets,
             checksummed=not size or (covered and stored.kind != "O"),
-            refusal=refusal,
         )
 
     def _numpy_type(self, handle: Any) -> tuple[np.dtype[Any] | None, bool]:
@@ -237,6 +234,26 @@ class _Tree:
                 known = None, False
             self._types[encoded] = known
         return known
+
+
+def chunk_offsets(
+    handle: Any, shape: Shape, chunk: Shape, itemsize: int
+) -> dict[Shape, int] | None:
+    """Where each HDF5 chunk of an h5py dataset is. None unless all were written, with checksums."""
+    size = math.prod(chunk) * itemsize + fletcher32.SIZE
+    if not hasattr(handle, "chunk_iter") or len(chunk) != len(shape):  # it needs HDF5 1.12.3
+        return None
+    axes = [range(0, full, step) for full, step in zip(shape, chunk, strict=True)]
+    stored: list[Any] = []
+    handle.chunk_iter(stored.append)
+    offsets = {
+        one.chunk_offset: one.byte_offset
+        for one in stored
+        if one.size == size
+        and not one.filter_mask
+        and all(at in axis for at, axis in zip(one.chunk_offset, axes, strict=True))
+    }
+    return offsets if len(offsets) == math.prod(map(len, axes)) else None
 
 
 def _labels(handle: Any) -> tuple[str | None, Any]:

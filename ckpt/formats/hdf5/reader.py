@@ -4,105 +4,152 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import h5py
 import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import (
+    Box,
     Region,
     Shape,
     index_of,
+    moved,
     region_of,
     runs,
     shape_of,
     whole_region,
 )
-from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.source import (
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    SourceInfo,
+    cut,
+    require_readable,
+    unobserved,
+)
 from ckpt.core.tree import Tree
-from ckpt.errors import DataLossError, UnimplementedError
-from ckpt.formats.hdf5 import blocks, dtype_codes
-from ckpt.formats.hdf5.listing import Dataset, list_file
+from ckpt.errors import DataLossError
+from ckpt.formats.hdf5 import dtype_codes, fletcher32
+from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
 from ckpt.formats.hdf5.session import Session, Window
+from ckpt.storage.checksums import Checksum
+from ckpt.storage.extent_reader import ExtentSource
+from ckpt.storage.extents import Extent
+from ckpt.storage.versioned_files import FileSet
+
+_AFTER_EACH = Checksum(fletcher32.FLETCHER32)
 
 
-class Hdf5Source(Source):
-    """h5py lists the file and decodes what is compressed. Plain bytes are read without it."""
+class Hdf5Source(ExtentSource):
+    """h5py lists the file, and decodes strings and what is compressed.
+
+    Plain numbers are extents, since h5py would fetch them one at a time, under a lock that the
+    whole process shares. Every read begins with `check`, which finds out which are which.
+    """
 
     def __init__(self, window: Window, verify: bool) -> None:
-        self._window, self._verify = window, verify
-        with (
-            window.snapshot.reading(),
-            closing(Session(window)) as session,
-            session.calling("its list of datasets"),
-        ):
+        self._window = window
+        with self._session() as session, session.calling("its list of datasets"):
             self._datasets, manifest = list_file(session.file, window.name)
         tree = Tree.from_json(manifest.structure)
         checksummed = verify and all(dataset.checksummed for dataset in self._datasets.values())
-        self.about = SourceInfo(window.name, "hdf5", manifest.metadata, tree, checksummed)
-        self._infos = {key: dataset.info for key, dataset in self._datasets.items()}
-        #: Where each chunk of a dataset is, or None if only h5py can read it.
-        self._offsets: dict[str, Mapping[Shape, int] | None] = {
-            key: dataset.offsets for key, dataset in self._datasets.items() if dataset.offsets
-        }
+        about = SourceInfo(window.name, "hdf5", manifest.metadata, tree, checksummed)
+        infos = {key: dataset.info for key, dataset in self._datasets.items()}
+        super().__init__(about, FileSet(window.snapshot), infos, verify=verify)
+        #: The extents of each dataset that was checked: none if only h5py can read it.
+        self._placed: dict[str, list[Extent]] = {}
 
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
+    def extents(self, key: str) -> Sequence[Extent]:
+        return self._placed.get(key, ())
 
     def check(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            dataset = self._datasets[key]
-            if dataset.refusal:
-                raise UnimplementedError(f"{self.name}: cannot read {key!r}: {dataset.refusal}")
-            if dataset.offset is not None:
-                end = dataset.offset + math.prod(dataset.shape) * dataset.stored.itemsize
-                if end > self._window.size:
-                    raise blocks.cut_short(self._window, key, end)
+        require_readable(self, keys)
+        new = {key: self._datasets[key] for key in keys if key not in self._placed}
+        offsets = {key: dataset.offsets for key, dataset in new.items()}
+        if indexed := [key for key, dataset in new.items() if dataset.chunk and not offsets[key]]:
+            with self._session() as session:
+                for key in indexed:
+                    with session.calling(repr(key)):
+                        offsets[key] = _read_offsets(session, new[key])
+        for key, dataset in new.items():
+            self._placed[key] = self._place(key, dataset, offsets[key] or {})
+
+    def load(self, keys: Sequence[str], advance: Advance = unobserved) -> list[Array]:
+        return Source.load(self, keys, advance)
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
         self.check([request.key for request in requests])
-        requests = [request for request in requests if request.out.size]
-        stored = [self._as_stored(request) for request in requests]
-        with self._window.snapshot.reading():
-            self._read(stored, advance)
-        for request, raw in zip(requests, stored, strict=True):
-            self._finish(request, raw.out)
+        super().fill([request for request in requests if self._placed[request.key]], advance)
+        if others := [each for each in requests if each.out.size and not self._placed[each.key]]:
+            with self._session() as session:
+                for request in others:
+                    with session.calling(repr(request.key)):
+                        handle = session.file[self._datasets[request.key].path]
+                    advance(self._decode(session, handle, request))
 
-    def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        dataset = self._datasets[key]
-        if _lies_in_order(dataset) or not dataset.info.dtype.is_numeric:
-            yield from super().chunks(key, max_elements)
-            return
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
         self.check([key])
-        # One handle for the whole pass, since it holds the cache of decoded chunks.
-        with self._window.snapshot.reading(), closing(Session(self._window)) as session:
-            with session.calling(repr(key)):
-                handle = session.file[dataset.path]
-            for box in runs(dataset.shape, max_elements):
-                request = self.allocate(key, region_of(box))
-                raw = self._as_stored(request)
-                with self._window.snapshot.reading(), session.calling(repr(key)):
-                    _decode(handle, raw.region, raw.out)
-                self._finish(request, raw.out)
-                yield box.start, request.out
+        if self._placed[key]:
+            yield from super().chunks_of(key, box, max_elements)
+        elif self._datasets[key].packed:
+            yield from cut(self.load([key])[0][index_of(region_of(box))], max_elements)
+        else:
+            yield from self._decoded_chunks(key, box, max_elements)
 
     def map(self, key: str) -> Array | None:
-        dataset = self._datasets[key]
-        info, stored = dataset.info, dataset.stored
-        if dataset.offset is None or not info.dtype.is_numeric or not stored.isnative:
-            return None
         self.check([key])
-        with self._window.snapshot.reading():
-            pages = self._window.file.map()
-        if pages is None:
-            return None
-        data = pages[self._window.start + dataset.offset :][: info.nbytes]
-        array = np.frombuffer(data, np.uint8).view(info.dtype.dtype).reshape(info.shape)
-        return array if array.flags.aligned else None
+        array = super().map(key)
+        return array if array is not None and array.flags.aligned else None
 
     def close(self) -> None:
+        super().close()
         self._window.snapshot.close()
+
+    @contextmanager
+    def _session(self) -> Iterator[Session]:
+        with self._window.snapshot.reading(), closing(Session(self._window)) as session:
+            yield session
+
+    def _place(self, key: str, dataset: Dataset, offsets: Mapping[Shape, int]) -> list[Extent]:
+        extents = []
+        if dataset.offset is not None:
+            extents = [Extent(0, dataset.offset, dataset.info.nbytes)]
+        elif dataset.chunk:
+            size = math.prod(dataset.chunk) * dataset.stored.itemsize + fletcher32.SIZE
+            extents = [
+                Extent(0, offset, size, Box(start, dataset.chunk), checksum=_AFTER_EACH)
+                for start, offset in offsets.items()
+            ]
+        if (end := max((e.offset + e.size for e in extents), default=0)) > self._window.size:
+            raise DataLossError(
+                f"{self.name} is cut short or damaged: {key!r} ends at byte {end} of "
+                f"{self._window.size}; copy or download it again"
+            )
+        start, big_endian = self._window.start, not dataset.stored.isnative
+        return [e._replace(offset=start + e.offset, big_endian=big_endian) for e in extents]
+
+    def _decoded_chunks(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        """With one handle for the whole pass, since it holds the cache of decoded HDF5 chunks."""
+        with self._session() as session:
+            with session.calling(repr(key)):
+                handle = session.file[self._datasets[key].path]
+            for run in runs(box.shape, max_elements):
+                request = self.allocate(key, region_of(moved(run, box.start)))
+                with self._window.snapshot.reading():
+                    self._decode(session, handle, request)
+                yield run.start, request.out
+
+    def _decode(self, session: Session, handle: h5py.Dataset, request: Request) -> int:
+        """Fill a request through h5py, and give the count of its bytes."""
+        key, region, raw = self._as_stored(request)
+        with session.calling(repr(key)):
+            _read(handle, region, raw)
+        self._finish(request, raw)
+        return raw.nbytes
 
     def _as_stored(self, request: Request) -> Request:
         """The same request in the dataset's own type. For numbers it shares `out`'s memory."""
@@ -133,46 +180,14 @@ class Hdf5Source(Source):
     def _damaged(self, key: str, cause: str) -> DataLossError:
         return DataLossError(f"{self.name}: {key!r} is damaged: {cause}; restore it from a copy")
 
-    def _read(self, requests: Sequence[Request], advance: Advance) -> None:
-        unplaced = [request for request in requests if not self._placed(request.key)]
-        if unplaced:
-            with closing(Session(self._window)) as session:
-                for key, region, out in unplaced:
-                    dataset = self._datasets[key]
-                    with session.calling(repr(key)):
-                        handle = h5py.h5d.open(session.file.id, dataset.path)
-                        if dataset.chunk and key not in self._offsets:
-                            self._offsets[key] = blocks.chunk_offsets(
-                                handle, dataset.shape, dataset.chunk, out.itemsize
-                            )
-                        if not self._placed(key):
-                            _decode(h5py.Dataset(handle), region, out)
-                    if not self._placed(key):
-                        advance(out.nbytes)
-        reads = [read for request in requests for read in self._plan(request)]
-        blocks.carry_out(self._window, reads, advance)
 
-    def _placed(self, key: str) -> bool:
-        """Whether it is known where the dataset's bytes are."""
-        return self._datasets[key].offset is not None or self._offsets.get(key) is not None
-
-    def _plan(self, request: Request) -> Iterator[blocks.Read]:
-        dataset = self._datasets[request.key]
-        if dataset.offset is not None:
-            most = max(self._window.capabilities.read_bytes, 1 << 20)
-            yield from blocks.contiguous_reads(request, dataset.shape, dataset.offset, most)
-        elif dataset.chunk and (offsets := self._offsets[request.key]):
-            yield from blocks.chunked_reads(request, dataset.chunk, offsets, self._verify)
+def _read_offsets(session: Session, dataset: Dataset) -> dict[Shape, int] | None:
+    assert dataset.chunk is not None
+    handle = h5py.h5d.open(session.file.id, dataset.path)
+    return chunk_offsets(handle, dataset.shape, dataset.chunk, dataset.stored.itemsize)
 
 
-def _lies_in_order(dataset: Dataset) -> bool:
-    """Whether its bytes are plain and in C order, so that a pass needs no cache of chunks."""
-    if dataset.chunk is None:
-        return dataset.offset is not None
-    return dataset.chunk == next(runs(dataset.shape, math.prod(dataset.chunk))).shape
-
-
-def _decode(dataset: h5py.Dataset, region: Region, out: Array) -> None:
+def _read(dataset: h5py.Dataset, region: Region, out: Array) -> None:
     if not out.size:
         return
     index = index_of(region)

@@ -1,4 +1,4 @@
-"""The start of a safetensors file, and the JSON file that lists a set of them.
+"""The start of a safetensors file.
 
     u64 size | JSON, padded with spaces | the tensors' bytes, end to end
 
@@ -9,17 +9,25 @@ The `safetensors` library maps local files and writes from whole arrays, so this
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
+from functools import cache
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ckpt.core.dtypes import BY_NAME, DType
-from ckpt.core.parsing import dump_json, parse_json
+import numpy as np
+
+from ckpt.core.dtypes import BY_NAME, Array, DType, unknown_dtype
+from ckpt.core.geometry import Shape
+from ckpt.core.limits import MAX_TENSOR_BYTES
+from ckpt.core.parsing import dump_json, malformed_as, parse_json
 from ckpt.core.source import TensorInfo, shape_fault
-from ckpt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
+from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.notes import Notes
+from ckpt.formats.shard_sets import encode_shard_list as encode_shard_list
+from ckpt.formats.shard_sets import read_shard_list as read_shard_list
 from ckpt.fs.location import Location
 from ckpt.storage.impostors import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile
@@ -27,6 +35,7 @@ from ckpt.storage.versioned_files import VersionedFile
 METADATA = "__metadata__"
 NOTES = "__ckpt__"  # within the metadata
 MAX_HEADER_BYTES = 100_000_000  # the library's limit
+_FIELDS = ("dtype", "shape", "data_offsets")
 
 CODES = {
     "bool": "BOOL",
@@ -44,12 +53,14 @@ _DTYPES = {code: BY_NAME[name] for name, code in CODES.items()}
 
 
 class Header(NamedTuple):
-    #: Each tensor with its offset in the file, in the order of their data.
-    tensors: dict[str, tuple[TensorInfo, int]]
+    """Its tensors in columns, in the order of their data, since there may be millions."""
+
+    keys: list[str]
+    infos: list[TensorInfo]
+    #: Each tensor's (offset in the file, size).
+    places: Array
     #: With the file's own metadata folded in.
     notes: Notes
-    #: The tensors of a dtype that ckpt lacks.
-    unreadable: dict[str, Error]
 
 
 def code_of(dtype: DType) -> str | None:
@@ -79,67 +90,109 @@ def _size_fault(size: int) -> str | None:
     return None
 
 
-def read_header(snapshot: VersionedFile) -> Header:
-    with snapshot.reading():
-        head = snapshot.head
-        if impostor := what_is(head[:HEAD_BYTES]):
-            raise DataLossError(f"{snapshot.location} is {impostor}")
-        try:
-            return _parse(snapshot, head)
-        except Error:
-            raise
-        except ValueError as error:
-            raise DataLossError(
-                f"{snapshot.location} is a damaged safetensors file: {str(error)[:300]}; "
-                "copy or download it again"
-            ) from None
+def read_header(file: VersionedFile) -> Header:
+    def damaged(cause: ValueError) -> DataLossError:
+        return DataLossError(
+            f"{file.location} is a damaged safetensors file: {str(cause)[:300]}; "
+            "copy or download it again"
+        )
+
+    with file.reading(), malformed_as(damaged):
+        if impostor := what_is(file.head[:HEAD_BYTES]):
+            raise DataLossError(f"{file.location} is {impostor}")
+        return _parse(file, file.head)
 
 
-def _parse(snapshot: VersionedFile, head: bytes) -> Header:
+def _parse(file: VersionedFile, head: bytes) -> Header:
     start = 8 + int.from_bytes(head[:8], "little")
-    if start > snapshot.size:
-        raise ValueError(f"its header takes {start} bytes, but the file has {snapshot.size}")
+    if start > file.size:
+        raise ValueError(f"its header takes {start} bytes, but the file has {file.size}")
     if fault := _size_fault(start - 8):
         raise ValueError(fault)
-    rest = snapshot.file.read(len(head), start - len(head)) if start > len(head) else b""
+    rest = file.file.read(len(head), start - len(head)) if start > len(head) else b""
     fields = parse_json((head[8:start] + rest).decode())
     if not isinstance(fields, dict):
         raise ValueError("its header is not a JSON object")
-    header = Header({}, _notes_in(fields.pop(METADATA, None) or {}, snapshot.location), {})
+    notes = _notes_in(fields.pop(METADATA, None) or {}, file.location)
+    if (columns := _columns(fields.values())) is None:
+        name = next(name for name, entry in fields.items() if _columns([entry]) is None)
+        raise ValueError(f"{name!r} lacks a proper dtype, shape or data_offsets")
 
-    end = 0
-    for first, last, name, code, shape in sorted(map(_entry, fields.items())):
-        if first != end:
-            raise ValueError(f"{name!r} starts at {first}, and the tensor before ends at {end}")
-        end, key = last, header.notes.keys.get(name, name)
-        if key in header.tensors:
-            raise ValueError(f"two tensors are named {key!r}")
-        if (dtype := _DTYPES.get(code)) is None:
-            header.unreadable[key] = UnimplementedError(
-                f"{snapshot.location}: {key!r} has the dtype {code[:40]!r}, which ckpt lacks; "
-                "`ckpt convert --salvage` keeps the other tensors"
-            )
-            continue
-        if header.notes.dtypes.get(key) == f"q{dtype}":
-            dtype = BY_NAME[f"q{dtype}"]
-        if fault := shape_fault(shape, dtype):
-            raise ValueError(f"{name!r}: {fault}")
-        if math.prod(shape) * dtype.itemsize != last - first:
-            raise ValueError(f"{name!r}, {dtype} {shape}, cannot take {last - first} bytes")
-        header.tensors[key] = TensorInfo(dtype, shape), start + first
+    codes, shapes, spans = columns
+    order = np.lexsort((spans[:, 1], spans[:, 0]))
+    names, codes, shapes = (_picked(each, order) for each in (list(fields), codes, shapes))
+    firsts, lasts = spans[order].T
+    ends = np.concatenate([[0], lasts])
+    for at in np.flatnonzero(firsts != ends[:-1])[:1]:
+        raise ValueError(
+            f"{names[at]!r} starts at {firsts[at]}, and the tensor before ends at {ends[at]}"
+        )
+    keys = _keys(names, notes)
+    infos = _infos(keys, codes, shapes, (lasts - firsts).tolist(), notes)
     # A file that is too short still lists, so that the tensors before the cut can be read.
-    if start + end < snapshot.size:
-        raise ValueError(f"its tensors end at {start + end}, but it has {snapshot.size} bytes")
-    return header
+    if start + ends[-1] < file.size:
+        raise ValueError(f"its tensors end at {start + ends[-1]}, but it has {file.size} bytes")
+    return Header(keys, infos, np.column_stack([start + firsts, lasts - firsts]), notes)
 
 
-def _entry(field: tuple[str, Any]) -> tuple[int, int, str, str, tuple[int, ...]]:
-    match field:
-        case name, {"dtype": str(code), "shape": [*shape], "data_offsets": [first, last]} if (
-            all(type(number) is int for number in (first, last, *shape)) and first <= last
-        ):
-            return first, last, name, code, tuple(shape)
-    raise ValueError(f"{field[0]!r} lacks a proper dtype, shape or data_offsets")
+def _columns(entries: Collection[Any]) -> tuple[list[str], list[list[int]], Array] | None:
+    """The entries' dtypes, shapes and data_offsets, or None if any is not proper."""
+    try:
+        codes, shapes, spans = (list(map(itemgetter(field), entries)) for field in _FIELDS)
+        if not (_all(str, codes) and _all(list, shapes) and _all(list, spans)):
+            return None
+        numbers = list(chain.from_iterable(spans))
+        if set(map(len, spans)) - {2} or not _all(int, chain(numbers, *shapes)):
+            return None
+        table = np.array(numbers, np.int64).reshape(-1, 2)
+    except (TypeError, KeyError, OverflowError):
+        return None
+    proper = (table[:, 0] <= table[:, 1]) & (table[:, 1] <= MAX_TENSOR_BYTES)
+    return (codes, shapes, table) if proper.all() else None
+
+
+def _all(kind: type, values: Iterable[object]) -> bool:
+    return set(map(type, values)) <= {kind}
+
+
+def _picked(items: list[Any], order: Array) -> list[Any]:
+    return list(map(items.__getitem__, order.tolist()))
+
+
+def _keys(names: list[str], notes: Notes) -> list[str]:
+    if not notes.keys:
+        return names
+    keys = [notes.keys.get(name, name) for name in names]
+    if twice := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"two tensors are named {twice[0]!r}")
+    return keys
+
+
+def _infos(
+    keys: list[str], codes: list[str], shapes: list[list[int]], sizes: list[int], notes: Notes
+) -> list[TensorInfo]:
+    """Tensors that are alike share one, which is checked once."""
+    describe, infos = cache(_info), []
+    try:
+        for info in map(describe, codes, map(tuple, shapes), sizes, map(notes.dtypes.get, keys)):
+            infos.append(info)
+    except ValueError as fault:
+        raise ValueError(f"{keys[len(infos)]!r}: {fault}") from None
+    return infos
+
+
+def _info(code: str, shape: Shape, size: int, noted: str | None) -> TensorInfo:
+    dtype = _DTYPES.get(code) or unknown_dtype(code[:40])
+    if fault := shape_fault(shape, dtype):
+        raise ValueError(fault)
+    if not dtype.is_numeric:
+        return TensorInfo(
+            dtype, shape, (), size, f"it has the dtype {dtype.name!r}, which ckpt lacks"
+        )
+    info = TensorInfo(BY_NAME[noted] if noted == f"q{dtype}" else dtype, shape)
+    if info.nbytes != size:
+        raise ValueError(f"{info.dtype} {shape} cannot take {size} bytes")
+    return info
 
 
 def _notes_in(metadata: Any, where: Location) -> Notes:
@@ -152,34 +205,5 @@ def _notes_in(metadata: Any, where: Location) -> Notes:
 
 def shard_owner(file: Location) -> str | None:
     """The name of the checkpoint that ckpt wrote this shard for, if it did."""
-    with closing(VersionedFile(file)) as snapshot:
-        return read_header(snapshot).notes.shard_of
-
-
-def encode_shard_list(files: Mapping[str, str], total_size: int) -> bytes:
-    fields = {"metadata": {"total_size": total_size}, "weight_map": dict(sorted(files.items()))}
-    return json.dumps(fields, indent=2).encode() + b"\n"
-
-
-def read_shard_list(snapshot: VersionedFile) -> dict[str, str]:
-    """The file of each tensor, relative to the list's folder and inside it."""
-    fault = _size_fault(snapshot.size)
-    with snapshot.reading():
-        data = b"" if fault else snapshot.file.read(0, snapshot.size)
-    try:
-        if fault:
-            raise ValueError(fault)
-        match parse_json(data):
-            case {"weight_map": dict(files)} if all(isinstance(v, str) for v in files.values()):
-                pass
-            case _:
-                raise ValueError('it has no "weight_map" from tensors to file names')
-        for name in set(files.values()):
-            parts = name.encode().replace(b"\\", b"/").split(b"/")
-            if not parts[0] or b":" in parts[0][1:2] or b".." in parts or "\0" in name:
-                raise ValueError(f"{name[:200]!r} is not a file in its folder")
-    except ValueError as error:
-        raise DataLossError(
-            f"{snapshot.location} is not a usable list of shards: {error}; fetch it again"
-        ) from None
-    return files
+    with closing(VersionedFile(file)) as opened:
+        return read_header(opened).notes.shard_of

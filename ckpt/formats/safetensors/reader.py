@@ -2,91 +2,93 @@
 
 from __future__ import annotations
 
-from contextlib import closing
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
 
 from ckpt.core.keys import some
 from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree import Tree
-from ckpt.errors import DataLossError, Error, PathNotFoundError
+from ckpt.errors import DataLossError, Error
 from ckpt.formats.notes import with_noted_graph
-from ckpt.formats.safetensors.header import Header, read_header, read_shard_list
+from ckpt.formats.safetensors.header import Header, read_header
+from ckpt.formats.shard_sets import examine_shards, read_weight_map
 from ckpt.fs.location import Location
 from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Extent
+from ckpt.storage.extents import Columns, Extent
 from ckpt.storage.options import ReadOptions
-from ckpt.storage.threads import each
-from ckpt.storage.versioned_files import FileSet, VersionedFile, confirm_unchanged
+from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 
-class _Shard(NamedTuple):
-    location: Location
-    version: str
-    header: Header
+def open_safetensors(file: VersionedFile, options: ReadOptions) -> Source:
+    headers = [read_header(file)]
+    return _assemble(FileSet(file), headers, [])
 
 
-def open_safetensors(snapshot: VersionedFile, options: ReadOptions) -> Source:
-    location, salvage = snapshot.location, options.salvage
-    shard = _Shard(location, snapshot.version, read_header(snapshot))
-    return _assemble(snapshot, [shard], [*shard.header.unreadable.values()], salvage)
+def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Source:
+    listed: dict[Location, list[str]] = {}
+    for file, names in read_weight_map(listing).items():  # a file may be spelled in two ways
+        listed.setdefault(listing.location.parent / file, []).extend(names)
 
+    def examine(shard: VersionedFile) -> tuple[Header, set[str]]:
+        return _listed_part(read_header(shard), listed[shard.location])
 
-def open_safetensors_shards(snapshot: VersionedFile, options: ReadOptions) -> Source:
-    location, salvage = snapshot.location, options.salvage
-    listed: dict[str, list[str]] = {}
-    for name, file in read_shard_list(snapshot).items():
-        listed.setdefault(file, []).append(name)
-
-    def examine(file: str) -> tuple[_Shard | None, list[Error]]:
-        try:
-            return _listed_part(location.parent / file, listed[file])
-        except PathNotFoundError:
-            return None, [
+    files, parts, faults = examine_shards(listing, listed, examine, options.salvage)
+    for number, (_, absent) in enumerate(parts):
+        if absent:
+            faults.append(
                 DataLossError(
-                    f"{location.parent / file} is missing, with {some(listed[file])}; put it back "
-                    f"beside {location.name}, or keep the rest with `ckpt convert --salvage`"
+                    f"{files.parts(number)[0]} lacks {some(sorted(absent))}, which the list of "
+                    "shards puts in it; the files may come from different saves"
                 )
-            ]
-        except DataLossError as fault:
-            return None, [fault]
-
-    results = each(examine, sorted(listed), location)
-    confirm_unchanged(location, snapshot.version)  # or the shards may be another save's
-    shards = [shard for shard, _ in results if shard]
-    return _assemble(snapshot, shards, [f for _, faults in results for f in faults], salvage)
-
-
-def _listed_part(location: Location, names: list[str]) -> tuple[_Shard, list[Error]]:
-    """A shard, with just the tensors that the list looks for in it."""
-    with closing(VersionedFile(location)) as snapshot:
-        header = read_header(snapshot)
-    keys = {header.notes.keys.get(name, name) for name in names}
-    faults = [fault for key, fault in header.unreadable.items() if key in keys]
-    if absent := keys - header.tensors.keys() - header.unreadable.keys():
-        faults.append(
-            DataLossError(
-                f"{location} lacks {some(sorted(absent))}, which the list of shards puts in it; "
-                "the files may come from different saves"
             )
-        )
-    tensors = {key: tensor for key, tensor in header.tensors.items() if key in keys}
-    return _Shard(location, snapshot.version, header._replace(tensors=tensors)), faults
-
-
-def _assemble(
-    anchor: VersionedFile, shards: list[_Shard], faults: list[Error], salvage: bool
-) -> Source:
-    if faults and not salvage:
-        anchor.close()
+    if faults and not options.salvage:
         raise faults[0]
-    notes = [shard.header.notes for shard in shards]
+    return _assemble(files, [header for header, _ in parts], faults)
+
+
+def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]]:
+    """Just the tensors that the list looks for in a shard, and those of them that it lacks."""
+    wanted = {header.notes.keys.get(name, name) for name in names}
+    kept = np.array([key in wanted for key in header.keys], bool)
+    keys, infos = list(compress(header.keys, kept)), list(compress(header.infos, kept))
+    return Header(keys, infos, header.places[kept], header.notes), wanted.difference(keys)
+
+
+def _assemble(files: FileSet, headers: list[Header], faults: list[Error]) -> Source:
+    notes = [header.notes for header in headers]
     metadata = {name: text for kept in notes for name, text in kept.metadata.items()}
     tree = Tree.from_json(next((kept.structure for kept in notes if kept.structure), None))
-    about = SourceInfo(str(anchor.location), "safetensors", metadata, tree, faults=faults)
+    about = SourceInfo(str(files.location), "safetensors", metadata, tree, faults=faults)
     graph = next((kept.object_graph for kept in notes if kept.object_graph is not None), None)
-    files = FileSet(anchor, [s.location for s in shards], [s.version for s in shards])
-    infos, extents = {}, {}
-    for number, shard in enumerate(shards):
-        for key, (info, offset) in shard.header.tensors.items():
-            infos[key], extents[key] = info, [Extent(number, offset, info.nbytes)]
-    return with_noted_graph(ExtentSource(about, files, infos, extents), graph)
+    return with_noted_graph(_Safetensors(about, files, headers), graph)
+
+
+class _Safetensors(ExtentSource):
+    """Keeps the extents in columns, as the headers have them."""
+
+    def __init__(self, about: SourceInfo, files: FileSet, headers: Sequence[Header]) -> None:
+        self._keys = [key for header in headers for key in header.keys]
+        infos = [info for header in headers for info in header.infos]
+        super().__init__(about, files, dict(zip(self._keys, infos, strict=True)))
+        self._rows = np.zeros((len(infos), 4), np.int64)
+        self._rows[:, 0] = np.repeat(range(len(headers)), [len(each.keys) for each in headers])
+        self._rows[:, 1:3] = np.concatenate([self._rows[:0, 1:3], *(h.places for h in headers)])
+        self._unreadable = np.array([info.unreadable is not None for info in infos], bool)
+
+    def extents(self, key: str) -> Sequence[Extent]:
+        file, offset, size, _ = self._rows[self._row_of[key]].tolist()
+        return [Extent(file, offset, size)]
+
+    def columns(self, keys: Sequence[str]) -> Columns:
+        every = keys == self._keys
+        picked = np.arange(len(keys)) if every else [self._row_of[key] for key in keys]
+        rows = self._rows[picked]
+        rows[self._unreadable[picked], 2] = -1
+        return Columns(rows)
+
+    @cached_property
+    def _row_of(self) -> dict[str, int]:
+        return dict(zip(self._keys, range(len(self._keys)), strict=True))

@@ -6,26 +6,27 @@ The empty key lists the file's tensors and slices. Every slice is under its slic
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckpt.core.dtypes import DType
-from ckpt.core.geometry import Box, Shape, whole
+from ckpt.core.geometry import Box, Shape, whole, whole_region
 from ckpt.core.keys import decode_key
 from ckpt.core.limits import MAX_HEADER_BYTES, MAX_KEY_BYTES, MAX_SLICES
-from ckpt.core.parsing import parse_message
+from ckpt.core.parsing import malformed_as, parse_message
 from ckpt.core.source import Source, SourceInfo, TensorInfo
-from ckpt.core.tiling import cover_fault
-from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
+from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats.folders import V1_SHARD
+from ckpt.formats.shard_sets import examine_shards
 from ckpt.formats.tf_v1.table import V1Table
 from ckpt.formats.tf_v1.values import FIELDS, SliceElements, least_bytes
 from ckpt.fs.location import Location
+from ckpt.storage.extent_reader import ExtentSource
+from ckpt.storage.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.options import ReadOptions
-from ckpt.storage.stream_reader import Elements, SequentialSource
-from ckpt.storage.versioned_files import VersionedFile
+from ckpt.storage.versioned_files import FileSet, VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import box_of, decode_extents, decode_shape, slice_key
@@ -48,7 +49,7 @@ _messages = define(
 
 
 class _Slice(NamedTuple):
-    snapshot: VersionedFile
+    file: int
     table: V1Table
     key: bytes
     box: Box
@@ -59,7 +60,6 @@ class _Tensor:
     dtype: DType
     shape: Shape
     slices: list[_Slice] = field(default_factory=list)
-    checked: bool = False
 
     def info(self) -> TensorInfo:
         boxes = tuple(each.box for each in self.slices)
@@ -69,104 +69,80 @@ class _Tensor:
             self.dtype, self.shape, () if boxes == (whole(self.shape),) else boxes, least
         )
 
+    def extents(self) -> list[Extent]:
+        """Each is the table's block that has the slice."""
+        return [
+            Extent(
+                file,
+                *table.place_of(key),
+                box,
+                codec=Streamed(partial(_begin, table, key, self.dtype, box)),
+            )
+            for file, table, key, box in self.slices
+        ]
+
+
+def _begin(table: V1Table, key: bytes, dtype: DType, box: Box, block: StoredBytes) -> Elements:
+    return SliceElements(table.cursor(key, block.read), dtype, math.prod(box.shape))
+
 
 def open_v1(file: VersionedFile, options: ReadOptions) -> Source:
-    source = V1(file.location, verify=options.verify, salvage=options.salvage)
-    file.close()
-    return source
+    """`file` is the only one, or any of a set."""
+
+    def examine(shard: VersionedFile) -> tuple[V1Table, Any]:
+        with shard.reading(), malformed_as(partial(_bad_listing, shard.location)):
+            table = V1Table(shard.file, options.verify)
+            return table, _listing(table)
+
+    shards = dict.fromkeys(_whole_set(file.location), ())
+    salvage = options.salvage and len(shards) > 1
+    files, listings, faults = examine_shards(file, shards, examine, salvage)
+    catalog = _Catalog()
+    for number, (table, listing) in enumerate(listings):
+        try:
+            with malformed_as(partial(_bad_listing, table.file.location)):
+                for message in listing.tensors:
+                    catalog.add(message, number, table)
+        except DataLossError as fault:
+            if not salvage:
+                raise
+            faults.append(fault)
+    about = SourceInfo(str(file.location), "v1", checksummed=options.verify, faults=faults)
+    return _V1(about, files, catalog.tensors)
 
 
 def v1_files(file: VersionedFile) -> list[Location]:
     return [each for each in _whole_set(file.location) if each != file.location]
 
 
-class V1(SequentialSource):
-    """`location` is the only file, or any file of a set."""
-
-    def __init__(self, location: Location, *, verify: bool = True, salvage: bool = False) -> None:
-        faults: list[DataLossError] = []
-        self.about = SourceInfo(str(location), "v1", checksummed=verify, faults=faults)
-        self._snapshots: list[VersionedFile] = []
-        self._tensors: dict[str, _Tensor] = {}
-        self._key_bytes = 0
-        files = _whole_set(location)
-        for file in files:
-            try:
-                self._add_file(file, verify, alone=len(files) == 1)
-            except DataLossError as fault:
-                if not salvage or len(files) == 1 or len(faults) > 100:
-                    self.close()
-                    raise
-                faults.append(fault)
-        self._infos = {key: self._tensors[key].info() for key in sorted(self._tensors)}
-
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
-
-    def close(self) -> None:
-        for snapshot in self._snapshots:
-            snapshot.close()
+class _V1(ExtentSource):
+    def __init__(self, about: SourceInfo, files: FileSet, tensors: Mapping[str, _Tensor]) -> None:
+        infos = {key: tensors[key].info() for key in sorted(tensors)}
+        super().__init__(about, files, infos, {key: tensors[key].extents() for key in infos})
+        self._tensors = tensors
 
     def check(self, keys: Sequence[str]) -> None:
+        """A block may be compressed, so its size gives only a bound on what it holds."""
         for key in keys:
-            if (tensor := self._tensors[key]).checked:
-                continue
-            fault = cover_fault([each.box for each in tensor.slices], whole(tensor.shape))
+            tensor = self._tensors[key]
+            self.check_cover(key, whole_region(tensor.shape))
             for _, table, stored_key, box in tensor.slices:
                 if not table.may_hold(stored_key, math.prod(box.shape) * least_bytes(tensor.dtype)):
-                    fault = f"{table.file.location} is too small to hold {box}"
-            if fault:
-                raise DataLossError(
-                    f"{self.name}: cannot read {key!r} of shape {tensor.shape}: {fault}. "
-                    "`ckpt convert --salvage` keeps the other tensors"
-                )
-            tensor.checked = True
+                    raise DataLossError(
+                        f"{self.name}: cannot read {key!r} of shape {tensor.shape}: "
+                        f"{table.file.location} is too small to hold {box}. "
+                        "`ckpt convert --salvage` keeps the other tensors"
+                    )
 
-    def begin(self, key: str, part: int) -> Elements:
-        tensor = self._tensors[key]
-        _, table, stored_key, box = tensor.slices[part]
-        return SliceElements(table.cursor(stored_key), tensor.dtype, math.prod(box.shape))
 
-    @contextmanager
-    def reading(self, key: str, part: int) -> Iterator[None]:
-        snapshot = self._tensors[key].slices[part].snapshot
-        with snapshot.reading():
-            try:
-                yield
-            except DataLossError as error:
-                raise DataLossError(f"cannot read {key!r}: {error}") from None
-            except Error:
-                raise
-            except ValueError as error:
-                raise DataLossError(
-                    f"{snapshot.location}: {key!r} is damaged: {error}. "
-                    "`ckpt convert --salvage` keeps the other tensors"
-                ) from None
+class _Catalog:
+    """The tensors of all the files of a set."""
 
-    def _add_file(self, file: Location, verify: bool, alone: bool) -> None:
-        try:
-            snapshot = VersionedFile(file)
-        except PathNotFoundError:
-            if alone:
-                raise
-            raise DataLossError(
-                f"{file} is missing; put it back, or keep what the other files of the set hold "
-                "with `ckpt convert --salvage`"
-            ) from None
-        self._snapshots.append(snapshot)
-        with snapshot.reading():
-            table = V1Table(snapshot.file, verify)
-            try:
-                for message in _listing(table).tensors:
-                    self._add_tensor(message, snapshot, table)
-            except Error:
-                raise
-            except ValueError as error:
-                raise DataLossError(
-                    f"{file} is damaged: its list of tensors: {error}; copy it again"
-                ) from None
+    def __init__(self) -> None:
+        self.tensors: dict[str, _Tensor] = {}
+        self._key_bytes = 0
 
-    def _add_tensor(self, message: Any, snapshot: VersionedFile, table: V1Table) -> None:
+    def add(self, message: Any, file: int, table: V1Table) -> None:
         if len(message.name) > MAX_KEY_BYTES:
             raise ValueError(f"a key is over the limit of {MAX_KEY_BYTES} bytes")
         key, dtype = decode_key(message.name), BY_CODE.get(message.dtype)
@@ -176,7 +152,7 @@ class V1(SequentialSource):
             shape = decode_shape(message.shape, dtype)
         except ValueError as error:
             raise ValueError(f"{key!r}: {error}") from None
-        tensor = self._tensors.setdefault(key, _Tensor(dtype, shape))
+        tensor = self.tensors.setdefault(key, _Tensor(dtype, shape))
         if (tensor.dtype, tensor.shape) != (dtype, shape):
             raise ValueError(f"{key!r} is both {dtype} {shape} and {tensor.dtype} {tensor.shape}")
         count = len(tensor.slices) + len(message.slices)
@@ -185,7 +161,11 @@ class V1(SequentialSource):
             raise ValueError(f"{key[:1000]!r} has more slices than ckpt's limit")
         for extents in map(decode_extents, message.slices):
             box = box_of(extents, shape)
-            tensor.slices.append(_Slice(snapshot, table, slice_key(message.name, extents), box))
+            tensor.slices.append(_Slice(file, table, slice_key(message.name, extents), box))
+
+
+def _bad_listing(file: Location, cause: ValueError) -> DataLossError:
+    return DataLossError(f"{file} is damaged: its list of tensors: {cause}; copy it again")
 
 
 def _whole_set(file: Location) -> list[Location]:
@@ -196,7 +176,8 @@ def _whole_set(file: Location) -> list[Location]:
 
 
 def _listing(table: V1Table) -> Any:
-    value = table.cursor(b"")
+    start, _ = table.place_of(b"")
+    value = table.cursor(b"", lambda at, size: table.fetch(start + at, size))
     if (size := value.stop - value.at) > MAX_HEADER_BYTES:
         raise ValueError(f"its {size} bytes are over the limit of {MAX_HEADER_BYTES}")
     first = parse_message(_messages.FirstValue, value.read(size), _REPEATED_TAGS)
