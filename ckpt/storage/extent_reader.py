@@ -86,6 +86,11 @@ class ExtentSource(Source):
     def extents(self, key: str) -> Sequence[Extent]:
         return self._extents.get(key, ())
 
+    def boxes(self, key: str) -> Sequence[Box]:
+        """Those of `extents`, which a format may know at less cost."""
+        everything = whole(self._readable(key).shape)
+        return [extent.box or everything for extent in self.extents(key)]
+
     def columns(self, keys: Sequence[str]) -> Columns:
         """What `extents` says of these tensors, for reading many small ones in bulk."""
         infos = map(self.infos().__getitem__, keys)
@@ -169,7 +174,8 @@ class ExtentSource(Source):
             yield run.start, out
 
     def checked_boxes(self, key: str) -> Sequence[Box]:
-        return self._readable(key).slices or super().checked_boxes(key)
+        info = self._readable(key)
+        return info.slices or [whole(info.shape)]
 
     def map(self, key: str) -> Array | None:
         info = self._readable(key)
@@ -344,8 +350,7 @@ class ExtentSource(Source):
 
     def _tiling(self, key: str, info: TensorInfo) -> _Tiling:
         if key not in self._tilings:
-            boxes = [extent.box or whole(info.shape) for extent in self.extents(key)]
-            self._tilings[key] = _Tiling(boxes, info.shape)
+            self._tilings[key] = _Tiling(self.boxes(key), info.shape)
         return self._tilings[key]
 
     def _contents(self, keys: Iterable[str]) -> Iterator[tuple[str, Extent]]:

@@ -85,6 +85,9 @@ class Bundle(ExtentSource):
         self._sliced[key] = list(map(partial(self._extent, info), pieces, info.slices))
         return self._sliced[key]
 
+    def boxes(self, key: str) -> Sequence[Box]:
+        return self.checked_boxes(key)
+
     def columns(self, keys: Sequence[str]) -> Columns:
         if self._big_endian:
             return Columns(np.full((len(keys), 4), -1))
