@@ -15,7 +15,8 @@ from ckpt.core.source import Source, stream
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.parts.coordinator import Coordinator
-from ckpt.formats.bundle.parts.part_writer import Collision, Part, PartCommit, Ticket
+from ckpt.formats.bundle.parts.part_writer import Collision, Part, PartCommit
+from ckpt.formats.bundle.parts.ticket import Names, Ticket
 from ckpt.formats.bundle.shard_writer import planned_size
 from ckpt.formats.bundle.writer import BundleWriter
 from ckpt.fs.resolve import PathLike, StorageOptions
@@ -51,10 +52,8 @@ def begin_at(
     target: Destination, num_parts: int, metadata: Mapping[str, str], structure: str | None = None
 ) -> Plan:
     """`begin` for the adapters, which also know the tree: `structure` is its JSON."""
-    header, options = Header(metadata=metadata, structure=structure), target.options
-    coordinator = Coordinator(
-        target.begin(), num_parts, header, overwrite=options.overwrite, durable=options.durable
-    )
+    header = Header(metadata=metadata, structure=structure)
+    coordinator = Coordinator(target.begin(), num_parts, header, target.options)
     return Plan(target.path, coordinator.ticket, coordinator)
 
 
@@ -118,7 +117,7 @@ class PartWriter(Writer):
     def __init__(self, ticket: Ticket, number: int) -> None:
         self._ended = False
         self._commit = PartCommit(ticket, number)
-        self._writer = BundleWriter(ticket.prefix, partial=True, commit=self._commit)
+        self._writer = BundleWriter(ticket.prefix, partial=True, output=self._commit)
 
     @property
     def part(self) -> Part:
@@ -141,20 +140,17 @@ class PlacelessPlan(NamedTuple):
 
     token: bytes
     num_parts: int
-    #: As in the ticket, but a file's bare name.
-    names: str | int
+    names: Names
 
     @classmethod
     def of(cls, plan: Plan) -> PlacelessPlan:
         ticket = plan._ticket
-        names = ticket.names if isinstance(ticket.names, int) else ticket.names.name
-        return cls(ticket.token, ticket.num_parts, names)
+        return cls(ticket.token, ticket.num_parts, ticket.names)
 
     def at(self, target: Destination) -> Plan:
         """A worker's copy of the plan."""
         prefix, durable = target.location, target.options.durable
-        names = self.names if isinstance(self.names, int) else prefix.parent / self.names
-        return Plan(target.path, Ticket(prefix, self.token, self.num_parts, durable, names))
+        return Plan(target.path, Ticket(prefix, self.token, self.num_parts, durable, self.names))
 
 
 class Slice(NamedTuple):
@@ -175,7 +171,7 @@ def write_part(plan: Plan, number: int, source: Source, slices: Mapping[str, Sli
     while True:
         try:
             commit = PartCommit(ticket, number)
-            with BundleWriter(ticket.prefix, planned=[size], partial=True, commit=commit) as writer:
+            with BundleWriter(ticket.prefix, planned=[size], partial=True, output=commit) as writer:
                 for name, info, chunks in stream(source, slices):
                     key, full_shape, box = slices[name]
                     writer.add_slice(key, info, chunks, full_shape, extents_of(box))

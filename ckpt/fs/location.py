@@ -19,6 +19,8 @@ from ckpt.fs.translate_errors import Translated
 
 _DEFAULT = WriteOptions()
 _READ_ATTEMPTS = 5
+_SMALL_BYTES = 128 << 10  # copying fewer bytes costs less than a call to the backend
+_GATHER_BYTES = 512 << 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,9 +106,9 @@ class Location:
         with self.open() as file:
             return file.read(0, min(file.stat().size, most))
 
-    def create(self, options: WriteOptions = _DEFAULT) -> NewFile:
+    def create(self, options: WriteOptions = _DEFAULT, *, gather: bool = False) -> NewFile:
         with Translated(self):
-            return NewFile(self, self.fs.begin_write(self.path, options))
+            return NewFile(self, self.fs.begin_write(self.path, options), gather=gather)
 
     def append(self) -> NewFile:
         with Translated(self):
@@ -246,12 +248,16 @@ class NewFile:
     """A file being written. As a context manager it commits on a clean exit, and else aborts.
 
     It also aborts when it is dropped, or is still open when the interpreter exits.
+
+    With `gather`, small writes are held back and passed on together. Their failure then shows at a
+    later write, or at `flush` or `commit`.
     """
 
-    def __init__(self, location: Location, writer: FileWriter) -> None:
+    def __init__(self, location: Location, writer: FileWriter, *, gather: bool = False) -> None:
         self.location = location
         self.seekable = hasattr(writer, "write_at")
         self._writer = writer
+        self._gather, self._gathered = gather, bytearray()
         self._done = self._torn = False
         self._pid = os.getpid()
         self._thread = threading.current_thread()
@@ -271,14 +277,29 @@ class NewFile:
             self.abort()
 
     def write(self, data: bytes | memoryview) -> None:
-        self._step(self._writer.write, _flat(data))
+        data = data if type(data) is bytes else _flat(data)
+        if self._gather and len(data) < _SMALL_BYTES and not (self._done or self._torn):
+            self._gathered += data
+            if len(self._gathered) >= _GATHER_BYTES:
+                self.flush()
+        else:
+            self.flush()
+            self._step(self._writer.write, memoryview(data))
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write anywhere in a `seekable` file. `write` carries on after the furthest byte."""
+        self.flush()
         self._step(self._writer.write_at, offset, _flat(data))  # type: ignore[attr-defined]
+
+    def flush(self) -> None:
+        """Hand what was gathered to the backend."""
+        if self._gathered:
+            data, self._gathered = self._gathered, bytearray()
+            self._step(self._writer.write, memoryview(data))
 
     def commit(self) -> None:
         try:
+            self.flush()
             self._step(self._writer.commit)
             self._done = True
         finally:

@@ -16,6 +16,7 @@ from ckpt.errors import AbortedError, AlreadyExistsError, Error, PathNotFoundErr
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.location import Location
 from ckpt.storage.temp_files import LITTER_AGE_SECONDS, is_litter
+from ckpt.storage.threads import thread_count
 
 #: An hour short of the age at which others may sweep the files, to allow for their clocks.
 CLAIM_SECONDS = LITTER_AGE_SECONDS - 3600
@@ -106,9 +107,9 @@ def delete_group(files: Sequence[Location]) -> None:
 
 
 def delete_all(files: Sequence[Location]) -> None:
+    """Side by side on an object store, where each is a request. A disk gains nothing from that."""
     if files:
-        store = files[0].fs.capabilities
-        threads = store.concurrency if store.thread_safe and not store.atomic_rename else 1
+        threads = 1 if files[0].fs.capabilities.atomic_rename else thread_count(files[0])
         for_each(lambda file: file.delete(missing_ok=True), files, threads)
 
 

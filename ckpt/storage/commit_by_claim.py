@@ -65,7 +65,7 @@ class ClaimCommit(Commit):
         self._delete_drafts()
 
     def _create_shard(self, size_hint: int | None) -> NewFile:
-        return self._next_name().create(WriteOptions(size_hint, self.options.durable))
+        return self._next_name().create(WriteOptions(size_hint, self.options.durable), gather=True)
 
     def _finish_shard(self) -> None:
         if self.claim:

@@ -61,7 +61,8 @@ class RenameCommit(Commit):
 
     def _create_shard(self, size_hint: int | None) -> NewFile:
         self.shards.append(self.staging.new_file())
-        return self.shards[-1].create(WriteOptions(size_hint, self.options.durable, scratch=True))
+        options = WriteOptions(size_hint, self.options.durable, scratch=True)
+        return self.shards[-1].create(options, gather=True)
 
     def _replace(self, manifest: Manifest, in_use: set[str]) -> bool:
         """Commit. Returns False if the new version is safe, but the last steps failed."""

@@ -19,7 +19,7 @@ def new_file(
     """A file that takes the target's place on a clean exit, and leaves nothing otherwise."""
     prepare(target, options)
     exclusive = not options.overwrite
-    with target.create(WriteOptions(size_hint, options.durable, exclusive)) as file:
+    with target.create(WriteOptions(size_hint, options.durable, exclusive), gather=True) as file:
         yield file
 
 

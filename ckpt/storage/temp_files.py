@@ -36,7 +36,7 @@ class Staging:
         return self.marker
 
     def new_file(self) -> Location:
-        self._files.append(self.marker.with_ending(f"-{len(self._files) - 1}"))
+        self._files.append(staged_file(self.marker, len(self._files) - 1))
         return self._files[-1]
 
     def close(self) -> None:
@@ -45,6 +45,11 @@ class Staging:
             while self._files:  # the marker goes last
                 with suppress(Error):
                     self._files.pop().delete()
+
+
+def staged_file(marker: Location, number: int) -> Location:
+    """The name that a `Staging` hands out as its `number`th, counted from 0."""
+    return marker.with_ending(f"-{number}")
 
 
 def sweep(folder: Location, names: Iterable[str] | None = None) -> None:

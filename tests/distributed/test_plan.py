@@ -12,7 +12,7 @@ import ckpt
 from ckpt.api.begin import Slice, write_part
 from ckpt.core.geometry import whole
 from ckpt.formats.bundle.file_names import delete_bundle
-from ckpt.formats.bundle.parts.part_writer import Ticket
+from ckpt.formats.bundle.parts.ticket import Ticket
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.frameworks.in_memory import InMemory
 from tests.distributed.conftest import Place

@@ -4,36 +4,42 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import KeysView, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import chain, count
+from typing import cast
 
 import numpy as np
 
-from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, whole
 from ckpt.core.keys import decode_key, encode_key
 from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import Gap, cover_fault
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.entries import Entry, Header, encode_entry, encode_header
+from ckpt.formats.bundle.entries import Entry, Header, Piece, encode_entry, encode_header
 from ckpt.formats.bundle.entry_columns import encode_columns
 from ckpt.formats.bundle.index_reader import Index
-from ckpt.storage.read_plan import Piece
 from ckpt.tensorflow.slice_keys import Extents, box_of, slice_key
 from ckpt.tensorflow.table import encode_table
 
 
+def numbers_of(pieces: Iterable[Piece]) -> Iterable[int]:
+    """The pieces in the form that `IndexBuilder.add` takes."""
+    return cast("Iterable[int]", chain.from_iterable(pieces))
+
+
 class IndexBuilder:
+    """A stored key is the table's key for a piece: a tensor's name, or that and a slice of it."""
+
     def __init__(self, name: str, header: Header) -> None:
         self.name, self.header = name, header
         # In columns: an object for each of many small tensors would cost more than writing them.
         self._numbers: dict[bytes, int] = {}
         self._infos: list[TensorInfo] = []
         self._pieces = array("q")  # four numbers each
-        self._parents: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
+        self._sliced: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
         self._encoded: dict[bytes, bytes] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -44,42 +50,33 @@ class IndexBuilder:
         """The stored keys of whole tensors and of slices."""
         return self._numbers.keys()
 
-    def add(self, stored_key: bytes, info: TensorInfo, piece: Piece) -> None:
-        self._numbers[stored_key] = len(self._infos)
-        self._infos.append(info)
-        self._pieces += _row(piece)
-
-    def add_all(self, keys: Sequence[bytes], infos: Sequence[TensorInfo], rows: Array) -> None:
-        """`add` for each stored key, with the pieces as rows of int64."""
-        self._numbers.update(zip(keys, count(len(self._infos))))
+    def add(
+        self, stored_keys: Iterable[bytes], infos: Iterable[TensorInfo], pieces: Iterable[int]
+    ) -> None:
+        """Note where pieces lie: `pieces` has the four numbers of each, one after another."""
+        self._numbers.update(zip(stored_keys, count(len(self._infos))))
         self._infos += infos
-        self._pieces.frombytes(rows.tobytes())
+        self._pieces.extend(pieces)
 
-    def reserve(self, key: str) -> bytes:
-        """The stored key for a whole tensor, refused if it is taken."""
-        stored_key = encode_key(key)
-        if self._taken(stored_key):
-            raise InvalidArgumentError(f"{self.name}: the tensor {key!r} is given twice")
-        return stored_key
-
-    def reserve_all(self, keys: Sequence[str]) -> list[bytes]:
-        """`reserve` for each of some distinct keys, checked together if they are ordinary."""
+    def reserve(self, keys: Sequence[str]) -> list[bytes]:
+        """The stored keys for some distinct whole tensors, refused if one is taken."""
         text = "".join(keys)
-        if text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys):
-            stored_keys = list(map(str.encode, keys))
-            if self.stored.isdisjoint(stored_keys) and self._parents.keys().isdisjoint(stored_keys):
-                return stored_keys
-        return list(map(self.reserve, keys))
+        ordinary = text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys)
+        stored_keys = list(map(str.encode if ordinary else encode_key, keys))
+        if self.stored.isdisjoint(stored_keys) and self._sliced.keys().isdisjoint(stored_keys):
+            return stored_keys
+        twice = next(key for key in keys if key in self)
+        raise InvalidArgumentError(f"{self.name}: the tensor {twice!r} is given twice")
 
     def reserve_slice(self, key: str, full: TensorInfo, extents: Extents) -> bytes:
-        """Note a slice under its parent and give its stored key. A refusal changes nothing."""
+        """Note a slice under its tensor, and give its stored key. A refusal changes nothing."""
         name = encode_key(key)
         try:
             box = box_of(extents, full.shape)
             if box.shape == full.shape:  # TensorFlow cannot read a tensor's only slice
-                return self.reserve(key)
+                return self.reserve([key])[0]
             stored_key = slice_key(name, extents)
-            info, others = self._parents.get(name) or (TensorInfo(full.dtype, full.shape), [])
+            info, others = self._sliced.get(name) or (TensorInfo(full.dtype, full.shape), [])
             if name in self.stored:
                 raise ValueError("it is already there whole")
             if (info.dtype, info.shape) != (full.dtype, full.shape):
@@ -93,27 +90,31 @@ class IndexBuilder:
         except ValueError as error:
             raise InvalidArgumentError(f"{self.name}: cannot add to {key!r}: {error}") from None
         others.append(extents)
-        self._parents[name] = info, others
+        self._sliced[name] = info, others
         return stored_key
 
     def absorb(self, index: Index, shard_numbers: dict[int, int], first_free: int) -> None:
-        """Add another index's tensors. Its shards are numbered on as entries first name them."""
+        """Add another index's tensors.
+
+        `shard_numbers` maps its shards to ours. One that is not in it gets the next number from
+        `first_free` on, when an entry first names it.
+        """
         described = cache(TensorInfo)  # fewer objects for the garbage collector to go through
+        stored_keys, infos, pieces = list[bytes](), list[TensorInfo](), list[int]()
         for key, info in index.infos().items():
-            entry = index.entry(key)
-            assert entry is not None
-            name = encode_key(key)
-            if not info.size and name in self.stored and self.info(name) == info:
+            if info.slices:
+                entry = index.entry(key)
+                assert entry is not None
+                stored_keys += [self.reserve_slice(key, info, each) for each in entry.extents]
+                infos += [described(info.dtype, box.shape) for box in info.slices]
+            elif not info.size and self._has_whole(key, info):
                 continue  # every part has all there is of an empty tensor
-            shapes = [box.shape for box in info.slices] or [info.shape]
-            for number, piece in enumerate(index.pieces(key)):
-                if info.slices:
-                    stored_key = self.reserve_slice(key, info, entry.extents[number])
-                else:
-                    stored_key = self.reserve(key)
-                shard = shard_numbers.setdefault(piece.file, first_free + len(shard_numbers))
-                stored = described(info.dtype, shapes[number]) if info.slices else info
-                self.add(stored_key, stored, Piece(shard, *piece[1:]))
+            else:
+                stored_keys += self.reserve([key])
+                infos.append(info)
+            for file, *place in cast("Iterable[Sequence[int]]", index.pieces(key)):
+                pieces += shard_numbers.setdefault(file, first_free + len(shard_numbers)), *place
+        self.add(stored_keys, infos, pieces)
 
     def check_slices(self, *, gaps_allowed: bool = False) -> None:
         @cache  # tensors of one shape are mostly sliced alike
@@ -121,7 +122,7 @@ class IndexBuilder:
             return cover_fault([box_of(extents, shape) for extents in slicing], whole(shape))
 
         faults = []
-        for name, (info, extents) in self._parents.items():
+        for name, (info, extents) in self._sliced.items():
             fault = fault_in(info.shape, tuple(extents))
             if fault and not (gaps_allowed and isinstance(fault, Gap)):
                 faults.append(f"{decode_key(name)!r} of shape {info.shape}: {fault}")
@@ -143,7 +144,7 @@ class IndexBuilder:
         return min(shared, key=lambda key: pieces[key].size, default=None)
 
     def move(self, key: bytes, piece: Piece) -> None:
-        self._pieces[self._span(key)] = _row(piece)
+        self._pieces[self._span(key)] = array("q", numbers_of([piece]))
         self._encoded.clear()
 
     def encode(self, num_shards: int, moved: Mapping[bytes, Piece] | None = None) -> bytes:
@@ -151,7 +152,7 @@ class IndexBuilder:
         if not self._encoded:
             entries = encode_columns(self._infos, np.array(self._pieces).reshape(-1, 4))
             self._encoded = dict(zip(self.stored, entries, strict=True))
-            for key, (info, extents) in self._parents.items():
+            for key, (info, extents) in self._sliced.items():
                 self._encoded[key] = encode_entry(Entry(info, None, extents))
         values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
         for key, piece in (moved or {}).items():
@@ -159,13 +160,12 @@ class IndexBuilder:
         keys = sorted(values)
         return encode_table(keys, list(map(values.__getitem__, keys)))
 
+    def _has_whole(self, key: str, info: TensorInfo) -> bool:
+        stored_key = encode_key(key)
+        return stored_key in self.stored and self.info(stored_key) == info
+
     def _taken(self, stored_key: bytes) -> bool:
-        return stored_key in self._numbers or stored_key in self._parents
+        return stored_key in self._numbers or stored_key in self._sliced
 
     def _span(self, key: bytes) -> slice:
         return slice(4 * self._numbers[key], 4 * self._numbers[key] + 4)
-
-
-def _row(piece: Piece) -> array[int]:
-    assert piece.crc is not None
-    return array("q", [piece.file, piece.offset, piece.size, piece.crc])

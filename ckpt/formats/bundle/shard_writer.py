@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from array import array as int_array
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -14,24 +16,25 @@ from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.commit import NewIndex
+from ckpt.formats.bundle.entries import Piece
 from ckpt.formats.bundle.strings import encode_objects
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.read_plan import Piece
 
-_GATHER_BYTES = 512 << 10  # smaller arrays are copied together, to save system calls
+_TINY_BYTES = 16 << 10  # copying an array this small is quicker than making a view of it
+_LARGE_BYTES = 512 << 10  # from this size on, checksumming on another thread pays
 
 
 def planned_size(info: TensorInfo) -> int:
-    """No less than a piece takes. For strings and variants the exact size is known too late."""
+    """The size of a piece. For strings and variants, whose size is known too late, a bound."""
     return info.nbytes if info.dtype.is_numeric else info.nbytes + 9 * info.size + 4
 
 
 def _helper_thread() -> Executor:
-    """Once the interpreter is exiting, its `submit` raises RuntimeError."""
+    """An executor whose `submit` raises RuntimeError once the interpreter is exiting."""
     try:
         from concurrent.futures import ThreadPoolExecutor
-    except RuntimeError:  # as does the import
-        return Executor()
+    except RuntimeError:  # by then the import fails too
+        return Executor()  # its `submit` raises NotImplementedError, a RuntimeError
     return ThreadPoolExecutor(1, "ckpt-crc")
 
 
@@ -46,9 +49,9 @@ class Packer:
         return self._limit is None or self.sizes[-1] + size <= self._limit
 
     def place(self, size: int) -> bool:
-        """Whether the piece starts a new group."""
+        """Add a piece, and return whether it starts a new group."""
         if starts := bool(self.sizes[-1]) and not self.has_room(size):
-            if len(self.sizes) == MAX_SHARDS - 1:  # an overwrite needs one count more
+            if len(self.sizes) == MAX_SHARDS - 1:  # an overwrite may add a shard
                 raise InvalidArgumentError(f"max_shard_size gives {MAX_SHARDS} shards or more")
             self.sizes.append(0)
         self.sizes[-1] += size
@@ -71,14 +74,12 @@ class Output(Protocol):
 class ShardWriter:
     """`planned` has the size of each group to come, as far as it is known."""
 
-    def __init__(self, commit: Output, limit: int | None, planned: Sequence[int | None]) -> None:
-        self._commit, self._packer, self._planned = commit, Packer(limit), planned
+    def __init__(self, output: Output, limit: int | None, planned: Sequence[int | None]) -> None:
+        self._output, self._packer, self._planned = output, Packer(limit), planned
         # Shards claimed beyond the plan each take one of the first pieces, so that none is empty.
-        self._spare = (commit.fixed_count or len(planned)) - len(planned)
+        self._spare = (output.fixed_count or len(planned)) - len(planned)
         self._file: NewFile | None = None
         self._size = 0
-        self._gathered: list[bytes] = []
-        self._flushed = 0
         self._checksummer = _helper_thread()
 
     def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Piece:
@@ -92,13 +93,13 @@ class ShardWriter:
         else:
             (array,) = arrays
             data, crc = encode_objects(array, info.dtype)
-            self._gather(data)
-        return Piece(len(self._commit.shards) - 1, offset, self._size - offset, crc)
+            self._append(data)
+        return Piece(len(self._output.shards) - 1, offset, self._size - offset, crc)
 
-    def write_small(self, arrays: Sequence[Array]) -> Array | None:
+    def write_small(self, arrays: Sequence[Array]) -> Iterable[int] | None:
         """Store whole numeric tensors in one write, unless a shard has to end among them.
 
-        Returns their pieces as rows.
+        Returns the four numbers of each piece. It is several times quicker than `write` for each.
         """
         data = list(map(np.ndarray.tobytes, arrays))
         joined = b"".join(data)
@@ -108,9 +109,9 @@ class ShardWriter:
         sizes = np.fromiter(map(len, data), np.int64, len(data))
         offsets = self._size + sizes.cumsum() - sizes
         crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data)))
-        self._gather(joined)
-        files = np.full_like(sizes, len(self._commit.shards) - 1)
-        return np.stack([files, offsets, sizes, crcs], axis=1)
+        self._append(joined)
+        files = np.full_like(sizes, len(self._output.shards) - 1)
+        return int_array("q", np.stack([files, offsets, sizes, crcs], axis=1).tobytes())
 
     def reserve(self, size: int) -> tuple[NewFile, int, int] | None:
         """Room to fill in any order: the file, its number and the offset. None if there is none."""
@@ -120,57 +121,45 @@ class ShardWriter:
         if not file.seekable:
             return None
         self._packer.place(size)
-        self._flush()
-        self._size = self._flushed = self._size + size
-        return file, len(self._commit.shards) - 1, self._size - size
+        self._size += size
+        return file, len(self._output.shards) - 1, self._size - size
 
     def finish(self) -> None:
         if self._file is None:
             self._next_shard()
-        self._flush()
         self._checksummer.shutdown()
 
     def abort(self) -> None:
         self._checksummer.shutdown(wait=False)
 
     def _place(self, size: int) -> None:
+        """Start a new shard, if one is due before a piece of this size."""
         full = self._packer.place(size)
         if self._file is None:
             self._next_shard()
-        elif (full or self._spare) and len(self._commit.shards) != self._commit.fixed_count:
-            self._spare -= not full
-            self._flush()
+        elif (full or self._spare) and len(self._output.shards) != self._output.fixed_count:
+            if not full:
+                self._spare -= 1
             self._next_shard()
 
     def _next_shard(self) -> NewFile:
         group = len(self._packer.sizes) - 1
-        self._file = self._commit.add_shard(next(iter(self._planned[group : group + 1]), None))
-        self._size = self._flushed = 0
+        size_hint = self._planned[group] if group < len(self._planned) else None
+        self._file = self._output.add_shard(size_hint)
+        self._size = 0
         return self._file
 
     def _write_numbers(self, array: Array, crc: int) -> int:
-        if array.nbytes < _GATHER_BYTES:
-            self._gather(small := array.tobytes())
-            return crc32c(small, crc)
-        assert self._file is not None
-        self._flush()
-        data = bytes_of(array)
-        try:
-            checksum = self._checksummer.submit(crc32c, data, crc)
-        except RuntimeError:  # no new work for threads once the interpreter is exiting
-            checksum = None
-        self._file.write(data)
-        self._size = self._flushed = self._size + len(data)
+        """Returns the checksum, carried on from `crc`."""
+        data = array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array)
+        checksum = None
+        if len(data) >= _LARGE_BYTES:
+            with suppress(RuntimeError):  # no new work for threads once the interpreter is exiting
+                checksum = self._checksummer.submit(crc32c, data, crc)
+        self._append(data)
         return checksum.result() if checksum else crc32c(data, crc)
 
-    def _gather(self, data: bytes) -> None:
-        self._gathered.append(data)
+    def _append(self, data: bytes | memoryview) -> None:
+        assert self._file is not None
+        self._file.write(data)
         self._size += len(data)
-        if self._size - self._flushed >= _GATHER_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._file and self._gathered:
-            self._file.write(b"".join(self._gathered))
-        self._gathered.clear()
-        self._flushed = self._size

@@ -16,10 +16,11 @@ from ckpt.core.geometry import Box, Shape, index_of, overlap, position, region_o
 from ckpt.core.source import CHUNK_BYTES, Chunk, TensorInfo
 from ckpt.core.tiling import BoxIndex
 from ckpt.errors import ResourceExhaustedError
+from ckpt.formats.bundle.entries import Piece
 from ckpt.formats.bundle.shard_writer import ShardWriter
-from ckpt.storage.read_plan import Piece
 
-_Part = tuple[int, Array]
+#: What one chunk has of one slice: the slice's number, and those values.
+_Overlap = tuple[int, Array]
 
 
 def slice_infos(info: TensorInfo) -> list[TensorInfo]:
@@ -35,11 +36,11 @@ def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk])
     """The piece of each of `info.slices`, which tile the tensor and are not empty."""
     infos, chunks = slice_infos(info), iter(chunks)
     first = next(chunks)
-    parts = _parts(itertools.chain([first], chunks), info.slices)
+    overlaps = _overlaps(itertools.chain([first], chunks), info.slices)
     if first[1].shape == info.shape or _consecutive(info.slices, info.shape):
         return [
             shards.write(infos[number], (array for _, array in group))
-            for number, group in itertools.groupby(parts, operator.itemgetter(0))
+            for number, group in itertools.groupby(overlaps, operator.itemgetter(0))
         ]
 
     # Each chunk has a bit of several slices, so the bytes arrive out of order.
@@ -47,12 +48,12 @@ def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk])
     if room := shards.reserve(info.nbytes):
         file, shard, start = room
         offsets = list(itertools.accumulate(sizes[:-1], initial=start))
-        crcs = _scatter(parts, offsets, file.write_at)
+        crcs = _scatter(overlaps, offsets, file.write_at)
         return list(map(Piece, itertools.repeat(shard), offsets, sizes, map(mask, crcs)))
-    return _through_spool(shards, infos, parts)
+    return _through_spool(shards, infos, overlaps)
 
 
-def _parts(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Part]:
+def _overlaps(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Overlap]:
     index = BoxIndex(boxes)
     for start, array in chunks:
         region = region_of(Box(start, array.shape))
@@ -72,10 +73,12 @@ def _consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
 
 
 def _scatter(
-    parts: Iterable[_Part], offsets: Sequence[int], write_at: Callable[[int, memoryview], object]
+    overlaps: Iterable[_Overlap],
+    offsets: Sequence[int],
+    write_at: Callable[[int, memoryview], object],
 ) -> list[int]:
     cursors, crcs = list(offsets), [0] * len(offsets)
-    for number, array in parts:
+    for number, array in overlaps:
         data = bytes_of(array)
         write_at(cursors[number], data)
         cursors[number] += len(data)
@@ -84,7 +87,7 @@ def _scatter(
 
 
 def _through_spool(
-    shards: ShardWriter, infos: Sequence[TensorInfo], parts: Iterable[_Part]
+    shards: ShardWriter, infos: Sequence[TensorInfo], overlaps: Iterable[_Overlap]
 ) -> list[Piece]:
     """For an upload, or several shards: sort the bytes out in a temporary file first."""
     with tempfile.TemporaryFile(prefix="ckpt-") as spool:
@@ -104,6 +107,6 @@ def _through_spool(
             for at in range(0, size, CHUNK_BYTES):
                 yield np.frombuffer(spool.read(min(CHUNK_BYTES, size - at)), np.uint8)
 
-        _scatter(parts, [0, *itertools.accumulate(info.nbytes for info in infos)], write_at)
+        _scatter(overlaps, [0, *itertools.accumulate(info.nbytes for info in infos)], write_at)
         spool.seek(0)
         return [shards.write(info, read_back(info.nbytes)) for info in infos]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, st
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.formats.bundle.index_builder import IndexBuilder, numbers_of
 from ckpt.formats.bundle.shard_writer import Output, Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.fs.location import Location
@@ -28,7 +27,7 @@ from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of
 
 _SMALL_BYTES = 32 << 10
-_RUN = 256  # small tensors in one write
+_RUN = 256  # so many small tensors are written in one go
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -84,7 +83,8 @@ class BundleWriter:
     """Commits on a clean exit, and otherwise leaves nothing.
 
     `planned` has one item for each shard to come, its size or None. An object store needs their
-    number in advance, or it has to copy the shards to their names at the end.
+    number in advance, or it has to copy the shards to their names at the end. With `partial`,
+    slices may leave gaps. `output` takes the files in place of a commit to `prefix`.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class BundleWriter:
         partial: bool = False,
         metadata: Mapping[str, str] | None = None,
         structure: str | None = None,
-        commit: Output | None = None,
+        output: Output | None = None,
     ) -> None:
         if planned is None:
             planned = [] if max_shard_size else [None]
@@ -107,11 +107,12 @@ class BundleWriter:
         self._index = IndexBuilder(
             str(prefix), Header(metadata=metadata or {}, structure=structure)
         )
-        self._commit: Output = commit or begin_commit(
+        self._output: Output = output or begin_commit(
             BundleLayout(prefix), SaveOptions(overwrite, durable), len(planned) or None
         )
-        self._shards = ShardWriter(self._commit, max_shard_size, planned)
-        self._undo = weakref.finalize(self, _undo, self._shards, self._commit, os.getpid())
+        self._shards = ShardWriter(self._output, max_shard_size, planned)
+        self._undo = weakref.finalize(self, _undo, self._shards, self._output, os.getpid())
+        self._all_or_nothing = _OnFailure(self._undo)  # half a tensor must never be committed
 
     def __enter__(self) -> BundleWriter:
         return self
@@ -124,11 +125,11 @@ class BundleWriter:
 
     def add(self, key: str, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         """Add a tensor, as `info.slices` if it has any. A refused key leaves the writer usable."""
-        self._check_open()
-        stored_key = self._index.reserve(key)
+        self._check_can_add(key, info)
+        (stored_key,) = self._index.reserve([key])
         info = stored_form(info, self._max_shard_size)
         if info.slices:
-            self._add_cut(key, info, chunks, info, (0,) * len(info.shape))
+            self._store_slices(key, info, chunks, info, (0,) * len(info.shape))
         else:
             self._store(stored_key, info, chunks)
 
@@ -140,10 +141,10 @@ class BundleWriter:
         for at in range(0, len(keys), _RUN):
             names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
             if all(i.dtype.is_numeric and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
-                stored_keys = self._index.reserve_all(names)
-                with self._all_or_nothing():
-                    if (rows := self._shards.write_small(values)) is not None:
-                        self._index.add_all(stored_keys, run, rows)
+                stored_keys = self._index.reserve(names)
+                with self._all_or_nothing:
+                    if (pieces := self._shards.write_small(values)) is not None:
+                        self._index.add(stored_keys, run, pieces)
                         continue
             for key, info, array in zip(names, run, values, strict=True):
                 self.add(key, info, [((0,) * array.ndim, array)])
@@ -157,16 +158,16 @@ class BundleWriter:
         extents: Extents,
     ) -> None:
         """Add one slice, which `info` describes, of a larger tensor."""
-        self._check_open()
+        self._check_can_add(key, info)
         full, info = TensorInfo(info.dtype, full_shape), stored_form(info, self._max_shard_size)
         if info.slices:
-            self._add_cut(key, info, chunks, full, tuple(start for start, _ in extents))
+            self._store_slices(key, info, chunks, full, tuple(start for start, _ in extents))
         else:
             self._store(self._index.reserve_slice(key, full, tuple(extents)), info, chunks)
 
     def expect(self, key: str, full: TensorInfo) -> None:
         """Note a sliced tensor of which this writer may hold nothing, as after an empty slice."""
-        self._check_open()
+        self._check_can_add(key, full)
         self._expected[key] = full
 
     def commit(self) -> None:
@@ -175,7 +176,7 @@ class BundleWriter:
             self._add_expected()
             self._index.check_slices(gaps_allowed=self._partial)
             self._shards.finish()
-            self._commit.publish(NewIndex(self._index))
+            self._output.publish(NewIndex(self._index))
             self._undo.detach()
         finally:
             self.abort()
@@ -194,26 +195,26 @@ class BundleWriter:
             self.add(key, full, [((), np.empty(full.shape, full.dtype.dtype))])
 
     def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
-        with self._all_or_nothing():
+        with self._all_or_nothing:
             piece = self._shards.write(info, (array for _, array in chunks))
-            self._index.add(stored_key, info, piece)
+            self._index.add([stored_key], [info], numbers_of([piece]))
 
-    def _add_cut(
+    def _store_slices(
         self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
     ) -> None:
-        with self._all_or_nothing():
+        """`info` describes the box at `origin` of the `full` tensor, and the slices of that box."""
+        with self._all_or_nothing:
             pieces = write_slices(self._shards, info, chunks)
-            for box, one, piece in zip(info.slices, slice_infos(info), pieces, strict=True):
-                stored_key = self._index.reserve_slice(key, full, extents_of(moved(box, origin)))
-                self._index.add(stored_key, one, piece)
+            extents = [extents_of(moved(box, origin)) for box in info.slices]
+            stored_keys = [self._index.reserve_slice(key, full, each) for each in extents]
+            self._index.add(stored_keys, slice_infos(info), numbers_of(pieces))
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.abort()  # half a tensor must never be committed
-            raise
+    def _check_can_add(self, key: str, info: TensorInfo) -> None:
+        self._check_open()
+        if info.dtype.name not in CODES:
+            raise InvalidArgumentError(
+                f"{self._index.name}: cannot save {key!r}: a bundle has no dtype {info.dtype}"
+            )
 
     def _check_open(self) -> None:
         if not self._undo.alive:
@@ -222,7 +223,21 @@ class BundleWriter:
             )
 
 
-def _undo(shards: ShardWriter, commit: Output, owner: int) -> None:
+class _OnFailure:
+    """Calls `undo` if its block fails. A generator's overhead would show with small tensors."""
+
+    def __init__(self, undo: Callable[[], object]) -> None:
+        self._undo = undo
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind is not None:
+            self._undo()
+
+
+def _undo(shards: ShardWriter, output: Output, owner: int) -> None:
     if os.getpid() == owner:  # a forked child's exit must leave its parent's files alone
         shards.abort()
-        commit.abort()
+        output.abort()

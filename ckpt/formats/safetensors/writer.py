@@ -28,8 +28,6 @@ from ckpt.storage.numbered_shards import commit_shards
 from ckpt.storage.options import SaveOptions
 
 _MAX_GRAPH_BYTES = 32 << 20  # it shares the header, whose size is limited
-_SMALL_BYTES = 64 << 10
-_WRITE_BYTES = 1 << 20
 
 
 class _File(NamedTuple):
@@ -108,18 +106,10 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
     header = encode_header(tensors, metadata)
 
     def write(file: NewFile) -> None:
-        pending = bytearray(header)  # small tensors are gathered: each write has a cost
+        file.write(header)
         for _, _, chunks in stream(source, keys):
             for _, array in chunks:
-                small = array.nbytes < _SMALL_BYTES
-                if small:
-                    pending += bytes_of(array)
-                if len(pending) >= (_WRITE_BYTES if small else 1):
-                    file.write(bytes(pending))
-                    pending.clear()
-                if not small:
-                    file.write(bytes_of(array))
-        file.write(bytes(pending))
+                file.write(bytes_of(array))
 
     data_size = sum(info.nbytes for info in tensors.values())
     return _File(list(tensors), data_size, len(header) + data_size, write)

@@ -7,47 +7,38 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ckpt.core.threads import for_each
 from ckpt.errors import Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.index_builder import IndexBuilder
-from ckpt.formats.bundle.parts.part_writer import Part, Ticket
-from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, parse_index
+from ckpt.formats.bundle.parts.part_writer import Part
+from ckpt.formats.bundle.parts.ticket import ClaimedNames, Names, StagedNames, Ticket
+from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, examine, parse_index
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
-from ckpt.fs.temp_names import marker_of
 from ckpt.storage.commit import begin_commit
 from ckpt.storage.commit_base import Commit
+from ckpt.storage.commit_by_rename import RenameCommit
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.temp_files import Staging
+from ckpt.storage.threads import each
 
 
 class Coordinator:
     """Holds the names until it commits or aborts. It aborts when it is dropped, too."""
 
     def __init__(
-        self, prefix: Location, num_parts: int, header: Header, *, overwrite: bool, durable: bool
+        self, prefix: Location, num_parts: int, header: Header, options: SaveOptions
     ) -> None:
         self._header, self._pid = header, os.getpid()
-        self._commit = begin_commit(
-            BundleLayout(prefix), SaveOptions(overwrite, durable), num_parts
-        )
-        token, staging = os.urandom(TOKEN_BYTES), None
+        self._commit = begin_commit(BundleLayout(prefix), options, num_parts)
+        token = os.urandom(TOKEN_BYTES)
         try:
-            if count := self._commit.fixed_count:
-                self.ticket = Ticket(prefix, token, num_parts, durable, count)
-                self.ticket.file(0).write_bytes(encode_trailer(token), WriteOptions(durable=False))
-                self._commit.shards += map(self.ticket.file, range(count))
-            else:
-                staging = Staging(prefix.parent)
-                files = [staging.new_file() for _ in range(num_parts)]
-                marker = prefix.parent / str(marker_of(files[0].name))
-                self.ticket = Ticket(prefix, token, num_parts, durable, marker)
+            names = _hold_names(self._commit, num_parts, token)
         except BaseException:
             self._commit.abort()
             raise
-        self._end = weakref.finalize(self, _end, self._commit, staging, self.ticket, self._pid)
+        self.ticket = Ticket(prefix, token, num_parts, options.durable, names)
+        self._end = weakref.finalize(self, _end, self._commit, self.ticket, self._pid)
 
     @property
     def open(self) -> bool:
@@ -83,12 +74,11 @@ class Coordinator:
 
         def look_up(number: int) -> None:
             part = parts.get(number)
-            stats = (ticket.file(each).find() for each in ticket.numbers(number))
+            stats = (ticket.file(file).find() for file in ticket.numbers(number))
             if part is None or part._sizes != tuple(stat and stat.size for stat in stats):
-                parts[number] = ticket.finished(number)
+                parts[number] = _receipt_in_storage(ticket, number)
 
-        store = ticket.prefix.fs.capabilities
-        for_each(look_up, range(ticket.num_parts), store.concurrency if store.thread_safe else 1)
+        each(look_up, range(ticket.num_parts), ticket.prefix)
         ticket.confirm()
         if missing := sorted(number for number, part in parts.items() if part is None):
             more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
@@ -112,12 +102,31 @@ class Coordinator:
                 shards.append(file)
 
 
-def _end(commit: Commit, staging: Staging | None, ticket: Ticket, owner: int) -> None:
+def _receipt_in_storage(ticket: Ticket, part: int) -> Part | None:
+    """None unless all of the part's files are there. The index in the last one covers all."""
+    found = [examine(ticket.file(number), ticket.token) for number in ticket.numbers(part)]
+    done = [file for file in found if file and file.table]
+    if len(done) < len(found):
+        return None
+    return Part(part, ticket.token, done[-1].table, tuple(file.stat.size for file in done))
+
+
+def _hold_names(commit: Commit, num_parts: int, token: bytes) -> Names:
+    if isinstance(commit, RenameCommit):
+        for _ in range(num_parts):
+            commit.staging.new_file()
+        return StagedNames(num_parts, commit.staging.marker.name)
+    assert commit.fixed_count is not None
+    names = ClaimedNames(commit.fixed_count)
+    commit.shards += [names.file(commit.layout.path, number) for number in range(names.count)]
+    commit.shards[0].write_bytes(encode_trailer(token), WriteOptions(durable=False))
+    return names
+
+
+def _end(commit: Commit, ticket: Ticket, owner: int) -> None:
     if os.getpid() != owner:  # a forked worker's exit must leave the save alone
         return
     with suppress(Error):
-        if staging:
-            staging.close()
-        else:
+        if isinstance(ticket.names, ClaimedNames):
             ticket.confirm()  # if the claim was deleted, the names may be a later save's by now
         commit.abort()

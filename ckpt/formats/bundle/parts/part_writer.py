@@ -1,12 +1,13 @@
 """A worker's side of a save by many writers.
 
-A part's file appears whole or not at all, and once it is there nobody replaces it: a retry or a
-twin takes it over instead. Where rename is atomic, its name is temporary and unique to the save.
+A part may be written more than once: by a retry, or by a twin that runs at the same time. Its file
+appears whole or not at all, and a later run keeps the file that it finds.
 
-Elsewhere it is the final name, which later saves use again, so a straggler may have left a file
-there. A worker replaces such a file only if, after seeing it, it finds that its save still holds
-the names, and only on condition that the file is still the one it saw. So a straggler can leave
-litter, but can replace nothing of a later save.
+Where rename is atomic, the file's name is temporary and unique to the save. Elsewhere it is the
+final name, which later saves use again. So a straggler, a worker of a save that is over, may have
+left a file there. A worker replaces such a file in three steps: it looks at the file, confirms
+that its own save still holds the names, and writes on condition that the file is unchanged. That
+way a straggler can leave litter, but can replace nothing of a later save.
 """
 
 from __future__ import annotations
@@ -17,8 +18,8 @@ from ckpt.core.source import TensorInfo
 from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError
 from ckpt.formats.bundle.commit import NewIndex
 from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.file_names import shard_file
 from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.formats.bundle.parts.ticket import Ticket
 from ckpt.formats.bundle.parts.trailer import Found, encode_trailer, examine, parse_index
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
@@ -35,49 +36,6 @@ class Part:
     _sizes: tuple[int, ...] = field(repr=False)
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """All that a worker needs to know of a save."""
-
-    prefix: Location
-    token: bytes
-    num_parts: int
-    durable: bool
-    #: The file that the temporary names hang on; or else the shard count in the final names.
-    names: Location | int
-
-    def numbers(self, part: int) -> range:
-        """A claimed count may be above that of the parts, and then the first get a shard more."""
-        count = self.names if isinstance(self.names, int) else self.num_parts
-        return range(part, count, self.num_parts)
-
-    def file(self, number: int) -> Location:
-        if isinstance(self.names, int):
-            return shard_file(self.prefix, number, self.names)
-        return self.names.with_ending(f"-{number}")
-
-    def confirm(self) -> None:
-        """Raise unless the names are still this save's. Shard 0 is the claim on final names."""
-        if isinstance(self.names, int):
-            claim = examine(self.file(0), self.token, with_index=False)
-            held = claim is not None and claim.ours
-        else:
-            held = self.names.exists()
-        if not held:
-            raise AbortedError(
-                f"the save to {self.prefix} is over, or this process does not see the storage "
-                "that its coordinator sees; all workers need the same folder or bucket"
-            )
-
-    def finished(self, part: int) -> Part | None:
-        """The receipt for a part, from its files. The last one to be written speaks for all."""
-        found = [examine(self.file(number), self.token) for number in self.numbers(part)]
-        done = [each for each in found if each and each.table]
-        if len(done) < len(found):
-            return None
-        return Part(part, self.token, done[-1].table, tuple(each.stat.size for each in done))
-
-
 class Collision(AbortedError):
     """A straggler's file got in the way. Writing the part again replaces it."""
 
@@ -91,7 +49,7 @@ class PartCommit:
         self._ticket, self._part = ticket, part
         self._names = [ticket.file(number) for number in ticket.numbers(part)]
         self._found = [examine(name, ticket.token) for name in self._names]
-        ticket.confirm()  # only now, so that what was found cannot be a later save's
+        ticket.confirm()  # after looking, so that what was found cannot be a later save's
         self._files: list[NewFile] = []
         self.fixed_count: int | None = len(self._names)
         self.receipt: Part | None = None
@@ -99,13 +57,12 @@ class PartCommit:
     def add_shard(self, size_hint: int | None = None) -> NewFile:
         number = len(self.shards)
         name, found = self._names[number], self._found[number]
-        file = NewFile(name, _Nowhere())
+        file = NewFile(name, _Nowhere(), gather=True)
         if not (found and found.table):
             version = found.stat.version if found else None
+            options = WriteOptions(size_hint, self._ticket.durable, not found, version)
             try:
-                file = name.create(
-                    WriteOptions(size_hint, self._ticket.durable, not found, version)
-                )
+                file = name.create(options, gather=True)
             except (AlreadyExistsError, AbortedError) as error:
                 self._found[number] = self._twin(name, error)
         self.shards.append(name)
