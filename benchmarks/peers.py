@@ -96,6 +96,12 @@ def load_ckpt(folder):
     return lambda: ckpt.load(folder / "m")
 
 
+def load_safetensors_with_ckpt(folder):
+    with tempfile.TemporaryDirectory() as other:  # the format's code is imported on first use
+        ckpt.load(ckpt.save(f"{other}/m.safetensors", {}, durable=False))
+    return lambda: ckpt.load(folder / "m.safetensors")
+
+
 def restore_ckpt(folder, into):
     import_ckpt()
     return lambda: ckpt.restore(folder / "m", into)

@@ -98,6 +98,14 @@ def many(folder):
     yield Race("Save them", contenders, [Target(list(rivals), 1)], partial(_empty, folder))
 
 
+def many_safetensors(folder):
+    _write_all(folder, workloads.many(20_000), ["safetensors"])
+    rivals = {name: load for name, load in peers.LOADERS.items() if name.startswith("safetensors")}
+    contenders = _bound({OURS: peers.load_safetensors_with_ckpt} | rivals, folder)
+    title = "Load 20,000 tensors of 1 KB from safetensors"
+    yield Race(title, contenders, [Target(list(rivals), 1 / 1.5)])
+
+
 def _read_one(folder):
     peers.import_ckpt()
     return lambda: ckpt.open(folder / "m")["block_05000/unit_50/w"]
@@ -128,4 +136,6 @@ def scaling(folder):
         yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder), 2400)
 
 
-RACES = {race.__name__: race for race in (load, slices, save, many, million, scaling)}
+RACES = {
+    race.__name__: race for race in (load, slices, save, many, many_safetensors, million, scaling)
+}

@@ -17,6 +17,10 @@ _Item = TypeVar("_Item")
 
 def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
     """Call `work` on every item. After a failure no more are started, and none is left running."""
+    if threads < 2 or len(items) < 2:
+        for item in items:
+            work(item)
+        return
     waiting = deque(items)
     failures: list[BaseException] = []
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import compress
 
 import numpy as np
@@ -296,21 +296,25 @@ class ExtentSource(Source):
         if not jobs:
             return
         self._check_joins()
-        large = (job for job in jobs if job.extent.size > _UNPLANNED_BYTES)
-        # Planning or holding a whole piece costs as much as it claims to be long.
-        if keys := {job.key for job in large if _begins_whole(job)}:
-            self.check_sizes(keys)
-        # Bytes that match the manifest's own checksums need no other proof.
-        unproven = {job.extent.file for job in jobs if not _proves(job)}
+        large, unproven = set(), set()
+        for job in jobs:
+            # Planning or holding a whole piece costs as much as it claims to be long.
+            if job.extent.size > _UNPLANNED_BYTES and _begins_whole(job):
+                large.add(job.key)
+            # Bytes that match the manifest's checksums are its own. A trailer is any version's.
+            if not (job.last and job.checksum and job.checksum.values):
+                unproven.add(job.extent.file)
+        if large:
+            self.check_sizes(large)
         try:
-            with self._confirming(unproven):
+            with self._confirming(unproven) if unproven else nullcontext():
                 Fetch(self.files, self._damage, advance).run(jobs)
         except MemoryError:
             raise ResourceExhaustedError(
                 f"{self.name}: out of memory while reading {jobs[0].key!r}"
             ) from None
         for job in jobs:
-            if job.checksum:
+            if job.checksum and job.extent.strides is not None:
                 self._remember(job.extent)
 
     @contextmanager
@@ -386,8 +390,3 @@ def _lasts(job: Job, unfinished: Mapping[int, Job]) -> bool:
 
 def _begins_whole(job: Job) -> bool:
     return isinstance(job, WholeJob) or (job.tally is not None and not job.tally.position)
-
-
-def _proves(job: Job) -> bool:
-    """Whether it will have matched checksums from the manifest. Another version has its own."""
-    return job.last and job.checksum is not None and bool(job.checksum.values)

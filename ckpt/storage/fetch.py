@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -34,15 +34,17 @@ class Fetch:
     def run(self, jobs: Sequence[Job]) -> None:
         """Fill the targets, and verify each block that is complete."""
         steps: list[Step] = []
-        tasks: list[Callable[[], None]] = []
+        unplanned: list[Job] = []
+        size = 0
         for job in jobs:
+            size += job.extent.size
             if own := job.steps(self._store):
                 steps += own
             else:
-                tasks.append(partial(self._serve, job))
-        tasks += [partial(self._batch, batch) for batch in self._merged(steps)]
-        large = sum(job.extent.size for job in jobs) > _THREADED_BYTES
-        for_each(lambda task: task(), tasks, self._files.thread_count(large))
+                unplanned.append(job)
+        threads = self._files.thread_count(size > _THREADED_BYTES)
+        for_each(self._batch, self._merged(steps), threads)
+        for_each(self._serve, unplanned, threads)
         for job in jobs:
             if job.tally and not job.tally.settle():
                 raise self._damage.error(job.key, job.extent, MISMATCH)

@@ -88,6 +88,8 @@ class RangesJob(Job):
         itemsize = self.dtype.itemsize
         if len(targets) == 1 and targets[0].is_run and not self.extent.big_endian:
             start, memory = targets[0].first * itemsize, bytes_of(targets[0].out)
+            if len(memory) <= _SHARE_BYTES:
+                return [Step(self, start, len(memory), memory)]
             return [
                 Step(self, start + at, size, memory[at : at + size])
                 for at, size in _shares(0, len(memory), store)
@@ -99,7 +101,7 @@ class RangesJob(Job):
 
     def _in_whole_blocks(self, wanted: list[Step], tally: Tally, store: Capabilities) -> list[Step]:
         """Add the rest of each block. A step that is copied from anyway takes in a little more."""
-        if sum(step.size for step in wanted) == self.extent.size:
+        if len(wanted) == 1 and wanted[0].size == self.extent.size:
             return wanted
         steps: list[Step] = []
         position, little = tally.position, stretch_elements(store, 1)

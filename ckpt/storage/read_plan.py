@@ -168,7 +168,7 @@ def batches(ranges: Array, store: Capabilities) -> list[slice]:
     files, offsets, sizes = ranges.T
     gaps = offsets[1:] - offsets[:-1] - sizes[:-1]
     alone = sizes > store.read_bytes // 2  # worth a read of its own, which needs no copy
-    apart = alone[1:] | alone[:-1]
+    apart = (alone[1:] | alone[:-1]) & ((np.diff(offsets) != 0) | (np.diff(sizes) != 0))
     apart |= (np.diff(files) != 0) | (np.diff(offsets // store.read_bytes) != 0)
     exact = apart | (gaps > 0)
     cuts = exact if exact.sum() < max(16, store.concurrency) else apart | (gaps > store.gap_bytes)

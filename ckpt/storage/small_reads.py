@@ -96,4 +96,6 @@ def load_small(
     # From a local file, threads would only take turns at the interpreter lock.
     reads = batches(rows[:, :3], files.location.fs.capabilities)
     for_each(read, reads, files.thread_count(large=False))
-    return list(map(loaded.__getitem__, np.argsort(order).tolist()) if outs is None else outs)
+    if outs is not None:
+        return list(outs)
+    return list(map(loaded.__getitem__, np.argsort(order).tolist()))

@@ -13,9 +13,8 @@ from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import Box
 from ckpt.core.source import TensorInfo
-from ckpt.formats.bundle.entries import Entry, Header, encode_entry, encode_header
+from ckpt.formats.bundle.entries import Entry, Header, Piece, encode_entry, encode_header
 from ckpt.fs.location import OpenFile
-from ckpt.storage.read_plan import Piece
 from fixtures import values
 from tests.strategies import arrays, block, filled_shapes, indices, tilings
 from tests.support import FIXTURES, assert_same, build_table
@@ -267,3 +266,18 @@ def test_files_close_on_close_or_when_dropped(model):
     assert_same(array, values.ramp(32))
     with pytest.raises(ckpt.FailedPreconditionError, match="closed"):
         checkpoint["global_step"]
+
+
+def test_an_unknown_dtype_blocks_no_other_tensor_and_survives_a_copy(tmp_path):
+    data = np.float32([1, 2]).tobytes()
+    info, piece = TensorInfo(as_dtype("float32"), (2,)), Piece(0, 0, 8, mask(crc32c(data)))
+    known = encode_entry(Entry(info, piece))
+    rows = [(b"", encode_header(Header())), (b"new", b"\x08\x63" + known[2:]), (b"w", known)]
+    (tmp_path / "m.index").write_bytes(build_table(rows))
+    (tmp_path / f"m{DATA}").write_bytes(data)
+    ckpt.copy(tmp_path / "m", tmp_path / "copy")
+    for prefix in tmp_path / "m", tmp_path / "copy":
+        assert ckpt.open(prefix).info("new").dtype == "dtype_99"
+        with pytest.raises(ckpt.UnimplementedError, match=r"'new'.*number 99.*exclude"):
+            ckpt.load(prefix)
+        assert_same(ckpt.load(prefix, exclude="new"), {"w": np.float32([1, 2])})

@@ -8,10 +8,9 @@ import ckpt
 from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import BY_NAME, STRING
 from ckpt.core.source import TensorInfo
-from ckpt.formats.bundle.entries import Entry, decode_entry, encode_entry
+from ckpt.formats.bundle.entries import Entry, Piece, decode_entry, encode_entry
 from ckpt.formats.bundle.entry_columns import decode_columns, encode_columns
 from ckpt.formats.bundle.strings import encode_objects
-from ckpt.storage.read_plan import Piece
 from ckpt.tensorflow import table
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.table import Table

@@ -142,6 +142,10 @@ def test_what_is_no_tensor_is_named(tmp_path):
         saved = ckpt.open(tmp_path / "m.h5")
     with pytest.raises(ckpt.UnimplementedError, match="hdf5plugin"):
         saved["zstd"]
+    with pytest.raises(ckpt.UnimplementedError, match="hdf5plugin"):
+        list(saved.chunks("zstd"))
+    assert saved.info("zstd").unreadable
+    assert_same(ckpt.load(saved, exclude="zstd"), {"w": [1]})
 
 
 @pytest.mark.parametrize(("names", "depth"), [("ab", 60), ("a", 150)])

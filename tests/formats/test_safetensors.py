@@ -309,3 +309,38 @@ def test_shards_open_while_the_interpreter_exits(tmp_path):
     code = f"import atexit, ckpt; atexit.register(lambda: print(*ckpt.load({path!r})))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("a b\n", "")
+
+
+@pytest.mark.parametrize("others", [1, 100])
+def test_a_dtype_that_ckpt_lacks_blocks_no_other_tensor(tmp_path, others):
+    header = {f"w{n}": entry("U8", [1], n, n + 1) for n in range(others)}
+    header["packed"] = entry("F4", [8], others, others + 4)
+    file = write_raw(tmp_path / "m.safetensors", header, bytes(range(others + 4)))
+    info = ckpt.open(file).info("packed")
+    assert (info.dtype, info.shape, info.nbytes) == ("F4", (8,), 4)
+    for way in (
+        lambda: ckpt.load(file),
+        lambda: ckpt.load(file, mmap=True),
+        lambda: ckpt.open(file).read("packed", 0),
+        lambda: list(ckpt.open(file).chunks("packed")),
+    ):
+        with pytest.raises(errors.UnimplementedError, match=r"'packed'.*'F4'.*exclude"):
+            way()
+    expected = {f"w{n}": np.uint8([n]) for n in range(others)}
+    assert_same(ckpt.load(file, exclude="packed"), expected)
+
+
+def test_tensors_may_be_named_like_an_entry_and_listed_in_any_order(tmp_path):
+    names = ["dtype", "shape", "data_offsets"]
+    header = {name: entry("U8", [1], 2 - n, 3 - n) for n, name in enumerate(names)}
+    header["__metadata__"] = dict.fromkeys(names, "ab")
+    with ckpt.open(write_raw(tmp_path / "m.safetensors", header, b"\2\1\0")) as saved:
+        assert_same(saved, {name: np.uint8([n]) for n, name in enumerate(names)})
+        assert saved.metadata == header["__metadata__"]
+
+
+def test_a_list_may_spell_one_file_in_two_ways(tmp_path):
+    ckpt.save(tmp_path / "part.safetensors", version(1))
+    files = {"a": "part.safetensors", "b": "./part.safetensors", "c": "part.safetensors"}
+    (tmp_path / LIST).write_text(json.dumps({"weight_map": files}))
+    assert_same(ckpt.load(tmp_path / LIST), version(1))

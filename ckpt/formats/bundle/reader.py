@@ -78,10 +78,12 @@ class Bundle(ExtentSource):
     def extents(self, key: str) -> Sequence[Extent]:
         if (known := self._sliced.get(key)) is not None:
             return known
-        info, pieces = self.index.info(key), self.index.pieces(key)
-        assert info is not None
-        if not info.slices:
-            return [self._extent(info, pieces[0], None)]
+        entry = self.index.entry(key)
+        assert entry is not None
+        info, piece, _ = entry
+        if piece:
+            return [self._extent(info, piece, None)]
+        pieces = self.index.pieces(key)
         self._sliced[key] = list(map(partial(self._extent, info), pieces, info.slices))
         return self._sliced[key]
 

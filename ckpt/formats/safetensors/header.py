@@ -9,8 +9,9 @@ The `safetensors` library maps local files and writes from whole arrays, so this
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from functools import cache
 from itertools import chain
@@ -20,9 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, Array, DType, unknown_dtype
-from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_TENSOR_BYTES
-from ckpt.core.parsing import dump_json, malformed_as, parse_json
+from ckpt.core.parsing import _json_fault, dump_json, malformed_as
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.notes import Notes
@@ -35,7 +35,6 @@ from ckpt.storage.versioned_files import VersionedFile
 METADATA = "__metadata__"
 NOTES = "__ckpt__"  # within the metadata
 MAX_HEADER_BYTES = 100_000_000  # the library's limit
-_FIELDS = ("dtype", "shape", "data_offsets")
 
 CODES = {
     "bool": "BOOL",
@@ -110,53 +109,65 @@ def _parse(file: VersionedFile, head: bytes) -> Header:
     if fault := _size_fault(start - 8):
         raise ValueError(fault)
     rest = file.file.read(len(head), start - len(head)) if start > len(head) else b""
-    fields = parse_json((head[8:start] + rest).decode())
+    fields = _parse_flat((head[8:start] + rest).decode())
     if not isinstance(fields, dict):
         raise ValueError("its header is not a JSON object")
     notes = _notes_in(fields.pop(METADATA, None) or {}, file.location)
-    if (columns := _columns(fields.values())) is None:
-        name = next(name for name, entry in fields.items() if _columns([entry]) is None)
+    names, entries = list(fields), list(fields.values())
+    if (spans := _spans(entries)) is None:
+        name = next(name for name in names if _spans([fields[name]]) is None)
         raise ValueError(f"{name!r} lacks a proper dtype, shape or data_offsets")
 
-    codes, shapes, spans = columns
-    order = np.lexsort((spans[:, 1], spans[:, 0]))
-    names, codes, shapes = (_picked(each, order) for each in (list(fields), codes, shapes))
-    firsts, lasts = spans[order].T
+    order = np.lexsort(spans[::-1])
+    if (np.diff(order) < 0).any():
+        names, entries = ([each[at] for at in order.tolist()] for each in (names, entries))
+    firsts, lasts = spans[:, order]
     ends = np.concatenate([[0], lasts])
     for at in np.flatnonzero(firsts != ends[:-1])[:1]:
         raise ValueError(
             f"{names[at]!r} starts at {firsts[at]}, and the tensor before ends at {ends[at]}"
         )
     keys = _keys(names, notes)
-    infos = _infos(keys, codes, shapes, (lasts - firsts).tolist(), notes)
+    infos = _infos(keys, entries, (lasts - firsts).tolist(), notes)
     # A file that is too short still lists, so that the tensors before the cut can be read.
     if start + ends[-1] < file.size:
         raise ValueError(f"its tensors end at {start + ends[-1]}, but it has {file.size} bytes")
     return Header(keys, infos, np.column_stack([start + firsts, lasts - firsts]), notes)
 
 
-def _columns(entries: Collection[Any]) -> tuple[list[str], list[list[int]], Array] | None:
-    """The entries' dtypes, shapes and data_offsets, or None if any is not proper."""
+def _parse_flat(text: str) -> Any:
+    """`parse_json`, with each entry as one tuple: (first, last, dtype, *shape).
+
+    If each kept its dict and two lists, the garbage collector would take as long as the parser.
+    """
+    if fault := _json_fault(text):
+        raise ValueError(fault)
     try:
-        codes, shapes, spans = (list(map(itemgetter(field), entries)) for field in _FIELDS)
-        if not (_all(str, codes) and _all(list, shapes) and _all(list, spans)):
-            return None
-        numbers = list(chain.from_iterable(spans))
-        if set(map(len, spans)) - {2} or not _all(int, chain(numbers, *shapes)):
-            return None
-        table = np.array(numbers, np.int64).reshape(-1, 2)
-    except (TypeError, KeyError, OverflowError):
+        return json.loads(text, object_hook=_flattened)
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
+
+
+def _flattened(fields: dict[str, Any]) -> object:
+    try:
+        code, shape, (first, last) = fields["dtype"], fields["shape"], fields["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        return fields
+    return (first, last, code, *shape) if type(code) is str and type(shape) is list else fields
+
+
+def _spans(entries: list[Any]) -> Array | None:
+    """The rows of the entries' first and last offsets, or None if any entry is not proper."""
+    if set(map(type, entries)) - {tuple}:
         return None
-    proper = (table[:, 0] <= table[:, 1]) & (table[:, 1] <= MAX_TENSOR_BYTES)
-    return (codes, shapes, table) if proper.all() else None
-
-
-def _all(kind: type, values: Iterable[object]) -> bool:
-    return set(map(type, values)) <= {kind}
-
-
-def _picked(items: list[Any], order: Array) -> list[Any]:
-    return list(map(items.__getitem__, order.tolist()))
+    kinds = list(map(type, chain.from_iterable(entries)))
+    if kinds.count(int) + len(entries) != len(kinds):  # all but the dtypes
+        return None
+    try:
+        spans = np.array([np.fromiter(map(itemgetter(at), entries), np.int64) for at in (0, 1)])
+    except OverflowError:
+        return None
+    return spans if ((spans[0] <= spans[1]) & (spans[1] <= MAX_TENSOR_BYTES)).all() else None
 
 
 def _keys(names: list[str], notes: Notes) -> list[str]:
@@ -168,21 +179,19 @@ def _keys(names: list[str], notes: Notes) -> list[str]:
     return keys
 
 
-def _infos(
-    keys: list[str], codes: list[str], shapes: list[list[int]], sizes: list[int], notes: Notes
-) -> list[TensorInfo]:
+def _infos(keys: list[str], entries: list[Any], sizes: list[int], notes: Notes) -> list[TensorInfo]:
     """Tensors that are alike share one, which is checked once."""
-    describe, infos = cache(_info), []
+    forms = map(itemgetter(slice(2, None)), entries)
+    infos: list[TensorInfo] = []
     try:
-        for info in map(describe, codes, map(tuple, shapes), sizes, map(notes.dtypes.get, keys)):
-            infos.append(info)
+        infos.extend(map(cache(_info), forms, sizes, map(notes.dtypes.get, keys)))
     except ValueError as fault:
         raise ValueError(f"{keys[len(infos)]!r}: {fault}") from None
     return infos
 
 
-def _info(code: str, shape: Shape, size: int, noted: str | None) -> TensorInfo:
-    dtype = _DTYPES.get(code) or unknown_dtype(code[:40])
+def _info(form: tuple[Any, ...], size: int, noted: str | None) -> TensorInfo:
+    dtype, shape = _DTYPES.get(form[0]) or unknown_dtype(form[0][:40]), form[1:]
     if fault := shape_fault(shape, dtype):
         raise ValueError(fault)
     if not dtype.is_numeric:

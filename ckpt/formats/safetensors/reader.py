@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
+from operator import attrgetter
 
 import numpy as np
 
@@ -70,13 +71,13 @@ class _Safetensors(ExtentSource):
     """Keeps the extents in columns, as the headers have them."""
 
     def __init__(self, about: SourceInfo, files: FileSet, headers: Sequence[Header]) -> None:
-        self._keys = [key for header in headers for key in header.keys]
-        infos = [info for header in headers for info in header.infos]
+        self._keys = list(chain.from_iterable(header.keys for header in headers))
+        infos = list(chain.from_iterable(header.infos for header in headers))
         super().__init__(about, files, dict(zip(self._keys, infos, strict=True)))
         self._rows = np.zeros((len(infos), 4), np.int64)
         self._rows[:, 0] = np.repeat(range(len(headers)), [len(each.keys) for each in headers])
         self._rows[:, 1:3] = np.concatenate([self._rows[:0, 1:3], *(h.places for h in headers)])
-        self._unreadable = np.array([info.unreadable is not None for info in infos], bool)
+        self._unreadable = np.fromiter(map(attrgetter("unreadable"), infos), bool, len(infos))
 
     def extents(self, key: str) -> Sequence[Extent]:
         file, offset, size, _ = self._rows[self._row_of[key]].tolist()
