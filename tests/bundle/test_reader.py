@@ -14,8 +14,10 @@ from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import Box
 from ckpt.core.source import TensorInfo
 from ckpt.formats.bundle.entries import Entry, Header, Piece, encode_entry, encode_header
+from ckpt.formats.bundle.merge import copy_bundle
 from ckpt.fs.location import OpenFile
 from fixtures import values
+from tests.internals import resolve
 from tests.strategies import arrays, block, filled_shapes, indices, tilings
 from tests.support import FIXTURES, assert_same, build_table
 
@@ -275,7 +277,7 @@ def test_an_unknown_dtype_blocks_no_other_tensor_and_survives_a_copy(tmp_path):
     rows = [(b"", encode_header(Header())), (b"new", b"\x08\x63" + known[2:]), (b"w", known)]
     (tmp_path / "m.index").write_bytes(build_table(rows))
     (tmp_path / f"m{DATA}").write_bytes(data)
-    ckpt.copy(tmp_path / "m", tmp_path / "copy")
+    copy_bundle(resolve(tmp_path / "m"), resolve(tmp_path / "copy"))
     for prefix in tmp_path / "m", tmp_path / "copy":
         assert ckpt.open(prefix).info("new").dtype == "dtype_99"
         with pytest.raises(ckpt.UnimplementedError, match=r"'new'.*number 99.*exclude"):
