@@ -19,8 +19,7 @@ from ckpt.fs.translate_errors import Translated
 
 _DEFAULT = WriteOptions()
 _READ_ATTEMPTS = 5
-_SMALL_BYTES = 128 << 10  # copying fewer bytes costs less than a call to the backend
-_GATHER_BYTES = 512 << 10
+_GATHER_BYTES = 512 << 10  # copying fewer bytes costs less than a call to the backend
 
 
 @dataclass(frozen=True, repr=False)
@@ -257,7 +256,9 @@ class NewFile:
         self.location = location
         self.seekable = hasattr(writer, "write_at")
         self._writer = writer
-        self._gather, self._gathered = gather, bytearray()
+        self._gather = gather
+        self._gathered: list[bytes] = []
+        self._gathered_size = 0
         self._done = self._torn = False
         self._pid = os.getpid()
         self._thread = threading.current_thread()
@@ -278,9 +279,10 @@ class NewFile:
 
     def write(self, data: bytes | memoryview) -> None:
         data = data if type(data) is bytes else _flat(data)
-        if self._gather and len(data) < _SMALL_BYTES and not (self._done or self._torn):
-            self._gathered += data
-            if len(self._gathered) >= _GATHER_BYTES:
+        if self._gather and len(data) < _GATHER_BYTES and not (self._done or self._torn):
+            self._gathered.append(bytes(data))
+            self._gathered_size += len(data)
+            if self._gathered_size >= _GATHER_BYTES:
                 self.flush()
         else:
             self.flush()
@@ -294,7 +296,8 @@ class NewFile:
     def flush(self) -> None:
         """Hand what was gathered to the backend."""
         if self._gathered:
-            data, self._gathered = self._gathered, bytearray()
+            data = b"".join(self._gathered)
+            self._gathered, self._gathered_size = [], 0
             self._step(self._writer.write, memoryview(data))
 
     def commit(self) -> None:

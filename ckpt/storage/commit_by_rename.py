@@ -25,6 +25,7 @@ class RenameCommit(Commit):
         self._alone = False
         #: Names of the old manifest's files and of ours. Those that end up unused are deleted.
         self._spent: set[str] = set()
+        self._published = frozenset[str]()
         sweep(self.folder)  # first, as the space may be needed
         self.staging = Staging(self.folder)
 
@@ -103,7 +104,7 @@ class RenameCommit(Commit):
             shard.rename(self.folder / name)
         self._swap(staged)
         self._delete_single()
-        self._spent.difference_update(names)
+        self._published = frozenset(names)
 
     def _stage(self, data: bytes) -> Location:
         file = self.staging.new_file()
@@ -122,7 +123,9 @@ class RenameCommit(Commit):
         # Without the lock, another writer may yet delete the single file and need our manifest.
         if not finished and self._alone and self.layout.single:
             self.layout.delete_hidden_manifest(durable=self.options.durable)
-        self._delete_unused(self.layout.live(), sync=not finished)
+        live = self.layout.live()
+        # The new shards stay even if a faulty layout overlooks them in its own manifest.
+        self._delete_unused(live._replace(names=live.names | self._published), sync=not finished)
 
     def _delete_unused(self, live: Live, *, sync: bool) -> set[str]:
         listing, sync = self.layout.listing(), sync and self.options.durable

@@ -127,7 +127,7 @@ class Layout(ABC):
         for _, files in self.groups(unused):
             with suppress(Error):  # a later save tries again
                 delete_group(files)
-                in_use -= {file.name for file in files} - live.names
+                in_use -= {file.name for file in files}
         return in_use
 
     def _sweep_by_age(self, names: Set[str], live: Live) -> None:

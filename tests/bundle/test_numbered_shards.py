@@ -25,7 +25,7 @@ def named(manifest):
         raise ckpt.DataLossError("not a manifest") from None
 
 
-def save(folder, *contents, keep=(), **options):
+def save(folder, *contents, keep=(), named=named, **options):
     shards = [(len(data), lambda file, data=data: file.write(data)) for data in contents]
 
     def encode(names):
@@ -76,6 +76,11 @@ def test_an_earlier_shard_can_stay_in_use(folder):
     save(folder, b"c", keep=["m.json-00001-of-00002.bin"])
     assert load(folder) == [b"c", b"a"]
     assert len(os.listdir(folder)) == 3
+
+
+def test_new_shards_stay_even_if_the_plugin_overlooks_them(folder):
+    save(folder, b"a", named=lambda manifest: [])
+    assert load(folder) == [b"a"]
 
 
 def test_nothing_outside_the_folder_is_deleted(folder):

@@ -10,6 +10,7 @@ from ckpt.core.dtypes import as_dtype
 from ckpt.core.source import TensorInfo, cut
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.formats.bundle.writer import BundleWriter
+from ckpt.tensorflow.dtype_codes import CODES
 from fixtures import values
 from tests.internals import resolve
 from tests.strategies import arrays, filled_shapes, tilings
@@ -126,6 +127,19 @@ def test_a_refusal_leaves_the_previous_checkpoint_and_no_litter(prefix, mistake,
         writer.add("fine", np.zeros(5))
         mistake(writer)
     assert files(prefix.parent) == before
+
+
+def test_a_dtype_without_a_code_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delitem(CODES, "int16")
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"'x'.*no dtype int16"):
+        ckpt.save(tmp_path / "m", {"x": np.ones(2, "int16"), "y": 1})
+    with ckpt.Writer(tmp_path / "m") as writer:
+        with pytest.raises(ckpt.InvalidArgumentError, match=r"'x'.*no dtype int16"):
+            writer.add("x", np.ones(2, "int16"))
+        with pytest.raises(ckpt.InvalidArgumentError, match=r"'x'.*no dtype int16"):
+            rows(writer, 0, 2, "int16")
+        writer.add("y", 1)
+    assert_same(ckpt.load(tmp_path / "m"), {"y": 1})
 
 
 def test_a_dropped_writer_leaves_nothing(prefix):

@@ -5,11 +5,15 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cache
+from operator import methodcaller
 
 import numpy as np
 import pytest
 
 import ckpt
+from ckpt.storage.numbered_shards import commit_numbered
+from ckpt.storage.options import SaveOptions
+from tests.internals import resolve
 
 OLD, NEW, NEXT = 1, 2, 3
 _LIMITS = {1: None, 2: 128, 4: 64}
@@ -171,6 +175,34 @@ class ManagerStep(Save):
         return files.keys() - {"checkpoint"}.union(*steps)
 
 
+class Plugin(Save):
+    """A format plugin's commit: a manifest that lists one file for each tensor."""
+
+    def set_up(self, place):
+        self.run(place, OLD)
+
+    def run(self, place, version=NEW):
+        def encode(names):
+            return json.dumps(dict(zip(values, names, strict=True))).encode()
+
+        def named(manifest):
+            return json.loads(manifest.file.read(0, manifest.size)).values()
+
+        values = tensors(version)
+        shards = [(None, methodcaller("write", value.tobytes())) for value in values.values()]
+        manifest = resolve(place / self.name, place.options)
+        commit_numbered(manifest, shards, encode, named, ".bin", SaveOptions())
+
+    def read(self, place):
+        files = place.files()
+        listed = json.loads(files[self.name])
+        assert files.keys() >= set(listed.values())
+        return version_of({key: np.frombuffer(files[name]) for key, name in listed.items()})
+
+    def litter(self, files):
+        return files.keys() - {self.name, *json.loads(files[self.name]).values()}
+
+
 def files_of(name, files):
     """The files that the checkpoint `name` consists of."""
     if name in files:
@@ -196,6 +228,7 @@ SCENARIOS = {
     "to safetensors shards": Convert(2, 2, "model.safetensors"),
     "safetensors file to shards": Convert(1, 2, "model.safetensors"),
     "safetensors shards to file": Convert(2, 1, "model.safetensors"),
+    "plugin": Plugin(name="model.json"),
     "to npz": Convert(name="model.npz"),
     "to hdf5": Convert(name="model.h5"),
     "to torch": Convert(name="model.pt"),

@@ -4,8 +4,18 @@ import fcntl
 import random
 import threading
 from dataclasses import replace
+from functools import cached_property
+from unittest import mock
 
 _MOST_TURNS = 20_000
+_MOST_SECONDS = 60
+
+
+def _without_lock(descriptor, instance, owner=None):
+    """`cached_property` as from Python 3.12. Before, a paused thread would hold a shared lock."""
+    if instance is None:
+        return descriptor
+    return vars(instance).setdefault(descriptor.attrname, descriptor.func(instance))
 
 
 class Schedule:
@@ -26,12 +36,15 @@ class Schedule:
         self._turns = {thread: threading.Semaphore(0) for thread in threads}
         for number, thread in enumerate(threads):
             thread.name = str(number)
-        with self._place.intercepted(self._step):
+        unlocked = mock.patch.object(cached_property, "__get__", _without_lock)
+        with unlocked, self._place.intercepted(self._step):
             for thread in threads:
                 thread.start()
             self._hand_over()
             for thread in threads:
-                thread.join()
+                thread.join(_MOST_SECONDS)
+                if thread.is_alive():  # not an AssertionError, which the self-checks expect
+                    raise TimeoutError(f"{self._name}: a thread waits for one that is paused")
         if self._failures:
             error, steps = self._failures[0]
             raise AssertionError("\n".join([self._name, *self._log[:steps]])) from error

@@ -13,7 +13,7 @@ import pytest
 import ckpt
 from ckpt.fs.location import Location
 from ckpt.storage.commit_by_rename import RenameCommit
-from tests.robustness.places import Disk
+from tests.robustness.places import Disk, Place
 from tests.robustness.power import Recording
 from tests.robustness.scenarios import (
     MAIN,
@@ -83,6 +83,22 @@ def test_kill_or_power_cut_on_a_disk(scenario, disk, tally, long_mode):
 @each_scenario("overwrite", "overwrite 2 shards", "merge", quick=["overwrite"])
 def test_kill_or_power_cut_without_hard_links(scenario, disk, tally, long_mode, monkeypatch):
     without_links(monkeypatch)
+    check_disk(scenario, disk, tally, long_mode)
+
+
+@each_scenario(
+    "first save",
+    "overwrite",
+    "overwrite 2 shards by 1",
+    "to safetensors shards",
+    "safetensors file to shards",
+    "safetensors shards to file",
+    "plugin",
+    quick=["overwrite", "to safetensors shards"],
+)
+def test_kill_or_power_cut_without_locks(scenario, disk, tally, long_mode, monkeypatch):
+    monkeypatch.setattr("ckpt.fs.backends.local.fcntl", None)
+    monkeypatch.setattr(Disk, "late_enough_to_sweep", Place.late_enough_to_sweep)
     check_disk(scenario, disk, tally, long_mode)
 
 
@@ -202,6 +218,18 @@ def test_without_durable_a_kill_is_harmless_but_a_power_cut_is_not(scenario, dis
     assert check_states(scenario, disk, recording.kills) == {OLD, NEW}
     with pytest.raises(AssertionError, match="stopped after"):
         check_states(scenario, disk, recording.cuts)
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_litter_on_a_disk_goes_at_once_only_if_a_lock_shows_its_writer_dead(
+    locks, disk, monkeypatch
+):
+    if not locks:
+        monkeypatch.setattr("ckpt.fs.backends.local.fcntl", None)
+    litter = {".ckpt-0123abcd": b"", ".ckpt-0123abcd-0": b"x", "model.data-00001-of-00003": b"x"}
+    disk.plant(litter)
+    save(disk, NEW)
+    assert SCENARIOS["overwrite"].litter(disk.files()) == (set() if locks else litter.keys())
 
 
 def test_litter_on_an_object_store_stays_for_a_day(model):

@@ -85,6 +85,31 @@ def test_two_writers_that_both_sweep(name, model, seeds, tally):
         tally[f"schedules of two writers, {model.kind}"] += 1
 
 
+def test_two_writers_of_a_plugin(place, seeds, tally):
+    scenario = SCENARIOS["plugin"]
+    files = scenario.prepare(place)
+
+    def write(*versions):
+        for version in versions:
+            with nullcontext() if place.kind == "disk" else suppress(ckpt.AbortedError):
+                scenario.run(place, version)
+
+    for seed in seeds:
+        place.plant(files)
+        schedule = Schedule(place, seed, partial(scenario.read, place))
+        schedule.run(partial(write, 10, 11), partial(write, 20, 21))
+        check_recovery(scenario, place, range(10, 22))
+    tally[f"schedules of two writers, {place.kind}"] += len(seeds)
+
+
+def test_the_schedules_catch_a_missing_claim(model, monkeypatch):
+    monkeypatch.setattr("ckpt.storage.claim._mark", lambda first, seen: None)
+    files = Save(2, 2).prepare(model)
+    with pytest.raises(AssertionError, match="seed"):
+        for seed in range(50):
+            race_writers(model, "model", seed, files)
+
+
 def test_the_schedules_catch_a_missing_lock(disk, monkeypatch):
     monkeypatch.setattr("ckpt.storage.commit_by_rename.locked", lambda folder: nullcontext(True))
     files = Save(2, 2).prepare(disk)

@@ -20,7 +20,6 @@ from ckpt.formats.bundle.entries import Piece
 from ckpt.formats.bundle.strings import encode_objects
 from ckpt.fs.location import Location, NewFile
 
-_TINY_BYTES = 16 << 10  # copying an array this small is quicker than making a view of it
 _LARGE_BYTES = 512 << 10  # from this size on, checksumming on another thread pays
 
 
@@ -151,9 +150,9 @@ class ShardWriter:
 
     def _write_numbers(self, array: Array, crc: int) -> int:
         """Returns the checksum, carried on from `crc`."""
-        data = array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array)
-        checksum = None
-        if len(data) >= _LARGE_BYTES:
+        large, checksum = array.nbytes >= _LARGE_BYTES, None
+        data = bytes_of(array) if large else array.tobytes()  # the file would copy it anyway
+        if large:
             with suppress(RuntimeError):  # no new work for threads once the interpreter is exiting
                 checksum = self._checksummer.submit(crc32c, data, crc)
         self._append(data)
