@@ -6,7 +6,7 @@ The formats and NumPy load only where they are needed, so that `ckpt fs` starts 
 from __future__ import annotations
 
 import warnings
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ckpt import errors
 from ckpt.formats.bundle.file_names import index_file, prefix_of
@@ -25,14 +25,11 @@ def parts_of(place: Location) -> list[Location]:
     if place.exists():
         return []
     from ckpt.formats.folders import is_file, v1_files
+    from ckpt.formats.locate import files_of
     from ckpt.formats.probe import LIST_ENDING
-    from ckpt.formats.safetensors.header import read_shard_list
-    from ckpt.storage.versioned_files import VersionedFile
 
     if is_file(listing := place.with_ending(LIST_ENDING)):
-        with closing(VersionedFile(listing)) as snapshot:
-            names = sorted(set(read_shard_list(snapshot).values()))
-        return [*(place.parent / name for name in names), listing]
+        return files_of(listing)
     with suppress(errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError):
         files = v1_files(place, place.parent.children())
         return [file for file in files if file.name.startswith(f"{place.name}-")]
@@ -59,8 +56,10 @@ def copy_file(old: Location, new: Location, force: bool) -> None:
 
 
 def copy_checkpoint(old: Location, new: Location, force: bool) -> None:
+    from ckpt.api.destination import Destination
     from ckpt.formats.bundle.merge import copy_bundle
 
+    Destination.at_prefix(new).begin()
     checks.transfer(index_file(old), index_file(new), overwrite=force)
     if (graph := old.with_ending(".meta")).exists():
         graph.copy(new.with_ending(".meta"))

@@ -7,7 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ckpt.formats.plugin import Contents, File, Format, Sharded, StoredTensor, Tensors
+    from ckpt.formats.plugins.interface import (
+        Contents,
+        File,
+        Format,
+        Sharded,
+        StoredTensor,
+        Tensors,
+    )
     from ckpt.formats.registry import names, register, unregister
 
 __all__ = [
@@ -27,5 +34,5 @@ def __getattr__(name: str) -> Any:
     """They load on first use, since `ckpt fs` needs a bundle's file names but not NumPy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "registry" if name.islower() else "plugin"
+    home = "registry" if name.islower() else "plugins.interface"
     return getattr(import_module(f"{__name__}.{home}"), name)

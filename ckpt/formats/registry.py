@@ -26,7 +26,7 @@ from ckpt.formats.unsupported import UNWRITABLE_SUFFIXES
 from ckpt.fs.entry_points import EntryPoints
 
 if TYPE_CHECKING:
-    from ckpt.formats.plugin import Format
+    from ckpt.formats.plugins.interface import Format
 
 #: How the names of a plugin's files end. A bundle's prefix mostly has no such ending.
 _PLUGIN_SUFFIX = re.compile(r"\.(?!ckpt$)[a-z][a-z0-9_]*$")
@@ -155,8 +155,8 @@ def _load(name: str) -> Driver | Error:
 
 
 def _driver_for(format: Format) -> Driver:
-    from ckpt.formats.plugin import Format
-    from ckpt.formats.plugin_driver import driver_for
+    from ckpt.formats.plugins.driver import driver_for
+    from ckpt.formats.plugins.interface import Format
 
     if not isinstance(format, Format):
         raise InvalidArgumentError(f"expected a ckpt.formats.Format, not {type(format).__name__}")

@@ -6,9 +6,9 @@ from functools import partial
 
 from ckpt.core.dtypes import BY_NAME
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats import plugin_reading, plugin_writing
 from ckpt.formats.driver import Driver, FormatWriter
-from ckpt.formats.plugin import Format
+from ckpt.formats.plugins import reading, writing
+from ckpt.formats.plugins.interface import Format
 
 
 def driver_for(format: Format) -> Driver:
@@ -20,16 +20,16 @@ def driver_for(format: Format) -> Driver:
             f"{', '.join(BY_NAME)}"
         )
     writer = FormatWriter(
-        partial(plugin_writing.write, format),
+        partial(writing.write, format),
         tuple(format.suffixes),
-        partial(plugin_writing.rejects, dtypes),
+        partial(writing.rejects, dtypes),
     )
     return Driver(
         format.name,
         format.description,
-        partial(plugin_reading.detect, format),
-        partial(plugin_reading.open_source, format),
-        partial(plugin_reading.other_files, format),
+        partial(reading.detect, format),
+        partial(reading.open_source, format),
+        partial(reading.other_files, format),
         suffixes=tuple(format.suffixes),
         writer=writer if format.write else None,
     )

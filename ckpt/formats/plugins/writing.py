@@ -14,8 +14,8 @@ from ckpt.core.source import Source, has_object_graph, stream
 from ckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from ckpt.formats.driver import Match
 from ckpt.formats.notes import Notes, split_object_graph
-from ckpt.formats.plugin import Data, Format, Sharded
-from ckpt.formats.plugin_reading import NOTES, detect, other_files
+from ckpt.formats.plugins.interface import Data, Format, Sharded
+from ckpt.formats.plugins.reading import NOTES, detect, other_files
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.numbered_shards import commit_numbered

@@ -26,7 +26,7 @@ from ckpt.errors import (
 )
 from ckpt.formats.driver import Match
 from ckpt.formats.notes import Notes, with_noted_graph
-from ckpt.formats.plugin import Contents, Format, StoredTensor
+from ckpt.formats.plugins.interface import Contents, Format, StoredTensor
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
 from ckpt.storage.extent_reader import ExtentSource

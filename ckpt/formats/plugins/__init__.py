@@ -1,0 +1,1 @@
+"""The published interface for formats, and what makes a `Driver` of it."""
