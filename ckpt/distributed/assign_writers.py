@@ -17,17 +17,17 @@ from ckpt.errors import InvalidArgumentError
 class Holding(NamedTuple):
     """What one rank has of the state."""
 
-    #: Each tensor's full dtype and shape, with the box that is here, if any.
-    tensors: dict[str, tuple[TensorInfo, Box | None]]
-    structure: str | None
+    #: Each tensor's full dtype and shape, with the slices that are here.
+    tensors: dict[str, tuple[TensorInfo, list[Box]]]
+    tree: Tree
 
 
-def share_out(holdings: Sequence[Holding], where: str) -> list[set[str]]:
-    """The keys for each rank to write. A box that several hold goes to the one with least to do."""
+def share_out(holdings: Sequence[Holding], where: str) -> list[set[tuple[str, Box]]]:
+    """The slices for each rank to write. One that several hold goes to the least busy."""
     infos: dict[str, tuple[TensorInfo, int]] = {}
     holders: dict[str, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, holding in enumerate(holdings):
-        for key, (info, box) in holding.tensors.items():
+        for key, (info, boxes) in holding.tensors.items():
             first, first_rank = infos.setdefault(key, (info, rank))
             if info != first:
                 raise InvalidArgumentError(
@@ -35,10 +35,10 @@ def share_out(holdings: Sequence[Holding], where: str) -> list[set[str]]:
                     f"{first_rank}, but {info.dtype} {info.shape} on rank {rank}. Give what "
                     "differs between ranks a name for each, or make it a DTensor"
                 )
-            if box is not None and (all(box.shape) or not info.size):
+            for box in boxes:
                 holders[key][box].append(rank)
 
-    jobs = []
+    writes = []
     for key, (info, _) in infos.items():
         if fault := cover_fault(list(holders[key]), whole(info.shape)):
             raise InvalidArgumentError(
@@ -46,22 +46,22 @@ def share_out(holdings: Sequence[Holding], where: str) -> list[set[str]]:
                 "mesh must be in `group`, and shard it in the same way"
             )
         for box, ranks in holders[key].items():
-            jobs.append((math.prod(box.shape) * (info.dtype.itemsize or 1), key, ranks))
+            writes.append((math.prod(box.shape) * (info.dtype.itemsize or 1), key, box, ranks))
 
-    shares, loads = [set[str]() for _ in holdings], [0] * len(holdings)
+    shares, loads = [set[tuple[str, Box]]() for _ in holdings], [0] * len(holdings)
     # What only one rank can write comes first, and the rest evens the loads out.
-    for size, key, ranks in sorted(jobs, key=lambda job: (len(job[2]) > 1, -job[0])):
+    for size, key, box, ranks in sorted(writes, key=lambda write: (len(write[3]) > 1, -write[0])):
         rank = min(ranks, key=loads.__getitem__)
-        shares[rank].add(key)
+        shares[rank].add((key, box))
         loads[rank] += size
     return shares
 
 
-def joint_structure(holdings: Sequence[Holding]) -> str | None:
-    """The nesting of all ranks' trees in one, as the stages of a pipeline have other keys each."""
-    if len({holding.structure for holding in holdings}) == 1:
-        return holdings[0].structure
+def joint_tree(holdings: Sequence[Holding], where: str) -> Tree:
+    """All ranks' trees in one, as the stages of a pipeline have other keys each."""
+    if all(holding.tree == Tree() for holding in holdings):
+        return Tree()
     joint = Tree()
-    for holding in holdings:
-        joint = joint.merge(Tree.from_json(holding.structure).listing(holding.tensors), "the state")
-    return joint.to_json()
+    for tree in dict.fromkeys(holding.tree.listing(holding.tensors) for holding in holdings):
+        joint = joint.merge(tree, where)
+    return joint

@@ -28,7 +28,8 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.shard_writer import Packer
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.values import as_value, info_of
+from ckpt.frameworks.tensor import info_of
+from ckpt.frameworks.values import as_value
 from ckpt.fs.resolve import PathLike, StorageOptions
 
 __all__ = ["open", "save"]

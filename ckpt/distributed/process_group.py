@@ -44,6 +44,3 @@ class TorchGroup(Group):
             raise UnavailableError(
                 f"a rank died or did not call in time, so the checkpoint was given up: {error}"
             ) from error
-
-
-Team = TorchGroup

@@ -11,18 +11,19 @@ from functools import partial
 from typing import Any, NoReturn
 
 from ckpt.api.destination import Destination
-from ckpt.api.load import Readable
+from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress
 from ckpt.core.selection import Patterns
-from ckpt.distributed.process_group import Team
-from ckpt.distributed.sharded_restore import RankRestoring
+from ckpt.distributed.process_group import TorchGroup
 from ckpt.distributed.sharded_save import RankSaving
 from ckpt.edits.rename import Rename
 from ckpt.errors import Error, UnimplementedError
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions
 from ckpt.restoration.match import RestoreReport
+from ckpt.restoration.restore import Restoring
 from ckpt.training.manager import CheckpointManager, store_of
+from ckpt.training.step_store import StepStore
 
 __all__ = ["restore", "restore_step", "save", "save_step"]
 
@@ -44,7 +45,7 @@ def save(
     several ranks hold under one name counts as replicated, and one of them writes it.
     """
     RankSaving(
-        Team(group),
+        TorchGroup(group),
         lambda: Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
         metadata=metadata,
         progress=progress,
@@ -67,10 +68,10 @@ def restore(
     storage_options: StorageOptions = None,
 ) -> RestoreReport:
     """`ckpt.restore` into DTensors of any sharding. Each rank reads only the slices it overlaps."""
-    restoring = RankRestoring(
-        Team(group), state_dict, include, exclude, rename, strict, cast, verify, progress
-    )
-    return restoring.run(lambda: path, storage_options)
+    ranks = TorchGroup(group)
+    restoring = Restoring(ranks, state_dict, include, exclude, rename, strict, cast, progress)
+    with restoring.naming_overwritten():
+        return restoring.run(lambda: opened(path, verify=verify, storage_options=storage_options))
 
 
 def save_step(
@@ -95,7 +96,7 @@ def save_step(
         return store.destination(step)
 
     RankSaving(
-        Team(group),
+        TorchGroup(group),
         locate,
         metadata=metadata,
         progress=progress,
@@ -118,46 +119,50 @@ def restore_step(
     progress: Progress = False,
 ) -> int | None:
     """`manager.restore` by all ranks. If any finds the newest step damaged, all go back one."""
-    team, store = Team(group), store_of(manager)
-    restoring = RankRestoring(
-        team, state_dict, include, exclude, rename, strict, cast, True, progress
-    )
-    if team.rank:
-        return _follow(team, store.folder.location, restoring)
+    ranks, store = TorchGroup(group), store_of(manager)
+    restoring = Restoring(ranks, state_dict, include, exclude, rename, strict, cast, progress)
+    with restoring.naming_overwritten():
+        if ranks.rank:
+            return _follow(ranks, store.folder.location, restoring)
+        return _lead(ranks, store, step, restoring)
+
+
+def _lead(
+    ranks: TorchGroup, store: StepStore, step: int | None, restoring: Restoring
+) -> int | None:
+    """Choose the steps to try, and tell the other ranks of each and of the outcome."""
 
     def read(prefix: Location) -> None:
         inside = prefix.parent == store.folder.location
-        _tell(team, prefix.name if inside else prefix)
-        restoring.run(lambda: prefix)
+        _tell(ranks, prefix.name if inside else prefix)
+        restoring.run(partial(opened, prefix), stacklevel=2)
 
     try:
         found = store.read(step, read)
     except BaseException as error:
-        if team.connected:
-            team.agree(partial(_raise, error), len)
+        if ranks.connected:
+            ranks.together(partial(_raise, error))
         raise
-    _tell(team, number := None if found is None else found[0])
+    _tell(ranks, number := None if found is None else found[0])
     return number
 
 
-def _follow(team: Team, folder: Location, restoring: RankRestoring) -> int | None:
+def _follow(ranks: TorchGroup, folder: Location, restoring: Restoring) -> int | None:
     """Try each step that the first rank names, until it gives a step's number, None or an error."""
-    while isinstance(word := _tell(team, None), str | Location):
+    while isinstance(word := _tell(ranks, None), str | Location):
         try:
-            restoring.run(partial(_within, folder, word))
+            prefix = folder / word if isinstance(word, str) else word
+            restoring.run(partial(opened, prefix), stacklevel=4)
         except Error:
-            if not team.connected:
+            if not ranks.connected:
                 raise
     number: int | None = word
     return number
 
 
-def _tell(team: Team, word: object) -> Any:
-    return team.agree(lambda: None, lambda _: word)
-
-
-def _within(folder: Location, place: str | Location) -> Location:
-    return folder / place if isinstance(place, str) else place
+def _tell(ranks: TorchGroup, word: object) -> Any:
+    """Every rank gets the first rank's word."""
+    return ranks.agree(lambda: None, lambda _: word)
 
 
 def _raise(error: BaseException) -> NoReturn:

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import Variant
+from ckpt.core.geometry import Box, whole
+from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.adapter import Adapter
 from ckpt.frameworks.numpy import NumPyAdapter, from_objects
-from ckpt.frameworks.tensor import SlicedTensor, Tensor
-from ckpt.frameworks.tensor import Value as Value
-from ckpt.frameworks.tensor import info_of as info_of
+from ckpt.frameworks.tensor import SlicedTensor, Tensor, Value, info_of
 from ckpt.frameworks.torch import TorchAdapter
-from ckpt.frameworks.torch import array_as_torch as array_as_torch
 
 Parts = SlicedTensor
 
@@ -40,6 +39,23 @@ def as_value(key: str, leaf: Any) -> Value:
         if hasattr(leaf, "__ckpt_value__"):
             raise
         raise InvalidArgumentError(f"cannot save {key!r}: {error}") from error
+
+
+def local_values(key: str, leaf: Any) -> tuple[TensorInfo, dict[Box, Value]]:
+    """For a save by many: the whole tensor's dtype and shape, and the slices that are here."""
+    kind: type = type(leaf)
+    # A variable is all here, and is read as one snapshot.
+    adapter = None if hasattr(leaf, "__ckpt_value__") else adapter_for(kind)
+    try:
+        if adapter and (slices := adapter.slices(leaf)) is not None:
+            info = TensorInfo(*adapter.describe(leaf))
+            if not info.size:
+                return info, {whole(info.shape): np.empty(info.shape, info.dtype.dtype)}
+            return info, {box: adapter.read(data) for data, box in slices}
+    except TypeError as error:
+        raise InvalidArgumentError(f"cannot save {key!r}: {error}") from error
+    info = info_of(value := as_value(key, leaf))
+    return TensorInfo(info.dtype, info.shape), {whole(info.shape): value}
 
 
 def _as_value(leaf: Any) -> Value:

@@ -62,6 +62,20 @@ def test_an_edited_tree_keeps_its_dtypes(tmp_path, torch):
 
 
 @pytest.mark.heavy
+def test_a_renamed_and_cast_training_file_is_still_one(tmp_path, torch):
+    net = model(torch)
+    optimizer = torch.optim.Adam(net.parameters())
+    weights = {f"_orig_mod.{key}": value for key, value in net.state_dict().items()}
+    torch.save({"model": weights, "optimizer": optimizer.state_dict()}, tmp_path / "in.pt")
+    renames = [(r"_orig_mod\.", ""), ("^optimizer", "adam")]
+    ckpt.convert(tmp_path / "in.pt", tmp_path / "out.pt", rename=renames, cast="float16")
+    saved = torch.load(tmp_path / "out.pt", weights_only=True)
+    assert type(saved) is dict and list(saved) == ["model", "adam"]
+    assert saved["adam"] == optimizer.state_dict()
+    torch.testing.assert_close(saved["model"], dict(net.half().state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.heavy
 def test_views_parameters_and_settings(tmp_path, torch):
     grid = torch.arange(6.0).reshape(2, 3)
     saved = {"t": grid.T, "p": torch.nn.Parameter(grid), "dtype": torch.half, "size": grid.shape}

@@ -10,7 +10,6 @@ import pickle
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.containers import map_leaves, require_bounded
 from ckpt.core.dtypes import BY_NAME, STRING, Array, DType
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
-from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree import Tree, flatten
 from ckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
@@ -28,7 +27,9 @@ from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.safetensors.header import read_shard_list
 from ckpt.formats.shard_sets import open_shards
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.values import Parts, array_as_torch, as_value
+from ckpt.frameworks.tensor import SlicedTensor
+from ckpt.frameworks.torch import array_as_torch
+from ckpt.frameworks.values import as_value
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.single_file import new_file
@@ -37,7 +38,6 @@ from ckpt.storage.zip import check_members
 
 _NOTES = "_ckpt"
 _BUFFER_BYTES = 64 << 10
-_MAX_VALUES = 10_000_000  # a pickle can refer to one list many times, at every level
 _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2", "variant"}
 
 
@@ -65,21 +65,21 @@ def open_torch(snapshot: VersionedFile, options: ReadOptions) -> Source:
     text = getattr(saved, _NOTES, None) if isinstance(saved, OrderedDict) else None
     notes = None if text is None else Notes.decode(text, location)
     try:
-        _count(saved, {}, 0)
-        tree = {"tensor": saved} if isinstance(saved, torch.Tensor) else saved
-        leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
+        require_bounded(saved)
+        nested = {"tensor": saved} if isinstance(saved, torch.Tensor) else saved
+        leaves, tree = flatten(map_leaves(nested, _as_leaf))
         if notes is not None:
-            structure = Tree.from_json(notes.structure)
+            tree = Tree.from_json(notes.structure)
             for key in notes.dtypes.keys() & leaves.keys():
                 leaves[key] = _retyped(as_value(key, leaves[key]), BY_NAME[notes.dtypes[key]])
             if notes.object_graph is not None:
                 leaves[OBJECT_GRAPH_KEY] = notes.object_graph
-        source = InMemory(leaves, structure)
+        source = InMemory(leaves, tree)
     except (ValueError, TypeError, OverflowError) as error:
         problem = str(error).replace("cannot save", "cannot read")
         raise UnimplementedError(f"{location} is not a plain state dict: {problem}") from error
     metadata = notes.metadata if notes else {}
-    source.about = SourceInfo(str(location), "torch", metadata, structure, checksummed and verify)
+    source.about = SourceInfo(str(location), "torch", metadata, tree, checksummed and verify)
     return source
 
 
@@ -111,32 +111,9 @@ def _unpickle(torch: Any, snapshot: VersionedFile) -> Any:
             ) from None
 
 
-def _count(node: Any, counted: dict[int, int], depth: int) -> int:
-    """How many values a tree would unfold to. Raises ValueError past the limits."""
-    if not isinstance(node, dict | list | tuple):
-        return 1
-    if depth > MAX_NESTING:
-        raise ValueError(f"it is nested over {MAX_NESTING} deep")
-    if id(node) not in counted:
-        children = node.values() if isinstance(node, dict) else node
-        counted[id(node)] = 1 + sum(_count(child, counted, depth + 1) for child in children)
-    if counted[id(node)] > _MAX_VALUES:
-        raise ValueError(f"it unfolds to over {_MAX_VALUES} values")
-    return counted[id(node)]
+def _as_leaf(leaf: Any) -> Any:
+    import torch
 
-
-def _mapped(node: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    if depth > MAX_NESTING + 1:
-        raise ValueError(f"it is nested over {MAX_NESTING} deep")
-    if isinstance(node, dict):
-        return {name: _mapped(child, change, depth + 1) for name, child in node.items()}
-    if isinstance(node, list | tuple):
-        children = [_mapped(child, change, depth + 1) for child in node]
-        return children if isinstance(node, list) else tuple(children)
-    return change(node)
-
-
-def _as_leaf(torch: Any, leaf: Any) -> Any:
     if isinstance(leaf, torch.dtype | torch.device):  # as in a training run's settings
         return str(leaf)
     if isinstance(leaf, set):
@@ -144,10 +121,10 @@ def _as_leaf(torch: Any, leaf: Any) -> Any:
     return bytes(leaf) if isinstance(leaf, bytearray) else leaf
 
 
-def _retyped(value: Any, dtype: DType) -> Parts:
+def _retyped(value: Any, dtype: DType) -> SlicedTensor:
     if not isinstance(value, np.ndarray) or not dtype.is_numeric:
         raise ValueError(f"its notes call a value {dtype} that cannot be")
-    return Parts(TensorInfo(dtype, value.shape), [value.astype(dtype.dtype, copy=False)])
+    return SlicedTensor(TensorInfo(dtype, value.shape), [value.astype(dtype.dtype, copy=False)])
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -164,26 +141,26 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     with new_file(target, options, size_hint) as file:
         keys, graph = split_object_graph(source)
         arrays = dict(zip(keys, source.borrow(keys), strict=True))
-        tree = _mapped(_nested(source, arrays), _as_saved)
-        leaves, structure = flatten(_mapped(tree, lambda leaf: _as_leaf(torch, leaf)))
-        implied = InMemory(leaves).infos()
+        nested = map_leaves(_nested(source, arrays), _as_saved)
+        leaves, implied_tree = flatten(map_leaves(nested, _as_leaf))
+        implied, tree = InMemory(leaves).infos(), source.about.tree
         dtypes = {k: str(infos[k].dtype) for k in keys if implied[k].dtype is not infos[k].dtype}
-        notes = Notes(dict(source.about.metadata), source.about.tree.to_json(), {}, dtypes, graph)
-        if replace(notes, structure=None) or structure != source.about.tree:
-            tree = OrderedDict(tree if isinstance(tree, dict) else flatten(tree)[0])
-            setattr(tree, _NOTES, notes.encode())
+        notes = Notes(dict(source.about.metadata), tree.to_json(), {}, dtypes, graph)
+        if replace(notes, structure=None) or implied_tree.listing(leaves) != tree.listing(leaves):
+            nested = OrderedDict(nested if isinstance(nested, dict) else flatten(nested)[0])
+            setattr(nested, _NOTES, notes.encode())
         sink = _Sink(file)
-        torch.save(tree, sink)
+        torch.save(nested, sink)
         if sink.failure is not None:
             raise sink.failure
 
 
 def _nested(source: Source, arrays: dict[str, Array]) -> Any:
-    """The saved nesting, unless an edit has left it unable to give these very keys."""
+    """The saved nesting, unless it would be read back under other keys, as TF2's would."""
     with suppress(InvalidArgumentError, DataLossError):
-        tree = source.about.tree.unflatten(arrays, source.name)
-        if flatten(tree)[0].keys() == arrays.keys():
-            return tree
+        nested = source.about.tree.unflatten(arrays, source.name)
+        if flatten(nested)[0].keys() == arrays.keys():
+            return nested
     return arrays
 
 
