@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from ckpt.errors import ResourceExhaustedError, UnimplementedError
 from ckpt.fs.location import Location, NewFile
@@ -37,13 +37,14 @@ class Manifest(Protocol):
     def encode(self, names: list[str], /) -> bytes: ...
 
 
-@runtime_checkable
-class WideningManifest(Manifest, Protocol):
-    """For a format in which the only other names for the shards are those of more shards."""
+class WideningManifest(ABC):
+    """What a `Manifest` adds if the only other names for its shards are those of more shards."""
 
+    @abstractmethod
     def widen(self, commit: Commit) -> None:
         """Add one shard."""
 
+    @abstractmethod
     def bridge(self, shards: Sequence[Location], links: Sequence[Location]) -> bytes | None:
         """Give the shards these second names, and return a manifest for them. None if it cannot.
 

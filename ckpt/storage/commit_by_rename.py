@@ -117,6 +117,7 @@ class RenameCommit(Commit):
         if not self._alone:  # another writer may have committed meanwhile
             self._spent |= self.layout.live().names
         staged.rename(self.layout.manifest)
+        self.staging.forget(staged)
         self._sync()
 
     def _tidy(self, finished: bool) -> None:

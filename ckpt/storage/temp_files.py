@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -23,6 +24,7 @@ class Staging:
     def __init__(self, folder: Location) -> None:
         self._held = ExitStack()
         self._files: list[Location] = []
+        self._numbers = itertools.count()
         try:
             hold_marker(lambda: self._new_marker(folder), self._held)
         except BaseException:
@@ -36,8 +38,12 @@ class Staging:
         return self.marker
 
     def new_file(self) -> Location:
-        self._files.append(staged_file(self.marker, len(self._files) - 1))
+        self._files.append(staged_file(self.marker, next(self._numbers)))
         return self._files[-1]
+
+    def forget(self, file: Location) -> None:
+        """Spare `close` the attempt to delete a file that is known to be gone."""
+        self._files.remove(file)
 
     def close(self) -> None:
         """Delete whatever was not renamed away. What cannot be deleted is left to a sweep."""

@@ -28,6 +28,7 @@ from ckpt.storage.numbered_shards import commit_shards
 from ckpt.storage.options import SaveOptions
 
 _MAX_GRAPH_BYTES = 32 << 20  # it shares the header, whose size is limited
+_TINY_BYTES = 16 << 10  # copying an array this small is quicker than making a view of it
 
 
 class _File(NamedTuple):
@@ -109,7 +110,7 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
         file.write(header)
         for _, _, chunks in stream(source, keys):
             for _, array in chunks:
-                file.write(bytes_of(array))
+                file.write(array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array))
 
     data_size = sum(info.nbytes for info in tensors.values())
     return _File(list(tensors), data_size, len(header) + data_size, write)
