@@ -56,6 +56,6 @@ class _Mean(Elementwise):
             total: Array = chunks[0].astype(wide)
             for chunk in chunks[1:]:
                 total += chunk.astype(wide)
-            parts = total.view(total.real.dtype)  # complex division would spread an infinity
-            parts /= len(chunks)
+            reals = total.view(total.real.dtype)  # complex division would spread an infinity
+            reals /= len(chunks)
             return total.astype(dtype.dtype)

@@ -3,6 +3,7 @@ import pickle
 import random
 import re
 from collections import namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -150,6 +151,25 @@ def test_casts_round_floats_and_lose_nothing_else(saved, make, values, old, new,
     else:
         ckpt.restore(saved({"w": stored}), into, cast=True)
         assert_same(into["w"], stored.astype("float64").astype(new))
+
+
+@pytest.mark.parametrize(("value", "fits"), [(6.9, True), (7.5, False), (np.nan, False)])
+def test_a_restore_and_a_cast_agree_on_overflow(saved, value, fits):
+    import ml_dtypes
+
+    path, into = saved({"w": filled(value, ())}), {"w": np.zeros((), ml_dtypes.float4_e2m1fn)}
+    for job in (
+        lambda: ckpt.restore(path, into, cast=True) and into["w"],
+        lambda: ckpt.open(path).cast("float4_e2m1fn")["w"],
+    ):
+        with nullcontext() if fits else pytest.raises(ckpt.OutOfRangeError):
+            assert job() == 6
+
+
+def test_none_follows_a_rename(saved):
+    into = {"new": {"w": filled(0), "best": 0.5}}
+    ckpt.restore(saved({"old": {"w": filled(1), "best": None}}), into, rename=[("^old", "new")])
+    assert into["new"]["best"] is None
 
 
 def test_views_of_any_layout(saved):
