@@ -67,7 +67,8 @@ class Member(NamedTuple):
         """Where its stored bytes start. `read(offset, size)` reads the zip file, and is called
         once. Raises ValueError."""
         self.check()
-        name = self.name.encode("utf-8" if self.entry.flag_bits & _UTF8_NAME else "cp437")
+        is_utf8 = self.name.isascii() or self.entry.flag_bits & _UTF8_NAME
+        name = self.name.encode("utf-8" if is_utf8 else "cp437")
         header = read(self.start, _LOCAL_HEADER.size + len(name))
         if len(header) < _LOCAL_HEADER.size:
             raise ValueError("the file is cut short")

@@ -1,23 +1,41 @@
-"""Reading the members of a zip file that holds a checkpoint."""
+"""The members of a zip file that holds a checkpoint: listing, inflating and checking them."""
 
 from __future__ import annotations
 
+import weakref
 import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import IO, cast
-from weakref import WeakKeyDictionary
+from typing import IO, TypeVar, cast
 
+import numpy as np
+
+from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.parsing import malformed_as
+from ckpt.core.source import SourceInfo, TensorInfo
+from ckpt.core.threads import for_each
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.fs.zip_members import Member, ZipDirectory
-from ckpt.storage.snapshot import ReadAhead
-from ckpt.storage.versioned_files import VersionedFile
+from ckpt.storage.checksums import CRC32, MISMATCH, Checksum
+from ckpt.storage.extent_reader import ExtentSource
+from ckpt.storage.extents import Extent
+from ckpt.storage.read_plan import batches
+from ckpt.storage.versioned_files import FileSet, VersionedFile
 
+#: Given an offset and a size, returns just those bytes or raises ValueError.
+Read = Callable[[int, int], bytes]
+
+OTHER_METHOD = "it is encrypted, or compressed by another method than deflate"
+
+_Result = TypeVar("_Result")
+_HEAD_BYTES = 1024  # beside the name: enough for a member's own header and for its content's
+_HEAD_GAP_BYTES = 32 << 10  # with more, listing a file could mean fetching all of it
 _STEP_BYTES = 1 << 20
 
 #: Parsed to tell what the file is, and kept for the reader that then opens it.
-_identified: WeakKeyDictionary[VersionedFile, ZipDirectory] = WeakKeyDictionary()
+_identified: weakref.WeakKeyDictionary[VersionedFile, ZipDirectory] = weakref.WeakKeyDictionary()
 
 
 def read_directory(file: VersionedFile) -> ZipDirectory:
@@ -32,20 +50,151 @@ def member_names(file: VersionedFile) -> list[str]:
     return [member.name for member in directory.members]
 
 
+def examine_members(
+    files: FileSet, members: Sequence[Member], examine: Callable[[Member, Read], _Result]
+) -> list[_Result]:
+    """The results for members that are in the order of the file. `examine` may read anywhere, but
+    each member's first bytes cost it no request: neighbours' are fetched together."""
+    if not members:
+        return []
+    starts = np.array([max(0, min(member.start, member.stop)) for member in members])
+    wanted = [min(m.stop - m.start, len(m.name) + _HEAD_BYTES) for m in members]
+    heads = np.stack([np.zeros_like(starts), starts, np.array([max(0, n) for n in wanted])], axis=1)
+    results: dict[int, list[_Result]] = {}
+
+    def run(batch: slice) -> None:
+        _, offsets, sizes = heads[batch].T
+        read = _prefetched(files, int(offsets[0]), int((offsets + sizes).max()))
+        results[batch.start] = [examine(member, read) for member in members[batch]]
+
+    store = files.location.fs.capabilities
+    reads = batches(heads, replace(store, gap_bytes=min(store.gap_bytes, _HEAD_GAP_BYTES)))
+    for_each(run, reads, files.thread_count(large=False))
+    return [result for batch in reads for result in results[batch.start]]
+
+
+def _prefetched(files: FileSet, start: int, stop: int) -> Read:
+    held = files.read(0, start, stop - start)
+
+    def read(offset: int, size: int) -> bytes:
+        at = offset - start
+        if at >= 0 and at + size <= len(held):
+            return held[at : at + size]
+        if len(data := files.read(0, offset, size)) < size:
+            raise ValueError("the file is cut short")
+        return data
+
+    return read
+
+
+class MemberStream:
+    """A stored or deflated member's bytes, from the start.
+
+    Damage raises ValueError, a bad CRC only in `finish`. `offset` is where `read` has its data.
+    """
+
+    def __init__(self, member: Member, read: Read, offset: int, verify: bool) -> None:
+        self._member, self._read, self._verify = member, read, verify
+        self._at, self._stop = offset, offset + member.stored_size
+        self._inflater = None if member.is_stored else zlib.decompressobj(-zlib.MAX_WBITS)
+        self._input = b""
+        #: That of the bytes so far, if it verifies.
+        self.crc = 0
+        self.left = member.size
+
+    def read(self, size: int) -> bytes:
+        if size > self.left:
+            raise ValueError("it is cut short")
+        data = self._inflate(size) if self._inflater else self._take(size)
+        if self._verify:
+            self.crc = zlib.crc32(data, self.crc)
+        self.left -= size
+        return data
+
+    def read_into(self, buffer: memoryview) -> None:
+        for at in range(0, len(buffer), _STEP_BYTES):
+            part = buffer[at : at + _STEP_BYTES]
+            part[:] = self.read(len(part))
+
+    def skip(self, size: int) -> None:
+        if not self._verify and not self._inflater:
+            self._at, self.left = self._at + size, self.left - size
+            return
+        for at in range(0, size, _STEP_BYTES):
+            self.read(min(_STEP_BYTES, size - at))
+
+    def finish(self) -> None:
+        if self._verify:
+            self.skip(self.left)
+            if self.crc != self._member.crc:
+                raise ValueError(f"it {MISMATCH}")
+
+    def _take(self, size: int) -> bytes:
+        self._at += size
+        return self._read(self._at - size, size)
+
+    def _inflate(self, size: int) -> bytes:
+        assert self._inflater
+        parts = []
+        while size:
+            try:
+                parts.append(self._inflater.decompress(self._input, size))
+            except zlib.error as error:
+                raise ValueError(f"it cannot be decompressed: {error}") from None
+            self._input, size = self._inflater.unconsumed_tail, size - len(parts[-1])
+            if size and (self._inflater.eof or not self._input):
+                if self._at == self._stop or self._inflater.eof:
+                    raise ValueError("it expands to fewer bytes than it claims")
+                # No more than is likely to be needed, since a listing wants only the first bytes.
+                self._input = self._take(min(self._stop - self._at, max(256, size)))
+        return b"".join(parts)
+
+
 def check_members(file: VersionedFile, verify: bool) -> bool:
     """For a library that reads the zip itself and checks nothing. Returns whether it has CRCs,
     which PyTorch can be told to leave out."""
     members = read_directory(file).members
-    small = [(member.start, member.stop) for member in members if member.size < 1 << 18]
-    ahead = ReadAhead(file.file, small, most_gap=0)
     checksummed = any(member.crc for member in members)
-    with file.reading():
-        for member in members:
-            with malformed_as(partial(damaged_member, file, member)):
-                member.check()
-                if verify and checksummed:
-                    MemberStream(ahead, member, verify).finish()
+    for member in members:
+        with malformed_as(partial(damaged_member, file, member)):
+            member.check()
+    if verify and checksummed:
+        files = FileSet(file)
+        weakref.finalize(file, files.close)  # held until then: dropping it would close the file
+        if not match_crcs(files, members):
+            raise DataLossError(
+                f"{file.location} is damaged: one of its members {MISMATCH}; "
+                "copy or download the file again"
+            )
     return checksummed
+
+
+def match_crcs(files: FileSet, members: Sequence[Member]) -> bool:
+    """Whether these members of the set's one file are intact."""
+    file = files.require_open()
+
+    def extent_to_check(member: Member, read: Read) -> Extent | None:
+        if not member.is_stored and not member.is_deflated:
+            raise UnimplementedError(
+                f"{file.location}: cannot read {member.name!r}: {OTHER_METHOD}"
+            )
+        with malformed_as(partial(damaged_member, file, member)):
+            offset = member.data_offset(read)
+            if member.is_stored and member.size:
+                return Extent(0, offset, member.size, checksum=Checksum(CRC32, (member.crc,)))
+            MemberStream(member, read, offset, verify=True).finish()
+        return None
+
+    with file.reading():
+        found = examine_members(files, members, extent_to_check)
+    extents = {str(extent.offset): [extent] for extent in found if extent}
+    infos = {key: TensorInfo(BY_NAME["uint8"], (one.size,)) for key, (one,) in extents.items()}
+    source = ExtentSource(SourceInfo(str(file.location), "zip"), files, infos, extents)
+    try:  # to give one byte of each, the reader checks all of it, on threads and without copies
+        source.fill([source.allocate(key, (range(1),)) for key in infos])
+    except DataLossError:
+        return False
+    return True
 
 
 def damaged_member(file: VersionedFile, member: Member, cause: ValueError) -> DataLossError:
@@ -53,77 +202,3 @@ def damaged_member(file: VersionedFile, member: Member, cause: ValueError) -> Da
         f"{file.location}: {member.name!r}, at offset {member.start}, is damaged: {cause}; "
         "copy or download the file again"
     )
-
-
-class MemberStream:
-    """A member's bytes from the start. Damage raises ValueError, a bad CRC only in `finish`."""
-
-    def __init__(self, file: ReadAhead, member: Member, verify: bool) -> None:
-        self._at = member.data_offset(file.read)
-        if not member.is_stored and not member.is_deflated:
-            raise UnimplementedError(
-                f"{file.file.location}: {member.name!r} is encrypted, or compressed by another "
-                "method than deflate; unpack the file and save it again"
-            )
-        self._file, self._member, self._verify = file, member, verify
-        self._stop = self._at + member.stored_size
-        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS) if member.is_deflated else None
-        self._input = b""
-        self._crc = 0
-        self.left = member.size
-
-    def read(self, size: int) -> bytes:
-        self._require(size)
-        buffer = bytearray(size)
-        self.read_into(memoryview(buffer))
-        return bytes(buffer)
-
-    def read_into(self, buffer: memoryview) -> None:
-        self._require(len(buffer))
-        step = _STEP_BYTES if self._inflater else self._file.step
-        for at in range(0, len(buffer), step):
-            part = buffer[at : at + step]
-            if self._inflater:
-                self._inflate_into(part)
-            else:
-                self._file.read_into(self._at, part)
-                self._at += len(part)
-            if self._verify:
-                self._crc = zlib.crc32(part, self._crc)
-            self.left -= len(part)
-
-    def skip(self, size: int) -> None:
-        if not self._verify and not self._inflater:
-            self._at, self.left = self._at + size, self.left - size
-            return
-        scratch = memoryview(bytearray(min(size, self._file.step)))
-        for at in range(0, size, self._file.step):
-            self.read_into(scratch[: size - at])
-
-    def finish(self) -> None:
-        if self._verify:
-            self.skip(self.left)
-            if self._crc != self._member.crc:
-                raise ValueError("it does not match its checksum")
-
-    def _require(self, size: int) -> None:
-        if size > self.left:
-            raise ValueError("it is cut short")
-
-    def _inflate_into(self, buffer: memoryview) -> None:
-        assert self._inflater
-        while buffer:
-            try:
-                data = self._inflater.decompress(self._input, len(buffer))
-            except zlib.error as error:
-                raise ValueError(f"it cannot be decompressed: {error}") from None
-            self._input = self._inflater.unconsumed_tail
-            buffer[: len(data)] = data
-            buffer = buffer[len(data) :]
-            if buffer and (self._inflater.eof or not self._input):
-                if self._at == self._stop or self._inflater.eof:
-                    raise ValueError("it expands to fewer bytes than it claims")
-                # Little at first, since a listing wants only each member's first bytes.
-                size = min(self._stop - self._at, max(256, len(buffer)))
-                self._input = self._file.read(self._at, size)
-                self._at += size

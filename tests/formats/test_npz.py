@@ -2,6 +2,7 @@ import io
 import pickle
 import struct
 import zipfile
+from contextlib import closing
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +12,11 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
+from ckpt.core.geometry import Box, index_of, region_of
+from ckpt.formats.locate import open_source
 from ckpt.storage import zip_writer
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
+from tests.internals import resolve
 from tests.support import Store, assert_same
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
@@ -76,10 +80,13 @@ def test_no_member_would_unpack_outside_its_folder(tmp_path):
 def test_pickles_are_never_loaded(tmp_path, monkeypatch):
     np.savez(tmp_path / "m.npz", w=GRID, config=np.array({"lr": 1}), day=np.datetime64("2020"))
     monkeypatch.delattr(pickle, "load")
-    refuses(tmp_path / "m.npz", errors.UnimplementedError, "'config' holds pickled.*--exclude")
+    refuses(tmp_path / "m.npz", errors.UnimplementedError, "'config': it holds pickled.*--exclude")
     with pytest.raises(errors.UnimplementedError, match=r"'day'.*datetime64"):
         ckpt.open(tmp_path / "m.npz")["day"]
     assert_same(ckpt.load(tmp_path / "m.npz", exclude=["config", "day"]), {"w": GRID})
+    config, day = map(ckpt.open(tmp_path / "m.npz").info, ["config", "day"])
+    assert (str(config.dtype), str(day.dtype)) == ("object", "datetime64[Y]")
+    assert config.unreadable and day.unreadable
 
 
 @pytest.mark.filterwarnings("ignore:Data type alias")
@@ -127,10 +134,47 @@ def test_absurd_headers(tmp_path_factory, descr, shape, fortran, data):
         assert "absurd.npz" in str(error)
 
 
-def test_another_compression_is_named(tmp_path):
-    refuses(
-        zipped(tmp_path / "m.npz", b"x", zipfile.ZIP_BZIP2), errors.UnimplementedError, "deflate"
-    )
+@pytest.mark.parametrize(
+    ("name", "method", "why"),
+    [("odd.npy", zipfile.ZIP_BZIP2, "deflate"), ("odd", zipfile.ZIP_STORED, "not an array")],
+)
+def test_a_member_that_cannot_be_read_spares_the_rest(tmp_path, name, method, why):
+    np.savez(file := tmp_path / "m.npz", w=GRID)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr(name, b"x", method)
+    refuses(file, errors.UnimplementedError, f"'odd'.*{why}")
+    assert_same(ckpt.load(file, exclude="odd"), {"w": GRID})
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_many_small_members_take_few_requests_and_are_checked(save):
+    store, tensors = Store(), {f"w{n}": GRID + 100 * n for n in range(2000)}
+    save(file := io.BytesIO(), **tensors)
+    store.put("bucket/m.npz", data := file.getvalue())
+    assert_same(ckpt.load(f"{store.url}/m.npz"), tensors)
+    assert store.requests <= 12
+    crc = struct.pack("<I", zipfile.ZipFile(file).getinfo("w777.npy").CRC)
+    store.put("bucket/m.npz", data.replace(crc, bytes(4)))
+    refuses(f"{store.url}/m.npz", errors.DataLossError, "'w777'.*checksum")
+
+
+def test_a_damaged_header_that_still_parses_is_noticed(tmp_path):
+    np.savez(file := tmp_path / "m.npz", w=GRID)
+    file.write_bytes(file.read_bytes().replace(b"<f4", b"<i4"))
+    for mmap in False, True:
+        with pytest.raises(errors.DataLossError, match=r"'w'.*checksum"):
+            ckpt.load(file, mmap=mmap)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("dtype", ["<f4", ">i2", "S3"])
+def test_a_fortran_member_in_chunks_and_cropped(tmp_path, save, dtype):
+    save(file := tmp_path / "m.npz", w=np.asfortranarray(GRID.astype(int).astype(dtype)))
+    expected = GRID.astype(int).astype(dtype).astype(object if "S" in dtype else dtype[1:])
+    with closing(open_source(resolve(file))) as source:
+        for box in Box((0, 0, 0), (2, 3, 4)), Box((1, 1, 0), (1, 2, 3)):
+            chunks = [chunk.ravel().copy() for _, chunk in source.chunks_of("w", box, 5)]
+            assert_same(np.concatenate(chunks), expected[index_of(region_of(box))].ravel())
 
 
 def test_a_large_compressed_fortran_member_is_streamed_once(tmp_path):

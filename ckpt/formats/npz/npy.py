@@ -14,57 +14,69 @@ import ast
 import io
 import math
 import re
+import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpt.core.dtypes import BY_NAME, STRING, VARIANT, Array, DType, Variant, bytes_of
+from ckpt.core.dtypes import (
+    BY_NAME,
+    STRING,
+    VARIANT,
+    Array,
+    DType,
+    Variant,
+    bytes_of,
+    unknown_dtype,
+)
 from ckpt.core.geometry import Shape
-from ckpt.core.source import shape_fault
+from ckpt.core.source import TensorInfo, shape_fault
+from ckpt.storage.read_plan import c_strides
 from ckpt.storage.zip import MemberStream
 
 _MAGIC = b"\x93NUMPY"
+_START = struct.Struct("<6sBxH")
 _MAX_HEADER_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 20
+_PICKLED = "it holds pickled objects, and loading those can run any code"
 _NUMPY_LACKS = re.compile(r"q|bfloat|float[48]_|u?int[24]$")
 
 
 class Layout(NamedTuple):
-    dtype: DType
-    #: The shape that the elements have in C order: reversed, if `fortran`.
-    shape: Shape
-    fortran: bool
+    """What a header says. Arrays with equal headers share one."""
+
+    info: TensorInfo
     stored: np.dtype[Any]
-    #: Why ckpt will not read it. It is then listed as opaque, so that it can be left out.
-    refusal: str | None = None
-
-
-def refused(why: str, shape: Shape = ()) -> Layout:
-    return Layout(VARIANT, shape, False, np.dtype(object), why)
+    #: The bytes that its elements take.
+    size: int
+    #: Only for an array in Fortran order.
+    strides: Shape | None
+    big_endian: bool
 
 
 def read_layout(stream: MemberStream) -> Layout:
     """Leaves the stream at the first element. Raises ValueError."""
-    start = stream.read(len(_MAGIC) + 2)
-    if not start.startswith(_MAGIC) or start[-2] not in (1, 2, 3):
+    magic, major, size = _START.unpack(stream.read(_START.size))
+    if magic != _MAGIC or major not in (1, 2, 3):
         raise ValueError("it does not start like a NumPy array")
-    size = int.from_bytes(stream.read(2 if start[-2] == 1 else 4), "little")
+    if major > 1:
+        size += int.from_bytes(stream.read(2), "little") << 16
     if size > _MAX_HEADER_BYTES:
         raise ValueError(f"its header of {size} bytes is over the limit of {_MAX_HEADER_BYTES}")
     layout = _parse(stream.read(size))
-    needed = math.prod(layout.shape) * max(1, layout.stored.itemsize)
-    if not layout.refusal and needed != stream.left:
-        raise ValueError(f"its shape and dtype take {needed} bytes, but it has {stream.left}")
+    if layout.size != stream.left and not layout.info.unreadable:
+        raise ValueError(f"its shape and dtype take {layout.size} bytes, but it has {stream.left}")
     return layout
 
 
 @lru_cache(maxsize=256)
 def _parse(header: bytes) -> Layout:
     """NumPy's own parser has no public entry for version 3, and loses how "<V2" was spelled."""
+    text = re.sub(r"(?<=\d)L(?=[,)])", "", header.decode("latin-1"))  # Python 2 wrote 3L for 3
     try:
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", header.decode("latin-1").strip()))
+        fields = ast.literal_eval(text.strip())
         descr, shape, fortran = fields["descr"], tuple(fields["shape"]), fields["fortran_order"]
         stored = np.lib.format.descr_to_dtype(descr)
     except Exception:  # whatever Python's and NumPy's parsers raise
@@ -72,14 +84,19 @@ def _parse(header: bytes) -> Layout:
     if not all(type(size) is int for size in shape):
         raise ValueError("its shape is not made of integers")
     dtype = BY_NAME["bfloat16"] if descr == "<V2" else _dtype_of(stored)  # as ml_dtypes writes it
-    if fault := shape_fault(shape, dtype or VARIANT):
-        raise ValueError(fault)
-    if stored.hasobject:
-        return refused("holds pickled objects, and loading those can run any code", shape)
+    unreadable = None
     if dtype is None:
-        return refused(f"has the dtype {str(stored)[:100]}, which a checkpoint cannot hold", shape)
-    fortran = bool(fortran) and len(shape) > 1
-    return Layout(dtype, shape[::-1] if fortran else shape, fortran, stored)
+        dtype = unknown_dtype(str(stored)[:100])
+        unreadable = _PICKLED if stored.hasobject else f"a checkpoint has no dtype {dtype}"
+    if fault := shape_fault(shape, dtype):
+        raise ValueError(fault)
+    return Layout(
+        TensorInfo(dtype, shape, unreadable=unreadable),
+        stored,
+        size=math.prod(shape) * max(1, stored.itemsize),
+        strides=c_strides(shape[::-1])[::-1] if fortran and len(shape) > 1 else None,
+        big_endian=not stored.isnative,
+    )
 
 
 def _dtype_of(stored: np.dtype[Any]) -> DType | None:
@@ -135,9 +152,9 @@ class ArrayElements:
 
     def read_into(self, out: Array) -> None:
         stored = self._layout.stored
-        if self._layout.dtype.is_numeric:
+        if self._layout.info.dtype.is_numeric:
             self._stream.read_into(bytes_of(out))
-            if not stored.isnative:
+            if self._layout.big_endian:
                 out.byteswap(inplace=True)
             return
         step = max(1, _BATCH_BYTES // max(1, stored.itemsize))
@@ -147,13 +164,13 @@ class ArrayElements:
 
     def _decode(self, data: bytes) -> list[Any]:
         stored = self._layout.stored
-        if stored.kind == "U":
+        if stored.kind == "U":  # raises for a bad code point, which NumPy would let through
             data.decode("utf-32-le" if stored.str[0] == "<" else "utf-32-be", "surrogatepass")
         items: list[Any] = np.frombuffer(data, stored).tolist()
-        if stored.kind == "U":  # decoded above first, since NumPy does not check code points
+        if stored.kind == "U":
             return [item.encode("utf-8", "surrogateescape") for item in items]
         if stored.names:
             if any(not len(item) <= length <= stored[0].itemsize for item, length in items):
                 raise ValueError("the length of a string does not fit it")
             items = [item.ljust(length, b"\0") for item, length in items]
-        return list(map(Variant, items)) if self._layout.dtype is VARIANT else items
+        return list(map(Variant, items)) if self._layout.info.dtype is VARIANT else items
