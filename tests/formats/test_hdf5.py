@@ -185,7 +185,7 @@ def test_a_damaged_chunk_is_named_and_spares_the_rest(tmp_path):
     data[-100] ^= 1
     path.write_bytes(data)
     with ckpt.open(path) as saved:
-        with pytest.raises(ckpt.DataLossError, match=r"m\.h5: 'big' is damaged.*offset \d+"):
+        with pytest.raises(ckpt.DataLossError, match=r"m\.h5: tensor 'big'.*offset \d+.*checksum"):
             saved["big"]
         assert_same(saved.read("big", np.s_[:3]), big[:3])
         assert_same(saved["small"], np.arange(3))

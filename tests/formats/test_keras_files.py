@@ -110,7 +110,7 @@ def test_a_missing_shard_is_named(shards):
 @pytest.mark.parametrize("entry", ["../sharded_00000.weights.h5", ["/x"], "..", 3, [None], [[]]])
 def test_a_shard_is_a_file_beside_the_list(shards, entry):
     shards.write_text(json.dumps({"weight_map": {"/vars": entry}}))
-    with pytest.raises(ckpt.DataLossError, match=r"not a file beside it|not a list of Keras"):
+    with pytest.raises(ckpt.DataLossError, match="not a usable list of shards"):
         ckpt.open(shards)
 
 

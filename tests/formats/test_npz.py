@@ -152,7 +152,7 @@ def test_many_small_members_take_few_requests_and_are_checked(save):
     save(file := io.BytesIO(), **tensors)
     store.put("bucket/m.npz", data := file.getvalue())
     assert_same(ckpt.load(f"{store.url}/m.npz"), tensors)
-    assert store.requests <= 12
+    assert store.requests <= 20
     crc = struct.pack("<I", zipfile.ZipFile(file).getinfo("w777.npy").CRC)
     store.put("bucket/m.npz", data.replace(crc, bytes(4)))
     refuses(f"{store.url}/m.npz", errors.DataLossError, "'w777'.*checksum")

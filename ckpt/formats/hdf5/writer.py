@@ -212,7 +212,6 @@ class _Filler:
     def __init__(self, image: _Image, output: NewFile) -> None:
         self._image, self._output = image, output
         self._written = 0
-        self._small = bytearray()
 
     def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> None:
         values = (bytes_of(array) for _, array in chunks)
@@ -233,7 +232,6 @@ class _Filler:
 
     def finish(self) -> None:
         self._copy_image(self._image.size)
-        self._flush()
 
     def _copy_image(self, end: int) -> None:
         assert end >= self._written, "HDF5 placed chunks out of order"
@@ -243,15 +241,4 @@ class _Filler:
 
     def _put(self, data: bytes | memoryview) -> None:
         self._written += len(data)
-        if len(data) >= _CHUNK_BYTES // 8:
-            self._flush()
-            self._output.write(data)
-        else:
-            self._small += data
-            if len(self._small) >= _CHUNK_BYTES:
-                self._flush()
-
-    def _flush(self) -> None:
-        if self._small:
-            self._output.write(bytes(self._small))
-            self._small.clear()
+        self._output.write(data)
