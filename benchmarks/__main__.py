@@ -10,8 +10,11 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 
 from benchmarks.harness import report, run
+from benchmarks.npz import npz
 from benchmarks.processes import CHECKS
 from benchmarks.races import RACES
+
+RACES["npz"] = npz
 
 
 def main():
