@@ -24,16 +24,6 @@ from ckpt.storage.extents import Extent
 _RUN_BYTES = 1 << 20
 
 
-class Piece(NamedTuple):
-    """Where a whole tensor, or one slice of it, is stored."""
-
-    file: int
-    offset: int
-    size: int
-    #: The masked CRC-32C, if the format has one.
-    crc: int | None
-
-
 class Target(NamedTuple):
     """An array to fill: its element at `index` is stored at `first + dot(index, strides)`."""
 

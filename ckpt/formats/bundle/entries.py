@@ -18,7 +18,6 @@ from ckpt.core.parsing import message_fault, parse_message
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 from ckpt.formats.bundle.strings import least_size
-from ckpt.storage.read_plan import Piece as Piece
 from ckpt.tensorflow.dtype_codes import BY_CODE, CODES
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
@@ -59,6 +58,16 @@ class Header:
     big_endian: bool = False
     metadata: Mapping[str, str] = field(default_factory=dict)
     structure: str | None = None
+
+
+class Piece(NamedTuple):
+    """Where a whole tensor, or one slice of it, is stored."""
+
+    file: int
+    offset: int
+    size: int
+    #: The masked CRC-32C.
+    crc: int
 
 
 class Entry(NamedTuple):

@@ -104,7 +104,6 @@ class Bundle(ExtentSource):
 
     def _extent(self, info: TensorInfo, piece: Piece, box: Box | None) -> Extent:
         file, offset, size, crc = piece
-        assert crc is not None
         if info.dtype.is_numeric:
             checksum = Checksum(MASKED_CRC32C, (crc,))
             return Extent(file, offset, size, box, None, checksum, None, self._big_endian)
