@@ -21,10 +21,7 @@ from ckpt.core.composite import Composite
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.keys import OBJECT_GRAPH_KEY, encode_key
 from ckpt.core.parsing import dump_json, parse_json
-from ckpt.core.source import (
-    Source,
-    has_object_graph,
-)
+from ckpt.core.source import Source, has_object_graph
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.frameworks.in_memory import InMemory
 
@@ -76,7 +73,7 @@ class Notes:
 
 
 def stand_ins(keys: Collection[str], fits: Callable[[str], bool]) -> dict[str, str]:
-    """For each key that a format cannot use as a name, a plain one that no other has."""
+    """A plain, unused name for each key that a format cannot use as a name."""
     names: dict[str, str] = {}
     taken = set(keys)
     for key in keys:
@@ -92,7 +89,7 @@ def stand_ins(keys: Collection[str], fits: Callable[[str], bool]) -> dict[str, s
 
 
 def split_object_graph(source: Source) -> tuple[list[str], bytes | None]:
-    """The other keys, in the order of their data, and the graph for a writer's notes."""
+    """All keys but the object graph's, in the order of their data, and the graph for the notes."""
     if not has_object_graph(source):
         return source.order(), None
     keys = [key for key in source.order() if key != OBJECT_GRAPH_KEY]

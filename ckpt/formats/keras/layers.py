@@ -35,11 +35,11 @@ _NOT_TRAINABLE = {"moving_mean", "moving_variance", "vector_u"}
 _NORMALIZATION = {"mean", "variance", "count"}
 
 
-class Member(NamedTuple):
+class Held(NamedTuple):
     """A variable or a layer, as its owner holds it."""
 
     node: Node
-    #: From the owner.
+    #: The attribute names that lead to it from the owner.
     route: Route
     #: The list or dict that it is in, which may have been filled after later attributes were set.
     container: str | None = None
@@ -90,28 +90,29 @@ class Graph:
             )
         return root
 
-    def members(self, owner: Node) -> tuple[list[Member], list[Member]]:
+    def members(self, owner: Node) -> tuple[list[Held], list[Held]]:
         """The owner's variables and its layers, each once and in order."""
         children = dict(_edges(owner))
         numbered = {n: int(found[1]) for n in children if (found := _NUMBERED_LAYER.fullmatch(n))}
         direct, listed = [], []
         for name in [*sorted(numbered, key=numbered.__getitem__), *children]:
             if not _is_list(child := children[name]):
-                direct.append(Member(child, (name,)))
+                direct.append(Held(child, (name,)))
                 listed.append(direct[-1])
             else:
                 items = self._items(child, (name,), {child})
-                listed += [Member(node, route, name) for node, route in items]
+                listed += [Held(node, route, name) for node, route in items]
 
-        # `add_weight` leaves an edge as it runs, unless a later weight takes the same name.
-        exact = {member.node for member in direct}
-        loose = {m.container for m in listed if key_of(m.node) and m.node not in exact}
-        in_loose = {member.node for member in listed if member.container in loose}
+        # `add_weight` gives each weight an edge of its own, in the true order, but a later weight
+        # of the same name replaces it. A list that holds such a weight gives the order instead.
+        with_edge = {member.node for member in direct}
+        ordering = {m.container for m in listed if key_of(m.node) and m.node not in with_edge}
+        in_lists = {member.node for member in listed if member.container in ordering}
         variables = [
             member
             for member in listed
             if key_of(member.node)
-            and (member.container in loose if member.node in in_loose else not member.container)
+            and (member.container in ordering if member.node in in_lists else not member.container)
         ]
         layers = [m for m in listed if not key_of(m.node) and m.node not in (owner, self.root)]
         return _each_once(variables), _each_once(layers)
@@ -126,22 +127,26 @@ class Graph:
                 seen.add(item)
                 yield from self._items(item, (*route, name), seen)
 
-    def layers_of_model(self, model: Node) -> list[Member]:
+    def layers_of_model(self, model: Node) -> list[Held]:
         """What Keras 3 has in `model.layers`, less those without weights."""
         layers = [member for member in self.members(model)[1] if self.variables_below(member.node)]
         if lists_its_layers(model):
             return [member for member in layers if _NUMBERED_LAYER.fullmatch(member.route[0])]
         return _each_once([inner for member in layers for inner in self._unpacked(model, member)])
 
-    def _unpacked(self, model: Node, member: Member) -> list[Member]:
-        """A dict looks like a layer of layers, but puts no scope of its own in variables' names."""
+    def _unpacked(self, model: Node, member: Held) -> list[Held]:
+        """The layers in a dict, or else just the member.
+
+        In the graph a dict looks like a layer that holds layers. Only a layer adds its own scope to
+        the names of the variables below it.
+        """
         variables, layers = self.members(member.node)
         scopes = {tuple(name_of(v).split("/")[:2]) for v in self.variables_below(member.node)}
         outermost = {name_of(v).partition("/")[0] for v in self.variables_below(model)}
         if variables or lists_its_layers(member.node) or len(scopes) < 2 or len(outermost) > 1:
             return [member]
         return [
-            Member(layer.node, member.route + layer.route, member.route[0])
+            Held(layer.node, member.route + layer.route, member.route[0])
             for layer in layers
             if self.variables_below(layer.node)
         ]
@@ -158,12 +163,12 @@ class Graph:
     def variables_below(self, top: Node) -> list[Node]:
         return list(filter(key_of, self.below(top)))
 
-    def is_trainable(self, variable: Member, owner: Node) -> bool | None:
+    def is_trainable(self, variable: Held, owner: Node) -> bool | None:
         """Whether the weight trains while its layer is not frozen. None if the file cannot say."""
         names = {name for name, child in owner.children.items() if child is variable.node}
         if variable.node in self._trained:
             return True
-        # Keras lists what trains in a SavedModel. A frozen layer's list is empty, and says nothing.
+        # A SavedModel lists each layer's trainable variables, but none if the layer was frozen.
         if (trains := owner.children.get("trainable_variables")) and trains.children:
             return False
         if names & _NOT_TRAINABLE or (
@@ -186,8 +191,10 @@ def _is_optimizer(node: Node) -> bool:
 
 
 def _is_state(node: Node) -> bool:
+    """Whether it is a metric, a random generator or an optimizer."""
     variables = {name for name, child in node.children.items() if key_of(child)}
-    if variables and variables <= _NOT_WEIGHTS:  # a layer with a counter has layers, or other names
+    if variables and variables <= _NOT_WEIGHTS:
+        # A layer may have a variable named `count` too. It is told by the layers inside it.
         return not any(
             key_of(grandchild)
             for name, child in node.children.items()
@@ -206,8 +213,8 @@ def _is_list(node: Node) -> bool:
     return bool(node.children) and all(name.isdigit() for name in node.children)
 
 
-def _each_once(members: list[Member]) -> list[Member]:
-    first: dict[Node, Member] = {}
+def _each_once(members: list[Held]) -> list[Held]:
+    first: dict[Node, Held] = {}
     for member in members:
         first.setdefault(member.node, member)
     return list(first.values())

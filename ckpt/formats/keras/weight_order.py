@@ -1,4 +1,4 @@
-"""The order in which Keras 3 assigns the weights of an `.h5`, and how sure of it a file makes one.
+"""The order in which Keras 3 assigns the weights of an `.h5`, as far as a checkpoint records it.
 
 Keras 3 goes by position alone. For each layer of the model it takes the trainable weights and then
 the rest; within each kind, a layer's own weights come before those of the layers inside it.
@@ -18,7 +18,7 @@ from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.keras.layers import Graph, Member, key_of, name_of, too_deep
+from ckpt.formats.keras.layers import Graph, Held, key_of, name_of, too_deep
 from ckpt.tensorflow.object_graph import Node
 from ckpt.tensorflow.object_graph_keys import Route
 
@@ -29,7 +29,7 @@ _NUMBERED_NAME = re.compile(r"(.*?)(?:_([0-9]{1,9}))?", re.DOTALL)
 
 class Weight(NamedTuple):
     key: str
-    #: From the model.
+    #: The attribute names that lead to it from the model.
     route: Route
     trainable: bool | None
 
@@ -44,7 +44,7 @@ class Order:
 
     def __init__(self, graph: Graph, infos: Mapping[str, TensorInfo], where: str) -> None:
         self._graph, self._infos, self._where = graph, infos, where
-        #: What the file does not record, though Keras would notice if it were otherwise.
+        #: What had to be assumed. If an assumption is wrong, Keras reports a mismatch of shapes.
         self.doubts: list[str] = []
         #: The layers whose order changes if they, or parts of them, are frozen.
         self.nested: list[str] = []
@@ -55,7 +55,7 @@ class Order:
         self.layers = [self._layer(member) for member in members]
         self.top_level = self._sorted(list(self._own(self.model, (), set())))
 
-    def _layer(self, member: Member) -> Layer:
+    def _layer(self, member: Held) -> Layer:
         weights = list(self._weights(member.node, member.route, {self.model}))
         owners = {weight.route[:-1] for weight in weights}
         if len(owners) > 1 and not _SEALED & member.node.children.keys():
@@ -91,33 +91,40 @@ class Order:
         return key
 
     def _sorted(self, weights: list[Weight]) -> list[Weight]:
-        """Trainable first. One of unknown kind stays there if Keras would notice a mistake."""
+        """The trainable weights first, with those that may or may not be trainable.
+
+        Raises if a mistake about one of those would swap two weights of the same shape.
+        """
         first = [weight for weight in weights if weight.trainable is not False]
         last = [weight for weight in weights if weight.trainable is False]
         for at, weight in enumerate(first):
             if weight.trainable:
                 continue
             # Were it not trainable, one of these would move up into its place.
-            heirs = []
+            replacements = []
             for later in first[at + 1 :]:
-                heirs.append(later)
+                replacements.append(later)
                 if later.trainable:
                     break
             else:
-                heirs += [w for w in last[:1] if weights.index(w) < weights.index(weight)]
+                replacements += [w for w in last[:1] if weights.index(w) < weights.index(weight)]
             path = "/".join(weight.route)
-            for heir in heirs:
-                if self._infos[heir.key].shape == self._infos[weight.key].shape:
+            for replacement in replacements:
+                if self._infos[replacement.key].shape == self._infos[weight.key].shape:
                     raise self._unknown(
                         f"the file does not say whether {path!r} is trainable, and "
-                        f"{'/'.join(heir.route)!r} has the same shape"
+                        f"{'/'.join(replacement.route)!r} has the same shape"
                     )
-            if heirs:
+            if replacements:
                 self.doubts.append(f"whether {path!r} is trainable")
         return first + last
 
-    def _check_containers(self, members: Sequence[Member], route: Route) -> None:
-        """Keras 3 orders by when each was added, which for a list can be after later attributes."""
+    def _check_containers(self, members: Sequence[Held], route: Route) -> None:
+        """Note or raise where a list makes the order uncertain.
+
+        Keras 3 orders members by when each was added. The graph records only when their list was
+        assigned, and it may have been filled after later attributes were set.
+        """
         if not any(member.container for member in members):
             return
         shapes = {member.node: self._shapes(member.node) for member in members}
@@ -138,7 +145,7 @@ class Order:
     def _shapes(self, node: Node) -> list[Shape]:
         return [self._infos[self._key(v)].shape for v in self._graph.variables_below(node)]
 
-    def _named_in_order(self, one: Member, other: Member) -> bool:
+    def _named_in_order(self, one: Held, other: Held) -> bool:
         """Keras numbers the layers of a class as they are made: `dense`, `dense_1`."""
         names = (name_of(self._graph.variables_below(m.node)[0]).split("/") for m in (one, other))
         for scopes in zip(*names, strict=False):

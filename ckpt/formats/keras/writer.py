@@ -10,7 +10,7 @@ That is Keras 2's own layout. Keras 3's would need each layer's class, which no 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph import Node, read_graph
 
 _TOP_LEVEL = "top_level_model_weights"
+_VARIABLE_OR_CONFIG = VARIABLE_VALUE, "OBJECT_CONFIG_JSON"
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -43,7 +44,7 @@ def unsupported(source: Source) -> dict[str, str]:
     placed = {variable for layer in layers for variable in graph.variables_below(layer)}
     placed |= {member.node for member in graph.members(model)[0]}
 
-    known, tables = _objects(graph.root.reachable()), _objects(inside, of_state=True)
+    known, tables = _objects(graph.root.reachable()), _objects(inside, but=_VARIABLE_OR_CONFIG)
     misfits = {}
     for key in infos:
         holder = key.rpartition(ATTRIBUTES)[0]
@@ -60,13 +61,13 @@ def unsupported(source: Source) -> dict[str, str]:
     return misfits
 
 
-def _objects(nodes: Iterable[Node], of_state: bool = False) -> set[str]:
-    """The paths of the objects with stored values; `of_state`, of those that are no variables."""
+def _objects(nodes: Iterable[Node], but: Collection[str] = ()) -> set[str]:
+    """The paths of the objects that have a stored attribute, other than those named."""
     return {
         attribute.checkpoint_key.rpartition(ATTRIBUTES)[0]
         for node in nodes
         for attribute in node.attributes
-        if not (of_state and attribute.name in (VARIABLE_VALUE, "OBJECT_CONFIG_JSON"))
+        if attribute.name not in but
     }
 
 
@@ -154,7 +155,7 @@ def _texts(names: Iterable[str]) -> Array:
 
 
 def _widened(source: Source, keys: Iterable[str]) -> Source:
-    """Keras 3 reads this layout in HDF5's own types alone. float32 holds the others exactly."""
+    """Floats that HDF5 lacks as float32, which is exact: Keras 3 reads only HDF5's own here."""
     dtypes = {key: source.infos()[key].dtype for key in keys}
     narrow = [key for key, dtype in dtypes.items() if dtype.kind == "float" and stored_as(dtype)[1]]
     return cast(source, dict.fromkeys(narrow, "float32")) if narrow else source
