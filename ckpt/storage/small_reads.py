@@ -72,8 +72,8 @@ def load_small(
         numbers, offsets, sizes, expected = rows[batch].T
         starts = offsets - offsets[0]
         ends = starts + sizes
-        buffer = bytearray(ends.max())
-        count = files.read_into(int(numbers[0]), int(offsets[0]), memoryview(buffer))
+        buffer = np.empty(ends.max(), np.uint8)
+        count = files.read_into(int(numbers[0]), int(offsets[0]), buffer.data)
         if count < len(buffer):
             raise blame(order[batch][(ends > count).argmax()], CUT_SHORT)
         wanted = map(infos.__getitem__, order[batch].tolist())
@@ -98,4 +98,6 @@ def load_small(
     for_each(read, reads, files.thread_count(large=False))
     if outs is not None:
         return list(outs)
+    if (np.diff(order) > 0).all():
+        return loaded
     return list(map(loaded.__getitem__, np.argsort(order).tolist()))

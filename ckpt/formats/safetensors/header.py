@@ -13,8 +13,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
-from functools import cache
-from itertools import chain
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -35,6 +34,7 @@ from ckpt.storage.versioned_files import VersionedFile
 METADATA = "__metadata__"
 NOTES = "__ckpt__"  # within the metadata
 MAX_HEADER_BYTES = 100_000_000  # the library's limit
+_IMPROPER = "it lacks a proper dtype, shape or data_offsets"
 
 CODES = {
     "bool": "BOOL",
@@ -109,65 +109,79 @@ def _parse(file: VersionedFile, head: bytes) -> Header:
     if fault := _size_fault(start - 8):
         raise ValueError(fault)
     rest = file.file.read(len(head), start - len(head)) if start > len(head) else b""
-    fields = _parse_flat((head[8:start] + rest).decode())
+    fields = _parse_entries((head[8:start] + rest).decode())
     if not isinstance(fields, dict):
         raise ValueError("its header is not a JSON object")
     notes = _notes_in(fields.pop(METADATA, None) or {}, file.location)
-    names, entries = list(fields), list(fields.values())
-    if (spans := _spans(entries)) is None:
-        name = next(name for name in names if _spans([fields[name]]) is None)
-        raise ValueError(f"{name!r} lacks a proper dtype, shape or data_offsets")
+    if set(map(type, fields.values())) - {tuple}:
+        name, fault = next(item for item in fields.items() if type(item[1]) is not tuple)
+        raise ValueError(f"{name!r}: {fault if isinstance(fault, ValueError) else _IMPROPER}")
 
-    order = np.lexsort(spans[::-1])
+    names = list(fields)
+    firsts, sizes, infos = (list(map(itemgetter(at), fields.values())) for at in range(3))
+    places = np.array([firsts, sizes], np.int64)
+    order = np.lexsort(places[::-1])
     if (np.diff(order) < 0).any():
-        names, entries = ([each[at] for at in order.tolist()] for each in (names, entries))
-    firsts, lasts = spans[:, order]
-    ends = np.concatenate([[0], lasts])
-    for at in np.flatnonzero(firsts != ends[:-1])[:1]:
+        names, infos = ([each[at] for at in order.tolist()] for each in (names, infos))
+    places = places[:, order]
+    ends = np.concatenate([[0], places.sum(axis=0)])
+    for at in np.flatnonzero(places[0] != ends[:-1])[:1]:
         raise ValueError(
-            f"{names[at]!r} starts at {firsts[at]}, and the tensor before ends at {ends[at]}"
+            f"{names[at]!r} starts at {places[0, at]}, and the tensor before ends at {ends[at]}"
         )
-    keys = _keys(names, notes)
-    infos = _infos(keys, entries, (lasts - firsts).tolist(), notes)
     # A file that is too short still lists, so that the tensors before the cut can be read.
     if start + ends[-1] < file.size:
         raise ValueError(f"its tensors end at {start + ends[-1]}, but it has {file.size} bytes")
-    return Header(keys, infos, np.column_stack([start + firsts, lasts - firsts]), notes)
+    keys = _keys(names, notes)
+    if notes.dtypes:
+        infos = list(map(_as_noted, infos, map(notes.dtypes.get, keys)))
+    return Header(keys, infos, places.T + np.array([start, 0]), notes)
 
 
-def _parse_flat(text: str) -> Any:
-    """`parse_json`, with each entry as one tuple: (first, last, dtype, *shape).
+def _parse_entries(text: str) -> Any:
+    """`parse_json`, with each entry as (offset, size, info), or as the ValueError for its fault.
 
     If each kept its dict and two lists, the garbage collector would take as long as the parser.
     """
+    describe = lru_cache(None, typed=True)(_info)  # tensors that are alike share one
+
+    def entry(fields: dict[str, Any]) -> object:
+        try:
+            first, last = fields["data_offsets"]
+            shape = fields["shape"]
+            proper = type(first) is type(last) is int and type(shape) is list
+            if not (proper and 0 <= first <= last <= MAX_TENSOR_BYTES):
+                return fields
+            info = describe(fields["dtype"], last - first, *shape)
+        except (KeyError, TypeError, ValueError):
+            return fields
+        return (first, last - first, info) if type(info) is TensorInfo else info
+
     if fault := _json_fault(text):
         raise ValueError(fault)
     try:
-        return json.loads(text, object_hook=_flattened)
+        return json.loads(text, object_hook=entry)
     except RecursionError:
         raise ValueError("it is nested too deep") from None
 
 
-def _flattened(fields: dict[str, Any]) -> object:
-    try:
-        code, shape, (first, last) = fields["dtype"], fields["shape"], fields["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        return fields
-    return (first, last, code, *shape) if type(code) is str and type(shape) is list else fields
+def _info(code: object, size: int, *shape: Any) -> TensorInfo | ValueError:
+    if not isinstance(code, str) or not all(type(axis) is int for axis in shape):
+        return ValueError(_IMPROPER)
+    dtype = _DTYPES.get(code) or unknown_dtype(code[:40])
+    if fault := shape_fault(shape, dtype):
+        return ValueError(fault)
+    if not dtype.is_numeric:
+        why = f"it has the dtype {dtype.name!r}, which ckpt lacks"
+        return TensorInfo(dtype, shape, (), size, why)
+    info = TensorInfo(dtype, shape)
+    return info if info.nbytes == size else ValueError(f"{dtype} {shape} cannot take {size} bytes")
 
 
-def _spans(entries: list[Any]) -> Array | None:
-    """The rows of the entries' first and last offsets, or None if any entry is not proper."""
-    if set(map(type, entries)) - {tuple}:
-        return None
-    kinds = list(map(type, chain.from_iterable(entries)))
-    if kinds.count(int) + len(entries) != len(kinds):  # all but the dtypes
-        return None
-    try:
-        spans = np.array([np.fromiter(map(itemgetter(at), entries), np.int64) for at in (0, 1)])
-    except OverflowError:
-        return None
-    return spans if ((spans[0] <= spans[1]) & (spans[1] <= MAX_TENSOR_BYTES)).all() else None
+def _as_noted(info: TensorInfo, noted: str | None) -> TensorInfo:
+    """A quantized tensor is stored as plain integers."""
+    is_quantized = noted == f"q{info.dtype}" and not info.unreadable
+    return TensorInfo(BY_NAME[f"q{info.dtype}"], info.shape) if is_quantized else info
 
 
 def _keys(names: list[str], notes: Notes) -> list[str]:
@@ -177,31 +191,6 @@ def _keys(names: list[str], notes: Notes) -> list[str]:
     if twice := [key for key, count in Counter(keys).items() if count > 1]:
         raise ValueError(f"two tensors are named {twice[0]!r}")
     return keys
-
-
-def _infos(keys: list[str], entries: list[Any], sizes: list[int], notes: Notes) -> list[TensorInfo]:
-    """Tensors that are alike share one, which is checked once."""
-    forms = map(itemgetter(slice(2, None)), entries)
-    infos: list[TensorInfo] = []
-    try:
-        infos.extend(map(cache(_info), forms, sizes, map(notes.dtypes.get, keys)))
-    except ValueError as fault:
-        raise ValueError(f"{keys[len(infos)]!r}: {fault}") from None
-    return infos
-
-
-def _info(form: tuple[Any, ...], size: int, noted: str | None) -> TensorInfo:
-    dtype, shape = _DTYPES.get(form[0]) or unknown_dtype(form[0][:40]), form[1:]
-    if fault := shape_fault(shape, dtype):
-        raise ValueError(fault)
-    if not dtype.is_numeric:
-        return TensorInfo(
-            dtype, shape, (), size, f"it has the dtype {dtype.name!r}, which ckpt lacks"
-        )
-    info = TensorInfo(BY_NAME[noted] if noted == f"q{dtype}" else dtype, shape)
-    if info.nbytes != size:
-        raise ValueError(f"{info.dtype} {shape} cannot take {size} bytes")
-    return info
 
 
 def _notes_in(metadata: Any, where: Location) -> Notes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, compress
-from operator import attrgetter
 
 import numpy as np
 
@@ -77,7 +76,7 @@ class _Safetensors(ExtentSource):
         self._rows = np.zeros((len(infos), 4), np.int64)
         self._rows[:, 0] = np.repeat(range(len(headers)), [len(each.keys) for each in headers])
         self._rows[:, 1:3] = np.concatenate([self._rows[:0, 1:3], *(h.places for h in headers)])
-        self._unreadable = np.fromiter(map(attrgetter("unreadable"), infos), bool, len(infos))
+        self._unreadable = np.array([info.unreadable is not None for info in infos], bool)
 
     def extents(self, key: str) -> Sequence[Extent]:
         file, offset, size, _ = self._rows[self._row_of[key]].tolist()
