@@ -44,6 +44,10 @@ def _no_files(manifest: VersionedFile) -> list[Location]:
     return []
 
 
+def _no_manifest(listing: list[str]) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class FormatWriter:
     #: Writes through one of the commits in `ckpt.storage`.
@@ -72,6 +76,8 @@ class Driver:
     suffixes: tuple[str, ...] = ()
     #: What is added to a checkpoint's name to find its manifest, if they can differ.
     manifest_ending: str | None = None
+    #: For a format whose checkpoints are folders: the manifest's name, if a listing shows one.
+    manifest_in: Callable[[list[str]], str | None] = _no_manifest
     aliases: tuple[str, ...] = ()
     writer: FormatWriter | None = None
 

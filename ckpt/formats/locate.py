@@ -173,6 +173,9 @@ class _Search:
             names := folders.named_in(listing, self._wanted)
         ):
             return self._choose(folder, names, hops)
+        for driver in registry.built_in():
+            if manifest := driver.manifest_in(listing):
+                return _Found(driver, VersionedFile(folder / manifest))
         if ORBAX_FILES.intersection(listing):
             raise UnimplementedError(f"{folder} is {ORBAX}")
         for name in (STATE_FILE, f"{STATE_FILE}.txt"):
