@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, parse_index
 from ckpt.core.keys import aliases, missing_key

@@ -10,10 +10,10 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 from ckpt.api import save_queue
 from ckpt.api.progress import Metered, Progress, reporting, total_bytes
+from ckpt.caching import cached_property
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 
+from ckpt.caching import cached_property
 from ckpt.errors import InvalidArgumentError
 
 Array = npt.NDArray[Any]

@@ -32,7 +32,7 @@ def malformed_as(explain: Callable[[ValueError], Error]) -> Iterator[None]:
         raise explain(cause) from None
 
 
-def _json_fault(text: str | bytes) -> str | None:
+def json_fault(text: str | bytes) -> str | None:
     if _has_more(text, ",[{" if isinstance(text, str) else b",[{", MAX_JSON_VALUES):
         return f"it is over the limit of {MAX_JSON_VALUES} JSON values"
     return None
@@ -41,14 +41,14 @@ def _json_fault(text: str | bytes) -> str | None:
 def dump_json(value: object, what: str) -> str:
     """Compact ASCII, refused unless `parse_json` would take it."""
     text = json.dumps(value, separators=(",", ":"))
-    if fault := _json_fault(text):
+    if fault := json_fault(text):
         raise ResourceExhaustedError(f"cannot save {what}: {fault}; save less in one checkpoint")
     return text
 
 
 def parse_json(text: str | bytes) -> Any:
     """Raises ValueError."""
-    if fault := _json_fault(text):
+    if fault := json_fault(text):
         raise ValueError(fault)
     try:
         return json.loads(text)

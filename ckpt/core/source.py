@@ -10,11 +10,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.dtypes import STRING, Array, DType
 from ckpt.core.geometry import (
     Box,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.containers import Place, Route, children, walk
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
+from ckpt.caching import cached_property
 from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
 from ckpt.core.selection import Patterns, select

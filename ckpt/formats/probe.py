@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
+from ckpt.caching import cached_property
 from ckpt.storage.impostors import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile
 

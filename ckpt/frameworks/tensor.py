@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array, from_numpy
 from ckpt.core.geometry import Region, index_of, overlap, shape_of, whole
 from ckpt.core.source import TensorInfo

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ckpt.caching import cached_property
 from ckpt.errors import AlreadyExistsError, FailedPreconditionError
 from ckpt.fs.redact import redact
 

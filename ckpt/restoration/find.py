@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 
+from ckpt.caching import cached_property
 from ckpt.core.keys import VARIABLE_VALUE, aliases
 from ckpt.core.source import Source
 from ckpt.tensorflow.object_graph import Node, read_graph

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from ckpt.caching import cached_property
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Box
 from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names

@@ -14,9 +14,9 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any
 
+from ckpt.caching import cached_property
 from ckpt.errors import (
     AbortedError,
     DataLossError,

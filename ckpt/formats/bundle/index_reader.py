@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import decode_key, encode_key
 from ckpt.core.limits import MAX_INDEX_BYTES, MAX_SHARED_BYTES, MAX_SLICES

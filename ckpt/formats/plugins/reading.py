@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.dtypes import BY_NAME, Array, unknown_dtype
 from ckpt.core.keys import encode_key
 from ckpt.core.limits import MAX_TENSOR_BYTES

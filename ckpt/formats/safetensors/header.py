@@ -9,19 +9,19 @@ The `safetensors` library maps local files and writes from whole arrays, so this
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
-from functools import lru_cache
-from operator import itemgetter
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, Array, DType, unknown_dtype
+from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_TENSOR_BYTES
-from ckpt.core.parsing import _json_fault, dump_json, malformed_as
+from ckpt.core.parsing import dump_json, json_fault, malformed_as, parse_json
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.notes import Notes
@@ -34,7 +34,6 @@ from ckpt.storage.versioned_files import VersionedFile
 METADATA = "__metadata__"
 NOTES = "__ckpt__"  # within the metadata
 MAX_HEADER_BYTES = 100_000_000  # the library's limit
-_IMPROPER = "it lacks a proper dtype, shape or data_offsets"
 
 CODES = {
     "bool": "BOOL",
@@ -49,6 +48,17 @@ CODES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 _DTYPES = {code: BY_NAME[name] for name, code in CODES.items()}
+
+
+_Offset = Annotated[int, msgspec.Meta(ge=0, le=MAX_TENSOR_BYTES)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    """Parsed and checked by msgspec: with `json`, that takes half of a load of small tensors."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[_Offset, _Offset]
 
 
 class Header(NamedTuple):
@@ -109,17 +119,10 @@ def _parse(file: VersionedFile, head: bytes) -> Header:
     if fault := _size_fault(start - 8):
         raise ValueError(fault)
     rest = file.file.read(len(head), start - len(head)) if start > len(head) else b""
-    fields = _parse_entries((head[8:start] + rest).decode())
-    if not isinstance(fields, dict):
-        raise ValueError("its header is not a JSON object")
-    notes = _notes_in(fields.pop(METADATA, None) or {}, file.location)
-    if set(map(type, fields.values())) - {tuple}:
-        name, fault = next(item for item in fields.items() if type(item[1]) is not tuple)
-        raise ValueError(f"{name!r}: {fault if isinstance(fault, ValueError) else _IMPROPER}")
-
+    fields = _split(head[8:start] + rest)
+    notes = _notes_in(parse_json(bytes(fields.pop(METADATA, b"{}"))) or {}, file.location)
     names = list(fields)
-    firsts, sizes, infos = (list(map(itemgetter(at), fields.values())) for at in range(3))
-    places = np.array([firsts, sizes], np.int64)
+    infos, places = _describe(fields)
     order = np.lexsort(places[::-1])
     if (np.diff(order) < 0).any():
         names, infos = ([each[at] for at in order.tolist()] for each in (names, infos))
@@ -138,44 +141,46 @@ def _parse(file: VersionedFile, head: bytes) -> Header:
     return Header(keys, infos, places.T + np.array([start, 0]), notes)
 
 
-def _parse_entries(text: str) -> Any:
-    """`parse_json`, with each entry as (offset, size, info), or as the ValueError for its fault.
-
-    If each kept its dict and two lists, the garbage collector would take as long as the parser.
-    """
-    describe = lru_cache(None, typed=True)(_info)  # tensors that are alike share one
-
-    def entry(fields: dict[str, Any]) -> object:
-        try:
-            first, last = fields["data_offsets"]
-            shape = fields["shape"]
-            proper = type(first) is type(last) is int and type(shape) is list
-            if not (proper and 0 <= first <= last <= MAX_TENSOR_BYTES):
-                return fields
-            info = describe(fields["dtype"], last - first, *shape)
-        except (KeyError, TypeError, ValueError):
-            return fields
-        return (first, last - first, info) if type(info) is TensorInfo else info
-
-    if fault := _json_fault(text):
+def _split(text: bytes) -> dict[str, msgspec.Raw]:
+    """The header's fields, each still as JSON."""
+    if fault := json_fault(text):
         raise ValueError(fault)
     try:
-        return json.loads(text, object_hook=entry)
+        return msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except RecursionError:
         raise ValueError("it is nested too deep") from None
+    except msgspec.DecodeError as error:
+        raise ValueError(f"its header is not a JSON object: {error}") from None
 
 
-def _info(code: object, size: int, *shape: Any) -> TensorInfo | ValueError:
-    if not isinstance(code, str) or not all(type(axis) is int for axis in shape):
-        return ValueError(_IMPROPER)
+def _describe(fields: Mapping[str, msgspec.Raw]) -> tuple[list[TensorInfo], Array]:
+    """Each tensor's info; and in two rows, their offsets and their sizes."""
+    decode = msgspec.json.Decoder(_Entry).decode
+    info_of = cache(_info)  # tensors that are alike share one
+    infos, firsts, sizes = [], [], []
+    for name, text in fields.items():
+        try:
+            entry = decode(text)
+            first, last = entry.data_offsets
+            infos.append(info_of(entry.dtype, entry.shape, last - first))
+        except msgspec.DecodeError:
+            raise ValueError(f"{name!r} lacks a proper dtype, shape or data_offsets") from None
+        except ValueError as fault:
+            raise ValueError(f"{name!r}: {fault}") from None
+        firsts.append(first)
+        sizes.append(last - first)
+    return infos, np.array([firsts, sizes], np.int64)
+
+
+def _info(code: str, shape: Shape, size: int) -> TensorInfo:
     dtype = _DTYPES.get(code) or unknown_dtype(code[:40])
     if fault := shape_fault(shape, dtype):
-        return ValueError(fault)
-    if not dtype.is_numeric:
-        why = f"it has the dtype {dtype.name!r}, which ckpt lacks"
-        return TensorInfo(dtype, shape, (), size, why)
-    info = TensorInfo(dtype, shape)
-    return info if info.nbytes == size else ValueError(f"{dtype} {shape} cannot take {size} bytes")
+        raise ValueError(fault)
+    why = None if dtype.is_numeric else f"it has the dtype {dtype.name!r}, which ckpt lacks"
+    info = TensorInfo(dtype, shape, (), size, why)
+    if info.nbytes != size or size < 0:
+        raise ValueError(f"{dtype} {shape} cannot take {size} bytes")
+    return info
 
 
 def _as_noted(info: TensorInfo, noted: str | None) -> TensorInfo:

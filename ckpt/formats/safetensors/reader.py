@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import chain, compress
 
 import numpy as np
 
+from ckpt.caching import cached_property
 from ckpt.core.keys import some
 from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree import Tree

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
-from ckpt.errors import DataLossError, Error
+from ckpt.errors import AbortedError, DataLossError, Error
 from ckpt.fs.contract import Reader, ReaderBacked, Stat
 from ckpt.fs.file_objects import ReadStream, SeekBeforeStartError
 from ckpt.fs.location import Location
@@ -159,6 +159,8 @@ class _MemberReader(Reader):
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         if self._contents.pid != os.getpid():
+            if self._archive.stat(self._path).version != self._stat.version:
+                raise AbortedError(f"the archive of {self._path} was replaced; open it again")
             self._attach()
         buffer = buffer[: max(self._member.size - offset, 0)]
         if not buffer:
