@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.containers import map_leaves
+from ckpt.core.tree.containers import map_leaves
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks.torch import array_as_torch
 

@@ -14,7 +14,7 @@ from ckpt.core.keys import aliases, missing_key
 from ckpt.core.selection import Patterns
 from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
 from ckpt.edits.cast import cast
-from ckpt.edits.partition import Parts, partitioned, warn_of_unjoinable
+from ckpt.edits.partition import Partitioning, partitioned, warn_of_unjoinable
 from ckpt.edits.rekey import rekeyed, selected
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rules import Rules
@@ -131,7 +131,7 @@ class Checkpoint(Mapping[str, Array]):
         """A view with axes in a new order, as in `c.transpose({"*/kernel": (1, 0)})`."""
         return Checkpoint(transposed(self._source, axes))
 
-    def partition(self, parts: Rules[Parts]) -> Checkpoint:
+    def partition(self, parts: Rules[Partitioning]) -> Checkpoint:
         """A view that a bundle stores as slices: `{pattern: parts}` or `{pattern: (parts, axis)}`.
 
         One part means whole, so `{"*": 1}` undoes every partition.

@@ -16,7 +16,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Source
 from ckpt.edits.cast import cast as with_cast
-from ckpt.edits.partition import Parts, partitioned, unpartitioned, warn_of_unjoinable
+from ckpt.edits.partition import Partitioning, partitioned, unpartitioned, warn_of_unjoinable
 from ckpt.edits.rekey import rekeyed, with_moving_averages, without
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rename_file import read_rename_map
@@ -47,7 +47,7 @@ def convert(
     cast: Any = None,
     allow_overflow: bool = False,
     transpose: Rules[Sequence[int]] | None = None,
-    partition: Rules[Parts] | None = None,
+    partition: Rules[Partitioning] | None = None,
     unpartition: bool = False,
     max_shard_size: int | str | None = None,
     skip_unsupported: bool = False,

@@ -28,8 +28,8 @@ from ckpt.fs import urls
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.storage.commit.single_file import taken
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import taken
 from ckpt.tensorflow.state_file import STATE_FILE
 
 #: What to say when a format lacks a feature. `able` stands for the formats that have it.

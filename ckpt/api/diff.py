@@ -14,7 +14,7 @@ from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Advance, Source, TensorInfo
-from ckpt.edits.lockstep import Blocks, in_step
+from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import optimizer_state
 from ckpt.edits.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
@@ -142,7 +142,7 @@ def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
 
 
 def _measure(
-    chunks: Iterable[Blocks],
+    chunks: Iterable[ChunksInStep],
     a: TensorInfo,
     b: TensorInfo,
     rtol: float,

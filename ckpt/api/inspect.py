@@ -13,7 +13,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import Statistics, statistics_of
-from ckpt.edits.lockstep import Blocks, in_step
+from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import moving_averages, optimizer_state
 from ckpt.formats.locate import steps_in
 from ckpt.fs.resolve import StorageOptions, resolve
@@ -108,7 +108,7 @@ def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str,
         }
 
 
-def _counted(chunks: Iterable[Blocks], advance: Advance) -> Iterator[Array]:
+def _counted(chunks: Iterable[ChunksInStep], advance: Advance) -> Iterator[Array]:
     for (chunk,) in chunks:
         yield chunk
         advance(chunk.nbytes)

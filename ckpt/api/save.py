@@ -10,7 +10,7 @@ from ckpt.api.destination import Destination
 from ckpt.api.progress import Progress
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import Source
-from ckpt.core.tree import flatten
+from ckpt.core.tree.value import flatten
 from ckpt.edits.view import View
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.resolve import PathLike, StorageOptions

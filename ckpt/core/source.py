@@ -31,7 +31,7 @@ from ckpt.core.geometry import (
 )
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.errors import Error, ResourceExhaustedError, UnimplementedError
 
 CHUNK_BYTES = 16 << 20

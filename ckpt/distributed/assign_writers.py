@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpt.core.geometry import Box, whole
 from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import cover_fault
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError
 
 

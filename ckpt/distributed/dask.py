@@ -22,7 +22,7 @@ from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns, select
 from ckpt.core.sizes import parse_size
-from ckpt.core.tree import flatten
+from ckpt.core.tree.value import flatten
 from ckpt.distributed.dask_graph import Reading, boxes_of
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part

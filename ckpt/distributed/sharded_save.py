@@ -13,7 +13,7 @@ from ckpt.core.geometry import Box
 from ckpt.core.group import Group
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import TensorInfo
-from ckpt.core.tree import Tree, flatten
+from ckpt.core.tree.value import Tree, flatten
 from ckpt.distributed.assign_writers import Holding, joint_tree, share_out
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part

@@ -19,7 +19,6 @@ _ALL_SOURCES_BYTES = 32 << 20
 
 #: The same elements of one tensor from each of several sources, flat and borrowed.
 ChunksInStep = tuple[Array, ...]
-Blocks = ChunksInStep
 
 
 def in_step(

@@ -17,7 +17,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
 
 #: How many parts, or that and the axis. One part is a tensor stored whole.
-Parts = int | tuple[int, int]
+Partitioning = int | tuple[int, int]
 
 
 class _Resliced(View):
@@ -36,7 +36,7 @@ def unpartitioned(source: Source) -> Source:
 
 
 def partitioned(
-    source: Source, rules: Rules[Parts], new_names: Mapping[str, str] | None = None
+    source: Source, rules: Rules[Partitioning], new_names: Mapping[str, str] | None = None
 ) -> Source:
     """Scalars that a pattern matches among other tensors are left whole."""
     infos = source.infos()
@@ -73,7 +73,7 @@ def _joins(info: TensorInfo) -> bool:
     return joinable or len(info.slices) < 2
 
 
-def _parts_and_axis(setting: Parts) -> tuple[int, int]:
+def _parts_and_axis(setting: Partitioning) -> tuple[int, int]:
     try:
         pair = setting if isinstance(setting, tuple | list) else (setting, 0)
         parts, axis = map(operator.index, pair)

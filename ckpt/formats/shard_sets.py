@@ -16,6 +16,7 @@ from ckpt.core.parsing import malformed_as, parse_json
 from ckpt.core.source import Source, SourceInfo
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
+from ckpt.storage.inner_names import require_inside
 from ckpt.storage.threads import each
 from ckpt.storage.versioned_files import FileSet, VersionedFile, confirm_unchanged
 
@@ -55,10 +56,7 @@ def _by_file(fields: object) -> dict[str, list[str]]:
                 raise malformed
             names.setdefault(file, []).append(name)
     for file in names:
-        parts = file.encode().replace(b"\\", b"/").split(b"/")
-        leaves = not parts[0] or b":" in parts[0][1:2] or b".." in parts
-        if leaves or parts[-1] in (b"", b".") or "\0" in file:
-            raise ValueError(f"{file[:200]!r} is not a file in its folder")
+        require_inside(file)
     return dict(sorted(names.items()))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import region_of, runs, whole_region
 from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.frameworks.tensor import Tensor, Value, borrow, info_of
 from ckpt.frameworks.values import as_value
 

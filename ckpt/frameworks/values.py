@@ -17,10 +17,8 @@ from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.adapter import Adapter
 from ckpt.frameworks.numpy import NumPyAdapter, from_objects
-from ckpt.frameworks.tensor import SlicedTensor, Tensor, Value, info_of
+from ckpt.frameworks.tensor import Tensor, Value, info_of
 from ckpt.frameworks.torch import TorchAdapter
-
-Parts = SlicedTensor
 
 _NUMPY = NumPyAdapter()
 ADAPTERS: list[Adapter] = [_NUMPY, TorchAdapter()]

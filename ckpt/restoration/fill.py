@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.containers import Place
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, region_of, whole, whole_region
 from ckpt.core.source import Advance, Request, Source, require_readable, stream
-from ckpt.core.tree import as_kind
+from ckpt.core.tree.containers import Place
+from ckpt.core.tree.value import as_kind
 from ckpt.edits.crop import Windows
 from ckpt.edits.overflow import converted
 from ckpt.errors import OutOfRangeError

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt.core.containers import Place, children, walk
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Box, Shape
+from ckpt.core.tree.containers import Place, children, walk
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.adapter import Adapter, Sink
 from ckpt.frameworks.values import adapter_for

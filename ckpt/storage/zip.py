@@ -18,10 +18,10 @@ from ckpt.core.source import SourceInfo, TensorInfo
 from ckpt.core.threads import for_each
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.fs.zip_members import Member, ZipDirectory
-from ckpt.storage.checksums import CRC32, MISMATCH, Checksum
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Extent
-from ckpt.storage.read_plan import batches
+from ckpt.storage.reading.checksums import CRC32, MISMATCH, Checksum
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Extent
+from ckpt.storage.reading.plan import batches
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 #: Given an offset and a size, returns just those bytes or raises ValueError.

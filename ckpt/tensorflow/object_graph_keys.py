@@ -11,8 +11,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ckpt.core.containers import Route as Route
 from ckpt.core.keys import ATTRIBUTES, OPTIMIZER_SLOT, VALUE_SUFFIX, unescaped
+from ckpt.core.tree.containers import Route as Route
 
 SAVE_COUNTER = "save_counter"
 

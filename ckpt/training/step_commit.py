@@ -21,7 +21,7 @@ from ckpt.formats.bundle.file_names import delete_bundle, prefix_of
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.markers import hold_marker
-from ckpt.storage.temp_files import is_litter
+from ckpt.storage.commit.temp_files import is_litter
 from ckpt.tensorflow.state_file import State, locate, write_state
 from ckpt.training.retention import Retention, Step
 from ckpt.training.step_folder import INDEX, METRICS, PENDING, Folder, Survey, warn

@@ -9,7 +9,7 @@ from ckpt.fs.backends.local import LocalFileSystem
 def tune(monkeypatch):
     """Change the local filesystem's capabilities, so that small data takes every path."""
     usual = LocalFileSystem.capabilities
-    monkeypatch.setattr("ckpt.storage.read_plan._RUN_BYTES", 1)
+    monkeypatch.setattr("ckpt.storage.reading.plan._RUN_BYTES", 1)
     return lambda **changes: monkeypatch.setattr(
         LocalFileSystem, "capabilities", replace(usual, **changes)
     )

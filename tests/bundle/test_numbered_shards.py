@@ -6,7 +6,7 @@ import os
 import pytest
 
 import ckpt
-from ckpt.storage.numbered_shards import commit_numbered
+from ckpt.storage.commit.numbered_shards import commit_numbered
 from ckpt.storage.options import SaveOptions
 from tests.internals import resolve
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.core.tree import Tree, flatten
+from ckpt.core.tree.value import Tree, flatten
 from ckpt.frameworks.in_memory import InMemory
 
 Moments = namedtuple("Moments", "mean var")

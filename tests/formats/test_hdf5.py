@@ -20,7 +20,7 @@ from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
 from ckpt.formats.locate import open_source
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.values import Parts
+from ckpt.frameworks.tensor import SlicedTensor
 from ckpt.storage.options import SaveOptions
 from tests.internals import resolve
 from tests.support import assert_same
@@ -68,7 +68,7 @@ def test_every_dtype_keeps_its_name_and_bits(tmp_path, shape):
         else:
             kind = Variant if name == "variant" else bytes
             values = objects([kind(b"x\0"[: 2 - at % 3]) for at in range(count)], shape)
-        tensors[name] = Parts(TensorInfo(dtype, shape), [values])
+        tensors[name] = SlicedTensor(TensorInfo(dtype, shape), [values])
     with ckpt.open(ckpt.save(tmp_path / "m.h5", tensors)) as saved:
         for name, tensor in tensors.items():
             assert (str(saved.info(name).dtype), saved.info(name).shape) == (name, shape)

@@ -15,7 +15,7 @@ import pytest
 
 from ckpt import errors, fs
 from ckpt.fs.temp_names import temporary_name
-from ckpt.storage.temp_files import Staging, sweep
+from ckpt.storage.commit.temp_files import Staging, sweep
 from ckpt.testing import WatchedFileSystem
 from tests.internals import resolve
 

@@ -78,7 +78,7 @@ class Place:
     def late_enough_to_sweep(self):
         """Where there are no locks, only a day's age shows that a writer is dead."""
         tomorrow = SimpleNamespace(time=lambda: time.time() + DAY + 60)
-        with mock.patch("ckpt.storage.temp_files.time", tomorrow):
+        with mock.patch("ckpt.storage.commit.temp_files.time", tomorrow):
             yield
 
 

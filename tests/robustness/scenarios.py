@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.storage.numbered_shards import commit_numbered
+from ckpt.storage.commit.numbered_shards import commit_numbered
 from ckpt.storage.options import SaveOptions
 from tests.internals import resolve
 

@@ -12,7 +12,7 @@ import pytest
 
 import ckpt
 from ckpt.fs.location import Location
-from ckpt.storage.commit_by_rename import RenameCommit
+from ckpt.storage.commit.by_rename import RenameCommit
 from tests.robustness.places import Disk, Place
 from tests.robustness.power import Recording
 from tests.robustness.scenarios import (

@@ -103,7 +103,7 @@ def test_two_writers_of_a_plugin(place, seeds, tally):
 
 
 def test_the_schedules_catch_a_missing_claim(model, monkeypatch):
-    monkeypatch.setattr("ckpt.storage.claim._mark", lambda first, seen: None)
+    monkeypatch.setattr("ckpt.storage.commit.claim._mark", lambda first, seen: None)
     files = Save(2, 2).prepare(model)
     with pytest.raises(AssertionError, match="seed"):
         for seed in range(50):
@@ -111,7 +111,7 @@ def test_the_schedules_catch_a_missing_claim(model, monkeypatch):
 
 
 def test_the_schedules_catch_a_missing_lock(disk, monkeypatch):
-    monkeypatch.setattr("ckpt.storage.commit_by_rename.locked", lambda folder: nullcontext(True))
+    monkeypatch.setattr("ckpt.storage.commit.by_rename.locked", lambda folder: nullcontext(True))
     files = Save(2, 2).prepare(disk)
     with pytest.raises(AssertionError, match="seed"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -227,7 +227,9 @@ def test_a_writer_that_wakes_after_a_day_harms_nothing(ending, model, monkeypatc
     for version in (NEW, NEXT):
         save(model, version)
     assert "model.data-00000-of-00001" in (files := model.files())
-    monkeypatch.setattr("ckpt.storage.claim.time", SimpleNamespace(time=lambda: time.time() + DAY))
+    monkeypatch.setattr(
+        "ckpt.storage.commit.claim.time", SimpleNamespace(time=lambda: time.time() + DAY)
+    )
     with pytest.raises(ckpt.AbortedError) if ending == "commit" else nullcontext():
         getattr(sleeper, ending)()
     assert model.files() == files

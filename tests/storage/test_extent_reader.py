@@ -18,9 +18,9 @@ from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.fs.backends.local import LocalFileSystem
 from ckpt.fs.location import OpenFile
 from ckpt.fs.resolve import resolve
-from ckpt.storage.checksums import CRC32, MASKED_CRC32C, Checksum
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Decoded, Extent, Streamed
+from ckpt.storage.reading.checksums import CRC32, MASKED_CRC32C, Checksum
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Decoded, Extent, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 VALUES = np.arange(7 * 11 * 5, dtype=np.float32).reshape(7, 11, 5)
@@ -115,10 +115,10 @@ def sizes(request, monkeypatch):
     if request.param == "tiny reads":
         tiny = replace(LocalFileSystem.capabilities, read_bytes=48, gap_bytes=8)
         monkeypatch.setattr(LocalFileSystem, "capabilities", tiny)
-        monkeypatch.setattr("ckpt.storage.read_plan._RUN_BYTES", 1)
-        monkeypatch.setattr("ckpt.storage.jobs._SHARE_BYTES", 1)
-        monkeypatch.setattr("ckpt.storage.jobs._STREAM_BYTES", 48)
-        monkeypatch.setattr("ckpt.storage.extent_reader._KEPT_BYTES", 300)
+        monkeypatch.setattr("ckpt.storage.reading.plan._RUN_BYTES", 1)
+        monkeypatch.setattr("ckpt.storage.reading.jobs._SHARE_BYTES", 1)
+        monkeypatch.setattr("ckpt.storage.reading.jobs._STREAM_BYTES", 48)
+        monkeypatch.setattr("ckpt.storage.reading.extent_reader._KEPT_BYTES", 300)
 
 
 @pytest.fixture
@@ -303,7 +303,7 @@ def test_many_small_tensors_are_read_in_bulk(tmp_path, fetched, monkeypatch, che
         for n, row in enumerate(rows)
     }
     source = source_of(tmp_path, tensors)
-    monkeypatch.delattr("ckpt.storage.fetch.Fetch.run")
+    monkeypatch.delattr("ckpt.storage.reading.fetch.Fetch.run")
     assert np.array_equal(source.load(list(tensors)[::-1]), rows[::-1])
     assert fetched == [rows.nbytes]
     flip(tmp_path / "data0", 3 + 20 * 9)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ckpt import CheckpointManager
-from ckpt.storage.temp_files import LITTER_AGE_SECONDS
+from ckpt.storage.commit.temp_files import LITTER_AGE_SECONDS
 from tests.internals import resolve
 from tests.training.helpers import assert_restores, files, listing, python, state
 
@@ -101,6 +101,6 @@ def test_without_locks_a_writer_counts_as_alive_for_a_day(s3, monkeypatch):
         assert path == f"{url}/ckpt-2"
         tomorrow = time.time() + LITTER_AGE_SECONDS + 60
         monkeypatch.setattr(
-            "ckpt.storage.temp_files.time", type("Clock", (), {"time": lambda: tomorrow})
+            "ckpt.storage.commit.temp_files.time", type("Clock", (), {"time": lambda: tomorrow})
         )
     assert set(folder.children()) == files(2)

@@ -15,8 +15,8 @@ from ckpt.formats.bundle.file_names import index_file, shard_count, shard_name
 from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.fs.location import Location
-from ckpt.storage.commit_base import Commit, WideningManifest
-from ckpt.storage.commit_layout import Layout
+from ckpt.storage.commit.base import Commit, WideningManifest
+from ckpt.storage.commit.layout import Layout
 from ckpt.storage.versioned_files import VersionedFile
 
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from ckpt.errors import PathNotFoundError
 from ckpt.fs.location import Location
-from ckpt.storage.claim import delete_all, delete_group
-from ckpt.storage.commit_base import locked as locked
+from ckpt.storage.commit.base import locked as locked
+from ckpt.storage.commit.claim import delete_all, delete_group
 
 _SHARD = re.compile(r"(.*)\.data-([0-9]{5})-of-([0-9]{5})", re.DOTALL)
 _OTHER = re.compile(r"(.*)\.(?:index|meta)", re.DOTALL)

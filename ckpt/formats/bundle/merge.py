@@ -15,7 +15,7 @@ from ckpt.formats.bundle.file_names import delete_bundle, index_file, shard_file
 from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
-from ckpt.storage.commit import begin_commit
+from ckpt.storage.commit.begin import begin_commit
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import confirm_unchanged
 

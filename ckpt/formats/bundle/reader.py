@@ -11,17 +11,17 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import Source, SourceInfo, TensorInfo
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError
 from ckpt.formats.bundle.entries import Piece
 from ckpt.formats.bundle.file_names import index_file, shard_file, shard_files
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.formats.bundle.strings import ByteOrder, decode_objects
 from ckpt.fs.location import Location
-from ckpt.storage.checksums import MASKED_CRC32C, MISMATCH, Checksum
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Columns, Decoded, Extent
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.checksums import MASKED_CRC32C, MISMATCH, Checksum
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Columns, Decoded, Extent
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 

@@ -21,7 +21,7 @@ from ckpt.formats.bundle.index_builder import IndexBuilder, numbers_of
 from ckpt.formats.bundle.shard_writer import Output, Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.fs.location import Location
-from ckpt.storage.commit import begin_commit
+from ckpt.storage.commit.begin import begin_commit
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of

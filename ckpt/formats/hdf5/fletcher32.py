@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckpt.storage.checksums import Algorithm
+from ckpt.storage.reading.checksums import Algorithm
 
 SIZE = 4
 

@@ -18,7 +18,7 @@ from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
-from ckpt.formats.hdf5.names import MANIFEST, MANIFEST_CRC, Manifest
+from ckpt.formats.hdf5.names import MANIFEST, MANIFEST_CRC, RootNotes
 
 #: Groups may be linked from many places, so a small file can have any number of paths.
 _MAX_EXTRA_PATHS = 200_000
@@ -54,7 +54,7 @@ class _Group:
 class Listing(NamedTuple):
     #: By key, in the order of their data.
     datasets: dict[str, Dataset]
-    manifest: Manifest
+    manifest: RootNotes
 
 
 def list_file(file: h5py.File, name: str) -> Listing:
@@ -70,9 +70,9 @@ def list_file(file: h5py.File, name: str) -> Listing:
         more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""
         warnings.warn(f"{name}: left out {', '.join(left_out[:5])}{more}", RuntimeWarning, 2)
 
-    manifest = Manifest()
+    manifest = RootNotes()
     if MANIFEST_CRC in file.attrs:
-        manifest = Manifest.decode(file.attrs.get(MANIFEST), file.attrs[MANIFEST_CRC], name)
+        manifest = RootNotes.decode(file.attrs.get(MANIFEST), file.attrs[MANIFEST_CRC], name)
     order = [*manifest.paths, *_keras2_order(tree), *_creation_order(found)]
     paths = [path for path in dict.fromkeys(order) if path in found]
     datasets = {manifest.keys.get(path, path): found[path] for path in paths}

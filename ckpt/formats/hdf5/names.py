@@ -57,7 +57,7 @@ def _legal(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class RootNotes:
     """What a file written by ckpt holds beyond its datasets, as JSON.
 
     {"version": 1, "paths": [in the order of their data], "keys": {path: key, if it differs},
@@ -77,7 +77,7 @@ class Manifest:
         file.attrs[MANIFEST_CRC] = np.uint32(crc32c(text))
 
     @classmethod
-    def decode(cls, text: object, crc: object, name: str) -> Manifest:
+    def decode(cls, text: object, crc: object, name: str) -> RootNotes:
         damaged = DataLossError(
             f"{name}: the root attribute {MANIFEST!r} is damaged; restore the file from a copy, "
             f"or delete the attribute {MANIFEST_CRC!r} to read the datasets without it"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ckpt.core.source import Source
-from ckpt.formats.hdf5.names import Manifest, paths_for
+from ckpt.formats.hdf5.names import RootNotes, paths_for
 from ckpt.formats.hdf5.session import Window
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions, SaveOptions
@@ -22,5 +22,7 @@ def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
 
     paths = paths_for(source.order())
     keys = {path: key for key, path in paths.items() if path != key}
-    manifest = Manifest([*paths.values()], keys, source.about.metadata, source.about.tree.to_json())
+    manifest = RootNotes(
+        [*paths.values()], keys, source.about.metadata, source.about.tree.to_json()
+    )
     write_file(source, paths, manifest.attach, target, options)

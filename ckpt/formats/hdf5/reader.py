@@ -31,14 +31,14 @@ from ckpt.core.source import (
     require_readable,
     unobserved,
 )
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
 from ckpt.formats.hdf5.session import Session, Window
-from ckpt.storage.checksums import Checksum
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Extent
+from ckpt.storage.reading.checksums import Checksum
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
 
 _AFTER_EACH = Checksum(fletcher32.FLETCHER32)

@@ -26,8 +26,8 @@ from ckpt.core.source import Chunk, Source, stream
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.session import LIBRARY
 from ckpt.fs.location import Location, NewFile
+from ckpt.storage.commit.single_file import new_file, prepare
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import new_file, prepare
 
 _CHUNK_BYTES = 1 << 20
 _PAGE_BYTES = 4 << 10

@@ -21,7 +21,7 @@ from ckpt.core.source import Source
 from ckpt.edits.cast import cast
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.hdf5.dtype_codes import stored_as
-from ckpt.formats.hdf5.names import Manifest, paths_for
+from ckpt.formats.hdf5.names import RootNotes, paths_for
 from ckpt.formats.keras.layers import Graph, key_of
 from ckpt.formats.keras.weight_order import Order
 from ckpt.fs.location import Location
@@ -107,7 +107,7 @@ def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
                 if path != first[key]:  # a weight that layers share
                     file[path] = file[first[key]]
         paths = [path for weights in layers.values() for path in weights]
-        Manifest(paths, {}, source.about.metadata).attach(file)
+        RootNotes(paths, {}, source.about.metadata).attach(file)
 
     write_file(_widened(source, first), first, annotate, target, options)
 

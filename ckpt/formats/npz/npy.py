@@ -33,7 +33,7 @@ from ckpt.core.dtypes import (
 )
 from ckpt.core.geometry import Shape
 from ckpt.core.source import TensorInfo, shape_fault
-from ckpt.storage.read_plan import c_strides
+from ckpt.storage.reading.plan import c_strides
 from ckpt.storage.zip import MemberStream
 
 _MAGIC = b"\x93NUMPY"

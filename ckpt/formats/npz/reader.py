@@ -16,16 +16,16 @@ from ckpt.core.dtypes import unknown_dtype
 from ckpt.core.geometry import Box
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Chunk, Source, SourceInfo, TensorInfo
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.edits.transpose import transposed
 from ckpt.errors import DataLossError
 from ckpt.formats import notes
 from ckpt.formats.npz import npy
 from ckpt.fs.zip_members import Member
-from ckpt.storage.checksums import CRC32, Checksum
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.checksums import CRC32, Checksum
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read, examine_members, read_directory
 

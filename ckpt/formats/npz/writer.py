@@ -15,8 +15,8 @@ from ckpt.formats.notes import Notes, stand_ins
 from ckpt.formats.npz import npy
 from ckpt.formats.npz.reader import POINTER, SUFFIX
 from ckpt.fs.location import Location
+from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import new_file
 from ckpt.storage.zip_writer import MAX_FIELD_BYTES, ZipWriter
 
 _EMPTY_ZIP = b"PK\x05\x06" + bytes(18)

@@ -17,7 +17,7 @@ from ckpt.core.keys import encode_key
 from ckpt.core.limits import MAX_TENSOR_BYTES
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import Source, SourceInfo, TensorInfo, shape_fault
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.errors import (
     DataLossError,
     Error,
@@ -30,10 +30,10 @@ from ckpt.formats.notes import Notes, with_noted_graph
 from ckpt.formats.plugins.interface import Contents, Format, StoredTensor
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Decoded, Extent
 from ckpt.storage.inner_names import file_inside
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import DataFile, FileSet, VersionedFile
 
 #: The metadata entry that holds ckpt's notes.

@@ -18,9 +18,9 @@ from ckpt.formats.plugins.interface import Data, Format, Sharded
 from ckpt.formats.plugins.reading import NOTES, detect, other_files
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.numbered_shards import commit_numbered
+from ckpt.storage.commit.numbered_shards import commit_numbered
+from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import new_file
 from ckpt.storage.versioned_files import VersionedFile
 
 

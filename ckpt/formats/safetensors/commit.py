@@ -16,10 +16,11 @@ from contextlib import suppress
 
 from ckpt.errors import Error
 from ckpt.formats.probe import LIST_ENDING
-from ckpt.formats.safetensors.header import read_shard_list, shard_owner
+from ckpt.formats.safetensors.header import shard_owner
+from ckpt.formats.shard_sets import read_shard_list
 from ckpt.fs.location import Location
-from ckpt.storage.claim import is_mark
-from ckpt.storage.numbered_shards import NumberedLayout
+from ckpt.storage.commit.claim import is_mark
+from ckpt.storage.commit.numbered_shards import NumberedLayout
 from ckpt.storage.versioned_files import VersionedFile
 
 _SUFFIX = ".safetensors"

@@ -25,8 +25,6 @@ from ckpt.core.parsing import dump_json, json_fault, malformed_as, parse_json
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.notes import Notes
-from ckpt.formats.shard_sets import encode_shard_list as encode_shard_list
-from ckpt.formats.shard_sets import read_shard_list as read_shard_list
 from ckpt.fs.location import Location
 from ckpt.storage.impostors import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile

@@ -10,15 +10,15 @@ import numpy as np
 from ckpt.caching import cached_property
 from ckpt.core.keys import some
 from ckpt.core.source import Source, SourceInfo
-from ckpt.core.tree import Tree
+from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.notes import with_noted_graph
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.shard_sets import examine_shards, read_weight_map
 from ckpt.fs.location import Location
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Columns, Extent
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Columns, Extent
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 

@@ -20,11 +20,11 @@ from ckpt.formats.safetensors.header import (
     NOTES,
     code_of,
     encode_header,
-    encode_shard_list,
 )
+from ckpt.formats.shard_sets import encode_shard_list
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.commit import commit_single
-from ckpt.storage.numbered_shards import commit_shards
+from ckpt.storage.commit.begin import commit_single
+from ckpt.storage.commit.numbered_shards import commit_shards
 from ckpt.storage.options import SaveOptions
 
 _MAX_GRAPH_BYTES = 32 << 20  # it shares the header, whose size is limited

@@ -23,9 +23,9 @@ from ckpt.formats.shard_sets import examine_shards
 from ckpt.formats.tf_v1.table import V1Table
 from ckpt.formats.tf_v1.values import FIELDS, SliceElements, least_bytes
 from ckpt.fs.location import Location
-from ckpt.storage.extent_reader import ExtentSource
-from ckpt.storage.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE
 from ckpt.tensorflow.protos import COMMON, define

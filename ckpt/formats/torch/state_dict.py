@@ -17,22 +17,21 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.containers import map_leaves, require_bounded
 from ckpt.core.dtypes import BY_NAME, STRING, Array, DType
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.source import Source, SourceInfo, TensorInfo
-from ckpt.core.tree import Tree, flatten
+from ckpt.core.tree.containers import map_leaves, require_bounded
+from ckpt.core.tree.value import Tree, flatten
 from ckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from ckpt.formats.notes import Notes, split_object_graph
-from ckpt.formats.safetensors.header import read_shard_list
-from ckpt.formats.shard_sets import open_shards
+from ckpt.formats.shard_sets import open_shards, read_shard_list
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import SlicedTensor
 from ckpt.frameworks.torch import array_as_torch
 from ckpt.frameworks.values import as_value
 from ckpt.fs.location import Location, NewFile
+from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import ReadOptions, SaveOptions
-from ckpt.storage.single_file import new_file
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.storage.zip import check_members
 

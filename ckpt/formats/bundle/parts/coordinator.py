@@ -16,9 +16,9 @@ from ckpt.formats.bundle.parts.ticket import ClaimedNames, Names, StagedNames, T
 from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, examine, parse_index
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
-from ckpt.storage.commit import begin_commit
-from ckpt.storage.commit_base import Commit
-from ckpt.storage.commit_by_rename import RenameCommit
+from ckpt.storage.commit.base import Commit
+from ckpt.storage.commit.begin import begin_commit
+from ckpt.storage.commit.by_rename import RenameCommit
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.threads import each
 

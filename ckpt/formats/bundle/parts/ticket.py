@@ -9,7 +9,7 @@ from ckpt.errors import AbortedError
 from ckpt.formats.bundle.file_names import shard_file
 from ckpt.formats.bundle.parts.trailer import examine
 from ckpt.fs.location import Location
-from ckpt.storage.temp_files import staged_file
+from ckpt.storage.commit.temp_files import staged_file
 
 
 @dataclass(frozen=True)

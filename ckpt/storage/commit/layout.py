@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
 from ckpt.fs.location import Location
-from ckpt.storage.claim import delete_group, sweep_group
-from ckpt.storage.temp_files import is_litter
+from ckpt.storage.commit.claim import delete_group, sweep_group
+from ckpt.storage.commit.temp_files import is_litter
 from ckpt.storage.versioned_files import VersionedFile
 
 

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 
 from ckpt.errors import InvalidArgumentError, PermissionDeniedError
 from ckpt.fs.location import NewFile
-from ckpt.storage.commit_base import Commit, can_rename, locked
-from ckpt.storage.commit_by_claim import ClaimCommit
-from ckpt.storage.commit_by_rename import RenameCommit
-from ckpt.storage.commit_layout import Layout
+from ckpt.storage.commit.base import Commit, can_rename, locked
+from ckpt.storage.commit.by_claim import ClaimCommit
+from ckpt.storage.commit.by_rename import RenameCommit
+from ckpt.storage.commit.layout import Layout
+from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import new_file
 
 
 def begin_commit(layout: Layout, options: SaveOptions, num_shards: int | None = None) -> Commit:

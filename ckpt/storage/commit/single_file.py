@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from ckpt.errors import AlreadyExistsError, Error, FailedPreconditionError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
+from ckpt.storage.commit.temp_files import sweep
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.temp_files import sweep
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box, Shape
-from ckpt.storage.checksums import Algorithm, Checksum
+from ckpt.storage.reading.checksums import Algorithm, Checksum
 
 
 class StoredBytes(Protocol):

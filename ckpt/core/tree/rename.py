@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckpt.core.keys import readable_name
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.tree_nodes import NONE, Branch, Leaf, Name, Node
+from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node
 
 
 class _Step(NamedTuple):

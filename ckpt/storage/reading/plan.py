@@ -18,7 +18,7 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Index, Region, Shape
 from ckpt.fs.contract import Capabilities
-from ckpt.storage.extents import Extent
+from ckpt.storage.reading.extents import Extent
 
 #: What is read aside to be copied from. With less, planning costs more than the cache saves.
 _RUN_BYTES = 1 << 20

@@ -12,11 +12,11 @@ from contextlib import suppress
 from ckpt.errors import AlreadyExistsError, Error, UnimplementedError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.claim import Claim
-from ckpt.storage.commit_base import Commit, Manifest, WideningManifest, locked
-from ckpt.storage.commit_layout import Layout, Live
+from ckpt.storage.commit.base import Commit, Manifest, WideningManifest, locked
+from ckpt.storage.commit.claim import Claim
+from ckpt.storage.commit.layout import Layout, Live
+from ckpt.storage.commit.temp_files import Staging, sweep
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.temp_files import Staging, sweep
 
 
 class RenameCommit(Commit):

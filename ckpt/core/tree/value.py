@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ckpt.caching import cached_property
-from ckpt.core.containers import Place, Route, children, walk
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json, parse_json
-from ckpt.core.tree_nodes import (
+from ckpt.core.tree.containers import Place, Route, children, walk
+from ckpt.core.tree.nodes import (
     NONE,
     Branch,
     Leaf,
@@ -25,7 +25,7 @@ from ckpt.core.tree_nodes import (
     leaves_of,
     settings_of,
 )
-from ckpt.core.tree_rename import renamed
+from ckpt.core.tree.rename import renamed
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 #: For each kind of setting, how it is made from the one element that is stored.

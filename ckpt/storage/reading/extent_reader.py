@@ -38,13 +38,13 @@ from ckpt.core.source import (
 )
 from ckpt.core.tiling import BoxIndex, cover_fault, is_grid
 from ckpt.errors import DataLossError, PathNotFoundError, ResourceExhaustedError
-from ckpt.storage.checksums import MISMATCH
-from ckpt.storage.diagnose import Damage
-from ckpt.storage.extents import Columns, Extent, Streamed
-from ckpt.storage.fetch import Fetch
-from ckpt.storage.jobs import Job, RangesJob, StreamJob, WholeJob
-from ckpt.storage.read_plan import c_strides, in_c_order, span, target_in
-from ckpt.storage.small_reads import SMALL_BYTES, chosen, columns_of, is_plain, load_small
+from ckpt.storage.reading.checksums import MISMATCH
+from ckpt.storage.reading.diagnose import Damage
+from ckpt.storage.reading.extents import Columns, Extent, Streamed
+from ckpt.storage.reading.fetch import Fetch
+from ckpt.storage.reading.jobs import Job, RangesJob, StreamJob, WholeJob
+from ckpt.storage.reading.plan import c_strides, in_c_order, span, target_in
+from ckpt.storage.reading.small_reads import SMALL_BYTES, chosen, columns_of, is_plain, load_small
 from ckpt.storage.versioned_files import FileSet
 
 #: Even planning a pass over more than this waits until the file is known to hold it.

@@ -11,10 +11,10 @@ from ckpt.core.dtypes import Array
 from ckpt.core.source import Advance, TensorInfo
 from ckpt.core.threads import for_each
 from ckpt.errors import DataLossError
-from ckpt.storage.checksums import MISMATCH, Algorithm
-from ckpt.storage.extents import Columns, Extent
-from ckpt.storage.fetch import CUT_SHORT
-from ckpt.storage.read_plan import batches, in_c_order
+from ckpt.storage.reading.checksums import MISMATCH, Algorithm
+from ckpt.storage.reading.extents import Columns, Extent
+from ckpt.storage.reading.fetch import CUT_SHORT
+from ckpt.storage.reading.plan import batches, in_c_order
 from ckpt.storage.versioned_files import FileSet
 
 SMALL_BYTES = 32 << 10

@@ -16,9 +16,9 @@ from numpy.lib.stride_tricks import as_strided
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Shape
 from ckpt.fs.contract import Capabilities
-from ckpt.storage.checksums import MISMATCH, TRAILER_BYTES, Tally
-from ckpt.storage.extents import Decoded, Elements, Extent, StoredBytes, Streamed
-from ckpt.storage.read_plan import Target, stretch_elements, stretches, without_holes
+from ckpt.storage.reading.checksums import MISMATCH, TRAILER_BYTES, Tally
+from ckpt.storage.reading.extents import Decoded, Elements, Extent, StoredBytes, Streamed
+from ckpt.storage.reading.plan import Target, stretch_elements, stretches, without_holes
 
 #: A thread's share of a large tensor. Threads that shared a huge page would wait for each other.
 _SHARE_BYTES = 8 << 20

@@ -9,8 +9,8 @@ from contextlib import suppress
 from ckpt.core.keys import some
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
-from ckpt.storage.extents import Extent
 from ckpt.storage.impostors import HEAD_BYTES, what_is
+from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
 
 _SALVAGE = "`ckpt verify` lists all damage, and `ckpt convert --salvage` keeps the intact tensors"

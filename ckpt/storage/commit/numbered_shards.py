@@ -11,12 +11,12 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.commit import begin_commit
-from ckpt.storage.commit_layout import Layout
+from ckpt.storage.commit.begin import begin_commit
+from ckpt.storage.commit.layout import Layout
+from ckpt.storage.inner_names import require_inside
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -64,9 +64,11 @@ class NumberedLayout(Layout):
         self._shard = re.compile(rf"{re.escape(stem)}-\d+(-of-\d+(?:-\d+)?{re.escape(suffix)})")
 
     def candidates(self, count: int) -> Iterator[list[str]]:
-        for attempt in itertools.count():
-            ending = f"-of-{count:05}{f'-{attempt}' if attempt else ''}{self._suffix}"
-            yield [f"{self._stem}-{number:05}{ending}" for number in range(1, count + 1)]
+        return (self._names(count, attempt) for attempt in itertools.count())
+
+    def _names(self, count: int, attempt: int) -> list[str]:
+        ending = f"-of-{count:05}{f'-{attempt}' if attempt else ''}{self._suffix}"
+        return [f"{self._stem}-{number:05}{ending}" for number in range(1, count + 1)]
 
     def first_of_group(self, name: str) -> str | None:
         match = self._shard.fullmatch(name)
@@ -87,15 +89,23 @@ class _NamedAfterManifest(NumberedLayout):
     def named(self, manifest: VersionedFile) -> Iterable[str]:
         return filter(self._is_beside_manifest, map(posixpath.normpath, self._named(manifest)))
 
+    def candidates(self, count: int) -> Iterator[list[str]]:
+        """Each save has names of its own, so no two have the same manifest.
+
+        A store's version may be a hash of the contents. A reader of an earlier save would then
+        take a later one's shards for its own, and has no checksums to tell it otherwise.
+        """
+        while True:
+            yield self._names(count, 1 + int.from_bytes(os.urandom(5), "big"))
+
     def is_own(self, file: Location) -> bool:
         return bool(re.match(r"-[0-9]{5,}-of-[0-9]{5}", file.name.removeprefix(self._stem)))
 
     def _is_beside_manifest(self, name: str) -> bool:
         """Whether it is another file in the manifest's folder or below."""
-        steps = name.split("/")
-        if steps[0] in ("", ".", "..") or "\0" in name:
-            return False
-        if os.name == "nt" and (PureWindowsPath(name).drive or "\\" in name):
+        try:
+            steps = require_inside(name).split("/")
+        except ValueError:
             return False
         folders = itertools.accumulate(steps[:-1], posixpath.join)
         leads_out = any((self.folder / folder).is_link() for folder in folders)

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ckpt.core.containers import Route
 from ckpt.core.limits import MAX_NESTING
+from ckpt.core.tree.containers import Route
 
 Name = str | int | float | bool | None
 

@@ -12,12 +12,12 @@ from ckpt.errors import AbortedError, AlreadyExistsError, Error
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
 from ckpt.fs.temp_names import temporary_name
-from ckpt.storage.claim import Claim, ReplacedGroup, delete_group
-from ckpt.storage.commit_base import Commit, Manifest
-from ckpt.storage.commit_layout import Layout
+from ckpt.storage.commit.base import Commit, Manifest
+from ckpt.storage.commit.claim import Claim, ReplacedGroup, delete_group
+from ckpt.storage.commit.layout import Layout
+from ckpt.storage.commit.single_file import taken
+from ckpt.storage.commit.temp_files import sweep
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import taken
-from ckpt.storage.temp_files import sweep
 
 
 class ClaimCommit(Commit):

@@ -9,9 +9,9 @@ from typing import Protocol
 
 from ckpt.errors import ResourceExhaustedError, UnimplementedError
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.commit_layout import Layout
+from ckpt.storage.commit.layout import Layout
+from ckpt.storage.commit.single_file import check_replaceable
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.single_file import check_replaceable
 
 
 def can_rename(folder: Location) -> bool:

@@ -1,0 +1,1 @@
+"""The one reader of stored tensors. A format lists `extents.py`; `extent_reader.py` reads."""
