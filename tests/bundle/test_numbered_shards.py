@@ -36,7 +36,7 @@ def save(folder, *contents, keep=(), named=named, **options):
 
 
 def load(folder):
-    return [(folder / name).read_bytes() for name in json.loads((folder / "m.json").read_text())]
+    return [(folder / name).read_bytes() for name in listed(folder)]
 
 
 def plant(folder, manifest, *names):
@@ -46,13 +46,19 @@ def plant(folder, manifest, *names):
         (folder / name).write_bytes(b"theirs")
 
 
-def test_overwrites_alternate_between_two_groups_of_names(folder):
-    for version, ending in enumerate(["", "-1", ""]):
+def listed(folder):
+    return json.loads((folder / "m.json").read_text())
+
+
+def test_no_two_saves_share_a_name(folder):
+    used = set()
+    for version in range(3):
         contents = [b"a%d" % version, b"b%d" % version]
         save(folder, *contents)
         assert load(folder) == contents
-        shards = [f"m.json-0000{number}-of-00002{ending}.bin" for number in (1, 2)]
-        assert sorted(os.listdir(folder)) == ["m.json", *shards]
+        assert sorted(os.listdir(folder)) == ["m.json", *listed(folder)]
+        used.update(listed(folder))
+    assert len(used) == 6
 
 
 def test_a_manifest_without_shards(folder):
@@ -67,13 +73,13 @@ def test_what_the_old_manifest_named_goes_unless_the_new_one_names_it(folder):
     plant(folder, json.dumps(old), *old[:3], "unlisted.bin", "m.json-1-of-2.bin")
     save(folder, b"new", keep=["kept.bin"])
     assert load(folder) == [b"new", b"theirs"]
-    left = {path.name for path in folder.rglob("*.bin")} - {"m.json-00001-of-00001.bin"}
+    left = {path.name for path in folder.rglob("*.bin")} - {listed(folder)[0]}
     assert left == {"kept.bin", "unlisted.bin", "m.json-1-of-2.bin"}
 
 
 def test_an_earlier_shard_can_stay_in_use(folder):
     save(folder, b"a", b"b")
-    save(folder, b"c", keep=["m.json-00001-of-00002.bin"])
+    save(folder, b"c", keep=listed(folder)[:1])
     assert load(folder) == [b"c", b"a"]
     assert len(os.listdir(folder)) == 3
 

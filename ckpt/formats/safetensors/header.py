@@ -9,6 +9,7 @@ The `safetensors` library maps local files and writes from whole arrays, so this
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
@@ -145,10 +146,12 @@ def _split(text: bytes) -> dict[str, msgspec.Raw]:
         raise ValueError(fault)
     try:
         return msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    except RecursionError:
-        raise ValueError("it is nested too deep") from None
-    except msgspec.DecodeError as error:
-        raise ValueError(f"its header is not a JSON object: {error}") from None
+    except (msgspec.DecodeError, RecursionError):
+        # It refuses metadata with a lone surrogate, which ckpt has written.
+        fields = parse_json(text.decode())
+    if not isinstance(fields, dict):
+        raise ValueError("its header is not a JSON object")
+    return {name: msgspec.Raw(json.dumps(value).encode()) for name, value in fields.items()}
 
 
 def _describe(fields: Mapping[str, msgspec.Raw]) -> tuple[list[TensorInfo], Array]:
