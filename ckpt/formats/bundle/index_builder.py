@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain, count
-from typing import cast
+from itertools import count
 
 import numpy as np
 
@@ -23,11 +22,6 @@ from ckpt.formats.bundle.entry_columns import encode_columns
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.tensorflow.slice_keys import Extents, box_of, slice_key
 from ckpt.tensorflow.table import encode_table
-
-
-def numbers_of(pieces: Iterable[Piece]) -> Iterable[int]:
-    """The pieces in the form that `IndexBuilder.add` takes."""
-    return cast("Iterable[int]", chain.from_iterable(pieces))
 
 
 class IndexBuilder:
@@ -112,7 +106,7 @@ class IndexBuilder:
             else:
                 stored_keys += self.reserve([key])
                 infos.append(info)
-            for file, *place in cast("Iterable[Sequence[int]]", index.pieces(key)):
+            for file, *place in index.pieces(key):
                 pieces += shard_numbers.setdefault(file, first_free + len(shard_numbers)), *place
         self.add(stored_keys, infos, pieces)
 
@@ -144,7 +138,7 @@ class IndexBuilder:
         return min(shared, key=lambda key: pieces[key].size, default=None)
 
     def move(self, key: bytes, piece: Piece) -> None:
-        self._pieces[self._span(key)] = array("q", numbers_of([piece]))
+        self._pieces[self._span(key)] = array("q", piece)
         self._encoded.clear()
 
     def encode(self, num_shards: int, moved: Mapping[bytes, Piece] | None = None) -> bytes:

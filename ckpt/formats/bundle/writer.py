@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, st
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
-from ckpt.formats.bundle.index_builder import IndexBuilder, numbers_of
+from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.shard_writer import Output, Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.fs.location import Location
@@ -197,7 +198,7 @@ class BundleWriter:
     def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         with self._all_or_nothing:
             piece = self._shards.write(info, (array for _, array in chunks))
-            self._index.add([stored_key], [info], numbers_of([piece]))
+            self._index.add([stored_key], [info], piece)
 
     def _store_slices(
         self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
@@ -207,7 +208,7 @@ class BundleWriter:
             pieces = write_slices(self._shards, info, chunks)
             extents = [extents_of(moved(box, origin)) for box in info.slices]
             stored_keys = [self._index.reserve_slice(key, full, each) for each in extents]
-            self._index.add(stored_keys, slice_infos(info), numbers_of(pieces))
+            self._index.add(stored_keys, slice_infos(info), chain.from_iterable(pieces))
 
     def _check_can_add(self, key: str, info: TensorInfo) -> None:
         self._check_open()
