@@ -4,18 +4,9 @@ import fcntl
 import random
 import threading
 from dataclasses import replace
-from functools import cached_property
-from unittest import mock
 
 _MOST_TURNS = 20_000
 _MOST_SECONDS = 60
-
-
-def _without_lock(descriptor, instance, owner=None):
-    """`cached_property` as from Python 3.12. Before, a paused thread would hold a shared lock."""
-    if instance is None:
-        return descriptor
-    return vars(instance).setdefault(descriptor.attrname, descriptor.func(instance))
 
 
 class Schedule:
@@ -36,8 +27,7 @@ class Schedule:
         self._turns = {thread: threading.Semaphore(0) for thread in threads}
         for number, thread in enumerate(threads):
             thread.name = str(number)
-        unlocked = mock.patch.object(cached_property, "__get__", _without_lock)
-        with unlocked, self._place.intercepted(self._step):
+        with self._place.intercepted(self._step):
             for thread in threads:
                 thread.start()
             self._hand_over()
