@@ -6,12 +6,18 @@
 
 import os
 import re
+import zlib
 
 _TEMPORARY = re.compile(r"(\.ckpt-[0-9a-f]{8})(-\d+)?")
 
 
 def temporary_name() -> str:
     return f".ckpt-{os.urandom(4).hex()}"
+
+
+def lock_name(subject: str) -> str:
+    """The marker that all who work on `subject` lock in turn."""
+    return f".ckpt-{zlib.crc32(subject.encode(errors='surrogatepass')):08x}"
 
 
 def marker_of(name: str) -> str | None:

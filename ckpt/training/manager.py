@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
@@ -20,7 +20,6 @@ from ckpt.core.source import Source, read_through
 from ckpt.edits.rekey import selected
 from ckpt.edits.rename import Rename
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.restoration.restore import restore, tell_of_overwritten
@@ -29,12 +28,20 @@ from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.training.retention import Best, Last, Multiples, Retention, Spaced
 from ckpt.training.save_async import BackgroundSave
 from ckpt.training.step_choice import read_step
-from ckpt.training.step_commit import Recorder
-from ckpt.training.step_folder import Folder
+from ckpt.training.step_commit import Recorder, check_whole
+from ckpt.training.step_folder import Folder, warn
 from ckpt.training.step_store import StepStore, step_number, whole_number
 
 _Result = TypeVar("_Result")
 _Scores = dict[str, float]
+
+
+class _Default(str):
+    """A setting that the user did not give, so the folder's own comes first."""
+
+
+_LOSS: Any = _Default("loss")
+_MIN: Any = _Default("min")
 
 
 class CheckpointManager:
@@ -44,6 +51,9 @@ class CheckpointManager:
     `keep_best` best by `best_metric`. `keep_every_n_steps` and `keep_every_n_hours` keep steps for
     good. Steps are called `name-N`; the other arguments are those of `ckpt.save`. Only saving
     changes the folder, so any number of processes may read it.
+
+    Where they are not given, `best_metric` and `best_mode` are those that the folder was saved with
+    last. A run whose latest step has an object graph keeps it, even without `object_graph`.
     """
 
     def __init__(
@@ -54,8 +64,8 @@ class CheckpointManager:
         keep_every_n_steps: int | None = None,
         keep_every_n_hours: float | None = None,
         keep_best: int = 0,
-        best_metric: str = "loss",
-        best_mode: Literal["min", "max"] = "min",
+        best_metric: str = _LOSS,
+        best_mode: Literal["min", "max"] = _MIN,
         name: str = "ckpt",
         object_graph: bool = False,
         durable: bool = True,
@@ -69,10 +79,10 @@ class CheckpointManager:
         hours = keep_every_n_hours
         if hours is not None and not (isinstance(hours, Real) and hours > 0):
             raise InvalidArgumentError(f"keep_every_n_hours must be over 0 or None, not {hours!r}")
-        self._best = Best(whole_number("keep_best", keep_best, 0), best_metric, best_mode == "max")
+        keep_best = whole_number("keep_best", keep_best, 0)
         retention = Retention(
             Last(_count("max_to_keep", max_to_keep)),
-            self._best if keep_best else None,
+            Best(keep_best) if keep_best else None,
             Multiples(_count("keep_every_n_steps", keep_every_n_steps)),
             Spaced(hours),
         )
@@ -80,7 +90,9 @@ class CheckpointManager:
         options = SaveOptions(durable=durable, max_shard_size=shard_size)
         folder = Folder(resolve(directory, storage_options), name)
         self._store = StepStore(folder, options, object_graph, damaged=set())
-        self._recorder = Recorder(folder, retention, durable, self._store.damaged)
+        self._recorder = Recorder(
+            folder, retention, durable, self._store.damaged, _given(best_metric), _given(best_mode)
+        )
         self._saving: BackgroundSave | None = None
         #: The (thread, step) of each write under way.
         self._writers: set[tuple[int, int]] = set()
@@ -110,7 +122,8 @@ class CheckpointManager:
     @property
     def best(self) -> int | None:
         """The step in the folder with the best `best_metric`, if any has it."""
-        ranked = self._best.ranked(self._recorder.scored(self._store.settled().survey()))
+        steps = self._recorder.scored(self._store.settled().survey())
+        ranked = self._recorder.best().ranked(steps)
         return ranked[0].number if ranked else None
 
     def metrics(self, step: int) -> dict[str, float]:
@@ -167,8 +180,7 @@ class CheckpointManager:
         step, scores = self._ready(step, metrics)
         with self._adding(step, scores) as prefix:
             yield prefix.url
-            with closing(Bundle(prefix)) as written:  # no good step may be deleted for a bad one
-                written.check_sizes(written.infos())
+            check_whole(prefix)  # no good step may be deleted for a bad one
 
     def restore(
         self,
@@ -222,7 +234,7 @@ class CheckpointManager:
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
         found = self._store.read(step, lambda prefix: load_tree(prefix, progress=progress))
-        if found and self._store.object_graph and isinstance(tree := found[1], dict):
+        if found and self._store.writes_graph and isinstance(tree := found[1], dict):
             counter = tree.get(SAVE_COUNTER)
             if isinstance(counter, np.ndarray) and np.array_equal(counter, found[0]):
                 del tree[SAVE_COUNTER]  # the manager's own: saved again, it would be stale
@@ -257,17 +269,28 @@ class CheckpointManager:
         progress: Progress,
     ) -> tuple[Location, Source, Callable[[Source], str]]:
         step, scores = self._ready(step, metrics)
-        if self._store.object_graph and isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
-            tensors = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
-
         target = self._store.destination(step)
 
         def write(source: Source) -> str:
             with self._adding(step, scores):
                 return target.write(source, progress)
 
-        source = as_source(tensors, metadata, object_graph=self._store.object_graph)
-        return target.location, source, write
+        return target.location, self._source(step, tensors, metadata), write
+
+    def _source(self, step: int, tensors: object, metadata: Mapping[str, str] | None) -> Source:
+        if not self._store.writes_graph:
+            return as_source(tensors, metadata)
+        counted = tensors
+        if isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
+            counted = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
+        try:
+            return as_source(counted, metadata, object_graph=True)
+        except InvalidArgumentError as error:
+            if self._store.object_graph:
+                raise
+            source = as_source(tensors, metadata)
+            warn(f"step {step} gets no object graph, unlike the steps before it: {error}")
+            return source
 
     def _checked(self, metrics: Mapping[str, float] | None) -> _Scores:
         try:
@@ -276,9 +299,10 @@ class CheckpointManager:
             raise InvalidArgumentError(
                 f"metrics map names to numbers, unlike {metrics!r}"
             ) from None
-        if scores and self._best.count and self._best.metric not in scores:
+        ranks = scores and self._recorder.retention.best
+        if ranks and (metric := self._recorder.best().metric) not in scores:
             raise InvalidArgumentError(
-                f"the best steps are kept by {self._best.metric!r}, which is not among the metrics "
+                f"the best steps are kept by {metric!r}, which is not among the metrics "
                 f"{sorted(scores)}; add it, or set best_metric"
             )
         return scores
@@ -286,6 +310,10 @@ class CheckpointManager:
 
 def store_of(manager: CheckpointManager) -> StepStore:
     return manager._store
+
+
+def _given(setting: str) -> str | None:
+    return None if isinstance(setting, _Default) else setting
 
 
 def _count(name: str, value: int | None) -> int | None:

@@ -34,8 +34,8 @@ class Best:
     """The `count` best by a metric, and any step whose metrics are lost: it may be the best."""
 
     count: int
-    metric: str
-    higher_is_better: bool
+    metric: str = "loss"
+    higher_is_better: bool = False
 
     def pick(self, steps: Sequence[Step]) -> Sequence[Step]:
         return self.ranked(steps)[: self.count] + [step for step in steps if step.metrics is None]

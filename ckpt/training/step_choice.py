@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from ckpt.core.keys import some
-from ckpt.errors import AbortedError, DataLossError, PathNotFoundError
+from ckpt.errors import AbortedError, DataLossError, Error, PathNotFoundError
+from ckpt.formats.folders import checkpoints_in
+from ckpt.formats.locate import files_of, steps_in
+from ckpt.formats.unsupported import ORBAX_FILES
 from ckpt.fs.location import Location
-from ckpt.training.step_folder import Folder, Survey, warn
+from ckpt.training.step_folder import INDEX, PENDING, Folder, Survey, warn
 
 _Result = TypeVar("_Result")
 
@@ -31,7 +35,7 @@ def read_newest(
     """
     survey = folder.survey()
     if survey.steps and (problem := _state_problem(folder, survey)):
-        warn(f"{problem}. Going by the steps in the folder")
+        warn(f"{problem}. Going by the steps in the folder, step {survey.newest_first[0]} is used")
     faults: dict[int, Exception] = {}
     while (step := next((s for s in survey.newest_first if s not in faults), None)) is not None:
         try:
@@ -44,8 +48,8 @@ def read_newest(
                 raise
             faults[step] = error
             damaged.add(step)
-            if any(other not in faults for other in survey.steps):
-                warn(f"step {step} is damaged, so an earlier one is used: {error}")
+            if others := [other for other in survey.newest_first if other not in faults]:
+                warn(f"step {step} is damaged, so step {others[0]} is used: {error}")
     if faults:
         causes = "".join(f"\n  step {step}: {error}" for step, error in faults.items())
         raise DataLossError(
@@ -61,7 +65,31 @@ def read_newest(
             f"{folder.location} has no step named like {folder.prefix(5).name!r}, but it has "
             f"{some(strangers)}; to resume from one, set the manager's name or use ckpt.restore"
         )
+    elif unrecorded := folder.having(INDEX, survey.names):
+        prefix = folder.prefix(max(unrecorded))
+        warn(
+            f"{prefix} was written but never recorded, so the run starts from nothing; if its "
+            f"writer has ended, delete {prefix.name}{PENDING} to resume from it"
+        )
+    elif theirs := _other_checkpoints(folder, survey):
+        warn(
+            f"{folder.location} has no step of this manager's, so the run starts from nothing, but "
+            f"it has {some(theirs)}; to resume from one, use ckpt.restore"
+        )
     return None
+
+
+def _other_checkpoints(folder: Folder, survey: Survey) -> list[str]:
+    """What another tool may have saved here, newest first."""
+    place = folder.location
+    if not survey.names:
+        return []
+    with suppress(Error):
+        if steps := steps_in(place):
+            return [step.name for _, step in reversed(steps)]
+    with suppress(Error):
+        return checkpoints_in(place, survey.names)[::-1] or [files_of(place)[-1].name]
+    return sorted(survey.names & {*ORBAX_FILES, ".metadata"})
 
 
 def _state_problem(folder: Folder, survey: Survey) -> str | None:

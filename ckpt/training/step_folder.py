@@ -4,25 +4,36 @@ checkpoint         TensorFlow's state file: the latest step, and those in retent
 ckpt-7.index ...   a step: an ordinary bundle
 ckpt-7.metrics     its metrics, if it has any: a JSON object of numbers
 ckpt-8.pending     empty; while it is there, step 8 counts only if the state file names it
+ckpt-7.replacing   while step 7 is saved again: its new metrics, and a digest of its old index
+ckpt.best          what makes a step the best, unless that is the lowest loss
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckpt.errors import DataLossError, PathNotFoundError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.tensorflow.state_file import STATE_FILE, State, locate, read_state
 
-INDEX, METRICS, PENDING = ".index", ".metrics", ".pending"
+INDEX, METRICS, PENDING, REPLACING = ".index", ".metrics", ".pending", ".replacing"
 
 _NUMBERED = re.compile(r".*-([0-9]{1,30})", re.DOTALL)
 _MAX_METRICS_BYTES = 1 << 20
+_MALFORMED = (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError)
+
+
+class BestRule(NamedTuple):
+    metric: str = "loss"
+    mode: str = "min"
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class Folder:
     def __init__(self, location: Location, name: str) -> None:
         self.location = location
         self.state_file = location / STATE_FILE
+        self._rule_file = location / f"{name}.best"
         self._name = name
         self._own = re.compile(re.escape(name) + r"-(0|[1-9][0-9]*)")
 
@@ -125,18 +137,87 @@ class Folder:
         elif file.exists():
             file.delete(missing_ok=True)
 
-    def read_metrics(self, step: int) -> dict[str, float] | None:
-        """Empty if the step has none; None, with a warning, if they are damaged."""
+    def announce_metrics(self, step: int, metrics: Mapping[str, float], durable: bool) -> None:
+        """Give a step the metrics that it will have from the moment its index is swapped."""
+        self.settle_metrics(step, durable)
+        note = json.dumps({"old_index": self._digest(step), "metrics": metrics})
+        file = self.prefix(step).with_ending(REPLACING)
+        file.write_bytes(note.encode(), WriteOptions(durable=durable))
+
+    def settle_metrics(self, step: int, durable: bool) -> None:
+        """End a replacement, however far it got."""
+        if (note := self.prefix(step).with_ending(REPLACING)).exists():
+            if (metrics := self._announced(step)) is not None:
+                self.write_metrics(step, metrics, durable)
+                if durable:
+                    self.location.sync()
+            note.delete(missing_ok=True)
+
+    def read_metrics(self, step: int, survey: Survey | None = None) -> dict[str, float] | None:
+        """Empty if the step has none; None, with a warning, if they are damaged.
+
+        With a survey, files that it does not list are not asked for.
+        """
         location = self.prefix(step).with_ending(METRICS)
-        try:
-            data = location.read_bytes(_MAX_METRICS_BYTES)
-        except PathNotFoundError:
+        may_be_announced = survey is None or self.prefix(step).name + REPLACING in survey.names
+        if may_be_announced and (announced := self._announced(step)) is not None:
+            return announced
+        if not may_be_announced and survey and location.name not in survey.names:
             return {}
         try:
-            return {name: float(value) for name, value in json.loads(data).items()}
-        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            return _numbers(json.loads(location.read_bytes(_MAX_METRICS_BYTES)))
+        except PathNotFoundError:
+            return {}
+        except _MALFORMED:
             warn(f"{location} is not a JSON object of numbers; its step stays until it is mended")
             return None
+
+    def _announced(self, step: int) -> dict[str, float] | None:
+        """The metrics of a replacement whose index is in place."""
+        file = self.prefix(step).with_ending(REPLACING)
+        with suppress(PathNotFoundError, *_MALFORMED):
+            note = json.loads(file.read_bytes(_MAX_METRICS_BYTES))
+            if note["old_index"] != self._digest(step):
+                return _numbers(note["metrics"])
+        return None
+
+    def _digest(self, step: int) -> str | None:
+        try:
+            return hashlib.sha256(self.prefix(step).with_ending(INDEX).read_bytes()).hexdigest()
+        except PathNotFoundError:
+            return None
+
+    def best_rule(self, metric: str | None = None, mode: str | None = None) -> BestRule:
+        """The folder's rule fills in whatever is not given."""
+        if metric is not None and mode is not None:
+            return BestRule(metric, mode)
+        stored = self._stored_rule()
+        if stored is None:
+            raise DataLossError(
+                f'{self._rule_file} should be like {{"metric": "loss", "mode": "min"}}; '
+                "mend it, or give both best_metric and best_mode"
+            )
+        rule = stored if metric in (None, stored.metric) else BestRule(str(metric))
+        return BestRule(rule.metric, mode or rule.mode)
+
+    def store_rule(self, rule: BestRule, durable: bool) -> None:
+        if rule != self._stored_rule():
+            text = json.dumps(rule._asdict())
+            self._rule_file.write_bytes(text.encode(), WriteOptions(durable=durable))
+
+    def _stored_rule(self) -> BestRule | None:
+        """None if it is damaged."""
+        try:
+            rule = BestRule(**json.loads(self._rule_file.read_bytes(_MAX_METRICS_BYTES)))
+        except PathNotFoundError:
+            return BestRule()
+        except _MALFORMED:
+            return None
+        return rule if isinstance(rule.metric, str) and rule.mode in ("min", "max") else None
+
+
+def _numbers(parsed: Mapping[str, float]) -> dict[str, float]:
+    return {name: float(value) for name, value in parsed.items()}
 
 
 def warn(message: str) -> None:

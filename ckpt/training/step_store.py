@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ckpt.api.destination import Destination
 from ckpt.api.save_queue import submit, wait_for
-from ckpt.errors import InvalidArgumentError
+from ckpt.caching import cached_property
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.errors import (
+    AbortedError,
+    DataLossError,
+    InvalidArgumentError,
+    PathNotFoundError,
+    UnimplementedError,
+)
+from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.storage.options import SaveOptions
 from ckpt.training.step_choice import read_newest, read_step
@@ -18,13 +28,28 @@ from ckpt.training.step_folder import Folder
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepStore:
     folder: Folder
     options: SaveOptions
+    #: Whether the user asked for an object graph.
     object_graph: bool
     #: The steps that a read found damaged.
     damaged: set[int]
+
+    @cached_property
+    def writes_graph(self) -> bool:
+        """A run that `tf.train.Checkpoint` could restore stays so."""
+        if self.object_graph:
+            return True
+        survey = self.settled().survey()
+        for step in survey.newest_first:
+            with (
+                suppress(DataLossError, PathNotFoundError, AbortedError, UnimplementedError),
+                closing(Bundle(survey.steps[step])) as bundle,
+            ):
+                return bundle.info(OBJECT_GRAPH_KEY) is not None
+        return False
 
     def destination(self, step: int) -> Destination:
         return Destination.at_prefix(self.folder.prefix(step_number(step)), self.options)

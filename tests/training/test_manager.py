@@ -75,7 +75,8 @@ def test_keeps_the_best(tmp_path, mode, kept):
     manager = run(tmp_path, range(7), losses, max_to_keep=1, keep_best=2, best_mode=mode)
     assert (manager.steps, manager.best) == (kept, kept[1])
     assert manager.metrics(6) == {"loss": 4}
-    assert listing(tmp_path) == files(*kept, others=[f"ckpt-{step}.metrics" for step in kept])
+    notes = [f"ckpt-{step}.metrics" for step in kept] + ["ckpt.best"] * (mode == "max")
+    assert listing(tmp_path) == files(*kept, others=notes)
 
 
 def test_saving_a_step_again_replaces_its_metrics(tmp_path):

@@ -117,7 +117,9 @@ class LocalFileSystem(ReaderBacked):
                 raise
             # Closing alone would leave the lock with any child forked meanwhile.
             held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            return held.pop_all()
+            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return held.pop_all()
+        return self.lock(path, wait=wait)  # its holder deleted it, and another has made it again
 
     def sync(self, path: str) -> None:
         if os.name == "nt" and os.path.isdir(path):
