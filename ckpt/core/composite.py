@@ -7,7 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box
-from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.source import (
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    SourceInfo,
+    TensorInfo,
+    ties_among,
+    unobserved,
+)
 
 #: The source that has a tensor, and the key that it has there.
 Home = tuple[Source, str]
@@ -37,6 +46,13 @@ class Composite(Source):
         stored = ((source, key) for source in self.inputs for key in source.order())
         places = {home: place for place, home in enumerate(stored)}
         return sorted(self._homes, key=lambda key: places[self._homes[key]])
+
+    def ties(self) -> Mapping[str, str]:
+        inner = {source: source.ties() for source in self.inputs}
+        return ties_among(
+            (key, (source, inner[source].get(there, there)))
+            for key, (source, there) in self._homes.items()
+        )
 
     def check(self, keys: Sequence[str]) -> None:
         for source, wanted in self._by_source(keys).items():

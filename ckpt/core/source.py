@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -134,6 +134,13 @@ class Source(ABC):
         """The keys in the order of their data."""
         return list(self.infos())
 
+    def ties(self) -> Mapping[str, str]:
+        """For each key that shares its very values with earlier ones in `infos`, the first of them.
+
+        A writer may store those values once. `load` still gives each key an array of its own.
+        """
+        return {}
+
     def check(self, keys: Sequence[str]) -> None:
         """Raise if these tensors are known not to read. Asked before allocating for them."""
         require_readable(self, keys)
@@ -232,6 +239,16 @@ def require_readable(source: Source, keys: Iterable[str]) -> None:
                 f"{source.name}: cannot read {key!r}: {info.unreadable}; "
                 "leave it out with exclude= (--exclude)"
             )
+
+
+def ties_among(identities: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
+    """`Source.ties` for keys that each come with what tells their values from all others."""
+    firsts: dict[Hashable, str] = {}
+    return {
+        key: first
+        for key, identity in identities
+        if (first := firsts.setdefault(identity, key)) != key
+    }
 
 
 def has_object_graph(source: Source) -> bool:

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ckpt.core.dtypes import Array
-from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.source import (
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    SourceInfo,
+    TensorInfo,
+    ties_among,
+    unobserved,
+)
 
 
 class View(Source):
@@ -20,6 +29,9 @@ class View(Source):
 
     def order(self) -> list[str]:
         return self.inner.order()
+
+    def ties(self) -> Mapping[str, str]:
+        return self.inner.ties()
 
     def check(self, keys: Sequence[str]) -> None:
         self.inner.check(keys)
@@ -56,6 +68,17 @@ class Edited(View):
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
+
+    def change_of(self, key: str) -> Hashable:
+        """What is done to a changed tensor. Tied tensors stay tied if it is equal for them."""
+        return key
+
+    def ties(self) -> Mapping[str, str]:
+        inner = self.inner.ties()
+        return ties_among(
+            (key, (inner.get(key, key), self.change_of(key) if key in self.changed else None))
+            for key in (self._infos if inner else ())
+        )
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
         self.inner.fill([each for each in requests if each.key not in self.changed], advance)

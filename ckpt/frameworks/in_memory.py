@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import region_of, runs, whole_region
-from ckpt.core.source import Advance, Chunk, Request, Source, SourceInfo, TensorInfo, unobserved
+from ckpt.core.source import (
+    Advance,
+    Chunk,
+    Request,
+    Source,
+    SourceInfo,
+    TensorInfo,
+    ties_among,
+    unobserved,
+)
 from ckpt.core.tree.value import Tree
 from ckpt.frameworks.tensor import Tensor, Value, borrow, info_of
+from ckpt.frameworks.torch import DeviceTensor
 from ckpt.frameworks.values import as_value
 
 
@@ -42,6 +52,12 @@ class InMemory(Source):
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
 
+    def ties(self) -> Mapping[str, str]:
+        infos = self._infos
+        return ties_among(
+            (key, _memory_of(value)) for key, value in self.values.items() if infos[key].size
+        )
+
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
         for key, region, out in requests:
             out[...] = borrow(self.values[key], region)
@@ -56,6 +72,17 @@ class InMemory(Source):
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         for box in runs(self._infos[key].shape, max_elements):
             yield box.start, borrow(self.values[key], region_of(box))
+
+
+def _memory_of(value: Value) -> Hashable:
+    """Equal for two values only if they are the same view of the same memory."""
+    if isinstance(value, DeviceTensor):
+        held = value.tensor
+        view = held.dtype, held.shape, held.stride(), held.is_conj(), held.is_neg()
+        return held.device, held.data_ptr() or id(value), view
+    if isinstance(value, Tensor):
+        return id(value)
+    return value.__array_interface__["data"][0], value.dtype, value.shape, value.strides
 
 
 def _whole(value: Value) -> Array:
