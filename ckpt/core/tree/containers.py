@@ -12,6 +12,7 @@ import numpy as np
 
 from ckpt.core.dtypes import Variant
 from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
+from ckpt.core.tree.module_versions import versions_of, with_versions
 from ckpt.errors import InvalidArgumentError
 
 #: The names that lead to a value, as its key spells them.
@@ -105,7 +106,8 @@ def _is_within(place: Place | None, container: object) -> bool:
 def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
     """New dicts, lists and tuples with the leaves changed. Any other class counts as a leaf."""
     if isinstance(node, Mapping):
-        return {name: map_leaves(child, change) for name, child in node.items()}
+        changed = {name: map_leaves(child, change) for name, child in node.items()}
+        return with_versions(changed, versions_of(node))
     if type(node) in (list, tuple):
         return type(node)(map_leaves(child, change) for child in node)
     return change(node)

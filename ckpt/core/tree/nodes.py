@@ -4,6 +4,9 @@
 ["list", [node, ...]]            and likewise "tuple"
 ["none", null]
 [kind, key]                      a tensor: "array", or the Python type that it came from
+
+A dict's last entry may be ["_metadata", ["versions", null, {module: facts}]]. ckpt 0.1 takes that
+for a tensor that is gone, and passes over it.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from typing import Any
 
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.containers import Route
+from ckpt.core.tree.module_versions import ModuleVersions
 
 Name = str | int | float | bool | None
 
@@ -35,6 +39,8 @@ class Branch:
     kind: str
     #: Those of a list or tuple are named by position, and have no gaps.
     children: dict[Name, Node]
+    #: The `_metadata` attribute of a PyTorch state dict.
+    versions: ModuleVersions | None = None
 
 
 Node = Leaf | Branch
@@ -65,7 +71,10 @@ def encode(node: Node) -> Any:
     if isinstance(node, Leaf):
         return node.kind, node.key
     if node.kind == "dict":
-        return "dict", [(name, encode(child)) for name, child in node.children.items()]
+        entries = [(name, encode(child)) for name, child in node.children.items()]
+        if node.versions:
+            entries.append(("_metadata", ("versions", None, node.versions)))
+        return "dict", entries
     return node.kind, list(map(encode, node.children.values()))
 
 
@@ -75,10 +84,14 @@ def decode(pair: Any, depth: int = 0) -> Node:
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested over {MAX_NESTING} deep")
     if kind in ("dict", "list", "tuple"):
-        children = {}
+        branch = Branch(kind, {})
         for name, child in content if kind == "dict" else enumerate(content):
-            children[name] = decode(child, depth + 1)
-        return Branch(kind, children)
+            match child:
+                case ["versions", None, dict(versions)]:
+                    branch.versions = versions
+                case _:
+                    branch.children[name] = decode(child, depth + 1)
+        return branch
     if kind == "none":
         return NONE
     if isinstance(kind, str) and isinstance(content, str):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ckpt.core.keys import readable_name
 from ckpt.core.limits import MAX_NESTING
+from ckpt.core.tree.module_versions import ModuleVersions, following
 from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node
 
 
@@ -37,6 +38,7 @@ class _Draft:
 
     def __init__(self, kind: str) -> None:
         self.kind, self.length = kind, 0
+        self.versions: ModuleVersions = {}
         #: By their spelling, in which 0 and "0" are one name.
         self.children: dict[str, tuple[Name, Node | _Draft]] = {}
 
@@ -50,7 +52,7 @@ class _Draft:
         items = {_number(str(name)): child for name, child in children.items()}
         positions = [at for at in items if at is not None and at < room]
         if self.kind == "dict" or len(positions) < len(children):
-            return Branch("dict", children)
+            return Branch("dict", children, self.versions or None)
         length = max(self.length, max(positions, default=-1) + 1)
         return Branch(self.kind, {at: items.get(at, NONE) for at in range(length)})
 
@@ -64,10 +66,12 @@ class _Renaming:
         self._moves: list[tuple[_Path | None, Node]] = []
         #: Each list and tuple with its new path, and whether that is its old one.
         self._sequences: list[tuple[Branch, _Path, bool]] = []
+        #: The module versions for each container that gets entries of a state dict.
+        self._versions: list[tuple[_Path, ModuleVersions]] = []
 
     def carry(self, branch: Branch, path: _Path) -> _Path | None:
         """Plan the moves of all below a container, and give its own new path, if it has one."""
-        homes, keyless = [], []
+        homes, keyless, arrivals = [], [], {}
         for name, child in branch.children.items():
             step = _Step(branch.kind, name)
             if not _has_keys(child):
@@ -75,6 +79,9 @@ class _Renaming:
                 self._moves.append((None, child))
             elif (new := self._carry_child(child, (*path, step))) is not None:
                 homes.append(new[:-1] if new[: len(path)] != path else path)
+                arrivals[str(name)] = new
+        if branch.versions:
+            self._carry_versions(branch.versions, list(map(str, branch.children)), arrivals)
         if path and not homes:
             return None
         home = path if not path or path in homes else homes[0]
@@ -83,6 +90,15 @@ class _Renaming:
         if branch.kind != "dict":
             self._sequences.append((branch, home, home == path))
         return home
+
+    def _carry_versions(
+        self, versions: ModuleVersions, names: list[str], arrivals: Mapping[str, _Path]
+    ) -> None:
+        by_home: dict[_Path, dict[str, str]] = {}
+        for name, path in arrivals.items():
+            if path:
+                by_home.setdefault(path[:-1], {})[name] = str(path[-1].name)
+        self._versions += [(home, following(versions, names, new)) for home, new in by_home.items()]
 
     def _carry_child(self, child: Node, path: _Path) -> _Path | None:
         if isinstance(child, Branch):
@@ -115,6 +131,9 @@ class _Renaming:
             if draft := self._draft_at(path):
                 draft.kind = sequence.kind if stayed else draft.kind
                 draft.length = max(draft.length, len(sequence.children))
+        for path, versions in self._versions:
+            if draft := self._draft_at(path):
+                draft.versions |= versions
         return self._root.finish()
 
     def _put(self, path: _Path, node: Node) -> None:

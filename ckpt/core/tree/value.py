@@ -14,6 +14,7 @@ from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.tree.containers import Place, Route, children, walk
+from ckpt.core.tree.module_versions import versions_of, with_versions
 from ckpt.core.tree.nodes import (
     NONE,
     Branch,
@@ -112,10 +113,18 @@ class Tree:
                     node if node.key is None else Leaf(node.kind, new_keys.get(node.key, node.key))
                 )
             below = node.children.items()
-            return Branch(node.kind, {name: relabeled(child) for name, child in below})
+            return Branch(
+                node.kind, {name: relabeled(child) for name, child in below}, node.versions
+            )
 
         root = self._root(where)
         return self if root is None else Tree(relabeled(root))
+
+    def below(self, path: str, where: str) -> Tree | None:
+        """The container at a path such as `state/model`, as a tree. Its leaves keep their keys."""
+        root = self._root(where)
+        found = root and _branch_at(root, path)
+        return None if found is None else Tree(found)
 
     def merge(self, other: Tree, where: str) -> Tree:
         """The leaves of both. Where they disagree about a place, this tree counts."""
@@ -143,7 +152,8 @@ class Tree:
                 return as_kind(node.kind, arrays[node.key], where)
             if node.kind == "dict":
                 named = node.children.items()
-                return {name: built for name, child in named if (built := build(child)) is not gone}
+                kept = {name: built for name, child in named if (built := build(child)) is not gone}
+                return with_versions(kept, node.versions)
             items = [None if item is gone else item for item in map(build, node.children.values())]
             return items if node.kind == "list" else tuple(items)
 
@@ -152,7 +162,8 @@ class Tree:
             return nested
         if not isinstance(nested, dict) or any(key in nested for key in unused):
             return dict(arrays)
-        return nested | unused
+        nested.update(unused)
+        return nested
 
     def _root(self, where: str) -> Branch | None:
         try:
@@ -184,6 +195,16 @@ def _damaged(where: str, cause: Exception) -> DataLossError:
     )
 
 
+def _branch_at(branch: Branch, path: str) -> Branch | None:
+    for name, child in branch.children.items():
+        if isinstance(child, Branch):
+            if path == str(name):
+                return child
+            if path.startswith(f"{name}/"):
+                return _branch_at(child, path.removeprefix(f"{name}/"))
+    return None
+
+
 def _merged(ours: Branch, theirs: Branch) -> Branch:
     if ours.kind != theirs.kind:
         return ours
@@ -194,7 +215,7 @@ def _merged(ours: Branch, theirs: Branch) -> Branch:
             merged[name] = child
         elif isinstance(own, Branch) and isinstance(child, Branch):
             merged[name] = _merged(own, child)
-    return Branch(ours.kind, merged)
+    return Branch(ours.kind, merged, {**(theirs.versions or {}), **(ours.versions or {})} or None)
 
 
 def flatten(nested: object) -> tuple[dict[str, Any], Tree]:
@@ -220,9 +241,13 @@ def flatten(nested: object) -> tuple[dict[str, Any], Tree]:
             values[key], node = place.value, Leaf(_kind_of(place.value), key)
         parent = branches[place.parent]
         parent.children[_name_of(place) if parent.kind == "dict" else place.position] = node
-    if root.kind == "dict" and all(
-        isinstance(node, Leaf) and (node.kind, node.key) == ("array", name)
-        for name, node in root.children.items()
+    if (
+        root.kind == "dict"
+        and not root.versions
+        and all(
+            isinstance(node, Leaf) and (node.kind, node.key) == ("array", name)
+            for name, node in root.children.items()
+        )
     ):
         return values, Tree()
     return values, Tree(root)
@@ -239,7 +264,7 @@ def _is_flat(nested: dict[Any, object]) -> bool:
 def _branch_for(container: object) -> Branch:
     if isinstance(container, list | tuple):
         return Branch("list" if isinstance(container, list) else "tuple", {})
-    return Branch("dict", {})
+    return Branch("dict", {}, versions_of(container))
 
 
 def _kind_of(value: object) -> str:
