@@ -7,6 +7,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -79,10 +80,16 @@ class Server:
 
 @contextmanager
 def proxied(folder, latency=0.0):
-    """The same S3 or GCS `Folder` or `Server`, through a `Proxy` that counts, delays and fails."""
+    """The same `Folder` or `Server`, through a `Proxy` that counts, delays and fails."""
     folder = folder.folder() if isinstance(folder, Server) else folder
-    with Proxy(folder.options["endpoint_url"], latency) as proxy:
-        yield replace(folder, options={**folder.options, "endpoint_url": proxy.url}, proxy=proxy)
+    address = re.search(r"http://127\.0\.0\.1:\d+", f"{folder.url} {folder.options}")[0]
+    with Proxy(address, latency) as proxy:
+        options = {
+            name: value.replace(address, proxy.url) if isinstance(value, str) else value
+            for name, value in folder.options.items()
+        }
+        url = folder.url.replace(address, proxy.url)
+        yield replace(folder, url=url, options=options, proxy=proxy)
 
 
 def _need(*modules):

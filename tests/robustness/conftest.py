@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import ckpt
-from tests.robustness.places import S3, Disk, Model
+from tests.robustness.places import Bucket, Disk, Model
 
 _counts = Counter()
 
@@ -37,7 +37,7 @@ def model():
 
 @pytest.fixture
 def bucket(minio):
-    return S3(minio)
+    return Bucket(minio)
 
 
 @pytest.fixture(params=["disk", "model"])

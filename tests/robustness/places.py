@@ -21,6 +21,7 @@ from unittest import mock
 import ckpt.fs
 from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
 from ckpt.fs.contract import Capabilities, Stat
+from tests.servers import proxied
 from tests.support import DictStore
 
 DAY = 24 * 3600
@@ -210,15 +211,16 @@ class _ModelFileSystem(DictStore):
 ckpt.fs.register("model", _ModelFileSystem)
 
 
-class S3(Place):
-    kind = "S3"
+class Bucket(Place):
+    """A folder on the server of an object store, seen through fsspec's own client."""
 
     def __init__(self, folder):
-        import s3fs
+        import fsspec
 
         self.folder, self.url, self.options = folder, folder.url, folder.options
-        self._client = s3fs.S3FileSystem(**folder.options, use_listings_cache=False)
-        self._top = folder.url.removeprefix("s3://") + "/"
+        self.kind, _, top = folder.url.partition("://")
+        self._client = fsspec.filesystem(self.kind, **folder.options, use_listings_cache=False)
+        self._top = top + "/"
 
     def files(self):
         keys = self._client.find(self._top)
@@ -231,3 +233,43 @@ class S3(Place):
             self._client.rm_file(self._top + name)
         for name, data in files.items() - present.items():
             self._client.pipe_file(self._top + name, data)
+
+    @contextmanager
+    def before_each_change(self, look):
+        """Call `look(name)` before each request that may change a file."""
+
+        def watch(request):
+            if request.method not in ("GET", "HEAD"):
+                look(request.path)
+
+        with (
+            proxied(self.folder) as folder,
+            mock.patch.object(self, "options", folder.options),
+            mock.patch("ckpt.fs.backends.object_store.ObjectStore.concurrency", 1),
+        ):
+            folder.proxy.fail(500, watch)
+            yield
+
+
+class Sftp(Place):
+    """A folder that an SFTP server serves from this machine's disk."""
+
+    kind = "sftp"
+
+    def __init__(self, folder):
+        self.url, self.options = folder.url, folder.options
+        disk = Disk(folder.local)
+        self.files, self.plant = disk.files, disk.plant
+
+    @contextmanager
+    def before_each_change(self, look):
+        from paramiko import Channel
+
+        real_send = Channel.send
+
+        def send(channel, packet):
+            look(f"a packet of type {packet[4]}")
+            return real_send(channel, packet)
+
+        with mock.patch.object(Channel, "send", send):
+            yield

@@ -13,7 +13,7 @@ import pytest
 import ckpt
 from ckpt.fs.location import Location
 from ckpt.storage.commit.by_rename import RenameCommit
-from tests.robustness.places import Disk, Place
+from tests.robustness.places import Bucket, Disk, Place, Sftp
 from tests.robustness.power import Recording
 from tests.robustness.scenarios import (
     MAIN,
@@ -28,7 +28,6 @@ from tests.robustness.scenarios import (
     tensors,
     version_of,
 )
-from tests.servers import proxied
 
 BUNDLES = [name for name, scenario in SCENARIOS.items() if scenario.is_bundle]
 
@@ -133,35 +132,43 @@ def test_power_cut_in_the_save_after_a_kill(scenario, then, disk, tally):
         tally["power cuts, disk"] += len(recording.cuts)
 
 
-def states_on_s3(scenario, bucket):
+def states_on_server(scenario, place):
     """The files before each request that changes any, and at the end."""
-    scenario.prepare(bucket)
+    scenario.prepare(place)
     states = {}
 
     def look(request):
-        if request.method not in ("GET", "HEAD"):
-            states.setdefault(frozenset(bucket.files().items()), f"all before {request.path}")
+        states.setdefault(frozenset(place.files().items()), f"all before {request}")
 
-    with proxied(bucket.folder) as folder, pytest.MonkeyPatch.context() as patch:
-        folder.proxy.fail(500, look)
-        patch.setattr(bucket, "options", folder.options)
-        patch.setattr("ckpt.fs.backends.object_store.ObjectStore.concurrency", 1)
-        scenario.run(bucket)
-    return states | {frozenset(bucket.files().items()): "the end"}
+    with place.before_each_change(look):
+        scenario.run(place)
+    return states | {frozenset(place.files().items()): "the end"}
+
+
+def check_server(scenario, place, tally, long_mode):
+    states = states_on_server(scenario, place)
+    assert check_states(scenario, place, states, 1 if long_mode else 4) == {scenario.old, NEW}
+    tally[f"kills, {place.kind}"] += len(states)
 
 
 @pytest.mark.heavy
 @each_scenario(quick=MAIN)
 def test_kill_on_s3(scenario, bucket, tally, long_mode):
-    states = states_on_s3(scenario, bucket)
-    assert NEW in check_states(scenario, bucket, states, 1 if long_mode else 4)
-    tally["kills, S3"] += len(states)
+    check_server(scenario, bucket, tally, long_mode)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("service", ["gcs", "azure", "sftp"])
+@each_scenario(quick=["overwrite"])
+def test_kill_on_other_servers(scenario, service, server, tally, long_mode):
+    place = (Sftp if service == "sftp" else Bucket)(server(service).folder())
+    check_server(scenario, place, tally, long_mode)
 
 
 @pytest.mark.heavy
 @each_scenario(*BUNDLES, quick=MAIN)
 def test_tensorflow_reads_what_a_crash_leaves(scenario, tf, disk, bucket, tally, monkeypatch):
-    states = set(states_on_s3(scenario, bucket))
+    states = set(states_on_server(scenario, bucket))
     for _ in ("with links", "without"):
         recording, _ = record(scenario, disk)
         states |= recording.kills.keys() | recording.cuts.keys()
@@ -194,7 +201,7 @@ def test_the_harness_catches_old_shards_deleted_first_on_s3(bucket):
             super().run(place, version)
 
     with pytest.raises(AssertionError, match="stopped after"):
-        check_states(Careless(), bucket, states_on_s3(Careless(), bucket))
+        check_states(Careless(), bucket, states_on_server(Careless(), bucket))
 
 
 @pytest.mark.parametrize("dropped", range(3))
