@@ -37,6 +37,8 @@ _HOMES = {
     "DType": "core.dtypes",
     "Variant": "core.dtypes",
     "TensorInfo": "core.source",
+    "Preemption": "distributed.preemption",
+    "RandomState": "frameworks.random_state",
     "save_async": "training.save_async",
     "CheckpointManager": "training.manager",
     "PartitionedVariable": "variables.partitioned",
@@ -71,6 +73,8 @@ if _typing.TYPE_CHECKING:
     from ckpt.core.dtypes import DType as DType
     from ckpt.core.dtypes import Variant as Variant
     from ckpt.core.source import TensorInfo as TensorInfo
+    from ckpt.distributed.preemption import Preemption as Preemption
+    from ckpt.frameworks.random_state import RandomState as RandomState
     from ckpt.restoration.match import RestoreReport as RestoreReport
     from ckpt.restoration.restore import restore as restore
     from ckpt.training.manager import CheckpointManager as CheckpointManager

@@ -32,6 +32,7 @@ HEAVY = {"ckpt.distributed.torch": "torch", "ckpt.distributed.dask": "dask"}
 #: The other classes are only ever handed out, so their constructors are no promise.
 BUILT_BY_USERS = {
     *("CheckpointManager", "PartitionedVariable", "Variable", "Variant", "Writer"),
+    "Preemption",
     *("CheckpointReader", "GFile", "WatchedFileSystem"),
     *("Capabilities", "Reader", "Stat", "WriteOptions"),
     *("Contents", "Format", "Sharded", "StoredTensor"),

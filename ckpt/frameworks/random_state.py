@@ -1,0 +1,43 @@
+"""`RandomState`: the global random generators, as an object to save and restore."""
+
+from __future__ import annotations
+
+import random
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+class RandomState:
+    """Python's and NumPy's global generators, and PyTorch's if the program has imported it.
+
+    It holds nothing itself: saving reads the generators as they are, and restoring sets them.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, spare = random.getstate()
+        state: dict[str, Any] = {
+            "python": {"version": version, "words": np.array(words, np.uint32), "spare": spare},
+            "numpy": np.random.get_state(legacy=False),
+        }
+        if torch := sys.modules.get("torch"):
+            state["torch"] = torch.get_rng_state().numpy()
+            if torch.cuda.is_initialized():  # asking for the others would start them all
+                state["cuda"] = torch.cuda.get_rng_state().numpy()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        python = state["python"]
+        random.setstate((int(python["version"]), tuple(python["words"].tolist()), python["spare"]))
+        np.random.set_state(dict(state["numpy"]))
+        if not (torch := sys.modules.get("torch")):
+            return
+        if "torch" in state:
+            torch.set_rng_state(torch.tensor(np.asarray(state["torch"])))
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.tensor(np.asarray(state["cuda"])))
+        elif "cuda" in state:
+            warnings.warn("there is no GPU whose random generator could be restored", stacklevel=2)
