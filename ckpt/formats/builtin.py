@@ -9,7 +9,10 @@ from typing import Any
 
 from ckpt.core.source import Source
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Match
+from ckpt.formats.flax.driver import FLAX
+from ckpt.formats.orbax.driver import ORBAX
 from ckpt.formats.probe import LIST_ENDING, Probe
+from ckpt.formats.t5x.driver import T5X
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -192,4 +195,4 @@ V1 = Driver(
 )
 
 #: In the order in which they are asked. The last two may need a second read, at the file's end.
-BUILT_IN = (SAFETENSORS, TORCH, KERAS, NPZ, HDF5, BUNDLE, V1)
+BUILT_IN = (SAFETENSORS, TORCH, KERAS, NPZ, HDF5, T5X, ORBAX, FLAX, BUNDLE, V1)

@@ -26,7 +26,6 @@ _UNSUPPORTED = {
     "as a frozen graph, which is not supported; use the checkpoint or SavedModel it was made from",
     rb"\x08[\x01-\x20]\x12" + _VARINT + rb"[ -~]{3}": "an ONNX model, which is not supported; "
     "use the checkpoint it was made from",
-    rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][ -~]": ORBAX,  # a msgpack map with a name as its first key
 }
 
 ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}

@@ -1,0 +1,1 @@
+"""T5X's folders: a Flax file that names zarr arrays beside it."""
