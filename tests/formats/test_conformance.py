@@ -9,6 +9,7 @@ import pytest
 import ckpt
 from ckpt.formats.builtin import BUILT_IN
 from ckpt.testing import FormatConformance, ReadOnlyFormatConformance
+from fixtures.jax_values import TINY
 from tests.formats.test_v1 import expected
 from tests.support import FIXTURES
 
@@ -70,6 +71,32 @@ class TestKeras(ReadOnlyFormatConformance):
         with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as file:
             file.visititems(items.__setitem__)
             return path, {k: v[...] for k, v in items.items() if isinstance(v, h5py.Dataset)}
+
+
+class TestOrbax(ReadOnlyFormatConformance):
+    format = "orbax"
+
+    @pytest.fixture(params=["run/10/state", "old"])
+    def sample(self, request):
+        return FIXTURES / "jax" / request.param, TINY
+
+
+class TestT5x(ReadOnlyFormatConformance):
+    format = "t5x"
+
+    @pytest.fixture
+    def sample(self):
+        target = {f"target/{key}": array for key, array in TINY.items()}
+        return FIXTURES / "jax/t5x", {"state/step": np.int32(7), **target}
+
+
+class TestFlax(ReadOnlyFormatConformance):
+    format = "flax"
+
+    @pytest.fixture
+    def sample(self):
+        settings = {"name": np.array("café".encode(), object), "rates/0": 0.5, "rates/2": -300}
+        return FIXTURES / "jax/flax.msgpack", TINY | settings
 
 
 class TestV1(ReadOnlyFormatConformance):

@@ -18,6 +18,7 @@ from ckpt.formats.bundle.strings import encode_objects
 from ckpt.tensorflow.object_graph import build_graph
 from ckpt.tensorflow.slice_keys import slice_key
 from tests.robustness import forging as f
+from tests.robustness.jax_parsers import JAX_PARSERS
 from tests.support import assert_same
 
 GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -211,6 +212,7 @@ PARSERS = {
         json.dumps(_TENSOR).encode(), lambda folder, data: f.safetensors(folder, data, FOUR)
     ),
     "notes": Parser(json.dumps(_NOTES).encode(), _as_notes),
+    **{name: Parser(*parser) for name, parser in JAX_PARSERS.items()},
     "shard_list": Parser(b'{"weight_map": {"x": "m-00001-of-00001.safetensors"}}', as_shard_list),
     "npy": Parser(_ARRAY, as_array),
     "zip": Parser(

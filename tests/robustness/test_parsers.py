@@ -19,6 +19,7 @@ from ckpt.tensorflow.slice_keys import slice_key
 from tests.formats.support import allocating_at_most, flips
 from tests.robustness import forging as f
 from tests.robustness import parsers
+from tests.robustness.jax_parsers import JAX_VALUES
 from tests.robustness.parsers import FOUR, PARSERS, exercise
 from tests.support import assert_same, assert_same_tree
 
@@ -58,6 +59,7 @@ V1 = {
 SQUARE, ROW = BYTES.reshape(2, 2), BYTES.view("<u2").reshape(1, 2)
 #: What each parser's sound input holds.
 SOUND_VALUES = {
+    **JAX_VALUES,
     **dict.fromkeys(["block", "snappy", "block_list", "header", "entry"], BUNDLE),
     **dict.fromkeys(["sliced_entry", "slice_key", "state"], BUNDLE),
     "strings": {"x": np.array([b"ab", b"", b"c" * 130], object)},
