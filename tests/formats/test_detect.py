@@ -231,7 +231,6 @@ def test_failed_downloads_are_named(tmp_path, name, content, message):
         *((pickle.dumps({"w": np.ones(2)}, protocol), "pickle") for protocol in range(6)),
         (b"\n\x2f\n\x05input\x12\x0bPlaceholder*\x0b\n\x05dtype", "frozen graph"),
         (b'node {\n  name: "input"', "frozen graph"),
-        (b"\x82\xa7version\x03\xa9optimizer\x80", "T5X"),
         (b"GGUF\x03\0\0\0", "GGUF"),
         (_npy(), "numpy.load"),
     ],
@@ -242,14 +241,11 @@ def test_other_formats_are_named(tmp_path, content, message):
     refuses(tmp_path / "model", errors.UnimplementedError, message)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("checkpoint", b"\x81\xa6params\x80"), ("_CHECKPOINT_METADATA", b"{}")]
-)
-def test_an_orbax_folder(tmp_path, name, content):
+def test_an_orbax_folder(tmp_path):
     (tmp_path / "100").mkdir()
-    (tmp_path / "100" / name).write_bytes(content)
+    (tmp_path / "100/checkpoint").write_bytes(b"\x81\xa4step\x64")
     for folder in (tmp_path, tmp_path / "100"):
-        refuses(folder, errors.UnimplementedError, "Orbax.*not supported")
+        assert ckpt.load_tree(folder) == {"step": 100}
 
 
 def test_data_without_its_index(run):

@@ -154,7 +154,9 @@ def test_deep_nesting_is_refused(tmp_path):
 def test_one_large_chunk_is_streamed(copy):
     array = copy("t5x") / "target.dense.bias"
     size = 32 << 20
-    edit_json(array / ".zarray", shape=[size], chunks=[size], dtype="|u1", compressor={"id": "zstd"})
+    edit_json(
+        array / ".zarray", shape=[size], chunks=[size], dtype="|u1", compressor={"id": "zstd"}
+    )
     (array / "0").write_bytes(zstandard.compress(b"\1" * size))
     with ckpt.open(array.parent) as checkpoint:
         tracemalloc.start()

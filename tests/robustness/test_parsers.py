@@ -86,7 +86,7 @@ def test_the_sound_input_reads(tmp_path, name):
     if name == "nesting":
         tree = {"a": [math.inf, None], 1: 1 << 40, "w": BUNDLE["w"]}
         assert_same_tree(ckpt.load_tree(path), tree)
-    else:
+    elif name not in JAX_VALUES:  # test_jax_files.py checks their nesting
         assert_same(ckpt.load_tree(path), SOUND_VALUES[name])
 
 

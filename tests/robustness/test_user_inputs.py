@@ -204,10 +204,15 @@ DAMAGE = {
     "Orbax": (
         "orbax",
         lambda: write("orbax/5/_CHECKPOINT_METADATA", b"{}"),
-        ckpt.UnimplementedError,
-        "Orbax.*not supported",
+        ckpt.DataLossError,
+        "_CHECKPOINT_METADATA is damaged.*no items",
     ),
-    "T5X": ("run", state(b"\x81\xa6params\x80"), ckpt.UnimplementedError, "T5X.*not supported"),
+    "cut T5X": (
+        "t5x",
+        lambda: write("t5x/checkpoint", b"\x81\xa6params\x81"),
+        ckpt.DataLossError,
+        "checkpoint.*cut short",
+    ),
     "frozen graph": (
         "m.pb",
         lambda: write("m.pb", b"\n\x2f\n\x05input\x12\x0bPlaceholder"),
