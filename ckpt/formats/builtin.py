@@ -9,10 +9,10 @@ from typing import Any
 
 from ckpt.core.source import Source
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Match
-from ckpt.formats.flax.driver import FLAX
-from ckpt.formats.orbax.driver import ORBAX
+from ckpt.formats.flax import FLAX
+from ckpt.formats.orbax import ORBAX
 from ckpt.formats.probe import LIST_ENDING, Probe
-from ckpt.formats.t5x.driver import T5X
+from ckpt.formats.t5x import T5X
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile

@@ -1,1 +1,29 @@
 """Flax's msgpack files, and the nested source that Orbax and T5X build on."""
+
+import re
+
+from ckpt.core.source import Source
+from ckpt.formats.driver import Driver, Match
+from ckpt.formats.probe import Probe
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import VersionedFile
+
+#: msgpack has no signature. This is a map with a name as its first key.
+_MAP = re.compile(rb"([\x81-\x8f]|\xde..|\xdf\0...)([\xa1-\xbf]|\xd9.)[ -~\xc2-\xf4]", re.DOTALL)
+
+
+def is_msgpack(file: Probe) -> bool:
+    return _MAP.match(file.head) is not None
+
+
+def _detect(file: Probe) -> Match:
+    return Match.LIKELY if is_msgpack(file) else Match.NO
+
+
+def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
+    from ckpt.formats.flax.reader import open_flax
+
+    return open_flax(manifest, options)
+
+
+FLAX = Driver("flax", "Flax's msgpack files", _detect, _open, aliases=("msgpack",))

@@ -1,1 +1,64 @@
 """Orbax's folders: trees of zarr arrays, in plain files or in an OCDBT database."""
+
+from ckpt.core.source import Source
+from ckpt.formats.driver import Driver, Match
+from ckpt.formats.flax import is_msgpack
+from ckpt.formats.probe import Probe
+from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import VersionedFile
+
+#: A tree's nesting, a step's list of items, and the msgpack file that came before both.
+TREE_FILE, STEP_FILE, AGGREGATE_FILE = "_METADATA", "_CHECKPOINT_METADATA", "checkpoint"
+OCDBT_FILE, STRINGS_FILE = "manifest.ocdbt", "_strings.json"
+UNFINISHED = ".orbax-checkpoint-tmp"
+
+_OWN_FILES = {TREE_FILE, STEP_FILE, AGGREGATE_FILE, OCDBT_FILE, STRINGS_FILE}
+_OWN_FILES |= {"_sharding", "commit_success.txt", "orbax.checkpoint"}
+
+
+def manifest_in(listing: list[str]) -> str | None:
+    if TREE_FILE in listing:
+        return TREE_FILE
+    if AGGREGATE_FILE in listing and (OCDBT_FILE in listing or "_sharding" in listing):
+        return AGGREGATE_FILE
+    return STEP_FILE if STEP_FILE in listing else None
+
+
+def _detect(file: Probe) -> Match:
+    name = file.file.location.name
+    is_ours = name in (TREE_FILE, STEP_FILE) and file.head.lstrip().startswith(b"{")
+    return Match.CERTAIN if is_ours or (name == AGGREGATE_FILE and is_msgpack(file)) else Match.NO
+
+
+def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
+    from ckpt.formats.orbax.reader import open_orbax
+
+    return open_orbax(manifest, options)
+
+
+def files_below(folder: Location) -> list[Location]:
+    files = []
+    for name, stat in sorted(folder.scan().items()):
+        if not stat.is_dir:
+            files.append(folder / name)
+        elif not (folder / name).is_link():
+            files += files_below(folder / name)
+    return files
+
+
+def folder_files(manifest: VersionedFile) -> list[Location]:
+    """All in the manifest's folder, except files that someone has put beside it."""
+    folder = manifest.location.parent
+    own = (f for f in files_below(folder) if f.parent != folder or f.name in _OWN_FILES)
+    return [file for file in own if file != manifest.location]
+
+
+ORBAX = Driver(
+    "orbax",
+    "Orbax's folders: one tree, or a step of several items",
+    _detect,
+    _open,
+    folder_files,
+    manifest_in=manifest_in,
+)

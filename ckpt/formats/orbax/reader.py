@@ -18,7 +18,7 @@ from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError
 from ckpt.formats.flax.nested import LOST, NestedSource, StoredArray, described
 from ckpt.formats.flax.scan import scan
-from ckpt.formats.orbax.driver import (
+from ckpt.formats.orbax import (
     AGGREGATE_FILE,
     OCDBT_FILE,
     STEP_FILE,

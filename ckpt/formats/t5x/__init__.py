@@ -1,1 +1,39 @@
 """T5X's folders: a Flax file that names zarr arrays beside it."""
+
+import re
+
+from ckpt.core.source import Source
+from ckpt.formats.driver import Driver, Match
+from ckpt.formats.orbax import folder_files
+from ckpt.formats.probe import Probe
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import VersionedFile
+
+#: A msgpack map of these two names, in either order.
+_VERSION_FIRST = re.compile(rb"\x82\xa7version[\x01-\x03]\xa9optimizer")
+_OPTIMIZER_FIRST = b"\x82\xa9optimizer"
+_ARRAY_FOLDER = re.compile(r"state\.param_states\.|target\.\w+\.")
+
+
+def _detect(file: Probe) -> Match:
+    is_ours = _VERSION_FIRST.match(file.head) or (
+        file.head.startswith(_OPTIMIZER_FIRST)
+        and any(file.ends_with(b"\xa7version%c" % version) for version in (1, 2, 3))
+    )
+    return Match.CERTAIN if is_ours else Match.NO
+
+
+def _manifest_in(listing: list[str]) -> str | None:
+    """TensorFlow's state file has the same name, but lies beside bundles."""
+    if "checkpoint" not in listing or any(name.endswith((".index", ".meta")) for name in listing):
+        return None
+    return "checkpoint" if any(map(_ARRAY_FOLDER.match, listing)) else None
+
+
+def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
+    from ckpt.formats.t5x.reader import open_t5x
+
+    return open_t5x(manifest, options)
+
+
+T5X = Driver("t5x", "T5X's folders", _detect, _open, folder_files, manifest_in=_manifest_in)
