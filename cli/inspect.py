@@ -12,7 +12,7 @@ from ckpt.api import load
 from ckpt.api.inspect import inspect
 
 from . import listing, options, values
-from .output import say_json
+from .output import say_json, warn
 
 _TENSORFLOW_SWITCH = re.compile(r"(--all_tensors|--all_tensor_names)(?:=(.*))?")
 
@@ -114,3 +114,5 @@ def command(
     if slices or not (tree or stats):
         listing.show_tensors(summary.tensors, slices)
     listing.show_totals(summary)
+    for fault in summary.faults:
+        warn(fault)

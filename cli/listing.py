@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ckpt.api.inspect import Summary, TensorSummary
+from ckpt.core.keys import some
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.sizes import format_size
 from ckpt.core.source import TensorInfo
@@ -25,7 +26,8 @@ _Branch = list[tuple[list[str], TensorInfo]]
 
 
 def info_json(info: TensorInfo) -> dict[str, Any]:
-    return {"dtype": info.dtype.name, "shape": info.shape, "nbytes": info.nbytes}
+    fields = {"dtype": info.dtype.name, "shape": info.shape, "nbytes": info.nbytes}
+    return fields | ({"unreadable": info.unreadable} if info.unreadable else {})
 
 
 def as_json(summary: Summary) -> dict[str, Any]:
@@ -40,17 +42,25 @@ def as_json(summary: Summary) -> dict[str, Any]:
         "format": summary.format,
         "metadata": summary.metadata,
         "steps": summary.steps,
+        "abandoned": summary.abandoned,
+        "faults": summary.faults,
         "nbytes": summary.nbytes,
         "nbytes_by_role": summary.nbytes_by_role,
         "tensors": tensors,
     }
 
 
+def steps_text(steps: Sequence[int]) -> str:
+    shown = [*steps[:3], "...", *steps[-6:]] if len(steps) > _MOST_STEPS else steps
+    return ", ".join(map(str, shown))
+
+
 def show_heading(summary: Summary) -> None:
     say(f"{summary.path} ({summary.format})")
-    if steps := list(map(str, summary.steps)):
-        shown = [*steps[:3], "...", *steps[-6:]] if len(steps) > _MOST_STEPS else steps
-        say_wrapped(f"{count(len(steps), 'step')}: {', '.join(shown)}")
+    if summary.steps:
+        say_wrapped(f"{count(len(summary.steps), 'step')}: {steps_text(summary.steps)}")
+    if summary.abandoned:
+        say_wrapped(f"not on the way to the latest: {steps_text(summary.abandoned)}")
     for name, text in summary.metadata.items():
         say_wrapped(f"{name}: {text[:_LONGEST_NOTE]}{'...' * (len(text) > _LONGEST_NOTE)}")
     say("")
@@ -61,12 +71,13 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
     for tensor in tensors:
         info = tensor.info
         shape, size = shape_text(info.shape), format_size(info.nbytes)
-        rows.append([tensor.name, info.dtype.name, shape, size, str(len(info.slices) or "")])
+        count_of_slices, mark = str(len(info.slices) or ""), "unreadable" * bool(info.unreadable)
+        rows.append([tensor.name, info.dtype.name, shape, size, count_of_slices, mark])
         for box in info.slices if slices else ():
             nbytes = TensorInfo(info.dtype, box.shape).nbytes
             size = format_size(nbytes) if info.dtype.is_numeric else ""
-            rows.append([f"  {box}", "", shape_text(box.shape), size, ""])
-    say_table(["key", "dtype", "shape", ">size", ">slices"], rows)
+            rows.append([f"  {box}", "", shape_text(box.shape), size, "", ""])
+    say_table(["key", "dtype", "shape", ">size", ">slices", ""], rows)
 
 
 def show_stats(tensors: Sequence[TensorSummary]) -> None:
@@ -133,3 +144,9 @@ def show_totals(summary: Summary) -> None:
         total = sum(sizes.values())
         shares = (f"{role} {format_size(n)} ({n / total:.0%})" for role, n in sizes.items())
         say_wrapped(", ".join(shares))
+    by_cause = defaultdict(list)
+    for tensor in summary.tensors:
+        if tensor.info.unreadable:
+            by_cause[tensor.info.unreadable].append(tensor.name)
+    for cause, names in by_cause.items():
+        say_wrapped(f"ckpt cannot read {some(names)}: {cause}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import signal
 import sys
@@ -17,7 +18,7 @@ import click
 
 from ckpt.errors import Error
 
-from .output import FAILURE, complain, warn
+from .output import FAILURE, complain, note, warn
 
 #: Each is `command` in the module of its name, which is imported only when it runs.
 _COMMANDS = {
@@ -65,7 +66,7 @@ class _Commands(click.Group):
         for name in "stdout", "stderr":
             if getattr(sys, name) is None:  # closed, as by `>&-`
                 setattr(sys, name, io.StringIO())
-        with _plain_endings(), _plain_warnings(), _unwinding_on_sigterm():
+        with _plain_endings(), _plain_warnings(), _plain_notes(), _unwinding_on_sigterm():
             try:
                 return super().invoke(ctx)
             finally:
@@ -109,6 +110,25 @@ def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **more: warn(str(message))
         yield
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextmanager
+def _plain_notes() -> Iterator[None]:
+    """The library logs each choice that it makes, such as of a run's step."""
+    logger, handler = logging.getLogger("ckpt"), _Notes()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -23,6 +23,10 @@ def warn(message: str) -> None:
     _tell(f"warning: {message}")
 
 
+def note(message: str) -> None:
+    _tell(f"note: {message}")
+
+
 def complain(message: str) -> None:
     _tell(f"error: {message}")
 

@@ -10,38 +10,72 @@ from typing import Any
 
 import click
 
+from ckpt.api.load import Readable
 from ckpt.api.verify import Fault, VerifyReport, verify
 from ckpt.core.sizes import format_size
+from ckpt.errors import Error
+from ckpt.formats.locate import steps_in
+from ckpt.fs.redact import redact_url
+from ckpt.fs.resolve import resolve
 
 from . import options
+from .listing import steps_text
 from .output import FAILURE, count, say, say_json, say_wrapped
 from .scheduler import scheduler_option
 
 
 @click.command()
-@click.argument("path", type=click.Path(readable=False))
+@click.argument(
+    "paths", nargs=-1, required=True, type=click.Path(readable=False), metavar="PATH..."
+)
+@click.option("--all-steps", is_flag=True, help="Check every step of a training folder.")
 @click.option("--finite", is_flag=True, help="NaN and infinity are faults too.")
 @options.filters
 @scheduler_option
 @options.json_option
 @options.storage_options
-def command(path: str, as_json: bool, **settings: Any) -> None:
+def command(paths: tuple[str, ...], all_steps: bool, as_json: bool, **settings: Any) -> None:
     """Read all of a checkpoint and report every fault.
 
     Checks each checksum and size, and that slices cover their tensor. Exits with 1 on any fault.
+    A training folder means its latest step. With several paths or --all-steps, the JSON is a list.
 
     \b
     Examples:
-      ckpt verify run/
+      ckpt verify run/ --all-steps
       ckpt verify s3://bucket/run/ckpt-500 --finite
     """
-    report = verify(path, progress=True, **settings)
+    several = all_steps or len(paths) > 1
+    reports = []
+    for path in paths:
+        folder = resolve(path, settings["storage_options"])
+        steps: list[Readable] = [step for _, step in steps_in(folder)] if all_steps else []
+        for each in steps or [path]:
+            reports.append((_verify_one_of_many if several else _verify)(each, settings))
+            if not as_json:
+                _show(reports[-1])
+    failed = sum(not report.ok for report in reports)
     if as_json:
-        say_json({"ok": report.ok, **asdict(report, dict_factory=_public)})
-    else:
-        _show(report)
-    if not report.ok:
+        found = [{"ok": each.ok, **asdict(each, dict_factory=_public)} for each in reports]
+        say_json(found if several else found[0])
+    elif len(reports) > 1:
+        checked = count(len(reports), "checkpoint")
+        say("", f"{failed:,} of {checked} FAILED" if failed else f"{checked}, all OK")
+    if failed:
         sys.exit(FAILURE)
+
+
+def _verify(path: Readable, settings: dict[str, Any]) -> VerifyReport:
+    return verify(path, progress=True, **settings)
+
+
+def _verify_one_of_many(path: Readable, settings: dict[str, Any]) -> VerifyReport:
+    """One that is absent or out of reach must not keep the others from being checked."""
+    try:
+        return _verify(path, settings)
+    except Error as error:
+        name = redact_url(str(path))
+        return VerifyReport(name, None, 0, 0, False, (Fault(None, str(error), "unreadable"),))
 
 
 def show_faults(faults: Iterable[Fault]) -> None:
@@ -59,13 +93,14 @@ def _public(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _show(report: VerifyReport) -> None:
-    show_faults(report.faults)
+    show_faults([*report.unchecked, *report.faults])
     content = f"{count(report.tensors, 'tensor')}, {format_size(report.nbytes)}"
     if report.format is None:
         say_wrapped(f"FAILED: {report.path} cannot be opened")
         return
     if report.ok:
-        matched = ", all checksums match" if report.checksummed else ""
+        whose = "their" if report.left_out else "all"
+        matched = f", {whose} checksums match" if report.checksummed else ""
         say_wrapped(f"OK: {report.path} ({report.format}): {content}{matched}")
     else:
         say("")
@@ -74,8 +109,18 @@ def _show(report: VerifyReport) -> None:
         damaged = [fault for fault in report.faults if fault.kind == "damage"]
         if damaged and sum(fault.key is not None for fault in damaged) < report.tensors:
             say("Keep the intact tensors with: ckpt convert --salvage SRC DST")
-    if not report.checksummed:
+    if report.left_out:
+        say_wrapped(f"The filters left {count(report.left_out, 'tensor')} unchecked.")
+    if report.unchecked:
+        unread = count(len(report.unchecked), "tensor")
+        say_wrapped(f"{unread} went unchecked, as ckpt cannot decode them. That is not damage.")
+    elif not report.checksummed:
         say_wrapped(
             f"This {report.format} checkpoint has no checksums over its data. Its structure and "
             "sizes were checked, but a flipped bit would go unseen."
+        )
+    if len(report.steps) > 1:
+        say_wrapped(
+            f"Only this checkpoint was checked. The folder has {len(report.steps):,} steps "
+            f"({steps_text(report.steps)}); --all-steps checks them all."
         )

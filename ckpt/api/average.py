@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 
@@ -17,12 +16,12 @@ from ckpt.core.source import Source
 from ckpt.edits.average import averaged
 from ckpt.edits.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.locate import open_source, steps_in
+from ckpt.formats.locate import open_source, run_in
+from ckpt.formats.naming import runs_of
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
 _STEP = "global_step"
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})((?:\.[a-z][a-z0-9]*)*)", re.S)
 
 
 def average(
@@ -47,6 +46,7 @@ def average(
 
     Floats are summed in higher precision and keep their dtype. All else comes from the newest: the
     one with the highest `global_step`, or the highest number in its name, or else the last given.
+    `last` passes over the steps that a rollback abandoned, where a state file shows them.
     `on_sources` is told the paths that will be averaged, newest last.
     """
     paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
@@ -91,10 +91,13 @@ def _last_steps(
     if len(paths) > 1 or isinstance(paths[0], Checkpoint) or last < 1:
         raise InvalidArgumentError("`last` takes a count of 1 or more, and one training folder")
     folder = resolve(paths[0], storage_options)
-    folder.stat()  # raises if it is missing, which `steps_in` would report as having no steps
-    steps = steps_in(folder)
+    folder.stat()  # raises if it is missing, which `run_in` would report as having no steps
+    run = run_in(folder)
+    steps = [(step, path) for step, path in run.steps if step not in run.abandoned]
     if len(steps) < last:
         found = ", ".join(str(step) for step, _ in steps) or "none"
+        if run.abandoned:
+            found += f" (a rollback abandoned {', '.join(map(str, sorted(run.abandoned)))})"
         raise FailedPreconditionError(
             f"{folder} does not hold {last} numbered steps to average; its steps are: {found}"
         )
@@ -105,11 +108,12 @@ def _newest_last(sources: list[Source]) -> list[Source]:
     """A shell lists `ckpt-10` before `ckpt-9`, so the order given is trusted least."""
     steps: list[int] = []
     infos = [source.info(_STEP) for source in sources]
-    names = [match for source in sources if (match := _NUMBERED.fullmatch(source.name))]
+    run = next(iter(runs_of(source.name for source in sources).values()), [])
     if all(info and info.dtype.kind == "int" and not info.shape for info in infos):
         steps = [int(source.borrow([_STEP])[0]) for source in sources]
-    elif len(names) == len(sources) and len({match.group(1, 3) for match in names}) == 1:
-        steps = [int(match[2]) for match in names]
+    elif len(run) == len(sources):
+        numbers = {name: step for step, name in run}
+        steps = [numbers[source.name] for source in sources]
     if not steps:
         return sources
     return [sources[at] for at in sorted(range(len(sources)), key=steps.__getitem__)]

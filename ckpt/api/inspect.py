@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.load import Readable, opened
+import numpy as np
+
+from ckpt.api.load import Readable, opened, run_at
 from ckpt.api.progress import Progress, reporting
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
@@ -15,8 +17,9 @@ from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import Statistics, statistics_of
 from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import moving_averages, optimizer_state
-from ckpt.formats.locate import steps_in
-from ckpt.fs.resolve import StorageOptions, resolve
+from ckpt.errors import DataLossError, PermissionDeniedError
+from ckpt.fs.resolve import StorageOptions
+from ckpt.storage.reading.extent_reader import ExtentSource
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Summary:
     tensors: tuple[TensorSummary, ...]
     #: If the path is a training folder, all its steps, oldest first.
     steps: tuple[int, ...]
+    #: Those of them that do not lead to the latest, as after a rollback.
+    abandoned: tuple[int, ...] = ()
+    #: The damage that shows without reading any data: a file that is missing or cut short.
+    faults: tuple[str, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +76,7 @@ def inspect(
         infos = source.infos()
         keys = select(infos, include, exclude, source.name)
         measured = _measured(source, set(keys), progress) if stats else {}
+        faults = tuple(_short_files(source))
     names = readable_names(infos)
     roles = dict.fromkeys(optimizer_state(infos), "optimizer")
     roles |= dict.fromkeys(moving_averages(infos), "moving average")
@@ -80,20 +88,34 @@ def inspect(
         for key in keys
     ]
     tensors.sort(key=lambda tensor: natural_order(tensor.name))
-    steps = _steps(path, source, storage_options)
+    run = run_at(path, source.name, storage_options)
     return Summary(
-        source.name, source.about.format, dict(source.about.metadata), tuple(tensors), steps
+        source.name,
+        source.about.format,
+        dict(source.about.metadata),
+        tuple(tensors),
+        tuple(step for step, _ in run.steps),
+        tuple(sorted(run.abandoned)),
+        faults,
     )
 
 
-def _steps(path: Readable, source: Source, storage_options: StorageOptions) -> tuple[int, ...]:
-    if isinstance(path, Checkpoint):
-        return ()
-    location = resolve(path, storage_options)
-    # Then the path names the checkpoint itself. Some grants forbid asking whether it is a folder.
-    if str(location) == source.name:
-        return ()
-    return tuple(step for step, _ in steps_in(location))
+def _short_files(source: Source) -> Iterator[str]:
+    for each in source.inputs:
+        yield from _short_files(each)
+    if not isinstance(source, ExtentSource):
+        return
+    keys = [key for key, info in source.infos().items() if not info.unreadable]
+    file, offset, size = source.columns(keys).rows.reshape(-1, 4)[:, :3].T
+    # Of the plain pieces, which may be millions, only the last in each file matters.
+    rows = np.lexsort((offset + size, file))
+    rows = rows[size[rows] > 0]
+    last = rows[np.diff(file[rows], append=-1) != 0]
+    try:
+        with suppress(PermissionDeniedError):  # a grant for the listing alone
+            source.check_sizes(keys[row] for row in [*last, *np.flatnonzero(size < 0)])
+    except DataLossError as fault:
+        yield str(fault)
 
 
 def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str, Statistics]:

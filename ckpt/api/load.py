@@ -13,7 +13,7 @@ from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
 from ckpt.edits.rekey import selected
 from ckpt.errors import AbortedError
-from ckpt.formats.locate import open_source
+from ckpt.formats.locate import Run, names_a_folder, open_source, run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
@@ -40,7 +40,7 @@ def open(
     """
     if isinstance(path, Checkpoint):
         return path.select(include, exclude)
-    source = open_source(resolve(path, storage_options), verify=verify, format=format)
+    source = _open_path(path, storage_options, verify=verify, format=format)
     try:
         return Checkpoint(selected(source, include, exclude))
     except BaseException:
@@ -107,11 +107,24 @@ def opened(
     if isinstance(path, Checkpoint):
         yield source_of(path)
     else:
-        location = resolve(path, storage_options)
-        with closing(
-            open_source(location, verify=verify, salvage=salvage, format=format)
-        ) as source:
+        source = _open_path(path, storage_options, verify=verify, salvage=salvage, format=format)
+        with closing(source):
             yield source
+
+
+def run_at(path: Readable, opened_as: str, storage_options: StorageOptions) -> Run:
+    """The steps of the folder that a path names, given the name of the source that it opened."""
+    if isinstance(path, Checkpoint):
+        return Run([])
+    location = resolve(path, storage_options)
+    # Then the path names the checkpoint itself. Some grants forbid asking whether it is a folder.
+    if str(location) == opened_as:
+        return Run([])
+    return run_in(location)
+
+
+def _open_path(path: PathLike | Location, storage_options: StorageOptions, **how: Any) -> Source:
+    return open_source(resolve(path, storage_options), as_folder=names_a_folder(path), **how)
 
 
 def read_afresh(

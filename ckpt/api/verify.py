@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.load import Readable, opened
+from ckpt.api.load import Readable, opened, run_at
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.core.dtypes import Array
 from ckpt.core.selection import Patterns
@@ -26,8 +26,9 @@ from ckpt.core.source import (
     unobserved,
 )
 from ckpt.edits.rekey import selected
-from ckpt.errors import DataLossError, UnimplementedError
+from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.fs.resolve import StorageOptions, resolve
+from ckpt.storage.reading.diagnose import ADVICE
 
 _UNREADABLE = (DataLossError, UnimplementedError)
 
@@ -39,7 +40,8 @@ class Fault:
     #: The tensor, or None for damage to the listing itself.
     key: str | None
     message: str
-    #: "damage", or "not finite" for an intact tensor that holds NaN or infinity.
+    #: "damage"; "not finite" for an intact tensor that holds NaN or infinity; or "unreadable" for
+    #: one that ckpt cannot decode.
     kind: str = "damage"
     #: Equal in the faults that have one cause, so that a report can tell it once.
     _shared_cause: str | None = field(default=None, compare=False, repr=False)
@@ -57,9 +59,15 @@ class VerifyReport:
     format: str | None
     tensors: int
     nbytes: int
-    #: False where the format has none over its data, so that a flipped bit can go unseen.
+    #: False where some data has none or was not checked, so that a flipped bit can go unseen.
     checksummed: bool
     faults: tuple[Fault, ...]
+    #: The tensors that ckpt cannot decode. They are not known to be damaged, nor to be intact.
+    unchecked: tuple[Fault, ...] = ()
+    #: How many tensors `include` and `exclude` left out.
+    left_out: int = 0
+    #: If the path is a training folder, all its steps. Only the one at `path` was checked.
+    steps: tuple[int, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -86,21 +94,29 @@ def verify(
             source = selected(whole, include, exclude)
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
-                faults = listing_faults(whole) + _all_faults(source, finite, executor, advance)
-            count, checksummed = len(source.infos()), source.about.checksummed
+                found = listing_faults(whole) + _all_faults(source, finite, executor, advance)
+            unchecked = tuple(fault for fault in found if fault.kind == "unreadable")
             return VerifyReport(
-                source.name, source.about.format, count, total, checksummed, (*faults,)
+                source.name,
+                source.about.format,
+                len(source.infos()),
+                total,
+                source.about.checksummed and not unchecked,
+                tuple(fault for fault in found if fault.kind != "unreadable"),
+                unchecked,
+                left_out=len(whole.infos().keys() - source.infos().keys()),
+                steps=tuple(step for step, _ in run_at(path, source.name, storage_options).steps),
             )
     except DataLossError as error:
         if isinstance(path, Checkpoint):
             raise
         name = str(resolve(path, storage_options))
-        return VerifyReport(name, None, 0, 0, False, (Fault(None, str(error)),))
+        return VerifyReport(name, None, 0, 0, False, (_damage(None, error),))
 
 
 def listing_faults(source: Source) -> list[Fault]:
     source.infos()  # a source may find these faults only as it lists its tensors
-    return [Fault(None, str(error)) for error in source.about.faults]
+    return [_damage(None, error) for error in source.about.faults]
 
 
 def _all_faults(
@@ -132,8 +148,13 @@ def faults_in(
 
 def _fault_of(source: Source, key: str, error: Exception) -> Fault:
     if isinstance(error, DataLossError):
-        return Fault(key, str(error), _shared_cause=error._shared_cause)
-    return Fault(key, str(error), _shared_cause=source.infos()[key].unreadable)
+        return _damage(key, error)
+    return Fault(key, str(error), "unreadable", _shared_cause=source.infos()[key].unreadable)
+
+
+def _damage(key: str | None, error: Error) -> Fault:
+    cause = error._shared_cause if isinstance(error, DataLossError) else None
+    return Fault(key, str(error).removesuffix(ADVICE), _shared_cause=cause)
 
 
 def _read(source: Source, keys: Sequence[str], finite: bool, advance: Advance) -> list[Fault]:

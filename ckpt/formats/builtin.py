@@ -19,11 +19,11 @@ from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.table import MAGIC as TABLE_MAGIC
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_HDF5_USER_BLOCKS = (512, 1024, 2048, 4096)
 _OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled integer
 #: A table's first entry has the empty key. Its value's first tag tells V1 from a bundle.
 _FIRST_ENTRY = re.compile(rb"\x00\x00[\x80-\xff]{0,9}[\x00-\x7f]([\x08\x0a])")
 _BUNDLE_TAG, _V1_TAG = b"\x08", b"\x0a"
+_SAFETENSORS_START = re.compile(rb"....\x00{4}[ \t\r\n]*\{", re.DOTALL)
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?[\s\x00]*\{")
 _TORCH_SHARD = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|pth?)"')
 
@@ -71,7 +71,7 @@ def _first_tag(file: Probe) -> bytes | None:
 
 
 def _is_safetensors(file: Probe) -> Match:
-    return _certain(file.head[4:9] == b"\0\0\0\0{" or _format_of_listed(file) == "safetensors")
+    return _certain(_SAFETENSORS_START.match(file.head) or _format_of_listed(file) == "safetensors")
 
 
 def _is_torch(file: Probe) -> Match:
@@ -95,9 +95,13 @@ def _is_npz(file: Probe) -> Match:
 def _is_hdf5(file: Probe) -> Match:
     if file.head.startswith(_HDF5_MAGIC):
         return Match.CERTAIN
+    # A user block of any power of two may come first. Looking past the head costs a read for each.
+    head = file.file.head
+    may_be_long = file.name.endswith((".h5", ".hdf5")) or not any(head[-512:])
+    end = file.file.size if may_be_long else len(head)
+    starts = (1 << power for power in range(9, (end - 1).bit_length()))
     # An archive that holds an HDF5 file can have the signature at the same places.
-    after_user_block = any(file.head.startswith(_HDF5_MAGIC, at) for at in _HDF5_USER_BLOCKS)
-    return Match.LIKELY if after_user_block else Match.NO
+    return Match.LIKELY if any(file.has_at(at, _HDF5_MAGIC) for at in starts) else Match.NO
 
 
 def _is_bundle(file: Probe) -> Match:

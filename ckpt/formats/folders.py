@@ -1,10 +1,9 @@
-"""The checkpoints that a folder's listing shows, and which of them are steps of one run."""
+"""The checkpoints that a folder's listing shows."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 
 from ckpt.core.keys import natural_order
@@ -12,28 +11,42 @@ from ckpt.errors import (
     DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
+    PathNotFoundError,
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats import registry
-from ckpt.formats.builtin import BUNDLE, SAFETENSORS
+from ckpt.formats import naming, registry
+from ckpt.formats.builtin import BUNDLE, SAFETENSORS, TORCH
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.driver import Driver
 from ckpt.formats.identify import identify
 from ckpt.formats.probe import LIST_ENDING, Probe
+from ckpt.formats.unsupported import ORBAX_FILES
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
+from ckpt.tensorflow.state_file import STATE_FILE
 
 #: One file of a V1 set, or a pattern for them all.
 V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5}|\*)-of-(\d{5}|\?{5}|\*)", re.DOTALL)
 
-_SAFETENSORS_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors)", re.IGNORECASE)
-_KERAS_SHARD = re.compile(r"(.*)_\d{5}\.weights\.h5")
-#: Hidden files, what macOS adds to an archive, and TensorFlow's unfinished saves.
-_IGNORED = re.compile(r"^\.|^__MACOSX$|_temp(_[0-9a-f]{32})?$|\.tempstate\d+$|\.part-\d{5}-of-")
-_NEVER_A_CHECKPOINT = re.compile(r"\.(txt|md|json|py|pb|pbtxt|meta|csv|ya?ml|log)$|tfevents")
-_STEP = re.compile(r"(.*?)(?<![0-9])(?<![0-9]\.)([0-9]{1,30})([^0-9]*)", re.DOTALL)
+SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
+#: A rank's file in a folder of torch.distributed.checkpoint. It begins as a `torch.save` does.
+DCP_SHARD = ".distcp"
+
+_LISTED_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors|\.bin|\.pth?)", re.I)
+#: Hidden files, what macOS adds to an archive, and the unfinished saves of several tools.
+_IGNORED = re.compile(
+    r"^\.|^__MACOSX$|_temp(_[0-9a-f]{32})?$|\.tempstate\d+$|\.part-\d{5}-of-"
+    r"|^tmp-checkpoint-|\.orbax-checkpoint-tmp|\.tmp-\d+$|^checkpoint_tmp$"
+)
+_NEVER_A_CHECKPOINT = re.compile(
+    r"\.(txt|md|json|py|pb|pbtxt|meta|csv|ya?ml|log|distcp|metrics|pending)$|tfevents"
+)
 _MOST_FILES_EXAMINED = 200
+#: Of each level below the first, since a folder of logs or of data may have thousands.
+_MOST_FOLDERS_ENTERED = 8
+#: Enough for Lightning's `lightning_logs/version_0/checkpoints`.
+_DEEPEST = 3
 
 
 def is_file(location: Location) -> bool:
@@ -66,6 +79,8 @@ def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
             found[name.removesuffix(".index")] = BUNDLE
         elif name.lower().endswith(".safetensors.index.json"):
             found[name[: -len(LIST_ENDING)]] = SAFETENSORS
+        elif name.endswith(".bin.index.json"):
+            found[name.removesuffix(LIST_ENDING)] = TORCH
         elif (match := registry.by_suffix(name)) and not _is_listed_shard(name, names):
             found[name] = match[0]
     if wanted:
@@ -77,19 +92,25 @@ def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
 
 
 def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
-    """The names that open the checkpoints lying directly in a folder, in natural order."""
+    """The names that open the checkpoints lying directly in a folder, in natural order.
+
+    What a trainer saves beside its model is left out.
+    """
     names = {name for name in listing if not _IGNORED.search(name)}
+    names -= set(filter(naming.is_training_state, names))
     found = set(named_in(names))
-    # Where a model is published in two formats, PyTorch's is the lesser copy.
-    if not found and (lists := [name for name in names if name.endswith(".bin.index.json")]):
-        return sorted((name.removesuffix(LIST_ENDING) for name in lists), key=natural_order)
     unknown = [
         name
         for name in names
         if not (prefix_of(name) or registry.by_suffix(name) or _NEVER_A_CHECKPOINT.search(name))
+        and not _is_listed_shard(name, names)
     ]
-    # V1 files have no suffix of their own, so the likely ones are looked into.
-    likely = [name for name in unknown if not found or "ckpt" in name or f"{name}.meta" in names]
+    # Some files have no suffix of their own, so the likely ones are looked into.
+    likely = [
+        name
+        for name in unknown
+        if not found or "ckpt" in name or f"{name}.meta" in names or name in naming.MODEL_FILES
+    ]
     for name in sorted(likely, key=natural_order)[-_MOST_FILES_EXAMINED:]:
         if _is_checkpoint(folder / name):
             shard = V1_SHARD.fullmatch(name)
@@ -97,29 +118,55 @@ def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
     return sorted(found, key=natural_order)
 
 
-def subfolders(folder: Location, listing: Iterable[str]) -> list[str]:
-    names = sorted((name for name in listing if not _IGNORED.search(name)), key=natural_order)
-    examined = names[-_MOST_FILES_EXAMINED:]
-    return [name for name in examined if (stat := (folder / name).find()) and stat.is_dir]
+def subfolders(folder: Location) -> list[str]:
+    """Those that may be meant, in natural order: not the logs beside a run's steps.
+
+    A step counts even if it is empty, so that a save which broke off is reported.
+    """
+    if len(names := _folders_in(folder)) < 2:
+        return names
+    found = set()
+    for steps in naming.runs_of(filter(_may_be_a_step, names)).values():
+        members = [name for _, name in steps]
+        if any(leads_to_checkpoint(folder / name) for name in members[::-1][:3]):
+            found.update(members)
+    others = [name for name in names if name not in found][-_MOST_FILES_EXAMINED:]
+    found.update(name for name in others if leads_to_checkpoint(folder / name))
+    return [name for name in names if name in found]
 
 
-def runs_of(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
-    """Numbered names, as (step, name) in rising order, under the form that they share."""
-    runs = defaultdict(list)
-    for name in names:
-        found = registry.by_suffix(name)
-        bare = name[: -len(found[1])] if found else name
-        if match := _STEP.fullmatch(bare):
-            runs[f"{match[1]}/{match[3]}{name[len(bare) :]}"].append((int(match[2]), name))
-    return {form: sorted(steps) for form, steps in runs.items()}
+def manifest_in(listing: list[str]) -> tuple[Driver, str] | None:
+    """The format and the manifest, if the folder is itself one checkpoint."""
+    found = ((driver, driver.manifest_in(listing)) for driver in registry.built_in())
+    return next(((driver, name) for driver, name in found if name), None)
 
 
-def only_or_newest(names: list[str]) -> str | None:
-    """The one name, or the highest if all are steps of one run. Otherwise there is no telling."""
-    if len(names) == 1:
-        return names[0]
-    steps = next(iter(runs_of(names).values()), [])
-    return steps[-1][1] if steps and len(dict(steps)) == len(names) else None
+def has_dcp_shards(listing: Iterable[str]) -> bool:
+    return any(name.endswith(DCP_SHARD) for name in listing)
+
+
+def _may_be_a_step(name: str) -> bool:
+    return not naming.VERSION.fullmatch(name)
+
+
+def leads_to_checkpoint(folder: Location, depth: int = _DEEPEST) -> bool:
+    try:
+        listing = folder.children()
+    except (PathNotFoundError, PermissionDeniedError):  # retired meanwhile, or `lost+found`
+        return False
+    if manifest_in(listing) or has_dcp_shards(listing) or named_in(listing):
+        return True
+    if {STATE_FILE, *SAVED_MODEL_FILES, *ORBAX_FILES}.intersection(listing):
+        return True
+    if checkpoints_in(folder, listing):
+        return True
+    below = _folders_in(folder)[-_MOST_FOLDERS_ENTERED:] if depth > 1 else []
+    return any(leads_to_checkpoint(folder / name, depth - 1) for name in below)
+
+
+def _folders_in(folder: Location) -> list[str]:
+    names = (name for name, stat in folder.scan().items() if stat.is_dir)
+    return sorted((name for name in names if not _IGNORED.search(name)), key=natural_order)
 
 
 def v1_files(location: Location, listing: Iterable[str]) -> list[Location]:
@@ -138,11 +185,11 @@ def v1_files(location: Location, listing: Iterable[str]) -> list[Location]:
     return [location.parent / shard[0] for shard in shards]
 
 
-def _is_listed_shard(name: str, names: set[str]) -> bool:
-    if match := _SAFETENSORS_SHARD.fullmatch(name):
+def _is_listed_shard(name: str, names: Collection[str]) -> bool:
+    if match := _LISTED_SHARD.fullmatch(name):
         whole = match[1] + match[2]
         return whole in names or whole + LIST_ENDING in names
-    match = _KERAS_SHARD.fullmatch(name)
+    match = naming.KERAS_SHARD.fullmatch(name)
     return match is not None and f"{match[1]}.weights.json" in names
 
 
@@ -155,4 +202,4 @@ def _is_checkpoint(file: Location) -> bool:
             with closing(VersionedFile(file)) as opened:
                 return isinstance(identify(Probe(opened)), Driver)
     # A damaged newest step must be reported, not passed over for an older one.
-    return re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name) is not None
+    return file.name in naming.MODEL_FILES or bool(re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name))

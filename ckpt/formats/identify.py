@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats import registry
@@ -10,6 +11,7 @@ from ckpt.formats.driver import Driver, Match
 from ckpt.formats.probe import Probe
 from ckpt.formats.unsupported import unsupported_format
 
+_TEXT = re.compile(rb"[\t\r\n -~]{8}[^\x00-\x08\x0e-\x1f]*")
 _COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ\x00")
 
 
@@ -39,6 +41,11 @@ def identify(file: Probe, wanted: Driver | None = None) -> Driver | Redirect:
         raise UnimplementedError(f"{location} is {description}")
     if file.name in ("checkpoint", "checkpoint.txt"):
         return Redirect.STATE_FILE
+    if _TEXT.fullmatch(file.head):
+        raise DataLossError(
+            f"{location} is not a checkpoint: it is text that begins with {file.head[:16]!r}. "
+            "If it lies beside one, name their folder"
+        )
     raise DataLossError(
         f"{location} is not a checkpoint, or its start is damaged: it begins with "
         f"{file.head[:16]!r}. ckpt reads {', '.join(driver.name for driver in registry.drivers())}"

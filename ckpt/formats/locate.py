@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import os
+import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
@@ -17,11 +21,11 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats import folders, registry
+from ckpt.formats import folders, naming, registry
 from ckpt.formats.builtin import BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.driver import Driver
-from ckpt.formats.folders import is_file, is_prefix
+from ckpt.formats.folders import SAVED_MODEL_FILES, is_file, is_prefix
 from ckpt.formats.identify import Redirect, identify
 from ckpt.formats.origins import open_with
 from ckpt.formats.probe import LIST_ENDING, Probe
@@ -30,8 +34,6 @@ from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE, locate, read_state
-
-_SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 
 #: What trying a path as a prefix may raise when it is none. `_find` tells those from real failures.
 _NOT_A_PREFIX = (
@@ -50,19 +52,45 @@ class _Found(NamedTuple):
     manifest: VersionedFile
 
 
+class Run(NamedTuple):
+    """The numbered checkpoints of a training folder."""
+
+    #: By rising step.
+    steps: list[tuple[int, Location]]
+    #: The steps that do not lead to the latest, as after a rollback. Only a state file tells.
+    abandoned: frozenset[int] = frozenset()
+
+
 def open_source(
-    location: Location, *, verify: bool = True, salvage: bool = False, format: str | None = None
+    location: Location,
+    *,
+    verify: bool = True,
+    salvage: bool = False,
+    format: str | None = None,
+    as_folder: bool = False,
 ) -> Source:
-    """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`."""
+    """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`.
+
+    With `as_folder`, a folder comes before a bundle of the same name.
+    """
     options = ReadOptions(verify, salvage)
-    search = _Search(None if format is None else registry.named(format))
-    if search.takes_prefix(location):  # the usual case, in the fewest requests
+    search = _Search(None if format is None else registry.named(format), as_folder)
+    if not as_folder and search.takes_prefix(location):  # the usual case, in the fewest requests
         with suppress(*_NOT_A_PREFIX):
-            return open_with(*_bundle_at(location), options)
+            source = open_with(*_bundle_at(location), options)
+            _warn_if_hiding(location)
+            return source
     for _ in range(_ATTEMPTS - 1):  # a writer may retire or replace what is being looked at
         with suppress(PathNotFoundError, AbortedError):
             return search.open(location, options)
     return search.open(location, options)
+
+
+def names_a_folder(path: object) -> bool:
+    """Whether a path, as typed, ends in a slash. A `Location` no longer shows it."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return False
+    return os.fsdecode(path).endswith(("/", "/.", os.sep))
 
 
 def files_of(location: Location) -> list[Location]:
@@ -74,34 +102,97 @@ def files_of(location: Location) -> list[Location]:
 
 def steps_in(folder: Location) -> list[tuple[int, Location]]:
     """The numbered checkpoints of a training folder, oldest first. Anything else has none."""
-    if not (stat := folder.find()) or not stat.is_dir:
-        return []
+    return run_in(folder).steps
+
+
+def run_in(folder: Location, hops: int = 0) -> Run:
+    if hops > _MOST_HOPS or not (stat := folder.find()) or not stat.is_dir:
+        return Run([])
     listing = folder.children()
-    names = folders.checkpoints_in(folder, listing) or folders.subfolders(folder, listing)
-    runs = folders.runs_of(names)
-    if len(runs) > 1:  # the state file tells which run is meant
-        with closing(_Search().find(folder).manifest) as manifest:
+    if folders.manifest_in(listing) or SAVED_MODEL_FILES.intersection(listing):
+        return Run([])
+    files = folders.checkpoints_in(folder, listing)
+    names = files if _runs_among(files) else folders.subfolders(folder)
+    if names and all(map(naming.VERSION.fullmatch, names)):
+        names = names[-1:]
+    elif runs := _runs_among(names):
+        return _one_run(folder, runs, listing)
+    return run_in(folder / names[0], hops + 1) if len(names) == 1 and not files else Run([])
+
+
+def _runs_among(names: list[str]) -> dict[str, list[tuple[int, str]]]:
+    parts = {name for group in naming.parts_among(names) for name in group}
+    return naming.runs_of(name for name in names if name not in parts)
+
+
+def _one_run(folder: Location, runs: dict[str, list[tuple[int, str]]], listing: list[str]) -> Run:
+    saved: list[str] = []
+    if STATE_FILE in listing:
+        with suppress(DataLossError, FailedPreconditionError, PathNotFoundError):
+            state = read_state(folder / STATE_FILE)
+            saved = [locate(folder, name)[0].name for name in (*state.paths, state.latest)]
+    if len(runs) > 1:  # what the folder means tells which run is meant
+        with closing(_Search(as_folder=True).find(folder).manifest) as manifest:
             name = manifest.location.name
-        latest = folders.runs_of([prefix_of(name) or name])
-        runs = {form: steps for form, steps in runs.items() if form in latest}
-    return [(step, folder / name) for steps in runs.values() for step, name in steps]
+        meant = naming.runs_of([prefix_of(name) or name])
+        runs = {form: steps for form, steps in runs.items() if form in meant}
+    if not runs:
+        return Run([])
+    ((form, steps),) = runs.items()
+    order = [step for name in saved for step, _ in naming.runs_of([name]).get(form, ())]
+    return Run([(step, folder / name) for step, name in steps], _abandoned(dict(steps), order))
+
+
+def _abandoned(steps: Iterable[int], order: list[int]) -> frozenset[int]:
+    """The steps above the latest, and those after which a lower one was saved."""
+    found = {step for step in steps if order and step > order[-1]}
+    lowest_since = math.inf
+    for step in reversed(order):
+        if step > lowest_since:
+            found.add(step)
+        lowest_since = min(lowest_since, step)
+    return frozenset(found.intersection(steps))
 
 
 class _Search:
     """The way from a path to a manifest. With `wanted`, the file's content is not asked."""
 
-    def __init__(self, wanted: Driver | None = None) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: Driver | None = None, as_folder: bool = False) -> None:
+        self._wanted, self._as_folder = wanted, as_folder
+        #: Why the way went as it did, wherever there was a choice.
+        self._reasons: list[str] = []
+        #: The folder of the last choice, and the name that was chosen in it.
+        self._choice: tuple[Location, str] | None = None
 
     def open(self, location: Location, options: ReadOptions) -> Source:
-        driver, manifest = self.find(location)
+        self._reasons, self._choice = [], None
+        try:
+            source = open_with(*self._find_wanted(location), options)
+        except DataLossError as error:
+            if others := self._passed_over():
+                raise DataLossError(f"{error}{_offer(others, 'also has')}") from None
+            raise
+        if self._reasons:
+            _note(f"{location} means {source.name}: {'; '.join(self._reasons)}")
+        return source
+
+    def _find_wanted(self, location: Location) -> _Found:
+        driver, manifest = found = self.find(location)
         if self._wanted and driver is not self._wanted:
             manifest.close()
             raise InvalidArgumentError(
                 f"{manifest.location} has the format {driver.name}, not {self._wanted.name}; "
                 "drop format="
             )
-        return open_with(driver, manifest, options)
+        return found
+
+    def _passed_over(self) -> list[str]:
+        """The other steps, for when the chosen one is damaged."""
+        if self._choice:
+            folder, chosen = self._choice
+            with suppress(Error):
+                return [step.name for _, step in steps_in(folder) if step.name != chosen]
+        return []
 
     def takes_prefix(self, location: Location) -> bool:
         """False where adding `.index` would ask for another bucket or host."""
@@ -115,17 +206,24 @@ class _Search:
     def find(self, location: Location, hops: int = 0) -> _Found:
         if hops > _MOST_HOPS:
             raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
+        if self._as_folder and not hops and (stat := location.find()) and stat.is_dir:
+            return self._in_folder(location, hops + 1)
         if self.takes_prefix(location) and is_prefix(location):
             return _bundle_at(location)
         stat = location.find()
         if stat and stat.is_dir:
             return self._in_folder(location, hops + 1)
-        if stat and location.name in _SAVED_MODEL_FILES:
+        if stat and location.name in SAVED_MODEL_FILES:
             return _in_saved_model(location.parent)
+        if stat and location.name.endswith(folders.DCP_SHARD):
+            return self._in_folder(location.parent, hops + 1)
         if (name := prefix_of(location.name)) and self._wanted in (None, BUNDLE, V1):
             return self.find(location.parent / name, hops + 1)
         if stat is None:
             return self._without_a_file(location, hops + 1)
+        count = naming.shard_count(location.name)
+        if count > 1 and not folders.V1_SHARD.fullmatch(location.name):
+            _note(f"{location} is one of {count} shards; name its folder for the whole")
         return self._in_file(location, hops + 1)
 
     def _in_file(self, location: Location, hops: int) -> _Found:
@@ -172,50 +270,132 @@ class _Search:
         if self._wanted not in (None, BUNDLE) and (
             names := folders.named_in(listing, self._wanted)
         ):
-            return self._choose(folder, names, hops)
-        for driver in registry.built_in():
-            if manifest := driver.manifest_in(listing):
-                return _Found(driver, VersionedFile(folder / manifest))
+            return self._choose(folder, names, listing, hops)
+        if whole := folders.manifest_in(listing):
+            return _Found(whole[0], VersionedFile(folder / whole[1]))
+        if folders.has_dcp_shards(listing):
+            raise _unread_dcp(folder, listing)
         if ORBAX_FILES.intersection(listing):
             raise UnimplementedError(f"{folder} is {ORBAX}")
         for name in (STATE_FILE, f"{STATE_FILE}.txt"):
             if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
                 return self._follow(folder / name, hops)
-        if _SAVED_MODEL_FILES.intersection(listing):
+        if SAVED_MODEL_FILES.intersection(listing):
             return _in_saved_model(folder)
-        if names := folders.checkpoints_in(folder, listing) or folders.subfolders(folder, listing):
-            return self._choose(folder, names, hops)
+        state = sorted(filter(naming.is_training_state, listing))
+        if names := folders.checkpoints_in(folder, listing) or folders.subfolders(folder):
+            if state:
+                self._reasons.append(f"not the training state in {some(state)}")
+            return self._choose(folder, names, listing, hops)
+        if len(state) == 1:
+            return self.find(folder / state[0], hops)
         if prefix := min(filter(None, map(prefix_of, listing)), default=None):
             return self.find(folder / prefix, hops)  # which says what is missing
         held = some(sorted(listing)) or "nothing"
-        raise PathNotFoundError(f"there is no checkpoint in {folder}, which holds {held}")
+        lacking = "model" if state else "checkpoint"
+        raise PathNotFoundError(f"there is no {lacking} in {folder}, which holds {held}")
 
-    def _choose(self, folder: Location, names: list[str], hops: int) -> _Found:
-        if chosen := folders.only_or_newest(names):
-            return self.find(folder / chosen, hops)
-        raise FailedPreconditionError(
-            f"{folder} has no state file to say which checkpoint is meant; "
-            f"add one of these names to the path: {some(names, 20)}"
-        )
+    def _choose(self, folder: Location, names: list[str], listing: list[str], hops: int) -> _Found:
+        model = naming.model_among(names, listing)
+        chosen = model or naming.newest(names)
+        for parts in naming.parts_among(names):
+            if chosen is None or chosen in parts:
+                raise _only_parts(folder, parts)
+        if chosen is None:
+            raise FailedPreconditionError(
+                f"{folder} has no state file to say which checkpoint is meant; "
+                f"add one of these names to the path: {some(names, 20)}"
+            )
+        if model and len(names) > 1:
+            self._reasons.append(f"not {some(name for name in names if name != model)}")
+        elif len(names) > 1:
+            _check_that_they_are_steps(folder, names)
+            self._reasons.append(f"the last of {len(names)} in {folder.name or folder}")
+            self._choice = folder, chosen
+        return self.find(folder / chosen, hops)
 
     def _follow(self, state_file: Location, hops: int) -> _Found:
         folder, latest = state_file.parent, read_state(state_file).latest
+        half_copied = False
         for candidate in locate(folder, latest):
+            self._choice = folder, candidate.name
             with suppress(PathNotFoundError):
-                return self.find(candidate, hops)
-            if _has_remains(candidate):  # half copied: never fall through to the original
+                found = self.find(candidate, hops)
+                self._reasons.append("the latest in the state file")
+                return found
+            if half_copied := _has_remains(candidate):  # never fall through to the original
                 break
         others: list[str] = []
         with suppress(Error):
             others = folders.named_in(folder.children())
-        raise PathNotFoundError(
-            f"{state_file} names {latest!r} as the latest checkpoint, which is missing"
-            f"{_offer(others)}"
-        )
+        problem = f"{state_file} names {latest!r} as the latest checkpoint, which is missing"
+        # Published folders often keep one step and the state file of all. A writer changes it.
+        if len(others) == 1 and not half_copied and read_state(state_file).latest == latest:
+            _warn(f"{problem}; opening {others[0]!r}, the only one in the folder")
+            return self._choose(folder, others, [], hops)
+        raise PathNotFoundError(f"{problem}{_offer(others)}")
 
 
 def _bundle_at(prefix: Location) -> _Found:
     return _Found(BUNDLE, VersionedFile(index_file(prefix)))
+
+
+def _warn_if_hiding(prefix: Location) -> None:
+    """Only on a local disk: elsewhere the look would cost every open two more requests."""
+    with suppress(Error):
+        if prefix.root or prefix.name == STATE_FILE or not (stat := prefix.find()):
+            return
+        if not stat.is_dir:
+            _warn(f"{prefix} means the bundle {index_file(prefix)}, not the file of that name")
+        elif folders.leads_to_checkpoint(prefix):
+            _warn(f"{prefix} means the bundle {index_file(prefix)}; for the folder write {prefix}/")
+
+
+def _check_that_they_are_steps(folder: Location, names: list[str]) -> None:
+    """`w_0.pt` and `w_1.pt` may be steps, shards or ranks. Only shards differ in their keys."""
+    first = naming.bare_count_from(names)
+    if first is None or not is_file(folder / names[-1]):
+        return
+    keys = []
+    with suppress(Error):
+        for name in names[-2:]:
+            with closing(open_source(folder / name, verify=False)) as source:
+                keys.append(set(source.infos()))
+    if len(keys) == 2 and all(keys) and keys[0].isdisjoint(keys[1]):
+        raise _only_parts(folder, names)
+    if first == 0:
+        _warn(
+            f"{folder}: taking {some(names)} for steps, and opening only the last. If they are "
+            "ranks, that is a part of the model. Name the file to say that it is meant"
+        )
+
+
+def _only_parts(folder: Location, parts: list[str]) -> Error:
+    count = naming.shard_count(parts[0])
+    if len(parts) < count:
+        return DataLossError(
+            f"{folder} has only {len(parts)} of {count} shards, {some(parts)}; "
+            f"copy the others too, with their list (*{LIST_ENDING})"
+        )
+    if count or naming.KERAS_SHARD.fullmatch(parts[0]):
+        return FailedPreconditionError(
+            f"{folder} has the shards {some(parts)}, but not the JSON file that lists them; "
+            "copy it too, or name a shard to open just that one"
+        )
+    return FailedPreconditionError(
+        f"{folder} holds a model in ranks or shards, {some(parts)}, and nothing says how they "
+        "join; join them with the program that wrote them, or name one to open just that part"
+    )
+
+
+def _unread_dcp(folder: Location, listing: list[str]) -> Error:
+    kind = f"{folder} is a folder of torch.distributed.checkpoint"
+    if ".metadata" in listing:
+        return UnimplementedError(f"{kind}, which is not supported; load it with PyTorch")
+    return DataLossError(
+        f"{kind} without its hidden file .metadata; copy that too. If it never existed, the save "
+        "did not finish"
+    )
 
 
 def _is_state(location: Location, listing: list[str]) -> bool:
@@ -243,5 +423,16 @@ def _has_remains(prefix: Location) -> bool:
         return False
 
 
-def _offer(names: list[str]) -> str:
-    return f"; the folder has {some(names[::-1], 10)}" if names else ""
+def _offer(names: list[str], has: str = "has") -> str:
+    return f"; the folder {has} {some(names[::-1], 10)}" if names else ""
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _note(message: str) -> None:
+    """For a choice that is sound, but that a user should be able to see. The commands print it."""
+    import logging
+
+    logging.getLogger("ckpt").info("%s", message)

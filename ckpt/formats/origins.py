@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckpt.core.source import Source
 from ckpt.errors import AbortedError, Error
@@ -55,6 +55,8 @@ def open_with(driver: Driver, manifest: VersionedFile, options: ReadOptions) -> 
         on_failure.callback(manifest.close)
         source = driver.open(manifest, options)
         on_failure.pop_all()
+    if not options.verify:
+        source.about = replace(source.about, checksummed=False)
     source.origin = Origin(driver.name, options, manifest.location, manifest.version, manifest.size)
     return source
 

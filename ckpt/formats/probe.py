@@ -43,8 +43,12 @@ class Probe:
 
         return member_names(self.file)
 
+    def has_at(self, offset: int, magic: bytes) -> bool:
+        if not 0 <= offset <= self.file.size - len(magic):
+            return False
+        if offset + len(magic) <= len(self.file.head):
+            return self.file.head.startswith(magic, offset)
+        return self.file.file.read(offset, len(magic)) == magic
+
     def ends_with(self, magic: bytes) -> bool:
-        start = self.file.size - len(magic)
-        if self.file.size <= len(self.file.head):
-            return self.file.head.endswith(magic)
-        return self.file.file.read(start, len(magic)) == magic
+        return self.has_at(self.file.size - len(magic), magic)

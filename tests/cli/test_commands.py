@@ -100,7 +100,6 @@ def test_verify_and_salvage(run, model, tmp_path):
     assert (done.code, done.rows[0], len(ckpt.open("out"))) == (0, "lost layer_2/kernel", 3)
 
 
-@pytest.mark.xfail(strict=True, reason="the extent reader does not yet give the shared cause")
 def test_one_cause_is_told_once(run, model):
     Path("m.data-00000-of-00001").unlink()
     done = run("verify", "m")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,10 +11,14 @@ from ckpt.core.keys import some
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
 from ckpt.storage.impostors import HEAD_BYTES, what_is
+from ckpt.storage.reading.checksums import MISMATCH, Checksum
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
 
-_SALVAGE = "`ckpt verify` lists all damage, and `ckpt convert --salvage` keeps the intact tensors"
+#: How a message ends. A report of all the damage leaves it off.
+ADVICE = "; `ckpt verify` lists all damage, and `ckpt convert --salvage` keeps the intact tensors"
+#: How many pieces are tried to see whether anything in a file matches, and the largest of them.
+_SAMPLES, _SAMPLE_BYTES = 8, 4 << 20
 _COPY_MARK = re.compile(r" ?\(\d+\)| - Copy| copy|\.(txt|bin|download|crdownload|part)$")
 
 
@@ -21,6 +26,7 @@ class Damage:
     def __init__(self, files: FileSet, contents: Callable[[], Iterable[tuple[str, Extent]]]):
         self._files, self._contents = files, contents
         self._verdicts: dict[int, tuple[int, str | None]] = {}
+        self._strangers: dict[int, bool] = {}
         self._ends: dict[int, dict[str, int]] = {}
 
     def error(self, key: str, extent: Extent, problem: str) -> DataLossError:
@@ -31,11 +37,36 @@ class Damage:
         file = _name(self._files.parts(extent.file))
         sound_bytes, verdict = self._verdicts[extent.file]
         if verdict and extent.offset + extent.size > sound_bytes:
-            return DataLossError(f"cannot read {key!r}: {file} is {verdict}")
-        return DataLossError(
-            f"{file}: tensor {key!r}, {extent.size} bytes at offset {extent.offset}, "
-            f"{problem}; {_SALVAGE}"
-        )
+            return _shared(f"cannot read {key!r}: {file} is {verdict}", f"{file} is {verdict}")
+        found = f"{file}: tensor {key!r}, {extent.size} bytes at offset {extent.offset}, {problem}"
+        if problem == MISMATCH and self._is_stranger(extent.file):
+            return _shared(
+                f"{found}, like all others that were tried. So the file may be from another save "
+                f"than {self._files.location.name}; copy both again",
+                f"{file} matches nothing",
+            )
+        return DataLossError(found + ADVICE)
+
+    def _is_stranger(self, number: int) -> bool:
+        """Whether no sample of a data file matches its manifest."""
+        if number not in self._strangers:
+            samples = self._samples(number)
+            self._strangers[number] = len(samples) > 2 and not any(
+                checksum.matches(memoryview(self._files.read(number, offset, size)))
+                for offset, size, checksum in samples
+            )
+        return self._strangers[number]
+
+    def _samples(self, number: int) -> list[tuple[int, int, Checksum]]:
+        """Large pieces, since counters and biases are often the same in two saves."""
+        if self._files.parts(number) == (self._files.location,):
+            return []
+        pieces = {}
+        with suppress(DataLossError):
+            for _, each in self._contents():
+                if each.file == number and each.checksum and 0 < each.size <= _SAMPLE_BYTES:
+                    pieces[each.offset] = each.offset, each.size, each.checksum
+        return heapq.nlargest(_SAMPLES, pieces.values(), key=lambda piece: piece[1])
 
     def _examine(self, number: int) -> tuple[int, str | None]:
         """How much of the file may be sound, and what is wrong with it as a whole."""
@@ -61,7 +92,7 @@ class Damage:
             return size, (
                 f"cut short: it has {size} bytes of the {expected} expected. Of its {len(ends)} "
                 f"tensors {len(intact)} survive{': ' * bool(intact)}{some(intact)}. "
-                f"Copy it again; or {_SALVAGE}"
+                f"Copy it again{ADVICE}"
             )
         return 0, impostor if impostor and self._all_zeros(number, size) else None
 
@@ -80,6 +111,12 @@ class Damage:
         sample = 64 << 10
         offsets = {max(0, size - sample) * eighth // 8 for eighth in range(9)}
         return not any(self._files.read(number, offset, sample).strip(b"\0") for offset in offsets)
+
+
+def _shared(message: str, cause: str) -> DataLossError:
+    error = DataLossError(message)
+    error._shared_cause = cause
+    return error
 
 
 def _name(parts: tuple[Location, ...]) -> str:
