@@ -25,16 +25,14 @@ from .scheduler import scheduler_option
 
 
 @click.command()
-@click.argument(
-    "paths", nargs=-1, required=True, type=click.Path(readable=False), metavar="PATH..."
-)
+@click.argument("path", nargs=-1, required=True, type=click.Path(readable=False), metavar="PATH...")
 @click.option("--all-steps", is_flag=True, help="Check every step of a training folder.")
 @click.option("--finite", is_flag=True, help="NaN and infinity are faults too.")
 @options.filters
 @scheduler_option
 @options.json_option
 @options.storage_options
-def command(paths: tuple[str, ...], all_steps: bool, as_json: bool, **settings: Any) -> None:
+def command(path: tuple[str, ...], all_steps: bool, as_json: bool, **settings: Any) -> None:
     """Read all of a checkpoint and report every fault.
 
     Checks each checksum and size, and that slices cover their tensor. Exits with 1 on any fault.
@@ -45,12 +43,12 @@ def command(paths: tuple[str, ...], all_steps: bool, as_json: bool, **settings: 
       ckpt verify run/ --all-steps
       ckpt verify s3://bucket/run/ckpt-500 --finite
     """
-    several = all_steps or len(paths) > 1
+    several = all_steps or len(path) > 1
     reports = []
-    for path in paths:
-        folder = resolve(path, settings["storage_options"])
+    for given in path:
+        folder = resolve(given, settings["storage_options"])
         steps: list[Readable] = [step for _, step in steps_in(folder)] if all_steps else []
-        for each in steps or [path]:
+        for each in steps or [given]:
             reports.append((_verify_one_of_many if several else _verify)(each, settings))
             if not as_json:
                 _show(reports[-1])

@@ -97,7 +97,7 @@ def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
     What a trainer saves beside its model is left out.
     """
     names = {name for name in listing if not _IGNORED.search(name)}
-    names -= set(filter(naming.is_training_state, names))
+    names = {name for name in names if not naming.is_training_state(name)}
     found = set(named_in(names))
     unknown = [
         name
