@@ -76,9 +76,9 @@ class TestKeras(ReadOnlyFormatConformance):
 class TestOrbax(ReadOnlyFormatConformance):
     format = "orbax"
 
-    @pytest.fixture(params=["run/10/state", "old"])
-    def sample(self, request):
-        return FIXTURES / "jax" / request.param, TINY
+    @pytest.fixture
+    def sample(self):
+        return FIXTURES / "jax/run/10/state", TINY
 
 
 class TestT5x(ReadOnlyFormatConformance):

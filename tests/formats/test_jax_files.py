@@ -72,9 +72,22 @@ def test_a_run_opens_at_its_newest_step():
     assert_holds(JAX / "run/9/state", TINY)
 
 
+def test_a_deep_database_reads():
+    assert_holds(JAX / "old", TINY)
+
+
+def test_a_managers_only_item_has_no_prefix(copy):
+    step = copy("run") / "10"
+    (step / "state").rename(step / "default")
+    (step / "config").rename(step / "metrics")
+    edit_json(step / "_CHECKPOINT_METADATA", item_handlers={"default": "", "metrics": ""})
+    assert assert_holds(step, TINY).keys() == TINY.keys()
+
+
 def test_an_unfinished_save_is_no_step(copy):
     run = copy("run")
     unfinished = (run / "10").rename(run / "10.orbax-checkpoint-tmp")
+    assert ckpt.load(run)["config/step"] == 9
     shutil.rmtree(run / "9")
     with pytest.raises(ckpt.FailedPreconditionError, match="not finished"):
         ckpt.load(unfinished)
@@ -115,6 +128,12 @@ def test_gzip_notices_a_changed_byte(copy, tmp_path):
     data = bytearray(chunk.read_bytes())
     data[-5] ^= 1
     chunk.write_bytes(data)
+    assert set(salvaged(folder, tmp_path)) == {"state/step", "target/dense/bias"}
+
+
+def test_a_missing_t5x_array_is_damage(copy, tmp_path):
+    folder = copy("t5x")
+    shutil.rmtree(folder / "target.dense.kernel")
     assert set(salvaged(folder, tmp_path)) == {"state/step", "target/dense/bias"}
 
 

@@ -39,7 +39,7 @@ from ckpt.storage.versioned_files import VersionedFile
 _PLACEHOLDER = "PLACEHOLDER://"
 _IN_SEQUENCE = 1
 _EMPTY: dict[str, Any] = {"None": None, "NamedTuple": None, "Dict": {}, "List": [], "Tuple": ()}
-_JSON_ITEMS = ("metadata", "metrics", "data.json")
+_JSON_ITEMS = ("metadata", "data.json")
 _MARKS = {"commit_success.txt", STEP_FILE}
 
 
@@ -100,16 +100,17 @@ def _step(source: NestedSource, folder: Location) -> Any:
     is_old_tree = AGGREGATE_FILE in listing and AGGREGATE_FILE not in names
     if isinstance(handlers, str) or is_old_tree or OCDBT_FILE in listing:
         return _item(source, folder)
-    items = {}
-    for name in sorted(handlers or names):
+    # A manager's metrics are for choosing among its steps, and Orbax does not restore them.
+    wanted, items = sorted({*(handlers or names)} - {"metrics"}), {}
+    for name in wanted:
         with source.parsing(f"{folder}: the item {name!r}"):
             if name not in names or UNFINISHED in name:
                 raise ValueError("it is missing or unfinished")
             items[name] = _item(source, folder / name)
-    if not handlers and not names:
+    if not wanted:
         raise ValueError("its folder has no items")
     # This is Orbax's name for the item of a manager that was given no names.
-    return items["default"] if sorted(handlers or names) == list(items) == ["default"] else items
+    return items["default"] if wanted == list(items) == ["default"] else items
 
 
 def _item(source: NestedSource, folder: Location) -> Any:

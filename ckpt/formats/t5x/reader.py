@@ -52,7 +52,8 @@ def open_t5x(file: VersionedFile, options: ReadOptions) -> Source:
 def _array(arrays: Arrays, spec: _Spec, version: object) -> StoredArray:
     # The spec may name the bucket that it was saved to. Its folder is beside the file all the same.
     name = f"{spec.kvstore.path}/{spec.path}".rstrip("/").rpartition("/")[2]
-    if arrays.store(f"{name}/.zarray") is not None:
+    has_dtype = spec.dtype or "dtype" in spec.metadata
+    if not has_dtype or arrays.store(f"{name}/.zarray") is not None:
         array = arrays.named(name)
     else:
         array = arrays.of_zarr2(name, {"dtype": spec.dtype, **spec.metadata})
