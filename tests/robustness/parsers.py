@@ -39,7 +39,7 @@ def exercise(path):
     """Read in every way. Only a `ckpt.Error` may come of it, and the ways must agree."""
     loaded = _unless_refused(ckpt.load, path)
     report = _unless_refused(ckpt.verify, path)
-    assert (report is not None and report.ok) == (loaded is not None)
+    assert (report is not None and report.ok and not report.unchecked) == (loaded is not None)
     if report is not None and not report.tensors and not report.ok:
         return None
     if loaded is None:
