@@ -12,11 +12,13 @@ os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 from benchmarks.harness import report, run
 from benchmarks.npz import npz
 from benchmarks.orbax import orbax
+from benchmarks.optimizer_ops import optimizer_ops
 from benchmarks.processes import CHECKS
 from benchmarks.races import RACES
 
 RACES["npz"] = npz
 RACES["orbax"] = orbax
+RACES["optimizer_ops"] = optimizer_ops
 
 
 def main():

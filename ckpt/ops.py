@@ -17,11 +17,13 @@ import numpy as np
 
 from ckpt.core.dtypes import Array, as_dtype
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.variables import handles, kernels
+from ckpt.variables import apply_ops, handles, kernels, sparse_apply_ops
+from ckpt.variables.apply_ops import *  # noqa: F403
 from ckpt.variables.checkpoint_ops import merge_v2_checkpoints, restore_v2, save_v2
 from ckpt.variables.handles import ANONYMOUS_NAME, Handle, lookup, operand_for
 from ckpt.variables.kernels import Rule
-from ckpt.variables.operands import Operand, as_indices, as_operand
+from ckpt.variables.operands import Operand, as_flag, as_indices, as_operand, strided_index
+from ckpt.variables.sparse_apply_ops import *  # noqa: F403
 
 __all__ = [
     "ANONYMOUS_NAME",
@@ -31,7 +33,6 @@ __all__ = [
     "destroy_resource_op",
     "merge_v2_checkpoints",
     "read_variable_op",
-    "resource_apply_gradient_descent",
     "resource_gather",
     "resource_gather_nd",
     "resource_scatter_add",
@@ -46,12 +47,15 @@ __all__ = [
     "resource_scatter_nd_update",
     "resource_scatter_sub",
     "resource_scatter_update",
+    "resource_strided_slice_assign",
     "restore_v2",
     "save_v2",
     "var_handle_op",
     "var_is_initialized_op",
     "variable_shape",
 ]
+__all__ += apply_ops.__all__
+__all__ += sparse_apply_ops.__all__
 
 
 def var_handle_op(
@@ -83,7 +87,7 @@ def assign_variable_op(
     resource: Handle, value: Any, validate_shape: bool = False, name: str | None = None
 ) -> None:
     """Create or overwrite. The dtype stays that of the first value; the shape may change."""
-    same_shape = _flag("validate_shape", validate_shape)
+    same_shape = as_flag("validate_shape", validate_shape)
     handles.assign(resource, operand_for(resource, value), same_shape)
 
 
@@ -111,7 +115,7 @@ def destroy_resource_op(
     resource: Handle, ignore_lookup_error: bool = True, name: str | None = None
 ) -> None:
     """Free a named variable. An anonymous one is freed with its handle instead."""
-    handles.destroy(resource, _flag("ignore_lookup_error", ignore_lookup_error))
+    handles.destroy(resource, as_flag("ignore_lookup_error", ignore_lookup_error))
 
 
 def resource_gather(
@@ -238,19 +242,23 @@ def resource_scatter_nd_max(
     _scatter_nd(kernels.MAX, ref, indices, updates, bad_indices_policy)
 
 
-def resource_apply_gradient_descent(
-    var: Handle, alpha: Any, delta: Any, use_locking: bool = False, name: str | None = None
+def resource_strided_slice_assign(
+    ref: Handle,
+    begin: Any,
+    end: Any,
+    strides: Any,
+    value: Any,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    name: str | None = None,
 ) -> None:
-    """`var -= alpha * delta`, for a scalar `alpha`."""
-    gradient, dtype = _operand(kernels.DESCEND, var, delta)
-    rate = as_operand(alpha, dtype)
-    if rate.dtype != dtype or rate.array.ndim:
-        raise InvalidArgumentError(
-            f"alpha must be a {dtype} scalar, like delta, not {rate.dtype} {rate.array.shape}"
-        )
-    with np.errstate(all="ignore"):
-        step = np.asarray(rate.array * gradient)
-    lookup(var).accumulate(np.subtract, Operand(step, dtype))
+    """`ref[begin:end:strides] = value`. Bit n of each mask is about the nth item of that index."""
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    index, values = strided_index(begin, end, strides, masks), operand_for(ref, value)
+    lookup(ref).assign_at(index, values)
 
 
 def _operand(rule: Rule, resource: Handle, value: Any) -> Operand:
@@ -272,12 +280,6 @@ def _scatter_nd(rule: Rule, resource: Handle, indices: Any, updates: Any, policy
         )
     positions, values = as_indices(indices), _operand(rule, resource, updates)
     lookup(resource).scatter_nd(rule, positions, values, policy == "IGNORE")
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidArgumentError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
 
 
 def _check_shape(shape: Any) -> None:

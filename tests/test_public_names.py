@@ -34,6 +34,7 @@ BUILT_BY_USERS = {
     *("CheckpointManager", "PartitionedVariable", "Variable", "Variant", "Writer"),
     "Preemption",
     *("CheckpointReader", "GFile", "WatchedFileSystem"),
+    "Module",
     *("Capabilities", "Reader", "Stat", "WriteOptions"),
     *("Contents", "Format", "Sharded", "StoredTensor"),
 }

@@ -1,4 +1,4 @@
-"""Drop-ins for TensorFlow: `train` for reading as with `tf.train`, `gfile` for `tf.io.gfile`."""
+"""Drop-ins for TensorFlow: `train` for `tf.train`, `gfile` for `tf.io.gfile`."""
 
 from importlib import import_module
 from types import ModuleType

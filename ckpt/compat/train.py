@@ -1,4 +1,4 @@
-"""The reading half of `tf.train`, with TensorFlow's argument names and results."""
+"""`tf.train`'s checkpoints, with TensorFlow's argument names and results."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
+from ckpt.compat._checkpoint import Checkpoint
 from ckpt.compat._dtype import TensorFlowDType
+from ckpt.compat._manager import CheckpointManager, update_checkpoint_state
+from ckpt.compat._module import Module
 from ckpt.core.keys import decode_key, missing_key
 from ckpt.errors import DataLossError, PathNotFoundError
 from ckpt.formats.locate import open_source
@@ -20,7 +23,10 @@ from ckpt.tensorflow.protos import define
 from ckpt.tensorflow.state_file import STATE_FILE, State, locate, read_state
 
 __all__ = [
+    "Checkpoint",
+    "CheckpointManager",
     "CheckpointReader",
+    "Module",
     "NewCheckpointReader",
     "checkpoints_iterator",
     "get_checkpoint_state",
@@ -28,6 +34,7 @@ __all__ = [
     "list_variables",
     "load_checkpoint",
     "load_variable",
+    "update_checkpoint_state",
 ]
 
 _POLL_SECONDS = 1.0

@@ -106,6 +106,15 @@ def take(array: Array, rows: Rows) -> Array:
     return picked.reshape(rows.shape_in(array.shape))
 
 
+def turns(positions: Array) -> list[Array]:
+    """Which updates come first at their position, which second, and so on."""
+    order = np.argsort(positions, kind="stable")
+    _, first, counts = np.unique(positions[order], return_index=True, return_counts=True)
+    turn = np.arange(len(order)) - np.repeat(first, counts)
+    ends = np.cumsum(np.bincount(turn))
+    return np.split(order[np.argsort(turn, kind="stable")], ends[:-1])
+
+
 def combined(table: Array, positions: Array, updates: Array, rule: Rule) -> tuple[Array, Array]:
     """The distinct positions, and what their rows become when the updates are applied in order.
 

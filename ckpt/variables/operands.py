@@ -60,3 +60,28 @@ def as_indices(indices: Any) -> Array:
     if dtype.name not in ("int32", "int64"):
         raise InvalidArgumentError(f"indices must be int32 or int64, not {dtype}")
     return array.astype(np.int64)  # a copy, which no other thread can change once it is checked
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgumentError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def strided_index(begin: Any, end: Any, strides: Any, masks: tuple[int, ...]) -> tuple[Any, ...]:
+    """The NumPy index that the arguments of TensorFlow's strided-slice ops spell."""
+    vectors = [as_indices(vector) for vector in (begin, end, strides)]
+    if len({vector.shape for vector in vectors}) > 1 or vectors[0].ndim != 1:
+        raise InvalidArgumentError("begin, end and strides must be vectors of one length")
+    index: list[Any] = []
+    for at, (start, stop, step) in enumerate(np.stack(vectors, axis=1).tolist()):
+        no_start, no_stop, is_ellipsis, is_new, is_single = (mask >> at & 1 for mask in masks)
+        if is_ellipsis or is_new:
+            index.append(... if is_ellipsis else None)
+        elif step == 0 or (is_single and step < 0):
+            raise InvalidArgumentError(f"strides[{at}] cannot be {step}")
+        elif is_single:
+            index.append(start)
+        else:
+            index.append(slice(None if no_start else start, None if no_stop else stop, step))
+    return tuple(index)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -74,6 +75,16 @@ class Resource:
             else:
                 self._array[...] = value.array
 
+    def assign_at(self, index: Any, value: Operand) -> None:
+        """`index` is NumPy's, and the value is broadcast to the place that it names."""
+        with self._checked(value.dtype):
+            try:
+                place = np.broadcast_to(np.empty((), bool), self.shape)[index]
+                values = np.broadcast_to(value.array, np.shape(place))
+            except (IndexError, ValueError) as error:
+                raise InvalidArgumentError(f"cannot assign at {index!r}: {error}") from None
+            self._own()[index] = values if values.ndim else values[()]
+
     def accumulate(self, ufunc: np.ufunc, value: Operand) -> None:
         with self._checked(value.dtype):
             kernels.ADD.check(value.dtype)
@@ -123,9 +134,13 @@ class Resource:
             positions, values = kernels.combined(
                 rows.table(self._array), rows.positions.reshape(-1), updates, rule
             )
+        rows.table(self._own())[positions] = values
+
+    def _own(self) -> Array:
+        """The array, to write to: a new copy if a snapshot of it is held."""
         if self._lent():
             self.adopt(self._array.copy())
-        rows.table(self._array)[positions] = values
+        return self._array
 
     def _lent(self) -> _Lease | None:
         return self._lease() if self._lease else None
@@ -145,6 +160,17 @@ class Resource:
                 yield
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"{self.label}: {error}") from None
+
+
+def update_together(
+    resources: Sequence[Resource], plan: Callable[[], Callable[[Sequence[Array]], None]]
+) -> None:
+    """Change several variables as one. `plan` makes the checks, and gives what does the writing."""
+    with ExitStack() as held:
+        for resource in sorted(resources, key=id):  # one order for all, or two could deadlock
+            held.enter_context(resource._lock)
+        write = plan()
+        write([resource._own() for resource in resources])
 
 
 def _require_shape(what: str, array: Array, shape: Shape) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ckpt.frameworks.values import ADAPTERS
 from ckpt.variables import kernels
 from ckpt.variables.adapter import VariableAdapter
 from ckpt.variables.handles import Handle, handle_to
+from ckpt.variables.indexed import indexed
 from ckpt.variables.kernels import Rule
 from ckpt.variables.operands import Operand, as_indices, as_operand
 from ckpt.variables.resource import Resource
@@ -57,6 +60,14 @@ class Variable(NDArrayOperatorsMixin):
         return self._resource.shape
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def handle(self) -> Handle:
         """This variable as the `resource` of an op in `ckpt.ops`."""
         return handle_to(self._resource)
@@ -64,6 +75,10 @@ class Variable(NDArrayOperatorsMixin):
     def numpy(self) -> Array:
         """The value now, read-only. While it is held, the next update works on a copy."""
         return self._resource.snapshot()
+
+    def read_value(self) -> Array:
+        """`numpy`, under TensorFlow's name."""
+        return self.numpy()
 
     def assign(self, value: Any) -> Variable:
         self._resource.assign(self._operand(value), same_shape=True)
@@ -123,6 +138,10 @@ class Variable(NDArrayOperatorsMixin):
     def scatter_nd_max(self, indices: Any, updates: Any) -> Variable:
         return self._scatter_nd(kernels.MAX, indices, updates)
 
+    def _assign_at(self, index: Any, value: Any) -> Variable:
+        self._resource.assign_at(index, self._operand(value))
+        return self
+
     def _scatter(self, rule: Rule, indices: Any, updates: Any) -> Variable:
         self._resource.scatter(rule, as_indices(indices), self._operand(updates))
         return self
@@ -146,6 +165,16 @@ class Variable(NDArrayOperatorsMixin):
             raise InvalidArgumentError(f"{self!r} cannot become {dtype} without a copy")
         return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        from ckpt.variables.dlpack import export
+
+        return export(self.numpy(), copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from ckpt.variables.dlpack import CPU
+
+        return CPU
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(item, Variable) for item in written):
@@ -158,9 +187,7 @@ class Variable(NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*arrays, **options)
 
     def __getitem__(self, index: Any) -> Any:
-        # A view of one row would hold the whole snapshot, and cost the next update a copy.
-        picked = self.numpy()[index]
-        return picked.copy() if isinstance(picked, np.ndarray) else picked
+        return indexed(self.numpy()[index], partial(self._assign_at, index))
 
     def __iter__(self) -> Any:
         return iter(self.numpy())
