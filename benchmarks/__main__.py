@@ -11,8 +11,8 @@ os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 
 from benchmarks.harness import report, run
 from benchmarks.npz import npz
-from benchmarks.orbax import orbax
 from benchmarks.optimizer_ops import optimizer_ops
+from benchmarks.orbax import orbax
 from benchmarks.processes import CHECKS
 from benchmarks.races import RACES
 
