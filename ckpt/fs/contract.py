@@ -250,6 +250,10 @@ class FileSystem(ABC):
         """
         raise UnimplementedError("this filesystem has no locks")
 
+    def copy_permissions(self, source: str, target: str) -> None:
+        """Let those who may use `source`, and no others, use the file that is to replace it."""
+        return
+
     def sync(self, path: str) -> None:
         """Make a file's bytes, or the names in a directory, survive a power cut."""
         return

@@ -181,6 +181,10 @@ class Location:
         with Translated(self):
             return self.fs.lock(self.path, wait=wait)
 
+    def copy_permissions(self, target: Location) -> None:
+        with Translated(self):
+            self.fs.copy_permissions(self.path, target.path)
+
     def sync(self) -> None:
         with Translated(self):
             self.fs.sync(self.path)

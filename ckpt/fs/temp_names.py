@@ -1,18 +1,25 @@
 """Temporary names: short, so that they fit wherever the final name does.
 
-.ckpt-0123abcd      a file being written, or a marker for several; locked by its writer
+.ckpt-0123abcd      a marker: an empty file, locked by its writer
 .ckpt-0123abcd-7    a file staged under that marker
+.ckpt-00000000      the marker that stands for its folder, while someone commits there
 """
 
 import os
 import re
 import zlib
 
+FOLDER_LOCK = ".ckpt-00000000"
+
 _TEMPORARY = re.compile(r"(\.ckpt-[0-9a-f]{8})(-\d+)?")
 
 
 def temporary_name() -> str:
     return f".ckpt-{os.urandom(4).hex()}"
+
+
+def staged_name(marker: str, number: int) -> str:
+    return f"{marker}-{number}"
 
 
 def lock_name(subject: str) -> str:

@@ -85,6 +85,10 @@ class _Wrapper(FileSystem):
         with self._around("lock", path):
             return self._inner.lock(path, wait=wait)
 
+    def copy_permissions(self, source: str, target: str) -> None:
+        with self._around("copy_permissions", target):
+            self._inner.copy_permissions(source, target)
+
     def sync(self, path: str) -> None:
         with self._around("sync", path):
             self._inner.sync(path)

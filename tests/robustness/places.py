@@ -20,6 +20,7 @@ from unittest import mock
 
 import ckpt.fs
 from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
+from ckpt.fs.backends.local import locks, system
 from ckpt.fs.contract import Capabilities, Stat
 from tests.servers import proxied
 from tests.support import DictStore
@@ -27,8 +28,8 @@ from tests.support import DictStore
 DAY = 24 * 3600
 
 _BY_PATH = ["open", "stat", "listdir", "mkdir", "rmdir", "replace", "rename", "link", "unlink"]
-_BY_DESCRIPTOR = ["fsync", "fdatasync", "posix_fallocate", "preadv"]
-_LOOKS = {"open", "stat", "listdir", "preadv", "flock", "head", "list", "get"}
+_BY_DESCRIPTOR = ["fsync", "fdatasync", "preadv"]
+_LOOKS = {"open", "stat", "listdir", "preadv", "flock", "wait", "head", "list", "get"}
 
 
 @dataclass
@@ -144,6 +145,8 @@ class Disk(Place):
             mock.patch.multiple(os, **calls),
             mock.patch.object(builtins, "open", open_file),
             mock.patch.object(fcntl, "flock", flock),
+            mock.patch.object(locks, "sleep", partial(self.step, "wait", time.sleep)),
+            mock.patch.object(system, "reserve", partial(self.step, "fallocate", system.reserve)),
             super().intercepted(around),
         ):
             yield

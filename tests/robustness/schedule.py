@@ -1,9 +1,7 @@
 """Runs threads one step at a time, in an order that a seed decides."""
 
-import fcntl
 import random
 import threading
-from dataclasses import replace
 
 _MOST_TURNS = 20_000
 _MOST_SECONDS = 60
@@ -20,6 +18,7 @@ class Schedule:
         self._turns = {}
         self._name = f"seed {seed}"
         self._log = []
+        self._waits = 0
         self._failures = []
 
     def run(self, *actors):
@@ -62,8 +61,10 @@ class Schedule:
             return step.run()
         if self._random.random() < self._switching:
             self._pause()
-        if step.name == "flock" and not step.args[1] & fcntl.LOCK_NB:
-            return self._wait_for(replace(step, args=(step.args[0], step.args[1] | fcntl.LOCK_NB)))
+        if step.name == "wait":
+            self._waits += 1
+            assert self._waits < _MOST_TURNS, "deadlock"
+            return self._pause()
         self._log.append(f"{threading.current_thread().name}: {step}")
         result = step.run()
         if step.changes:
@@ -72,11 +73,3 @@ class Schedule:
             except Exception as error:  # raised here, it would pass for a failure of the storage
                 self._failures.append((error, len(self._log)))
         return result
-
-    def _wait_for(self, lock):
-        for _ in range(_MOST_TURNS):
-            try:
-                return lock.run()
-            except BlockingIOError:
-                self._pause()
-        raise AssertionError("deadlock")

@@ -96,7 +96,7 @@ def test_kill_or_power_cut_without_hard_links(scenario, disk, tally, long_mode, 
     quick=["overwrite", "to safetensors shards"],
 )
 def test_kill_or_power_cut_without_locks(scenario, disk, tally, long_mode, monkeypatch):
-    monkeypatch.setattr("ckpt.fs.backends.local.fcntl", None)
+    monkeypatch.setattr("ckpt.fs.backends.local.system.fcntl", None)
     monkeypatch.setattr(Disk, "late_enough_to_sweep", Place.late_enough_to_sweep)
     check_disk(scenario, disk, tally, long_mode)
 
@@ -232,7 +232,7 @@ def test_litter_on_a_disk_goes_at_once_only_if_a_lock_shows_its_writer_dead(
     locks, disk, monkeypatch
 ):
     if not locks:
-        monkeypatch.setattr("ckpt.fs.backends.local.fcntl", None)
+        monkeypatch.setattr("ckpt.fs.backends.local.system.fcntl", None)
     litter = {".ckpt-0123abcd": b"", ".ckpt-0123abcd-0": b"x", "model.data-00001-of-00003": b"x"}
     disk.plant(litter)
     save(disk, NEW)
@@ -255,7 +255,7 @@ def test_litter_on_an_object_store_stays_for_a_day(model):
 @pytest.mark.parametrize("name", ["model", "other", "other.npz"])
 def test_a_save_spares_a_live_writer(name, locks, disk, monkeypatch):
     if not locks:
-        monkeypatch.setattr("ckpt.fs.backends.local.fcntl", None)
+        monkeypatch.setattr("ckpt.fs.backends.local.system.fcntl", None)
     with ckpt.Writer(disk / "model", max_shard_size=64) as writer:
         for key, value in tensors(NEW).items():
             writer.add(key, value)

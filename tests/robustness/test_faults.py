@@ -1,7 +1,6 @@
 """A save or a load that meets a failure: a clear error or a retry, and the old checkpoint whole."""
 
 import errno
-import fcntl
 import itertools
 import json
 import os
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.temp_names import FOLDER_LOCK
 from tests.robustness.places import Disk
 from tests.robustness.scenarios import (
     MAIN,
@@ -48,8 +48,8 @@ class Fault:
     def __call__(self, step):
         number = next(self._steps)
         if number != self._at and not (self._lasting and number > self._at):
-            if step.name == "flock":  # a lock that was left behind must fail the test, not hang it
-                step.args = step.args[0], step.args[1] | fcntl.LOCK_NB
+            # To SMB, a refused lock is one that is held.
+            assert step.name != "wait" or number == self._at + 1, "a lock was left behind"
             return step.run()
         self.struck = self.struck or step
         if self._after:
@@ -125,6 +125,7 @@ def check_outcome(scenario, place, files, kind, error):
         assert isinstance(error, expected.get(kind, ckpt.UnavailableError))
         if kind in expected and found == scenario.old and scenario.fails_cleanly:
             left = place.files()
+            left.pop(FOLDER_LOCK, None)  # only one who has locked it may delete it
             if place.kind != "disk":
                 left = without_hidden_shards(left, files)
             assert left == files

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.backends.local import system
 from tests.robustness.scenarios import NEW, check_recovery, each_scenario
 from tests.support import assert_same
 
@@ -119,9 +120,14 @@ def refusing(code):
 
 
 def like_windows(patch):
-    patch.setattr("ckpt.fs.backends.local.fcntl", None)
-    for name in ("link", "preadv", "pread", "posix_fallocate", "sysconf"):
+    patch.setattr("ckpt.fs.backends.local.system.fcntl", None)
+    patch.setattr(system, "OPEN_FILES_STAY", True)
+    for name in ("link", "preadv", "pread", "sysconf"):
         patch.delattr(os, name, raising=False)
+
+
+def without_fallocate(patch):
+    patch.setattr(system, "_fallocate", lambda: lambda descriptor, size: errno.EOPNOTSUPP)
 
 
 def refused(module, name, code):
@@ -132,7 +138,7 @@ LACKS = {
     "flock": refused(fcntl, "flock", errno.ENOLCK),
     "links": refused(os, "link", errno.EPERM),
     "preadv": refused(os, "preadv", errno.ENOSYS),
-    "fallocate": refused(os, "posix_fallocate", errno.EOPNOTSUPP),
+    "fallocate": without_fallocate,
     "fsync": refused(os, "fsync", errno.EINVAL),
     "mmap": refused(mmap, "mmap", errno.ENODEV),
     "all": like_windows,

@@ -21,6 +21,7 @@ from ckpt.fs.contract import (
     Stat,
     WriteOptions,
 )
+from ckpt.signals import HeldSignals
 
 _versions = itertools.count(1)
 
@@ -100,11 +101,14 @@ class MemoryFileSystem(ReaderBacked):
         self._insert(target, self._file(source), replace=False)
 
     def lock(self, path: str, *, wait: bool = True) -> AbstractContextManager[object]:
-        lock, held = self._node(path).lock, ExitStack()
-        if not lock.acquire(blocking=wait):
-            raise AbortedError("another writer holds the lock")
-        held.callback(lock.release)
-        return held
+        node = self._node(path)
+        with ExitStack() as held:
+            if node.entries is not None:  # as on a disk, a handler that saves finds a folder free
+                held.enter_context(HeldSignals())
+            if not node.lock.acquire(blocking=wait):
+                raise AbortedError("another writer holds the lock")
+            held.callback(node.lock.release)
+            return held.pop_all()
 
     def _node(self, path: str) -> _Node:
         node: _Node | None = self._top

@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from contextlib import suppress
 
-from ckpt.errors import AlreadyExistsError, Error, UnimplementedError
+from ckpt.errors import AlreadyExistsError, Error, PathNotFoundError, UnimplementedError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.commit.base import Commit, Manifest, WideningManifest, locked
@@ -27,6 +27,7 @@ class RenameCommit(Commit):
         self._spent: set[str] = set()
         self._published = frozenset[str]()
         sweep(self.folder)  # first, as the space may be needed
+        self._old_manifest, self._old_shard = self._files_replaced()
         self.staging = Staging(self.folder)
 
     def adopt(self, file: Location, *, may_link: bool) -> None:
@@ -35,6 +36,7 @@ class RenameCommit(Commit):
         staged = self.staging.new_file()
         if not (may_link and _link(file, staged)):
             file.copy(staged)
+        _inherit(self._old_shard, staged)
         if self.options.durable:
             staged.sync()
         self.shards.append(staged)
@@ -63,7 +65,18 @@ class RenameCommit(Commit):
     def _create_shard(self, size_hint: int | None) -> NewFile:
         self.shards.append(self.staging.new_file())
         options = WriteOptions(size_hint, self.options.durable, scratch=True)
-        return self.shards[-1].create(options, gather=True)
+        self._writing = self.shards[-1].create(options, gather=True)
+        _inherit(self._old_shard, self.shards[-1])
+        return self._writing
+
+    def _files_replaced(self) -> tuple[Location | None, Location | None]:
+        """Those whose permissions the new manifest and the new shards take."""
+        if self.layout.is_hidden():
+            return self.layout.single, self.layout.single
+        if not self.layout.manifest.exists():
+            return None, None
+        shard = min(self.layout.listing(), default=self.layout.manifest.name)
+        return self.layout.manifest, self.folder / shard
 
     def _replace(self, manifest: Manifest, in_use: set[str]) -> bool:
         """Commit. Returns False if the new version is safe, but the last steps failed."""
@@ -109,6 +122,7 @@ class RenameCommit(Commit):
     def _stage(self, data: bytes) -> Location:
         file = self.staging.new_file()
         file.write_bytes(data, WriteOptions(durable=self.options.durable, scratch=True))
+        _inherit(self._old_manifest, file)
         return file
 
     def _swap(self, staged: Location) -> None:
@@ -131,6 +145,13 @@ class RenameCommit(Commit):
     def _delete_unused(self, live: Live, *, sync: bool) -> set[str]:
         listing, sync = self.layout.listing(), sync and self.options.durable
         return self.layout.delete_unused(live, listing, self._spent, alone=self._alone, sync=sync)
+
+
+def _inherit(old: Location | None, new: Location) -> None:
+    """A private checkpoint stays private."""
+    if old:
+        with suppress(PathNotFoundError):
+            old.copy_permissions(new)
 
 
 def _link(file: Location, name: Location) -> bool:

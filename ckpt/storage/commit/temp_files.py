@@ -12,7 +12,7 @@ from ckpt.errors import Error, PathNotFoundError, UnimplementedError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.markers import hold_marker
-from ckpt.fs.temp_names import marker_of, temporary_name
+from ckpt.fs.temp_names import marker_of, staged_name, temporary_name
 
 #: Where no lock can tell a dead writer from a live one, its files are litter after this long.
 LITTER_AGE_SECONDS = 24 * 3600
@@ -55,7 +55,7 @@ class Staging:
 
 def staged_file(marker: Location, number: int) -> Location:
     """The name that a `Staging` hands out as its `number`th, counted from 0."""
-    return marker.with_ending(f"-{number}")
+    return marker.parent / staged_name(marker.name, number)
 
 
 def sweep(folder: Location, names: Iterable[str] | None = None) -> None:
@@ -68,8 +68,8 @@ def sweep(folder: Location, names: Iterable[str] | None = None) -> None:
         with suppress(Error), ExitStack() as held:
             try:
                 held.enter_context((folder / marker).lock(wait=False))
-            except PathNotFoundError:
-                pass
+            except PathNotFoundError:  # by now its name may be another writer's lock
+                files = [file for file in files if file.name != marker]
             except UnimplementedError:
                 if not all(map(is_litter, files)):
                     continue
