@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ckpt.api.destination import Destination
+from ckpt.api.save_queue import wait_for
 from ckpt.api.writer import Writer
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.limits import MAX_SHARDS
@@ -102,6 +103,7 @@ class Plan:
                 f"the plan for {self._ticket.prefix} has ended, or is a worker's copy; only the "
                 "one that begin() returned can commit, and only once"
             )
+        wait_for(self._ticket.prefix)  # a background save that began meanwhile is the earlier
         self._coordinator.commit(parts)
         return self._path
 
@@ -115,7 +117,7 @@ class PartWriter(Writer):
     """A `Writer` for one part of a `Plan`. Its slices may leave gaps, and it may stay empty."""
 
     def __init__(self, ticket: Ticket, number: int) -> None:
-        self._ended = False
+        self._ended, self._prefix = False, ticket.prefix
         self._commit = PartCommit(ticket, number)
         self._writer = BundleWriter(ticket.prefix, partial=True, output=self._commit)
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from ckpt.api import save_queue
 from ckpt.api.progress import Metered, Progress, reporting, total_bytes
-from ckpt.caching import cached_property
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source
@@ -25,7 +24,6 @@ from ckpt.formats.bundle.file_names import delete_bundle, index_file
 from ckpt.formats.driver import Driver, Feature, FormatWriter
 from ckpt.formats.folders import is_file, is_prefix
 from ckpt.fs import urls
-from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.storage.commit.single_file import taken
@@ -110,7 +108,7 @@ class Destination:
 
     def submit(self, job: Callable[[], None]) -> None:
         """Run a write in the background, after the earlier ones to this place."""
-        save_queue.submit(self._queue, job)
+        save_queue.submit(self._checkpoint, job)
 
     def begin(self) -> Location:
         """Wait for the background saves to this place, check it, and give it to write to.
@@ -118,7 +116,7 @@ class Destination:
         Call it early, too, for an answer before a long read. A writer that may not overwrite
         checks its own files once more as it commits.
         """
-        save_queue.wait_for(self._queue)
+        save_queue.wait_for(self._checkpoint)
         if self.strict:
             self._refuse_slips()
         if not self.options.overwrite:
@@ -185,15 +183,6 @@ class Destination:
         if ending and not self._is_prefix and place.name.lower().endswith(ending):
             return place.parent / place.name[: -len(ending)]
         return place
-
-    @cached_property
-    def _queue(self) -> Location:
-        """One name for every spelling of this place."""
-        place = self._checkpoint
-        if place.fs is not LOCAL:
-            return place
-        # Only the folder's links are followed: a write replaces a link that has the name itself.
-        return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name
 
     def _manifests_at_risk(self) -> list[Location]:
         """Whatever this name opens, in any format, would be replaced or hidden."""

@@ -1,14 +1,17 @@
-"""Writes that run behind the caller: one after another for each path, and all before exit."""
+"""Writes that run behind the caller: in call order for each checkpoint, and all before exit."""
 
 from __future__ import annotations
 
 import atexit
 import os
+import posixpath
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 
+from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
+from ckpt.signals import HeldSignals
 
 #: A queued write, which must not raise.
 _Write = Callable[[], None]
@@ -30,48 +33,99 @@ def _call_before_pools_stop(hook: Callable[[], None]) -> bool:
     return True
 
 
-class _Queues:
-    """A thread for each path with work to do. An executor would keep its threads for ever."""
+def _key(place: Location) -> str:
+    """One name for every spelling of a place. If two places share one, they only take turns."""
+    if place.fs is LOCAL:
+        # Only the folder's links are followed: a write replaces a link that has the name itself.
+        return os.path.join(os.path.realpath(place.parent.path), place.name).casefold()
+    return posixpath.normpath(place.path).strip("/")
+
+
+class Latch:
+    """An event that is set once. Ctrl-C can leave a `threading.Event` locked for good."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self._is_set = True
+        self._gate.release()
+
+    def wait(self) -> None:
+        while not self._is_set:
+            if self._gate.acquire(timeout=1):  # an interrupted waiter may never hand it on
+                self._gate.release()
+
+
+class _Job:
+    def __init__(self, write: _Write, keys: frozenset[str]) -> None:
+        self.write, self.keys = write, keys
+        self.worker: threading.Thread | None = None
+        self.ended = Latch()
+
+
+class _Queue:
+    """A thread for each job that can run. An executor would keep its threads for ever."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._jobs: dict[str, deque[_Write]] = {}
-        self._workers: dict[str, threading.Thread] = {}
+        self._changing = threading.Lock()
+        #: In call order. It is replaced whole, so reading it needs no lock.
+        self._jobs: tuple[_Job, ...] = ()
         self._exit_waits = False
         self._exiting = False
 
-    def submit(self, target: Location, job: _Write) -> None:
-        """Run `job` after the earlier ones for `target`. During exit, this thread may run it."""
-        with self._changed:
+    def submit(self, target: Location, write: _Write, *others: Location) -> None:
+        """Run `write` after the earlier ones to `target`, or to the `others` that it changes.
+
+        During exit, this thread runs it.
+        """
+        job = _Job(write, frozenset(map(_key, (target, *others))))
+        with HeldSignals(), self._changing:
             self._make_exit_wait()
-            if target.url in self._jobs:
-                self._jobs[target.url].append(job)
-                return
             if not self._exiting:
-                worker = threading.Thread(target=self._drain, args=[target.url], name="ckpt-save")
-                worker.start()  # it needs the lock, so it starts after the next line
-                self._jobs[target.url], self._workers[target.url] = deque([job]), worker
+                if all(job.keys.isdisjoint(each.keys) for each in self._jobs):
+                    job.worker = threading.Thread(target=self._work, name="ckpt-save")
+                    job.worker.start()  # if this raises, a thread that started finds no job
+                self._jobs += (job,)
                 return
-        job()
+        self._wait(job.keys)
+        write()
 
     def wait_for(self, target: Location) -> None:
-        """Wait for the jobs on this path, unless the caller is one of them."""
-        with self._changed:
-            if self._workers.get(target.url) is not threading.current_thread():
-                self._changed.wait_for(lambda: target.url not in self._jobs)
+        """Wait for the jobs on this place. A job waits only for those that came before it."""
+        if self._jobs:
+            self._wait([_key(target)])
 
-    def _drain(self, url: str) -> None:
-        while True:
-            with self._changed:
-                if not self._jobs[url]:
-                    del self._jobs[url], self._workers[url]
-                    self._changed.notify_all()
-                    return
-                job = self._jobs[url].popleft()
-            job()
+    def _wait(self, keys: Iterable[str]) -> None:
+        for job in takewhile(lambda job: job.worker is not threading.current_thread(), self._jobs):
+            if not job.keys.isdisjoint(keys):
+                job.ended.wait()
+
+    def _work(self) -> None:
+        worker = threading.current_thread()
+        with self._changing:
+            job = next((each for each in self._jobs if each.worker is worker), None)
+        while job:
+            job.write()
+            job = self._end(job)
+
+    def _end(self, ended: _Job) -> _Job | None:
+        """Gives its worker the first job that no longer has to wait."""
+        with self._changing:
+            self._jobs = tuple(job for job in self._jobs if job is not ended)
+            ended.ended.set()
+            taken: set[str] = set()
+            for job in self._jobs:
+                if job.worker is None and taken.isdisjoint(job.keys):
+                    job.worker = ended.worker
+                    return job
+                taken |= job.keys
+        return None
 
     def _make_exit_wait(self) -> None:
         if not self._exit_waits:
@@ -79,13 +133,14 @@ class _Queues:
             self._exiting = not _call_before_pools_stop(self._finish)
 
     def _finish(self) -> None:
-        with self._changed:
+        with HeldSignals(), self._changing:
             self._exiting = True
-            self._changed.wait_for(lambda: not self._jobs)
+        for job in self._jobs:
+            job.ended.wait()
 
 
-_QUEUES = _Queues()
-submit, wait_for = _QUEUES.submit, _QUEUES.wait_for
+_QUEUE = _Queue()
+submit, wait_for = _QUEUE.submit, _QUEUE.wait_for
 
 if hasattr(os, "register_at_fork"):  # a child has none of the threads, so none of their work
-    os.register_at_fork(after_in_child=_QUEUES.reset)
+    os.register_at_fork(after_in_child=_QUEUE.reset)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ckpt.api.destination import Destination
 from ckpt.api.progress import Progress, reporting_totals
+from ckpt.api.save_queue import wait_for
 from ckpt.core.geometry import Box, fits
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.sizes import parse_size
@@ -49,7 +50,7 @@ class Writer:
         target = Destination.of_bundle(
             prefix, storage_options, overwrite=overwrite, durable=durable
         )
-        self._ended = False
+        self._ended, self._prefix = False, target.location
         self._writer = BundleWriter(
             target.begin(),
             overwrite=overwrite,
@@ -86,6 +87,7 @@ class Writer:
 
     def commit(self) -> None:
         """Publish the bundle, for use without `with`."""
+        wait_for(self._prefix)  # a background save that began meanwhile is the earlier
         self._ended = True
         self._writer.commit()
 

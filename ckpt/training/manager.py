@@ -160,7 +160,7 @@ class CheckpointManager:
     ) -> Future[str]:
         """`save`, behind the caller. It first waits for the last, so copies never pile up."""
         self._saving = BackgroundSave(*self._prepare(step, tensors, metrics, metadata, progress))
-        self._store.submit(self._saving.run)
+        self._store.submit(step, self._saving.run)
         return self._saving
 
     def wait(self) -> None:

@@ -63,9 +63,9 @@ class StepStore:
         step = step_number(step)
         return step, read_step(self.settled(), step, read)
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, step: int, job: Callable[[], None]) -> None:
         """Run a save in the background. All steps share a queue, as each changes the state file."""
-        submit(self.folder.state_file, job)
+        submit(self.folder.state_file, job, self.folder.prefix(step_number(step)))
 
     def settled(self) -> Folder:
         """The folder, once its background saves have ended."""
