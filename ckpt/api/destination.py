@@ -39,6 +39,8 @@ _LACKS = {
     "drop object_graph=True, or save to a prefix",
     Feature.MANY_WRITERS: "many workers can write only {able}, and not {format}; "
     "drop executor= (--scheduler)",
+    Feature.BLOCK_CHECKSUMS: "ckpt adds block checksums only to {able}, not {format}; "
+    "drop block_checksums (--block-checksums)",
 }
 
 
@@ -65,17 +67,20 @@ class Destination:
         durable: bool = True,
         max_shard_size: int | str | None = None,
         object_graph: bool = False,
+        block_checksums: bool | None = None,
         strict: bool = False,
     ) -> Destination:
         """What a user's arguments mean. Without `format`, the path's suffix chooses it."""
         location, typed = resolve(path, storage_options), os.fspath(path)
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-        options = SaveOptions(overwrite, durable, shard_size)
+        options = SaveOptions(overwrite, durable, shard_size, block_checksums)
         target = cls(typed, location, registry.for_writing(typed, format), options, strict)
         if object_graph:
             target.require(Feature.OBJECT_GRAPH)
         if shard_size is not None:
             target.require(Feature.SHARDS)
+        if block_checksums:
+            target.require(Feature.BLOCK_CHECKSUMS)
         return target
 
     @classmethod

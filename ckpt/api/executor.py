@@ -52,7 +52,8 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
         unverified, unchecked = shipped.unverified(), dict[str, None]()
         for number, (slices, size) in enumerate(groups):
             reader = shipped
-            if about.checksummed and any(each.box.shape != each.full_shape for each in slices):
+            cut = (each.key for each in slices if each.box.shape != each.full_shape)
+            if about.checksummed and any(map(source.checked_boxes, cut)):
                 reader = unverified  # to verify a slice would cost a pass over its whole tensor
                 unchecked |= dict.fromkeys(each.key for each in slices)
             tasks.append((partial(_write, plan, number, reader, slices), size))

@@ -35,8 +35,8 @@ def open(
     """Open a checkpoint of any format without reading its tensors.
 
     The content tells the format, unless `format` names one. `include` and `exclude` take a glob, a
-    compiled regex, a predicate, or a list of these. With `verify`, every stored piece that a read
-    touches is read whole and checksummed.
+    compiled regex, a predicate, or a list of these. With `verify`, all that a read returns is
+    checksummed: by block where the file has block checksums, and else a whole stored piece once.
     """
     if isinstance(path, Checkpoint):
         return path.select(include, exclude)

@@ -25,6 +25,7 @@ def save(
     durable: bool = True,
     object_graph: bool = False,
     max_shard_size: int | str | None = None,
+    block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -36,6 +37,9 @@ def save(
     without a known one it is a TensorFlow bundle's prefix. `durable=False` skips the fsyncs, so the
     result survives a killed process but maybe not a power cut. With `object_graph`, a bundle gets
     the keys and the graph that `tf.train.Checkpoint` needs to restore it into objects.
+
+    `block_checksums` let a read of part of a tensor be verified without fetching the rest. A
+    bundle's large tensors get them unless it is False, and a safetensors file only if it is True.
     """
     target = Destination.of(
         path,
@@ -45,6 +49,7 @@ def save(
         durable=durable,
         max_shard_size=max_shard_size,
         object_graph=object_graph,
+        block_checksums=block_checksums,
     )
     return target.write(as_source(tensors, metadata, object_graph), progress)
 

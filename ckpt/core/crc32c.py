@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
@@ -44,6 +44,27 @@ def mask(crc: _Crc) -> _Crc:
 def combine(first: int, second: int, second_size: int, polynomial: int = _POLYNOMIAL) -> int:
     """The CRC of two ranges joined, from the CRC of each. Neither library offers this."""
     return _multiply(first, _shift(second_size, polynomial), polynomial) ^ second
+
+
+def combine_blocks(crcs: Sequence[int], block_bytes: int, size: int) -> int:
+    """The CRC of `size` bytes from those of their blocks. Only the last block may be short."""
+    if len(crcs) < 2:
+        return crcs[0] if crcs else 0
+    crc, (low, second, third, high) = 0, _shift_tables(block_bytes)
+    for each in crcs[:-1]:
+        shifted = low[crc & 255] ^ second[crc >> 8 & 255] ^ third[crc >> 16 & 255] ^ high[crc >> 24]
+        crc = shifted ^ each
+    return combine(crc, crcs[-1], size - block_bytes * (len(crcs) - 1))
+
+
+@lru_cache(maxsize=4)
+def _shift_tables(size: int) -> list[list[int]]:
+    """For each byte of a CRC, what appending `size` zero bytes makes of each of its values."""
+    tables = [[0] for _ in range(4)]
+    for bit in range(32):
+        product, table = combine(1 << bit, 0, size), tables[bit // 8]
+        table += [value ^ product for value in table]
+    return tables
 
 
 def _multiply(a: int, b: int, polynomial: int) -> int:

@@ -192,7 +192,10 @@ class Source(ABC):
         return self._chunk_by_chunk(key, box, max_elements)
 
     def checked_boxes(self, key: str) -> Sequence[Box]:
-        """The parts of a tensor that can each be verified without reading the others."""
+        """The parts of a tensor that are each read whole to be verified.
+
+        What they leave out has block checksums, so a read there costs little more than it asks for.
+        """
         return [whole(self.infos()[key].shape)]
 
     def map(self, key: str) -> Array | None:

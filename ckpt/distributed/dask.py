@@ -50,7 +50,7 @@ def open(
     """A checkpoint's tensors as Dask arrays, by key. Nothing is read until they are computed.
 
     Chunks follow the stored slices, and those over `max_chunk_size` are cut further. With `verify`
-    a slice that is cut is read twice: first whole for its checksum, then chunk by chunk.
+    a slice that is cut and has no block checksums is read twice: first whole, for its checksum.
     """
     source = source_of(open_checkpoint(path, verify=verify, storage_options=storage_options))
     reading = Reading(Shipped.of(source), parse_size(max_chunk_size))

@@ -126,7 +126,7 @@ SAFETENSORS = Driver(
         _lazy("safetensors.writer", "write_safetensors"),
         (".safetensors", ".safetensors" + LIST_ENDING),
         _lazy("safetensors.writer", "unsupported"),
-        features=Feature.SHARDS,
+        features=Feature.SHARDS | Feature.BLOCK_CHECKSUMS,
     ),
 )
 TORCH = Driver(
@@ -187,7 +187,11 @@ BUNDLE = Driver(
     writer=FormatWriter(
         _lazy("bundle.writer", "write_bundle"),
         rejects=_lazy("bundle.writer", "unsupported"),
-        features=Feature.SHARDS | Feature.SLICES | Feature.OBJECT_GRAPH | Feature.MANY_WRITERS,
+        features=Feature.SHARDS
+        | Feature.SLICES
+        | Feature.OBJECT_GRAPH
+        | Feature.MANY_WRITERS
+        | Feature.BLOCK_CHECKSUMS,
     ),
 )
 V1 = Driver(

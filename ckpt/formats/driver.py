@@ -34,6 +34,7 @@ class Feature(enum.Flag):
     MANY_WRITERS = enum.auto()
     #: It stores no optimizer state, but needs to see it.
     READS_OPTIMIZER = enum.auto()
+    BLOCK_CHECKSUMS = enum.auto()
 
 
 def _no_tensors(source: Source) -> Mapping[str, str]:

@@ -6,12 +6,15 @@
  "keys": {"%2Fabs": "/abs"},             the true key of a tensor stored under another name
  "dtypes": {"w": "qint8"},               the true dtype of a tensor stored as another
  "object_graph": "CgQ...",               base64
+ "block_bytes": 524288,                  the size of every block of a tensor but its last
+ "checksums": {"w": "9ac3..."},          each block's CRC-32C, as a little-endian u32 in hex
  "shard_of": "model.safetensors"}        marks a shard as one that ckpt may clear away
 """
 
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +30,7 @@ from ckpt.frameworks.in_memory import InMemory
 
 START = '{"ckpt":'
 _VERSION = 1
+_CHECKSUMS = re.compile("(?:[0-9a-f]{8})*")
 _LONGEST_STAND_IN = 200
 
 
@@ -38,6 +42,8 @@ class Notes:
     dtypes: dict[str, str] = field(default_factory=dict)
     object_graph: bytes | None = None
     shard_of: str | None = None
+    block_bytes: int = 0
+    checksums: dict[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != Notes()
@@ -62,6 +68,11 @@ class Notes:
             texts += [text for text in (notes.structure, notes.shard_of) if text is not None]
             if not all(isinstance(text, str) for text in texts):
                 raise ValueError("a field is not text")
+            if notes.checksums != {}:
+                if type(notes.block_bytes) is not int or not 0 < notes.block_bytes < 1 << 62:
+                    raise ValueError("the checksums have no proper block size")
+                if not all(map(_CHECKSUMS.fullmatch, notes.checksums.values())):
+                    raise ValueError("a checksum is not in hex")
             if unknown := set(notes.dtypes.values()) - BY_NAME.keys():
                 raise ValueError(f"there is no dtype {min(unknown)!r}")
         except (ValueError, TypeError, LookupError, AttributeError) as error:

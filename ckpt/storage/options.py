@@ -15,3 +15,5 @@ class SaveOptions:
     overwrite: bool = True
     durable: bool = True
     max_shard_size: int | None = None
+    #: None leaves it to the format.
+    block_checksums: bool | None = None

@@ -25,6 +25,7 @@ def save_async(
     durable: bool = True,
     object_graph: bool = False,
     max_shard_size: int | str | None = None,
+    block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -43,6 +44,7 @@ def save_async(
         durable=durable,
         max_shard_size=max_shard_size,
         object_graph=object_graph,
+        block_checksums=block_checksums,
     )
     source = as_source(tensors, metadata, object_graph=object_graph)
     saving = BackgroundSave(target.location, source, lambda held: target.write(held, progress))

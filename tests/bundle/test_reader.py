@@ -124,7 +124,7 @@ def test_a_large_tensor_is_shared_between_threads_and_still_verified(tmp_path, t
     assert_same(ckpt.load(path)["big"], array)
     flip(tmp_path / f"m{DATA}", 9_000_000)
     checkpoint = ckpt.open(path)
-    for read in checkpoint.__getitem__, lambda key: checkpoint.read(key, 0):
+    for read in checkpoint.__getitem__, lambda key: checkpoint.read(key, 9_000_000 // 4 + 1000):
         with pytest.raises(ckpt.DataLossError, match="'big'"):
             read("big")
     with pytest.raises(ckpt.DataLossError, match="'big'"):

@@ -11,6 +11,7 @@ from ckpt.core.source import TensorInfo
 from ckpt.formats.bundle.entries import Entry, Piece, decode_entry, encode_entry
 from ckpt.formats.bundle.entry_columns import decode_columns, encode_columns
 from ckpt.formats.bundle.strings import encode_objects
+from ckpt.formats.bundle.sums import Sums
 from ckpt.tensorflow import table
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.table import Table
@@ -101,7 +102,8 @@ def entries(draw):
     size = draw(st.sampled_from([info.nbytes, info.nbytes, 7]))
     offset = draw(st.integers(0, 2**63 - 1) | st.integers(0, 1 << 20))
     piece = Piece(draw(st.integers(0, 200)), offset, size, draw(st.integers(0, 2**32 - 1)))
-    value = bytearray(encode_entry(Entry(info, piece)))
+    sums = Sums(digest=draw(st.just(b"") | st.binary(min_size=15, max_size=17)))
+    value = bytearray(encode_entry(Entry(info, piece, (), sums)))
     for _ in range(draw(st.sampled_from([0, 0, 1, 2]))):
         value[draw(st.integers(0, len(value) - 1))] = draw(st.integers(0, 255))
     return bytes(value)
@@ -109,15 +111,20 @@ def entries(draw):
 
 @given(st.lists(entries() | st.binary(max_size=12), min_size=1, max_size=30))
 def test_bulk_decoding_agrees_with_protobuf(values):
-    for value, info, row in zip(values, *decode_columns(spans_of(values), 150), strict=True):
+    spans = spans_of(values)._replace(keys=list(map(str, range(len(values)))))
+    infos, rows, digests = decode_columns(spans, 150)
+    for key, value, info, row in zip(spans.keys, values, infos, rows, strict=True):
         if info is not None:
-            assert decode_entry(value, 150) == Entry(info, Piece(*row))
+            sums = Sums(digest=digests.get(key, b""))
+            assert decode_entry(value, 150) == Entry(info, Piece(*row), (), sums)
 
 
 @pytest.mark.parametrize("piece", [Piece(0, 0, 24, 1), Piece(130, 1 << 40, 24, 2**32 - 1)])
-def test_ordinary_entries_are_decoded_in_bulk(piece):
+@pytest.mark.parametrize("sums", [Sums(), Sums(digest=bytes(range(16)))])
+def test_ordinary_entries_are_decoded_in_bulk(piece, sums):
     info = TensorInfo(BY_NAME["float32"], (2, 3))
-    infos, rows = decode_columns(spans_of([encode_entry(Entry(info, piece))]), 131)
+    spans = spans_of([encode_entry(Entry(info, piece, (), sums))])._replace(keys=["w"])
+    infos, rows, _ = decode_columns(spans, 131)
     assert (infos, rows.tolist()) == ([info], [list(piece)])
 
 
@@ -126,7 +133,15 @@ pieces = st.builds(Piece, st.integers(0, 99_999), sizes, sizes, st.integers(0, 2
 
 
 @given(
-    st.lists(st.builds(Entry, st.builds(TensorInfo, st.just(STRING), shapes), pieces, st.just(())))
+    st.lists(
+        st.builds(
+            Entry,
+            st.builds(TensorInfo, st.just(STRING), shapes),
+            pieces,
+            st.just(()),
+            st.just(Sums()),
+        )
+    )
 )
 def test_bulk_encoding_agrees_with_protobuf(entries):
     infos, stored = [entry.info for entry in entries], [entry.piece for entry in entries]

@@ -1,6 +1,6 @@
 """The values in a bundle's index: a header under the empty key, an entry under every other.
 
-Header fields 1000 and 1001 are ckpt's own. They are left out when empty, and TensorFlow skips them.
+The fields from 1000 on are ckpt's own. They are left out when empty, and TensorFlow skips them.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ckpt.core.parsing import message_fault, parse_message
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 from ckpt.formats.bundle.strings import least_size
+from ckpt.formats.bundle.sums import NO_SUMS, Sums
 from ckpt.tensorflow.dtype_codes import BY_CODE, CODES
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
@@ -47,6 +48,9 @@ _messages = define(
             "size": (5, "int64"),
             "crc32c": (6, "fixed32"),
             "slices": (7, "Slice[]"),
+            "block_bytes": (1000, "int64"),
+            "block_crcs": (1001, "bytes"),
+            "digest": (1002, "bytes"),
         },
     }
 )
@@ -70,12 +74,18 @@ class Piece(NamedTuple):
     crc: int
 
 
+class Stored(NamedTuple):
+    piece: Piece
+    sums: Sums
+
+
 class Entry(NamedTuple):
     """A stored piece; or the parent of a sliced tensor, which has `extents` and no piece."""
 
     info: TensorInfo
     piece: Piece | None
     extents: Sequence[Extents] = ()
+    sums: Sums = NO_SUMS
 
 
 def encode_header(header: Header) -> bytes:
@@ -109,7 +119,7 @@ def decode_header(data: bytes) -> Header:
 
 
 def encode_entry(entry: Entry) -> bytes:
-    info, piece, extents = entry
+    info, piece, extents, sums = entry
     if piece is None:
         message = _messages.Entry()
         for one in extents:
@@ -117,7 +127,13 @@ def encode_entry(entry: Entry) -> bytes:
     else:
         file, offset, size, crc = piece
         message = _messages.Entry(shard_id=file, offset=offset, size=size, crc32c=crc)
-    return encode_form(info.dtype.name, info.shape) + _serialized(message, _ENTRY_TAGS, "a slicing")
+    form = encode_form(info.dtype.name, info.shape)
+    return form + _serialized(message, _ENTRY_TAGS, "a slicing") + encode_sums(sums)
+
+
+def encode_sums(sums: Sums) -> bytes:
+    """The last fields of an entry."""
+    return bytes(_messages.Entry(**sums._asdict()).SerializeToString())
 
 
 @lru_cache(maxsize=1024)
@@ -148,11 +164,12 @@ def decode_entry(data: bytes, num_shards: int) -> Entry:
         raise ValueError(f"it lies in shard {piece.file} of {num_shards}")
     if not (0 <= piece.offset <= MAX_TENSOR_BYTES and 0 <= piece.size < MAX_TENSOR_BYTES):
         raise ValueError(f"it claims {piece.size} bytes at offset {piece.offset}")
+    sums = Sums(message.block_bytes, message.block_crcs, message.digest)
     if info.dtype.is_numeric and piece.size == info.nbytes:
-        return Entry(info, piece)
+        return Entry(info, piece, (), sums)
     least = 0 if info.unreadable else least_size(info.dtype, info.size)
     if not info.dtype.is_numeric and piece.size >= least:
-        return Entry(replace(info, _object_bytes=piece.size), piece)
+        return Entry(replace(info, _object_bytes=piece.size), piece, (), sums)
     raise ValueError(f"{piece.size} bytes do not make {info.dtype} {info.shape}")
 
 

@@ -2,8 +2,8 @@
 
 An ordinary entry is a numeric tensor stored whole, with its fields as TensorFlow writes them:
 
-    08 dtype | 12 size shape | 18 shard | 20 offset | 28 size | 35 u32 crc
-    `------- form ---------'   `--- varints, absent if 0 ---'
+    08 dtype | 12 size shape | 18 shard | 20 offset | 28 size | 35 u32 crc | d2 3e 10 digest
+    `------- form ---------'   `--- varints, absent if 0 ---'               `- ckpt's, if any -'
 
 Each distinct form is coded once, and the rest of all entries together, a field at a time.
 """
@@ -20,18 +20,25 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.source import TensorInfo
 from ckpt.formats.bundle.entries import decode_form, encode_form
+from ckpt.formats.bundle.sums import DIGEST_BYTES
 from ckpt.tensorflow.table_bulk import Spans
 from ckpt.tensorflow.varint import varint_sizes
 
 _VARINT_TAGS = (0x18, 0x20, 0x28)
 _CRC_TAG = 0x35
+_DIGEST_START = (0xD2, 0x3E, DIGEST_BYTES)
 _MAX_VARINT_BYTES = 8  # so that no value can overflow, or pass the limit on sizes
 _OVERRUN = 320  # more than the parse of one entry can advance
 
 
-def decode_columns(spans: Spans, num_shards: int) -> tuple[list[TensorInfo | None], Array]:
-    """Each entry's info and its (shard, offset, size, crc) row. Others than ordinary get None."""
-    _, values, starts, ends = spans
+def decode_columns(
+    spans: Spans, num_shards: int
+) -> tuple[list[TensorInfo | None], Array, dict[str, bytes]]:
+    """Each entry's info and its (shard, offset, size, crc) row, and the digests by key.
+
+    An entry that is not ordinary gets None for its info.
+    """
+    keys, values, starts, ends = spans
     data = np.frombuffer(values + bytes(_OVERRUN), np.uint8)
     ordinary = (data[starts] == 0x08) & (data[starts + 1] < 0x80)
     ordinary &= (data[starts + 2] == 0x12) & (data[starts + 3] < 0x80)
@@ -55,9 +62,15 @@ def decode_columns(spans: Spans, num_shards: int) -> tuple[list[TensorInfo | Non
             more = byte >= 0x80
         ordinary &= ~more
     rows[:, 3] = data[at[:, None] + np.arange(1, 5)].view("<u4")[:, 0]
-    ordinary &= (data[at] == _CRC_TAG) & (at + 5 == ends) & (rows[:, 0] < num_shards)
+    hashed = at + 5 + len(_DIGEST_START) + DIGEST_BYTES == ends
+    hashed[hashed] = (data[at[hashed, None] + np.arange(5, 8)] == _DIGEST_START).all(axis=1)
+    ordinary &= (data[at] == _CRC_TAG) & ((at + 5 == ends) | hashed) & (rows[:, 0] < num_shards)
     ordinary &= rows[:, 2] == np.array([info.nbytes if info else -1 for info in infos])[forms]
-    return np.array(infos, object)[np.where(ordinary, forms, -1)].tolist(), rows
+    digests = {
+        keys[row]: values[end - DIGEST_BYTES : end]
+        for row, end in zip(np.flatnonzero(hashed).tolist(), ends[hashed].tolist(), strict=True)
+    }
+    return np.array(infos, object)[np.where(ordinary, forms, -1)].tolist(), rows, digests
 
 
 def _numeric_form(form: bytes) -> TensorInfo | None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 
@@ -17,9 +17,18 @@ from ckpt.core.limits import MAX_KEY_BYTES, MAX_SLICES
 from ckpt.core.source import TensorInfo
 from ckpt.core.tiling import Gap, cover_fault
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.entries import Entry, Header, Piece, encode_entry, encode_header
+from ckpt.formats.bundle.entries import (
+    Entry,
+    Header,
+    Piece,
+    Stored,
+    encode_entry,
+    encode_header,
+    encode_sums,
+)
 from ckpt.formats.bundle.entry_columns import encode_columns
 from ckpt.formats.bundle.index_reader import Index
+from ckpt.formats.bundle.sums import NO_SUMS, Sums
 from ckpt.tensorflow.slice_keys import Extents, box_of, slice_key
 from ckpt.tensorflow.table import encode_table
 
@@ -33,6 +42,7 @@ class IndexBuilder:
         self._numbers: dict[bytes, int] = {}
         self._infos: list[TensorInfo] = []
         self._pieces = array("q")  # four numbers each
+        self._sums: dict[bytes, Sums] = {}
         self._sliced: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
         self._encoded: dict[bytes, bytes] = {}
 
@@ -45,9 +55,21 @@ class IndexBuilder:
         return self._numbers.keys()
 
     def add(
-        self, stored_keys: Iterable[bytes], infos: Iterable[TensorInfo], pieces: Iterable[int]
+        self, stored_keys: Sequence[bytes], infos: Iterable[TensorInfo], stored: Sequence[Stored]
     ) -> None:
-        """Note where pieces lie: `pieces` has the four numbers of each, one after another."""
+        pieces = chain.from_iterable(piece for piece, _ in stored)
+        self.add_columns(stored_keys, infos, pieces, [sums for _, sums in stored])
+
+    def add_columns(
+        self,
+        stored_keys: Sequence[bytes],
+        infos: Iterable[TensorInfo],
+        pieces: Iterable[int],
+        sums: Sequence[Sums],
+    ) -> None:
+        """`pieces` has the four numbers of each, one after another. `sums` may be empty."""
+        summed = zip(stored_keys, sums, strict=False)
+        self._sums.update((key, each) for key, each in summed if each != NO_SUMS)
         self._numbers.update(zip(stored_keys, count(len(self._infos))))
         self._infos += infos
         self._pieces.extend(pieces)
@@ -94,7 +116,7 @@ class IndexBuilder:
         `first_free` on, when an entry first names it.
         """
         described = cache(TensorInfo)  # fewer objects for the garbage collector to go through
-        stored_keys, infos, pieces = list[bytes](), list[TensorInfo](), list[int]()
+        stored_keys, infos, stored = list[bytes](), list[TensorInfo](), list[Stored]()
         for key, info in index.infos().items():
             if info.slices:
                 entry = index.entry(key)
@@ -106,9 +128,10 @@ class IndexBuilder:
             else:
                 stored_keys += self.reserve([key])
                 infos.append(info)
-            for file, *place in index.pieces(key):
-                pieces += shard_numbers.setdefault(file, first_free + len(shard_numbers)), *place
-        self.add(stored_keys, infos, pieces)
+            for (file, *place), sums in index.stored(key):
+                ours = shard_numbers.setdefault(file, first_free + len(shard_numbers))
+                stored.append(Stored(Piece(ours, *place), sums))
+        self.add(stored_keys, infos, stored)
 
     def check_slices(self, *, gaps_allowed: bool = False) -> None:
         @cache  # tensors of one shape are mostly sliced alike
@@ -130,6 +153,9 @@ class IndexBuilder:
     def piece(self, key: bytes) -> Piece:
         return Piece(*self._pieces[self._span(key)])
 
+    def sums(self, key: bytes) -> Sums:
+        return self._sums.get(key, NO_SUMS)
+
     def smallest_movable(self) -> bytes | None:
         """The smallest piece that can leave its shard without emptying it."""
         pieces = {key: self.piece(key) for key in self.stored}
@@ -137,7 +163,9 @@ class IndexBuilder:
         shared = (key for key, piece in pieces.items() if counts[piece.file] > 1)
         return min(shared, key=lambda key: pieces[key].size, default=None)
 
-    def move(self, key: bytes, piece: Piece) -> None:
+    def move(self, key: bytes, piece: Piece, sums: Sums | None = None) -> None:
+        """Give `sums` if the bytes there may be others."""
+        self._sums[key] = self.sums(key) if sums is None else sums
         self._pieces[self._span(key)] = array("q", piece)
         self._encoded.clear()
 
@@ -146,11 +174,13 @@ class IndexBuilder:
         if not self._encoded:
             entries = encode_columns(self._infos, np.array(self._pieces).reshape(-1, 4))
             self._encoded = dict(zip(self.stored, entries, strict=True))
+            for key, sums in self._sums.items():
+                self._encoded[key] += encode_sums(sums)
             for key, (info, extents) in self._sliced.items():
                 self._encoded[key] = encode_entry(Entry(info, None, extents))
         values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
         for key, piece in (moved or {}).items():
-            values[key] = encode_entry(Entry(self.info(key), piece))
+            values[key] = encode_entry(Entry(self.info(key), piece, (), self.sums(key)))
         keys = sorted(values)
         return encode_table(keys, list(map(values.__getitem__, keys)))
 

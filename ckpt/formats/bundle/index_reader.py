@@ -22,10 +22,11 @@ from ckpt.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from ckpt.formats.bundle.entries import Entry, Header, Piece, decode_entry, decode_header
+from ckpt.formats.bundle.entries import Entry, Header, Piece, Stored, decode_entry, decode_header
 from ckpt.formats.bundle.entry_columns import decode_columns
 from ckpt.formats.bundle.file_names import prefix_of, shards_by_count
 from ckpt.formats.bundle.index_table import IndexTable
+from ckpt.formats.bundle.sums import Sums
 from ckpt.fs.location import OpenFile
 from ckpt.tensorflow.slice_keys import slice_key
 from ckpt.tensorflow.table_bulk import Spans
@@ -40,6 +41,8 @@ class _Listing:
         self.stored: dict[str, TensorInfo] = {}
         #: What users see.
         self.visible = self.stored
+        #: Of the ordinary entries that have one.
+        self.digests: dict[str, bytes] = {}
 
     @cached_property
     def row_of(self) -> dict[str, int]:
@@ -48,7 +51,8 @@ class _Listing:
     def entry(self, key: str) -> Entry | None:
         if key in self.others or key not in self.stored:
             return self.others.get(key)
-        return Entry(self.stored[key], Piece(*self.rows[self.row_of[key]].tolist()))
+        piece = Piece(*self.rows[self.row_of[key]].tolist())
+        return Entry(self.stored[key], piece, (), Sums(digest=self.digests.get(key, b"")))
 
 
 class Index:
@@ -61,7 +65,7 @@ class Index:
         self._salvage = salvage
         self._listing: _Listing | None = None
         self._entries: dict[str, Entry] = {}
-        self._slices: dict[str, list[Piece]] = {}
+        self._slices: dict[str, list[Stored]] = {}
         self.header = self._read_header()
         if salvage:
             self.infos()
@@ -94,10 +98,14 @@ class Index:
 
     def pieces(self, key: str) -> Sequence[Piece]:
         """Where a tensor's data is: its slices' pieces, or its own."""
+        return [piece for piece, _ in self.stored(key)]
+
+    def stored(self, key: str) -> Sequence[Stored]:
+        """`pieces`, each with its sums."""
         parent = self.entry(key)
         assert parent is not None
         if parent.piece:
-            return [parent.piece]
+            return [Stored(parent.piece, parent.sums)]
         if key not in self._slices:
             if len(parent.extents) > 1000:
                 self._listed()
@@ -109,7 +117,7 @@ class Index:
                 if (entry.info.dtype, entry.info.shape) != (parent.info.dtype, box.shape):
                     cause = f"slice {box} is stored as {entry.info.dtype} {entry.info.shape}"
                     raise self._fault(f"tensor {key!r}", ValueError(cause))
-                found.append(entry.piece)
+                found.append(Stored(entry.piece, entry.sums))
             self._slices[key] = found
         return self._slices[key]
 
@@ -153,12 +161,14 @@ class Index:
     def _list(self) -> _Listing:
         keys: list[str] = []
         infos: list[TensorInfo | None] = []
+        digests: dict[str, bytes] = {}
         blocks, others = [np.empty((0, 4), np.int64)], {}
         decode = lru_cache(256)(decode_entry)  # tensors of one shape are mostly sliced alike
         unnamed = self.table.measure() + MAX_SLICES  # a sound slice has an entry of its own
         for spans in self._blocks():
             names, data, starts, ends = spans
-            found, rows = decode_columns(spans, self.header.num_shards)
+            found, rows, hashed = decode_columns(spans, self.header.num_shards)
+            digests |= hashed
             for row in [row for row, info in enumerate(found) if info is None]:
                 try:
                     entry = others[names[row]] = self._decode(
@@ -175,6 +185,7 @@ class Index:
             blocks.append(rows)
 
         listing = _Listing(keys, np.concatenate(blocks), others)
+        listing.digests = digests
         if (shared := _shared_bytes(listing)) > MAX_SHARED_BYTES:
             cause = f"{shared} bytes are named again, over the limit of {MAX_SHARED_BYTES}"
             raise self._fault("its tensors overlap", ValueError(cause))

@@ -9,17 +9,17 @@ from functools import partial
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import Box, Shape
+from ckpt.core.geometry import Box, Shape, whole
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError
-from ckpt.formats.bundle.entries import Piece
+from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.file_names import index_file, shard_file, shard_files
 from ckpt.formats.bundle.index_reader import Index
 from ckpt.formats.bundle.strings import ByteOrder, decode_objects
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
-from ckpt.storage.reading.checksums import MASKED_CRC32C, MISMATCH, Checksum
+from ckpt.storage.reading.checksums import MASKED_CRC32C, MISMATCH
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Columns, Decoded, Extent
 from ckpt.storage.versioned_files import FileSet, VersionedFile
@@ -64,7 +64,8 @@ class Bundle(ExtentSource):
         about = SourceInfo(str(prefix), "bundle", header.metadata, tree, verify, self.index.faults)
         super().__init__(about, files, verify=verify)
         self._big_endian = header.big_endian
-        self._sliced: dict[str, list[Extent]] = {}
+        #: The extents that cost something to work out.
+        self._known: dict[str, list[Extent]] = {}
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self.index.infos()
@@ -76,19 +77,20 @@ class Bundle(ExtentSource):
         return self.index.pieces(key)
 
     def extents(self, key: str) -> Sequence[Extent]:
-        if (known := self._sliced.get(key)) is not None:
+        if (known := self._known.get(key)) is not None:
             return known
         entry = self.index.entry(key)
         assert entry is not None
-        info, piece, _ = entry
-        if piece:
-            return [self._extent(info, piece, None)]
-        pieces = self.index.pieces(key)
-        self._sliced[key] = list(map(partial(self._extent, info), pieces, info.slices))
-        return self._sliced[key]
+        info, piece, _, sums = entry
+        if piece and not sums.block_bytes:
+            return [self._extent(info, Stored(piece, sums), None)]
+        boxes = info.slices or [None]
+        self._known[key] = list(map(partial(self._extent, info), self.index.stored(key), boxes))
+        return self._known[key]
 
     def boxes(self, key: str) -> Sequence[Box]:
-        return self.checked_boxes(key)
+        info = self._readable(key)
+        return info.slices or [whole(info.shape)]
 
     def columns(self, keys: Sequence[str]) -> Columns:
         if self._big_endian:
@@ -102,10 +104,10 @@ class Bundle(ExtentSource):
         order = np.lexsort((rows[:, 2] != 0, rows[:, 1], rows[:, 0]))
         return [keys[row] for row in order.tolist()]
 
-    def _extent(self, info: TensorInfo, piece: Piece, box: Box | None) -> Extent:
-        file, offset, size, crc = piece
+    def _extent(self, info: TensorInfo, stored: Stored, box: Box | None) -> Extent:
+        (file, offset, size, crc), sums = stored
         if info.dtype.is_numeric:
-            checksum = Checksum(MASKED_CRC32C, (crc,))
+            checksum = sums.checksum(size, crc)
             return Extent(file, offset, size, box, None, checksum, None, self._big_endian)
         shape = box.shape if box else info.shape
         order: ByteOrder = "big" if self._big_endian else "little"

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from array import array as int_array
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,25 +14,17 @@ from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.commit import NewIndex
-from ckpt.formats.bundle.entries import Piece
+from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.strings import encode_objects
+from ckpt.formats.bundle.sums import NO_SUMS, Summer, Summing, Sums, digest_of
 from ckpt.fs.location import Location, NewFile
 
-_LARGE_BYTES = 512 << 10  # from this size on, checksumming on another thread pays
+_COPY_BYTES = 1 << 20
 
 
 def planned_size(info: TensorInfo) -> int:
     """The size of a piece. For strings and variants, whose size is known too late, a bound."""
     return info.nbytes if info.dtype.is_numeric else info.nbytes + 9 * info.size + 4
-
-
-def _helper_thread() -> Executor:
-    """An executor whose `submit` raises RuntimeError once the interpreter is exiting."""
-    try:
-        from concurrent.futures import ThreadPoolExecutor
-    except RuntimeError:  # by then the import fails too
-        return Executor()  # its `submit` raises NotImplementedError, a RuntimeError
-    return ThreadPoolExecutor(1, "ckpt-crc")
 
 
 class Packer:
@@ -73,32 +63,40 @@ class Output(Protocol):
 class ShardWriter:
     """`planned` has the size of each group to come, as far as it is known."""
 
-    def __init__(self, output: Output, limit: int | None, planned: Sequence[int | None]) -> None:
+    def __init__(
+        self, output: Output, limit: int | None, planned: Sequence[int | None], summing: Summing
+    ) -> None:
+        self.summing = summing
         self._output, self._packer, self._planned = output, Packer(limit), planned
         # Shards claimed beyond the plan each take one of the first pieces, so that none is empty.
         self._spare = (output.fixed_count or len(planned)) - len(planned)
         self._file: NewFile | None = None
         self._size = 0
-        self._checksummer = _helper_thread()
+        self._buffer = np.empty(_COPY_BYTES, np.uint8)
 
-    def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Piece:
+    def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Stored:
         """Store one piece, given its values in C order."""
         self._place(planned_size(info))
-        offset, crc = self._size, 0
+        offset = self._size
         if info.dtype.is_numeric:
+            summer = Summer(self.summing)
             for array in arrays:
-                crc = self._write_numbers(array, crc)
-            crc = mask(crc)
+                for data in self._copied(array):
+                    summer.update(data)
+                    self._append(data)
+            crc, sums = summer.crc(), summer.sums()
         else:
             (array,) = arrays
             data, crc = encode_objects(array, info.dtype)
+            sums = Sums(digest=digest_of(data)) if self.summing.hashes else NO_SUMS
             self._append(data)
-        return Piece(len(self._output.shards) - 1, offset, self._size - offset, crc)
+        return Stored(Piece(len(self._output.shards) - 1, offset, self._size - offset, crc), sums)
 
-    def write_small(self, arrays: Sequence[Array]) -> Iterable[int] | None:
+    def write_small(self, arrays: Sequence[Array]) -> tuple[Iterable[int], list[Sums]] | None:
         """Store whole numeric tensors in one write, unless a shard has to end among them.
 
-        Returns the four numbers of each piece. It is several times quicker than `write` for each.
+        Returns the four numbers of each piece, and their sums if they get any. It is several times
+        quicker than `write` for each.
         """
         data = list(map(np.ndarray.tobytes, arrays))
         joined = b"".join(data)
@@ -110,7 +108,8 @@ class ShardWriter:
         crcs = mask(np.fromiter(map(crc32c, data), np.int64, len(data)))
         self._append(joined)
         files = np.full_like(sizes, len(self._output.shards) - 1)
-        return int_array("q", np.stack([files, offsets, sizes, crcs], axis=1).tobytes())
+        sums = [Sums(digest=digest_of(each)) for each in data] if self.summing.hashes else []
+        return int_array("q", np.stack([files, offsets, sizes, crcs], axis=1).tobytes()), sums
 
     def reserve(self, size: int) -> tuple[NewFile, int, int] | None:
         """Room to fill in any order: the file, its number and the offset. None if there is none."""
@@ -126,10 +125,6 @@ class ShardWriter:
     def finish(self) -> None:
         if self._file is None:
             self._next_shard()
-        self._checksummer.shutdown()
-
-    def abort(self) -> None:
-        self._checksummer.shutdown(wait=False)
 
     def _place(self, size: int) -> None:
         """Start a new shard, if one is due before a piece of this size."""
@@ -148,15 +143,19 @@ class ShardWriter:
         self._size = 0
         return self._file
 
-    def _write_numbers(self, array: Array, crc: int) -> int:
-        """Returns the checksum, carried on from `crc`."""
-        large, checksum = array.nbytes >= _LARGE_BYTES, None
-        data = bytes_of(array) if large else array.tobytes()  # the file would copy it anyway
-        if large:
-            with suppress(RuntimeError):  # no new work for threads once the interpreter is exiting
-                checksum = self._checksummer.submit(crc32c, data, crc)
-        self._append(data)
-        return checksum.result() if checksum else crc32c(data, crc)
+    def _copied(self, array: Array) -> Iterator[bytes | memoryview]:
+        """Another thread may be updating the array, so a checksum has to be of a copy.
+
+        That costs next to nothing, since the write then finds the copy in the CPU's cache.
+        """
+        if array.nbytes < _COPY_BYTES // 8:
+            yield array.tobytes()
+            return
+        data = np.frombuffer(bytes_of(array), np.uint8)
+        for at in range(0, len(data), _COPY_BYTES):
+            copy = self._buffer[: len(data) - at]
+            copy[:] = data[at : at + _COPY_BYTES]
+            yield copy.data
 
     def _append(self, data: bytes | memoryview) -> None:
         assert self._file is not None

@@ -6,18 +6,18 @@ import itertools
 import math
 import operator
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Box, Shape, index_of, overlap, position, region_of
 from ckpt.core.source import CHUNK_BYTES, Chunk, TensorInfo
 from ckpt.core.tiling import BoxIndex
 from ckpt.errors import ResourceExhaustedError
-from ckpt.formats.bundle.entries import Piece
+from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.shard_writer import ShardWriter
+from ckpt.formats.bundle.sums import Summer
 
 #: What one chunk has of one slice: the slice's number, and those values.
 _Overlap = tuple[int, Array]
@@ -32,7 +32,7 @@ def slice_infos(info: TensorInfo) -> list[TensorInfo]:
     ]
 
 
-def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk]) -> list[Piece]:
+def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk]) -> list[Stored]:
     """The piece of each of `info.slices`, which tile the tensor and are not empty."""
     infos, chunks = slice_infos(info), iter(chunks)
     first = next(chunks)
@@ -48,8 +48,14 @@ def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk])
     if room := shards.reserve(info.nbytes):
         file, shard, start = room
         offsets = list(itertools.accumulate(sizes[:-1], initial=start))
-        crcs = _scatter(overlaps, offsets, file.write_at)
-        return list(map(Piece, itertools.repeat(shard), offsets, sizes, map(mask, crcs)))
+        summers = [Summer(shards.summing) for _ in infos]
+        for number, offset, data in _scattered(overlaps, offsets):
+            file.write_at(offset, data)
+            summers[number].update(data)
+        return [
+            Stored(Piece(shard, offset, size, summer.crc()), summer.sums())
+            for offset, size, summer in zip(offsets, sizes, summers, strict=True)
+        ]
     return _through_spool(shards, infos, overlaps)
 
 
@@ -72,23 +78,19 @@ def _consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
     return True
 
 
-def _scatter(
-    overlaps: Iterable[_Overlap],
-    offsets: Sequence[int],
-    write_at: Callable[[int, memoryview], object],
-) -> list[int]:
-    cursors, crcs = list(offsets), [0] * len(offsets)
+def _scattered(
+    overlaps: Iterable[_Overlap], offsets: Sequence[int]
+) -> Iterator[tuple[int, int, memoryview]]:
+    """Each overlap's slice number, its place given those of the slices, and a copy of its bytes."""
+    cursors = list(offsets)
     for number, array in overlaps:
-        data = bytes_of(array)
-        write_at(cursors[number], data)
-        cursors[number] += len(data)
-        crcs[number] = crc32c(data, crcs[number])
-    return crcs
+        yield number, cursors[number], bytes_of(array.copy())
+        cursors[number] += array.nbytes
 
 
 def _through_spool(
     shards: ShardWriter, infos: Sequence[TensorInfo], overlaps: Iterable[_Overlap]
-) -> list[Piece]:
+) -> list[Stored]:
     """For an upload, or several shards: sort the bytes out in a temporary file first."""
     with tempfile.TemporaryFile(prefix="ckpt-") as spool:
 
@@ -107,6 +109,8 @@ def _through_spool(
             for at in range(0, size, CHUNK_BYTES):
                 yield np.frombuffer(spool.read(min(CHUNK_BYTES, size - at)), np.uint8)
 
-        _scatter(overlaps, [0, *itertools.accumulate(info.nbytes for info in infos)], write_at)
+        offsets = [0, *itertools.accumulate(info.nbytes for info in infos)]
+        for _, offset, data in _scattered(overlaps, offsets):
+            write_at(offset, data)
         spool.seek(0)
         return [shards.write(info, read_back(info.nbytes)) for info in infos]

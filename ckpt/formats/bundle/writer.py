@@ -7,7 +7,6 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.shard_writer import Output, Packer, ShardWriter, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
+from ckpt.formats.bundle.sums import Summing
 from ckpt.fs.location import Location
 from ckpt.storage.commit.begin import begin_commit
 from ckpt.storage.options import SaveOptions
@@ -55,6 +55,7 @@ def write_bundle(source: Source, target: Location, options: SaveOptions) -> None
         durable=options.durable,
         max_shard_size=max_shard_size,
         planned=packer.sizes,
+        summing=Summing(blocks=options.block_checksums is not False),
         metadata=source.about.metadata,
         structure=source.about.tree.to_json(),
     ) as writer:
@@ -97,6 +98,7 @@ class BundleWriter:
         max_shard_size: int | None = None,
         planned: Sequence[int | None] | None = None,
         partial: bool = False,
+        summing: Summing | None = None,
         metadata: Mapping[str, str] | None = None,
         structure: str | None = None,
         output: Output | None = None,
@@ -111,8 +113,8 @@ class BundleWriter:
         self._output: Output = output or begin_commit(
             BundleLayout(prefix), SaveOptions(overwrite, durable), len(planned) or None
         )
-        self._shards = ShardWriter(self._output, max_shard_size, planned)
-        self._undo = weakref.finalize(self, _undo, self._shards, self._output, os.getpid())
+        self._shards = ShardWriter(self._output, max_shard_size, planned, summing or Summing())
+        self._undo = weakref.finalize(self, _undo, self._output, os.getpid())
         self._all_or_nothing = _OnFailure(self._undo)  # half a tensor must never be committed
 
     def __enter__(self) -> BundleWriter:
@@ -144,8 +146,8 @@ class BundleWriter:
             if all(i.dtype.is_numeric and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
                 stored_keys = self._index.reserve(names)
                 with self._all_or_nothing:
-                    if (pieces := self._shards.write_small(values)) is not None:
-                        self._index.add(stored_keys, run, pieces)
+                    if (columns := self._shards.write_small(values)) is not None:
+                        self._index.add_columns(stored_keys, run, *columns)
                         continue
             for key, info, array in zip(names, run, values, strict=True):
                 self.add(key, info, [((0,) * array.ndim, array)])
@@ -197,18 +199,18 @@ class BundleWriter:
 
     def _store(self, stored_key: bytes, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         with self._all_or_nothing:
-            piece = self._shards.write(info, (array for _, array in chunks))
-            self._index.add([stored_key], [info], piece)
+            stored = self._shards.write(info, (array for _, array in chunks))
+            self._index.add([stored_key], [info], [stored])
 
     def _store_slices(
         self, key: str, info: TensorInfo, chunks: Iterable[Chunk], full: TensorInfo, origin: Shape
     ) -> None:
         """`info` describes the box at `origin` of the `full` tensor, and the slices of that box."""
         with self._all_or_nothing:
-            pieces = write_slices(self._shards, info, chunks)
+            stored = write_slices(self._shards, info, chunks)
             extents = [extents_of(moved(box, origin)) for box in info.slices]
             stored_keys = [self._index.reserve_slice(key, full, each) for each in extents]
-            self._index.add(stored_keys, slice_infos(info), chain.from_iterable(pieces))
+            self._index.add(stored_keys, slice_infos(info), stored)
 
     def _check_can_add(self, key: str, info: TensorInfo) -> None:
         self._check_open()
@@ -238,7 +240,6 @@ class _OnFailure:
             self._undo()
 
 
-def _undo(shards: ShardWriter, output: Output, owner: int) -> None:
+def _undo(output: Output, owner: int) -> None:
     if os.getpid() == owner:  # a forked child's exit must leave its parent's files alone
-        shards.abort()
         output.abort()

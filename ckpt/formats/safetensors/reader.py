@@ -16,7 +16,9 @@ from ckpt.formats.notes import with_noted_graph
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.shard_sets import examine_shards, read_weight_map
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import unpack_crcs
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.checksums import CRC32C, Checksum
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Columns, Extent
 from ckpt.storage.versioned_files import FileSet, VersionedFile
@@ -24,7 +26,7 @@ from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 def open_safetensors(file: VersionedFile, options: ReadOptions) -> Source:
     headers = [read_header(file)]
-    return _assemble(FileSet(file), headers, [])
+    return _assemble(FileSet(file), headers, [], options)
 
 
 def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Source:
@@ -46,7 +48,7 @@ def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Sou
             )
     if faults and not options.salvage:
         raise faults[0]
-    return _assemble(files, [header for header, _ in parts], faults)
+    return _assemble(files, [header for header, _ in parts], faults, options)
 
 
 def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]]:
@@ -57,13 +59,20 @@ def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]
     return Header(keys, infos, header.places[kept], header.notes), wanted.difference(keys)
 
 
-def _assemble(files: FileSet, headers: list[Header], faults: list[Error]) -> Source:
+def _assemble(
+    files: FileSet, headers: list[Header], faults: list[Error], options: ReadOptions
+) -> Source:
     notes = [header.notes for header in headers]
     metadata = {name: text for kept in notes for name, text in kept.metadata.items()}
     tree = Tree.from_json(next((kept.structure for kept in notes if kept.structure), None))
-    about = SourceInfo(str(files.location), "safetensors", metadata, tree, faults=faults)
+    summed = any(kept.checksums for kept in notes)
+    checked = (
+        summed and options.verify and all(h.notes.checksums.keys() >= set(h.keys) for h in headers)
+    )
+    about = SourceInfo(str(files.location), "safetensors", metadata, tree, checked, faults)
     graph = next((kept.object_graph for kept in notes if kept.object_graph is not None), None)
-    return with_noted_graph(_Safetensors(about, files, headers), graph)
+    kind = _Checksummed if summed and options.verify else _Safetensors
+    return with_noted_graph(kind(about, files, headers), graph)
 
 
 class _Safetensors(ExtentSource):
@@ -92,3 +101,26 @@ class _Safetensors(ExtentSource):
     @cached_property
     def _row_of(self) -> dict[str, int]:
         return dict(zip(self._keys, range(len(self._keys)), strict=True))
+
+
+class _Checksummed(_Safetensors):
+    """With block checksums in its notes."""
+
+    mismatch_hint = (
+        ". Another tool may have changed the tensor and copied ckpt's checksums along with the "
+        "metadata: if so, read it with verify=False"
+    )
+
+    def __init__(self, about: SourceInfo, files: FileSet, headers: Sequence[Header]) -> None:
+        super().__init__(about, files, headers)
+        self._notes = [header.notes for header in headers]
+
+    def extents(self, key: str) -> Sequence[Extent]:
+        (extent,) = super().extents(key)
+        notes = self._notes[extent.file]
+        if not (crcs := unpack_crcs(bytes.fromhex(notes.checksums.get(key, "")))):
+            return [extent]
+        return [extent._replace(checksum=Checksum(CRC32C, crcs, notes.block_bytes))]
+
+    def columns(self, keys: Sequence[str]) -> Columns:
+        return ExtentSource.columns(self, keys)

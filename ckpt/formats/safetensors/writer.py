@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from ckpt.core.dtypes import bytes_of
 from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.source import Source, batches, has_object_graph, stream
-from ckpt.errors import InvalidArgumentError
+from ckpt.core.source import Chunk, Source, batches, has_object_graph, stream
+from ckpt.errors import AbortedError, InvalidArgumentError
 from ckpt.formats.notes import Notes, split_object_graph, stand_ins
 from ckpt.formats.probe import LIST_ENDING
 from ckpt.formats.safetensors.commit import SafetensorsLayout
@@ -23,6 +23,7 @@ from ckpt.formats.safetensors.header import (
 )
 from ckpt.formats.shard_sets import encode_shard_list
 from ckpt.fs.location import Location, NewFile
+from ckpt.storage.block_sums import BLOCK_BYTES, BlockSummer, pack_crcs
 from ckpt.storage.commit.begin import commit_single
 from ckpt.storage.commit.numbered_shards import commit_shards
 from ckpt.storage.options import SaveOptions
@@ -61,7 +62,8 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
         raise InvalidArgumentError(f"there are no tensors to shard; write {target} instead")
     names = stand_ins(keys, _is_name)
     groups = list(batches(source.infos(), keys, options.max_shard_size or sys.maxsize))
-    first = Notes(structure=source.about.tree.to_json(), object_graph=graph)
+    later = Notes(block_bytes=BLOCK_BYTES if options.block_checksums else 0)
+    first = replace(later, structure=source.about.tree.to_json(), object_graph=graph)
     layout = SafetensorsLayout(target)
     if len(groups) <= 1 and not wants_list:
         single = _prepare(source, keys, names, first)
@@ -69,7 +71,7 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
             single.write(file)
         return
     shards = [
-        _prepare(source, group, names, replace(Notes() if number else first, shard_of=target.name))
+        _prepare(source, group, names, replace(later if number else first, shard_of=target.name))
         for number, group in enumerate(groups)
     ]
     writes = [(shard.file_size, shard.write) for shard in shards]
@@ -101,6 +103,8 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
         keys={names[key]: key for key in keys if key in names},
         dtypes={key: str(infos[key].dtype) for key in keys if infos[key].dtype.kind == "quantized"},
     )
+    if notes.block_bytes:  # they go in the header, so they take a pass of their own
+        notes.checksums = {key: _checksums(chunks) for key, _, chunks in stream(source, keys)}
     if notes:
         metadata[NOTES] = notes.encode()
     tensors = {names.get(key, key): infos[key] for key in keys}
@@ -108,9 +112,25 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
 
     def write(file: NewFile) -> None:
         file.write(header)
-        for _, _, chunks in stream(source, keys):
-            for _, array in chunks:
-                file.write(array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array))
+        for key, _, chunks in stream(source, keys):
+            if not notes.block_bytes:
+                for _, array in chunks:
+                    file.write(array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array))
+            elif _checksums(chunks, file) != notes.checksums[key]:
+                raise AbortedError(
+                    f"not saved: {key!r} changed between its checksums and its writing; "
+                    "leave it alone during the save, or use save_async"
+                )
 
     data_size = sum(info.nbytes for info in tensors.values())
     return _File(list(tensors), data_size, len(header) + data_size, write)
+
+
+def _checksums(chunks: Iterable[Chunk], file: NewFile | None = None) -> str:
+    """Of a tensor, as the notes have them. `file` gets the very bytes that were summed."""
+    summer = BlockSummer()
+    for _, array in chunks:
+        summer.update(data := bytes_of(array.copy() if file else array))
+        if file:
+            file.write(data)
+    return pack_crcs(summer.crcs).hex()

@@ -48,6 +48,11 @@ class Checksum(NamedTuple):
         """Whether it can be checked without all of the piece in memory."""
         return bool(self.values) and self.algorithm.combine is not None
 
+    @property
+    def by_block(self) -> bool:
+        """Whether some of the piece can be checked without reading the rest."""
+        return self.in_parts and self.block_bytes > 0
+
     def matches(self, piece: memoryview) -> bool:
         """For all the bytes of a piece at once."""
         if not self.values:

@@ -23,8 +23,10 @@ _COPY_MARK = re.compile(r" ?\(\d+\)| - Copy| copy|\.(txt|bin|download|crdownload
 
 
 class Damage:
-    def __init__(self, files: FileSet, contents: Callable[[], Iterable[tuple[str, Extent]]]):
-        self._files, self._contents = files, contents
+    def __init__(
+        self, files: FileSet, contents: Callable[[], Iterable[tuple[str, Extent]]], hint: str
+    ):
+        self._files, self._contents, self._hint = files, contents, hint
         self._verdicts: dict[int, tuple[int, str | None]] = {}
         self._strangers: dict[int, bool] = {}
         self._ends: dict[int, dict[str, int]] = {}
@@ -39,6 +41,8 @@ class Damage:
         if verdict and extent.offset + extent.size > sound_bytes:
             return _shared(f"cannot read {key!r}: {file} is {verdict}", f"{file} is {verdict}")
         found = f"{file}: tensor {key!r}, {extent.size} bytes at offset {extent.offset}, {problem}"
+        if problem == MISMATCH and self._hint:
+            return DataLossError(found + self._hint)
         if problem == MISMATCH and self._is_stranger(extent.file):
             return _shared(
                 f"{found}, like all others that were tried. So the file may be from another save "

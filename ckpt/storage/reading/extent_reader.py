@@ -22,6 +22,7 @@ from ckpt.core.geometry import (
     overlap,
     region_of,
     runs,
+    shape_of,
     whole,
     whole_region,
 )
@@ -52,6 +53,8 @@ _UNPLANNED_BYTES = 1 << 28
 #: The decoded pieces that a pass holds: a whole row of tiles, so that none is fetched twice.
 _KEPT_BYTES = 96 << 20
 _MANY = 64
+#: A smaller piece is checked again sooner than it is remembered.
+_REMEMBERED_BYTES = 64 << 10
 
 
 class ExtentSource(Source):
@@ -61,6 +64,9 @@ class ExtentSource(Source):
     A format with very many tensors may give no tables, and override `infos`, `info`, `extents`
     and `columns` in their place.
     """
+
+    #: Ends the message for a bad checksum, in a format where damage is not the only cause.
+    mismatch_hint = ""
 
     def __init__(
         self,
@@ -74,11 +80,11 @@ class ExtentSource(Source):
         self.about, self.files, self.verify = about, files, verify
         self._infos, self._extents = infos or {}, extents or {}
         self._tilings: dict[str, _Tiling] = {}
-        #: The pieces under views that have matched, so that each view does not cost them all.
+        #: The pieces that have matched whole, so that each part or view does not cost them all.
         self._matched: set[Hashable] = set()
         self._joins_checked = False
         this = weakref.proxy(self)  # without a cycle, dropping the source closes its files
-        self._damage = Damage(files, lambda: this._contents(this.infos()))
+        self._damage = Damage(files, lambda: this._contents(this.infos()), self.mismatch_hint)
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
@@ -163,7 +169,8 @@ class ExtentSource(Source):
             _, region, out = self.allocate(key, region_of(placed))
             jobs = []
             for number, extent, shape, inside, part in self._shares(key, info, region, out):
-                job = unfinished.pop(number, None) or self._job(key, info, extent, shape, True)
+                if (job := unfinished.pop(number, None)) is None:
+                    job = self._job(key, info, extent, shape, region_of(box), passing=True)
                 job.targets = [target_in(extent, shape, inside, part)]
                 ends = map(min, last_of(extent.box or whole(shape)), last_of(box))
                 job.last = tuple(ends) <= last_of(placed) or not _lasts(job, unfinished)
@@ -175,6 +182,12 @@ class ExtentSource(Source):
 
     def checked_boxes(self, key: str) -> Sequence[Box]:
         info = self._readable(key)
+        extents = self.extents(key)
+        by_block = [bool(extent.checksum and extent.checksum.by_block) for extent in extents]
+        if by_block and all(by_block):
+            return []
+        if info.slices and any(by_block):
+            return [box for box, skip in zip(self.boxes(key), by_block, strict=True) if not skip]
         return info.slices or [whole(info.shape)]
 
     def map(self, key: str) -> Array | None:
@@ -188,7 +201,7 @@ class ExtentSource(Source):
         if memory is None or len(memory) < extent.offset + extent.size:
             return None  # the ordinary read finds out what is wrong
         data = memory[extent.offset : extent.offset + extent.size]
-        if extent.checksum and self._must_verify(extent):
+        if extent.checksum and self._must_verify(extent, partly=False):
             if not extent.checksum.matches(data):
                 raise self._damage.error(key, extent, MISMATCH)
             self._remember(extent)
@@ -254,7 +267,7 @@ class ExtentSource(Source):
             for number, extent, shape, inside, part in self._shares(key, info, region, out):
                 name = (key, number) if extent.strides is None else (_under(extent), info.dtype)
                 if (job := jobs.get(name)) is None:
-                    job = jobs[name] = self._job(key, info, extent, shape, False)
+                    job = jobs[name] = self._job(key, info, extent, shape, region, passing=False)
                 job.targets.append(target_in(extent, shape, inside, part))
         self._fetch(list(jobs.values()), advance)
         if object_bytes:
@@ -279,8 +292,19 @@ class ExtentSource(Source):
                 self._check_fit(key, extents[number], box.shape, out.itemsize)
                 yield number, extents[number], box.shape, shared[0], out[index_of(shared[1])]
 
-    def _job(self, key: str, info: TensorInfo, extent: Extent, shape: Shape, passing: bool) -> Job:
-        verify = self._must_verify(extent)
+    def _job(
+        self,
+        key: str,
+        info: TensorInfo,
+        extent: Extent,
+        shape: Shape,
+        wanted: Region,
+        *,
+        passing: bool,
+    ) -> Job:
+        """`wanted` is the region of the tensor that the whole read or pass is for."""
+        partly = bool(self._matched) and not _has_all_of(wanted, extent.box or whole(shape))
+        verify = self._must_verify(extent, partly=partly)
         kind: type[Job] = RangesJob
         if isinstance(extent.codec, Streamed):
             assert extent.checksum is None
@@ -314,7 +338,7 @@ class ExtentSource(Source):
                 f"{self.name}: out of memory while reading {jobs[0].key!r}"
             ) from None
         for job in jobs:
-            if job.checksum and job.extent.strides is not None:
+            if job.checksum and job.last:
                 self._remember(job.extent)
 
     @contextmanager
@@ -327,11 +351,14 @@ class ExtentSource(Source):
             raise
         self.files.confirm_reads(numbers)
 
-    def _must_verify(self, extent: Extent) -> bool:
-        return self.verify and (extent.strides is None or _under(extent) not in self._matched)
+    def _must_verify(self, extent: Extent, *, partly: bool) -> bool:
+        """A read of a whole piece is always verified, since that fetches nothing more."""
+        costs_more = partly or extent.strides is not None
+        return self.verify and not (costs_more and _under(extent) in self._matched)
 
     def _remember(self, extent: Extent) -> None:
-        if extent.strides is not None and extent.checksum and len(extent.checksum.values) < 2:
+        worth_it = extent.strides is not None or extent.size > _REMEMBERED_BYTES
+        if worth_it and extent.checksum and len(extent.checksum.values) < 2:
             self._matched.add(_under(extent))
 
     def _check_joins(self) -> None:
@@ -379,6 +406,11 @@ def _under(view: Extent) -> Hashable:
     return view._replace(box=None, strides=None, first=0)
 
 
+def _has_all_of(region: Region, box: Box) -> bool:
+    shared = overlap(region, box)
+    return shared is not None and shape_of(shared[0]) == box.shape
+
+
 def _lasts(job: Job, unfinished: Mapping[int, Job]) -> bool:
     """Whether a pass keeps the job for its next chunk, beside those that it keeps already."""
     if isinstance(job, WholeJob):
@@ -389,4 +421,6 @@ def _lasts(job: Job, unfinished: Mapping[int, Job]) -> bool:
 
 
 def _begins_whole(job: Job) -> bool:
+    if job.checksum and job.checksum.by_block and isinstance(job, RangesJob):
+        return False
     return isinstance(job, WholeJob) or (job.tally is not None and not job.tally.position)

@@ -122,7 +122,7 @@ class PartCommit:
                 "every run of a part must add the same ones in the same order"
             )
         for key in theirs:
-            builder.move(key, earlier.piece(key))
+            builder.move(key, earlier.piece(key), earlier.sums(key))
 
 
 def _entries_in(builder: IndexBuilder, file: int) -> dict[bytes, TensorInfo]:
