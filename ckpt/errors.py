@@ -76,6 +76,8 @@ class DataLossError(Error, OSError, ValueError):
 
     #: Equal in all the errors that one fault causes, such as a missing shard. None if not shared.
     _shared_cause: str | None = None
+    #: True of a fault that costs no tensor, such as bytes after the last.
+    _loses_nothing = False
 
 
 class UnimplementedError(Error, NotImplementedError):

@@ -89,7 +89,7 @@ def convert(
     with opened(src, salvage=salvage, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         dropped = left_out(source, include, exclude, strip_optimizer)
-        unlisted = listing_faults(stored)
+        unlisted = listing_faults(stored, only_losses=True)
         faults = _tensor_faults(source, dropped, progress) if salvage else []
         lost = {str(fault.key): fault.message for fault in faults}
         gone = dropped.keys() | lost.keys()
@@ -129,7 +129,7 @@ def convert(
             lost=lost,
             unlisted=tuple(map(str, unlisted)),
             source_bytes=total_bytes(stored),
-            _faults=(*faults, *unlisted),
+            _faults=(*faults, *listing_faults(stored)),
         )
         _report_losses(plan)
         refuse_if_emptied(stored, result)

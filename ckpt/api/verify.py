@@ -114,9 +114,13 @@ def verify(
         return VerifyReport(name, None, 0, 0, False, (_damage(None, error),))
 
 
-def listing_faults(source: Source) -> list[Fault]:
+def listing_faults(source: Source, *, only_losses: bool = False) -> list[Fault]:
     source.infos()  # a source may find these faults only as it lists its tensors
-    return [_damage(None, error) for error in source.about.faults]
+    return [
+        _damage(None, error)
+        for error in source.about.faults
+        if not (only_losses and isinstance(error, DataLossError) and error._loses_nothing)
+    ]
 
 
 def _all_faults(

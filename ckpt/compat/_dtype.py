@@ -18,7 +18,7 @@ class TensorFlowDType:
         self._dtype = dtype
         self.name = dtype.name
         self.size = dtype.itemsize
-        self.as_datatype_enum = CODES[dtype.name]
+        self.as_datatype_enum = CODES.get(dtype.name, 0)  # DT_INVALID, if TensorFlow lacks it
         self.is_bool = dtype.kind == "bool"
         self.is_complex = dtype.kind == "complex"
         self.is_floating = dtype.kind == "float"

@@ -69,7 +69,7 @@ class DType:
         return unknown_dtype if self.kind == "unknown" else as_dtype, (self.name,)
 
 
-_FLOAT8 = ["e5m2", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz"]
+_FLOAT8 = ["e5m2", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz", "e8m0fnu"]
 
 #: Every type that ckpt can read. Each format has its own table of codes for those that it holds.
 BY_NAME = {
@@ -81,6 +81,7 @@ BY_NAME = {
         *(DType(f"qint{bits}", "quantized", bits // 8) for bits in (8, 16, 32)),
         *(DType(f"quint{bits}", "quantized", bits // 8) for bits in (8, 16)),
         DType("float4_e2m1fn", "float", 1),
+        *(DType(f"float6_{layout}", "float", 1) for layout in ("e2m3fn", "e3m2fn")),
         *(DType(f"float8_{layout}", "float", 1) for layout in _FLOAT8),
         DType("bfloat16", "float", 2),
         *(DType(f"float{bits}", "float", bits // 8) for bits in (16, 32, 64)),

@@ -22,7 +22,8 @@ def converted(values: Array, dtype: DType) -> tuple[Array, Loss | None]:
     with np.errstate(all="ignore"):
         before = _widened(values)
         result = before.astype(dtype.dtype)
-        if dtype.kind in ("float", "complex"):
+        # Scales of this type have no sign and no zero, and either would become NaN.
+        if dtype.kind in ("float", "complex") and dtype.name != "float8_e8m0fnu":
             return result, _overflow(before, result, largest(dtype))
         after = _widened(result)
         lost = (after.astype(before.dtype) != before) | ((after < 0) != (before < 0))

@@ -168,6 +168,13 @@ NPZ = Driver(
         _lazy("npz.writer", "write_npz"), (".npz",), _lazy("npz.writer", "unsupported")
     ),
 )
+NPY = Driver(
+    "npy",
+    "NumPy's single array",
+    lambda file: _certain(file.head.startswith(b"\x93NUMPY")),
+    _lazy("npz.single", "open_npy"),
+    export_suffixes=(".npy",),
+)
 HDF5 = Driver(
     "hdf5",
     "HDF5, with Keras's .h5 and .weights.h5",
@@ -203,4 +210,4 @@ V1 = Driver(
 )
 
 #: In the order in which they are asked. The last two may need a second read, at the file's end.
-BUILT_IN = (SAFETENSORS, TORCH, KERAS, NPZ, HDF5, T5X, ORBAX, FLAX, BUNDLE, V1)
+BUILT_IN = (SAFETENSORS, TORCH, KERAS, NPZ, NPY, HDF5, T5X, ORBAX, FLAX, BUNDLE, V1)

@@ -75,6 +75,9 @@ class Driver:
     files: Callable[[VersionedFile], list[Location]] = _no_files
     #: The endings of the names that give its manifests away in a listing.
     suffixes: tuple[str, ...] = ()
+    #: Likewise, for exported models and single arrays. They often lie beside a checkpoint, so a
+    #: folder means one only if it leads to nothing else.
+    export_suffixes: tuple[str, ...] = ()
     #: What is added to a checkpoint's name to find its manifest, if they can differ.
     manifest_ending: str | None = None
     #: For a format whose checkpoints are folders: the manifest's name, if a listing shows one.

@@ -34,6 +34,7 @@ SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 DCP_SHARD = ".distcp"
 
 _LISTED_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors|\.bin|\.pth?)", re.I)
+_SPLIT_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 #: Hidden files, what macOS adds to an archive, and the unfinished saves of several tools.
 _IGNORED = re.compile(
     r"^\.|^__MACOSX$|_temp(_[0-9a-f]{32})?$|\.tempstate\d+$|\.part-\d{5}-of-"
@@ -62,7 +63,7 @@ def is_prefix(location: Location) -> bool:
         return is_file(index_file(location))
     except PermissionDeniedError:
         # A signed link, or a grant without listing, refuses every name but the file's own.
-        if named_in([location.name]) and is_file(location):
+        if (named_in([location.name]) or exports_in([location.name])) and is_file(location):
             return False
         raise
 
@@ -89,6 +90,17 @@ def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
         built_in = registry.built_in()
         chosen = [name for name, driver in found.items() if driver in built_in] or list(found)
     return sorted(chosen, key=natural_order)
+
+
+def exports_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
+    """The exported models and single arrays that their names give away. Does no I/O."""
+    drivers = [wanted] if wanted else registry.built_in()
+    suffixes = tuple(suffix for driver in drivers for suffix in driver.export_suffixes)
+    names = {name for name in listing if name.lower().endswith(suffixes)}
+    # The first file of a split GGUF model stands for them all.
+    firsts = {name: _SPLIT_NUMBER.sub("-00001", name) for name in names}
+    later = {name for name, first in firsts.items() if first != name and first in names}
+    return sorted((name for name in names - later if not _IGNORED.search(name)), key=natural_order)
 
 
 def checkpoints_in(folder: Location, listing: Iterable[str]) -> list[str]:
@@ -200,6 +212,7 @@ def _is_checkpoint(file: Location) -> bool:
     with suppress(DataLossError, UnimplementedError):
         if stat.size:  # or it may be a pipe, which would block
             with closing(VersionedFile(file)) as opened:
-                return isinstance(identify(Probe(opened)), Driver)
+                found = identify(Probe(opened))
+                return isinstance(found, Driver) and not found.export_suffixes
     # A damaged newest step must be reported, not passed over for an older one.
     return file.name in naming.MODEL_FILES or bool(re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name))

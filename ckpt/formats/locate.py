@@ -271,6 +271,8 @@ class _Search:
             names := folders.named_in(listing, self._wanted)
         ):
             return self._choose(folder, names, listing, hops)
+        if self._wanted and (exports := folders.exports_in(listing, self._wanted)):
+            return self._only_export(folder, exports, hops)
         if whole := folders.manifest_in(listing):
             return _Found(whole[0], VersionedFile(folder / whole[1]))
         if folders.has_dcp_shards(listing):
@@ -283,7 +285,13 @@ class _Search:
         if SAVED_MODEL_FILES.intersection(listing):
             return _in_saved_model(folder)
         state = sorted(filter(naming.is_training_state, listing))
-        if names := folders.checkpoints_in(folder, listing) or folders.subfolders(folder):
+        files = folders.checkpoints_in(folder, listing)
+        names = files or folders.subfolders(folder)
+        remains = files or state or any(map(prefix_of, listing))
+        exports = [] if remains else folders.exports_in(listing)
+        if exports and not any(folders.leads_to_checkpoint(folder / name) for name in names):
+            return self._only_export(folder, exports, hops)
+        if names:
             if state:
                 self._reasons.append(f"not the training state in {some(state)}")
             return self._choose(folder, names, listing, hops)
@@ -294,6 +302,15 @@ class _Search:
         held = some(sorted(listing)) or "nothing"
         lacking = "model" if state else "checkpoint"
         raise PathNotFoundError(f"there is no {lacking} in {folder}, which holds {held}")
+
+    def _only_export(self, folder: Location, names: list[str], hops: int) -> _Found:
+        """Numbered ones are no steps: `layer_1.npy` and `layer_2.npy` are parts of a model."""
+        if len(names) > 1:
+            raise FailedPreconditionError(
+                f"{folder} holds no checkpoint, but several files that ckpt reads; "
+                f"add one of these names to the path: {some(names, 20)}"
+            )
+        return self.find(folder / names[0], hops)
 
     def _choose(self, folder: Location, names: list[str], listing: list[str], hops: int) -> _Found:
         model = naming.model_among(names, listing)

@@ -16,7 +16,6 @@ ORBAX = (
 _UNSUPPORTED = {
     _PICKLE: "a Python pickle, which is not supported, since loading one can run any code; "
     "if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
-    rb"\x93NUMPY": "a single NumPy array, which is not supported; read it with numpy.load",
     rb'\s*\{.*"(weightsManifest|modelTopology)"': "a TensorFlow.js model, which needs a plugin; "
     "install the one in ckpt's examples/tfjs_plugin",
     rb"GGUF": "a GGUF model, which is not supported; use the checkpoint it was made from",

@@ -13,6 +13,7 @@ from ckpt.formats.bundle.entry_columns import decode_columns, encode_columns
 from ckpt.formats.bundle.strings import encode_objects
 from ckpt.formats.bundle.sums import Sums
 from ckpt.tensorflow import table
+from ckpt.tensorflow.dtype_codes import BY_CODE
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.table import Table
 from ckpt.tensorflow.table_block import encode_blocks
@@ -98,7 +99,7 @@ def test_string_layout():
 
 @st.composite
 def entries(draw):
-    info = TensorInfo(draw(st.sampled_from(list(BY_NAME.values()))), draw(shapes))
+    info = TensorInfo(draw(st.sampled_from(list(BY_CODE.values()))), draw(shapes))
     size = draw(st.sampled_from([info.nbytes, info.nbytes, 7]))
     offset = draw(st.integers(0, 2**63 - 1) | st.integers(0, 1 << 20))
     piece = Piece(draw(st.integers(0, 200)), offset, size, draw(st.integers(0, 2**32 - 1)))

@@ -9,6 +9,7 @@ import pytest
 import ckpt
 from ckpt.compat import train
 from ckpt.core.dtypes import BY_NAME
+from ckpt.tensorflow.dtype_codes import CODES
 
 
 def save_steps(folder, *steps):
@@ -111,7 +112,8 @@ class TestAgainstTensorFlow:
             f"is_{kind}"
             for kind in ["bool", "complex", "floating", "integer", "quantized", "unsigned"]
         ]
-        for name, dtype in BY_NAME.items():
+        for name in CODES:
+            dtype = BY_NAME[name]
             ours, theirs = TensorFlowDType(dtype), tf.as_dtype(name)
             assert ours == theirs and ours == name and ours.base_dtype != tf.resource
             assert (str(ours), repr(ours), hash(ours)) == (str(theirs), repr(theirs), hash(theirs))

@@ -50,6 +50,16 @@ class TestCompressedNpz(ReadOnlyFormatConformance):
         return tmp_path / "m.npz", tensors
 
 
+class TestNpy(ReadOnlyFormatConformance):
+    format = "npy"
+
+    @pytest.fixture
+    def sample(self, tmp_path):
+        cube = np.asfortranarray(np.arange(60, dtype="f4").reshape(3, 4, 5))
+        np.save(tmp_path / "m.npy", cube)
+        return tmp_path / "m.npy", {"arr_0": cube}
+
+
 class TestHdf5(FormatConformance):
     format, file_name, dtypes = "hdf5", "model.h5", EVERY
 

@@ -1,4 +1,3 @@
-import io
 import pickle
 import shutil
 import tarfile
@@ -203,11 +202,6 @@ def test_a_list_of_shards_that_is_not_json(tmp_path):
     refuses(tmp_path, errors.DataLossError, "not a usable list of shards.*line 1")
 
 
-def _npy():
-    np.save(file := io.BytesIO(), np.ones(2))
-    return file.getvalue()
-
-
 @pytest.mark.parametrize("name", ["model.safetensors", "model.ckpt", "model.index"])
 @pytest.mark.parametrize(
     ("content", "message"),
@@ -232,7 +226,6 @@ def test_failed_downloads_are_named(tmp_path, name, content, message):
         (b"\n\x2f\n\x05input\x12\x0bPlaceholder*\x0b\n\x05dtype", "frozen graph"),
         (b'node {\n  name: "input"', "frozen graph"),
         (b"GGUF\x03\0\0\0", "GGUF"),
-        (_npy(), "numpy.load"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

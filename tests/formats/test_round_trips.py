@@ -38,7 +38,7 @@ FORMS = {
 NARROW = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"}
 #: The dtypes that a format cannot hold, as the manual lists them. The others hold everything.
 REFUSED = {
-    "safetensors": {"string", "variant", "complex128", *NARROW},
+    "safetensors": {"string", "variant", "complex128", *NARROW} - {"float4_e2m1fn"},
     "torch": {"string", "variant", *NARROW},
 }
 
@@ -81,6 +81,8 @@ def misfits(checkpoint, form):
         is_text = info.dtype.name == "string" and info.shape == ()
         if is_text and (key == GRAPH or format == "torch"):
             return True
+        if (format, info.dtype.name) == ("safetensors", "float4_e2m1fn") and info.size % 2:
+            return False  # it would end inside a byte
         return info.dtype.name not in REFUSED.get(format, ())
 
     return {key for key in checkpoint if not fits(key, checkpoint.info(key))}
@@ -132,6 +134,7 @@ def random_bits(dtypes):
 def everything(tmp_path_factory):
     """A bundle with every dtype, which is checked against the arrays that went into it."""
     plain = random_bits({name: np.dtype(name) for name in [*NUMPY_TYPES, *ML_TYPES]})
+    plain["pairs"] = np.arange(16, dtype=np.uint8).view("float4_e2m1fn")
     plain["strings"] = np.array([[b"", b"end\0\0"], [b"\xff", b"\0a"]], object)
     plain["no strings"], plain["no rows of strings"] = np.empty(0, object), np.empty((0, 2), object)
     plain["string"], plain["empty string"] = np.array(b"a\0", object), np.array(b"", object)

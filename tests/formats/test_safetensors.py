@@ -262,9 +262,10 @@ def test_damage_gives_no_raw_exception(tmp_path, long_mode):
         ({"a": entry("U8", [1] * 99, 0, 1)}, "rank"),
         ({"a": entry("F32", [2], 0, 4)}, "cannot take"),
         ({"a": entry("U8", [4], 0, 4), "b": entry("U8", [2], 2, 4)}, "starts at 2"),
-        ({"a": entry("U8", [2], 0, 2)}, "tensors end at"),
+        ({"a": entry("U8", [2], 0, 2)}, "2 bytes after its last tensor"),
         ({"a": entry("U8", [4.0], 0, 4)}, "lacks a proper"),
-        ({"a": entry("F4", [8], 0, 4)}, "'F4', which ckpt lacks"),
+        ({"a": entry("F3", [8], 0, 4)}, "'F3', which ckpt lacks"),
+        ({"a": entry("F4", [7], 0, 4)}, "cannot take"),
         ({"__metadata__": {"a": 1}}, "metadata"),
         ({"__metadata__": {"__ckpt__": '{"ckpt":1,"keys":[]}'}}, "notes"),
         ({"__metadata__": {"__ckpt__": '{"ckpt":2}'}}, "later ckpt"),
@@ -314,17 +315,17 @@ def test_shards_open_while_the_interpreter_exits(tmp_path):
 @pytest.mark.parametrize("others", [1, 100])
 def test_a_dtype_that_ckpt_lacks_blocks_no_other_tensor(tmp_path, others):
     header = {f"w{n}": entry("U8", [1], n, n + 1) for n in range(others)}
-    header["packed"] = entry("F4", [8], others, others + 4)
+    header["packed"] = entry("F3", [8], others, others + 4)
     file = write_raw(tmp_path / "m.safetensors", header, bytes(range(others + 4)))
     info = ckpt.open(file).info("packed")
-    assert (info.dtype, info.shape, info.nbytes) == ("F4", (8,), 4)
+    assert (info.dtype, info.shape, info.nbytes) == ("F3", (8,), 4)
     for way in (
         lambda: ckpt.load(file),
         lambda: ckpt.load(file, mmap=True),
         lambda: ckpt.open(file).read("packed", 0),
         lambda: list(ckpt.open(file).chunks("packed")),
     ):
-        with pytest.raises(errors.UnimplementedError, match=r"'packed'.*'F4'.*exclude"):
+        with pytest.raises(errors.UnimplementedError, match=r"'packed'.*'F3'.*exclude"):
             way()
     expected = {f"w{n}": np.uint8([n]) for n in range(others)}
     assert_same(ckpt.load(file, exclude="packed"), expected)

@@ -215,6 +215,7 @@ PARSERS = {
     **{name: Parser(*parser) for name, parser in JAX_PARSERS.items()},
     "shard_list": Parser(b'{"weight_map": {"x": "m-00001-of-00001.safetensors"}}', as_shard_list),
     "npy": Parser(_ARRAY, as_array),
+    "npy_file": Parser(_ARRAY * 2, lambda folder, data: f.written(folder / "m.npy", data)),
     "zip": Parser(
         f.zipped({"x.npy": _ARRAY, "y.npy": _ARRAY}, zipfile.ZIP_DEFLATED),
         lambda folder, data: f.written(folder / "m.npz", data),

@@ -74,6 +74,7 @@ SOUND_VALUES = {
     "shard_list": {"x": SQUARE},
     "notes": {"/x": SQUARE},
     "npy": {"x": ROW},
+    "npy_file": {"arr_0": ROW, "arr_1": ROW},
     "zip": {"x": ROW, "y": ROW},
 }
 

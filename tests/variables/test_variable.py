@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import PartitionedVariable, Variable, ops
-from ckpt.core.dtypes import BY_NAME
+from ckpt.tensorflow.dtype_codes import BY_CODE
 from tests.support import assert_same
 from tests.variables.helpers import allocations, damage
 
@@ -132,7 +132,7 @@ def test_numpy_takes_a_variable_for_its_value():
     assert {variable: 1}[variable] == 1
 
 
-@pytest.mark.parametrize("dtype", BY_NAME.values(), ids=str)
+@pytest.mark.parametrize("dtype", BY_CODE.values(), ids=str)
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 2)])
 def test_every_dtype_is_saved_restored_and_copied(dtype, shape, tmp_path):
     if dtype.kind == "variant" and 0 in shape:

@@ -1,4 +1,4 @@
-"""The arrays inside an npz file.
+"""An array as NumPy stores it, in an npy file or inside an npz.
 
     93 "NUMPY" | u8 major | u8 minor | u16 size (u32 from version 2) | a Python dict | elements
 
@@ -17,7 +17,7 @@ import re
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,14 +34,29 @@ from ckpt.core.dtypes import (
 from ckpt.core.geometry import Shape
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.storage.reading.plan import c_strides
-from ckpt.storage.zip import MemberStream
 
-_MAGIC = b"\x93NUMPY"
+MAGIC = b"\x93NUMPY"
 _START = struct.Struct("<6sBxH")
 _MAX_HEADER_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 20
 _PICKLED = "it holds pickled objects, and loading those can run any code"
-_NUMPY_LACKS = re.compile(r"q|bfloat|float[48]_|u?int[24]$")
+_NUMPY_LACKS = re.compile(r"q|bfloat|float[468]_|u?int[24]$")
+#: What NumPy writes for two types of ml_dtypes. The others all become "V1", which says too little.
+_ML_DTYPES = {"<V2": "bfloat16", "|V2": "bfloat16", "<f1": "float8_e5m2", "|f1": "float8_e5m2"}
+
+
+class Stream(Protocol):
+    """Bytes from their start. Going past the end is a ValueError."""
+
+    left: int
+
+    def read(self, size: int) -> bytes: ...
+
+    def read_into(self, buffer: memoryview) -> None: ...
+
+    def skip(self, size: int) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 class Layout(NamedTuple):
@@ -56,34 +71,40 @@ class Layout(NamedTuple):
     big_endian: bool
 
 
-def read_layout(stream: MemberStream) -> Layout:
-    """Leaves the stream at the first element. Raises ValueError."""
-    magic, major, size = _START.unpack(stream.read(_START.size))
-    if magic != _MAGIC or major not in (1, 2, 3):
-        raise ValueError("it does not start like a NumPy array")
-    if major > 1:
-        size += int.from_bytes(stream.read(2), "little") << 16
-    if size > _MAX_HEADER_BYTES:
-        raise ValueError(f"its header of {size} bytes is over the limit of {_MAX_HEADER_BYTES}")
-    layout = _parse(stream.read(size))
+def read_layout(stream: Stream) -> Layout:
+    """`read_header` for a stream that holds one whole array and no more."""
+    layout = read_header(stream)
     if layout.size != stream.left and not layout.info.unreadable:
         raise ValueError(f"its shape and dtype take {layout.size} bytes, but it has {stream.left}")
     return layout
 
 
+def read_header(stream: Stream) -> Layout:
+    """Leaves the stream at the first element. Raises ValueError."""
+    magic, major, size = _START.unpack(stream.read(_START.size))
+    if magic != MAGIC or major not in (1, 2, 3):
+        raise ValueError("it does not start like a NumPy array")
+    if major > 1:
+        size += int.from_bytes(stream.read(2), "little") << 16
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(f"its header of {size} bytes is over the limit of {_MAX_HEADER_BYTES}")
+    return _parse(stream.read(size))
+
+
 @lru_cache(maxsize=256)
 def _parse(header: bytes) -> Layout:
-    """NumPy's own parser has no public entry for version 3, and loses how "<V2" was spelled."""
+    """NumPy's own parser has no public entry for version 3, and refuses "<f1"."""
     text = re.sub(r"(?<=\d)L(?=[,)])", "", header.decode("latin-1"))  # Python 2 wrote 3L for 3
     try:
         fields = ast.literal_eval(text.strip())
         descr, shape, fortran = fields["descr"], tuple(fields["shape"]), fields["fortran_order"]
-        stored = np.lib.format.descr_to_dtype(descr)
+        named = BY_NAME.get(_ML_DTYPES.get(str(descr), ""))
+        stored = np.dtype(f"V{named.itemsize}") if named else np.lib.format.descr_to_dtype(descr)
     except Exception:  # whatever Python's and NumPy's parsers raise
         raise ValueError("its header is not that of a NumPy array") from None
     if not all(type(size) is int for size in shape):
         raise ValueError("its shape is not made of integers")
-    dtype = BY_NAME["bfloat16"] if descr == "<V2" else _dtype_of(stored)  # as ml_dtypes writes it
+    dtype = named or _dtype_of(stored)
     unreadable = None
     if dtype is None:
         dtype = unknown_dtype(str(stored)[:100])
@@ -141,9 +162,9 @@ def encode_objects(array: Array, dtype: DType) -> tuple[np.dtype[Any], Iterator[
 
 
 class ArrayElements:
-    """One pass over a member's elements."""
+    """One pass over an array's elements."""
 
-    def __init__(self, stream: MemberStream) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._stream, self._layout = stream, read_layout(stream)
         self.finish = stream.finish
 

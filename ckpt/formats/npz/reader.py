@@ -60,10 +60,10 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
         raise faults[0]
     tree = Tree.from_json(kept.structure)
     about = SourceInfo(name, "npz", kept.metadata, tree, options.verify, faults)
-    return _Npz(about, files, infos, extents, verify=options.verify)
+    return NpySource(about, files, infos, extents, verify=options.verify)
 
 
-class _Npz(ExtentSource):
+class NpySource(ExtentSource):
     def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
         """Each chunk of a Fortran array needs a little of every part of its member. So the member
         is passed over once, as it is stored, and transposed."""

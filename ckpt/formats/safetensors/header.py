@@ -26,6 +26,7 @@ from ckpt.core.parsing import dump_json, json_fault, malformed_as, parse_json
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.notes import Notes
+from ckpt.formats.packed_bits import NARROW, packed_size
 from ckpt.fs.location import Location
 from ckpt.storage.impostors import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile
@@ -42,6 +43,10 @@ CODES = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float6_e2m3fn": "F6_E2M3",
+    "float6_e3m2fn": "F6_E3M2",
+    "float4_e2m1fn": "F4",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
@@ -69,17 +74,28 @@ class Header(NamedTuple):
     places: Array
     #: With the file's own metadata folded in.
     notes: Notes
+    #: Bytes after the last tensor, which the library refuses.
+    trailing: int = 0
 
 
 def code_of(dtype: DType) -> str | None:
     return CODES.get(dtype.name.removeprefix("q"))
 
 
+def stored_size(info: TensorInfo) -> int:
+    return packed_size(info.dtype, info.size) if info.dtype.name in NARROW else info.nbytes
+
+
+def ends_inside_a_byte(info: TensorInfo) -> bool:
+    """Which the format does not allow."""
+    return info.dtype.name in NARROW and info.size * NARROW[info.dtype.name] % 8 > 0
+
+
 def encode_header(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> bytes:
     fields: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
     end = 0
     for name, info in tensors.items():
-        span = [end, end := end + info.nbytes]
+        span = [end, end := end + stored_size(info)]
         shape = list(map(int, info.shape))
         fields[name] = {"dtype": code_of(info.dtype), "shape": shape, "data_offsets": span}
     text = dump_json(fields, "the safetensors header").encode()
@@ -132,12 +148,11 @@ def _parse(file: VersionedFile, head: bytes) -> Header:
             f"{names[at]!r} starts at {places[0, at]}, and the tensor before ends at {ends[at]}"
         )
     # A file that is too short still lists, so that the tensors before the cut can be read.
-    if start + ends[-1] < file.size:
-        raise ValueError(f"its tensors end at {start + ends[-1]}, but it has {file.size} bytes")
+    trailing = max(0, file.size - start - int(ends[-1]))
     keys = _keys(names, notes)
     if notes.dtypes:
         infos = list(map(_as_noted, infos, map(notes.dtypes.get, keys)))
-    return Header(keys, infos, places.T + np.array([start, 0]), notes)
+    return Header(keys, infos, places.T + np.array([start, 0]), notes, trailing)
 
 
 def _split(text: bytes) -> dict[str, msgspec.Raw]:
@@ -179,7 +194,7 @@ def _info(code: str, shape: Shape, size: int) -> TensorInfo:
         raise ValueError(fault)
     why = None if dtype.is_numeric else f"it has the dtype {dtype.name!r}, which ckpt lacks"
     info = TensorInfo(dtype, shape, (), size, why)
-    if info.nbytes != size or size < 0:
+    if stored_size(info) != size or ends_inside_a_byte(info) or size < 0:
         raise ValueError(f"{dtype} {shape} cannot take {size} bytes")
     return info
 

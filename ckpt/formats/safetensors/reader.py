@@ -13,14 +13,16 @@ from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.notes import with_noted_graph
+from ckpt.formats.packed_bits import NARROW, packed_extent, unpack
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.shard_sets import examine_shards, read_weight_map
 from ckpt.fs.location import Location
 from ckpt.storage.block_sums import unpack_crcs
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import CRC32C, Checksum
+from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extent_reader import ExtentSource
-from ckpt.storage.reading.extents import Columns, Extent
+from ckpt.storage.reading.extents import Columns, Decoded, Extent
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 
@@ -46,8 +48,6 @@ def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Sou
                     "shards puts in it; the files may come from different saves"
                 )
             )
-    if faults and not options.salvage:
-        raise faults[0]
     return _assemble(files, [header for header, _ in parts], faults, options)
 
 
@@ -56,12 +56,24 @@ def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]
     wanted = {header.notes.keys.get(name, name) for name in names}
     kept = np.array([key in wanted for key in header.keys], bool)
     keys, infos = list(compress(header.keys, kept)), list(compress(header.infos, kept))
-    return Header(keys, infos, header.places[kept], header.notes), wanted.difference(keys)
+    return header._replace(keys=keys, infos=infos, places=header.places[kept]), wanted.difference(
+        keys
+    )
 
 
 def _assemble(
     files: FileSet, headers: list[Header], faults: list[Error], options: ReadOptions
 ) -> Source:
+    for number, header in enumerate(headers):
+        if header.trailing:
+            fault = DataLossError(
+                f"{files.parts(number)[0]} has {header.trailing} bytes after its last tensor, "
+                f"which the format does not allow{ADVICE}"
+            )
+            fault._loses_nothing = True
+            faults.append(fault)
+    if faults and not options.salvage:
+        raise faults[0]
     notes = [header.notes for header in headers]
     metadata = {name: text for kept in notes for name, text in kept.metadata.items()}
     tree = Tree.from_json(next((kept.structure for kept in notes if kept.structure), None))
@@ -85,17 +97,19 @@ class _Safetensors(ExtentSource):
         self._rows = np.zeros((len(infos), 4), np.int64)
         self._rows[:, 0] = np.repeat(range(len(headers)), [len(each.keys) for each in headers])
         self._rows[:, 1:3] = np.concatenate([self._rows[:0, 1:3], *(h.places for h in headers)])
-        self._unreadable = np.array([info.unreadable is not None for info in infos], bool)
+        self._not_plain = np.array(
+            [bool(info.unreadable) or info.dtype.name in NARROW for info in infos], bool
+        )
 
     def extents(self, key: str) -> Sequence[Extent]:
         file, offset, size, _ = self._rows[self._row_of[key]].tolist()
-        return [Extent(file, offset, size)]
+        return [packed_extent(self._infos[key].dtype, file, offset, size)]
 
     def columns(self, keys: Sequence[str]) -> Columns:
         every = keys == self._keys
         picked = np.arange(len(keys)) if every else [self._row_of[key] for key in keys]
         rows = self._rows[picked]
-        rows[self._unreadable[picked], 2] = -1
+        rows[self._not_plain[picked], 2] = -1
         return Columns(rows)
 
     @cached_property
@@ -120,6 +134,8 @@ class _Checksummed(_Safetensors):
         notes = self._notes[extent.file]
         if not (crcs := unpack_crcs(bytes.fromhex(notes.checksums.get(key, "")))):
             return [extent]
+        if bits := NARROW.get(self._infos[key].dtype.name):  # a stream could not be checksummed
+            extent = extent._replace(codec=Decoded(lambda data: unpack(data, bits).tobytes()))
         return [extent._replace(checksum=Checksum(CRC32C, crcs, notes.block_bytes))]
 
     def columns(self, keys: Sequence[str]) -> Columns:

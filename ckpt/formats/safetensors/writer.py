@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Chunk, Source, batches, has_object_graph, stream
 from ckpt.errors import AbortedError, InvalidArgumentError
 from ckpt.formats.notes import Notes, split_object_graph, stand_ins
+from ckpt.formats.packed_bits import NARROW, pack
 from ckpt.formats.probe import LIST_ENDING
 from ckpt.formats.safetensors.commit import SafetensorsLayout
 from ckpt.formats.safetensors.header import (
@@ -20,6 +21,8 @@ from ckpt.formats.safetensors.header import (
     NOTES,
     code_of,
     encode_header,
+    ends_inside_a_byte,
+    stored_size,
 )
 from ckpt.formats.shard_sets import encode_shard_list
 from ckpt.fs.location import Location, NewFile
@@ -42,7 +45,12 @@ class _File(NamedTuple):
 
 
 def unsupported(source: Source) -> dict[str, str]:
-    return {
+    ragged = {
+        key: f"the format packs {info.dtype}, and its {info.size} values end inside a byte"
+        for key, info in source.infos().items()
+        if ends_inside_a_byte(info)
+    }
+    return ragged | {
         key: f"the format has no dtype {info.dtype}"
         for key, info in source.infos().items()
         if code_of(info.dtype) is None
@@ -92,8 +100,8 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
     infos = source.infos()
     # Padding is not allowed, so tensors that would misalign the next go last, the widest first.
     widest = max((infos[key].dtype.itemsize for key in keys), default=1)
-    ragged = [key for key in keys if infos[key].nbytes % widest]
-    keys = [key for key in keys if not infos[key].nbytes % widest]
+    ragged = [key for key in keys if stored_size(infos[key]) % widest]
+    keys = [key for key in keys if not stored_size(infos[key]) % widest]
     keys += sorted(ragged, key=lambda key: -infos[key].dtype.itemsize)
 
     metadata = dict(source.about.metadata)
@@ -104,7 +112,7 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
         dtypes={key: str(infos[key].dtype) for key in keys if infos[key].dtype.kind == "quantized"},
     )
     if notes.block_bytes:  # they go in the header, so they take a pass of their own
-        notes.checksums = {key: _checksums(chunks) for key, _, chunks in stream(source, keys)}
+        notes.checksums = {key: _checksums(chunks) for key, chunks in _as_stored(source, keys)}
     if notes:
         metadata[NOTES] = notes.encode()
     tensors = {names.get(key, key): infos[key] for key in keys}
@@ -112,7 +120,7 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
 
     def write(file: NewFile) -> None:
         file.write(header)
-        for key, _, chunks in stream(source, keys):
+        for key, chunks in _as_stored(source, keys):
             if not notes.block_bytes:
                 for _, array in chunks:
                     file.write(array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array))
@@ -122,8 +130,16 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
                     "leave it alone during the save, or use save_async"
                 )
 
-    data_size = sum(info.nbytes for info in tensors.values())
+    data_size = sum(map(stored_size, tensors.values()))
     return _File(list(tensors), data_size, len(header) + data_size, write)
+
+
+def _as_stored(source: Source, keys: list[str]) -> Iterator[tuple[str, Iterable[Chunk]]]:
+    """Each tensor's chunks, with the narrow types packed."""
+    for key, info, chunks in stream(source, keys):
+        if bits := NARROW.get(info.dtype.name):
+            chunks = (((), packed) for packed in pack((array for _, array in chunks), bits))
+        yield key, chunks
 
 
 def _checksums(chunks: Iterable[Chunk], file: NewFile | None = None) -> str:

@@ -38,6 +38,7 @@ from ckpt.storage.zip import check_members
 _NOTES = "_ckpt"
 _BUFFER_BYTES = 64 << 10
 _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2", "variant"}
+_LACKED |= {"float6_e2m3fn", "float6_e3m2fn"}
 
 
 def _torch(where: Location) -> Any:

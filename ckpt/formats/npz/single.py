@@ -1,0 +1,86 @@
+"""Reading an npy file: one array, or several where `np.save` was given one open file again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ckpt.core.limits import MAX_ENTRIES
+from ckpt.core.parsing import malformed_as
+from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.errors import DataLossError, Error
+from ckpt.formats.npz import npy
+from ckpt.formats.npz.reader import NpySource
+from ckpt.formats.probe import Probe
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.reading.diagnose import ADVICE
+from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
+from ckpt.storage.versioned_files import FileSet, VersionedFile
+from ckpt.storage.zip import Read
+
+
+def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
+    """The keys are those that `np.savez` gives to arrays without names."""
+    infos: dict[str, TensorInfo] = {}
+    extents: dict[str, list[Extent]] = {}
+    faults: list[Error] = []
+    probe, start = Probe(file), 0
+
+    def damaged(cause: ValueError) -> DataLossError:
+        problem = f"{file.location}: the array at offset {start} is damaged: {cause}"
+        return DataLossError(problem + ADVICE if infos else problem)
+
+    try:
+        with file.reading(), malformed_as(damaged):
+            while not infos or probe.has_at(start, npy.MAGIC):
+                if len(infos) == MAX_ENTRIES:
+                    raise ValueError(f"it is over the limit of {MAX_ENTRIES} arrays")
+                stream = _PlainStream(file.file.read, start, file.size)
+                layout, key = npy.read_header(stream), f"arr_{len(infos)}"
+                infos[key] = layout.info
+                if not layout.info.dtype.is_numeric:
+                    infos[key] = replace(layout.info, _object_bytes=layout.size)
+                if layout.stored.hasobject:  # only unpickling would show where it ends
+                    break
+                extents[key] = [_extent(layout, start, stream.at)]
+                start = stream.at + layout.size
+    except DataLossError as fault:
+        if not (options.salvage and infos):
+            raise
+        faults.append(fault)
+    about = SourceInfo(str(file.location), "npy", faults=faults)
+    return NpySource(about, FileSet(file), infos, extents)
+
+
+def _extent(layout: npy.Layout, header: int, data: int) -> Extent:
+    if layout.info.dtype.is_numeric:
+        return Extent(0, data, layout.size, strides=layout.strides, big_endian=layout.big_endian)
+    size = data - header + layout.size
+    return Extent(0, header, size, strides=layout.strides, codec=Streamed(_strings))
+
+
+def _strings(stored: StoredBytes) -> Elements:
+    return npy.ArrayElements(_PlainStream(stored.read, 0, stored.size))
+
+
+class _PlainStream:
+    """An `npy.Stream` of bytes that are neither compressed nor checksummed."""
+
+    def __init__(self, read: Read, start: int, stop: int) -> None:
+        self._read, self.at, self.left = read, start, stop - start
+
+    def read(self, size: int) -> bytes:
+        self.skip(size)
+        if len(data := self._read(self.at - size, size)) < size:
+            raise ValueError("it is cut short")
+        return data
+
+    def read_into(self, buffer: memoryview) -> None:
+        buffer[:] = self.read(len(buffer))
+
+    def skip(self, size: int) -> None:
+        if size > self.left:
+            raise ValueError("it is cut short")
+        self.at, self.left = self.at + size, self.left - size
+
+    def finish(self) -> None:
+        """There is no checksum."""
