@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
@@ -25,15 +26,16 @@ def portable() -> _Checksum:
     return lambda data, previous=0: update(b"".join([data]), previous)
 
 
-def _fastest() -> _Checksum:
+def _fastest() -> tuple[_Checksum, _Checksum]:
     try:
-        from fastcrc.crc32 import iscsi
+        from fastcrc.crc32 import iscsi, iso_hdlc
     except ImportError:
-        return portable()
-    return iscsi
+        return portable(), zlib.crc32
+    return iscsi, iso_hdlc
 
 
-crc32c = _fastest()
+#: The second is zip's CRC-32, which zlib computes several times more slowly.
+crc32c, crc32 = _fastest()
 
 
 def mask(crc: _Crc) -> _Crc:

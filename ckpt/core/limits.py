@@ -6,6 +6,7 @@ MAX_KEY_BYTES = 1 << 20
 MAX_SHARDS = 99_999  # five digits in a file name
 MAX_NESTING = 100
 MAX_UNFOLDED_VALUES = 10_000_000  # of a pickle, whose containers may be shared
+MAX_PICKLE_STEPS = 1 << 26  # opcodes, of which a tensor takes about 30
 
 MAX_SLICES = 1 << 18  # of one tensor
 MAX_CUT_AXES = 8  # TensorFlow joins slices up to rank 8; checking a cover costs 2 ** axes a slice

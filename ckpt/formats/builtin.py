@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ckpt.core.source import Source
+from ckpt.formats.dcp import DCP
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Match
 from ckpt.formats.flax import FLAX
 from ckpt.formats.orbax import ORBAX
@@ -19,7 +20,13 @@ from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.table import MAGIC as TABLE_MAGIC
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled integer
+#: A pickled integer, as bytes or as text.
+_OLD_TORCH = re.compile(
+    rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L",
+    re.DOTALL,
+)
+#: The first member of a zip from PyTorch, which tells even if the directory is lost.
+_TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]{1,255}/(data\.pkl|data/0|version)FB", re.DOTALL)
 #: A table's first entry has the empty key. Its value's first tag tells V1 from a bundle.
 _FIRST_ENTRY = re.compile(rb"\x00\x00[\x80-\xff]{0,9}[\x00-\x7f]([\x08\x0a])")
 _BUNDLE_TAG, _V1_TAG = b"\x08", b"\x0a"
@@ -75,9 +82,10 @@ def _is_safetensors(file: Probe) -> Match:
 
 
 def _is_torch(file: Probe) -> Match:
-    is_legacy = file.head.startswith(b"\x80") and _OLD_TORCH_MAGIC in file.head[:32]
+    if _OLD_TORCH.match(file.head) or _TORCH_ZIP.match(file.head):
+        return Match.CERTAIN
     is_zip = any(name.partition("/")[2] == "data.pkl" for name in file.zip_names)
-    return _certain(is_legacy or is_zip or _format_of_listed(file) == "torch")
+    return _certain(is_zip or _format_of_listed(file) == "torch")
 
 
 def _is_keras(file: Probe) -> Match:
@@ -131,17 +139,17 @@ SAFETENSORS = Driver(
 )
 TORCH = Driver(
     "torch",
-    "The state dicts of torch.save: one file, or shards and their list",
+    "The files of torch.save and TorchScript: one file, or shards and their list",
     _is_torch,
-    _one_or_listed("torch.state_dict", "open_torch", "open_torch_shards"),
+    _one_or_listed("torch.reader", "open_torch", "open_torch_shards"),
     _listed_files,
     suffixes=(".pt", ".pth"),
     manifest_ending=LIST_ENDING,
     aliases=("pt", "pth", "pytorch"),
     writer=FormatWriter(
-        _lazy("torch.state_dict", "write_torch"),
+        _lazy("torch.writer", "write_torch"),
         (".pt", ".pth"),
-        _lazy("torch.state_dict", "unsupported"),
+        _lazy("torch.writer", "unsupported"),
     ),
 )
 KERAS = Driver(
@@ -210,4 +218,4 @@ V1 = Driver(
 )
 
 #: In the order in which they are asked. The last two may need a second read, at the file's end.
-BUILT_IN = (SAFETENSORS, TORCH, KERAS, NPZ, NPY, HDF5, T5X, ORBAX, FLAX, BUNDLE, V1)
+BUILT_IN = (SAFETENSORS, TORCH, DCP, KERAS, NPZ, NPY, HDF5, T5X, ORBAX, FLAX, BUNDLE, V1)

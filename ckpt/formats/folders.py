@@ -18,6 +18,7 @@ from ckpt.errors import (
 from ckpt.formats import naming, registry
 from ckpt.formats.builtin import BUNDLE, SAFETENSORS, TORCH
 from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.dcp import SHARD_ENDING
 from ckpt.formats.driver import Driver
 from ckpt.formats.identify import identify
 from ckpt.formats.probe import LIST_ENDING, Probe
@@ -31,7 +32,6 @@ V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5}|\*)-of-(\d{5}|\?{5}|\*)", re.DOTALL)
 
 SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 #: A rank's file in a folder of torch.distributed.checkpoint. It begins as a `torch.save` does.
-DCP_SHARD = ".distcp"
 
 _LISTED_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors|\.bin|\.pth?)", re.I)
 _SPLIT_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
@@ -154,7 +154,7 @@ def manifest_in(listing: list[str]) -> tuple[Driver, str] | None:
 
 
 def has_dcp_shards(listing: Iterable[str]) -> bool:
-    return any(name.endswith(DCP_SHARD) for name in listing)
+    return any(name.endswith(SHARD_ENDING) for name in listing)
 
 
 def _may_be_a_step(name: str) -> bool:

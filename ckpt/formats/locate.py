@@ -24,6 +24,7 @@ from ckpt.errors import (
 from ckpt.formats import folders, naming, registry
 from ckpt.formats.builtin import BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.dcp import SHARD_ENDING
 from ckpt.formats.driver import Driver
 from ckpt.formats.folders import SAVED_MODEL_FILES, is_file, is_prefix
 from ckpt.formats.identify import Redirect, identify
@@ -215,7 +216,7 @@ class _Search:
             return self._in_folder(location, hops + 1)
         if stat and location.name in SAVED_MODEL_FILES:
             return _in_saved_model(location.parent)
-        if stat and location.name.endswith(folders.DCP_SHARD):
+        if stat and location.name.endswith(SHARD_ENDING):
             return self._in_folder(location.parent, hops + 1)
         if (name := prefix_of(location.name)) and self._wanted in (None, BUNDLE, V1):
             return self.find(location.parent / name, hops + 1)
@@ -276,7 +277,7 @@ class _Search:
         if whole := folders.manifest_in(listing):
             return _Found(whole[0], VersionedFile(folder / whole[1]))
         if folders.has_dcp_shards(listing):
-            raise _unread_dcp(folder, listing)
+            raise _dcp_without_metadata(folder)
         if ORBAX_FILES.intersection(listing):
             raise UnimplementedError(f"{folder} is {ORBAX}")
         for name in (STATE_FILE, f"{STATE_FILE}.txt"):
@@ -405,13 +406,10 @@ def _only_parts(folder: Location, parts: list[str]) -> Error:
     )
 
 
-def _unread_dcp(folder: Location, listing: list[str]) -> Error:
-    kind = f"{folder} is a folder of torch.distributed.checkpoint"
-    if ".metadata" in listing:
-        return UnimplementedError(f"{kind}, which is not supported; load it with PyTorch")
+def _dcp_without_metadata(folder: Location) -> Error:
     return DataLossError(
-        f"{kind} without its hidden file .metadata; copy that too. If it never existed, the save "
-        "did not finish"
+        f"{folder} is a folder of torch.distributed.checkpoint without its hidden file .metadata; "
+        "copy that too. If it never existed, the save did not finish"
     )
 
 

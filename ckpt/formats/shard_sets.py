@@ -116,26 +116,38 @@ def open_shards(
     format: str,
     names: Iterable[str],
     open_one: Callable[[VersionedFile], Source],
+    salvage: bool = False,
 ) -> Source:
     """The files that `listing` names, each opened as a source of its own."""
     with ExitStack() as on_failure:
-        shards = []
+        shards, faults = [], list[Error]()
         for name in sorted(set(names), key=natural_order):
             try:
-                file = on_failure.enter_context(closing(VersionedFile(listing.parent / name)))
-            except PathNotFoundError:
-                raise DataLossError(
-                    f"{listing}: its shard {name!r} is missing; put it beside this file, or open "
-                    "the other shards one by one"
-                ) from None
-            shards.append(open_one(file))
-            on_failure.callback(shards[-1].close)
-        source = _joined(str(listing), format, shards)
+                file = on_failure.enter_context(closing(_open_listed(listing, name)))
+                shards.append(open_one(file))
+            except DataLossError as fault:
+                if not salvage:
+                    raise
+                faults.append(fault)
+            else:
+                on_failure.callback(shards[-1].close)
+                faults += shards[-1].about.faults
+        source = _joined(str(listing), format, shards, faults)
         on_failure.pop_all()
     return source
 
 
-def _joined(name: str, format: str, shards: Sequence[Source]) -> Source:
+def _open_listed(listing: Location, name: str) -> VersionedFile:
+    try:
+        return VersionedFile(listing.parent / name)
+    except PathNotFoundError:
+        raise DataLossError(
+            f"{listing}: its shard {name!r} is missing; put it beside this file, or open "
+            "the other shards one by one"
+        ) from None
+
+
+def _joined(name: str, format: str, shards: Sequence[Source], faults: list[Error]) -> Source:
     homes: dict[str, Source] = {}
     for shard in shards:
         for key in shard.infos():
@@ -145,4 +157,5 @@ def _joined(name: str, format: str, shards: Sequence[Source]) -> Source:
                     "from different saves; copy them again"
                 )
     checksummed = all(shard.about.checksummed for shard in shards)
-    return Composite.joining(SourceInfo(name, format, checksummed=checksummed), shards)
+    about = SourceInfo(name, format, checksummed=checksummed, faults=faults)
+    return Composite.joining(about, shards)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import struct
 import weakref
+import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +14,7 @@ from typing import IO, TypeVar, cast
 
 import numpy as np
 
+from ckpt.core.crc32c import crc32
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.parsing import malformed_as
@@ -50,39 +54,82 @@ def member_names(file: VersionedFile) -> list[str]:
     return [member.name for member in directory.members]
 
 
+def members_from_tail(tail: bytes, start: int) -> list[Member]:
+    """Of a zip within another file, from its bytes from `start` on. Raises ValueError."""
+    try:
+        return ZipDirectory(_Tail(tail, start)).members
+    except (zipfile.BadZipFile, NotImplementedError, OverflowError, struct.error) as error:
+        raise ValueError(f"its zip directory cannot be read: {error}") from None
+
+
+class _Tail(io.BytesIO):
+    """The end of a file, at the positions that it has in the whole."""
+
+    def __init__(self, tail: bytes, start: int) -> None:
+        super().__init__(tail)
+        self._start = start
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_SET:
+            offset = max(0, offset - self._start)
+        return super().seek(offset, whence) + self._start
+
+    def tell(self) -> int:
+        return super().tell() + self._start
+
+
 def examine_members(
     files: FileSet, members: Sequence[Member], examine: Callable[[Member, Read], _Result]
 ) -> list[_Result]:
     """The results for members that are in the order of the file. `examine` may read anywhere, but
     each member's first bytes cost it no request: neighbours' are fetched together."""
-    if not members:
+    heads = [
+        (0, max(0, min(m.start, m.stop)), max(0, min(m.stop - m.start, len(m.name) + _HEAD_BYTES)))
+        for m in members
+    ]
+    return examine_heads(files, heads, lambda number, read: examine(members[number], read))
+
+
+def examine_heads(
+    files: FileSet, heads: Sequence[tuple[int, int, int]], examine: Callable[[int, Read], _Result]
+) -> list[_Result]:
+    """The same for sorted (file, offset, size) ranges, each of which is given by its number."""
+    if not heads:
         return []
-    starts = np.array([max(0, min(member.start, member.stop)) for member in members])
-    wanted = [min(m.stop - m.start, len(m.name) + _HEAD_BYTES) for m in members]
-    heads = np.stack([np.zeros_like(starts), starts, np.array([max(0, n) for n in wanted])], axis=1)
+    rows = np.array(heads)
     results: dict[int, list[_Result]] = {}
 
     def run(batch: slice) -> None:
-        _, offsets, sizes = heads[batch].T
-        read = _prefetched(files, int(offsets[0]), int((offsets + sizes).max()))
-        results[batch.start] = [examine(member, read) for member in members[batch]]
+        numbers, offsets, sizes = rows[batch].T
+        read = reader_of(files, int(numbers[0]), int(offsets[0]), int((offsets + sizes).max()))
+        results[batch.start] = [examine(at, read) for at in range(batch.start, batch.stop)]
 
     store = files.location.fs.capabilities
-    reads = batches(heads, replace(store, gap_bytes=min(store.gap_bytes, _HEAD_GAP_BYTES)))
+    reads = batches(rows, replace(store, gap_bytes=min(store.gap_bytes, _HEAD_GAP_BYTES)))
     for_each(run, reads, files.thread_count(large=False))
     return [result for batch in reads for result in results[batch.start]]
 
 
-def _prefetched(files: FileSet, start: int, stop: int) -> Read:
-    held = files.read(0, start, stop - start)
+def reader_of(files: FileSet, number: int = 0, start: int = 0, stop: int = 0) -> Read:
+    """For one of the files. What lies from `start` to `stop` is fetched at once."""
+    held = files.read(number, start, stop - start) if stop > start else b""
 
     def read(offset: int, size: int) -> bytes:
         at = offset - start
         if at >= 0 and at + size <= len(held):
             return held[at : at + size]
-        if len(data := files.read(0, offset, size)) < size:
+        if len(data := files.read(number, offset, size)) < size:
             raise ValueError("the file is cut short")
         return data
+
+    return read
+
+
+def reader_in(data: bytes) -> Read:
+    def read(offset: int, size: int) -> bytes:
+        if not 0 <= offset <= len(data) - size:
+            raise ValueError("it is cut short")
+        return data[offset : offset + size]
 
     return read
 
@@ -107,7 +154,7 @@ class MemberStream:
             raise ValueError("it is cut short")
         data = self._inflate(size) if self._inflater else self._take(size)
         if self._verify:
-            self.crc = zlib.crc32(data, self.crc)
+            self.crc = crc32(data, self.crc)
         self.left -= size
         return data
 
@@ -148,25 +195,6 @@ class MemberStream:
                 # No more than is likely to be needed, since a listing wants only the first bytes.
                 self._input = self._take(min(self._stop - self._at, max(256, size)))
         return b"".join(parts)
-
-
-def check_members(file: VersionedFile, verify: bool) -> bool:
-    """For a library that reads the zip itself and checks nothing. Returns whether it has CRCs,
-    which PyTorch can be told to leave out."""
-    members = read_directory(file).members
-    checksummed = any(member.crc for member in members)
-    for member in members:
-        with malformed_as(partial(damaged_member, file, member)):
-            member.check()
-    if verify and checksummed:
-        files = FileSet(file)
-        weakref.finalize(file, files.close)  # held until then: dropping it would close the file
-        if not match_crcs(files, members):
-            raise DataLossError(
-                f"{file.location} is damaged: one of its members {MISMATCH}; "
-                "copy or download the file again"
-            )
-    return checksummed
 
 
 def match_crcs(files: FileSet, members: Sequence[Member]) -> bool:

@@ -9,14 +9,15 @@
 
     fields     u16 version, flags, method, time, date | u32 CRC, size twice | u16 name, extra size
     extra      u16 1 | u16 size | a u64 for each size or offset that is given as FFFFFFFF
+               "FB" | u16 size | zeros, in a member's header, to align its data
 """
 
 from __future__ import annotations
 
 import struct
-import zlib
 from collections.abc import Iterable
 
+from ckpt.core.crc32c import crc32
 from ckpt.fs.location import NewFile
 
 #: Of the comment, or of a member's name.
@@ -35,8 +36,8 @@ _SMALL_BYTES = 64 << 10
 
 
 class ZipWriter:
-    def __init__(self, file: NewFile) -> None:
-        self._file = file
+    def __init__(self, file: NewFile, alignment: int = 1) -> None:
+        self._file, self._alignment = file, alignment
         self._directory = bytearray()
         self._count = 0
         self.position = 0
@@ -47,14 +48,14 @@ class ZipWriter:
         flags = 0 if name.isascii() else _UTF8_NAME
         if size <= _SMALL_BYTES:  # held back, so that its header can have the CRC at once
             data = b"".join(map(bytes, chunks))
-            crc, written = zlib.crc32(data), len(data)
-            self.write(_header(encoded, flags, crc, size) + data)
+            crc, written = crc32(data), len(data)
+            self.write(self._header(encoded, flags, crc, size) + data)
         else:
             flags |= 0 if self._file.seekable else _DEFERRED_CRC
-            self.write(_header(encoded, flags, 0, size))
+            self.write(self._header(encoded, flags, 0, size))
             crc = written = 0
             for chunk in chunks:
-                crc, written = zlib.crc32(chunk, crc), written + len(chunk)
+                crc, written = crc32(chunk, crc), written + len(chunk)
                 self.write(chunk)
             if self._file.seekable:
                 self._file.write_at(start + _CRC_AT, struct.pack("<I", crc))
@@ -84,10 +85,13 @@ class ZipWriter:
         end = struct.pack("<4x2H2IH", count, count, _plain(size), _plain(start), len(comment))
         self.write(b"PK\x05\x06" + end + comment)
 
-
-def _header(name: bytes, flags: int, crc: int, size: int) -> bytes:
-    extra = _extra(size, size)
-    return b"PK\x03\x04" + _fields(name, flags, crc, size, extra) + name + extra
+    def _header(self, name: bytes, flags: int, crc: int, size: int) -> bytes:
+        extra = _extra(size, size)
+        if self._alignment > 1:
+            end = self.position + 4 + _FIELDS.size + len(name) + len(extra)
+            padding = -(end + 4) % self._alignment
+            extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
+        return b"PK\x03\x04" + _fields(name, flags, crc, size, extra) + name + extra
 
 
 def _entry(name: bytes, flags: int, crc: int, size: int, start: int) -> bytes:
@@ -98,7 +102,7 @@ def _entry(name: bytes, flags: int, crc: int, size: int, start: int) -> bytes:
 
 
 def _fields(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
-    version, size = _ZIP64_VERSION if extra else _VERSION, _plain(size)
+    version, size = _ZIP64_VERSION if extra.startswith(b"\1") else _VERSION, _plain(size)
     return _FIELDS.pack(version, flags, 0, 0, _FIRST_DATE, crc, size, size, len(name), len(extra))
 
 

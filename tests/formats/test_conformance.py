@@ -64,8 +64,6 @@ class TestHdf5(FormatConformance):
     format, file_name, dtypes = "hdf5", "model.h5", EVERY
 
 
-@pytest.mark.heavy
-@pytest.mark.usefixtures("torch")
 class TestTorch(FormatConformance):
     format, file_name, dtypes = "torch", "model.pt", (*PLAIN, *SMALL_FLOATS, "complex128")
 

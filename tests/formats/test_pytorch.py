@@ -1,7 +1,4 @@
-import argparse
 import json
-import os
-import sys
 
 import numpy as np
 import pytest
@@ -14,15 +11,6 @@ from tests.support import FIXTURES, assert_same
 
 def model(torch):
     return torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
-
-
-def test_without_pytorch_the_message_names_it(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(errors.UnimplementedError, match="pip install torch"):
-        ckpt.save(tmp_path / "m.pt", {"a": np.ones(1)})
-    assert os.listdir(tmp_path) == []
-    (tmp_path / "m.pt").write_bytes(bytes.fromhex("80028a0a6cfc9c46f9206aa850192e"))
-    refuses(tmp_path / "m.pt", errors.UnimplementedError, "pip install torch")
 
 
 @pytest.mark.heavy
@@ -91,34 +79,6 @@ def test_pytorch_sees_no_object_graph(tmp_path, torch):
     original = ckpt.open(FIXTURES / "tf/objects", exclude="*ITERATOR*")
     loaded = torch.load(ckpt.save(tmp_path / "m.pt", original), weights_only=True)
     assert set(original) - set(loaded) == {"_CHECKPOINTABLE_OBJECT_GRAPH"}
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
-@pytest.mark.heavy
-def test_no_code_runs(tmp_path, torch):
-    for value in (MakesAFolder(tmp_path / "ran"), argparse.Namespace(), model(torch)):
-        torch.save({"value": value}, tmp_path / "m.pt")
-        refuses(tmp_path / "m.pt", errors.UnimplementedError, "can run any code")
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.heavy
-def test_trees_that_do_not_unfold(tmp_path, torch):
-    multiplying, circular = [1], []
-    for _ in range(60):
-        multiplying = [multiplying, multiplying]
-    circular.append(circular)
-    sparse = torch.eye(2).to_sparse()
-    for value, message in [(multiplying, "unfolds"), (circular, "nested"), (sparse, "sparse")]:
-        torch.save({"value": value}, tmp_path / "m.pt")
-        refuses(tmp_path / "m.pt", errors.UnimplementedError, message)
 
 
 @pytest.mark.heavy

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from ckpt.core.crc32c import CRC32_POLYNOMIAL, combine, crc32c, mask
+from ckpt.core.crc32c import CRC32_POLYNOMIAL, combine, crc32, crc32c, mask
 
 MISMATCH = "does not match its checksum"
 TRAILER_BYTES = 4
@@ -30,7 +29,7 @@ class Algorithm:
 
 MASKED_CRC32C = Algorithm(crc32c, combine, mask)
 CRC32C = Algorithm(crc32c, combine)
-CRC32 = Algorithm(zlib.crc32, partial(combine, polynomial=CRC32_POLYNOMIAL))
+CRC32 = Algorithm(crc32, partial(combine, polynomial=CRC32_POLYNOMIAL))
 
 
 class Checksum(NamedTuple):

@@ -1,0 +1,48 @@
+"""A piece of a `.distcp` file, which is a whole `torch.save` zip. Damage raises ValueError."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from ckpt.formats.dcp.metadata import Piece
+from ckpt.formats.torch.archive import Archive
+from ckpt.storage.zip import Read, members_from_tail
+
+_STEP_BYTES = 1 << 20
+
+
+def reader_within(piece: Piece, read: Read) -> Read:
+    def within(offset: int, size: int) -> bytes:
+        if not 0 <= offset <= piece.length - size:
+            raise ValueError("it ends too soon")
+        return read(piece.offset + offset, size)
+
+    return within
+
+
+def archive_in(
+    read: Read, size: int, verify: bool, tail_bytes: int, file: int = 0, start: int = 0
+) -> Any:
+    """The object in a zip whose directory lies within its last `tail_bytes`."""
+    tail_start = max(0, size - tail_bytes)
+    members = members_from_tail(read(tail_start, size - tail_start), tail_start)
+    archive = Archive(members, read, verify)
+    if missing := archive.missing():
+        raise ValueError(f"it lacks {missing[0]}")
+    for member in members:
+        if archive.holds_storage(member):
+            archive.place(member, read, file, start)
+    return archive.value
+
+
+def decompressed(data: bytes, most: int) -> bytes:
+    from ckpt.formats.orbax.compression import ZSTD, damage_as_value_error
+
+    stream, result = ZSTD.open(io.BytesIO(data)), bytearray()
+    with damage_as_value_error():
+        while part := stream.read(_STEP_BYTES):
+            result += part
+            if len(result) > most:
+                raise ValueError(f"it decompresses to over the limit of {most} bytes")
+    return bytes(result)

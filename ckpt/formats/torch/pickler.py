@@ -1,0 +1,93 @@
+"""Writing the pickle of a PyTorch file, in the part of protocol 2 that `weights_only` takes.
+
+`pickle.Pickler` imports whatever it names, so it writes only the plain values here.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+from ckpt.core.source import TensorInfo
+from ckpt.formats.torch.storages import STORAGE_CLASSES
+from ckpt.storage.reading.plan import c_strides
+
+#: The memo's lower numbers are left to the plain values, each of which starts again at 0.
+_FIRST_MEMO = 32
+
+
+class Placeholder:
+    """Stands for a tensor whose values are the whole storage of this key."""
+
+    __slots__ = ("info", "storage")
+
+    def __init__(self, info: TensorInfo, storage: str) -> None:
+        self.info, self.storage = info, storage
+
+    @property
+    def ndim(self) -> int:
+        return len(self.info.shape)
+
+
+def pickled(nested: Any) -> bytes:
+    """Of dicts, lists and tuples. A dict with attributes is written as an `OrderedDict`."""
+    return pickle.PROTO + b"\x02" + _Pickler().value(nested) + pickle.STOP
+
+
+class _Pickler:
+    def __init__(self) -> None:
+        self._memo: dict[str, bytes] = {}
+
+    def value(self, value: Any) -> bytes:
+        if isinstance(value, Placeholder):
+            return self._tensor(value)
+        if isinstance(value, dict):
+            return self._dict(value)
+        if isinstance(value, list):
+            return pickle.EMPTY_LIST + self._marked(value, pickle.APPENDS)
+        if isinstance(value, tuple):
+            return self._marked(value, pickle.TUPLE)
+        # `weights_only` refuses the pickle of empty bytes.
+        return _plain(bytearray() if value == b"" else value)
+
+    def _marked(self, values: Iterable[Any], opcode: bytes) -> bytes:
+        return b"".join([pickle.MARK, *map(self.value, values), opcode])
+
+    def _dict(self, value: dict[Any, Any]) -> bytes:
+        attributes = getattr(value, "__dict__", None)
+        start = self._ordered_dict() if attributes else pickle.EMPTY_DICT
+        items = self._marked((part for pair in value.items() for part in pair), pickle.SETITEMS)
+        return start + items + (self._dict(attributes) + pickle.BUILD if attributes else b"")
+
+    def _tensor(self, tensor: Placeholder) -> bytes:
+        info, dtype = tensor.info, tensor.info.dtype.dtype.name
+        kind = STORAGE_CLASSES.get(dtype)
+        parts = [
+            self._global("torch._utils", "_rebuild_tensor_v2" if kind else "_rebuild_tensor_v3"),
+            pickle.MARK * 2,
+            _plain("storage"),
+            self._global("torch", kind)
+            if kind
+            else self._global("torch.storage", "UntypedStorage"),
+            *map(_plain, (tensor.storage, "cpu", info.size if kind else info.nbytes)),
+            pickle.TUPLE + pickle.BINPERSID,
+            *map(_plain, (0, tuple(map(int, info.shape)), c_strides(info.shape), False)),
+            self._ordered_dict(),  # of hooks
+            b"" if kind else self._global("torch", dtype),
+            pickle.TUPLE + pickle.REDUCE,
+        ]
+        return b"".join(parts)
+
+    def _ordered_dict(self) -> bytes:
+        return self._global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+
+    def _global(self, module: str, name: str) -> bytes:
+        if name in self._memo:
+            return pickle.BINGET + self._memo[name]
+        number = self._memo[name] = bytes([_FIRST_MEMO + len(self._memo)])
+        return pickle.GLOBAL + f"{module}\n{name}\n".encode() + pickle.BINPUT + number
+
+
+def _plain(value: Any) -> bytes:
+    return pickle.dumps(value, 2)[2:-1]

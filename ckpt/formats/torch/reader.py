@@ -1,0 +1,121 @@
+"""Opening a file of `torch.save` or `torch.jit.save`, or a list of such files."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import BY_NAME, DType
+from ckpt.core.keys import OBJECT_GRAPH_KEY, some
+from ckpt.core.parsing import malformed_as
+from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.core.tree.value import Tree
+from ckpt.errors import DataLossError, Error, UnimplementedError
+from ckpt.formats.notes import Notes
+from ckpt.formats.shard_sets import open_shards, read_shard_list
+from ckpt.formats.torch.archive import Archive
+from ckpt.formats.torch.legacy import read_legacy
+from ckpt.formats.torch.source import leaves_of, source_of
+from ckpt.formats.torch.storages import StoredTensor
+from ckpt.formats.torch.unpickle import Unsupported
+from ckpt.formats.torch.values import NOTES
+from ckpt.frameworks.tensor import SlicedTensor
+from ckpt.fs.zip_members import Member
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import FileSet, VersionedFile
+from ckpt.storage.zip import Read, examine_members, read_directory, reader_of
+from ckpt.storage.zip_recovery import recover_members
+
+_SALVAGE = ", or keep the intact tensors with `ckpt convert --salvage`"
+
+
+def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
+    name, files = str(file.location), FileSet(file)
+
+    def damaged(cause: object, advice: str = "") -> Error:
+        if isinstance(cause, Unsupported):
+            return UnimplementedError(f"{name} cannot be read: {cause}")
+        return DataLossError(
+            f"{name} is damaged or cut short: {cause}; copy or download it again{advice}"
+        )
+
+    with file.reading(), malformed_as(damaged):
+        if file.head.startswith(b"PK"):
+            saved, has_crcs, problems = _read_zip(file, files, options)
+        else:
+            (saved, problems), has_crcs = read_legacy(file, files), False
+        if problems and not options.salvage:
+            raise damaged(problems[0], _SALVAGE)
+    is_nested = isinstance(saved, dict | list | tuple)
+    leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name)
+    notes = Notes()
+    if (text := getattr(saved, NOTES, None)) is not None:
+        notes = Notes.decode(text, name)
+        tree = Tree.from_json(notes.structure)
+    with malformed_as(damaged):
+        for key in notes.dtypes.keys() & leaves.keys():
+            leaves[key] = _retyped(leaves[key], BY_NAME[notes.dtypes[key]])
+    if notes.object_graph is not None:
+        leaves[OBJECT_GRAPH_KEY] = notes.object_graph
+    faults = list(map(damaged, problems))
+    about = SourceInfo(name, "torch", notes.metadata, tree, has_crcs and options.verify, faults)
+    return source_of(about, files, leaves, options.verify)
+
+
+def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
+    """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
+    with closing(listing):
+        location, files = listing.location, read_shard_list(listing)
+    open_one = partial(open_torch, options=options)
+    source = open_shards(location, "torch", files.values(), open_one, options.salvage)
+    if (absent := files.keys() - source.infos().keys()) and not source.about.faults:
+        raise DataLossError(
+            f"{location} lists {some(sorted(absent))}, which its shards lack; "
+            "the files may come from different saves"
+        )
+    return source
+
+
+def _read_zip(
+    file: VersionedFile, files: FileSet, options: ReadOptions
+) -> tuple[Any, bool, list[str]]:
+    """The object, whether it has CRCs, and the damage that leaves other tensors readable."""
+    problems: list[str] = []
+    try:
+        members = read_directory(file).members
+    except DataLossError:
+        problems.append("the zip's directory, at its end, cannot be read")
+        if not options.salvage:
+            return None, False, problems
+        members = recover_members(file)
+    archive = Archive(members, reader_of(files), options.verify)
+
+    def place(member: Member, read: Read) -> str | None:
+        try:
+            archive.place(member, read)
+        except Error:
+            raise
+        except ValueError as cause:
+            return f"in {member.name!r}, at offset {member.start}, {cause}"
+        return None
+
+    problems += filter(None, examine_members(files, members, place))
+    if missing := archive.missing():
+        problems.append(f"it lacks the storages {some(missing)}")
+    return archive.value, archive.has_crcs, problems
+
+
+def _retyped(leaf: Any, dtype: DType) -> Any:
+    """The notes name the dtypes that PyTorch lacks, and those of settings that were cast."""
+    if type(leaf) is StoredTensor and dtype.is_numeric and leaf.info.dtype == dtype.dtype:
+        info = replace(leaf.info, dtype=dtype)
+        return StoredTensor(info, leaf.storage, leaf.first, leaf.strides, leaf.signs)
+    if isinstance(leaf, int | float | complex) and dtype.is_numeric:
+        return SlicedTensor(TensorInfo(dtype, ()), [np.array(leaf).astype(dtype.dtype)])
+    if type(leaf) is StoredTensor:  # PyTorch has changed it since, and kept the notes
+        return leaf
+    raise ValueError(f"its notes call a value {dtype} that cannot be")

@@ -1,0 +1,85 @@
+"""The values of a pickle as a source: its tensors stay in their files, and the rest in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpt.core.composite import Composite
+from ckpt.core.limits import MAX_FILL_BYTES
+from ckpt.core.source import Source, SourceInfo, ties_among
+from ckpt.core.tree.value import Tree, flatten
+from ckpt.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from ckpt.formats.torch.storages import StoredTensor
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.storage.reading.extents import Extent
+from ckpt.storage.versioned_files import FileSet
+
+#: Views and ties may show this many times the stored bytes, and `MAX_FILL_BYTES` more.
+_MOST_REPEATS = 100
+
+
+def leaves_of(nested: Any, name: str) -> tuple[dict[str, Any], Tree]:
+    """The leaves by key, less the tensors whose storage is lost, and their tree."""
+    try:
+        leaves, tree = flatten(nested)
+    except InvalidArgumentError as error:
+        raise UnimplementedError(f"{name} cannot be given keys: {error}") from None
+    kept = {key: leaf for key, leaf in leaves.items() if not _is_lost(leaf)}
+    return kept, tree if len(kept) == len(leaves) else tree.select(kept)
+
+
+def _is_lost(leaf: Any) -> bool:
+    return type(leaf) is StoredTensor and leaf.storage is not None and leaf.storage.place is None
+
+
+def source_of(
+    about: SourceInfo,
+    files: FileSet,
+    leaves: Mapping[str, Any],
+    verify: bool,
+    beside: Source | None = None,
+) -> Source:
+    """A source of the leaves. `beside` serves those of them whose keys it has."""
+    elsewhere = beside.infos() if beside else {}
+    tensors = {key: leaf for key, leaf in leaves.items() if type(leaf) is StoredTensor}
+    stored = _Tensors(about, files, tensors, verify)
+    if len(tensors) == len(leaves):
+        return stored
+    rest = {key: leaves[key] for key in leaves if key not in tensors and key not in elsewhere}
+    try:
+        inputs = [stored, InMemory(rest), *([beside] if beside else [])]
+    except InvalidArgumentError as error:
+        raise UnimplementedError(
+            f"{about.name} has a value that ckpt cannot hold: {error}"
+        ) from None
+    homes = {key: (source, key) for source in inputs for key in source.infos()}
+    return Composite(about, inputs, {key: homes[key] for key in leaves})
+
+
+class _Tensors(ExtentSource):
+    def __init__(
+        self, about: SourceInfo, files: FileSet, tensors: Mapping[str, StoredTensor], verify: bool
+    ) -> None:
+        infos = {key: tensor.info for key, tensor in tensors.items()}
+        extents: dict[str, tuple[Extent]] = {}
+        for key, tensor in tensors.items():
+            if tensor.storage and tensor.storage.place and tensor.info.size:
+                extents[key] = (tensor.extent(tensor.storage.place, verify),)
+        super().__init__(about, files, infos, extents, verify=verify)
+        self._tensors = tensors
+        if (shown := sum(infos[key].nbytes for key in extents)) > MAX_FILL_BYTES:
+            stored = sum(size for _, _, size in {extent[:3] for (extent,) in extents.values()})
+            if shown > (most := MAX_FILL_BYTES + _MOST_REPEATS * stored):
+                raise ResourceExhaustedError(
+                    f"{about.name}: its tensors repeat {stored} stored bytes to make {shown}, "
+                    f"which is over the limit of {most}"
+                )
+
+    def ties(self) -> Mapping[str, str]:
+        return ties_among(
+            (key, (extent[:2], tensor.info, tensor.first, tensor.strides, tensor.signs))
+            for key, tensor in self._tensors.items()
+            for extent in self.extents(key)
+        )
