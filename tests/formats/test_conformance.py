@@ -10,6 +10,7 @@ import ckpt
 from ckpt.formats.builtin import BUILT_IN
 from ckpt.testing import FormatConformance, ReadOnlyFormatConformance
 from fixtures.jax_values import TINY
+from fixtures.torch_values import STATE
 from tests.formats.test_v1 import expected
 from tests.support import FIXTURES
 
@@ -66,6 +67,22 @@ class TestHdf5(FormatConformance):
 
 class TestTorch(FormatConformance):
     format, file_name, dtypes = "torch", "model.pt", (*PLAIN, *SMALL_FLOATS, "complex128")
+
+
+class TestTorchViews(ReadOnlyFormatConformance):
+    format = "torch"
+
+    @pytest.fixture(params=["zip.pt", "legacy.pt"])
+    def sample(self, request):
+        return FIXTURES / "torch" / request.param, STATE
+
+
+class TestDcp(ReadOnlyFormatConformance):
+    format = "dcp"
+
+    @pytest.fixture
+    def sample(self):
+        return FIXTURES / "torch/dcp", STATE
 
 
 class TestKeras(ReadOnlyFormatConformance):

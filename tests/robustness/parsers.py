@@ -19,6 +19,7 @@ from ckpt.tensorflow.object_graph import build_graph
 from ckpt.tensorflow.slice_keys import slice_key
 from tests.robustness import forging as f
 from tests.robustness.jax_parsers import JAX_PARSERS
+from tests.robustness.torch_parsers import TORCH_PARSERS
 from tests.support import assert_same
 
 GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -213,6 +214,7 @@ PARSERS = {
     ),
     "notes": Parser(json.dumps(_NOTES).encode(), _as_notes),
     **{name: Parser(*parser) for name, parser in JAX_PARSERS.items()},
+    **{name: Parser(*parser) for name, parser in TORCH_PARSERS.items()},
     "shard_list": Parser(b'{"weight_map": {"x": "m-00001-of-00001.safetensors"}}', as_shard_list),
     "npy": Parser(_ARRAY, as_array),
     "npy_file": Parser(_ARRAY * 2, lambda folder, data: f.written(folder / "m.npy", data)),

@@ -21,6 +21,7 @@ from tests.robustness import forging as f
 from tests.robustness import parsers
 from tests.robustness.jax_parsers import JAX_VALUES
 from tests.robustness.parsers import FOUR, PARSERS, exercise
+from tests.robustness.torch_parsers import TORCH_VALUES
 from tests.support import assert_same, assert_same_tree
 
 # Each example reads its file in a dozen ways.
@@ -60,6 +61,7 @@ SQUARE, ROW = BYTES.reshape(2, 2), BYTES.view("<u2").reshape(1, 2)
 #: What each parser's sound input holds.
 SOUND_VALUES = {
     **JAX_VALUES,
+    **TORCH_VALUES,
     **dict.fromkeys(["block", "snappy", "block_list", "header", "entry"], BUNDLE),
     **dict.fromkeys(["sliced_entry", "slice_key", "state"], BUNDLE),
     "strings": {"x": np.array([b"ab", b"", b"c" * 130], object)},
@@ -87,7 +89,7 @@ def test_the_sound_input_reads(tmp_path, name):
     if name == "nesting":
         tree = {"a": [math.inf, None], 1: 1 << 40, "w": BUNDLE["w"]}
         assert_same_tree(ckpt.load_tree(path), tree)
-    elif name not in JAX_VALUES:  # test_jax_files.py checks their nesting
+    elif name not in JAX_VALUES | TORCH_VALUES:  # their formats' own tests check the nesting
         assert_same(ckpt.load_tree(path), SOUND_VALUES[name])
 
 
