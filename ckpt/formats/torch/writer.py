@@ -27,6 +27,7 @@ from ckpt.storage.options import SaveOptions
 from ckpt.storage.zip_writer import ZipWriter
 
 _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2", "variant"}
+_LACKED |= {"float6_e2m3fn", "float6_e3m2fn"}
 _ALIGNMENT = 64  # as PyTorch's own, for `mmap=True`
 
 
