@@ -52,9 +52,17 @@ def _partition(text: str) -> tuple[object, object]:
     return pattern(match[1]), (int(match[2]), int(match[3] or 0))
 
 
+def _metadata(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name.strip() or not equals:
+        raise ValueError(f"write {text!r} as KEY=VALUE, such as 'format=pt'")
+    return name.strip(), value
+
+
 @click.command()
 @click.argument("src", type=click.Path(readable=False))
 @click.argument("dst", type=click.Path(readable=False))
+@click.option("--subtree", metavar="PATH", help="Only this part of the nesting, as the top.")
 @options.filters
 @options.strip_optimizer_option
 @click.option("--use-ema", is_flag=True, help="Replace each weight by its moving average.")
@@ -75,6 +83,7 @@ def _partition(text: str) -> tuple[object, object]:
     "--partition", "GLOB=N[:AXIS]", _partition, "Store as N slices, on axis 0 by default."
 )
 @click.option("--unpartition", is_flag=True, help="Store partitioned tensors whole.")
+@options.repeatable("--metadata", "KEY=VALUE", _metadata, "Add an entry to the metadata.")
 @click.option("--salvage", is_flag=True, help="Keep what is intact, and list what is lost.")
 @options.output_options
 @click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")
@@ -86,17 +95,20 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
     """Write the checkpoint SRC to DST, in any format and with any edits.
 
     The suffix of DST chooses the format: .safetensors, .npz, .h5 or .pt. Any other name is the
-    prefix of a TensorFlow bundle. DST appears whole or not at all, and with --force it may be SRC.
+    prefix of a TensorFlow bundle. DST appears whole or not at all, and with --force it may be SRC,
+    which keeps its format.
 
     \b
     Examples:
       ckpt convert run/ model.safetensors --strip-optimizer --strip-suffixes
+      ckpt convert last.ckpt model.safetensors --subtree state_dict
       ckpt convert model.ckpt small.ckpt --cast bfloat16 --dry-run
       ckpt convert model.ckpt model.ckpt --rename '^encoder/=enc/' --force
       ckpt convert model.ckpt model.pt --transpose '*/kernel=1,0'
       ckpt convert keras2.ckpt model.h5 --format keras
     """
     plans: list[ConversionPlan] = []
+    settings["metadata"] = dict(settings["metadata"] or ())
     convert(src, dst, dry_run=dry_run, on_plan=plans.append, progress=True, **settings)
     if as_json:
         say_json(_as_json(plans[0]) | {"written": not dry_run})

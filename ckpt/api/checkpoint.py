@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,12 @@ import numpy as np
 from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, parse_index
-from ckpt.core.keys import aliases, missing_key
-from ckpt.core.selection import Patterns
+from ckpt.core.keys import aliases, missing_key, some
+from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
 from ckpt.edits.cast import cast
 from ckpt.edits.partition import Partitioning, partitioned, warn_of_unjoinable
-from ckpt.edits.rekey import rekeyed, selected
+from ckpt.edits.rekey import orphans, rekeyed, selected
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rules import Rules
 from ckpt.edits.transpose import transposed
@@ -109,6 +110,14 @@ class Checkpoint(Mapping[str, Array]):
 
     def select(self, include: Patterns = None, exclude: Patterns = None) -> Checkpoint:
         """A view with only some of the tensors. An object graph among them is made to match."""
+        include, exclude = reusable(include), reusable(exclude)
+        if left := orphans(self._source, include, exclude):
+            warnings.warn(
+                f"{self._source.name}: {some(left)} stay although the variables that they follow "
+                "are excluded; exclude them too",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return Checkpoint(selected(self._source, include, exclude))
 
     def rename(self, names: Rename) -> Checkpoint:
@@ -117,7 +126,7 @@ class Checkpoint(Mapping[str, Array]):
         `names` is an exact mapping, a function of the key, or a list of (regex, replacement).
         """
         renaming = Renaming(self._source, self._source.infos())
-        renaming.apply(names)
+        renaming.edit(names)
         return Checkpoint(rekeyed(self._source, renaming.names))
 
     def cast(self, dtype: Any, *, allow_overflow: bool = False) -> Checkpoint:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from ckpt.api.verify import Fault
 from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.selection import Patterns, listed, select
+from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.optimizer_keys import optimizer_state
-from ckpt.edits.rekey import in_graph
+from ckpt.edits.rekey import in_graph, orphans
+
+ORPHANED = "its variable is excluded"
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,18 @@ class ConversionPlan:
 def left_out(
     source: Source, include: Patterns, exclude: Patterns, strip_optimizer: bool
 ) -> dict[str, str]:
-    """The keys that do not pass, with the reason. The object graph goes along with its tensors."""
-    keys, exclude = source.infos(), listed(exclude)
+    """The keys that do not pass, with the reason. The object graph goes along with its tensors.
+
+    Slots and moving averages go with an excluded variable.
+    """
+    keys, include, exclude = source.infos(), reusable(include), listed(exclude)
     kept = set(select(keys, include, exclude, source.name))
     if OBJECT_GRAPH_KEY in keys and include is not None and any(map(in_graph, kept)):
         kept.update(select([OBJECT_GRAPH_KEY], None, exclude))
     state = optimizer_state(keys) if strip_optimizer else ()
+    following = orphans(source, include, exclude or None)
     return {
-        key: "optimizer state" if key in state else "not selected"
-        for key in keys
-        if key in state or key not in kept
+        **dict.fromkeys(sorted(following), ORPHANED),
+        **{key: "not selected" for key in keys if key not in kept},
+        **{key: "optimizer state" for key in keys if key in state},
     }

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import re
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
-from ckpt.api.conversion_plan import ConversionPlan, PlannedTensor, left_out
-from ckpt.api.destination import Destination, options_for, refuse_if_emptied
+from ckpt.api.conversion_plan import ORPHANED, ConversionPlan, PlannedTensor, left_out
+from ckpt.api.destination import Destination, is_in_place, options_for, refuse_if_emptied
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.api.verify import Fault, faults_in, listing_faults
-from ckpt.core.keys import OBJECT_GRAPH_KEY, some
-from ckpt.core.selection import Patterns
-from ckpt.core.source import Source
+from ckpt.core.keys import OBJECT_GRAPH_KEY, readable_name, some
+from ckpt.core.metadata import checked_metadata
+from ckpt.core.selection import Pattern, Patterns, listed, select
+from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.cast import cast as with_cast
 from ckpt.edits.partition import Partitioning, partitioned, unpartitioned, warn_of_unjoinable
 from ckpt.edits.rekey import rekeyed, with_moving_averages, without
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rename_file import read_rename_map
 from ckpt.edits.rules import Rules
+from ckpt.edits.subtree import subtree_of
 from ckpt.edits.transpose import transposed
-from ckpt.errors import DataLossError
+from ckpt.edits.view import View
+from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.driver import Feature
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
@@ -37,6 +42,7 @@ def convert(
     dst: PathLike,
     *,
     format: str | None = None,
+    subtree: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     strip_optimizer: bool = False,
@@ -49,6 +55,7 @@ def convert(
     transpose: Rules[Sequence[int]] | None = None,
     partition: Rules[Partitioning] | None = None,
     unpartition: bool = False,
+    metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     skip_unsupported: bool = False,
     salvage: bool = False,
@@ -63,50 +70,64 @@ def convert(
 ) -> str:
     """Write `src` to `dst` in any format, with edits, in bounded memory; return `dst`.
 
-    `dst` appears whole or not at all, and with `overwrite` it may be `src`. `rename`, `cast`,
-    `transpose` and `partition` take what the `Checkpoint` methods of those names take, and
-    `rename_map` a JSON or CSV file. `salvage` leaves out what cannot be read, and warns.
+    `dst` appears whole or not at all, and with `overwrite` it may be `src`, which keeps its format.
+    `subtree` makes that part of the tree the top, and the other edits go by the names in it.
+    `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
+    take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
+    `salvage` leaves out what cannot be read, and warns.
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
     With `executor`, its workers read the tensors and write the shards of a bundle.
     """
+    dst_options = options_for(dst, dst_storage_options, src, storage_options)
+    added_metadata, exclude = checked_metadata(metadata), listed(exclude)
     target = Destination.of(
         dst,
-        options_for(dst, dst_storage_options, src, storage_options),
+        dst_options,
         format=format,
         overwrite=overwrite,
         durable=durable,
         max_shard_size=max_shard_size,
         strict=True,
+        in_place=is_in_place(src, storage_options, dst, dst_options),
     )
     if executor is not None:
         target.require(Feature.MANY_WRITERS)
     if partition:
         target.require(Feature.SLICES)
     target.begin()
-    strip_optimizer = strip_optimizer and not target.format.can(Feature.READS_OPTIMIZER)
     keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
 
     with opened(src, salvage=salvage, storage_options=storage_options) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
+        source, stored_keys, outside = _top(source, subtree, exclude)
+        if target.format.can(Feature.READS_OPTIMIZER) and has_object_graph(source):
+            strip_optimizer = False
         dropped = left_out(source, include, exclude, strip_optimizer)
         unlisted = listing_faults(stored, only_losses=True)
         faults = _tensor_faults(source, dropped, progress) if salvage else []
         lost = {str(fault.key): fault.message for fault in faults}
-        gone = dropped.keys() | lost.keys()
+        orphaned = {key for key, why in dropped.items() if why == ORPHANED}
+        gone = (dropped.keys() - orphaned) | lost.keys()
 
         renaming = Renaming(source, [key for key in source.infos() if key not in gone], keeps_graph)
         if rename_map is not None:
             map_options = options_for(rename_map, None, src, storage_options)
-            renaming.apply(read_rename_map(resolve(rename_map, map_options), source.infos()))
+            renaming.edit(read_rename_map(resolve(rename_map, map_options), source.infos()))
         renaming.finish(rename, strip_suffixes)
         names = renaming.names
+        for key in orphaned:
+            if _is_slot_name(key, names[key]):
+                del names[key]
+            else:  # renamed to stand by itself, as when an average is to replace its weight
+                del dropped[key]
 
         edited = unpartitioned(source) if unpartition else source
         edited = edited if cast is None else with_cast(edited, cast, allow_overflow, names)
         turned = transposed(edited, transpose or {}, names)
         edited = partitioned(turned, partition or {}, names)
         renamed = rekeyed(edited, names, salvaged=bool(unlisted))
-        result, misfits = target.fit(renamed, skip_unsupported)
+        about = replace(renamed.about, metadata={**renamed.about.metadata, **added_metadata})
+        result, misfits = target.fit(View(renamed, about), skip_unsupported)
 
         unwritten = {**misfits, **target.ignores(result)}
         tensors = []
@@ -114,9 +135,10 @@ def convert(
             if name in unwritten or name not in result.infos():
                 dropped[key] = unwritten.get(name, "it cannot describe the new names")
                 continue
-            if key in averages and key in stored.infos():
+            stored_key = stored_keys[key]
+            if stored_key in averages and stored_key in stored.infos():
                 dropped[key] = "replaced by its moving average"
-            origin = averages.get(key, key), source.infos()[key]
+            origin = averages.get(stored_key, stored_key), source.infos()[key]
             tensors.append(
                 PlannedTensor(name, result.infos()[name], *origin, key in turned.changed)
             )
@@ -125,7 +147,7 @@ def convert(
             destination=str(target.location),
             format=target.format.name,
             tensors=tuple(tensors),
-            dropped=dropped,
+            dropped=outside | {stored_keys[key]: why for key, why in dropped.items()},
             lost=lost,
             unlisted=tuple(map(str, unlisted)),
             source_bytes=total_bytes(stored),
@@ -134,16 +156,44 @@ def convert(
         _report_losses(plan)
         refuse_if_emptied(stored, result)
         if target.format.can(Feature.SLICES):
-            warn_of_unjoinable(source, without(edited, gone))
+            warn_of_unjoinable(source, without(edited, source.infos().keys() - names))
         if keeps_graph and names.get(OBJECT_GRAPH_KEY) and OBJECT_GRAPH_KEY in dropped:
             warnings.warn(_NO_GRAPH, stacklevel=2)
         if on_plan:
             on_plan(plan)
-        if executor is not None and not dry_run:
-            from ckpt.api.executor import write_with
+        if executor is None and not dry_run:
+            return target.write(result, progress)
+        target.review(result)
+        if executor is None or dry_run:
+            return target.path
+        from ckpt.api.executor import write_with
 
-            return write_with(executor, result, target, progress)
-        return target.path if dry_run else target.write(result, progress)
+        return write_with(executor, result, target, progress)
+
+
+def _top(
+    source: Source, subtree: str | None, exclude: Sequence[Pattern]
+) -> tuple[Source, dict[str, str], dict[str, str]]:
+    """What the edits act on, the stored key behind each of its keys, and those left out."""
+    if subtree is None:
+        return source, {key: key for key in source.infos()}, {}
+    view, new_keys = subtree_of(source, subtree)
+    for pattern in exclude:  # one that matches nothing is no error, so this slip would be silent
+        fits_old, fits_new = (
+            len(select(keys, None, pattern)) < len(keys) for keys in (new_keys, view.infos())
+        )
+        if fits_old and not fits_new:
+            raise InvalidArgumentError(
+                f"{source.name}: with a subtree, patterns go by the names below {subtree!r}, "
+                f"such as {some(view.infos(), 2)}; {pattern!r} fits only the whole names"
+            )
+    outside = {key: "outside the subtree" for key in source.infos() if key not in new_keys}
+    return view, {new: old for old, new in new_keys.items()}, outside
+
+
+def _is_slot_name(key: str, name: str) -> bool:
+    old, new = (re.split("/|_slot_", readable_name(each))[-1] for each in (key, name))
+    return old == new
 
 
 def _tensor_faults(source: Source, skipped: Collection[str], progress: Progress) -> list[Fault]:

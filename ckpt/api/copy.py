@@ -58,9 +58,10 @@ def copy_file(old: Location, new: Location, force: bool) -> None:
 def copy_checkpoint(old: Location, new: Location, force: bool) -> None:
     from ckpt.api.destination import Destination
     from ckpt.formats.bundle.merge import copy_bundle
+    from ckpt.storage.options import SaveOptions
 
-    Destination.at_prefix(new).begin()
     checks.transfer(index_file(old), index_file(new), overwrite=force)
+    Destination.at_prefix(new, SaveOptions(overwrite=force)).begin()
     if (graph := old.with_ending(".meta")).exists():
         graph.copy(new.with_ending(".meta"))
     copy_bundle(old, new, overwrite=force)

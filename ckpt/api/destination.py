@@ -7,23 +7,30 @@ to the same place, checks what it would replace or hide, and refuses what the fo
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ckpt.api import save_queue
+from ckpt.api import occupants, save_queue
+from ckpt.api.checkpoint import Checkpoint, source_of
+from ckpt.api.load import Readable
 from ckpt.api.progress import Metered, Progress, reporting, total_bytes
+from ckpt.api.promises import broken_promise, warn_of_short_names
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import Source
 from ckpt.edits.rekey import without
-from ckpt.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError
+from ckpt.errors import InvalidArgumentError, PermissionDeniedError
 from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.file_names import delete_bundle, index_file
 from ckpt.formats.driver import Driver, Feature, FormatWriter
-from ckpt.formats.folders import is_file, is_prefix
+from ckpt.formats.folders import is_bundle, is_file
+from ckpt.formats.locate import names_a_folder
+from ckpt.formats.origins import origins_of
 from ckpt.fs import urls
+from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.storage.commit.single_file import taken
@@ -46,7 +53,7 @@ _LACKS = {
 
 @dataclass(frozen=True)
 class Destination:
-    """Where and how to write. Making one touches no storage."""
+    """Where and how to write. Making one changes nothing."""
 
     #: As the caller gave it, to be given back. It may hold a password, so messages show `location`.
     path: str
@@ -55,6 +62,10 @@ class Destination:
     options: SaveOptions
     #: Refuse the names that `save` accepts but that are slips in a command: "-" and a folder's.
     strict: bool = False
+    #: The caller said which format is meant, whatever the name suggests or hides.
+    deliberate: bool = False
+    #: Look at what lies at the place. A program's own saves to a remote store spare the requests.
+    wary: bool = False
 
     @classmethod
     def of(
@@ -69,12 +80,23 @@ class Destination:
         object_graph: bool = False,
         block_checksums: bool | None = None,
         strict: bool = False,
+        in_place: bool = False,
     ) -> Destination:
-        """What a user's arguments mean. Without `format`, the path's suffix chooses it."""
+        """What a user's arguments mean.
+
+        Without `format`, the path's suffix chooses it. An edit `in_place`, and a name without such
+        a suffix, keep the format of the checkpoint that they replace.
+        """
         location, typed = resolve(path, storage_options), os.fspath(path)
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
         options = SaveOptions(overwrite, durable, shard_size, block_checksums)
-        target = cls(typed, location, registry.for_writing(typed, format), options, strict)
+        wary, kept = strict or location.fs is LOCAL, None
+        is_open = not (registry.writer_by_suffix(location.name) or object_graph or shard_size)
+        if format is None and (in_place or (wary and is_open)) and not names_a_folder(typed):
+            with suppress(PermissionDeniedError):
+                kept = occupants.format_to_keep(location, in_place)
+        driver = kept or registry.for_writing(typed, format)
+        target = cls(typed, location, driver, options, strict, format is not None, wary)
         if object_graph:
             target.require(Feature.OBJECT_GRAPH)
         if shard_size is not None:
@@ -93,17 +115,22 @@ class Destination:
         durable: bool = True,
     ) -> Destination:
         """For the calls that can write only a bundle: the path must not promise another format."""
-        target = cls.of(path, storage_options, overwrite=overwrite, durable=durable)
-        if target.format is not BUNDLE:
+        target = cls.of(
+            path, storage_options, format=BUNDLE.name, overwrite=overwrite, durable=durable
+        )
+        if (promised := registry.for_writing(target.path)) is not BUNDLE:
             raise InvalidArgumentError(
-                f"{target.location} names a {target.format.name} file; only save() writes those"
+                f"{target.location} names a {promised.name} file; only save() writes those"
             )
+        if target.wary:
+            with suppress(PermissionDeniedError):
+                occupants.warn_of_hidden(target.location, "Choose another prefix")
         return target
 
     @classmethod
     def at_prefix(cls, prefix: Location, options: SaveOptions | None = None) -> Destination:
         """A bundle, whatever its name promises: a manager's step, or an op's output."""
-        return cls(prefix.url, prefix, BUNDLE, options or SaveOptions())
+        return cls(prefix.url, prefix, BUNDLE, options or SaveOptions(), deliberate=True)
 
     def require(self, feature: Feature) -> None:
         if not self.format.can(feature):
@@ -122,8 +149,11 @@ class Destination:
         checks its own files once more as it commits.
         """
         save_queue.wait_for(self._checkpoint)
-        if self.strict:
-            self._refuse_slips()
+        if self.strict and self.path == "-":
+            raise InvalidArgumentError("a checkpoint cannot be written to stdout; name a file")
+        if self.wary:
+            with suppress(PermissionDeniedError):  # a grant to write need not allow looking
+                self._protect_occupants()
         if not self.options.overwrite:
             for file in filter(is_file, self._manifests_at_risk()):
                 raise taken(file)
@@ -154,15 +184,35 @@ class Destination:
         """What the format's writer is given but does not store, each with the reason."""
         return self._writer.ignores(source)
 
+    def review(self, source: Source) -> None:
+        """Raise or warn if another tool would not get this source from here. `write` asks too."""
+        place = self.location
+        if self._writer.check:
+            self._writer.check(source, place)
+        if self.format.can(Feature.OBJECT_GRAPH):
+            warn_of_short_names(source)
+        if self.deliberate:
+            return
+        if broken := broken_promise(place, self.format, source):
+            if self.strict and not self._is_prefix:
+                raise InvalidArgumentError(broken)
+            warnings.warn(broken, RuntimeWarning, stacklevel=2)
+        with suppress(PermissionDeniedError):
+            occupants.refuse_breaking_saved_model(place, source)
+            occupants.refuse_breaking_shard_list(place, source)
+            if self._is_prefix and (self.wary or self._holds(source)):
+                occupants.warn_of_hidden(place)
+
     def write(self, source: Source, progress: Progress = False) -> str:
         """Write all of a source, and return the path."""
         place = self.begin()
         source, _ = self.fit(source)
+        self.review(source)
         with reporting(progress, "writing", total_bytes(source) if progress else 0) as advance:
             metered = Metered(source, advance) if progress else source
             self._writer.write(metered, place, self.options)
             # An older bundle with this prefix would be opened in place of what was written.
-            if self._added_manifest != index_file(place) and is_prefix(place):
+            if self._added_manifest != index_file(place) and is_bundle(place):
                 delete_bundle(place)
         return self.path
 
@@ -194,20 +244,33 @@ class Destination:
         place = self.location
         endings = dict.fromkeys(each.manifest_ending for each in registry.drivers())
         files = [place.with_ending(ending) for ending in endings if ending]
+        if not self._is_prefix and not is_bundle(place):  # another program's index is left alone
+            files.remove(index_file(place))
         # TensorFlow's users often call a prefix "checkpoint", beside the state file of that name.
         if not (self._is_prefix and place.name == STATE_FILE):
             files += dict.fromkeys([place, self._checkpoint])
         return files
 
-    def _refuse_slips(self) -> None:
-        place = self.location
-        if self.path == "-":
-            raise InvalidArgumentError("a checkpoint cannot be written to stdout; name a file")
-        if self._is_prefix and _is_only_a_folder(place):
-            raise FailedPreconditionError(
-                f"{place} is a folder, which a {self.format.name} with that prefix would hide; "
-                f"add a name, such as {place / 'model.ckpt'}"
-            )
+    def _protect_occupants(self) -> None:
+        occupants.refuse_part_of_bundle(self.location)
+        if self._is_prefix:
+            occupants.refuse_foreign_index(self.location)
+            if self.strict:
+                occupants.refuse_folder(self.location)
+
+    def _holds(self, source: Source) -> bool:
+        return any(origin.location == self.location for origin in origins_of(source))
+
+
+def is_in_place(
+    src: Readable, src_options: StorageOptions, dst: PathLike, dst_options: StorageOptions
+) -> bool:
+    """Whether a destination is its own source. An open checkpoint is known by its manifest."""
+    place = _canonical(resolve(dst, dst_options))
+    if not isinstance(src, Checkpoint):
+        return _canonical(resolve(src, src_options)) == place
+    manifests = {_canonical(origin.location) for origin in origins_of(source_of(src))}
+    return not manifests.isdisjoint([place, index_file(place)])
 
 
 def options_for(
@@ -242,8 +305,8 @@ def _service_of(place: object) -> str | None:
     return urls.service_of(os.fsdecode(place)) if isinstance(place, str | os.PathLike) else None
 
 
-def _is_only_a_folder(place: Location) -> bool:
-    with suppress(PermissionDeniedError):  # a grant to write need not allow looking
-        found = place.find()
-        return found is not None and found.is_dir and not is_prefix(place)
-    return False
+def _canonical(place: Location) -> Location:
+    """Only the folder's links are followed: a write replaces a link that has the name itself."""
+    if place.fs is not LOCAL:
+        return place
+    return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name

@@ -39,7 +39,7 @@ def open(
     checksummed: by block where the file has block checksums, and else a whole stored piece once.
     """
     if isinstance(path, Checkpoint):
-        return path.select(include, exclude)
+        return Checkpoint(selected(source_of(path), include, exclude))
     source = _open_path(path, storage_options, verify=verify, format=format)
     try:
         return Checkpoint(selected(source, include, exclude))

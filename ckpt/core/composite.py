@@ -54,6 +54,10 @@ class Composite(Source):
             for key, (source, there) in self._homes.items()
         )
 
+    def stored_as(self, key: str) -> tuple[Source, str]:
+        source, there = self._homes[key]
+        return source.stored_as(there)
+
     def check(self, keys: Sequence[str]) -> None:
         for source, wanted in self._by_source(keys).items():
             source.check(list(wanted.values()))

@@ -141,6 +141,10 @@ class Source(ABC):
         """
         return {}
 
+    def stored_as(self, key: str) -> tuple[Source, str]:
+        """The source under all views that a tensor comes from, and its key there."""
+        return self, key
+
     def check(self, keys: Sequence[str]) -> None:
         """Raise if these tensors are known not to read. Asked before allocating for them."""
         require_readable(self, keys)

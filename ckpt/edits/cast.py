@@ -11,6 +11,7 @@ from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
 from ckpt.core.source import Source
 from ckpt.edits.elementwise import Elementwise
 from ckpt.edits.lockstep import ChunksInStep
+from ckpt.edits.optimizer_keys import bookkeeping
 from ckpt.edits.overflow import Loss, converted, largest
 from ckpt.edits.rules import matched
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
@@ -41,14 +42,19 @@ def cast(
     allow_overflow: bool = False,
     new_names: Mapping[str, str] | None = None,
 ) -> Source:
-    """`dtype` is one for all floats, or rules. Other tensors, and settings, stay as they are."""
+    """`dtype` is one for all floats, or rules. Other tensors, and settings, stay as they are.
+
+    So do counters, such as Adam's `step`, unless a rule matches nothing else.
+    """
     infos = source.infos()
+    counters = bookkeeping([key for key, info in infos.items() if not info.shape], infos)
     if isinstance(dtype, Mapping | list):
         targets = {}
         for keys, spec in matched(source, dtype, new_names):
-            targets.update(dict.fromkeys(keys, float_dtype(spec)))
+            weights = [key for key in keys if key not in counters]
+            targets.update(dict.fromkeys(weights or keys, float_dtype(spec)))
     else:
-        targets = dict.fromkeys(infos, float_dtype(dtype))
+        targets = dict.fromkeys([key for key in infos if key not in counters], float_dtype(dtype))
     settings = source.about.tree.settings(source.name)
     changed = {
         key: replace(infos[key], dtype=target)

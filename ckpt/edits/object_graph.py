@@ -7,13 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from ckpt.core.composite import Composite
-from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.core.keys import OBJECT_GRAPH_KEY, VALUE_SUFFIX, readable_name
 from ckpt.core.source import Source
 from ckpt.edits.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.tensorflow.object_graph import build_graph, read_graph
-from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, Route, address_of, variable_key
+from ckpt.tensorflow.object_graph_keys import (
+    SAVE_COUNTER,
+    Route,
+    address_of,
+    slot_key,
+    variable_key,
+)
 
 
 def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
@@ -23,9 +29,11 @@ def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
     keys = [key for key in source.order() if key != OBJECT_GRAPH_KEY]
     tree = source.about.tree.listing(keys)
     literal = {leaf.key: route for route, leaf in tree.leaves(source.name)}
+    variables = {readable_name(key): key for key in keys}
+    slots = {key: slot for key in keys if (slot := _as_slot(key, variables))}
     firsts: dict[object, tuple[str, Route]] = {}
     new_keys, stored, other_routes = {}, {}, []
-    for key in keys:
+    for key in (key for key in keys if key not in slots):
         leaf = leaves.get(key)
         if address_of(key):
             new_keys[key] = stored[key] = key
@@ -35,6 +43,8 @@ def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
         first_key, first = firsts.setdefault(identity, (key, routes[0]))
         new_keys[key] = stored[first_key] = variable_key(first)
         other_routes += [(route, first) for route in routes if route != first]
+    for key, (variable, rest) in slots.items():
+        new_keys[key] = stored[key] = slot_key(new_keys[variable], rest)
 
     graph = InMemory({OBJECT_GRAPH_KEY: build_graph(stored.values(), other_routes)})
     about = replace(source.about, tree=tree.relabel(new_keys, source.name))
@@ -46,6 +56,19 @@ def with_object_graph(source: Source, leaves: Mapping[str, Any]) -> Source:
             f"not {counter.dtype} {counter.shape}; convert it or leave it out"
         )
     return view
+
+
+def _as_slot(key: str, variables: Mapping[str, str]) -> tuple[str, Route] | None:
+    """For a slot's short name, `w/opt/m`: its variable's key, and its optimizer's route and name.
+
+    A variable has no attributes, so nothing else has a name below that of one.
+    """
+    steps = [] if address_of(key) else key.split("/")
+    for depth in range(1, len(steps) - 1):
+        variable = variables.get("/".join(steps[:depth]))
+        if variable and (variable.endswith(VALUE_SUFFIX) or not address_of(variable)):
+            return variable, tuple(steps[depth:])
+    return None
 
 
 def _has_fitting_graph(source: Source) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from ckpt.core.keys import OBJECT_GRAPH_KEY, OPTIMIZER_SLOT, VALUE_SUFFIX
+from ckpt.core.keys import OBJECT_GRAPH_KEY, OPTIMIZER_SLOT, VALUE_SUFFIX, readable_name
 
 _OPTIMIZER = (
     r"(?:Lazy|Proximal|Cond)?(?:Adam(?:W|ax|WeightDecay)?|AdaMax|Nadam|Adagrad(?:DA)?|Adadelta"
@@ -14,6 +14,11 @@ _OPTIMIZER = (
 )
 # TF1 puts a slot under its variable's name, at times behind the scope of the training op.
 _TF1_SLOT = re.compile(rf"(.+)(?:/{_OPTIMIZER}|/lamb_[mv]|_slot_(?:m|v[rc]?))", re.S)
+_NAMED_AFTER = re.compile(r"(.+)/(?:adam_[mv]|adafactor_(?:m|v[rc]?))", re.S)
+_BOOKKEEPING = re.compile(
+    r"(?:^|[/._])(?:steps?|epochs?|iter|iterations?|count|counter|lr|learning_rate|eps|epsilon"
+    r"|loss|loss_scale|score|num_batches_tracked|num_updates|n_averaged)(?::0)?$"
+)
 # Keras in graph mode puts it under the optimizer's name.
 _GRAPH_MODE = re.compile(rf"(training(?:_\d+)?/)?{_OPTIMIZER}/(.+)", re.S)
 _SETTINGS = re.compile(r"iter(ations?)?|lr|learning_rate|decay|beta_[12]|momentum|rho|epsilon")
@@ -45,6 +50,35 @@ def moving_averages(keys: Collection[str]) -> dict[str, str]:
     """Each key that holds a moving average, with the key of the weight that it follows."""
     found = (_EMA.fullmatch(key) for key in keys if "verage" in key)
     return {match[0]: "".join(filter(None, match.groups())) for match in found if match}
+
+
+def followers(keys: Collection[str]) -> dict[str, str]:
+    """Each slot or moving average that is named after its variable, with the variable's key."""
+    found = {}
+    for key in keys:
+        if OPTIMIZER_SLOT in key:
+            stems = [key.partition(OPTIMIZER_SLOT)[0] + VALUE_SUFFIX]
+        elif match := _TF1_SLOT.fullmatch(key) or _NAMED_AFTER.fullmatch(key):
+            stems = [match[1].split("/", scopes)[-1] for scopes in range(4)]
+        elif match := _GRAPH_MODE.fullmatch(key):
+            stems = [match[2].rpartition("/")[0]]
+        else:
+            continue
+        if variable := next((stem for stem in stems if stem in keys), None):
+            found[key] = variable
+    return found | {key: weight for key, weight in moving_averages(keys).items() if weight in keys}
+
+
+def bookkeeping(scalars: Collection[str], keys: Collection[str]) -> set[str]:
+    """Those of the scalars that count steps or steer the training, and so are not weights."""
+    if not scalars:
+        return set()
+    state, slots = optimizer_state(keys), followers(keys)
+    return {
+        key
+        for key in scalars
+        if (key in state and key not in slots) or _BOOKKEEPING.search(readable_name(key))
+    }
 
 
 def optimizer_state(keys: Collection[str]) -> set[str]:

@@ -11,7 +11,7 @@ from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Advance, Request, Source, TensorInfo, has_object_graph, unobserved
-from ckpt.edits.optimizer_keys import moving_averages
+from ckpt.edits.optimizer_keys import followers, moving_averages
 from ckpt.edits.rules import refusal
 from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
 
@@ -21,6 +21,17 @@ def selected(source: Source, include: Patterns, exclude: Patterns) -> Source:
         return source
     keys = select(source.infos(), include, exclude, source.name)
     return rekeyed(source, {key: key for key in keys})
+
+
+def orphans(source: Source, include: Patterns, exclude: Patterns) -> dict[str, str]:
+    """The slots and moving averages that pass although `exclude` takes their variable, with it."""
+    keys = source.infos()
+    if exclude is None or not (variables := followers(keys)):
+        return {}
+    included = select(keys, include, None, source.name)
+    kept = set(select(included, None, exclude))
+    excluded = set(included) - kept
+    return {key: owner for key, owner in variables.items() if key in kept and owner in excluded}
 
 
 def without(source: Source, keys: Collection[str]) -> Source:

@@ -16,6 +16,7 @@ from ckpt.core.keys import (
     some,
 )
 from ckpt.core.source import Source
+from ckpt.edits.optimizer_keys import followers
 from ckpt.errors import InvalidArgumentError
 
 #: Exact names, a function of the stored name, or (regex, replacement) pairs applied in turn.
@@ -32,6 +33,18 @@ class Renaming:
     def __init__(self, source: Source, kept: Collection[str], restorable: bool = True) -> None:
         self._source, self._restorable = source, restorable
         self.names = {key: key for key in kept}
+
+    def edit(self, rename: Rename) -> None:
+        """`apply`, and slots and moving averages that it leaves alone follow their variable."""
+        before = dict(self.names)
+        self.apply(rename)
+        named = rename if isinstance(rename, Mapping) else ()
+        for key, variable in followers(self._source.infos()).items():
+            if variable not in before or key not in before or self.names[key] != before[key]:
+                continue
+            old, new = (each[variable].removesuffix(VALUE_SUFFIX) for each in (before, self.names))
+            if key not in named and readable_name(key) not in named:
+                self.names[key] = _following(before[key], old, new)
 
     def apply(self, rename: Rename) -> None:
         if isinstance(rename, Mapping):
@@ -53,11 +66,11 @@ class Renaming:
         """Regexes act on stripped names, as they are shown; mappings and functions on stored."""
         are_regexes = isinstance(rename, list | tuple)
         if rename is not None and not are_regexes:
-            self.apply(rename)
+            self.edit(rename)
         if strip_suffixes:
             self.names = {key: readable_name(name) for key, name in self.names.items()}
         if rename is not None and are_regexes:
-            self.apply(rename)
+            self.edit(rename)
 
     def _tensors(self) -> dict[str, str]:
         return {key: name for key, name in self.names.items() if key != OBJECT_GRAPH_KEY}
@@ -103,6 +116,11 @@ class Renaming:
             if name.endswith(shown):
                 break
         return name.removesuffix(shown).replace(".", "..") + ending
+
+
+def _following(slot: str, old: str, new: str) -> str:
+    """A slot's name has its variable's at the start, or else behind some scopes."""
+    return re.sub(rf"(?:^|(?<=/)){re.escape(old)}(?=/|_slot_)", lambda _: new, slot, count=1)
 
 
 def substitution(pattern: str | re.Pattern[str], replacement: str) -> re.Pattern[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, TypeVar
@@ -13,8 +14,10 @@ import numpy as np
 
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Box, Region, index_of, overlap, position, region_of, runs, shape_of
+from ckpt.core.keys import some
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo
 from ckpt.edits.lockstep import recut
+from ckpt.edits.optimizer_keys import followers, optimizer_state
 from ckpt.edits.rules import Rules, matched, refusal
 from ckpt.edits.view import Edited
 from ckpt.errors import Error, InvalidArgumentError, ResourceExhaustedError
@@ -39,7 +42,10 @@ def permutation(axes: Sequence[int]) -> Axes:
 def transposed(
     source: Source, rules: Rules[Sequence[int]], new_names: Mapping[str, str] | None = None
 ) -> Edited:
-    """A rule acts on tensors of its own rank. Any matrix that is matched needs such a rule."""
+    """A rule acts on tensors of its own rank. Any matrix that is matched needs such a rule.
+
+    Slots and moving averages without a rule of their own follow their variable.
+    """
     infos = source.infos()
     orders: dict[str, Axes] = {}
     misfits = {}
@@ -52,7 +58,36 @@ def transposed(
                 misfits[key] = f"the axes {order} do not fit its shape {infos[key].shape}"
     if reasons := {key: why for key, why in misfits.items() if key not in orders}:
         raise refusal(source, "transpose", reasons, "Narrow the pattern, or add a rule per rank.")
-    return _Transposed(source, {key: o for key, o in orders.items() if o != tuple(sorted(o))})
+    if orders:
+        orders |= _following(source, orders, infos if new_names is None else new_names)
+    return _Transposed(source, {key: o for key, o in orders.items() if _moves(o)})
+
+
+def _moves(order: Axes) -> bool:
+    return order != tuple(sorted(order))
+
+
+def _following(source: Source, orders: Mapping[str, Axes], kept: Iterable[str]) -> dict[str, Axes]:
+    """The orders for slots. Warns of the state that may need one, but does not say whose it is."""
+    infos = source.infos()
+    turned = {key: order for key, order in orders.items() if _moves(order)}
+    variables, state = followers(infos), optimizer_state(infos)
+    shapes = {infos[key].shape for key in turned if key not in state}
+    following, behind = {}, []
+    for key in (key for key in kept if key not in orders):
+        variable, shape = variables.get(key), infos[key].shape
+        if variable in turned and shape == infos[variable].shape:
+            following[key] = turned[variable]
+        elif (variable in turned and shape) or (not variable and key in state and shape in shapes):
+            behind.append(key)
+    if behind:
+        warnings.warn(
+            f"{source.name}: the optimizer state {some(behind)} keeps the old order of axes; "
+            "give it a rule of its own, or leave it out with strip_optimizer (--strip-optimizer)",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return following
 
 
 def _permuted(items: Sequence[_Item], order: Axes) -> tuple[_Item, ...]:

@@ -33,6 +33,9 @@ class View(Source):
     def ties(self) -> Mapping[str, str]:
         return self.inner.ties()
 
+    def stored_as(self, key: str) -> tuple[Source, str]:
+        return self.inner.stored_as(key)
+
     def check(self, keys: Sequence[str]) -> None:
         self.inner.check(keys)
 

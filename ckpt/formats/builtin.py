@@ -164,6 +164,7 @@ KERAS = Driver(
         rejects=_lazy("keras.writer", "unsupported"),
         ignores=_lazy("keras.writer", "unused"),
         features=Feature.READS_OPTIMIZER,  # the slots help to tell the order of the weights
+        check=_lazy("keras.writer", "check"),
     ),
 )
 NPZ = Driver(

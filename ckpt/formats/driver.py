@@ -60,6 +60,8 @@ class FormatWriter:
     #: The tensors that it leaves out unasked, each with the reason.
     ignores: Callable[[Source], Mapping[str, str]] = _no_tensors
     features: Feature = Feature.NONE
+    #: Raises if the format's own library would not load the result from this place.
+    check: Callable[[Source, Location], None] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,9 +17,9 @@ from ckpt.errors import (
 )
 from ckpt.formats import naming, registry
 from ckpt.formats.builtin import BUNDLE, SAFETENSORS, TORCH
-from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.bundle.file_names import index_file, prefix_of, shards_by_count
 from ckpt.formats.dcp import SHARD_ENDING
-from ckpt.formats.driver import Driver
+from ckpt.formats.driver import Driver, Match
 from ckpt.formats.identify import identify
 from ckpt.formats.probe import LIST_ENDING, Probe
 from ckpt.formats.unsupported import ORBAX_FILES
@@ -66,6 +66,17 @@ def is_prefix(location: Location) -> bool:
         if (named_in([location.name]) or exports_in([location.name])) and is_file(location):
             return False
         raise
+
+
+def is_bundle(prefix: Location) -> bool:
+    """`is_prefix`, unless the index is another program's. A damaged one is told by its shards."""
+    if not is_prefix(prefix):
+        return False
+    with suppress(PathNotFoundError), closing(VersionedFile(index_file(prefix))) as index:
+        if not index.size or BUNDLE.detect(Probe(index)) is not Match.NO:
+            return True
+        return bool(shards_by_count(prefix, prefix.parent.children()))
+    return False
 
 
 def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:

@@ -77,8 +77,14 @@ def open_source(
     options = ReadOptions(verify, salvage)
     search = _Search(None if format is None else registry.named(format), as_folder)
     if not as_folder and search.takes_prefix(location):  # the usual case, in the fewest requests
-        with suppress(*_NOT_A_PREFIX):
+        try:
             source = open_with(*_bundle_at(location), options)
+        except _NOT_A_PREFIX:
+            pass
+        except DataLossError:
+            if not _has_foreign_index(location):
+                raise
+        else:
             _warn_if_hiding(location)
             return source
     for _ in range(_ATTEMPTS - 1):  # a writer may retire or replace what is being looked at
@@ -209,7 +215,8 @@ class _Search:
             raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
         if self._as_folder and not hops and (stat := location.find()) and stat.is_dir:
             return self._in_folder(location, hops + 1)
-        if self.takes_prefix(location) and is_prefix(location):
+        is_bundle = self.takes_prefix(location) and is_prefix(location)
+        if is_bundle and (hops or not _has_foreign_index(location)):
             return _bundle_at(location)
         stat = location.find()
         if stat and stat.is_dir:
@@ -356,6 +363,13 @@ class _Search:
 
 def _bundle_at(prefix: Location) -> _Found:
     return _Found(BUNDLE, VersionedFile(index_file(prefix)))
+
+
+def _has_foreign_index(location: Location) -> bool:
+    """Such as a search index, `emb.npz.index`, beside the checkpoint `emb.npz`."""
+    with suppress(Error):
+        return is_file(location) and not folders.is_bundle(location)
+    return False
 
 
 def _warn_if_hiding(prefix: Location) -> None:

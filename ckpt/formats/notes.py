@@ -8,6 +8,7 @@
  "object_graph": "CgQ...",               base64
  "block_bytes": 524288,                  the size of every block of a tensor but its last
  "checksums": {"w": "9ac3..."},          each block's CRC-32C, as a little-endian u32 in hex
+ "texts": {"version": "2.4.0"},          settings, where the format has no strings
  "shard_of": "model.safetensors"}        marks a shard as one that ckpt may clear away
 """
 
@@ -15,14 +16,14 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
 from ckpt.core.composite import Composite
-from ckpt.core.dtypes import BY_NAME
-from ckpt.core.keys import OBJECT_GRAPH_KEY, encode_key
+from ckpt.core.dtypes import BY_NAME, STRING
+from ckpt.core.keys import OBJECT_GRAPH_KEY, decode_key, encode_key
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.source import Source, has_object_graph
 from ckpt.errors import DataLossError, UnimplementedError
@@ -32,6 +33,8 @@ START = '{"ckpt":'
 _VERSION = 1
 _CHECKSUMS = re.compile("(?:[0-9a-f]{8})*")
 _LONGEST_STAND_IN = 200
+#: In JSON a byte may take seven, and a safetensors header ends at 100 MB.
+_MAX_TEXT_BYTES = 4 << 20
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Notes:
     shard_of: str | None = None
     block_bytes: int = 0
     checksums: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != Notes()
@@ -73,6 +77,8 @@ class Notes:
                     raise ValueError("the checksums have no proper block size")
                 if not all(map(_CHECKSUMS.fullmatch, notes.checksums.values())):
                     raise ValueError("a checksum is not in hex")
+            for text in notes.texts.values():
+                _as_bytes(text)
             if unknown := set(notes.dtypes.values()) - BY_NAME.keys():
                 raise ValueError(f"there is no dtype {min(unknown)!r}")
         except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -107,8 +113,46 @@ def split_object_graph(source: Source) -> tuple[list[str], bytes | None]:
     return keys, source.borrow([OBJECT_GRAPH_KEY])[0].item()
 
 
-def with_noted_graph(source: Source, graph: bytes | None) -> Source:
-    """A file's tensors, and the object graph from its notes as one more."""
-    if graph is None:
+def text_settings(source: Source) -> list[str]:
+    """The keys of the Python strings in a nested state, if the notes have room for them."""
+    infos = source.infos()
+    keys = [key for key, info in infos.items() if info.dtype is STRING and not info.shape]
+    try:
+        settings = source.about.tree.settings(source.name) if keys else {}
+    except DataLossError:
+        return []
+    keys = [key for key in keys if key in settings and not infos[key].unreadable]
+    return keys if sum(infos[key].nbytes for key in keys) <= _MAX_TEXT_BYTES else []
+
+
+def tensor_keys(source: Source) -> list[str]:
+    """The keys that a format without strings stores as tensors, in the order of their data."""
+    noted = {*text_settings(source), *[OBJECT_GRAPH_KEY] * has_object_graph(source)}
+    return [key for key in source.order() if key not in noted]
+
+
+def noted_values(source: Source) -> Notes:
+    """The notes that hold the nesting, and all that `tensor_keys` leaves out."""
+    keys = text_settings(source)
+    texts = (decode_key(array.item()) for array in source.borrow(keys))
+    return Notes(
+        structure=source.about.tree.to_json(),
+        object_graph=split_object_graph(source)[1],
+        texts=dict(zip(keys, texts, strict=True)),
+    )
+
+
+def with_noted_values(source: Source, notes: Iterable[Notes]) -> Source:
+    """A file's tensors, and the object graph and the texts from its notes as further ones."""
+    values: dict[str, bytes] = {}
+    for each in notes:
+        values |= {key: _as_bytes(text) for key, text in each.texts.items()}
+        if each.object_graph is not None:
+            values[OBJECT_GRAPH_KEY] = each.object_graph
+    if not values:
         return source
-    return Composite.joining(source.about, [source, InMemory({OBJECT_GRAPH_KEY: graph})])
+    return Composite.joining(source.about, [source, InMemory(values)])
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

@@ -106,20 +106,26 @@ def for_writing(path: str, format: str | None = None) -> Driver:
         )
     if format is not None:
         return _writable(format)
-    if found := _by_suffix(name, lambda driver: driver.writer.suffixes if driver.writer else ()):
-        return found[0]
+    if writer := writer_by_suffix(name):
+        return writer
     for suffix, promise in UNWRITABLE_SUFFIXES.items():
         if name.endswith(suffix):
             raise InvalidArgumentError(
                 f"a name that ends in {suffix} stands for {promise}. To keep the name, choose a "
                 f"format with format= (--format): {_writable_names()}"
             )
-    if (found := by_suffix(name)) and found[0].writer is None:
+    # A built-in reader's suffix stays a bundle's prefix, as it was before there was that reader.
+    if (found := by_suffix(name)) and found[0].writer is None and found[0] not in BUILT_IN:
         raise InvalidArgumentError(
             f"a name that ends in {found[1]} stands for {found[0].name}, which ckpt only reads. To "
             f"keep the name, choose a format with format= (--format): {_writable_names()}"
         )
     return BUNDLE
+
+
+def writer_by_suffix(name: str) -> Driver | None:
+    found = _by_suffix(name.lower(), lambda driver: driver.writer.suffixes if driver.writer else ())
+    return found[0] if found else None
 
 
 def by_suffix(name: str) -> tuple[Driver, str] | None:

@@ -42,6 +42,20 @@ UNWRITABLE_SUFFIXES = {
     ".index": "one file of a bundle; drop the suffix to name the bundle's prefix",
 }
 
+#: What else a bundle's name may suggest. Such names are only warned of, as 0.1 wrote them.
+MISLEADING_SUFFIXES = {
+    "a PyTorch file": (".pth.tar", ".pt.tar", ".torch", ".pytorch", ".ptl", ".pte", ".pt2"),
+    "safetensors": (".safetensor", ".safetenors", ".safetensers", ".sft", ".st"),
+    "HDF5": (".hdf", ".hd5", ".he5", ".h5py"),
+    "a pickle": (".pkl", ".pickle", ".joblib"),
+    "an archive": (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst"),
+    "a text file": (".json", ".txt", ".csv", ".yaml", ".pbtxt"),
+    "another tool's model": (
+        *(".tflite", ".lite", ".msgpack", ".flax", ".ggml", ".engine", ".mlmodel", ".mat"),
+        *(".nemo", ".pdparams", ".caffemodel", ".t7", ".distcp"),
+    ),
+}
+
 
 def unsupported_format(head: bytes) -> str | None:
     """Finish "the file is ..." from its first bytes, if they are those of such a format."""

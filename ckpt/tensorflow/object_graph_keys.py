@@ -34,6 +34,11 @@ def variable_key(route: Route) -> str:
     return "/".join(escaped) + VALUE_SUFFIX
 
 
+def slot_key(variable: str, route: Route) -> str:
+    """Given its variable's key, and the route to its optimizer followed by its own name."""
+    return variable.removesuffix(VALUE_SUFFIX) + OPTIMIZER_SLOT + variable_key(route)
+
+
 def address_of(key: str) -> Address | None:
     """None for a key that TensorFlow would not accept in a graph."""
     path, marker, attribute = key.rpartition(ATTRIBUTES)

@@ -117,7 +117,7 @@ def test_new_names_are_exact_outside_a_bundle(tf2):
 
 
 def test_what_the_format_cannot_hold(tmp_path):
-    src = ckpt.save(tmp_path / "in", {"w": W, "a": b"x", "b": b"y"})
+    src = ckpt.save(tmp_path / "in", {"w": W, "a": np.array([b"x"]), "b": np.array(b"y")})
     with pytest.raises(ckpt.InvalidArgumentError, match=r"(?s)'a'.*'b'.*--skip-unsupported"):
         ckpt.convert(src, tmp_path / "o.safetensors", dry_run=True)
     plan = plan_of(src, tmp_path / "o.safetensors", skip_unsupported=True)

@@ -147,7 +147,9 @@ def test_the_export_is_what_keras_2_writes(tmp_path, name, edits):
     ("name", "target", "message"),
     [
         ("keras2_tf", "m.weights.h5", r"plain \.h5"),
-        ("keras3.keras", "m.h5", "no object graph, so the order .* cannot be known"),
+        ("keras3.keras", "m.h5", r"ends in \.weights\.h5"),
+        ("keras2_tf", "m", r"ends in \.h5"),
+        ("../frozen/0.1/one.h5", "m.h5", "no object graph, so the order .* cannot be known"),
         ("two_models-1", "m.h5", "several models: 'model', 'other'.*--exclude 'other/"),
     ],
 )

@@ -99,12 +99,13 @@ def converted(checkpoint, form, folder, **options):
     return ckpt.open(ckpt.convert(checkpoint, folder / FORMS[form], durable=False, **options))
 
 
-def assert_alike(copy, original):
+def assert_alike(copy, original, origin=None):
     assert_same(copy, original)
     assert [copy.info(key).dtype.name for key in copy] == [
         original.info(key).dtype.name for key in original
     ]
-    assert copy.metadata == original.metadata
+    from_pytorch = (origin or original.format, copy.format) == ("torch", "safetensors")
+    assert copy.metadata == ({"format": "pt"} if from_pytorch else {}) | original.metadata
     assert_same_tree(ckpt.load_tree(copy), ckpt.load_tree(original))
 
 
@@ -161,7 +162,7 @@ def test_every_dtype_from_every_format_to_every_other(everything, origin, target
     source = converted(original, origin, tmp_path / "origin")
     assert_alike(source, original)
     copy = converted(what_fits(source, target), target, tmp_path / "target")
-    assert_alike(copy, what_fits(original, target))
+    assert_alike(copy, what_fits(original, target), origin)
     assert copy.format == target.removesuffix(" shards")
 
 

@@ -94,6 +94,14 @@ class Tree:
         root = self._root(where)
         return {} if root is None else settings_of(root)
 
+    def is_state_dict(self) -> bool:
+        """Whether the top is what a PyTorch module's `state_dict()` gave."""
+        try:
+            root = self._root("the checkpoint")
+        except DataLossError:
+            return False
+        return bool(root and root.versions)
+
     def select(self, keys: Iterable[str]) -> Tree:
         """Only these leaves. Containers that this empties go, and lists keep their positions."""
         return self.rename({key: key for key in keys})
@@ -200,8 +208,9 @@ def _branch_at(branch: Branch, path: str) -> Branch | None:
         if isinstance(child, Branch):
             if path == str(name):
                 return child
-            if path.startswith(f"{name}/"):
-                return _branch_at(child, path.removeprefix(f"{name}/"))
+            rest = path.removeprefix(f"{name}/")
+            if rest != path and (found := _branch_at(child, rest)):
+                return found
     return None
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+from typing import Any
+
 from ckpt.core.source import Source
 from ckpt.formats.hdf5.names import RootNotes, paths_for
 from ckpt.formats.hdf5.session import Window
+from ckpt.formats.keras.naming import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -18,6 +22,7 @@ def open_hdf5(file: VersionedFile, options: ReadOptions) -> Source:
 
 
 def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
+    from ckpt.formats.hdf5.inherited import inherited
     from ckpt.formats.hdf5.writer import write_file
 
     paths = paths_for(source.order())
@@ -25,4 +30,19 @@ def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
     manifest = RootNotes(
         [*paths.values()], keys, source.about.metadata, source.about.tree.to_json()
     )
-    write_file(source, paths, manifest.attach, target, options)
+    skeleton, faults = inherited(source, paths)
+    if target.name.endswith(WEIGHTS_SUFFIX):
+        # Keras 3 compares this label with a `str`, and h5py gives one of fixed width as bytes.
+        for key in (key for key in paths if source.infos()[key].dtype.name == "bfloat16"):
+            skeleton.datasets.setdefault(paths[key], {})["dtype"] = "bfloat16"
+    elif has_keras3_layout(source):
+        faults.append(f"it reads this layout only under a name that ends in {WEIGHTS_SUFFIX}")
+    if faults:
+        message = f"Keras will not load {target} into the same model: {'; '.join(faults)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def annotate(file: Any) -> None:
+        skeleton.attach(file)
+        manifest.attach(file)
+
+    write_file(source, paths, annotate, target, options)

@@ -34,6 +34,7 @@ from ckpt.core.source import (
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
+from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
 from ckpt.formats.hdf5.session import Session, Window
 from ckpt.storage.reading.checksums import Checksum
@@ -55,6 +56,7 @@ class Hdf5Source(ExtentSource):
         self._window = window
         with self._session() as session, session.calling("its list of datasets"):
             self._datasets, manifest = list_file(session.file, window.name)
+        self._paths = {key: path for path, key in manifest.keys.items()}
         tree = Tree.from_json(manifest.structure)
         checksummed = verify and all(dataset.checksummed for dataset in self._datasets.values())
         about = SourceInfo(window.name, "hdf5", manifest.metadata, tree, checksummed)
@@ -62,6 +64,13 @@ class Hdf5Source(ExtentSource):
         super().__init__(about, FileSet(window.snapshot), infos, verify=verify)
         #: The extents of each dataset that was checked: none if only h5py can read it.
         self._placed: dict[str, list[Extent]] = {}
+
+    def path_of(self, key: str) -> str:
+        return self._paths.get(key, key)
+
+    def skeleton(self) -> Skeleton:
+        with self._session() as session, session.calling("its attributes"):
+            return Skeleton.of(session.file)
 
     def extents(self, key: str) -> Sequence[Extent]:
         return self._placed.get(key, ())

@@ -17,18 +17,25 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE_VALUE, some
-from ckpt.core.source import Source
+from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.cast import cast
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.dtype_codes import stored_as
+from ckpt.formats.hdf5.inherited import inherited
 from ckpt.formats.hdf5.names import RootNotes, paths_for
+from ckpt.formats.hdf5.plain import write_hdf5
+from ckpt.formats.hdf5.writer import write_file
+from ckpt.formats.keras.edited import listed_weights
 from ckpt.formats.keras.layers import Graph, key_of
+from ckpt.formats.keras.naming import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.formats.keras.weight_order import Order
 from ckpt.fs.location import Location
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph import Node, read_graph
 
 _TOP_LEVEL = "top_level_model_weights"
+_KERAS3_EDGES = {"_operations", "_functional", "_inbound_nodes"}
 _VARIABLE_OR_CONFIG = VARIABLE_VALUE, "OBJECT_CONFIG_JSON"
 
 
@@ -37,6 +44,8 @@ def unsupported(source: Source) -> dict[str, str]:
 
     Optimizers, metrics and step counters are not part of it, and are left out unasked.
     """
+    if _is_keras_file(source):
+        return {}
     graph, infos = _graph(source), source.infos()
     model = graph.model()
     inside = graph.below(model)
@@ -73,19 +82,51 @@ def _objects(nodes: Iterable[Node], but: Collection[str] = ()) -> set[str]:
 
 def unused(source: Source) -> dict[str, str]:
     """What `write_keras` leaves out unasked, for a plan. Raises if the order cannot be known."""
+    if _is_keras_file(source):
+        return {}
     layers = _datasets(Order(_graph(source), source.infos(), source.name))
     written = {key for weights in layers.values() for key in weights.values()}
     return {key: "not a weight of the model" for key in source.infos() if key not in written}
 
 
-def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
-    from ckpt.formats.hdf5.writer import write_file
-
-    if target.name.endswith((".weights.h5", ".keras")):
+def check(source: Source, target: Location) -> None:
+    """Raise unless Keras would load what is written. It picks its reader by the file's name."""
+    name = target.name
+    if has_keras3_layout(source):
+        if not name.endswith(WEIGHTS_SUFFIX):
+            raise InvalidArgumentError(
+                f"{target}: Keras 3 loads these weights only from a name that ends in "
+                f"{WEIGHTS_SUFFIX}, as in model{WEIGHTS_SUFFIX}"
+            )
+    elif name.endswith((WEIGHTS_SUFFIX, ".keras")):
         raise InvalidArgumentError(
             f"{target}: under that name Keras 3 expects its own layout, which needs the layers' "
             "classes, and a checkpoint has none; end the name in a plain .h5, as in model.h5"
         )
+    elif not name.endswith((".h5", ".hdf5")):
+        raise InvalidArgumentError(f"{target}: Keras loads it only if the name ends in .h5")
+    elif _is_keras_file(source) and (faults := _inherited(source)[1]):
+        raise InvalidArgumentError(
+            f"Keras would not load {target}: {'; '.join(faults)}. To write it anyway, use the "
+            "hdf5 format"
+        )
+
+
+def _is_keras_file(source: Source) -> bool:
+    """Whether the tensors are laid out for Keras already, and so are written as they are."""
+    if has_object_graph(source):
+        return False
+    return has_keras3_layout(source) or bool(listed_weights(_inherited(source)[0]))
+
+
+def _inherited(source: Source) -> tuple[Skeleton, list[str]]:
+    return inherited(source, paths_for(source.order()))
+
+
+def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
+    if _is_keras_file(source):
+        write_hdf5(source, target, options)
+        return
     order = Order(_graph(source), source.infos(), source.name)
     layers = _datasets(order)
     if not any(layers.values()):
@@ -100,6 +141,8 @@ def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
     def annotate(file: Any) -> None:
         file.attrs["layer_names"] = _texts(name for name in layers if name != _TOP_LEVEL)
         file.attrs["backend"] = np.bytes_("tensorflow")
+        # Without it Keras 2 takes the file for Keras 1's, and rearranges some kernels.
+        file.attrs["keras_version"] = np.bytes_("2")
         for name, weights in layers.items():
             names = (path.partition("/")[2] for path in weights)
             file.require_group(name).attrs["weight_names"] = _texts(names)
@@ -120,6 +163,11 @@ def _graph(source: Source) -> Graph:
             "known. The keras format needs a TensorFlow checkpoint or SavedModel of a Keras 2 "
             f"model, with its {OBJECT_GRAPH_KEY} and its keys' suffixes. To keep the tensors by "
             "name, use the hdf5 format"
+        )
+    if any(_KERAS3_EDGES & node.children.keys() for node in root.reachable()):
+        raise InvalidArgumentError(
+            f"{source.name} holds a Keras 3 model, whose object graph does not record the order "
+            "of its weights; restore it with tf.train.Checkpoint, and call save_weights"
         )
     return Graph(root, source.name)
 

@@ -26,7 +26,7 @@ from ckpt.errors import (
     UnimplementedError,
 )
 from ckpt.formats.driver import Match
-from ckpt.formats.notes import Notes, with_noted_graph
+from ckpt.formats.notes import Notes, with_noted_values
 from ckpt.formats.plugins.interface import Contents, Format, StoredTensor
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
@@ -117,7 +117,7 @@ def open_source(format: Format, manifest: VersionedFile, options: ReadOptions) -
     tree = Tree.from_json(notes.structure)
     about = SourceInfo(str(manifest.location), format.name, metadata | notes.metadata, tree)
     files = FileSet(manifest, [each.data_file for each in file.all_files()])
-    return with_noted_graph(ExtentSource(about, files, infos, extents), notes.object_graph)
+    return with_noted_values(ExtentSource(about, files, infos, extents), [notes])
 
 
 def other_files(format: Format, manifest: VersionedFile) -> list[Location]:

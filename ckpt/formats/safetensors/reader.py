@@ -12,7 +12,7 @@ from ckpt.core.keys import some
 from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
-from ckpt.formats.notes import with_noted_graph
+from ckpt.formats.notes import with_noted_values
 from ckpt.formats.packed_bits import NARROW, packed_extent, unpack
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.shard_sets import examine_shards, read_weight_map
@@ -82,9 +82,8 @@ def _assemble(
         summed and options.verify and all(h.notes.checksums.keys() >= set(h.keys) for h in headers)
     )
     about = SourceInfo(str(files.location), "safetensors", metadata, tree, checked, faults)
-    graph = next((kept.object_graph for kept in notes if kept.object_graph is not None), None)
     kind = _Checksummed if summed and options.verify else _Safetensors
-    return with_noted_graph(kind(about, files, headers), graph)
+    return with_noted_values(kind(about, files, headers), notes)
 
 
 class _Safetensors(ExtentSource):

@@ -12,7 +12,7 @@ from ckpt.core.dtypes import bytes_of
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Chunk, Source, batches, has_object_graph, stream
 from ckpt.errors import AbortedError, InvalidArgumentError
-from ckpt.formats.notes import Notes, split_object_graph, stand_ins
+from ckpt.formats.notes import Notes, noted_values, stand_ins, tensor_keys, text_settings
 from ckpt.formats.packed_bits import NARROW, pack
 from ckpt.formats.probe import LIST_ENDING
 from ckpt.formats.safetensors.commit import SafetensorsLayout
@@ -50,10 +50,12 @@ def unsupported(source: Source) -> dict[str, str]:
         for key, info in source.infos().items()
         if ends_inside_a_byte(info)
     }
+    texts = set(text_settings(source))
     return ragged | {
         key: f"the format has no dtype {info.dtype}"
         for key, info in source.infos().items()
         if code_of(info.dtype) is None
+        and key not in texts
         and not (
             key == OBJECT_GRAPH_KEY and has_object_graph(source) and info.nbytes <= _MAX_GRAPH_BYTES
         )
@@ -65,13 +67,13 @@ def write_safetensors(source: Source, target: Location, options: SaveOptions) ->
     wants_list = target.name.lower().endswith(LIST_ENDING)
     if wants_list:
         target = target.parent / target.name[: -len(LIST_ENDING)]
-    keys, graph = split_object_graph(source)
+    keys = tensor_keys(source)
     if wants_list and not keys:
         raise InvalidArgumentError(f"there are no tensors to shard; write {target} instead")
     names = stand_ins(keys, _is_name)
     groups = list(batches(source.infos(), keys, options.max_shard_size or sys.maxsize))
     later = Notes(block_bytes=BLOCK_BYTES if options.block_checksums else 0)
-    first = replace(later, structure=source.about.tree.to_json(), object_graph=graph)
+    first = replace(noted_values(source), block_bytes=later.block_bytes)
     layout = SafetensorsLayout(target)
     if len(groups) <= 1 and not wants_list:
         single = _prepare(source, keys, names, first)
@@ -92,6 +94,10 @@ def _shard_list(shards: list[_File], file_names: list[str]) -> bytes:
     return encode_shard_list(files, sum(shard.data_size for shard in shards))
 
 
+def _is_from_pytorch(source: Source) -> bool:
+    return source.about.format in ("torch", "dcp") or source.about.tree.is_state_dict()
+
+
 def _is_name(key: str) -> bool:
     return key != METADATA and key.encode(errors="ignore").decode() == key
 
@@ -105,6 +111,8 @@ def _prepare(source: Source, keys: list[str], names: dict[str, str], notes: Note
     keys += sorted(ragged, key=lambda key: -infos[key].dtype.itemsize)
 
     metadata = dict(source.about.metadata)
+    if _is_from_pytorch(source):
+        metadata.setdefault("format", "pt")  # some loaders refuse metadata that lacks it
     notes = replace(
         notes,
         metadata={NOTES: metadata.pop(NOTES)} if NOTES in metadata else {},

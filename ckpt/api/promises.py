@@ -1,0 +1,49 @@
+"""What a destination's name, or a tensor's, leads other tools to expect of the result."""
+
+from __future__ import annotations
+
+import warnings
+
+from ckpt.core.keys import readable_name, some
+from ckpt.core.source import Source, has_object_graph
+from ckpt.formats import registry
+from ckpt.formats.builtin import BUNDLE, HDF5, TORCH
+from ckpt.formats.driver import Driver
+from ckpt.formats.keras.naming import name_fault
+from ckpt.formats.unsupported import MISLEADING_SUFFIXES
+from ckpt.fs.location import Location
+
+
+def broken_promise(place: Location, format: Driver, source: Source) -> str | None:
+    """How the result is not what its name says, where the name alone chose the format."""
+    if format is HDF5 and (fault := name_fault(place.name, source)):
+        return f"{place}: {fault}. For just the tensors, pass format='hdf5' (--format hdf5)"
+    if format is BUNDLE and (promise := _promised(place.name.lower(), source)):
+        return (
+            f"{place} is written as a TensorFlow bundle, although its name suggests {promise}; "
+            "choose with format= (--format), such as 'bundle', 'torch' or 'safetensors'"
+        )
+    return None
+
+
+def warn_of_short_names(source: Source) -> None:
+    """A short name reads a TF2 variable, so it is easily taken to replace that as well."""
+    if not has_object_graph(source):
+        return
+    keys = source.infos()
+    twins = {name: key for key in keys if (name := readable_name(key)) != key and name in keys}
+    if twins:
+        warnings.warn(
+            f"TensorFlow will restore {some(twins.values())}, and ignore {some(twins)}, which is "
+            "saved as another tensor; to change a variable, replace it under its stored key",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _promised(name: str, source: Source) -> str | None:
+    if found := registry.by_suffix(name):
+        return found[0].name
+    if name.endswith(".ckpt") and source.about.format == TORCH.name:
+        return "a PyTorch file like its source" if source.name.endswith(".ckpt") else None
+    return next((what for what, ends in MISLEADING_SUFFIXES.items() if name.endswith(ends)), None)

@@ -1,0 +1,37 @@
+"""What an HDF5 file takes over from the HDF5 file that its tensors come from."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+from ckpt.core.source import Source
+from ckpt.errors import DataLossError
+from ckpt.formats.hdf5.attributes import Skeleton
+from ckpt.formats.hdf5.reader import Hdf5Source
+from ckpt.formats.keras import edited
+
+
+def inherited(source: Source, paths: Mapping[str, str]) -> tuple[Skeleton, list[str]]:
+    """The groups and attributes for these new paths, and why Keras will not load the result."""
+    origins = {key: source.stored_as(key) for key in paths}
+    file = next((each for each, _ in origins.values() if isinstance(each, Hdf5Source)), None)
+    if file is None:
+        return Skeleton(), []
+    try:
+        skeleton = file.skeleton()
+    except DataLossError as error:
+        warnings.warn(f"only the tensors are kept: {error}", RuntimeWarning, stacklevel=2)
+        return Skeleton(), []
+    old_keys = {key: old for key, (origin, old) in origins.items() if origin is file}
+    moves = {file.path_of(old): paths[key] for key, old in old_keys.items()}
+    homes = skeleton.homes(moves)
+    lost = edited.relist(skeleton, homes, moves)
+    result = skeleton.moved(moves, homes)
+    weights = set(edited.listed_weights(result))
+    changes = {
+        key: (file.infos()[old], source.infos()[key])
+        for key, old in old_keys.items()
+        if paths[key] in weights
+    }
+    return result, edited.faults(lost, changes)

@@ -1,0 +1,73 @@
+"""Keeping an edited HDF5 file one that Keras loads.
+
+Keras 2's layout, which Keras 3 reads too, lists the layers and each one's weights in attributes.
+Those lists must follow the edit.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.keys import some
+from ckpt.core.source import TensorInfo
+from ckpt.formats.hdf5 import dtype_codes
+from ckpt.formats.hdf5.attributes import Skeleton
+
+_LISTS = ("layer_names", "weight_names")
+_OPTIMIZER = "optimizer_weights"
+
+
+def relist(skeleton: Skeleton, homes: Mapping[str, str], moves: Mapping[str, str]) -> list[str]:
+    """Make the lists name the new paths, and give the model's parts that they cannot name."""
+    lost, new_paths = [], {**homes, **moves}
+    for group, attributes in skeleton.groups.items():
+        for name in _LISTS:
+            if (old := _taken_list(attributes, name)) is None:
+                continue
+            names, start = [], posixpath.join(homes.get(group, ""), "")
+            for path in (posixpath.join(group, each) for each in old):
+                if path in new_paths and new_paths[path].startswith(start):
+                    names.append(new_paths[path].removeprefix(start))
+                elif group != _OPTIMIZER and (name == "weight_names" or path in new_paths):
+                    lost.append(path)
+            attributes[name] = np.array([each.encode() for each in names], "S")
+    return lost
+
+
+def listed_weights(skeleton: Skeleton) -> list[str]:
+    """The paths of the model's weights, once `relist` has run."""
+    return [
+        posixpath.join(group, name.decode())
+        for group, attributes in skeleton.groups.items()
+        for name in attributes.get("weight_names", ())
+    ]
+
+
+def faults(lost: list[str], changes: Mapping[str, tuple[TensorInfo, TensorInfo]]) -> list[str]:
+    """Why Keras will not load the model, given its weights' old and new forms."""
+    reshaped = [path for path, (old, new) in changes.items() if old.shape != new.shape]
+    opaque = [path for path, (old, new) in changes.items() if _is_opaque(new) > _is_opaque(old)]
+    found = {
+        "its layers lack {}": lost,
+        "{} changed shape": reshaped,
+        "this layout has no dtype for {}; use float16": opaque,
+    }
+    return [text.format(some(paths, 3)) for text, paths in found.items() if paths]
+
+
+def _is_opaque(info: TensorInfo) -> bool:
+    return info.dtype.kind == "float" and bool(dtype_codes.stored_as(info.dtype)[1])
+
+
+def _taken_list(attributes: dict[str, Any], name: str) -> list[str] | None:
+    """Removes the list from the attributes. One of over 64 KB is in several, which are numbered."""
+    parts = [attributes.pop(name)] if name in attributes else []
+    while (numbered := f"{name}{len(parts)}") in attributes:
+        parts.append(attributes.pop(numbered))
+    items = (item for part in parts for item in np.ravel(part))
+    texts = [item.decode() if isinstance(item, bytes) else str(item) for item in items]
+    return texts if parts else None
