@@ -10,12 +10,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 
 from benchmarks.harness import report, run
+from benchmarks.history import history
 from benchmarks.npz import npz
 from benchmarks.optimizer_ops import optimizer_ops
 from benchmarks.orbax import orbax
 from benchmarks.processes import CHECKS
 from benchmarks.races import RACES
 
+RACES["history"] = history
 RACES["npz"] = npz
 RACES["orbax"] = orbax
 RACES["optimizer_ops"] = optimizer_ops

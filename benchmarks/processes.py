@@ -48,6 +48,11 @@ def _python(program, *arguments):
     return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True)
 
 
+def peak_megabytes(*words):
+    """Of a whole `ckpt` command."""
+    return float(_python(_RUN_MODULE, "ckpt_cli", *words).stderr.split()[-1])
+
+
 def memory(folder, rounds):
     print("\nPeak memory beyond the arrays and NumPy, for GPT-2 small")
     for job in "save", "load", "restore":

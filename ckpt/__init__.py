@@ -44,6 +44,8 @@ _HOMES = {
     "PartitionedVariable": "variables.partitioned",
     "RestoreReport": "restoration.match",
     "restore": "restoration.restore",
+    "history": "runs.history",
+    "History": "runs.report",
     "Variable": "variables.variable",
 }
 
@@ -77,6 +79,8 @@ if _typing.TYPE_CHECKING:
     from ckpt.frameworks.random_state import RandomState as RandomState
     from ckpt.restoration.match import RestoreReport as RestoreReport
     from ckpt.restoration.restore import restore as restore
+    from ckpt.runs.history import history as history
+    from ckpt.runs.report import History as History
     from ckpt.training.manager import CheckpointManager as CheckpointManager
     from ckpt.training.save_async import save_async as save_async
     from ckpt.variables.partitioned import PartitionedVariable as PartitionedVariable

@@ -16,7 +16,7 @@ from ckpt.edits.cast import float_dtype
 from ckpt.edits.rename import substitution
 from ckpt.edits.transpose import permutation
 
-from . import options
+from . import completion, options
 from .listing import info_json
 from .options import pattern
 from .output import count, say, say_json, say_wrapped, terminal_width
@@ -74,7 +74,13 @@ def _metadata(text: str) -> tuple[str, str]:
     help="Rename by a JSON object, or a CSV file of old and new names.",
 )
 @click.option("--strip-suffixes", is_flag=True, help="Drop /.ATTRIBUTES/... from TF2 keys.")
-@options.repeatable("--cast", "[GLOB=]DTYPE", _cast, "Store floats as this type, such as bfloat16.")
+@options.repeatable(
+    "--cast",
+    "[GLOB=]DTYPE",
+    _cast,
+    "Store floats as this type, such as bfloat16.",
+    completion.float_dtypes,
+)
 @click.option("--allow-overflow", is_flag=True, help="Only warn if --cast overflows.")
 @options.repeatable(
     "--transpose", "GLOB=AXES", _transpose, "Put the axes in a new order, such as 1,0."

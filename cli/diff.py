@@ -7,15 +7,24 @@ from typing import Any
 
 import click
 
-from ckpt.api.diff import Difference, DiffReport, diff
+from ckpt.api.diff import Difference, DiffReport, change_of, diff
 from ckpt.core.keys import readable_names
 
 from . import options
 from .listing import info_json
 from .output import FAILURE, count, say, say_json, say_wrapped
+from .ranking import Ranking, Score, ranking_options
 from .table import number_text, say_table, type_text
+from .tree import tree_rows
 
 _TOLERANCE: dict[str, Any] = {"type": click.FloatRange(0), "default": 0.0, "metavar": "NUMBER"}
+#: What `--sort` takes.
+_SCORES: dict[str, Score[Difference]] = {
+    "change": change_of,
+    "abs": lambda differences: max(each.max_abs or 0 for each in differences),
+    "rel": lambda differences: max(each.max_rel or 0 for each in differences),
+    "count": lambda differences: sum(each.count or 0 for each in differences),
+}
 
 
 @click.command()
@@ -27,10 +36,22 @@ _TOLERANCE: dict[str, Any] = {"type": click.FloatRange(0), "default": 0.0, "meta
 @options.filters
 @options.strip_optimizer_option
 @click.option("--strip-suffixes", is_flag=True, help="Pair TF2 keys without /.ATTRIBUTES/...")
+@ranking_options(list(_SCORES), "the most changed")
+@click.option("--tree", is_flag=True, help="Show the differences as a tree, with totals.")
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
 @options.json_option
 @options.storage_options
 @options.dst_storage_options
-def command(a: str, b: str, as_json: bool, **settings: Any) -> None:
+def command(
+    a: str,
+    b: str,
+    sort: str | None,
+    top: int | None,
+    tree: bool,
+    depth: int | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
     """Compare the keys, dtypes, shapes and values of A and B.
 
     They may be of different formats; B counts as the destination for storage options. Exits with 1
@@ -38,26 +59,29 @@ def command(a: str, b: str, as_json: bool, **settings: Any) -> None:
 
     \b
     Examples:
-      ckpt diff run/ckpt-400 run/ckpt-500 --strip-optimizer
+      ckpt diff run/ckpt-400 run/ckpt-500 --strip-optimizer --top 10
       ckpt diff model.ckpt half.safetensors --ignore-dtypes --rtol 1e-3
     """
     report = diff(a, b, progress=True, **settings)
+    ranking = Ranking(_SCORES.get(sort or ("change" if top else "name")), top)
     if as_json:
-        say_json(_as_json(report))
+        say_json(_as_json(report, ranking))
     else:
-        _show(report)
+        _show(report, ranking, tree or depth is not None, depth)
     if not report.equal:
         sys.exit(FAILURE)
 
 
-def _as_json(report: DiffReport) -> dict[str, Any]:
+def _as_json(report: DiffReport, ranking: Ranking[Difference]) -> dict[str, Any]:
     differences = [
-        vars(each) | {"a": info_json(each.a), "b": info_json(each.b)} for each in report.differences
+        vars(each)
+        | {"a": info_json(each.a), "b": info_json(each.b), "relative_change": each.relative_change}
+        for each in ranking.of(report.differences)
     ]
     return {"equal": report.equal, **vars(report), "differences": differences}
 
 
-def _show(report: DiffReport) -> None:
+def _show(report: DiffReport, ranking: Ranking[Difference], tree: bool, depth: int | None) -> None:
     differing = [each.key for each in report.differences]
     names = readable_names({*report.only_in_a, *report.only_in_b, *differing})
     for side, keys in (("A", report.only_in_a), ("B", report.only_in_b)):
@@ -66,10 +90,14 @@ def _show(report: DiffReport) -> None:
         if type_text(each.a) != type_text(each.b):
             types = f"{type_text(each.a)} in A, {type_text(each.b)} in B"
             say_wrapped(f"{names.get(each.key, each.key)}: {types}")
-    rows = [
-        [names.get(each.key, each.key), *_cells(each)] for each in report.differences if each.count
-    ]
-    say_table(["key", ">values that differ", ">max abs", ">max rel"], rows)
+    changed = {names.get(each.key, each.key): each for each in report.differences if each.count}
+    if tree:
+        rows = list(tree_rows(changed, depth, ranking))
+    else:
+        singles = {name: [each] for name, each in changed.items()}
+        rows = [(name, singles[name]) for name in ranking.first(singles)]
+    header = ["key", ">values that differ", ">max abs", ">max rel", ">change by norm"]
+    say_table(header, [[label, *_cells(members)] for label, members in rows])
 
     if report.equal:
         within = " within the tolerance" if report.max_abs else ""
@@ -90,6 +118,8 @@ def _differ_in_suffix(report: DiffReport) -> bool:
     return bool(a & set(readable_names(b).values()) or b & set(readable_names(a).values()))
 
 
-def _cells(difference: Difference) -> list[str]:
-    share = f"{difference.count:,} of {difference.a.size:,}"
-    return [share, number_text(difference.max_abs), number_text(difference.max_rel)]
+def _cells(differences: list[Difference]) -> list[str]:
+    share = f"{_SCORES['count'](differences):,} of {sum(each.a.size for each in differences):,}"
+    are_numbers = any(each.max_abs is not None for each in differences)
+    scores = (_SCORES[name](differences) for name in ("abs", "rel", "change"))
+    return [share, *(number_text(score if are_numbers else None) for score in scores)]

@@ -11,8 +11,9 @@ import click
 from ckpt.api import load
 from ckpt.api.inspect import inspect
 
-from . import listing, options, values
+from . import completion, listing, options, values
 from .output import say_json, warn
+from .ranking import Ranking, ranking_options
 
 _TENSORFLOW_SWITCH = re.compile(r"(--all_tensors|--all_tensor_names)(?:=(.*))?")
 
@@ -35,11 +36,12 @@ class _Inspect(click.Command):
 
 @click.command(cls=_Inspect)
 @click.argument("path", required=False, type=click.Path(readable=False), metavar="PATH")
-@click.argument("keys", nargs=-1, metavar="[KEY]...")
+@click.argument("keys", nargs=-1, metavar="[KEY]...", shell_complete=completion.keys)
 @options.filters
 @click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
-@click.option("--stats", is_flag=True, help="Read the data: min, max, mean, std, zeros and NaNs.")
+@click.option("--stats", is_flag=True, help="Read the data: range, mean, std, NaNs and norm.")
+@ranking_options(list(listing.SCORES), "the largest")
 @click.option("--slices", is_flag=True, help="List the slices of partitioned tensors.")
 @click.option("--raw", is_flag=True, help="Show TF2 keys as stored, with /.ATTRIBUTES/...")
 @click.option("--full", is_flag=True, help="Print every value of a large tensor.")
@@ -57,6 +59,8 @@ def command(
     tree: bool,
     depth: int | None,
     stats: bool,
+    sort: str | None,
+    top: int | None,
     slices: bool,
     raw: bool,
     full: bool,
@@ -76,6 +80,7 @@ def command(
       ckpt inspect run/
       ckpt inspect run/ --tree --exclude 'optimizer/*'
       ckpt inspect model.safetensors --stats --include '*/kernel'
+      ckpt inspect run/ --sort norm --top 10
       ckpt inspect run/ckpt-500 global_step 'embedding[0:4, :]'
     """
     words = [word for word in (file_name, path, *keys, tensor_name or None) if word is not None]
@@ -83,10 +88,12 @@ def command(
         raise click.UsageError("Missing argument 'PATH'.")
     path, *wanted = words
     tree = tree or depth is not None
-    if tree and (stats or slices):
-        raise click.UsageError("--tree cannot be combined with --stats or --slices.")
+    if tree and slices:
+        raise click.UsageError("--tree cannot be combined with --slices.")
+    ranking = Ranking(listing.SCORES.get(sort or ("size" if top else "name")), top)
+    stats = stats or sort not in (None, "name", "size")
 
-    if all_tensors or (wanted and not (tree or stats or slices)):
+    if all_tensors or (wanted and not (tree or stats or slices or sort or top)):
         with load.open(path, storage_options=storage_options) as checkpoint:
             if all_tensors:
                 found = inspect(checkpoint, include=include, exclude=exclude)
@@ -102,17 +109,17 @@ def command(
         storage_options=storage_options,
     )
     if as_json:
-        say_json(listing.as_json(summary))
+        say_json(listing.as_json(summary, ranking.of(summary.tensors)))
         return
     if raw or all_tensor_names:
         summary = replace(summary, tensors=tuple(replace(t, name=t.key) for t in summary.tensors))
     listing.show_heading(summary)
     if tree:
-        listing.show_tree(summary.tensors, depth)
+        listing.show_tree(summary.tensors, depth, ranking)
     elif stats:
-        listing.show_stats(summary.tensors)
+        listing.show_stats(ranking.of(summary.tensors))
     if slices or not (tree or stats):
-        listing.show_tensors(summary.tensors, slices)
+        listing.show_tensors(ranking.of(summary.tensors), slices)
     listing.show_totals(summary)
     for fault in summary.faults:
         warn(fault)

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from ckpt.api.inspect import Summary, TensorSummary
 from ckpt.core.keys import some
-from ckpt.core.limits import MAX_NESTING
 from ckpt.core.sizes import format_size
 from ckpt.core.source import TensorInfo
 
 from .output import count, say, say_wrapped, terminal_width
+from .ranking import Ranking, Score
 from .table import number_text, say_table, shape_text, type_text
+from .tree import tree_rows
 
 _ROLES = {"weight": "weights", "optimizer": "optimizer state", "moving average": "moving averages"}
 _MOST_STEPS = 12
 _LONGEST_NOTE = 200
-
-#: Tensors with the parts of their names that a tree has still to show.
-_Branch = list[tuple[list[str], TensorInfo]]
 
 
 def info_json(info: TensorInfo) -> dict[str, Any]:
@@ -30,12 +29,12 @@ def info_json(info: TensorInfo) -> dict[str, Any]:
     return fields | ({"unreadable": info.unreadable} if info.unreadable else {})
 
 
-def as_json(summary: Summary) -> dict[str, Any]:
+def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
     tensors = [
         {"key": tensor.key, "name": tensor.name, **info_json(tensor.info), "role": tensor.role}
         | {"slices": [box._asdict() for box in tensor.info.slices]}
         | ({"stats": asdict(tensor.stats)} if tensor.stats else {})
-        for tensor in summary.tensors
+        for tensor in shown
     ]
     return {
         "path": summary.path,
@@ -82,14 +81,31 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
 
 def show_stats(tensors: Sequence[TensorSummary]) -> None:
     on_terminal = terminal_width() is not None
-    header = ["key", "dtype", "shape", ">min", ">max", ">mean", ">std", ">zeros", ">NaNs", ">infs"]
+    header = [
+        "key",
+        "dtype",
+        "shape",
+        ">min",
+        ">max",
+        ">mean",
+        ">std",
+        ">zeros",
+        ">NaNs",
+        ">infs",
+        ">norm",
+    ]
     rows = []
     for tensor in tensors:
-        cells, stats = [""] * 8, tensor.stats
+        cells, stats = [""] * 9, tensor.stats
         if stats:
             numbers = stats.min, stats.max, stats.mean, stats.std, stats.zeros, stats.nans
             bars = _bars(stats.histogram) if on_terminal and tensor.info.size > 1 else ""
-            cells = [*map(number_text, numbers), str(stats.infs or ""), bars]
+            cells = [
+                *map(number_text, numbers),
+                str(stats.infs or ""),
+                number_text(stats.norm),
+                bars,
+            ]
         if on_terminal:  # where there is no room for two more columns
             rows.append([f"{tensor.name}  {type_text(tensor.info)}", "", "", *cells])
         else:
@@ -107,37 +123,56 @@ def _has_unicode() -> bool:
     return (sys.stdout.encoding or "").lower().startswith("utf")
 
 
-def show_tree(tensors: Sequence[TensorSummary], depth: int | None) -> None:
-    names = [tensor.name for tensor in tensors]
-    separator = "." if sum("." in n for n in names) > 2 * sum("/" in n for n in names) else "/"
-    branch = [(tensor.name.split(separator, MAX_NESTING), tensor.info) for tensor in tensors]
-    rows = list(_tree_rows(branch, separator, "", depth or MAX_NESTING + 1))
-    say_table(["key", "dtype", "shape", ">size", ">tensors"], rows)
-
-
-def _tree_rows(branch: _Branch, separator: str, indent: str, depth: int) -> Iterator[list[str]]:
-    # A name can be a tensor and a group at once, as with `w` and `w/Adam`.
-    groups: dict[tuple[str, bool], _Branch] = defaultdict(list)
-    for parts, info in branch:
-        groups[parts[0], len(parts) > 1].append((parts[1:], info))
-    for (name, _), members in groups.items():
-        size = format_size(sum(info.nbytes for _, info in members))
+def show_tree(
+    tensors: Sequence[TensorSummary], depth: int | None, ranking: Ranking[TensorSummary]
+) -> None:
+    total, rows = _size(tensors) or 1, []
+    has_stats = any(tensor.stats for tensor in tensors)
+    for label, members in tree_rows({tensor.name: tensor for tensor in tensors}, depth, ranking):
+        info, size = members[0].info, _size(members)
         if len(members) == 1:
-            parts, info = members[0]
-            label = indent + separator.join([name, *parts])
-            yield [label, info.dtype.name, shape_text(info.shape), size, ""]
-            continue
-        while all(len(parts) > 1 and parts[0] == members[0][0][0] for parts, _ in members):
-            name += separator + members[0][0][0]
-            members = [(parts[1:], info) for parts, info in members]
-        yield [indent + name + separator, "", "", size, str(len(members))]
-        if depth > 1:
-            yield from _tree_rows(members, separator, indent + "  ", depth - 1)
+            row = [label, info.dtype.name, shape_text(info.shape), format_size(size), "", "", ""]
+        else:
+            totals = str(len(members)), f"{_numbers(members):,}", f"{size / total:.0%}"
+            row = [label, "", "", format_size(size), *totals]
+        norm = number_text(_norm(members)) if has_stats else ""
+        rows.append([*row, norm, str(_not_finite(members) or "")])
+    header = ["key", "dtype", "shape", ">size", ">tensors", ">numbers", ">share"]
+    say_table([*header, ">norm", ">not finite"], rows)
+
+
+def _size(tensors: Sequence[TensorSummary]) -> int:
+    return sum(tensor.info.nbytes for tensor in tensors)
+
+
+def _numbers(tensors: Sequence[TensorSummary]) -> int:
+    return sum(tensor.info.size for tensor in tensors if tensor.info.dtype.is_numeric)
+
+
+def _norm(tensors: Sequence[TensorSummary]) -> float:
+    return math.hypot(*(tensor.stats.norm for tensor in tensors if tensor.stats))
+
+
+def _largest(tensors: Sequence[TensorSummary]) -> float:
+    ends = (end for each in tensors if each.stats for end in (each.stats.min, each.stats.max))
+    return max((abs(end or 0) for end in ends), default=0)
+
+
+def _not_finite(tensors: Sequence[TensorSummary]) -> int:
+    return sum(tensor.stats.nans + tensor.stats.infs for tensor in tensors if tensor.stats)
+
+
+#: What `--sort` takes. All but the size need the statistics.
+SCORES: dict[str, Score[TensorSummary]] = {
+    "size": _size,
+    "norm": _norm,
+    "max": _largest,
+    "nans": _not_finite,
+}
 
 
 def show_totals(summary: Summary) -> None:
-    numbers = sum(tensor.info.size for tensor in summary.tensors if tensor.info.dtype.is_numeric)
-    totals = count(len(summary.tensors), "tensor"), count(numbers, "number")
+    totals = count(len(summary.tensors), "tensor"), count(_numbers(summary.tensors), "number")
     say(*[""] * bool(summary.tensors), f"{', '.join(totals)}, {format_size(summary.nbytes)}")
     sizes = {_ROLES[role]: n for role, n in summary.nbytes_by_role.items() if role in _ROLES and n}
     if sizes.keys() - {"weights"}:

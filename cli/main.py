@@ -26,6 +26,7 @@ _COMMANDS = {
     "convert": "Change the format, names, dtypes or layout.",
     "verify": "Check every checksum, size and slice.",
     "diff": "Compare two checkpoints, of any formats.",
+    "history": "Show a run's steps, and which layers went wrong since when.",
     "average": "Average the weights of several checkpoints.",
     "formats": "List the formats, with those of installed plugins.",
     "fs": "List, copy and delete files on any storage.",
@@ -155,6 +156,7 @@ def main() -> None:
       ckpt convert run/ model.safetensors --strip-optimizer
       ckpt verify s3://bucket/run/ckpt-500
       ckpt diff run/ckpt-400 run/ckpt-500
+      ckpt history run/ --html run.html
 
     \b
     Shell completion (or zsh_source, fish_source):

@@ -12,6 +12,8 @@ import click
 from ckpt.core.keys import printable
 from ckpt.core.sizes import parse_size
 
+from . import completion
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 #: Settings whose values are text even when they are all digits.
@@ -70,16 +72,26 @@ def json_option(command: _Command) -> _Command:
 def filters(command: _Command) -> _Command:
     """Gives `include` and `exclude`, as the library takes them."""
     include = "Only the keys that match a glob, or a regex written re:REGEX."
-    command = repeatable("--exclude", "GLOB", pattern, "Leave out the keys that match.")(command)
-    return repeatable("--include", "GLOB", pattern, include)(command)
+    exclude = "Leave out the keys that match."
+    command = repeatable("--exclude", "GLOB", pattern, exclude, completion.keys)(command)
+    return repeatable("--include", "GLOB", pattern, include, completion.keys)(command)
 
 
 def repeatable(
-    flag: str, metavar: str, parse: Callable[[str], object], help: str
+    flag: str,
+    metavar: str,
+    parse: Callable[[str], object],
+    help: str,
+    complete: Callable[..., list[str]] | None = None,
 ) -> Callable[[_Command], _Command]:
     """Gives a list of parsed values, or None."""
     return click.option(
-        flag, multiple=True, metavar=metavar, callback=_parsed(parse), help=f"{help} Repeatable."
+        flag,
+        multiple=True,
+        metavar=metavar,
+        callback=_parsed(parse),
+        help=f"{help} Repeatable.",
+        shell_complete=complete,
     )
 
 
@@ -90,6 +102,7 @@ def output_options(command: _Command) -> _Command:
             "--format",
             callback=_parsed(_format),
             metavar="FORMAT",
+            shell_complete=completion.formats,
             help="One that `ckpt formats` lists as written. The default goes by the suffix.",
         ),
         click.option(

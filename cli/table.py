@@ -39,7 +39,7 @@ def number_text(value: float | None) -> str:
 def _lines(header: Sequence[str], rows: Sequence[Sequence[str]], room: int | None) -> Iterator[str]:
     """A name too long for the terminal gets a line of its own, so that it can be copied whole."""
     shown = [at for at in range(1, len(header)) if any(row[at] for row in rows)]
-    rows = [[title.lstrip(">") for title in header], *rows]
+    rows = [[printable(title.removeprefix(">")) for title in header], *rows]
     sizes = {at: max(len(row[at]) for row in rows) for at in shown}
     names = [printable(row[0]) for row in rows]
     widths = list(map(_width, names))

@@ -46,6 +46,7 @@ JSON_RUNS = {
     "formats": "",
     "fs ls": "{}",
     "fs schemes": "",
+    "history": "{0}/a {0}/b {0}/damaged",
     "inspect": "{}/a --stats",
     "inspect KEY": "{}/a w",
     "verify": "{}/damaged",
@@ -139,6 +140,7 @@ def report_fields():
         reports = {
             "convert": plans[0],
             "diff": ckpt.diff(f"{folder}/a", f"{folder}/b"),
+            "history": ckpt.history([f"{folder}/a", f"{folder}/damaged"]),
             "inspect": ckpt.inspect(f"{folder}/a", stats=True),
             "restore": ckpt.restore(f"{folder}/a", {"w": np.zeros((4, 2))}),
             "verify": ckpt.verify(f"{folder}/damaged"),

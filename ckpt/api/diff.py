@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Advance, Source, TensorInfo
+from ckpt.core.statistics import norm_of, reals, relative_change
 from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import optimizer_state
 from ckpt.edits.rekey import rekeyed
@@ -33,6 +35,23 @@ class Difference:
     #: The largest |a - b|, and the largest |a - b| / |b|; None for what is not a number.
     max_abs: float | None = None
     max_rel: float | None = None
+    #: The Euclidean norms of a, of b and of a - b, likewise.
+    norm_a: float | None = None
+    norm_b: float | None = None
+    distance: float | None = None
+
+    @property
+    def relative_change(self) -> float | None:
+        """The distance over the norm of a. Unlike `max_rel`, no value near zero can swell it."""
+        return change_of([self]) if self.distance is not None else None
+
+
+def change_of(differences: Sequence[Difference]) -> float:
+    """The relative change of some tensors taken as one. Infinite where a NaN came or went."""
+    distance = math.hypot(*(each.distance or 0 for each in differences))
+    norm_a = math.hypot(*(each.norm_a or 0 for each in differences))
+    norm_b = math.hypot(*(each.norm_b or 0 for each in differences))
+    return relative_change(distance, norm_a, norm_b)
 
 
 @dataclass(frozen=True)
@@ -93,8 +112,7 @@ def diff(
         right.check(paired)
         with reporting(progress, "comparing", sum(ours[key].nbytes for key in paired)) as advance:
             for key, chunks in in_step([left, right], paired):
-                measured = _measure(chunks, ours[key], theirs[key], rtol, atol, advance)
-                results[key] = Difference(key, ours[key], theirs[key], *measured)
+                results[key] = _measured(results[key], chunks, rtol, atol, advance)
     differing = [
         key
         for key, found in results.items()
@@ -141,30 +159,37 @@ def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
     return a.shape == b.shape and a.dtype.is_numeric == b.dtype.is_numeric
 
 
-def _measure(
-    chunks: Iterable[ChunksInStep],
-    a: TensorInfo,
-    b: TensorInfo,
-    rtol: float,
-    atol: float,
-    advance: Advance,
-) -> tuple[int, float | None, float | None]:
+def _measured(
+    pair: Difference, chunks: Iterable[ChunksInStep], rtol: float, atol: float, advance: Advance
+) -> Difference:
+    key, a, b = pair.key, pair.a, pair.b
     if not a.dtype.is_numeric:
         advance(a.nbytes)
-        return sum(int(np.count_nonzero(x != y)) for x, y in chunks), None, None
+        return Difference(key, a, b, sum(int(np.count_nonzero(x != y)) for x, y in chunks))
     kinds: set[str] = {a.dtype.kind, b.dtype.kind}
-    count, max_abs, max_rel = 0, 0.0, 0.0
+    count, max_abs, max_rel, norm_a, norm_b, distance = 0, 0.0, 0.0, 0.0, 0.0, 0.0
     for x, y in chunks:
         advance(x.nbytes)
-        if x.dtype == y.dtype and x.tobytes() == y.tobytes():
+        is_same = x.dtype == y.dtype and x.tobytes() == y.tobytes()
+        norm_a = math.hypot(norm_a, part := _finite_norm(x))
+        norm_b = math.hypot(norm_b, part if is_same else _finite_norm(y))
+        if is_same:
             continue
         with np.errstate(all="ignore"):
             gap, size = _gaps(x, y, kinds)
             count += int(np.count_nonzero((gap > atol + rtol * size) | np.isinf(gap)))
             max_abs = max(max_abs, float(gap.max()))
+            distance = math.hypot(distance, norm_of(gap))
             # Any change to a zero is infinitely large, which would hide all others.
             max_rel = max(max_rel, float((gap / size).max(initial=0, where=size > 0)))
-    return count, max_abs, max_rel if max_rel or not max_abs else np.inf
+    max_rel = max_rel if max_rel or not max_abs else math.inf
+    return Difference(key, a, b, count, max_abs, max_rel, norm_a, norm_b, distance)
+
+
+def _finite_norm(chunk: Array) -> float:
+    values = reals(np.ascontiguousarray(chunk))
+    norm = norm_of(values)
+    return norm if math.isfinite(norm) else norm_of(values[np.isfinite(values)])
 
 
 def _gaps(x: Array, y: Array, kinds: set[str]) -> tuple[Array, Array]:

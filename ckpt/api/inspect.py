@@ -11,12 +11,12 @@ import numpy as np
 from ckpt.api.load import Readable, opened, run_at
 from ckpt.api.progress import Progress, reporting
 from ckpt.core.dtypes import Array
-from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
+from ckpt.core.keys import natural_order, readable_names
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import Statistics, statistics_of
 from ckpt.edits.lockstep import ChunksInStep, in_step
-from ckpt.edits.optimizer_keys import moving_averages, optimizer_state
+from ckpt.edits.optimizer_keys import roles_of
 from ckpt.errors import DataLossError, PermissionDeniedError
 from ckpt.fs.resolve import StorageOptions
 from ckpt.storage.reading.extent_reader import ExtentSource
@@ -77,10 +77,7 @@ def inspect(
         keys = select(infos, include, exclude, source.name)
         measured = _measured(source, set(keys), progress) if stats else {}
         faults = tuple(_short_files(source))
-    names = readable_names(infos)
-    roles = dict.fromkeys(optimizer_state(infos), "optimizer")
-    roles |= dict.fromkeys(moving_averages(infos), "moving average")
-    roles[OBJECT_GRAPH_KEY] = "bookkeeping"
+    names, roles = readable_names(infos), roles_of(infos)
     tensors = [
         TensorSummary(
             key, names.get(key, key), infos[key], roles.get(key, "weight"), measured.get(key)

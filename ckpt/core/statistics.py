@@ -13,6 +13,8 @@ from ckpt.core.source import TensorInfo
 
 _BINS = 8
 _SAMPLE = 1 << 16
+#: Outside this range a sum of float32 squares may have overflowed, or lost its terms.
+_TRUSTED = 1e-24, 1e36
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class Statistics:
     infs: int
     #: Counts in equal bins from `min` to `max`; for a large tensor, of a random sample.
     histogram: tuple[int, ...]
+    #: The Euclidean norm of the finite values.
+    norm: float = 0.0
 
 
 def statistics_of(blocks: Iterable[Array], info: TensorInfo) -> Statistics:
     moments, samples = _Moments(), []
-    low, high, zeros, nans = math.inf, -math.inf, 0, 0
+    low, high, zeros, nans, norm = math.inf, -math.inf, 0, 0, 0.0
     random = np.random.default_rng(0) if info.size > _SAMPLE else None
     with np.errstate(all="ignore"):
         for block in blocks:
@@ -48,6 +52,7 @@ def statistics_of(blocks: Iterable[Array], info: TensorInfo) -> Statistics:
                 exact = block if block.dtype.kind in "iu" else values
                 low, high = min(low, exact.min().item()), max(high, exact.max().item())
                 moments.add(values)
+                norm = math.hypot(norm, norm_of(values))
                 share = -(-values.size * _SAMPLE // info.size)
                 samples.append(values[random.integers(0, values.size, share)] if random else values)
     infs = info.size - moments.count - nans
@@ -55,7 +60,33 @@ def statistics_of(blocks: Iterable[Array], info: TensorInfo) -> Statistics:
         return Statistics(None, None, None, None, zeros, nans, infs, ())
     std = math.sqrt(moments.squares / moments.count)
     histogram = _histogram(np.concatenate(samples), low, high)
-    return Statistics(low, high, moments.mean, std, zeros, nans, infs, histogram)
+    return Statistics(low, high, moments.mean, std, zeros, nans, infs, histogram, norm)
+
+
+def reals(values: Array) -> Array:
+    """Flat, contiguous numbers as floats that BLAS takes. A complex number gives two."""
+    if values.dtype.kind == "c":
+        return values.view(values.real.dtype)
+    if values.dtype in (np.float32, np.float64):
+        return values
+    return values.astype(np.float32 if values.itemsize < 4 else np.float64)
+
+
+def norm_of(values: Array) -> float:
+    """Of `reals`. It is NaN or infinite if a value is."""
+    with np.errstate(all="ignore"):
+        squares = float(np.dot(values, values))
+        if _TRUSTED[0] < squares < _TRUSTED[1]:
+            return math.sqrt(squares)
+        largest = float(np.abs(values).max(initial=0))
+        if not 0 < largest < math.inf:
+            return largest
+        return largest * float(np.linalg.norm(values.astype(np.float64) / largest))
+
+
+def relative_change(distance: float, norm_before: float, norm_after: float) -> float:
+    """What starts from zero counts as having changed by its whole size."""
+    return distance / (norm_before or norm_after or 1)
 
 
 class _Moments:

@@ -46,6 +46,13 @@ _EMA = re.compile(
 )
 
 
+def roles_of(keys: Collection[str]) -> dict[str, str]:
+    """What each key holds, unless that is a weight."""
+    roles = dict.fromkeys(optimizer_state(keys), "optimizer")
+    roles |= dict.fromkeys(moving_averages(keys), "moving average")
+    return roles | {OBJECT_GRAPH_KEY: "bookkeeping"}
+
+
 def moving_averages(keys: Collection[str]) -> dict[str, str]:
     """Each key that holds a moving average, with the key of the weight that it follows."""
     found = (_EMA.fullmatch(key) for key in keys if "verage" in key)

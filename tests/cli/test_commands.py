@@ -135,8 +135,8 @@ def test_diff(run, model):
     assert done.rows == [
         "only in B: extra",
         "global_step: int64 [] in A, int32 [] in B",
-        "key values that differ max abs max rel",
-        "layer_10/kernel 11 of 12 11 0.5",
+        "key values that differ max abs max rel change by norm",
+        "layer_10/kernel 11 of 12 11 0.5 1",
         "",
         "2 of 4 shared tensors differ, 1 only in B",
         "largest difference: 11 absolute, 0.5 relative",

@@ -29,15 +29,16 @@ def test_json_and_filters(run, model):
 
 def test_tree(run, model):
     assert run("inspect", "m", "--tree").rows[4:7] == [
-        "layer_2/ 96 B 2",
+        "layer_2/ 96 B 2 24 63%",
         "kernel float32 [3, 4] 48 B",
         "kernel/Adam float32 [3, 4] 48 B",
     ]
     assert "kernel float32 [3, 4] 48 B" not in run("inspect", "m", "--depth", 1).rows
 
 
-def test_stats(run, model):
-    row = "layer_10/kernel float32 [3, 4] 0 11 5.5 3.45 1 0"
+def test_stats(run, model, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "90")
+    row = "layer_10/kernel float32 [3, 4] 0 11 5.5 3.45 1 0 22.5"
     assert row in run("inspect", "m", "--stats").rows
     on_terminal = run("inspect", "m", "layer_10/kernel", "--stats", terminal=True)
     assert on_terminal.rows[3] == f"{row} █▄█▄▄█▄█"

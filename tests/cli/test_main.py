@@ -10,6 +10,8 @@ import click
 import numpy as np
 import pytest
 from ckpt_cli import options
+from ckpt_cli.main import main
+from click.testing import CliRunner
 
 import ckpt
 
@@ -90,6 +92,28 @@ def test_completion():
         COMMAND, env=os.environ | settings | {"COMP_CWORD": "2"}, capture_output=True
     )
     assert done.stdout.split() == [b"plain,--strip-optimizer"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("inspect m layer_", ["layer_2/kernel", "layer_2/kernel/Adam", "layer_10/kernel"]),
+        ("convert m out --exclude g", ["global_step"]),
+        ("diff m m --include layer_1", ["layer_10/kernel"]),
+        ("inspect absent layer_", []),
+        ("convert m out --format sa", ["safetensors"]),
+        ("convert m out --cast bf", ["bfloat16"]),
+        ("convert m out --cast */kernel=bf", ["*/kernel=bfloat16"]),
+    ],
+)
+def test_completion_of_keys_formats_and_dtypes(model, tmp_path, monkeypatch, typed, offered):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("_CKPT_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", f"ckpt {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert CliRunner().invoke(main, prog_name="ckpt").output.split() == [
+        f"plain,{word}" for word in offered
+    ]
 
 
 def test_a_listing_imports_little(model, tmp_path):

@@ -1,0 +1,1 @@
+"""Looking at all the steps of a training run together."""
