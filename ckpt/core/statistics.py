@@ -15,6 +15,8 @@ _BINS = 8
 _SAMPLE = 1 << 16
 #: Outside this range a sum of float32 squares may have overflowed, or lost its terms.
 _TRUSTED = 1e-24, 1e36
+#: All are set in a NaN or an infinity. NumPy's own test takes these types one value at a time.
+_EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,15 @@ def norm_of(values: Array) -> float:
 def relative_change(distance: float, norm_before: float, norm_after: float) -> float:
     """What starts from zero counts as having changed by its whole size."""
     return distance / (norm_before or norm_after or 1)
+
+
+def is_finite(array: Array) -> bool:
+    """Whether no value is a NaN or an infinity."""
+    exponent = _EXPONENT_BITS.get(array.dtype.name)
+    if exponent is None:
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(array).all())
+    return bool((array.view(np.uint16) & exponent).max(initial=0) != exponent)
 
 
 class _Moments:

@@ -12,6 +12,7 @@ from importlib import import_module
 import numpy as np
 
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.training.background import Hurry
 
 #: Gives, for each of a few numbers, the largest that any process has.
 _Largest = Callable[[list[int]], list[int]]
@@ -26,6 +27,8 @@ class Preemption:
                 if preemption.requested(step):
                     manager.save(step, state)
                     break
+
+    After the signal, a manager's save abandons the one in flight instead of waiting for it.
 
     Under torch.distributed or jax.distributed, every process enters it and asks at the same steps.
     They then compare notes on every `every`th step, which makes each wait for the slowest.
@@ -45,6 +48,7 @@ class Preemption:
                 "only the main thread gets signals; enter Preemption there"
             )
         with ExitStack() as held:
+            held.callback(Hurry.end)
             for number in self._signals:
                 before = signal.signal(number, self._note)
                 held.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
@@ -69,11 +73,15 @@ class Preemption:
                 raise InvalidArgumentError(
                     f"the processes ask at steps from {-first} to {last}; all must ask at the same"
                 )
-            self._agreed = bool(signalled)
+            if signalled:
+                self._agreed = True
+                Hurry.begin()
         return self._agreed
 
     def _note(self, number: int, frame: object) -> None:
         self._signalled = True
+        if self._largest is None:  # several processes must all change course at one step
+            Hurry.begin()
 
 
 def _over_torch(held: ExitStack) -> _Largest | None:

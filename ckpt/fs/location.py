@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
 from ckpt import errors
+from ckpt.fs.abandoning import until_abandoned
 from ckpt.fs.contract import COPY_BYTES, FileSystem, FileWriter, Reader, Stat, WriteOptions
 from ckpt.fs.redact import redact_url
 from ckpt.fs.translate_errors import Translated
@@ -253,7 +254,7 @@ class NewFile:
     It also aborts when it is dropped, or is still open when the interpreter exits.
 
     With `gather`, small writes are held back and passed on together. Their failure then shows at a
-    later write, or at `flush` or `commit`.
+    later write, or at `flush` or `commit`. That is for tensors' data, which can also be abandoned.
     """
 
     def __init__(self, location: Location, writer: FileWriter, *, gather: bool = False) -> None:
@@ -290,7 +291,9 @@ class NewFile:
                 self.flush()
         else:
             self.flush()
-            self._step(self._writer.write, memoryview(data))
+            view = memoryview(data)
+            for piece in until_abandoned(view) if self._gather else [view]:
+                self._step(self._writer.write, piece)
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         """Write anywhere in a `seekable` file. `write` carries on after the furthest byte."""

@@ -17,3 +17,5 @@ class SaveOptions:
     max_shard_size: int | None = None
     #: None leaves it to the format.
     block_checksums: bool | None = None
+    #: Whether to list the folder for what dead writers left, which is slow if it has many files.
+    tidy: bool = True

@@ -13,6 +13,7 @@ from __future__ import annotations
 import posixpath
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from google.protobuf import text_format
 
@@ -44,6 +45,17 @@ _ESCAPE = re.compile(r"""\\(?:[\\'"nt]|[0-3][0-7]{2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F
 #: `C:\`, `.\` or `..\`, with a backslash that is not doubled.
 _WINDOWS_START = re.compile(r"(?:[A-Za-z]:|\.\.?)\\[^\\]")
 
+# Protobuf's text format is coded in Python, and takes a third of a second for 10,000 steps. So
+# files with only plain names are read and written here; a test holds the two ways together.
+_PLAIN_BYTES = bytes(byte for byte in range(32, 127) if byte not in b"\"'\\")
+_NAME, _TIME = r'"([ !#-&(-\[\]-~]+)"', r"([1-9][0-9]*\.[0-9]+)"
+_PLAIN_LINES = [
+    re.compile(rf"\nmodel_checkpoint_path: {_NAME}(?=\n)"),
+    re.compile(rf"\nall_model_checkpoint_paths: {_NAME}(?=\n)"),
+    re.compile(rf"\nall_model_checkpoint_timestamps: {_TIME}(?=\n)"),
+    re.compile(rf"\nlast_preserved_timestamp: {_TIME}(?=\n)"),
+]
+
 
 @dataclass(frozen=True)
 class State:
@@ -57,14 +69,15 @@ class State:
 
 def read_state(file: Location) -> State:
     """Raises `PathNotFoundError` if it is absent, and `DataLossError` if it is no state file."""
-    data = file.read_bytes(MAX_STATE_BYTES + 1)
-    if len(data) > MAX_STATE_BYTES:
-        raise _unusable(str(file), f"it is over the limit of {MAX_STATE_BYTES} bytes")
-    return parse_state(data, str(file))
+    return parse_state(file.read_bytes(MAX_STATE_BYTES + 1), str(file))
 
 
 def parse_state(data: bytes, where: str) -> State:
+    if len(data) > MAX_STATE_BYTES:
+        raise _unusable(where, f"it is over the limit of {MAX_STATE_BYTES} bytes")
     text = decode_text(data, "replace")  # only the end of a path is needed to find its files
+    if plain := _parse_plain(text):
+        return plain
     if "\0" in text:
         raise _unusable(where, "it is not text" if text.strip("\0") else "it holds only zeros")
     message = _Message()
@@ -84,6 +97,13 @@ def parse_state(data: bytes, where: str) -> State:
 
 def write_state(file: Location, state: State, *, durable: bool = True) -> None:
     """Replace the file in one step."""
+    file.write_bytes(encode_state(state), WriteOptions(durable=durable))
+
+
+def encode_state(state: State) -> bytes:
+    spelled = "".join((state.latest, *state.paths)).encode("utf-8", "surrogateescape")
+    if state.paths and not spelled.translate(None, _PLAIN_BYTES):
+        return _encode_plain(state)
     latest, *paths = (
         name.encode("utf-8", "surrogateescape") for name in (state.latest, *state.paths)
     )
@@ -93,8 +113,33 @@ def write_state(file: Location, state: State, *, durable: bool = True) -> None:
         all_model_checkpoint_timestamps=state.timestamps,
         last_preserved_timestamp=state.last_preserved,
     )
-    text = re.sub(r"\\.", _return_in_octal, text_format.MessageToString(message))
-    file.write_bytes(text.encode(), WriteOptions(durable=durable))
+    return re.sub(r"\\.", _return_in_octal, text_format.MessageToString(message)).encode()
+
+
+def _parse_plain(text: str) -> State | None:
+    """None unless every line is as a manager writes it, with no escapes."""
+    latest, paths, timestamps, preserved = fields = [
+        pattern.findall(f"\n{text}") for pattern in _PLAIN_LINES
+    ]
+    if sum(map(len, fields)) != text.count("\n") or not text.endswith("\n"):
+        return None
+    if len(latest) != 1 or len(preserved) > 1:
+        return None
+    last_preserved = float(preserved[0]) if preserved else 0.0
+    return State(latest[0], tuple(paths), tuple(map(float, timestamps)), last_preserved)
+
+
+def _encode_plain(state: State) -> bytes:
+    paths = '"\nall_model_checkpoint_paths: "'.join((state.latest, *state.paths))
+    timestamps = "".join(map(_timestamp_line, state.timestamps))
+    preserved = float(state.last_preserved)
+    last = f"last_preserved_timestamp: {preserved!r}\n" if preserved else ""
+    return f'model_checkpoint_path: "{paths}"\n{timestamps}{last}'.encode()
+
+
+@lru_cache(maxsize=1 << 17)  # each save writes all the earlier ones again
+def _timestamp_line(timestamp: float) -> str:
+    return f"all_model_checkpoint_timestamps: {float(timestamp)!r}\n"
 
 
 def _return_in_octal(escape: re.Match[str]) -> str:

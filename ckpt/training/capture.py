@@ -2,66 +2,148 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.core.geometry import index_of, region_of, runs, whole_region
+from ckpt.core.geometry import index_of, region_of, runs, whole
 from ckpt.core.source import Source
 from ckpt.core.threads import for_each
 from ckpt.errors import ResourceExhaustedError
+from ckpt.frameworks import cuda
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import SlicedTensor, Tensor, Value
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 32 << 20  # the C library copies large runs past the cache, which is quicker
 _SMALL_BYTES = 64 << 10  # copied sooner than it is handed to a thread
-_THREADS = 4  # most of a copy's time goes on faulting new pages in, which threads share well
+_THREADS = 4
+_ALIGNMENT = 64
 
 
-def capture(source: Source) -> Source:
-    """Copy, in place, whatever the caller could change. Variables and open files need no copy."""
-    for inner in source.inputs:
-        capture(inner)
-    if isinstance(source, InMemory):
-        copier = _Copier()
-        try:
-            for key, value in source.values.items():
-                if key not in source.snapshots:
-                    source.values[key] = copier.value(value)
-        except MemoryError:
-            raise ResourceExhaustedError(
-                f"no memory to copy {key!r} for a background save; a blocking save needs no copy"
-            ) from None
-        copier.finish()
+class Buffer:
+    """One block of memory for a capture. Used again, it spares the copy its page faults."""
+
+    def __init__(self) -> None:
+        self._memory: Array = np.empty(0, np.uint8)
+        self._pinned = False
+
+    def take(self, size: int, *, pinned: bool) -> Array:
+        """Whatever was captured here before is lost."""
+        if not size <= len(self._memory) <= 2 * size:
+            self._memory, self._pinned = np.empty(0, np.uint8), False  # never two at a time
+            self._memory = np.empty(size, np.uint8)
+        if pinned and not self._pinned:
+            cuda.pin(self._memory)
+            self._pinned = True
+        return self._memory
+
+
+def capture(source: Source, buffer: Buffer | None = None) -> Source:
+    """Copy, in place, whatever the caller could change. Variables and open files need no copy.
+
+    Tied tensors are copied once, and stay tied.
+    """
+    holders = {id(each): each for each in _in_memory(source)}.values()
+    ties = [(holder.values, holder.ties()) for holder in holders]
+    places = [
+        (values, key)
+        for holder, (values, tied) in zip(holders, ties, strict=True)
+        for key in values
+        if key not in holder.snapshots and (key not in tied or tied[key] in holder.snapshots)
+    ]
+    originals = [values[key] for values, key in places]
+    size = sum(map(_room_for, originals))
+    on_gpu = any(cuda.cuda_tensor(value) is not None and _room_for(value) for value in originals)
+    try:
+        copier = _Copier((buffer or Buffer()).take(size, pinned=on_gpu))
+        for values, key in places:
+            values[key] = copier.value(values[key])
+    except MemoryError:
+        raise ResourceExhaustedError(
+            f"no memory to copy {size} bytes for a background save; a blocking save needs no copy"
+        ) from None
+    for holder, (values, tied) in zip(holders, ties, strict=True):
+        values.update({key: values[to] for key, to in tied.items() if to not in holder.snapshots})
+    copier.finish()
     return source
+
+
+def _in_memory(source: Source) -> Iterator[InMemory]:
+    if isinstance(source, InMemory):
+        yield source
+    for inner in source.inputs:
+        yield from _in_memory(inner)
+
+
+def _room_for(value: Value) -> int:
+    """At least as much of the buffer as `_Copier` takes for it."""
+    if isinstance(value, SlicedTensor):
+        return sum(map(_room_for, value.arrays))
+    if isinstance(value, Tensor):
+        info = value.info
+        return info.nbytes + _ALIGNMENT * (len(info.slices) or 1) if info.dtype.is_numeric else 0
+    return 0 if _is_copied_alone(value) else value.nbytes + _ALIGNMENT
+
+
+def _is_copied_alone(array: Array) -> bool:
+    return array.nbytes < _SMALL_BYTES or array.dtype.hasobject
 
 
 class _Copier:
     """Hands out copies at once, and fills the large ones in `finish`."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Array) -> None:
+        self._memory, self._used = memory, 0
         self._chunks: list[tuple[Array, Array]] = []
+        self._downloads: list[tuple[Array, Any]] = []
 
     def value(self, value: Value) -> Value:
         if isinstance(value, SlicedTensor):
             return SlicedTensor(value.info, [self._array(array) for array in value.arrays])
-        if isinstance(value, Tensor):  # on a device: bringing it over is the copy
-            return value.borrow(whole_region(value.info.shape))
-        return self._array(value)
-
-    def _array(self, array: Array) -> Array:
-        if array.nbytes < _SMALL_BYTES or array.dtype.hasobject:
-            return array.copy("K")
-        copy = np.empty_like(array)  # in the same layout: transposing is left to the write
-        if array.nbytes <= _CHUNK_BYTES:
-            self._chunks.append((copy, array))
-            return copy
-        axes = np.argsort(copy.strides, kind="stable")[::-1]
-        new, old = copy.transpose(axes), array.transpose(axes)
-        for box in runs(new.shape, _CHUNK_BYTES // array.itemsize):
-            index = index_of(region_of(box))
-            self._chunks.append((new[index], old[index]))
-        return copy
+        return self._tensor(value) if isinstance(value, Tensor) else self._array(value)
 
     def finish(self) -> None:
         large = sum(new.nbytes for new, _ in self._chunks) > _CHUNK_BYTES
-        for_each(lambda chunk: np.copyto(*chunk), self._chunks, _THREADS if large else 1)
+        with cuda.downloading(self._downloads):
+            for_each(lambda chunk: np.copyto(*chunk), self._chunks, _THREADS if large else 1)
+
+    def _tensor(self, tensor: Tensor) -> Value:
+        """One that is on a device, or that only its framework can read."""
+        info, arrays = tensor.info, []
+        for box in info.slices or [whole(info.shape)]:
+            if not info.dtype.is_numeric:
+                arrays.append(tensor.borrow(region_of(box)).copy())
+                continue
+            arrays.append(self._empty(box.shape, info.dtype.dtype))
+            if (on_gpu := cuda.cuda_tensor(tensor)) is not None:
+                self._downloads.append((arrays[-1], on_gpu))
+            else:
+                arrays[-1][...] = tensor.borrow(region_of(box))
+        return SlicedTensor(info, arrays)
+
+    def _array(self, array: Array) -> Array:
+        if _is_copied_alone(array):
+            return array.copy("K")
+        if array.flags.c_contiguous:
+            self._plan(copy := self._empty(array.shape, array.dtype), array)
+            return copy
+        # In the same layout: transposing is left to the write.
+        axes = np.argsort(-np.abs(array.strides), kind="stable")
+        old = array.transpose(axes)
+        self._plan(new := self._empty(old.shape, old.dtype), old)
+        return new.transpose(np.argsort(axes))
+
+    def _plan(self, new: Array, old: Array) -> None:
+        if new.nbytes <= _CHUNK_BYTES:
+            self._chunks.append((new, old))
+            return
+        for box in runs(new.shape, _CHUNK_BYTES // new.itemsize):
+            index = index_of(region_of(box))
+            self._chunks.append((new[index], old[index]))
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        array: Array = np.ndarray(shape, dtype, self._memory, self._used)
+        self._used += array.nbytes + -array.nbytes % _ALIGNMENT
+        return array

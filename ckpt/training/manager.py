@@ -2,38 +2,48 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
 from ckpt.api.load import load_tree, read_afresh
 from ckpt.api.progress import Progress
-from ckpt.api.save import as_source
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
-from ckpt.core.source import Source, read_through
+from ckpt.core.source import read_through
 from ckpt.edits.rekey import selected
 from ckpt.edits.rename import Rename
-from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.errors import InvalidArgumentError
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.restoration.restore import restore, tell_of_overwritten
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
-from ckpt.training.retention import Best, Last, Multiples, Retention, Spaced
-from ckpt.training.save_async import BackgroundSave
+from ckpt.training.background import IfBusy
+from ckpt.training.retention import Best, Finite, Last, Multiples, Retention, Spaced, is_bad
 from ckpt.training.step_choice import read_step
-from ckpt.training.step_commit import Recorder, check_whole
-from ckpt.training.step_folder import Folder, warn
+from ckpt.training.step_commit import Recorder
+from ckpt.training.step_folder import Folder
+from ckpt.training.step_history import History
+from ckpt.training.step_metrics import Metrics, add_metrics, as_numbers, without_marks
+from ckpt.training.step_saver import StepSaver
 from ckpt.training.step_store import StepStore, step_number, whole_number
 
-_Result = TypeVar("_Result")
-_Scores = dict[str, float]
+
+class Glimpse(NamedTuple):
+    """A manager's steps at one moment."""
+
+    #: Those in the folder, as `CheckpointManager` gives them.
+    latest: int | None
+    steps: list[int]
+    #: The step that this manager is writing in the background.
+    saving: int | None
+    #: The steps that are safe in `staging_dir` and wait for their upload, oldest first.
+    staged: list[int]
 
 
 class _Default(str):
@@ -47,10 +57,12 @@ _MIN: Any = _Default("min")
 class CheckpointManager:
     """Numbered steps in one folder, laid out as by TensorFlow's manager.
 
-    A step stays while it is one of the last `max_to_keep` saved (None keeps all) or of the
-    `keep_best` best by `best_metric`. `keep_every_n_steps` and `keep_every_n_hours` keep steps for
-    good. Steps are called `name-N`; the other arguments are those of `ckpt.save`. Only saving
-    changes the folder, so any number of processes may read it.
+    A step stays while it is one of the last `max_to_keep` saved (None keeps all), of the
+    `keep_best` best by `best_metric`, or of the last `keep_finite` with no NaN or infinity.
+    `keep_every_n_steps` and `keep_every_n_hours` keep steps for good. With `staging_dir`, a step is
+    written there first and uploaded behind the caller, if need be by the next manager after a
+    restart. Steps are called `name-N`; the other arguments are those of `ckpt.save`. Any number of
+    processes may read the folder.
 
     Where they are not given, `best_metric` and `best_mode` are those that the folder was saved with
     last. A run whose latest step has an object graph keeps it, even without `object_graph`.
@@ -66,6 +78,8 @@ class CheckpointManager:
         keep_best: int = 0,
         best_metric: str = _LOSS,
         best_mode: Literal["min", "max"] = _MIN,
+        keep_finite: int = 0,
+        staging_dir: PathLike | None = None,
         name: str = "ckpt",
         object_graph: bool = False,
         durable: bool = True,
@@ -83,6 +97,7 @@ class CheckpointManager:
         retention = Retention(
             Last(_count("max_to_keep", max_to_keep)),
             Best(keep_best) if keep_best else None,
+            Finite(whole_number("keep_finite", keep_finite, 0)),
             Multiples(_count("keep_every_n_steps", keep_every_n_steps)),
             Spaced(hours),
         )
@@ -90,47 +105,62 @@ class CheckpointManager:
         options = SaveOptions(durable=durable, max_shard_size=shard_size)
         folder = Folder(resolve(directory, storage_options), name)
         self._store = StepStore(folder, options, object_graph, damaged=set())
-        self._recorder = Recorder(
-            folder, retention, durable, self._store.damaged, _given(best_metric), _given(best_mode)
+        self._history = History(
+            folder, retention, self._store.damaged, _given(best_metric), _given(best_mode)
         )
-        self._saving: BackgroundSave | None = None
-        #: The (thread, step) of each write under way.
-        self._writers: set[tuple[int, int]] = set()
+        staging = None if staging_dir is None else resolve(staging_dir)
+        self._saver = StepSaver(self._store, Recorder(folder, self._history, durable), staging)
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._store.folder.location}>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_saving": None, "_writers": set()}  # saves stay with their process
 
     def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._saver.slot.release()
         self.wait()
 
     @property
     def steps(self) -> list[int]:
         """The steps in the folder now, in rising order."""
-        return sorted(self._store.settled().survey().steps)
+        return sorted(self._saver.settled().survey().steps)
 
     @property
     def latest(self) -> int | None:
         """The step that `restore` tries first: the last saved, whatever its number."""
-        return next(iter(self._store.settled().survey().newest_first), None)
+        return next(iter(self._saver.settled().survey().newest_first), None)
 
     @property
     def best(self) -> int | None:
         """The step in the folder with the best `best_metric`, if any has it."""
-        steps = self._recorder.scored(self._store.settled().survey())
-        ranked = self._recorder.best().ranked(steps)
+        steps = self._history.scored(self._saver.settled().survey())
+        ranked = self._history.best().ranked(steps)
         return ranked[0].number if ranked else None
 
+    @property
+    def bad_steps(self) -> list[int]:
+        """The steps with a NaN or an infinity in a metric, or in a tensor under `keep_finite`."""
+        steps = self._history.scored(self._saver.settled().survey())
+        return [step.number for step in steps if is_bad(step.metrics or {})]
+
+    def peek(self) -> Glimpse:
+        """`latest` and `steps` without waiting for the background save, and what is on its way."""
+        saving, staged = self._saver.under_way()  # first, so that a step in transit is seen
+        survey = self._store.folder.survey()
+        return Glimpse(next(iter(survey.newest_first), None), sorted(survey.steps), saving, staged)
+
     def metrics(self, step: int) -> dict[str, float]:
-        """The metrics that a step was saved with."""
+        """The metrics that a step was saved with, and those added since."""
         step = step_number(step)
-        folder = self._store.settled()
-        return read_step(folder, step, lambda _: folder.read_metrics(step) or {})
+        folder = self._saver.settled()
+        return without_marks(read_step(folder, step, lambda _: folder.read_metrics(step) or {}))
+
+    def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add to a step's metrics or change them, from any process. Retention then goes by them."""
+        step, scores = step_number(step), as_numbers(metrics)
+        self._saver.wait_for(step)
+        add_metrics(self._store.folder, step, scores, self._store.options.durable)
 
     def path(self, step: int) -> str:
         """Where a step is or would be written, for `ckpt.open` and the like."""
@@ -141,46 +171,80 @@ class CheckpointManager:
         step: int,
         tensors: object,
         *,
-        metrics: Mapping[str, float] | None = None,
+        metrics: Metrics | None = None,
         metadata: Mapping[str, str] | None = None,
         progress: Progress = False,
+        if_busy: Literal["wait", "replace"] = "wait",
     ) -> str:
-        """Write a step, make it the latest, apply retention, and return the step's path."""
-        _, source, write = self._prepare(step, tensors, metrics, metadata, progress)
-        return write(source)
+        """Write a step, make it the latest, apply retention, and return the step's path.
+
+        With `staging_dir` it returns once the step is safe there, and the rest follows behind.
+        """
+        if if_busy not in ("wait", "replace"):
+            raise InvalidArgumentError(
+                f"if_busy must be 'wait' or 'replace' for a blocking save, not {if_busy!r}"
+            )
+        self._saver.save(step_number(step), tensors, metrics, metadata, progress, if_busy)
+        return self.path(step)
+
+    @overload
+    def save_async(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Metrics | None = ...,
+        metadata: Mapping[str, str] | None = ...,
+        progress: Progress = ...,
+        if_busy: Literal["wait", "replace"] = ...,
+    ) -> Future[str]: ...
+
+    @overload
+    def save_async(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Metrics | None = ...,
+        metadata: Mapping[str, str] | None = ...,
+        progress: Progress = ...,
+        if_busy: IfBusy,
+    ) -> Future[str] | None: ...
 
     def save_async(
         self,
         step: int,
         tensors: object,
         *,
-        metrics: Mapping[str, float] | None = None,
+        metrics: Metrics | None = None,
         metadata: Mapping[str, str] | None = None,
         progress: Progress = False,
-    ) -> Future[str]:
-        """`save`, behind the caller. It first waits for the last, so copies never pile up."""
-        self._saving = BackgroundSave(*self._prepare(step, tensors, metrics, metadata, progress))
-        self._store.submit(step, self._saving.run)
-        return self._saving
+        if_busy: IfBusy = "wait",
+    ) -> Future[str] | None:
+        """`save`, behind the caller. The future is done when the step is in the folder.
+
+        One save is in flight at a time. If there is one, `if_busy` says whether to "wait" for it,
+        to "skip" this one and return None, or to "replace" it.
+        """
+        step = step_number(step)
+        return self._saver.save_async(step, tensors, metrics, metadata, progress, if_busy)
 
     def wait(self) -> None:
-        """Wait for the background save, and raise its error unless its future has given it."""
-        self._store.settled()
-        saving, self._saving = self._saving, None
-        if saving and saving.done() and not saving.heard and not saving.cancelled():
-            saving.result()
+        """Wait for the background save, and raise its error unless its future has given it.
+
+        With `staging_dir`, also see every staged step into the folder, or raise why that fails.
+        """
+        self._saver.wait()
 
     @contextmanager
-    def writing(self, step: int, *, metrics: Mapping[str, float] | None = None) -> Iterator[str]:
+    def writing(self, step: int, *, metrics: Metrics | None = None) -> Iterator[str]:
         """Give the path of a step for something else to write, such as many workers.
 
         The step is recorded, and retention applied, if the block commits a bundle at that path and
         ends without an error. Until then readers do not see it, and clean-up leaves it alone.
         """
-        step, scores = self._ready(step, metrics)
-        with self._adding(step, scores) as prefix:
+        with self._saver.writing(step_number(step), metrics) as prefix:
             yield prefix.url
-            check_whole(prefix)  # no good step may be deleted for a bad one
 
     def restore(
         self,
@@ -221,7 +285,7 @@ class CheckpointManager:
                 raise
 
         try:
-            found = self._store.read(step, read)
+            found = self._saver.read(step, read)
         except BaseException as error:  # it must answer for every step that was tried
             names = list(dict.fromkeys(overwritten))
             if getattr(error, "overwritten", None) != tuple(names):
@@ -233,79 +297,12 @@ class CheckpointManager:
         self, step: int | None = None, *, progress: Progress = False
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
-        found = self._store.read(step, lambda prefix: load_tree(prefix, progress=progress))
+        found = self._saver.read(step, lambda prefix: load_tree(prefix, progress=progress))
         if found and self._store.writes_graph and isinstance(tree := found[1], dict):
             counter = tree.get(SAVE_COUNTER)
             if isinstance(counter, np.ndarray) and np.array_equal(counter, found[0]):
                 del tree[SAVE_COUNTER]  # the manager's own: saved again, it would be stale
         return found
-
-    def _ready(self, step: int, metrics: Mapping[str, float] | None) -> tuple[int, _Scores]:
-        """A save's arguments, checked, once the last save has ended."""
-        step, scores = step_number(step), self._checked(metrics)
-        if (threading.get_ident(), step) in self._writers:  # it would wait for its own lock
-            raise FailedPreconditionError(
-                f"{self._store.folder.location}: this thread is already writing step {step}; "
-                "a signal handler should set a flag, and leave the saving to the training loop"
-            )
-        self.wait()
-        return step, scores
-
-    @contextmanager
-    def _adding(self, step: int, scores: _Scores) -> Iterator[Location]:
-        self._writers.add(writer := (threading.get_ident(), step))
-        try:
-            with self._recorder.adding(step, scores) as prefix:
-                yield prefix
-        finally:
-            self._writers.discard(writer)
-
-    def _prepare(
-        self,
-        step: int,
-        tensors: object,
-        metrics: Mapping[str, float] | None,
-        metadata: Mapping[str, str] | None,
-        progress: Progress,
-    ) -> tuple[Location, Source, Callable[[Source], str]]:
-        step, scores = self._ready(step, metrics)
-        target = self._store.destination(step)
-
-        def write(source: Source) -> str:
-            with self._adding(step, scores):
-                return target.write(source, progress)
-
-        return target.location, self._source(step, tensors, metadata), write
-
-    def _source(self, step: int, tensors: object, metadata: Mapping[str, str] | None) -> Source:
-        if not self._store.writes_graph:
-            return as_source(tensors, metadata)
-        counted = tensors
-        if isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
-            counted = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
-        try:
-            return as_source(counted, metadata, object_graph=True)
-        except InvalidArgumentError as error:
-            if self._store.object_graph:
-                raise
-            source = as_source(tensors, metadata)
-            warn(f"step {step} gets no object graph, unlike the steps before it: {error}")
-            return source
-
-    def _checked(self, metrics: Mapping[str, float] | None) -> _Scores:
-        try:
-            scores = {str.__str__(name): float(value) for name, value in (metrics or {}).items()}
-        except (TypeError, ValueError, AttributeError, RuntimeError):
-            raise InvalidArgumentError(
-                f"metrics map names to numbers, unlike {metrics!r}"
-            ) from None
-        ranks = scores and self._recorder.retention.best
-        if ranks and (metric := self._recorder.best().metric) not in scores:
-            raise InvalidArgumentError(
-                f"the best steps are kept by {metric!r}, which is not among the metrics "
-                f"{sorted(scores)}; add it, or set best_metric"
-            )
-        return scores
 
 
 def store_of(manager: CheckpointManager) -> StepStore:

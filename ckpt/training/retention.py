@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
+
+#: Stored among a step's metrics, so that they change with it: how many of its tensors hold a NaN or
+#: an infinity, if that was checked; and that its `best_metric` is still to come.
+BAD_TENSORS, SCORE_DUE = "ckpt.bad_tensors", "ckpt.score_due"
+MARKS = (BAD_TENSORS, SCORE_DUE)
 
 
-@dataclass(frozen=True)
-class Step:
+def is_bad(metrics: Mapping[str, float]) -> bool:
+    return bool(metrics.get(BAD_TENSORS)) or not all(map(math.isfinite, metrics.values()))
+
+
+class Step(NamedTuple):
     number: int
     saved_at: float
     #: None if they were stored but cannot be read.
-    metrics: Mapping[str, float] | None = field(default_factory=dict, compare=False)
+    metrics: Mapping[str, float] | None
     damaged: bool = False
 
 
@@ -22,29 +31,58 @@ class Last:
 
     count: int | None
 
-    def pick(self, steps: Sequence[Step]) -> Sequence[Step]:
+    def start(self, steps: Sequence[Step]) -> int:
+        """The position of the first that it keeps."""
+        if self.count is None:
+            return 0
         good = [position for position, step in enumerate(steps) if not step.damaged]
-        if self.count is None or len(good) < self.count:
-            return steps
-        return steps[good[-self.count] :]
+        return good[-self.count] if len(good) >= self.count else 0
 
 
 @dataclass(frozen=True)
 class Best:
-    """The `count` best by a metric, and any step whose metrics are lost: it may be the best."""
+    """The `count` best by a metric, and any step whose score is lost or due: it may be the best."""
 
     count: int
     metric: str = "loss"
     higher_is_better: bool = False
 
     def pick(self, steps: Sequence[Step]) -> Sequence[Step]:
-        return self.ranked(steps)[: self.count] + [step for step in steps if step.metrics is None]
+        unknown = [
+            step
+            for step in steps
+            if step.metrics is None
+            or (SCORE_DUE in step.metrics and self.metric not in step.metrics)
+        ]
+        return self.ranked(steps)[: self.count] + unknown
 
     def ranked(self, steps: Sequence[Step]) -> list[Step]:
-        """Best first, and of equals the earlier. NaN is no score."""
-        scores = {step: (step.metrics or {}).get(self.metric, math.nan) for step in steps}
-        scored = [step for step in steps if not step.damaged and not math.isnan(scores[step])]
-        return sorted(scored, key=scores.__getitem__, reverse=self.higher_is_better)
+        """Best first, and of equals the earlier. NaN is no score, and bad tensors come last."""
+        sign = -1 if self.higher_is_better else 1
+        scored = [
+            (bool(step.metrics.get(BAD_TENSORS)), sign * score, position)
+            for position, step in enumerate(steps)
+            if step.metrics and not step.damaged
+            if not math.isnan(score := step.metrics.get(self.metric, math.nan))
+        ]
+        return [steps[position] for _, _, position in sorted(scored)]
+
+
+@dataclass(frozen=True)
+class Finite:
+    """The last `count` that are not bad. One that was never checked stays, but does not count."""
+
+    count: int
+
+    def pick(self, steps: Sequence[Step]) -> Sequence[Step]:
+        picked, missing = [], self.count
+        for step in reversed(steps):
+            if not missing:
+                break
+            if not step.damaged and not is_bad(step.metrics or {}):
+                picked.append(step)
+                missing -= BAD_TENSORS in (step.metrics or {})
+        return picked
 
 
 @dataclass(frozen=True)
@@ -74,30 +112,41 @@ class Spaced:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A step that is in neither list is preserved: it leaves retention's care, and stays."""
+    """A step that is not kept or doomed is preserved: it leaves retention's care, and stays."""
 
     kept: list[Step]
     doomed: list[Step]
     last_preserved: float
+    #: The steps that were picked for their metrics, and so may have displaced a doomed one.
+    picked: Sequence[Step] = ()
 
 
 @dataclass(frozen=True)
 class Retention:
-    """`last` and `best` keep a step for now. The others preserve for ever what those let go."""
+    """The first three keep a step for now. The others preserve for ever what those let go."""
 
     last: Last
     best: Best | None
+    finite: Finite
     multiples: Multiples
     spaced: Spaced
 
-    def judge(self, steps: Sequence[Step], last_preserved: float) -> Verdict:
+    @property
+    def needs_metrics(self) -> bool:
+        return self.last.count is not None and bool(self.best or self.finite.count)
+
+    def judge(self, steps: list[Step], last_preserved: float) -> Verdict:
         """`steps` are in the order they were saved."""
-        kept = {*self.last.pick(steps), *(self.best.pick(steps) if self.best else ())}
-        leaving = [step for step in steps if step not in kept]
+        if not (start := self.last.start(steps)):
+            return Verdict(steps, [], last_preserved)
+        picked = [*self.finite.pick(steps), *(self.best.pick(steps) if self.best else ())]
+        held = {step.number for step in picked}
+        leaving = [step for step in steps[:start] if step.number not in held]
         spaced = self.spaced.pick(leaving, last_preserved)
-        preserved = {*spaced, *self.multiples.pick(leaving)}
+        preserved = {step.number for step in (*spaced, *self.multiples.pick(leaving))}
         return Verdict(
-            [step for step in steps if step in kept],
-            [step for step in leaving if step not in preserved],
+            [step for step in steps[:start] if step.number in held] + steps[start:],
+            [step for step in leaving if step.number not in preserved],
             spaced[-1].saved_at if spaced else last_preserved,
+            picked,
         )

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import logging
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 
 from ckpt.api.destination import Destination
 from ckpt.api.progress import Progress
 from ckpt.api.save import as_source
-from ckpt.core.source import Source
-from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions
+from ckpt.training.background import BackgroundSave
 from ckpt.training.capture import capture
 
 
@@ -47,39 +45,6 @@ def save_async(
         block_checksums=block_checksums,
     )
     source = as_source(tensors, metadata, object_graph=object_graph)
-    saving = BackgroundSave(target.location, source, lambda held: target.write(held, progress))
+    saving = BackgroundSave(target.location, partial(target.write, capture(source), progress))
     target.submit(saving.run)
     return saving
-
-
-class BackgroundSave(Future[str]):
-    """Captures the source at once, and lets go of it before anyone hears that the write ended."""
-
-    def __init__(self, target: Location, source: Source, write: Callable[[Source], str]) -> None:
-        super().__init__()
-        self._target, self._write = target, write
-        self._held = [capture(source)]
-        #: Whether the outcome has reached a caller.
-        self.heard = False
-
-    def run(self) -> None:
-        if not self.set_running_or_notify_cancel():
-            self._held.clear()
-            return
-        try:
-            path = self._write(self._held.pop())
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
-            logging.getLogger("ckpt").error("background save to %s failed: %s", self._target, error)
-            self.set_exception(error)
-        else:
-            self.set_result(path)
-
-    def result(self, timeout: float | None = None) -> str:
-        self.exception(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.heard = True
-        return error

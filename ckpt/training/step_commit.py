@@ -13,53 +13,51 @@ and it joins the others in retention's care. An unmarked step may be the user's,
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from ckpt.core.geometry import region_of, whole
 from ckpt.errors import AbortedError, DataLossError, Error, PathNotFoundError, UnimplementedError
+from ckpt.formats.bundle.commit import BundleLayout
 from ckpt.formats.bundle.file_names import delete_bundle, prefix_of
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.markers import hold_name
-from ckpt.storage.commit.temp_files import is_litter
-from ckpt.tensorflow.state_file import State, locate, write_state
-from ckpt.training.retention import Best, Retention, Step, Verdict
+from ckpt.storage.commit.temp_files import is_litter, sweep
+from ckpt.training.retention import Verdict
 from ckpt.training.step_folder import INDEX, METRICS, PENDING, REPLACING, Folder, Survey, warn
+from ckpt.training.step_history import History
 
 _MARKER = WriteOptions(durable=False)  # empty, so syncing the folder is enough
-#: Without locks, a higher step younger than this may be the work of a manager that is ahead.
-_RIVAL_SECONDS = 3600
 
 
 @dataclass
 class Recorder:
     folder: Folder
-    retention: Retention
+    history: History
     durable: bool
-    #: The steps that a restore found damaged.
-    damaged: set[int]
-    #: What the user said of the best step. The folder's rule fills in the rest.
-    best_metric: str | None = None
-    best_mode: str | None = None
-    #: What was last recorded, in case another program replaces the state file.
-    _written: State | None = field(default=None, init=False)
 
     @contextmanager
-    def adding(self, step: int, metrics: Mapping[str, float]) -> Iterator[Location]:
-        """Give the step's prefix, and record it if the block writes it without raising."""
+    def adding(
+        self, step: int, metrics: Mapping[str, float], saved_at: float | None = None
+    ) -> Iterator[bool]:
+        """Record the step if the block writes it without raising.
+
+        Gives whether the writer should first tidy up after an earlier one.
+        """
         prefix = self.folder.prefix(step)
         self.folder.location.make_dirs(durable=self.durable)
         with ExitStack() as held:
             alone = hold_name(prefix, held)
             # A step that is there already is replaced in one go, and is no litter if that fails.
             replaces = prefix.with_ending(INDEX).exists()
+            tidy = replaces or self.history.is_new or self._marker(step).exists()
             with self._replacing(step, metrics) if replaces else self._new(step, metrics, alone):
-                yield prefix
-            self.damaged.discard(step)
-            doomed, strays = self._commit(step, alone)
+                yield tidy
+            self.history.damaged.discard(step)
+            doomed, strays = self._commit(step, saved_at, alone, tidy)
         for old in doomed | strays:
             try:
                 self._clear(old, doomed=old in doomed)
@@ -95,108 +93,51 @@ class Recorder:
         self._sync()
         self.folder.prefix(step).with_ending(REPLACING).delete(missing_ok=True)
 
-    def best(self) -> Best:
-        metric, mode = self.folder.best_rule(self.best_metric, self.best_mode)
-        return Best(self.retention.best.count if self.retention.best else 0, metric, mode == "max")
-
-    def scored(self, survey: Survey) -> list[Step]:
-        """Every step with its metrics, in retention's care or not."""
-        read = self.folder.read_metrics
-        return [Step(n, 0, read(n, survey), n in self.damaged) for n in sorted(survey.steps)]
-
-    def _history(self, survey: Survey) -> list[Step]:
-        """The steps in retention's care, oldest first."""
-        state = survey.state
-        if state and not _timed(state):
-            if self._written:
-                state = self._written
-            elif unlisted := sorted(survey.steps.keys() - survey.recorded):
-                warn(
-                    f"{self.folder.state_file} was replaced by something other than a manager, "
-                    f"so retention will never delete the steps {unlisted}"
-                )
-        steps = []
-        for name, saved_at in _timed(state):
-            number = self.folder.step_of(name)
-            if number is not None and survey.steps.get(number) == self.folder.prefix(number):
-                steps.append(self._step(number, saved_at, survey))
-        return list({step.number: step for step in steps}.values())
-
-    def _step(self, number: int, saved_at: float, survey: Survey) -> Step:
-        metrics = self.folder.read_metrics(number, survey) if self.retention.best else {}
-        return Step(number, saved_at, metrics, number in self.damaged)
-
-    def _commit(self, step: int, alone: bool) -> tuple[set[int], set[int]]:
+    def _commit(
+        self, step: int, saved_at: float | None, alone: bool, tidy: bool
+    ) -> tuple[set[int], set[int]]:
         """Returns the steps that retention let go, and the other marked ones that are litter."""
         with ExitStack() as held:
             with suppress(UnimplementedError):
                 held.enter_context(self.folder.location.lock())
+            saved_at = saved_at or time.time()
+            if not tidy and (verdict := self.history.judge_from_memory(step, saved_at, alone)):
+                return self._record(step, verdict), set()
             survey = self.folder.survey()
             marked = self.folder.having(PENDING, survey.names) - {step}
-            orphans = {old for old in marked - survey.steps.keys() if self._take_over(old, held)}
+            live = {old for old in marked if old in survey.steps}
+            orphans = {old for old in marked - live if self._take_over(old, held)}
             found = set(filter(self._is_whole, orphans))
-            verdict = self._judge(step, found, survey, alone)
-            doomed = {old.number for old in verdict.doomed}
-
-            # Left by a kill; it would condemn a step that is about to be preserved.
-            stale = (marked.intersection(survey.steps) | found) - doomed
-            for old in stale:
-                self._marker(old).delete(missing_ok=True)
-            for old in doomed - marked:
-                self._marker(old).write_bytes(b"", _MARKER)
-            if stale or doomed:
-                self._sync()
-            self._record(verdict, survey)
-            with suppress(Error):  # the next save does it
-                self._marker(step).delete()
+            verdict = self.history.judge(step, saved_at, found, survey, alone)
+            doomed = self._record(step, verdict, survey, live | found)
             for old in self.folder.having(REPLACING, survey.names):
                 with suppress(Error):
                     if old in orphans or self._take_over(old, held, REPLACING):
                         self.folder.settle_metrics(old, self.durable)
+        sweep(self.folder.location, [name for name in survey.names if name[0] == "."])
         return doomed, orphans - found
 
-    def _judge(self, step: int, found: set[int], survey: Survey, alone: bool) -> Verdict:
-        """Apply retention to the recorded steps, those `found` unrecorded, and the new one."""
-        now = time.time()
-        steps = [old for old in self._history(survey) if old.number not in (step, *found)]
-        for number in sorted(found):
-            place = next((at for at, old in enumerate(steps) if old.number > number), len(steps))
-            saved_at = steps[place].saved_at if place < len(steps) else now
-            steps.insert(place, self._step(number, saved_at, survey))
-        steps.append(self._step(step, now, survey))
-        # TensorFlow takes charge only of steps later than this.
-        since = min(now - 1, survey.state.last_preserved) if survey.state else now - 1
-        retention = replace(self.retention, best=self.retention.best and self.best())
-        verdict = retention.judge(steps, since)
-        if alone:
-            return verdict
-        # Two managers that each deleted the other's step would leave none.
-        rivals = [
-            s for s in verdict.doomed if s.number > step and now - s.saved_at < _RIVAL_SECONDS
-        ]
-        doomed = [old for old in verdict.doomed if old not in rivals]
-        return replace(verdict, kept=rivals + verdict.kept, doomed=doomed)
-
-    def _record(self, verdict: Verdict, survey: Survey) -> None:
-        if self.best_metric is not None or self.best_mode is not None:
-            rule = self.folder.best_rule(self.best_metric, self.best_mode)
-            self.folder.store_rule(rule, self.durable)
-        if survey.state_fault:
-            spare = self.folder.state_file.with_ending(".unreadable")
-            self.folder.state_file.copy(spare)
-            warn(f"{survey.state_fault}. It is replaced, and kept as {spare.name}")
-        entries = self._entries_of_others(survey)
-        entries += [(self.folder.prefix(s.number).name, s.saved_at) for s in verdict.kept]
-        names, times = zip(*entries, strict=True)
-        state = State(names[-1], names, times, verdict.last_preserved)
-        write_state(self.folder.state_file, state, durable=self.durable)
-        self._written = state
-
-    def _entries_of_others(self, survey: Survey) -> list[tuple[str, float]]:
-        """What managers of other names keep in this folder stays in their care."""
-        others = [entry for entry in _timed(survey.state) if self.folder.step_of(entry[0]) is None]
-        bare = [(locate(self.folder.location, name)[0].name, saved_at) for name, saved_at in others]
-        return [(name, saved_at) for name, saved_at in bare if name + INDEX in survey.names]
+    def _record(
+        self,
+        step: int,
+        verdict: Verdict,
+        survey: Survey | None = None,
+        marked: Set[int] = frozenset(),
+    ) -> set[int]:
+        """Mark the doomed steps and no others, swap the state file, and return those steps."""
+        doomed = {old.number for old in verdict.doomed}
+        # Left by a kill; it would condemn a step that is about to be preserved.
+        stale = marked - doomed
+        for old in stale:
+            self._marker(old).delete(missing_ok=True)
+        for old in doomed - marked:
+            self._marker(old).write_bytes(b"", _MARKER)
+        if stale or doomed:
+            self._sync()
+        self.history.record(verdict, survey, self.durable)
+        with suppress(Error):  # a later save does it
+            self._marker(step).delete()
+        return doomed
 
     def _take_over(self, step: int, held: ExitStack, sign: str | None = PENDING) -> bool:
         """Lock a step unless its writer is alive. Without locks, its `sign` must be old."""
@@ -219,14 +160,15 @@ class Recorder:
         with suppress(PathNotFoundError), ExitStack() as held:
             if not self._take_over(step, held, None if doomed else PENDING):
                 return
-            survey = self.folder.survey()
-            if (
-                self._marker(step).name in survey.names
-                and survey.state
-                and step not in survey.steps
-            ):
-                delete_bundle(self.folder.prefix(step), durable=self.durable)
-                self._delete_notes(step)
+            prefix, (state, _) = self.folder.prefix(step), self.folder.read_state()
+            if not state or not self._marker(step).exists():
+                return
+            if self.folder.is_recorded(step, state) and prefix.with_ending(INDEX).exists():
+                return
+            known = doomed and self.history.is_large
+            shards = BundleLayout(prefix).live().names if known else ()
+            delete_bundle(prefix, durable=self.durable, shards=shards)
+            self._delete_notes(step)
 
     def _delete_notes(self, step: int) -> None:
         self.folder.prefix(step).with_ending(METRICS).delete(missing_ok=True)
@@ -249,10 +191,3 @@ def check_whole(prefix: Location) -> None:
         for key, info in bundle.infos().items():
             if info.slices:
                 bundle.check_cover(key, region_of(whole(info.shape)))
-
-
-def _timed(state: State | None) -> Collection[tuple[str, float]]:
-    """A state file with no times was not written by a manager, so its steps are the user's."""
-    if state is None or len(state.paths) != len(state.timestamps):
-        return []
-    return list(zip(state.paths, state.timestamps, strict=True))

@@ -2,7 +2,7 @@
 
 checkpoint         TensorFlow's state file: the latest step, and those in retention's care
 ckpt-7.index ...   a step: an ordinary bundle
-ckpt-7.metrics     its metrics, if it has any: a JSON object of numbers
+ckpt-7.metrics     its metrics and ckpt's own marks, if it has any: a JSON object of numbers
 ckpt-8.pending     empty; while it is there, step 8 counts only if the state file names it
 ckpt-7.replacing   while step 7 is saved again: its new metrics, and a digest of its old index
 ckpt.best          what makes a step the best, unless that is the lowest loss
@@ -14,7 +14,7 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,18 +22,45 @@ from typing import NamedTuple
 from ckpt.errors import DataLossError, PathNotFoundError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
-from ckpt.tensorflow.state_file import STATE_FILE, State, locate, read_state
+from ckpt.tensorflow.state_file import (
+    MAX_STATE_BYTES,
+    STATE_FILE,
+    State,
+    encode_state,
+    locate,
+    parse_state,
+)
 
 INDEX, METRICS, PENDING, REPLACING = ".index", ".metrics", ".pending", ".replacing"
 
 _NUMBERED = re.compile(r".*-([0-9]{1,30})", re.DOTALL)
 _MAX_METRICS_BYTES = 1 << 20
-_MALFORMED = (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError)
+MALFORMED = (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError)
 
 
 class BestRule(NamedTuple):
     metric: str = "loss"
     mode: str = "min"
+
+
+class Prefixes(Mapping[int, Location]):
+    """Each is made when it is asked for, as a folder may have very many steps."""
+
+    def __init__(self, folder: Folder, here: set[int], elsewhere: dict[int, Location]) -> None:
+        """`here` are the steps that lie where the manager would write them."""
+        self._folder, self.here, self._elsewhere = folder, here, elsewhere
+
+    def __getitem__(self, step: int) -> Location:
+        return self._folder.prefix(step) if step in self.here else self._elsewhere[step]
+
+    def __contains__(self, step: object) -> bool:
+        return step in self.here or step in self._elsewhere
+
+    def __iter__(self) -> Iterator[int]:
+        return iter([*self.here, *self._elsewhere])
+
+    def __len__(self) -> int:
+        return len(self.here) + len(self._elsewhere)
 
 
 @dataclass(frozen=True)
@@ -45,7 +72,7 @@ class Survey:
     #: Why there is no state, if there is a state file.
     state_fault: DataLossError | None
     #: The prefix of each step that has an index.
-    steps: Mapping[int, Location]
+    steps: Prefixes
     #: The steps that the state file names, there or not, with the latest last.
     recorded: list[int]
 
@@ -65,19 +92,67 @@ class Folder:
         self._rule_file = location / f"{name}.best"
         self._name = name
         self._own = re.compile(re.escape(name) + r"-(0|[1-9][0-9]*)")
+        # The state file as it was last seen, and the steps that it names: slow to work out.
+        self._seen: tuple[bytes, State] | None = None
+        self._numbered: tuple[State, list[int | None]] | None = None
+
+    def name_of(self, step: int) -> str:
+        return f"{self._name}-{step}"
 
     def prefix(self, step: int) -> Location:
         """Every write and delete starts here, so no name from a file can steer one."""
-        return self.location / f"{self._name}-{step}"
+        return self.location / self.name_of(step)
 
     def step_of(self, named: str) -> int | None:
         """The step of this manager that a name in the state file stands for."""
-        match = self._own.fullmatch(locate(self.location, named)[0].name)
+        match = self._own.fullmatch(named) or self._own.fullmatch(
+            locate(self.location, named)[0].name
+        )
         return int(match[1]) if match else None
 
+    def steps_of(self, state: State) -> list[int | None]:
+        """`step_of` each of the state's paths."""
+        numbered = self._numbered
+        if numbered is None or numbered[0] is not state:
+            numbered = self._numbered = (
+                state,
+                self._bare_steps(state) or [*map(self.step_of, state.paths)],
+            )
+        return numbered[1]
+
+    def _bare_steps(self, state: State) -> list[int | None]:
+        """The same in bulk, if all the paths are spelled as this manager spells them."""
+        found = self._numbers_in(state.paths, "")
+        return [*found] if len(found) == len(state.paths) else []
+
+    def _numbers_in(self, names: Iterable[str], ending: str) -> list[int]:
+        pattern = rf"\0{self._own.pattern}{re.escape(ending)}(?=\0)"  # no name holds a NUL
+        return [*map(int, re.findall(pattern, "\0".join(["", *names, ""])))]
+
+    def read_state(self) -> tuple[State | None, DataLossError | None]:
+        """The very same object for as long as the file is unchanged; or else what is wrong."""
+        try:
+            data, seen = self.state_file.read_bytes(MAX_STATE_BYTES + 1), self._seen
+            if seen is None or seen[0] != data:
+                seen = self._seen = data, parse_state(data, str(self.state_file))
+        except PathNotFoundError:
+            return None, None
+        except DataLossError as error:
+            return None, error
+        return seen[1], None
+
+    def write_state(self, state: State, durable: bool) -> None:
+        data = encode_state(state)
+        self.state_file.write_bytes(data, WriteOptions(durable=durable))
+        self._seen = data, state
+
+    def is_recorded(self, step: int, state: State) -> bool:
+        if self.name_of(step) in state.paths or self.step_of(state.latest) == step:
+            return True
+        return f"-{step}\0" in "\0".join([*state.paths, ""]) and step in self.steps_of(state)
+
     def having(self, ending: str, names: frozenset[str]) -> set[int]:
-        stems = (name.removesuffix(ending) for name in names if name.endswith(ending))
-        return {int(match[1]) for match in map(self._own.fullmatch, stems) if match}
+        return set(self._numbers_in([name for name in names if name.endswith(ending)], ending))
 
     def strangers(self, names: frozenset[str]) -> list[str]:
         """The finished, numbered bundles that are not named as this manager's steps are."""
@@ -96,34 +171,41 @@ class Folder:
         return survey
 
     def _survey(self) -> Survey:
-        state, fault, names = None, None, frozenset[str]()
-        try:
-            state = read_state(self.state_file)
-        except PathNotFoundError:
-            pass
-        except DataLossError as error:
-            fault = error
+        (state, fault), names = self.read_state(), frozenset[str]()
         try:
             names = frozenset(self.location.children())
         except PathNotFoundError:
             if state or fault:
                 raise
-        present = self.having(INDEX, names) - self.having(PENDING, names)
-        steps = {step: self.prefix(step) for step in present}
-        named = [*state.paths, state.latest] if state else []
-        own = [name for name in named if self.step_of(name) is not None]
-        recorded, inside = [], (self.location / "").path
+        indexed = self.having(INDEX, names)
+        here, elsewhere = indexed - self.having(PENDING, names), dict[int, Location]()
+        named: list[tuple[str, int | None]] = []
+        if state:
+            named += zip(state.paths, self.steps_of(state), strict=True)
+            named.append((state.latest, self.step_of(state.latest)))
+        own = [each for each in named if each[1] is not None]
+        recorded = []
         # As TensorFlow's does, a manager with no steps yet starts from those of another name.
-        for name in own if own or steps else named:
-            candidates = locate(self.location, name)
-            if match := _NUMBERED.fullmatch(candidates[0].name):
-                recorded.append(int(match[1]))
-                if name != named[-1]:  # only the latest is worth leaving the folder for
-                    candidates = [each for each in candidates if each.path.startswith(inside)]
-                found = (prefix for prefix in candidates if self._has_index(prefix, names))
-                if prefix := next(found, None):
-                    steps[recorded[-1]] = prefix
-        return Survey(names, state, fault, steps, recorded)
+        for name, step in own if own or here else named:
+            if step in indexed and "/" not in name and "\\" not in name:
+                recorded.append(step)
+                here.add(step)
+            elif match := _NUMBERED.fullmatch(locate(self.location, name)[0].name):
+                recorded.append(step := int(match[1]))
+                prefix = self._find(name, names, is_latest=name == named[-1][0])
+                if prefix == self.prefix(step):
+                    here.add(step)
+                elif prefix:
+                    here.discard(step)
+                    elsewhere[step] = prefix
+        elsewhere = {step: prefix for step, prefix in elsewhere.items() if step not in here}
+        return Survey(names, state, fault, Prefixes(self, here, elsewhere), recorded)
+
+    def _find(self, named: str, names: frozenset[str], *, is_latest: bool) -> Location | None:
+        candidates, inside = locate(self.location, named), (self.location / "").path
+        if not is_latest:  # only the latest is worth leaving the folder for
+            candidates = [each for each in candidates if each.path.startswith(inside)]
+        return next((prefix for prefix in candidates if self._has_index(prefix, names)), None)
 
     def _has_index(self, prefix: Location, names: frozenset[str]) -> bool:
         if prefix.parent.path == self.location.path:
@@ -168,14 +250,14 @@ class Folder:
             return _numbers(json.loads(location.read_bytes(_MAX_METRICS_BYTES)))
         except PathNotFoundError:
             return {}
-        except _MALFORMED:
+        except MALFORMED:
             warn(f"{location} is not a JSON object of numbers; its step stays until it is mended")
             return None
 
     def _announced(self, step: int) -> dict[str, float] | None:
         """The metrics of a replacement whose index is in place."""
         file = self.prefix(step).with_ending(REPLACING)
-        with suppress(PathNotFoundError, *_MALFORMED):
+        with suppress(PathNotFoundError, *MALFORMED):
             note = json.loads(file.read_bytes(_MAX_METRICS_BYTES))
             if note["old_index"] != self._digest(step):
                 return _numbers(note["metrics"])
@@ -211,7 +293,7 @@ class Folder:
             rule = BestRule(**json.loads(self._rule_file.read_bytes(_MAX_METRICS_BYTES)))
         except PathNotFoundError:
             return BestRule()
-        except _MALFORMED:
+        except MALFORMED:
             return None
         return rule if isinstance(rule.metric, str) and rule.mode in ("min", "max") else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ckpt.api.destination import Destination
@@ -42,7 +42,7 @@ class StepStore:
         """A run that `tf.train.Checkpoint` could restore stays so."""
         if self.object_graph:
             return True
-        survey = self.settled().survey()
+        survey = self.folder.survey()
         for step in survey.newest_first:
             with (
                 suppress(DataLossError, PathNotFoundError, AbortedError, UnimplementedError),
@@ -51,8 +51,9 @@ class StepStore:
                 return bundle.info(OBJECT_GRAPH_KEY) is not None
         return False
 
-    def destination(self, step: int) -> Destination:
-        return Destination.at_prefix(self.folder.prefix(step_number(step)), self.options)
+    def destination(self, step: int, *, tidy: bool = True) -> Destination:
+        options = replace(self.options, tidy=tidy)
+        return Destination.at_prefix(self.folder.prefix(step_number(step)), options)
 
     def read(
         self, step: int | None, read: Callable[[Location], _Result]

@@ -53,8 +53,11 @@ def shards_by_count(prefix: Location, names: Iterable[str]) -> dict[int, list[Lo
     return dict(found)
 
 
-def delete_bundle(*prefixes: Location, durable: bool = True) -> None:
-    """Delete the indexes first, so that no reader finds one without its data."""
+def delete_bundle(*prefixes: Location, durable: bool = True, shards: Iterable[str] = ()) -> None:
+    """Delete the indexes first, so that no reader finds one without its data.
+
+    The names of the `shards`, if they are known, spare it listing the folder.
+    """
     by_folder = defaultdict(list)
     for prefix in prefixes:
         by_folder[prefix.parent].append(prefix)
@@ -64,8 +67,8 @@ def delete_bundle(*prefixes: Location, durable: bool = True) -> None:
             if durable:
                 folder.sync()
             names = defaultdict(list)
-            for name in folder.children():
+            for name in shards or folder.children():
                 names[prefix_of(name)].append(name)
             for prefix in inside:
-                for shards in shards_by_count(prefix, names[prefix.name]).values():
-                    delete_group(shards)
+                for group in shards_by_count(prefix, names[prefix.name]).values():
+                    delete_group(group)

@@ -53,6 +53,7 @@ def write_bundle(source: Source, target: Location, options: SaveOptions) -> None
         target,
         overwrite=options.overwrite,
         durable=options.durable,
+        tidy=options.tidy,
         max_shard_size=max_shard_size,
         planned=packer.sizes,
         summing=Summing(blocks=options.block_checksums is not False),
@@ -95,6 +96,7 @@ class BundleWriter:
         *,
         overwrite: bool = True,
         durable: bool = True,
+        tidy: bool = True,
         max_shard_size: int | None = None,
         planned: Sequence[int | None] | None = None,
         partial: bool = False,
@@ -111,7 +113,7 @@ class BundleWriter:
             str(prefix), Header(metadata=metadata or {}, structure=structure)
         )
         self._output: Output = output or begin_commit(
-            BundleLayout(prefix), SaveOptions(overwrite, durable), len(planned) or None
+            BundleLayout(prefix), SaveOptions(overwrite, durable, tidy=tidy), len(planned) or None
         )
         self._shards = ShardWriter(self._output, max_shard_size, planned, summing or Summing())
         self._undo = weakref.finalize(self, _undo, self._output, os.getpid())

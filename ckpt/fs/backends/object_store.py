@@ -10,12 +10,14 @@ import asyncio
 import io
 from abc import abstractmethod
 from collections import deque
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 from ckpt.errors import AbortedError, AlreadyExistsError, InvalidArgumentError
+from ckpt.fs.abandoning import is_abandoned, stop_if_abandoned
 from ckpt.fs.backends.fsspec import FsspecFileSystem, wait
 from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
 from ckpt.fs.contract import (
@@ -31,6 +33,7 @@ from ckpt.fs.translate_errors import status_of
 
 MIB = 1 << 20
 _ABORT_SECONDS = 5
+_GLANCE_SECONDS = 0.02
 
 
 def part_size(least: int, size_hint: int | None, written: int) -> int:
@@ -249,6 +252,8 @@ class _PartWriter:
 
     def abort(self) -> None:
         self._part = io.BytesIO()
+        while is_abandoned() and self._in_flight:  # the next save needs the link
+            self._in_flight.pop().cancel()
         if self._begun is not None:
             cancelled = self._store.start(self._cancel(self._begun))
             # The collector may call this on the client's own thread, which cannot wait for itself.
@@ -281,6 +286,9 @@ class _PartWriter:
     def _collect_receipts(self, keep: int) -> None:
         """Take the receipts of finished parts, and wait until at most `keep` are in flight."""
         while len(self._in_flight) > keep or (self._in_flight and self._in_flight[0].done()):
+            # Only parts are given up half way: they show nowhere if they arrive after all.
+            while not futures.wait([self._in_flight[0]], _GLANCE_SECONDS).done:
+                stop_if_abandoned()
             self._receipts.append(wait(self._in_flight[0]))
             self._in_flight.popleft()
 

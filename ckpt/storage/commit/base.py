@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Protocol
 
 from ckpt.errors import ResourceExhaustedError, UnimplementedError
+from ckpt.fs.abandoning import stop_if_abandoned
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.commit.layout import Layout
 from ckpt.storage.commit.single_file import check_replaceable
@@ -98,6 +99,7 @@ class Commit(ABC):
         if self._writing:
             self._writing.commit()
             self._writing = None
+        stop_if_abandoned()  # every `publish` comes by here before it changes anything
 
     def _check_replaceable(self) -> None:
         if self.layout.single:

@@ -28,7 +28,7 @@ class ClaimCommit(Commit):
         self._live = layout.live()
         if self._live.version is not None and not options.overwrite:
             raise taken(layout.path)
-        self._in_use = self._sweep()
+        self._in_use = self._sweep() if options.tidy else set(self._live.names)
         self._temporary = self.folder / temporary_name()
         self._drafts: list[Location] = []
         self.claim: Claim | None = None

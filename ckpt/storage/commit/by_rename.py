@@ -26,7 +26,8 @@ class RenameCommit(Commit):
         #: Names of the old manifest's files and of ours. Those that end up unused are deleted.
         self._spent: set[str] = set()
         self._published = frozenset[str]()
-        sweep(self.folder)  # first, as the space may be needed
+        if options.tidy:
+            sweep(self.folder)  # first, as the space may be needed
         self._old_manifest, self._old_shard = self._files_replaced()
         self.staging = Staging(self.folder)
 
@@ -143,7 +144,8 @@ class RenameCommit(Commit):
         self._delete_unused(live._replace(names=live.names | self._published), sync=not finished)
 
     def _delete_unused(self, live: Live, *, sync: bool) -> set[str]:
-        listing, sync = self.layout.listing(), sync and self.options.durable
+        listing = self.layout.listing() if self.options.tidy else set()
+        sync = sync and self.options.durable
         return self.layout.delete_unused(live, listing, self._spent, alone=self._alone, sync=sync)
 
 
