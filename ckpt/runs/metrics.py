@@ -17,6 +17,7 @@ from ckpt.formats.orbax import STEP_FILE
 from ckpt.fs.location import Location
 from ckpt.runs.report import HistoryStep
 from ckpt.training.step_folder import BestRule, Folder
+from ckpt.training.step_metrics import without_marks
 
 _MAX_JSON_BYTES = 64 << 20
 _MALFORMED = (ValueError, TypeError, AttributeError, LookupError, OverflowError)
@@ -82,7 +83,7 @@ class Scores:
         folder = Folder(prefix.parent, prefix.name.removesuffix(f"-{step}"))
         with _if_there(prefix.parent):
             self._rule = folder.best_rule()
-        return folder.read_metrics(step) or {}
+        return without_marks(folder.read_metrics(step) or {})
 
     def _of_trainer(self, step: int, folder: Location) -> dict[str, float]:
         """The last of each that was logged since the step before."""

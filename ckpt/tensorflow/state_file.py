@@ -13,7 +13,6 @@ from __future__ import annotations
 import posixpath
 import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from google.protobuf import text_format
 
@@ -47,6 +46,7 @@ _WINDOWS_START = re.compile(r"(?:[A-Za-z]:|\.\.?)\\[^\\]")
 
 # Protobuf's text format is coded in Python, and takes a third of a second for 10,000 steps. So
 # files with only plain names are read and written here; a test holds the two ways together.
+_MOST_SPELLINGS = 200_000
 _PLAIN_BYTES = bytes(byte for byte in range(32, 127) if byte not in b"\"'\\")
 _NAME, _TIME = r'"([ !#-&(-\[\]-~]+)"', r"([1-9][0-9]*\.[0-9]+)"
 _PLAIN_LINES = [
@@ -118,28 +118,41 @@ def encode_state(state: State) -> bytes:
 
 def _parse_plain(text: str) -> State | None:
     """None unless every line is as a manager writes it, with no escapes."""
-    latest, paths, timestamps, preserved = fields = [
-        pattern.findall(f"\n{text}") for pattern in _PLAIN_LINES
-    ]
+    fields = [pattern.findall(f"\n{text}") for pattern in _PLAIN_LINES]
+    latest, paths, timestamps, preserved = fields
     if sum(map(len, fields)) != text.count("\n") or not text.endswith("\n"):
         return None
     if len(latest) != 1 or len(preserved) > 1:
         return None
     last_preserved = float(preserved[0]) if preserved else 0.0
-    return State(latest[0], tuple(paths), tuple(map(float, timestamps)), last_preserved)
+    times = tuple(map(float, timestamps))
+    _SPELLINGS.trim()
+    _SPELLINGS.update(zip(times, timestamps, strict=True))
+    return State(latest[0], tuple(paths), times, last_preserved)
 
 
 def _encode_plain(state: State) -> bytes:
     paths = '"\nall_model_checkpoint_paths: "'.join((state.latest, *state.paths))
-    timestamps = "".join(map(_timestamp_line, state.timestamps))
+    _SPELLINGS.trim()
+    spelled = map(_SPELLINGS.__getitem__, state.timestamps)
+    timestamps = "\nall_model_checkpoint_timestamps: ".join(["", *spelled])
     preserved = float(state.last_preserved)
     last = f"last_preserved_timestamp: {preserved!r}\n" if preserved else ""
-    return f'model_checkpoint_path: "{paths}"\n{timestamps}{last}'.encode()
+    return f'model_checkpoint_path: "{paths}"{timestamps}\n{last}'.encode()
 
 
-@lru_cache(maxsize=1 << 17)  # each save writes all the earlier ones again
-def _timestamp_line(timestamp: float) -> str:
-    return f"all_model_checkpoint_timestamps: {float(timestamp)!r}\n"
+class _Spellings(dict[float, str]):
+    """Each save writes all the earlier times again, and spelling a float is slow."""
+
+    def __missing__(self, timestamp: float) -> str:
+        return self.setdefault(timestamp, repr(float(timestamp)))
+
+    def trim(self) -> None:
+        if len(self) > _MOST_SPELLINGS:
+            self.clear()
+
+
+_SPELLINGS = _Spellings()
 
 
 def _return_in_octal(escape: re.Match[str]) -> str:

@@ -55,6 +55,8 @@ class BackgroundSave(Future[str]):
         self._thread: threading.Thread | None = None
         #: Whether the outcome has reached a caller.
         self.heard = False
+        #: The result, once it has succeeded.
+        self.path: str | None = None
 
     @property
     def in_flight(self) -> bool:
@@ -89,7 +91,7 @@ class BackgroundSave(Future[str]):
         try:
             with abandoned_by(self._abandoned):
                 stop_if_abandoned()
-                path = self._held.pop()()
+                self.path = path = self._held.pop()()
         except BaseException as error:
             self._held.clear()
             traceback.clear_frames(error.__traceback__)

@@ -104,13 +104,13 @@ class Recorder:
             if not tidy and (verdict := self.history.judge_from_memory(step, saved_at, alone)):
                 return self._record(step, verdict), set()
             survey = self.folder.survey()
-            marked = self.folder.having(PENDING, survey.names) - {step}
+            marked = survey.pending - {step}
             live = {old for old in marked if old in survey.steps}
             orphans = {old for old in marked - live if self._take_over(old, held)}
             found = set(filter(self._is_whole, orphans))
             verdict = self.history.judge(step, saved_at, found, survey, alone)
             doomed = self._record(step, verdict, survey, live | found)
-            for old in self.folder.having(REPLACING, survey.names):
+            for old in survey.replacing:
                 with suppress(Error):
                     if old in orphans or self._take_over(old, held, REPLACING):
                         self.folder.settle_metrics(old, self.durable)

@@ -75,6 +75,9 @@ class Survey:
     steps: Prefixes
     #: The steps that the state file names, there or not, with the latest last.
     recorded: list[int]
+    #: The steps that have a marker, and those that have a note of their replacement.
+    pending: set[int]
+    replacing: set[int]
 
     @property
     def newest_first(self) -> list[int]:
@@ -151,8 +154,8 @@ class Folder:
             return True
         return f"-{step}\0" in "\0".join([*state.paths, ""]) and step in self.steps_of(state)
 
-    def having(self, ending: str, names: frozenset[str]) -> set[int]:
-        return set(self._numbers_in([name for name in names if name.endswith(ending)], ending))
+    def having(self, ending: str, names: Iterable[str]) -> set[int]:
+        return set(self._numbers_in(names, ending))
 
     def strangers(self, names: frozenset[str]) -> list[str]:
         """The finished, numbered bundles that are not named as this manager's steps are."""
@@ -177,29 +180,31 @@ class Folder:
         except PathNotFoundError:
             if state or fault:
                 raise
-        indexed = self.having(INDEX, names)
-        here, elsewhere = indexed - self.having(PENDING, names), dict[int, Location]()
-        named: list[tuple[str, int | None]] = []
-        if state:
-            named += zip(state.paths, self.steps_of(state), strict=True)
-            named.append((state.latest, self.step_of(state.latest)))
-        own = [each for each in named if each[1] is not None]
-        recorded = []
+        notes = [name for name in names if name.endswith((PENDING, REPLACING))]
+        indexed, pending = self.having(INDEX, names), self.having(PENDING, notes)
+        here, elsewhere = indexed - pending, dict[int, Location]()
+        named = [*state.paths, state.latest] if state else []
+        steps = [*self.steps_of(state), self.step_of(state.latest)] if state else []
         # As TensorFlow's does, a manager with no steps yet starts from those of another name.
-        for name, step in own if own or here else named:
+        own_only = here or any(step is not None for step in steps)
+        recorded = []
+        for name, step in zip(named, steps, strict=True):
             if step in indexed and "/" not in name and "\\" not in name:
                 recorded.append(step)
                 here.add(step)
+            elif step is None and own_only:
+                continue
             elif match := _NUMBERED.fullmatch(locate(self.location, name)[0].name):
                 recorded.append(step := int(match[1]))
-                prefix = self._find(name, names, is_latest=name == named[-1][0])
+                prefix = self._find(name, names, is_latest=name == named[-1])
                 if prefix == self.prefix(step):
                     here.add(step)
                 elif prefix:
                     here.discard(step)
                     elsewhere[step] = prefix
-        elsewhere = {step: prefix for step, prefix in elsewhere.items() if step not in here}
-        return Survey(names, state, fault, Prefixes(self, here, elsewhere), recorded)
+        prefixes = Prefixes(self, here, {n: at for n, at in elsewhere.items() if n not in here})
+        replacing = self.having(REPLACING, notes)
+        return Survey(names, state, fault, prefixes, recorded, pending, replacing)
 
     def _find(self, named: str, names: frozenset[str], *, is_latest: bool) -> Location | None:
         candidates, inside = locate(self.location, named), (self.location / "").path

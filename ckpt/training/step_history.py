@@ -160,8 +160,9 @@ class History:
 
     def _steps(self, times: dict[int, float], survey: Survey | None = None) -> list[Step]:
         read, wanted = self.folder.read_metrics, self.retention.needs_metrics
+        unread: dict[str, float] = {}
         return [
-            Step(number, then, read(number, survey) if wanted else {}, number in self.damaged)
+            Step(number, then, read(number, survey) if wanted else unread, number in self.damaged)
             for number, then in times.items()
         ]
 

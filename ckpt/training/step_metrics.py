@@ -29,9 +29,9 @@ _CHECK_BYTES = 1 << 20  # the check's scratch array stays in the cache
 _ATTEMPTS = 20
 
 
-def as_numbers(metrics: Mapping[str, float]) -> Scores:
+def as_numbers(metrics: Mapping[str, Any] | None) -> Scores:
     try:
-        scores = {str.__str__(name): float(value) for name, value in metrics.items()}
+        scores = {str.__str__(name): float(value) for name, value in (metrics or {}).items()}
     except (TypeError, ValueError, AttributeError, RuntimeError):
         raise InvalidArgumentError(f"metrics map names to numbers, unlike {metrics!r}") from None
     if taken := scores.keys() & MARKS:
@@ -40,21 +40,18 @@ def as_numbers(metrics: Mapping[str, float]) -> Scores:
 
 
 def scores_to_save(metrics: Metrics | None, history: History) -> Scores:
-    given = metrics or {}
-    due = (
-        [name for name, value in given.items() if value is None] if hasattr(given, "items") else []
-    )
-    known: Any = {name: value for name, value in given.items() if name not in due} if due else given
-    scores = as_numbers(known)
-    if given and history.retention.best:
+    if not isinstance(metrics, Mapping):
+        metrics = as_numbers(metrics)
+    scores = as_numbers({name: value for name, value in metrics.items() if value is not None})
+    if metrics and history.retention.best:
         metric = history.best().metric
-        if metric in due:
-            scores[SCORE_DUE] = 1
-        elif metric not in scores:
+        if metric not in metrics:
             raise InvalidArgumentError(
                 f"the best steps are kept by {metric!r}, which is not among the metrics "
                 f"{sorted(scores)}; add it, as None if it comes later, or set best_metric"
             )
+        if metric not in scores:
+            scores[SCORE_DUE] = 1
     return scores
 
 

@@ -6,6 +6,7 @@ whatever a kill or an outage leaves is uploaded by the next save, or by the next
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -41,7 +42,7 @@ class Uploader:
     ) -> None:
         self._store, self._history, self._record = store, history, record
         self.staged = StagedSteps(staging_dir, store.folder, store.options.durable)
-        self._uploads: list[BackgroundSave] = []
+        self._uploads: list[_Upload] = []
         #: When each step that this manager staged, and has not uploaded, was saved.
         self._own: set[float] = set()
         self._resumed = False
@@ -74,6 +75,9 @@ class Uploader:
         with suppress(Error):  # what stays is only uploaded in vain
             older = [each for each in self.staged.listed() if each.serial < new.serial]
             for each in older if replacing else self._needless(older, new):
+                for upload in self._uploads:
+                    if upload.name == each.prefix.name:
+                        upload.abandon()
                 self._remove(each)
         return new.prefix.name
 
@@ -114,7 +118,6 @@ class Uploader:
         return None
 
     def _finish(self, step: int, name: str) -> str:
-        # Leftovers may have been deleted since, so the name is all that there is to go by.
         serial, folder = int(name.partition("-")[0]), self._store.folder
         if name in self._upload_up_to(serial):
             raise DataLossError(f"{self.staged.location / name} was damaged before its upload")
@@ -126,7 +129,9 @@ class Uploader:
         with self.staged.turn("upload"):
             while (each := next(iter(self.staged.listed()), None)) and each.serial <= serial:
                 stop_if_abandoned()
-                if not self._is_outdated(each) and not self._send(each):
+                if self._is_outdated(each):
+                    logging.getLogger("ckpt").info("the run is past the staged step %d", each.step)
+                elif not self._send(each):
                     damaged.append(each.prefix.name)
                 self._remove(each)
         return damaged
@@ -182,6 +187,13 @@ class _Upload(BackgroundSave):
             target, lambda: finish(staging if isinstance(staging, str) else staging.outcome())
         )
         self._staging = staging
+
+    @property
+    def name(self) -> str | None:
+        """That of its staged bundle, once there is one."""
+        if isinstance(self._staging, str):
+            return self._staging
+        return self._staging.path
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
