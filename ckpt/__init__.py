@@ -29,7 +29,8 @@ _HOMES = {
     "inspect": "api.inspect",
     "ConversionPlan": "api.conversion_plan",
     "load": "api.load",
-    "load_tree": "api.load",
+    "load_tree": "restoration.load_tree",
+    "register_type": "frameworks.forms.registry",
     "open": "api.load",
     "save": "api.save",
     "VerifyReport": "api.verify",
@@ -65,7 +66,6 @@ if _typing.TYPE_CHECKING:
     from ckpt.api.inspect import Summary as Summary
     from ckpt.api.inspect import inspect as inspect
     from ckpt.api.load import load as load
-    from ckpt.api.load import load_tree as load_tree
     from ckpt.api.load import open as open
     from ckpt.api.save import save as save
     from ckpt.api.verify import VerifyReport as VerifyReport
@@ -76,7 +76,9 @@ if _typing.TYPE_CHECKING:
     from ckpt.core.dtypes import Variant as Variant
     from ckpt.core.source import TensorInfo as TensorInfo
     from ckpt.distributed.preemption import Preemption as Preemption
+    from ckpt.frameworks.forms.registry import register_type as register_type
     from ckpt.frameworks.random_state import RandomState as RandomState
+    from ckpt.restoration.load_tree import load_tree as load_tree
     from ckpt.restoration.match import RestoreReport as RestoreReport
     from ckpt.restoration.restore import restore as restore
     from ckpt.runs.history import history as history

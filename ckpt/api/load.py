@@ -1,4 +1,4 @@
-"""`open`, `load` and `load_tree`."""
+"""`open` and `load`."""
 
 from __future__ import annotations
 
@@ -66,28 +66,7 @@ def load(
     filters = reusable(include), reusable(exclude)
     return read_afresh(
         path,
-        lambda source: _load(selected(source, *filters), mmap, progress),
-        format=format,
-        verify=verify,
-        storage_options=storage_options,
-    )
-
-
-def load_tree(
-    path: Readable,
-    *,
-    format: str | None = None,
-    verify: bool = True,
-    progress: Progress = False,
-    storage_options: StorageOptions = None,
-) -> Any:
-    """Read a checkpoint with the nesting, None values and Python scalars it was saved with.
-
-    No class is rebuilt from a file: a dataclass comes back as a dict, a named tuple as a tuple.
-    """
-    return read_afresh(
-        path,
-        lambda source: source.about.tree.unflatten(_load(source, False, progress), source.name),
+        lambda source: load_all(selected(source, *filters), mmap, progress),
         format=format,
         verify=verify,
         storage_options=storage_options,
@@ -149,7 +128,7 @@ def read_afresh(
                 raise
 
 
-def _load(source: Source, mmap: bool, progress: Progress) -> dict[str, Array]:
+def load_all(source: Source, mmap: bool, progress: Progress) -> dict[str, Array]:
     keys = sorted(source.infos())
     with reporting(progress, "loading", total_bytes(source) if progress else 0) as advance:
         if not mmap:

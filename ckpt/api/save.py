@@ -10,9 +10,9 @@ from ckpt.api.destination import Destination
 from ckpt.api.progress import Progress
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import Source
-from ckpt.core.tree.value import flatten
 from ckpt.edits.view import View
 from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.state import flatten_state
 from ckpt.fs.resolve import PathLike, StorageOptions
 
 
@@ -33,10 +33,11 @@ def save(
     """Write a checkpoint, whole or not at all, and return its path.
 
     `tensors` is an open `Checkpoint`, or nested mappings, lists, tuples and dataclasses of arrays,
-    scalars, strings, variables and PyTorch or JAX tensors. The suffix of `path` chooses the format;
-    without a known one it is a TensorFlow bundle's prefix. `durable=False` skips the fsyncs, so the
-    result survives a killed process but maybe not a power cut. With `object_graph`, a bundle gets
-    the keys and the graph that `tf.train.Checkpoint` needs to restore it into objects.
+    scalars, strings, variables, PyTorch or JAX tensors, pytrees, and objects with a `state_dict`.
+    The suffix of `path` chooses the format; without a known one it is a TensorFlow bundle's prefix.
+    `durable=False` skips the fsyncs, so the result survives a killed process but maybe not a power
+    cut. With `object_graph`, a bundle gets the keys and the graph that `tf.train.Checkpoint` needs
+    to restore it into objects.
 
     `block_checksums` let a read of part of a tensor be verified without fetching the rest. A
     bundle's large tensors get them unless it is False, and a safetensors file only if it is True.
@@ -62,7 +63,7 @@ def as_source(
     if isinstance(tensors, Checkpoint):
         source = source_of(tensors)
     else:
-        leaves, tree = flatten(tensors)
+        leaves, tree = flatten_state(tensors)
         source = InMemory(leaves, tree)
     if object_graph:
         from ckpt.edits.object_graph import with_object_graph

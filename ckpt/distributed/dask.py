@@ -22,12 +22,12 @@ from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns, select
 from ckpt.core.sizes import parse_size
-from ckpt.core.tree.value import flatten
 from ckpt.distributed.dask_graph import Reading, boxes_of
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.shard_writer import Packer
 from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.state import flatten_state
 from ckpt.frameworks.tensor import info_of
 from ckpt.frameworks.values import as_value
 from ckpt.fs.resolve import PathLike, StorageOptions
@@ -73,7 +73,7 @@ def save(
     current Dask scheduler, and the bundle appears whole or not at all.
     """
     target = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
-    leaves, tree = flatten(tensors)
+    leaves, tree = flatten_state(tensors)
     notes = checked_metadata(metadata)
     lazy = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, da.Array)}
     groups = _groups(lazy)

@@ -13,11 +13,12 @@ from ckpt.core.geometry import Box
 from ckpt.core.group import Group
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import TensorInfo
-from ckpt.core.tree.value import Tree, flatten
+from ckpt.core.tree.value import Tree
 from ckpt.distributed.assign_writers import Holding, joint_tree, share_out
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.state import flatten_state
 from ckpt.frameworks.tensor import Value
 from ckpt.frameworks.values import local_values
 
@@ -57,7 +58,7 @@ class RankSaving:
 
     def _describe(self, state: object) -> tuple[str, Holding]:
         self._target = self._locate()
-        leaves, tree = flatten(state)
+        leaves, tree = flatten_state(state)
         tensors: dict[str, tuple[TensorInfo, list[Box]]] = {}
         for key, leaf in leaves.items():
             info, values = local_values(key, leaf)

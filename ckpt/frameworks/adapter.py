@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Shape, index_of, region_of
 from ckpt.frameworks.tensor import Value
@@ -51,6 +53,10 @@ class Adapter(ABC):
 
     #: Whether `rebuild` gives a new object, which must then take the leaf's place.
     immutable = False
+    #: Noted with each leaf, so that `native` can give it back. None for what is loaded as NumPy's.
+    name: str | None = None
+    #: Whether a process may restore its own slices without the others.
+    restores_alone = False
 
     @abstractmethod
     def accepts(self, kind: type) -> bool:
@@ -78,6 +84,24 @@ class Adapter(ABC):
     def rebuild(self, leaf: Any, arrays: Sequence[Array]) -> Any:
         """The leaf with new values: an array for each of its slices, which it may keep."""
         raise NotImplementedError
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """The memory for one of the arrays that `rebuild` and `new_like` take."""
+        return np.empty(shape, dtype.dtype)
+
+    def new_like(self, leaf: Any, arrays: Sequence[Array]) -> Any:
+        """As `rebuild`, but the leaf stays as it is, and may be one without values."""
+        if self.immutable:
+            return self.rebuild(leaf, arrays)
+        return arrays[0]
+
+    def describe_like(self, leaf: Any) -> tuple[DType, Shape]:
+        """`describe` for `new_like`."""
+        return self.describe(leaf)
+
+    def native(self, array: Array) -> Any:
+        """A loaded array as a leaf of this framework, which is imported for it."""
+        return array
 
 
 def refuse_broadcast(shape: Shape, strides: Shape) -> None:

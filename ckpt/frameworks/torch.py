@@ -6,7 +6,7 @@ PyTorch is imported only inside functions, so that this module can be imported w
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from ckpt.frameworks.tensor import Tensor, Value
 
 
 class TorchAdapter(Adapter):
+    name = "torch"
+
     def accepts(self, kind: type) -> bool:
         torch = sys.modules.get("torch")
         return torch is not None and issubclass(kind, torch.Tensor)
@@ -27,6 +29,11 @@ class TorchAdapter(Adapter):
     def describe(self, leaf: Any) -> tuple[DType, Shape]:
         if leaf.is_meta:
             raise TypeError("a tensor on the meta device has no values; see to_empty()")
+        return self.describe_like(leaf)
+
+    def describe_like(self, leaf: Any) -> tuple[DType, Shape]:
+        if sys.modules["torch"].nn.parameter.is_lazy(leaf):
+            raise TypeError("it belongs to a lazy module that has not run yet")
         if str(leaf.layout) != "torch.strided":
             raise TypeError(f"its layout is {leaf.layout}; use `.to_dense()`")
         return _dtype_of(leaf), tuple(leaf.shape)
@@ -48,6 +55,16 @@ class TorchAdapter(Adapter):
         refuse_broadcast(shape, strides)
         address = data.data_ptr() if data.numel() else id(data)
         return _TensorSink((data.device, address, shape, strides, data.dtype), None, data)
+
+    def new_like(self, leaf: Any, arrays: Sequence[Array]) -> Any:
+        import torch
+
+        tensor = array_as_torch(arrays[0]).to("cpu" if leaf.is_meta else leaf.device)
+        is_parameter = isinstance(leaf, torch.nn.Parameter)
+        return torch.nn.Parameter(tensor, leaf.requires_grad) if is_parameter else tensor
+
+    def native(self, array: Array) -> Any:
+        return array_as_torch(array)
 
 
 class DeviceTensor(Tensor):

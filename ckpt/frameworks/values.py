@@ -16,12 +16,13 @@ from ckpt.core.geometry import Box, whole
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.adapter import Adapter
+from ckpt.frameworks.jax import JaxAdapter
 from ckpt.frameworks.numpy import NumPyAdapter, from_objects
 from ckpt.frameworks.tensor import Tensor, Value, info_of
 from ckpt.frameworks.torch import TorchAdapter
 
 _NUMPY = NumPyAdapter()
-ADAPTERS: list[Adapter] = [_NUMPY, TorchAdapter()]
+ADAPTERS: list[Adapter] = [_NUMPY, TorchAdapter(), JaxAdapter()]
 
 
 @lru_cache(maxsize=256)
@@ -73,5 +74,8 @@ def _as_value(leaf: Any) -> Value:
         if any(isinstance(item, bytes | str) for item in objects.flat):
             return from_objects(objects)
     elif not isinstance(leaf, int | float | complex) and not hasattr(leaf, "__array__"):
-        raise TypeError(f"a value of type {kind.__name__} is not an array, number or string")
+        raise TypeError(
+            f"a value of type {kind.__name__} is not an array, number or string; "
+            "give it state_dict() and load_state_dict(), or see ckpt.register_type"
+        )
     return _NUMPY.read(np.asarray(leaf))

@@ -12,14 +12,16 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, region_of, whole, whole_region
 from ckpt.core.source import Advance, Request, Source, require_readable, stream
-from ckpt.core.tree.containers import Place
-from ckpt.core.tree.value import as_kind
+from ckpt.core.tree.containers import Place, map_leaves
+from ckpt.core.tree.nodes import Branch
+from ckpt.core.tree.value import Tree, as_kind
 from ckpt.edits.crop import Windows
 from ckpt.edits.overflow import converted
-from ckpt.errors import OutOfRangeError
+from ckpt.errors import OutOfRangeError, ResourceExhaustedError
 from ckpt.frameworks.adapter import Sink
+from ckpt.frameworks.state import StateReviver
 from ckpt.restoration.match import Match
-from ckpt.restoration.targets import TensorTarget
+from ckpt.restoration.targets import SavedTarget, Target, TensorTarget
 
 #: A stored key, and a box of it or else None for the whole.
 _Wanted = tuple[str, Box | None]
@@ -32,11 +34,14 @@ class Filling:
     `touched` gains the identity of each sink before it is written to.
     """
 
-    def __init__(self, source: Source, matches: list[Match], touched: set[Hashable]) -> None:
+    def __init__(
+        self, source: Source, matches: list[Match], touched: set[Hashable], like: bool
+    ) -> None:
+        self._like = like
         self._source, self._infos, self._touched = source, source.infos(), touched
         # Of tied leaves with a tensor each, the last is read, as PyTorch ends up doing.
         self._matches = list({match.target.identity: match for match in matches}.values())
-        self._replacements: list[tuple[Place, Any]] = []
+        self._values = {match.target.place: match.target.place.value for match in matches}
         self._rebuilds: list[tuple[TensorTarget, list[Array]]] = []
 
     @property
@@ -45,9 +50,8 @@ class Filling:
             math.prod(box.shape) * self._infos[key].dtype.itemsize
             if box
             else self._infos[key].nbytes
-            for _, key, boxes, _ in self._matches
-            if key
-            for box in boxes
+            for match in self._matches
+            for key, box in _wanted(match)
         )
 
     def read(self, advance: Advance) -> None:
@@ -55,7 +59,7 @@ class Filling:
         aside, requests, direct = [], [], []
         streams: _Streams = defaultdict(list)
         for match in self._matches:
-            target, key, boxes, _ = match
+            target, key, boxes, _, _ = match
             if key is None or not isinstance(target, TensorTarget) or not target.sinks:
                 aside.append(match)
                 continue
@@ -75,14 +79,12 @@ class Filling:
         if streams:
             self._stream(streams, advance)
 
-    def commit(self) -> None:
-        """Put what was read aside in place."""
+    def commit(self) -> dict[Place, Any]:
+        """Give the variables what was read aside, and return each restored leaf's new value."""
         for target, arrays in self._rebuilds:
-            leaf = target.adapter.rebuild(target.place.value, arrays)
-            if target.adapter.immutable:
-                target.place.replace(leaf)
-        for place, value in self._replacements:
-            place.replace(value)
+            make = target.adapter.new_like if self._like else target.adapter.rebuild
+            self._values[target.place] = make(target.place.value, arrays)
+        return self._values
 
     def _begin(self, sink: Sink) -> None:
         self._touched.add(sink.identity)
@@ -91,8 +93,10 @@ class Filling:
     def _check(self) -> None:
         """A rank that holds a slice does not look at the files of all the others."""
         whole_keys, sliced_keys = list[str](), list[str]()
-        for target, key, _, _ in self._matches:
-            if key is not None:
+        for target, key, _, _, keys in self._matches:
+            if keys:
+                whole_keys += keys.values()
+            elif key is not None:
                 is_whole = not isinstance(target, TensorTarget) or target.is_whole
                 (whole_keys if is_whole else sliced_keys).append(key)
         require_readable(self._source, sliced_keys)
@@ -100,23 +104,38 @@ class Filling:
 
     def _read_aside(self, matches: list[Match], advance: Advance) -> None:
         requests = [
-            self._source.allocate(key, region_of(box) if box else None)
-            for _, key, boxes, _ in matches
-            if key is not None
-            for box in boxes
+            self._request(match.target, key, box)
+            for match in matches
+            for key, box in _wanted(match)
         ]
         if requests:
             self._source.fill(requests, advance)
         requests.reverse()  # they are popped, so that a cast lets go of each original
-        for target, key, boxes, kind in matches:
-            if key is None:
-                self._replacements.append((target.place, None))
+        where = self._source.name
+        for target, key, boxes, kind, keys in matches:
+            place = target.place
+            if isinstance(target, SavedTarget):
+                arrays = {name: requests.pop().out for name in keys or ()}
+                self._values[place] = _made_anew(target, arrays, where)
+            elif key is None:
+                self._values[place] = None
             elif not isinstance(target, TensorTarget):
-                value = _plain(requests.pop().out, kind, target.place.value, self._source.name)
-                self._replacements.append((target.place, value))
-            elif boxes:
-                arrays = [self._converted(key, requests.pop().out, target.dtype) for _ in boxes]
-                self._rebuilds.append((target, arrays))
+                self._values[place] = _plain(requests.pop().out, kind, place.value, where)
+            elif boxes or target.adapter.immutable:
+                slices = [self._converted(key, requests.pop().out, target.dtype) for _ in boxes]
+                self._rebuilds.append((target, slices))
+
+    def _request(self, target: Target, key: str, box: Box | None) -> Request:
+        info = self._infos[key]
+        if not isinstance(target, TensorTarget) or not info.dtype.is_numeric:
+            return self._source.allocate(key, region_of(box) if box else None)
+        box = box or whole(info.shape)
+        try:
+            return Request(key, region_of(box), target.adapter.empty(box.shape, info.dtype))
+        except MemoryError:
+            raise ResourceExhaustedError(
+                f"{self._source.name}: no memory for {key!r}, {info.dtype} {box.shape}"
+            ) from None
 
     def _stream(self, streams: _Streams, advance: Advance) -> None:
         """In chunks, for what needs a cast or lies on a device."""
@@ -152,6 +171,25 @@ class Filling:
                 f"become {loss.after}; restore it into a wider type"
             )
         return result
+
+
+def _wanted(match: Match) -> list[_Wanted]:
+    if match.key is None:
+        return [(key, None) for key in (match.keys or {}).values()]
+    return [(match.key, box) for box in match.boxes]
+
+
+def _made_anew(target: SavedTarget, arrays: dict[str, Array], where: str) -> Any:
+    holder = Tree(Branch("list", {0: target.node}))
+    (value,) = holder.unflatten(arrays, where, StateReviver(where, native=True))
+    if (adapter := target.adapter) is None:
+        return value
+
+    def as_tensor(leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+        return adapter.native(leaf) if is_numeric else leaf
+
+    return map_leaves(value, as_tensor)
 
 
 def _plain(array: Array, kind: str | None, old: object, where: str) -> Any:

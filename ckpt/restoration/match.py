@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,16 +12,20 @@ from ckpt.core.geometry import Box
 from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Source, TensorInfo
+from ckpt.core.tree.containers import Place, Route
+from ckpt.core.tree.nodes import Branch, leaves_of
 from ckpt.edits.rekey import rekeyed
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.restoration.find import Finder
-from ckpt.restoration.targets import WHOLE, Target, TensorTarget, bullets
+from ckpt.restoration.targets import WHOLE, SavedTarget, Target, TensorTarget, bullets
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 
 #: What TensorFlow stores for itself, and a tree need not hold.
 _BOOKKEEPING = (OBJECT_GRAPH_KEY, variable_key((SAVE_COUNTER,)))
 _KERAS_CONFIG = "/.ATTRIBUTES/OBJECT_CONFIG_JSON"
-_IRREPLACEABLE = "a Python value in an immutable tree cannot be replaced; use load_tree"
+_IRREPLACEABLE = (
+    "in an immutable tree cannot be replaced; use load_tree(like=), or put the tree in a dict"
+)
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,21 @@ class Match(NamedTuple):
     boxes: Sequence[Box | None] = WHOLE
     #: For a Python value: the name of the type that was saved, if that is known.
     kind: str | None = None
+    #: For a `SavedTarget`: the stored key behind each key of its node.
+    keys: Mapping[str, str] | None = None
 
 
 class Matching:
     def __init__(
-        self, source: Source, include: Patterns, exclude: Patterns, rename: Rename | None
+        self,
+        source: Source,
+        include: Patterns,
+        exclude: Patterns,
+        rename: Rename | None,
+        cast: bool,
     ) -> None:
+        self.where, self._cast = source.name, cast
+        self.filters = include is not None or exclude is not None
         self._stored, self._include, self._exclude = source, include, exclude
         self._renamed = rename is not None
         kept = select(source.infos(), include, exclude, source.name)
@@ -92,45 +105,84 @@ class Matching:
             self._source = rekeyed(source, renaming.names | {key: key for key in graph})
             self._by_name = Finder(self._source, bool(graph))
 
-    def pair(self, targets: list[Target], cast: bool) -> tuple[list[Match], RestoreReport]:
-        has_values = not all(isinstance(target, TensorTarget) for target in targets)
-        kinds = self._stored.about.tree.settings(self._stored.name) if has_values else {}
-        infos = self._stored.infos()
-        matches, absent, mismatched, used = [], [], {}, set()
+    @cached_property
+    def root(self) -> Branch | None:
+        """The saved tree, after the filters and the rename."""
+        tree = self._stored.about.tree
+        return (tree.rename(self._new_keys) if self.filters or self._renamed else tree).root(
+            self.where
+        )
+
+    def notes_types(self) -> bool:
+        return bool(self.root and any(leaf.types for _, leaf in leaves_of(self.root)))
+
+    def info(self, key: str | None) -> TensorInfo | None:
+        """Of a key in `root`."""
+        return self._stored.infos()[self._origins[key]] if key in self._origins else None
+
+    def fits(self, target: TensorTarget, key: str | None) -> bool:
+        info = self.info(key)
+        return info is not None and isinstance(_match(target, "", info, None, self._cast), Match)
+
+    def pair(
+        self, targets: list[Target], can_replace: Callable[[Place], bool]
+    ) -> tuple[list[Match], RestoreReport]:
+        matches, absent, mismatched = [], [], {}
+        used: set[str | None] = set()
         for target in targets:
-            key = self._by_name.key_at(target.place.route)
-            if key in self._origins:
-                used.add(key)
-                stored = self._origins[key]
-                match = _match(target, stored, infos[stored], kinds.get(stored), cast)
-            elif target.place.value is None:
-                continue
-            elif not isinstance(target, TensorTarget) and target.name in self._nones:
-                match = Match(target, None) if target.place.replaceable else _IRREPLACEABLE
-            else:
-                absent.append(target)
-                continue
-            if isinstance(match, Match):
-                matches.append(match)
-            else:
+            if (match := self._pair(target, used)) is None:
+                if target.place.value is not None or isinstance(target, SavedTarget):
+                    absent.append(target)
+            elif isinstance(match, str):
                 mismatched[target.name] = match
+            elif (replaced := _replaced(target)) and not can_replace(target.place):
+                mismatched[target.name] = f"{replaced} {_IRREPLACEABLE}"
+            else:
+                matches.append(match)
 
         filled = {match.target.identity for match in matches} if absent else set()
         twins = [target for target in absent if target.identity in filled]
         absent = [target for target in absent if target.identity not in filled]
-        skipped = self._filtered_out(absent)
-        if self._include is not None or self._exclude is not None:
-            unsaved = self._filtered_out([match.target for match in matches if not match.key])
+        skipped = self._left_out(absent)
+        if self.filters:
+            nones = [each.target for each in matches if each.key is None and each.keys is None]
+            unsaved = self._left_out(nones)
             matches = [match for match in matches if match.target not in unsaved]
             skipped |= unsaved
         restored = {*twins, *(match.target for match in matches)}
         return matches, RestoreReport(
-            restored=tuple(target.name for target in targets if target in restored),
+            restored=tuple(name for each in targets if each in restored for name in _names(each)),
             missing=tuple(target.name for target in absent if target not in skipped),
             unexpected=self._unexpected(used),
             mismatched=mismatched,
             skipped=tuple(target.name for target in targets if target in skipped),
         )
+
+    def _pair(self, target: Target, used: set[str | None]) -> Match | str | None:
+        """The match, or how the two differ, or None if nothing was saved for the target."""
+        if isinstance(target, SavedTarget):
+            named = [key for _, key in target.leaves() if key is not None]
+            keys = {key: self._origins[key] for key in named if key in self._origins}
+            used.update(keys)
+            return Match(target, None, keys=keys) if keys or not named else None
+        is_tensor = isinstance(target, TensorTarget)
+        if (key := self._by_name.key_at(target.place.route)) in self._origins:
+            used.add(key)
+            stored = self._origins[key]
+            # A counter starts as a Python number, and is an array after the first jitted step.
+            takes_settings = not isinstance(target, TensorTarget) or (
+                target.adapter.immutable and not target.shape
+            )
+            kind = self._kinds.get(stored) if takes_settings else None
+            info = self._stored.infos()[stored]
+            return _match(target, stored, info, kind, self._cast or kind is not None)
+        if not is_tensor and target.place.value is not None and target.name in self._nones:
+            return Match(target, None)
+        return None
+
+    @cached_property
+    def _kinds(self) -> dict[str, str]:
+        return self._stored.about.tree.settings(self.where)
 
     @cached_property
     def _nones(self) -> set[str]:
@@ -139,21 +191,25 @@ class Matching:
         leaves = (leaf for each in sources for leaf in each.about.tree.leaves(each.name))
         return {"/".join(route) for route, leaf in leaves if leaf.key is None}
 
-    def _filtered_out(self, targets: list[Target]) -> set[Target]:
+    def filtered_out(self, routes: list[Route]) -> set[Route]:
         """Those whose tensor the filters removed, or would have removed if it were there."""
-        if self._include is None and self._exclude is None:
+        if not self.filters:
             return set()
-        names = [target.name for target in targets]
+        names = list(map("/".join, routes))
         passing = set(select(names, None, self._exclude))
         # `include` speaks of stored names, so it says nothing of a name that a rename may give.
         if self._include is not None and not self._renamed:
             passing -= set(select(names, None, self._include))
         return {
-            target
-            for target in targets
-            if target.name not in passing
-            or ((key := self._by_old_name.key_at(target.place.route)) and key not in self._new_keys)
+            route
+            for route, name in zip(routes, names, strict=True)
+            if name not in passing
+            or ((key := self._by_old_name.key_at(route)) and key not in self._new_keys)
         }
+
+    def _left_out(self, targets: list[Target]) -> set[Target]:
+        routes = self.filtered_out([target.place.route for target in targets])
+        return {target for target in targets if target.place.route in routes}
 
     def _unexpected(self, used: Collection[str | None]) -> tuple[str, ...]:
         unused = [
@@ -165,17 +221,26 @@ class Matching:
         return tuple(sorted(readable.get(key, key) for key in unused))
 
 
+def _names(target: Target) -> list[str]:
+    return (
+        [name for name, _ in target.leaves()] if isinstance(target, SavedTarget) else [target.name]
+    )
+
+
+def _replaced(target: Target) -> str | None:
+    """What to call a leaf that a restore takes out of its container."""
+    if not isinstance(target, TensorTarget):
+        return "a Python value"
+    return "an immutable array" if target.adapter.immutable else None
+
+
 def _match(target: Target, key: str, info: TensorInfo, kind: str | None, cast: bool) -> Match | str:
     """The match, or else how the two differ."""
     if not isinstance(target, TensorTarget):
         leaf = target.place.value
-        if not target.place.replaceable:
-            return _IRREPLACEABLE
         if info.shape and leaf is not None:
             return f"saved {info.dtype} {info.shape}, wanted one {type(leaf).__name__}"
         return Match(target, key, kind=kind)
-    if target.adapter.immutable and not target.place.replaceable:
-        return "an immutable array in an immutable tree cannot be replaced; use load_tree"
     boxes = target.boxes_in(info.shape)
     if boxes is not None and (info.dtype is target.dtype or _alike(info.dtype, target)):
         return Match(target, key, boxes)

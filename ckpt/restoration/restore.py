@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ckpt.api.load import Readable, read_afresh
 from ckpt.api.progress import Progress, reporting
@@ -18,8 +19,9 @@ from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArg
 from ckpt.formats.origins import origins_of
 from ckpt.fs.resolve import StorageOptions
 from ckpt.restoration.fill import Filling
+from ckpt.restoration.layout import Contents, Layout
 from ckpt.restoration.match import Matching, RestoreReport, problems
-from ckpt.restoration.targets import Target, TensorTarget, bullets, targets_of
+from ckpt.restoration.targets import Target, TensorTarget, bullets
 
 
 def restore(
@@ -35,11 +37,12 @@ def restore(
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> RestoreReport:
-    """Read a checkpoint in place into nested variables, NumPy arrays and PyTorch tensors.
+    """Read a checkpoint in place into nested arrays, tensors, variables and objects.
 
-    Python scalars and None are replaced in their containers. With `strict`, whatever is missing,
-    unexpected or mismatched is raised before anything changes; without, it is passed over and
-    reported. If reading fails, variables and Python values stay as they were, and the error's
+    An object with `load_state_dict` is given what was saved for it. Python values and JAX arrays
+    are replaced in their containers, and a list of values may grow. With `strict`, whatever is
+    missing, unexpected or mismatched is raised before anything changes; without, it is passed over
+    and reported. If reading fails, variables and Python values stay as they were, and the error's
     `overwritten` names the arrays and tensors that may not have.
     """
     restoring = Restoring(None, into, include, exclude, rename, strict, cast, progress)
@@ -69,14 +72,19 @@ class Restoring:
     strict: bool
     cast: bool
     progress: Progress
+    #: Whether `into` is only the pattern for a new tree, which is then the `result`.
+    like: bool = False
 
     def __post_init__(self) -> None:
         self._group = self.group or Group()
         self.include, self.exclude = reusable(self.include), reusable(self.exclude)
-        # In a group a refusal is raised within a step, so that all ranks hear of it.
-        self._targets = None if self.group else targets_of(self.into, alone=True)
+        self.result: Any = None
+        self._contents = Contents()
+        self._targets: list[Target] = []
         #: The identities of the sinks that have been written to, in this run or an earlier one.
         self._touched: set[Hashable] = set()
+        #: Those in objects' states, which whatever checkpoint is restored in the end replaces.
+        self._dispensable: set[Hashable] = set()
 
     def run(
         self, open_source: Callable[[], AbstractContextManager[Source]], stacklevel: int = 3
@@ -86,11 +94,13 @@ class Restoring:
                 lambda: self._match(files.enter_context(open_source())), self._judge
             )
             if self.strict and not report.ok:
-                raise _misfit_error(self._source.name, report)
+                raise _misfit_error(self._source.name, report, self.like)
+            if self._copies:
+                warnings.warn(_copy_warning(self._copies), RuntimeWarning, stacklevel=stacklevel)
             if self._group.size > 1:
                 self._group.together(self._confirm)
             self._group.together(self._read)
-        self._filling.commit()
+        self._group.together(self._commit)
         if not report.restored and not report.ok:
             message = f"{self._source.name}: nothing was restored; do the names need a rename?"
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
@@ -105,19 +115,26 @@ class Restoring:
             raise
 
     def _names(self, identities: set[Hashable]) -> list[str]:
-        targets = self._targets or ()
+        targets = self._targets
         return [each.name for each in targets if not identities.isdisjoint(_identities(each))]
 
     def _match(self, source: Source) -> _Finding:
-        if self._targets is None:
-            self._targets = targets_of(self.into, alone=False)
-        matching = Matching(source, self.include, self.exclude, self.rename)
-        matches, report = matching.pair(self._targets, self.cast)
+        matching = Matching(source, self.include, self.exclude, self.rename, self.cast)
+        alone = self.group is None
+        layout = Layout(self.into, matching, self._contents, like=self.like, alone=alone)
+        matches, report = matching.pair(layout.targets, layout.can_replace)
         if self._touched:
-            refilled = {identity for match in matches for identity in _identities(match.target)}
-            if stale := self._touched - refilled:
+            refilled = [match.target for match in matches]
+            free = [
+                each for each in self._targets if isinstance(each, TensorTarget) and each.is_free
+            ]
+            self._dispensable.update(*map(_identities, free))
+            if stale := self._touched.difference(self._dispensable, *map(_identities, refilled)):
                 raise self._stale_error(source.name, stale)
-        self._source, self._filling = source, Filling(source, matches, self._touched)
+        self._source, self._layout, self._targets = source, layout, layout.targets
+        self._filling = Filling(source, matches, self._touched, self.like)
+        values = [each.target for each in matches if not isinstance(each.target, TensorTarget)]
+        self._copies = layout.copies_among([target.place for target in values])
         return [origin.location.name for origin in origins_of(source)], report
 
     def _stale_error(self, where: str, stale: set[Hashable]) -> Error:
@@ -154,23 +171,37 @@ class Restoring:
         with reporting(self.progress, "restoring", total) as advance:
             self._filling.read(advance)
 
+    def _commit(self) -> None:
+        self.result = self._layout.assemble(self._filling.commit())
+
 
 def _identities(target: Target) -> list[Hashable]:
     return [sink.identity for sink in target.sinks] if isinstance(target, TensorTarget) else []
 
 
-def _misfit_error(where: str, report: RestoreReport) -> InvalidArgumentError:
-    error = InvalidArgumentError(
-        f"{where} does not fit the tree.{problems(report)}\n"
-        "Use include, exclude or rename, or strict=False to restore what fits; "
-        "load_tree needs no tree, and so serves a fresh optimizer."
+def _misfit_error(where: str, report: RestoreReport, like: bool) -> InvalidArgumentError:
+    advice = (
+        "Use include or exclude to load a part of it."
+        if like
+        else "Use include, exclude or rename, or strict=False to restore what fits. "
+        "For a fresh optimizer, pass the optimizer itself and not its state_dict()."
     )
-    vars(error)["report"] = report
+    error = InvalidArgumentError(f"{where} does not fit the tree.{problems(report)}\n{advice}")
+    error.report = report
     return error
 
 
+def _copy_warning(names: list[str]) -> str:
+    return (
+        f"{some(names)} is an object's state_dict(), which holds only copies of its values, so the "
+        "object stays as it is until load_state_dict() is called; pass the object itself instead"
+    )
+
+
 def tell_of_overwritten(error: BaseException, overwritten: list[str]) -> None:
-    vars(error)["overwritten"] = tuple(overwritten)
+    """Any exception gets the attribute, such as an interrupt."""
+    with suppress(AttributeError):  # the caller's own error may be frozen
+        error.overwritten = tuple(overwritten)  # type: ignore[attr-defined]
     if not overwritten:
         return
     note = (

@@ -10,8 +10,8 @@ import numpy as np
 
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Box, Shape
-from ckpt.core.tree.containers import Place, children, walk
-from ckpt.errors import InvalidArgumentError
+from ckpt.core.tree.containers import Place
+from ckpt.core.tree.nodes import Branch, Node, leaves_of
 from ckpt.frameworks.adapter import Adapter, Sink
 from ckpt.frameworks.values import adapter_for
 
@@ -34,6 +34,21 @@ class Target:
 
 
 @dataclass(eq=False, slots=True)
+class SavedTarget(Target):
+    """A place for all that was saved under its name, which is made anew."""
+
+    node: Node
+    #: For tensors whose framework the checkpoint does not note.
+    adapter: Adapter | None = None
+
+    def leaves(self) -> list[tuple[str, str | None]]:
+        """The name and the key of each."""
+        if not isinstance(self.node, Branch):
+            return [(self.name, self.node.key)]
+        return [("/".join(at), leaf.key) for at, leaf in leaves_of(self.node, self.place.route)]
+
+
+@dataclass(eq=False, slots=True)
 class TensorTarget(Target):
     adapter: Adapter
     dtype: DType
@@ -44,6 +59,8 @@ class TensorTarget(Target):
     sinks: Sequence[Sink]
     #: Whether the slices make up the whole tensor.
     is_whole: bool
+    #: Whether it is part of an object's state that another checkpoint would replace altogether.
+    is_free: bool = False
 
     def boxes_in(self, stored: Shape) -> Sequence[Box | None] | None:
         """What to read of a stored tensor of this shape, or None if it does not fit."""
@@ -53,49 +70,37 @@ class TensorTarget(Target):
         return (box,) if box and (larger, box.shape) == (stored, self.shape) else None
 
 
-def targets_of(tree: object, *, alone: bool) -> list[Target]:
-    """A process that restores `alone` must hold its tensors whole."""
-    if children(tree) is None:
-        hint = "its state_dict()" if hasattr(tree, "state_dict") else "it by name: {'name': value}"
-        raise InvalidArgumentError(
-            "restore needs a mapping, list, tuple or dataclass to write into, "
-            f"not {type(tree).__name__}; pass {hint}"
-        )
-    targets, refused = [], []
-    for place in walk(Place(tree), skip_cycles=True):
-        try:
-            if place.is_leaf:
-                targets.append(_target_at(place, alone))
-        except (TypeError, InvalidArgumentError) as error:
-            refused.append(f"{'/'.join(place.route)!r}: {error}")
-    if refused:
-        raise InvalidArgumentError("cannot restore into" + bullets(refused))
-    return targets
-
-
 def bullets(lines: list[str], most: int = 100) -> str:
     rest = [f"... and {len(lines) - most} more"] if len(lines) > most else []
     return "".join(f"\n  {line}" for line in lines[:most] + rest)
 
 
-def _target_at(place: Place, alone: bool) -> Target:
+def target_at(place: Place, *, like: bool, alone: bool) -> Target:
+    """With `like` nothing is written in place. A process that restores `alone` has no others' help.
+
+    Raises TypeError.
+    """
     leaf = place.value
     kind: type = type(leaf)
     if (adapter := adapter_for(kind)) is None:
         if isinstance(leaf, _PLAIN):
             return Target(place, place)
-        hint = "pass its state_dict()" if hasattr(leaf, "state_dict") else "use load_tree"
-        raise TypeError(f"a value of type {kind.__name__} cannot be written in place; {hint}")
-    dtype, shape = adapter.describe(leaf)
+        raise TypeError(
+            f"a value of type {kind.__name__} cannot be restored; give it state_dict() and "
+            "load_state_dict(), or see ckpt.register_type"
+        )
+    dtype, shape = adapter.describe_like(leaf) if like else adapter.describe(leaf)
     sinks: Sequence[Sink]
     if (slices := adapter.slices(leaf)) is None:
-        sink = adapter.sink(leaf)
+        sink = None if like else adapter.sink(leaf)
         boxes, sinks, is_whole = WHOLE, (sink,) if sink else (), True
+    elif like and not adapter.immutable:
+        raise TypeError("it is sliced, and can only be restored in place")
     else:
         boxes = [each.box for each in slices]
         sinks = [sink for each in slices if (sink := adapter.sink(each.data))]
         is_whole = sum(math.prod(box.shape) for box in set(boxes)) == math.prod(shape)
-    if alone and not is_whole:
+    if alone and not is_whole and not adapter.restores_alone:
         raise TypeError("other processes hold some of it; use ckpt.distributed.torch")
-    identity = sinks[0].identity if sinks else place if adapter.immutable else id(leaf)
+    identity = sinks[0].identity if sinks else place if like or adapter.immutable else id(leaf)
     return TensorTarget(place, identity, adapter, dtype, shape, boxes, sinks, is_whole)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from ckpt.api.load import load_tree, read_afresh
+from ckpt.api.load import read_afresh
 from ckpt.api.progress import Progress
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
@@ -20,6 +20,7 @@ from ckpt.edits.rename import Rename
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.restoration.load_tree import load_tree
 from ckpt.restoration.restore import restore, tell_of_overwritten
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
@@ -294,13 +295,23 @@ class CheckpointManager:
         return None if found is None else found[0]
 
     def load_tree(
-        self, step: int | None = None, *, progress: Progress = False
+        self,
+        step: int | None = None,
+        *,
+        like: object = None,
+        native: bool = False,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        cast: bool = False,
+        progress: Progress = False,
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
-        found = self._saver.read(step, lambda prefix: load_tree(prefix, progress=progress))
-        if found and self._store.writes_graph and isinstance(tree := found[1], dict):
-            counter = tree.get(SAVE_COUNTER)
-            if isinstance(counter, np.ndarray) and np.array_equal(counter, found[0]):
+        how: dict[str, Any] = {"like": like, "native": native, "cast": cast, "progress": progress}
+        how |= {"include": reusable(include), "exclude": reusable(exclude)}
+        found = self._saver.read(step, lambda prefix: load_tree(prefix, **how))
+        if found and like is None and self._store.writes_graph and isinstance(found[1], dict):
+            counter = (tree := found[1]).get(SAVE_COUNTER)
+            if isinstance(counter, np.ndarray | np.generic) and np.array_equal(counter, found[0]):
                 del tree[SAVE_COUNTER]  # the manager's own: saved again, it would be stale
         return found
 

@@ -231,8 +231,8 @@ def test_a_checkpoint_replaced_meanwhile_is_never_mixed(saved):
 
 def test_leaves_that_cannot_be_written_are_all_named(saved):
     frozen, repeated = Variable([1]).numpy(), np.lib.stride_tricks.as_strided(filled(0), [2], [0])
-    into = {"frozen": frozen, "repeated": repeated, "text": np.array(["a"]), "set": {1}}
-    with pytest.raises(ckpt.InvalidArgumentError, match=r"(?s)read-only.*broadcast.*object.*set"):
+    into = {"frozen": frozen, "repeated": repeated, "text": np.array(["a"]), "odd": object()}
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"(?s)read-only.*broadcast.*object.*odd"):
         ckpt.restore(saved({"w": 1}), into)
     with pytest.raises(ckpt.InvalidArgumentError, match="by name"):
         ckpt.restore(saved({"w": 1}), filled(0))
@@ -289,7 +289,8 @@ class TestPyTorch:
     def test_state_dicts(self, torch, saved, dtype):
         old, new = self.trained(torch, 1, dtype), self.trained(torch, 2, dtype)
         into = [each.state_dict() for each in new]
-        ckpt.restore(saved([each.state_dict() for each in old]), into)
+        with pytest.warns(RuntimeWarning, match="pass the object itself"):
+            ckpt.restore(saved([each.state_dict() for each in old]), into)
         new[1].load_state_dict(into[1])
         assert repr([each.state_dict() for each in new]) == repr([e.state_dict() for e in old])
         assert torch.equal(new[0][1].weight, old[0][1].weight)
@@ -314,7 +315,7 @@ class TestPyTorch:
         assert np.array_equal(into["w"].resolve_conj().numpy(), value)
 
     def test_what_cannot_be_written(self, torch, saved):
-        into = [torch.nn.ReLU(), torch.ones(2, device="meta"), torch.ones(1).expand(2)]
+        into = [torch.relu, torch.ones(2, device="meta"), torch.ones(1).expand(2)]
         with pytest.raises(ckpt.InvalidArgumentError, match=r"(?s)state_dict.*meta.*broadcast"):
             ckpt.restore(saved([1]), into)
 

@@ -29,36 +29,38 @@ class Place:
     name: Any = None
     position: int = 0
     is_leaf: bool = False
-
-    @property
-    def replaceable(self) -> bool:
-        if self.parent is None:
-            return False
-        container = self.parent.value
-        if isinstance(container, Mapping):
-            return isinstance(container, MutableMapping)
-        return not _frozen(container) or self.parent.replaceable
-
-    def replace(self, value: Any) -> None:
-        """A tuple or a frozen dataclass is itself replaced, by a changed copy."""
-        assert self.parent is not None
-        self.value, container = value, self.parent.value
-        if isinstance(container, tuple):
-            items = (*container[: self.position], value, *container[self.position + 1 :])
-            self.parent.replace(getattr(container, "_make", type(container))(items))
-        elif isinstance(container, MutableMapping | list):
-            container[self.name] = value
-        elif _frozen(container):
-            changed = copy.copy(container)
-            object.__setattr__(changed, self.name, value)
-            self.parent.replace(changed)
-        else:
-            setattr(container, self.name, value)
+    #: As in a node of the tree: what `value` stands for, if it is the content of something else.
+    types: tuple[str, ...] = ()
 
 
-def _frozen(container: Any) -> bool:
+#: Sees each place before the walk does, and may put something else in as its value.
+Unwrap = Callable[[Place], None]
+
+
+def is_mutable(container: object) -> bool:
+    if isinstance(container, Mapping):
+        return isinstance(container, MutableMapping)
     parameters = getattr(container, "__dataclass_params__", None)
-    return isinstance(container, tuple) or bool(parameters and parameters.frozen)
+    return isinstance(container, list) or bool(parameters and not parameters.frozen)
+
+
+def with_children(container: Any, changes: Mapping[Any, Any], *, in_place: bool) -> Any:
+    """The container with other values under these names. An immutable one is always copied."""
+    if isinstance(container, tuple):
+        items = [changes.get(name, child) for name, child in children(container) or ()]
+        return getattr(container, "_make", type(container))(items)
+    if isinstance(container, Mapping) and not is_mutable(container):
+        return {**container, **changes}
+    if not (in_place and is_mutable(container)):
+        container = copy.copy(container)
+    for name, value in changes.items():
+        if isinstance(container, MutableMapping | list):
+            container[name] = value
+        elif is_mutable(container):
+            setattr(container, name, value)
+        else:
+            object.__setattr__(container, name, value)
+    return container
 
 
 def children(node: object) -> Iterable[tuple[Any, Any]] | None:
@@ -76,7 +78,9 @@ def children(node: object) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def walk(container: Place, *, skip_cycles: bool = False) -> Iterator[Place]:
+def walk(
+    container: Place, unwrap: Unwrap | None = None, *, skip_cycles: bool = False
+) -> Iterator[Place]:
     """Every value below a container, in order, with each container ahead of what it holds."""
     if len(container.route) >= MAX_NESTING:
         raise InvalidArgumentError(
@@ -84,16 +88,19 @@ def walk(container: Place, *, skip_cycles: bool = False) -> Iterator[Place]:
             "does it contain itself?"
         )
     for position, (name, child) in enumerate(children(container.value) or ()):
-        route = (*container.route, name if type(name) is str else _spelled(name))
-        place = Place(child, route, container, name, position, children(child) is None)
-        if place.is_leaf:
-            yield place
-        elif not (skip_cycles and _is_within(container, child)):
-            yield place
-            yield from walk(place, skip_cycles=skip_cycles)
+        route = (*container.route, name if type(name) is str else spelled(name))
+        place = Place(child, route, container, name, position)
+        if skip_cycles and _is_within(container, child):
+            continue
+        if unwrap:
+            unwrap(place)
+        place.is_leaf = children(place.value) is None
+        yield place
+        if not place.is_leaf:
+            yield from walk(place, unwrap, skip_cycles=skip_cycles)
 
 
-def _spelled(name: object) -> str:
+def spelled(name: object) -> str:
     if isinstance(name, np.generic):
         return str(name.item())
     return str(name.value if isinstance(name, enum.Enum) else name)

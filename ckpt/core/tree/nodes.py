@@ -5,6 +5,9 @@
 ["none", null]
 [kind, key]                      a tensor: "array", or the Python type that it came from
 
+Below the top, a pair may be followed by the types that it stands for, the outermost first, as in
+["str", key, "path"] or ["array", key, "torch"]. ckpt 0.1 reads no further than the pair.
+
 A dict's last entry may be ["_metadata", ["versions", null, {module: facts}]]. ckpt 0.1 takes that
 for a tensor that is gone, and passes over it.
 """
@@ -31,6 +34,8 @@ class Leaf:
     kind: str
     #: None for None, which no tensor stores.
     key: str | None
+    #: What it was before it was taken apart, such as "path". `frameworks/state.py` knows the names.
+    types: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -41,10 +46,24 @@ class Branch:
     children: dict[Name, Node]
     #: The `_metadata` attribute of a PyTorch state dict.
     versions: ModuleVersions | None = None
+    types: tuple[str, ...] = ()
 
 
 Node = Leaf | Branch
 NONE = Leaf("none", None)
+#: The type of a NumPy scalar. It alone is not worth giving notes to a file that has none.
+SCALAR = "scalar"
+
+
+class Reviver:
+    """Makes what was saved from what a node's types say. This one leaves all as it is stored."""
+
+    def within(self, types: tuple[str, ...]) -> Reviver:
+        """The reviver for the children of a node."""
+        return self
+
+    def revived(self, types: tuple[str, ...], value: Any) -> Any:
+        return value
 
 
 def leaves_of(branch: Branch, route: Route = ()) -> Iterator[tuple[Route, Leaf]]:
@@ -69,22 +88,24 @@ def settings_of(root: Branch) -> dict[str, str]:
 
 def encode(node: Node) -> Any:
     if isinstance(node, Leaf):
-        return node.kind, node.key
+        return node.kind, node.key, *node.types
     if node.kind == "dict":
         entries = [(name, encode(child)) for name, child in node.children.items()]
         if node.versions:
             entries.append(("_metadata", ("versions", None, node.versions)))
-        return "dict", entries
-    return node.kind, list(map(encode, node.children.values()))
+        return "dict", entries, *node.types
+    return node.kind, list(map(encode, node.children.values())), *node.types
 
 
-def decode(pair: Any, depth: int = 0) -> Node:
+def decode(stored: Any, depth: int = 0) -> Node:
     """Raises ValueError or TypeError."""
-    kind, content = pair
+    kind, content, *rest = stored
+    if (types := tuple(rest)) and not all(isinstance(name, str) for name in types):
+        raise ValueError("the name of a type is not text")
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested over {MAX_NESTING} deep")
     if kind in ("dict", "list", "tuple"):
-        branch = Branch(kind, {})
+        branch = Branch(kind, {}, None, types)
         for name, child in content if kind == "dict" else enumerate(content):
             match child:
                 case ["versions", None, dict(versions)]:
@@ -93,7 +114,7 @@ def decode(pair: Any, depth: int = 0) -> Node:
                     branch.children[name] = decode(child, depth + 1)
         return branch
     if kind == "none":
-        return NONE
+        return Leaf("none", None, types) if types else NONE
     if isinstance(kind, str) and isinstance(content, str):
-        return Leaf(kind, content)
+        return Leaf(kind, content, types)
     raise ValueError("a leaf is not a kind and a key")

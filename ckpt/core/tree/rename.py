@@ -39,6 +39,7 @@ class _Draft:
     def __init__(self, kind: str) -> None:
         self.kind, self.length = kind, 0
         self.versions: ModuleVersions = {}
+        self.types: tuple[str, ...] = ()
         #: By their spelling, in which 0 and "0" are one name.
         self.children: dict[str, tuple[Name, Node | _Draft]] = {}
 
@@ -52,9 +53,11 @@ class _Draft:
         items = {_number(str(name)): child for name, child in children.items()}
         positions = [at for at in items if at is not None and at < room]
         if self.kind == "dict" or len(positions) < len(children):
-            return Branch("dict", children, self.versions or None)
+            return Branch("dict", children, self.versions or None, self.types)
         length = max(self.length, max(positions, default=-1) + 1)
-        return Branch(self.kind, {at: items.get(at, NONE) for at in range(length)})
+        return Branch(
+            self.kind, {at: items.get(at, NONE) for at in range(length)}, None, self.types
+        )
 
 
 class _Renaming:
@@ -68,6 +71,8 @@ class _Renaming:
         self._sequences: list[tuple[Branch, _Path, bool]] = []
         #: The module versions for each container that gets entries of a state dict.
         self._versions: list[tuple[_Path, ModuleVersions]] = []
+        #: The types of each container that stands for something else, by its new path.
+        self._types: dict[_Path, tuple[str, ...]] = {}
 
     def carry(self, branch: Branch, path: _Path) -> _Path | None:
         """Plan the moves of all below a container, and give its own new path, if it has one."""
@@ -89,6 +94,8 @@ class _Renaming:
             self._moves[at] = (*home, step), child
         if branch.kind != "dict":
             self._sequences.append((branch, home, home == path))
+        if branch.types and home:
+            self._types[home] = branch.types
         return home
 
     def _carry_versions(
@@ -109,7 +116,7 @@ class _Renaming:
         if new != old and old not in self._seen:  # of tied leaves, the key spells only the first
             path = _moved(path, old, new)
         self._seen.add(old)
-        self._moves.append((self._clear_of_leaves(path), Leaf(child.kind, new)))
+        self._moves.append((self._clear_of_leaves(path), Leaf(child.kind, new, child.types)))
         return path
 
     def _clear_of_leaves(self, path: _Path) -> _Path:
@@ -134,6 +141,9 @@ class _Renaming:
         for path, versions in self._versions:
             if draft := self._draft_at(path):
                 draft.versions |= versions
+        for path, types in self._types.items():
+            if draft := self._draft_at(path):
+                draft.types = types
         return self._root.finish()
 
     def _put(self, path: _Path, node: Node) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,16 @@ from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json, parse_json
-from ckpt.core.tree.containers import Place, Route, children, walk
+from ckpt.core.tree.containers import Place, Route, Unwrap, children, walk
 from ckpt.core.tree.module_versions import versions_of, with_versions
 from ckpt.core.tree.nodes import (
     NONE,
+    SCALAR,
     Branch,
     Leaf,
     Name,
     Node,
+    Reviver,
     decode,
     encode,
     leaves_of,
@@ -89,6 +91,10 @@ class Tree:
         root = self._root(where)
         return [] if root is None else list(leaves_of(root))
 
+    def root(self, where: str) -> Branch | None:
+        """The nodes themselves, which the caller must not change. A flat tree has none."""
+        return self._root(where)
+
     def settings(self, where: str) -> dict[str, str]:
         """The keys that hold Python values and not tensors, each with its kind."""
         root = self._root(where)
@@ -117,13 +123,11 @@ class Tree:
 
         def relabeled(node: Node) -> Any:
             if isinstance(node, Leaf):
-                return (
-                    node if node.key is None else Leaf(node.kind, new_keys.get(node.key, node.key))
-                )
+                if node.key is None:
+                    return node
+                return Leaf(node.kind, new_keys.get(node.key, node.key), node.types)
             below = node.children.items()
-            return Branch(
-                node.kind, {name: relabeled(child) for name, child in below}, node.versions
-            )
+            return replace(node, children={name: relabeled(child) for name, child in below})
 
         root = self._root(where)
         return self if root is None else Tree(relabeled(root))
@@ -132,7 +136,7 @@ class Tree:
         """The container at a path such as `state/model`, as a tree. Its leaves keep their keys."""
         root = self._root(where)
         found = root and _branch_at(root, path)
-        return None if found is None else Tree(found)
+        return None if found is None else Tree(replace(found, types=()))
 
     def merge(self, other: Tree, where: str) -> Tree:
         """The leaves of both. Where they disagree about a place, this tree counts."""
@@ -141,7 +145,9 @@ class Tree:
             return other if ours is None else self
         return Tree(_merged(ours, theirs))
 
-    def unflatten(self, arrays: Mapping[str, Array], where: str) -> Any:
+    def unflatten(
+        self, arrays: Mapping[str, Array], where: str, reviver: Reviver | None = None
+    ) -> Any:
         """The arrays in their containers, with settings as Python values.
 
         The tree need not fit the keys, since ckpt 0.1 did not edit it. A tensor that is gone is
@@ -152,20 +158,26 @@ class Tree:
         unused = {key: array for key, array in arrays.items() if key != OBJECT_GRAPH_KEY}
         gone = object()
 
-        def build(node: Node) -> Any:
+        def build(node: Node, reviver: Reviver) -> Any:
+            if not node.types:
+                return content(node, reviver)
+            value = content(node, reviver.within(node.types))
+            return gone if value is gone else reviver.revived(node.types, value)
+
+        def content(node: Node, reviver: Reviver) -> Any:
             if isinstance(node, Leaf):
                 if node.key is None or node.key not in arrays:
                     return None if node.key is None else gone
                 unused.pop(node.key, None)
                 return as_kind(node.kind, arrays[node.key], where)
+            built = {name: build(child, reviver) for name, child in node.children.items()}
             if node.kind == "dict":
-                named = node.children.items()
-                kept = {name: built for name, child in named if (built := build(child)) is not gone}
+                kept = {name: child for name, child in built.items() if child is not gone}
                 return with_versions(kept, node.versions)
-            items = [None if item is gone else item for item in map(build, node.children.values())]
+            items = [None if item is gone else item for item in built.values()]
             return items if node.kind == "list" else tuple(items)
 
-        nested = build(root)
+        nested = build(root, reviver or Reviver())
         if not unused:
             return nested
         if not isinstance(nested, dict) or any(key in nested for key in unused):
@@ -224,37 +236,46 @@ def _merged(ours: Branch, theirs: Branch) -> Branch:
             merged[name] = child
         elif isinstance(own, Branch) and isinstance(child, Branch):
             merged[name] = _merged(own, child)
-    return Branch(ours.kind, merged, {**(theirs.versions or {}), **(ours.versions or {})} or None)
+    versions = {**(theirs.versions or {}), **(ours.versions or {})}
+    return Branch(ours.kind, merged, versions or None, ours.types)
 
 
-def flatten(nested: object) -> tuple[dict[str, Any], Tree]:
+def flatten(nested: object, unwrap: Unwrap | None = None) -> tuple[dict[str, Any], Tree]:
     """The leaves by key, and their tree."""
     if type(nested) is dict and _is_flat(nested):
         return dict(nested), Tree()
-    if children(nested) is None:
+    top = Place(nested)
+    if unwrap:
+        unwrap(top)
+    if children(top.value) is None:
         raise InvalidArgumentError(
             "expected a mapping, list, tuple or dataclass of tensors, not "
             f"{type(nested).__name__}; name a single tensor, as in {{'weights': value}}"
         )
     values: dict[str, Any] = {}
-    top, root = Place(nested), _branch_for(nested)
+    root = _branch_for(top.value)
     branches: dict[Place | None, Branch] = {top: root}
-    for place in walk(top):
+    for place in walk(top, unwrap):
         node: Node = NONE
         if not place.is_leaf:
             node = branches[place] = _branch_for(place.value)
+            node.types = place.types
         elif place.value is not None:
             key = "/".join(place.route)
             if key in values:
                 raise InvalidArgumentError(f"two values would be saved as {key!r}; rename one")
-            values[key], node = place.value, Leaf(_kind_of(place.value), key)
+            values[key], node = place.value, _leaf_for(place, key)
+        elif place.types:
+            node = Leaf("none", None, place.types)
         parent = branches[place.parent]
         parent.children[_name_of(place) if parent.kind == "dict" else place.position] = node
     if (
         root.kind == "dict"
         and not root.versions
         and all(
-            isinstance(node, Leaf) and (node.kind, node.key) == ("array", name)
+            isinstance(node, Leaf)
+            and (node.kind, node.key) == ("array", name)
+            and node.types in ((), (SCALAR,))
             for name, node in root.children.items()
         )
     ):
@@ -274,6 +295,12 @@ def _branch_for(container: object) -> Branch:
     if isinstance(container, list | tuple):
         return Branch("list" if isinstance(container, list) else "tuple", {})
     return Branch("dict", {}, versions_of(container))
+
+
+def _leaf_for(place: Place, key: str) -> Leaf:
+    """A list or tuple that is stored as one array is a setting, as each of its items would be."""
+    is_packed = place.types[-1:] in (("list",), ("tuple",))
+    return Leaf(_kind_of(place.value.item(0) if is_packed else place.value), key, place.types)
 
 
 def _kind_of(value: object) -> str:

@@ -1,0 +1,126 @@
+"""A program's state as tensors and a tree that notes their types, and the way back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import Array
+from ckpt.core.limits import MAX_NESTING
+from ckpt.core.tree.containers import Place
+from ckpt.core.tree.nodes import SCALAR, Reviver
+from ckpt.core.tree.value import Tree, flatten
+from ckpt.errors import InvalidArgumentError, UnimplementedError
+from ckpt.frameworks import values
+from ckpt.frameworks.forms import torch as torch_forms
+from ckpt.frameworks.forms.form import OBJECT
+from ckpt.frameworks.forms.jax import KEY, key_from
+from ckpt.frameworks.forms.registry import CUSTOM, form_of, registered_as
+
+#: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
+LONG_LIST = 1024
+_PACKED_AS = {bool: np.bool_, int: np.int64, float: np.float64}
+
+
+def flatten_state(state: object) -> tuple[dict[str, Any], Tree]:
+    """`flatten`, with objects taken apart, long lists packed, and each leaf's framework noted."""
+    return flatten(state, _unwrap)
+
+
+def _unwrap(place: Place) -> None:
+    for _ in range(MAX_NESTING):
+        if (form := form_of(place.value)) is None:
+            break
+        try:
+            name, place.value = form.name(place.value), form.content(place.value)
+        except TypeError as error:
+            raise InvalidArgumentError(f"cannot save {'/'.join(place.route)!r}: {error}") from error
+        place.types += (name,) if name else ()
+    else:
+        raise InvalidArgumentError(f"cannot save {'/'.join(place.route)!r}: its state is itself")
+    kind: type = type(value := place.value)
+    if kind in (list, tuple):
+        if place.parent and (packed := _packed(value)) is not None:
+            place.value, place.types = packed, (*place.types, kind.__name__)
+    elif isinstance(value, np.generic):
+        place.types += (SCALAR,)
+    elif (adapter := values.adapter_for(kind)) and adapter.name:
+        place.types += (adapter.name,)
+
+
+def _packed(items: list[Any] | tuple[Any, ...]) -> Array | None:
+    if len(items) < LONG_LIST or type(items[0]) not in _PACKED_AS or len(set(map(type, items))) > 1:
+        return None
+    try:
+        return np.fromiter(items, _PACKED_AS[type(items[0])], len(items))
+    except OverflowError:
+        return None
+
+
+@dataclass(frozen=True)
+class StateReviver(Reviver):
+    """Only with `native` are tensors a framework's, and is a type that the program lacks an error.
+
+    No module is imported because a file names it, other than PyTorch and JAX under `native`.
+    """
+
+    where: str
+    native: bool
+
+    def within(self, types: tuple[str, ...]) -> StateReviver:
+        """A registered type's function gets back just what its other function gave."""
+        named = (name.partition(":") for name in types)
+        is_custom = any(family == CUSTOM and registered_as(rest) for family, _, rest in named)
+        return replace(self, native=True) if is_custom else self
+
+    def revived(self, types: tuple[str, ...], value: Any) -> Any:
+        reviver = self.within(types)
+        for name in reversed(types):
+            try:
+                value = make(value) if (make := reviver._maker(name)) else value
+            except ImportError as error:
+                raise UnimplementedError(
+                    f"{self.where} holds a value of {name}, which is not installed: {error}"
+                ) from error
+            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+                raise InvalidArgumentError(
+                    f"{self.where}: cannot make a {name!r} from what was saved: {error!r}; "
+                    "leave it out with exclude=, or use load()"
+                ) from error
+        return value
+
+    def _maker(self, name: str) -> Callable[[Any], Any] | None:
+        family, _, detail = name.partition(":")
+        if family in (OBJECT, "nnx"):
+            return None
+        if family in ("list", "tuple"):
+            return np.ndarray.tolist if family == "list" else lambda array: tuple(array.tolist())
+        if family == SCALAR:
+            return (lambda array: array[()]) if self.native else None
+        if family == KEY:
+            return partial(key_from, impl=detail) if self.native else None
+        if adapter := next((each for each in values.ADAPTERS if each.name == family), None):
+            return adapter.native if self.native else None
+        if form := torch_forms.BY_TYPE_NAME.get(family):
+            return form.from_state if self.native or "torch" in sys.modules else None
+        if (make := _maker_of_class(family, detail)) or not self.native:
+            return make
+        advice = {CUSTOM: "call ckpt.register_type for it", "enum": "import its module first"}
+        raise UnimplementedError(
+            f"{self.where} holds a value of the type {detail or name!r}, which this program lacks; "
+            f"{advice.get(family, 'upgrade ckpt')}, or use load_tree without native"
+        )
+
+
+def _maker_of_class(family: str, detail: str) -> Callable[[Any], Any] | None:
+    from ckpt.frameworks.forms import standard
+
+    if family == "enum":
+        return standard.enum_named(detail)
+    form = registered_as(detail) if family == CUSTOM else standard.BY_TYPE_NAME.get(family)
+    return form.from_state if form else None
