@@ -145,5 +145,5 @@ def _lines(finding: Finding, one_by_one: bool) -> Iterator[str]:
             yield start + (f"{suspect.name} ({suspect.detail})" if suspect.name else suspect.detail)
     else:
         names = [suspect.name or "" for suspect in finding.suspects]
-        groups = ", ".join(group.label for group in grouped(names, 2))
+        groups = ", ".join(group.label for group in grouped(names, 2 if len(names) == 2 else 1))
         yield f"{start}{groups} ({len(names):,} in all)"

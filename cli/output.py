@@ -35,7 +35,8 @@ def say_json(report: object) -> None:
     """Strict JSON, in ASCII. It has no NaN or infinity, so those become strings."""
     import json
 
-    sys.stdout.write(json.dumps(_finite(report), indent=2, allow_nan=False) + "\n")
+    json.dump(_finite(report), sys.stdout, indent=2, allow_nan=False)
+    sys.stdout.write("\n")
 
 
 def terminal_width(stream: TextIO | None = None) -> int | None:

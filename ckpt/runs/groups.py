@@ -24,7 +24,7 @@ def grouped(names: Sequence[str], most: int) -> list[Group]:
     for depth in range(1, MAX_NESTING):
         finer = _by_prefix(names, depth)
         if len(finer) > most:
-            return groups if 3 * len(groups) > most else _joined(finer, most)
+            return groups if len(groups) > max(most / 3, 1) else _joined(finer, most)
         groups = finer
         if len(groups) == len(names):
             break

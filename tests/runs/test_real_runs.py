@@ -51,6 +51,24 @@ def conv_net(torch):
     return nn.Sequential(*layers), images, images.mean((1, 2, 3)) / 8
 
 
+def test_distributed_checkpoint(tmp_path, torch):
+    import torch.distributed.checkpoint as dcp
+
+    net, images, targets = conv_net(torch)
+    adam = torch.optim.Adam(net.parameters(), 1e-2)
+    for step in range(21):
+        loss = (net(images)[:, 0] - targets).square().mean()
+        adam.zero_grad()
+        loss.backward()
+        adam.step()
+        if step % 5 == 0:
+            state = {"model": net.state_dict(), "optim": adam.state_dict(), "loss": loss.item()}
+            dcp.save(state, checkpoint_id=tmp_path / f"step_{step}")
+    history = ckpt.history(tmp_path)
+    check_healthy(history, range(0, 21, 5))
+    assert history.steps[-1].metrics == {"loss": loss.item()}
+
+
 def test_lightning(tmp_path, torch):
     lightning = pytest.importorskip("lightning")
     net, images, targets = conv_net(torch)
