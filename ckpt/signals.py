@@ -11,11 +11,15 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from types import FrameType
 
 #: What people and schedulers send to stop a job. Asking after every signal would be slow.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+#: What `signal` wraps. The wrappers look each handler up in an enum, which would take longer than
+#: the update of a small variable.
+_plain = import_module("_signal")
 
 
 class HeldSignals:
@@ -30,15 +34,15 @@ class HeldSignals:
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
+                if callable(handler := _plain.getsignal(number)):
                     self._handlers[number] = handler
-                    signal.signal(number, self._receive)
+                    _plain.signal(number, self._receive)
             self._holder = os.getpid()
 
     def __exit__(self, *exception: object) -> None:
         try:
             for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+                _plain.signal(number, handler)
         finally:
             self._holder = None
             if self._arrived:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import posixpath
 import threading
+import time
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 
@@ -45,17 +47,18 @@ class Latch:
     """An event that is set once. Ctrl-C can leave a `threading.Event` locked for good."""
 
     def __init__(self) -> None:
-        self._is_set = False
+        self.is_set = False
         self._gate = threading.Lock()
         self._gate.acquire()
 
     def set(self) -> None:
-        self._is_set = True
+        self.is_set = True
         self._gate.release()
 
-    def wait(self) -> None:
-        while not self._is_set:
-            if self._gate.acquire(timeout=1):  # an interrupted waiter may never hand it on
+    def wait(self, timeout: float | None = None) -> None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, 1)):  # an interrupted waiter may keep it
                 self._gate.release()
 
 

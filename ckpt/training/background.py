@@ -17,8 +17,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, get_args
 
+from ckpt.api.save_queue import Latch
 from ckpt.core.source import Source
-from ckpt.errors import AbortedError, InvalidArgumentError
+from ckpt.errors import AbortedError, FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.abandoning import abandoned_by, stop_if_abandoned
 from ckpt.fs.location import Location
 from ckpt.signals import HeldSignals
@@ -57,6 +58,8 @@ class BackgroundSave(Future[str]):
         self.heard = False
         #: The result, once it has succeeded.
         self.path: str | None = None
+        self._ended = ended = Latch()
+        self.add_done_callback(lambda _: ended.set())
 
     @property
     def in_flight(self) -> bool:
@@ -106,12 +109,27 @@ class BackgroundSave(Future[str]):
 
     def result(self, timeout: float | None = None) -> str:
         self.exception(timeout)
-        return super().result()
+        with HeldSignals():
+            return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        if self._is_a_parents:
+            raise FailedPreconditionError(
+                f"the save to {self._target} began before a fork; only the parent can wait for it"
+            )
+        self._ended.wait(timeout)
+        with HeldSignals():  # Ctrl-C could leave the future's lock held, and the save stuck on it
+            error = super().exception(0)
         self.heard = True
         return error
+
+    def done(self) -> bool:
+        with HeldSignals():
+            return not self._is_a_parents and super().done()
+
+    @property
+    def _is_a_parents(self) -> bool:
+        return self._process != os.getpid() and not self._ended.is_set
 
     def outcome(self) -> str:
         """`result`, for ckpt's own use: the caller has still not heard of it."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,9 @@ from ckpt.core.geometry import Shape, index_of, partition, region_of
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.tensor import Value
 from ckpt.frameworks.values import ADAPTERS
+from ckpt.signals import HeldSignals
 from ckpt.variables.adapter import PartitionedAdapter
+from ckpt.variables.locks import new_lock
 from ckpt.variables.operands import as_operand
 from ckpt.variables.variable import Variable, initial_value, sliced_value
 
@@ -39,7 +40,7 @@ class PartitionedVariable:
         self._shape: Shape = array.shape
         self._boxes = partition(array.shape, parts, axis)
         self._axis = axis % array.ndim
-        self._lock = threading.Lock()
+        self._lock = new_lock(outer=True)
         self._parts = tuple(
             Variable(array[index_of(region_of(box))], name and f"{name}/part_{n}", dtype=dtype)
             for n, box in enumerate(self._boxes)
@@ -55,7 +56,7 @@ class PartitionedVariable:
         return vars(self) | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=new_lock(outer=True))
 
     @property
     def dtype(self) -> DType:
@@ -92,7 +93,7 @@ class PartitionedVariable:
         array, dtype = as_operand(value, self.dtype)
         if (dtype, array.shape) != (self.dtype, self._shape):
             raise InvalidArgumentError(f"{self!r} cannot take a value of {dtype} {array.shape}")
-        with self._lock:
+        with HeldSignals(), self._lock:
             self._check_parts()
             for part, box in zip(self._parts, self._boxes, strict=True):
                 update(part, array[index_of(region_of(box))])

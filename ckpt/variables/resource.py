@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,8 +12,10 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Shape
 from ckpt.errors import InvalidArgumentError
+from ckpt.signals import HeldSignals
 from ckpt.variables import kernels
 from ckpt.variables.kernels import Rows, Rule
+from ckpt.variables.locks import new_lock
 from ckpt.variables.operands import Operand
 
 
@@ -37,37 +38,58 @@ def _read_only_interface(array: Array) -> dict[str, object]:
     }
 
 
+class _Memory:
+    """An array, and what is known of its snapshots. A variable changes both in one step."""
+
+    __slots__ = ("_interface", "_lease", "array")
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._lease: weakref.ref[_Lease] | None = None
+        self._interface: dict[str, object] | None = None
+
+    def lease(self) -> _Lease | None:
+        return self._lease() if self._lease else None
+
+    def lend(self) -> Array:
+        if (lease := self.lease()) is None:
+            self._interface = self._interface or _read_only_interface(self.array)
+            lease = _Lease(self.array, self._interface)
+            self._lease = weakref.ref(lease)
+        return np.asarray(lease).view(self.array.dtype)
+
+
 class Resource:
-    """Each method is atomic, and makes all its checks before it changes anything."""
+    """Each method is atomic: it makes all its checks, and then writes with one call of NumPy."""
 
     def __init__(self, value: Operand, label: str) -> None:
         self.dtype = value.dtype
         self.label = label
-        self._lock = threading.RLock()
+        self._lock = new_lock()
+        self._busy = False
         self.adopt(np.array(value.array, order="C"))
 
     @property
     def shape(self) -> Shape:
-        return self._array.shape
+        return self._memory.array.shape
+
+    @property
+    def _array(self) -> Array:
+        return self._memory.array
 
     def adopt(self, array: Array) -> None:
         """Take over a contiguous array of this dtype, which nobody else holds."""
         with self._lock:
-            self._array = array
-            self._lease: weakref.ref[_Lease] | None = None
-            self._interface: dict[str, object] | None = None
+            self._memory = _Memory(array)
 
     def snapshot(self, dtype: DType | None = None) -> Array:
         self._require_dtype(dtype)
         with self._lock:
-            if (lease := self._lent()) is None:
-                self._interface = self._interface or _read_only_interface(self._array)
-                lease = _Lease(self._array, self._interface)
-                self._lease = weakref.ref(lease)
-            return np.asarray(lease).view(self._array.dtype)
+            # Only a signal handler finds it busy. The update that it cut into may write in place.
+            return (_Memory(self._array.copy()) if self._busy else self._memory).lend()
 
     def assign(self, value: Operand, same_shape: bool) -> None:
-        with self._checked(value.dtype):
+        with self._lock, self._checked(value.dtype):
             if same_shape:
                 _require_shape("the value", value.array, self.shape)
             if self._lent() or value.array.shape != self.shape:
@@ -77,7 +99,7 @@ class Resource:
 
     def assign_at(self, index: Any, value: Operand) -> None:
         """`index` is NumPy's, and the value is broadcast to the place that it names."""
-        with self._checked(value.dtype):
+        with self._lock, self._checked(value.dtype):
             try:
                 place = np.broadcast_to(np.empty((), bool), self.shape)[index]
                 values = np.broadcast_to(value.array, np.shape(place))
@@ -86,7 +108,7 @@ class Resource:
             self._own()[index] = values if values.ndim else values[()]
 
     def accumulate(self, ufunc: np.ufunc, value: Operand) -> None:
-        with self._checked(value.dtype):
+        with self._lock, self._checked(value.dtype):
             kernels.ADD.check(value.dtype)
             _require_shape("the value", value.array, self.shape)
             out = np.empty_like(self._array) if self._lent() else self._array
@@ -96,15 +118,15 @@ class Resource:
                 self.adopt(out)
 
     def gather(self, indices: Array, dtype: DType | None = None, batch_dims: int = 0) -> Array:
-        with self._checked(dtype):
+        with self._lock, self._checked(dtype):
             return kernels.take(self._array, kernels.rows_by_index(indices, self.shape, batch_dims))
 
     def gather_nd(self, indices: Array, dtype: DType | None = None) -> Array:
-        with self._checked(dtype):
+        with self._lock, self._checked(dtype):
             return kernels.take(self._array, kernels.rows_by_coordinates(indices, self.shape))
 
     def scatter(self, rule: Rule, indices: Array, updates: Operand) -> None:
-        with self._checked(updates.dtype):
+        with self._lock, self._checked(updates.dtype):
             rule.check(updates.dtype)
             rows, values = kernels.rows_by_index(indices, self.shape), updates.array
             if values.ndim:
@@ -114,7 +136,7 @@ class Resource:
             self._write(rule, rows, np.broadcast_to(values, rows.shape_in(self.shape)))
 
     def scatter_nd(self, rule: Rule, indices: Array, updates: Operand, skip_bad: bool) -> None:
-        with self._checked(updates.dtype):
+        with self._lock, self._checked(updates.dtype):
             rule.check(updates.dtype)
             if indices.ndim == 1:  # several rows, as TensorFlow checks it; to a gather, one point
                 indices = indices[:, None]
@@ -143,7 +165,7 @@ class Resource:
         return self._array
 
     def _lent(self) -> _Lease | None:
-        return self._lease() if self._lease else None
+        return self._memory.lease()
 
     def _require_dtype(self, dtype: DType | None) -> None:
         if dtype is not None and dtype != self.dtype:
@@ -153,22 +175,27 @@ class Resource:
 
     @contextmanager
     def _checked(self, dtype: DType | None) -> Iterator[None]:
-        """Hold the lock, and name the variable in any refusal."""
+        """Name the variable in any refusal.
+
+        Callers take the lock themselves: Ctrl-C on the way in or out of here would leave it held.
+        """
         self._require_dtype(dtype)
-        with self._lock:
-            try:
-                yield
-            except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"{self.label}: {error}") from None
+        try:
+            self._busy = True
+            yield
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{self.label}: {error}") from None
+        finally:
+            self._busy = False
 
 
 def update_together(
     resources: Sequence[Resource], plan: Callable[[], Callable[[Sequence[Array]], None]]
 ) -> None:
     """Change several variables as one. `plan` makes the checks, and gives what does the writing."""
-    with ExitStack() as held:
-        for resource in sorted(resources, key=id):  # one order for all, or two could deadlock
-            held.enter_context(resource._lock)
+    with HeldSignals(), ExitStack() as held:
+        for lock in sorted((resource._lock for resource in resources), key=id):
+            held.enter_context(lock)
         write = plan()
         write([resource._own() for resource in resources])
 
