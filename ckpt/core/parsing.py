@@ -16,6 +16,8 @@ from ckpt.core.limits import MAX_JSON_VALUES, MAX_MESSAGE_FIELDS
 from ckpt.errors import Error, ResourceExhaustedError
 
 _STEP = 1 << 20
+_MESSAGE_GROWTH = 32
+_SPARE_BYTES = 16 << 20
 
 
 @contextmanager
@@ -30,6 +32,14 @@ def malformed_as(explain: Callable[[ValueError], Error]) -> Iterator[None]:
         raise
     except ValueError as cause:
         raise explain(cause) from None
+
+
+def require_room(size: int) -> None:
+    """After a library has failed that reports lack of memory just as it reports damage.
+
+    Raises MemoryError unless the `size` bytes that it may have needed are to be had.
+    """
+    bytes(size + _SPARE_BYTES)  # its pages are never touched
 
 
 def json_fault(text: str | bytes) -> str | None:
@@ -74,6 +84,7 @@ def parse_message(kind: Any, data: bytes, tags: bytes) -> Any:
     except MemoryError:
         raise
     except Exception:  # the library's implementations differ
+        require_room(_MESSAGE_GROWTH * len(data))
         raise ValueError("it is not a valid protocol buffer") from None
 
 

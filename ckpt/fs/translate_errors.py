@@ -23,6 +23,7 @@ _BY_TYPE: dict[type[BaseException], _Kind] = {
     TypeError: errors.InvalidArgumentError,
 }
 _BY_ERRNO: dict[int | None, _Kind] = {
+    errno.ENOMEM: errors.ResourceExhaustedError,
     errno.EROFS: errors.PermissionDeniedError,
     errno.ENOTEMPTY: errors.FailedPreconditionError,
     **dict.fromkeys([errno.ENAMETOOLONG, errno.ELOOP], errors.InvalidArgumentError),

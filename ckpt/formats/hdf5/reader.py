@@ -32,7 +32,7 @@ from ckpt.core.source import (
     unobserved,
 )
 from ckpt.core.tree.value import Tree
-from ckpt.errors import DataLossError
+from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
@@ -43,6 +43,7 @@ from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
 
 _AFTER_EACH = Checksum(fletcher32.FLETCHER32)
+_CHUNKS_PER_CALL = 256
 
 
 class Hdf5Source(ExtentSource):
@@ -156,7 +157,11 @@ class Hdf5Source(ExtentSource):
         """Fill a request through h5py, and give the count of its bytes."""
         key, region, raw = self._as_stored(request)
         with session.calling(repr(key)):
-            _read(handle, region, raw)
+            chunk = handle.chunks
+        # A filter holds a chunk's input and its output, which grows by doubling.
+        with session.calling(repr(key), needs=4 * math.prod(chunk or ()) * raw.itemsize):
+            for part, out in _few_chunks_each(region, raw, chunk):
+                _read(handle, part, out)
         self._finish(request, raw)
         return raw.nbytes
 
@@ -170,7 +175,9 @@ class Hdf5Source(ExtentSource):
         try:
             return Request(key, region, np.empty(shape_of(region), dataset.stored))
         except MemoryError:
-            raise self._damaged(key, f"its size of {dataset.info.nbytes} bytes is absurd") from None
+            raise ResourceExhaustedError(
+                f"{self.name}: no memory for {key!r}, of {dataset.info.nbytes} bytes"
+            ) from None
 
     def _finish(self, request: Request, raw: Array) -> None:
         dataset = self._datasets[request.key]
@@ -194,6 +201,21 @@ def _read_offsets(session: Session, dataset: Dataset) -> dict[Shape, int] | None
     assert dataset.chunk is not None
     handle = h5py.h5d.open(session.file.id, dataset.path)
     return chunk_offsets(handle, dataset.shape, dataset.chunk, dataset.stored.itemsize)
+
+
+def _few_chunks_each(
+    region: Region, out: Array, chunk: Shape | None
+) -> Iterator[tuple[Region, Array]]:
+    """Cut a read up, since HDF5 takes some kilobytes for each of its chunks that a call touches."""
+    if not chunk or len(chunk) != out.ndim:
+        yield region, out
+        return
+    tile = [max(1, size // abs(axis.step)) for size, axis in zip(chunk, region, strict=True)]
+    grid = tuple(-(-size // step) for size, step in zip(out.shape, tile, strict=True))
+    for run in runs(grid, _CHUNKS_PER_CALL):
+        spans = zip(run.start, run.shape, tile, strict=True)
+        index = tuple(slice(at * step, (at + count) * step) for at, count, step in spans)
+        yield tuple(axis[part] for axis, part in zip(region, index, strict=True)), out[index]
 
 
 def _read(dataset: h5py.Dataset, region: Region, out: Array) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ckpt.core.parsing import require_room
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -147,8 +148,11 @@ class Session:
             self.file.close()
 
     @contextmanager
-    def calling(self, what: str) -> Iterator[None]:
-        """Around calls of h5py, which reports damage as almost any kind of exception."""
+    def calling(self, what: str, needs: int = 0) -> Iterator[None]:
+        """Around calls of h5py, which reports damage as almost any kind of exception.
+
+        `needs` is the most memory that HDF5 may allocate for them.
+        """
         try:
             with LIBRARY:
                 yield
@@ -158,11 +162,15 @@ class Session:
             traceback.clear_frames(error.__traceback__)
             if isinstance(error, Error) or not isinstance(error, Exception):
                 raise
-            raise self._stream.failure or self._explained(what, error) from error
+            raise self._stream.failure or self._explained(what, error, needs) from error
         if self._stream.failure:  # h5py took it for a name that is absent
             raise self._stream.failure
 
-    def _explained(self, what: str, error: Exception) -> Error:
+    def _explained(self, what: str, error: Exception, needs: int) -> Error:
+        try:
+            require_room(needs)
+        except MemoryError as lack:
+            error = lack
         if isinstance(error, MemoryError):
             return ResourceExhaustedError(f"{self._name}: no memory for {what}")
         if sizes := _TRUNCATED.search(str(error)):

@@ -32,6 +32,7 @@ from ckpt.core.dtypes import (
     unknown_dtype,
 )
 from ckpt.core.geometry import Shape
+from ckpt.core.parsing import require_room
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.storage.reading.plan import c_strides
 
@@ -101,6 +102,7 @@ def _parse(header: bytes) -> Layout:
         named = BY_NAME.get(_ML_DTYPES.get(str(descr), ""))
         stored = np.dtype(f"V{named.itemsize}") if named else np.lib.format.descr_to_dtype(descr)
     except Exception:  # whatever Python's and NumPy's parsers raise
+        require_room(0)  # Python's raises MemoryError for deep nesting too
         raise ValueError("its header is not that of a NumPy array") from None
     if not all(type(size) is int for size in shape):
         raise ValueError("its shape is not made of integers")

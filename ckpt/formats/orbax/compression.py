@@ -15,9 +15,11 @@ import numpy as np
 import zstandard
 
 from ckpt.core.dtypes import Array, bytes_of
+from ckpt.core.parsing import require_room
 from ckpt.storage.reading.extents import StoredBytes
 
 _STEP = 1 << 20
+_LARGEST_WINDOW = 128 << 20  # the most that zstd allocates for a frame
 
 
 class Compression(NamedTuple):
@@ -42,6 +44,7 @@ def damage_as_value_error() -> Iterator[None]:
     try:
         yield
     except (zstandard.ZstdError, zlib.error, gzip.BadGzipFile, EOFError) as error:
+        require_room(_LARGEST_WINDOW)
         raise ValueError(str(error)) from None
 
 

@@ -96,7 +96,7 @@ class _File:
 def detect(format: Format, probe: Probe) -> Match:
     try:
         return Match.LIKELY if format.detect(_File.of(probe.file)) else Match.NO
-    except Error:
+    except (Error, MemoryError):
         raise
     except Exception as error:  # it was asked about a file that may well be another's
         warnings.warn(
