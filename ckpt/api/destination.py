@@ -138,9 +138,10 @@ class Destination:
             lack = _LACKS[feature].format(able=f"a {able} checkpoint", format=self.format.name)
             raise InvalidArgumentError(f"{self.location}: {lack}")
 
-    def submit(self, job: Callable[[], None]) -> None:
-        """Run a write in the background, after the earlier ones to this place."""
-        save_queue.submit(self._checkpoint, job)
+    def submit(self, job: Callable[[], None], *others: Location) -> None:
+        """Run a write in the background, after the earlier ones to this place or the `others`."""
+        self._writer.load()
+        save_queue.submit(self._checkpoint, job, *others)
 
     def begin(self) -> Location:
         """Wait for the background saves to this place, check it, and give it to write to.

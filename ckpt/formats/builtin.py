@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from ckpt.core.source import Source
 from ckpt.formats.dcp import DCP
-from ckpt.formats.driver import Driver, Feature, FormatWriter, Match
+from ckpt.formats.driver import Driver, Feature, FormatWriter, Lazy, Match
 from ckpt.formats.flax import FLAX
 from ckpt.formats.orbax import ORBAX
 from ckpt.formats.probe import LIST_ENDING, Probe
@@ -36,10 +35,7 @@ _TORCH_SHARD = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|
 
 
 def _lazy(module: str, function: str) -> Callable[..., Any]:
-    def call(*arguments: object) -> Any:
-        return getattr(import_module(f"ckpt.formats.{module}"), function)(*arguments)
-
-    return call
+    return Lazy(f"ckpt.formats.{module}", function)
 
 
 def _certain(is_so: object) -> Match:
@@ -165,6 +161,7 @@ KERAS = Driver(
         ignores=_lazy("keras.writer", "unused"),
         features=Feature.READS_OPTIMIZER,  # the slots help to tell the order of the weights
         check=_lazy("keras.writer", "check"),
+        imports=("ckpt.formats.hdf5.writer",),
     ),
 )
 NPZ = Driver(
@@ -191,7 +188,9 @@ HDF5 = Driver(
     _lazy("hdf5.plain", "open_hdf5"),
     suffixes=(".h5", ".hdf5"),
     aliases=("h5",),
-    writer=FormatWriter(_lazy("hdf5.plain", "write_hdf5"), (".h5", ".hdf5")),
+    writer=FormatWriter(
+        _lazy("hdf5.plain", "write_hdf5"), (".h5", ".hdf5"), imports=("ckpt.formats.hdf5.writer",)
+    ),
 )
 BUNDLE = Driver(
     "bundle",

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
 from ckpt.core.source import Source
+from ckpt.errors import Error
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions, SaveOptions
@@ -50,6 +54,20 @@ def _no_manifest(listing: list[str]) -> None:
 
 
 @dataclass(frozen=True)
+class Lazy:
+    """A function whose module is imported when it is first needed."""
+
+    module: str
+    name: str
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.load()(*arguments)
+
+    def load(self) -> Any:
+        return getattr(import_module(self.module), self.name)
+
+
+@dataclass(frozen=True)
 class FormatWriter:
     #: Writes through one of the commits in `ckpt.storage`.
     write: Callable[[Source, Location, SaveOptions], None]
@@ -62,6 +80,16 @@ class FormatWriter:
     features: Feature = Feature.NONE
     #: Raises if the format's own library would not load the result from this place.
     check: Callable[[Source, Location], None] | None = None
+    #: The modules that `write` imports only as it runs.
+    imports: tuple[str, ...] = ()
+
+    def load(self) -> None:
+        """Import it ahead of a background save. A child forked during an import cannot end it."""
+        with suppress(Error, ImportError):  # a missing extra is reported by the write
+            if isinstance(self.write, Lazy):
+                self.write.load()
+            for module in self.imports:
+                import_module(module)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ckpt.api.destination import Destination
-from ckpt.api.save_queue import submit, wait_for
+from ckpt.api.save_queue import wait_for
 from ckpt.caching import cached_property
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.errors import (
@@ -66,7 +66,7 @@ class StepStore:
 
     def submit(self, step: int, job: Callable[[], None]) -> None:
         """Run a save in the background. All steps share a queue, as each changes the state file."""
-        submit(self.folder.state_file, job, self.folder.prefix(step_number(step)))
+        self.destination(step).submit(job, self.folder.state_file)
 
     def settled(self) -> Folder:
         """The folder, once its background saves have ended."""

@@ -6,7 +6,7 @@ import os
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -190,6 +190,54 @@ def test_readers_during_retention(place, seeds, tally):
             Schedule(place, seed).run(write, read)
     assert None not in seen and len(seen) > 1
     tally[f"schedules of readers and a writer, {place.kind}"] += len(seeds)
+
+
+def race_managers(disk, count, seed):
+    """All save the same steps. From the first return on, a whole step can always be restored."""
+    disk.plant({})
+    steps, returned, checked = range(1, 4), set(), []
+
+    def manager():
+        return ckpt.CheckpointManager(disk.url, max_to_keep=1 + seed % 2, keep_every_n_steps=2)
+
+    def train():
+        own = manager()
+        for step in steps:
+            own.save(step, tensors(step), metrics={"loss": step})
+            returned.add(step)
+
+    def watch():
+        files = {file.name: file.inode() for file in os.scandir(disk.root) if file.name[0] != "."}
+        if checked == [files, returned]:  # nothing that a reader sees has changed
+            return
+        checked[:] = files, set(returned)
+        if returned:
+            step, tree = manager().load_tree()
+            assert (version_of(tree), manager().metrics(step)) == (step, {"loss": step})
+        assert all(load(disk, f"ckpt-{step}") == step for step in returned if step % 2 == 0)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Schedule(disk, seed, watch).run(*[train] * count)
+        watch()
+    assert manager().latest == steps[-1]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_managers_that_save_the_same_steps(count, disk, long_mode, tally):
+    for seed in range(50 if long_mode else 2):
+        race_managers(disk, count, seed)
+        tally["schedules of 2 to 4 managers that save the same steps"] += 1
+
+
+@pytest.mark.heavy
+def test_the_schedules_catch_managers_without_locks(disk, monkeypatch):
+    monkeypatch.setattr("ckpt.fs.backends.local.locks.lock", lambda path, wait: ExitStack())
+    with pytest.raises(AssertionError, match="seed") as caught:
+        for seed in range(50):
+            race_managers(disk, 3, seed)
+    assert isinstance(caught.value.__cause__, ckpt.Error | AssertionError | Warning)
 
 
 @pytest.mark.parametrize("read", ["latest", "open"])

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ckpt.errors import InvalidArgumentError, PermissionDeniedError
+from ckpt.errors import InvalidArgumentError, PathNotFoundError, PermissionDeniedError
 from ckpt.fs.location import NewFile
 from ckpt.storage.commit.base import Commit, can_rename, locked
 from ckpt.storage.commit.by_claim import ClaimCommit
@@ -37,6 +37,8 @@ def commit_single(
         yield file
     # The folder may forbid listing or deleting, and the manifest's name may be too long to exist.
     with suppress(PermissionDeniedError, InvalidArgumentError), locked(layout.folder) as alone:
+        with suppress(PathNotFoundError):  # a private checkpoint stays private
+            layout.manifest.copy_permissions(layout.single)
         hidden = layout.delete_hidden_manifest(durable=options.durable)
         if (listing := layout.listing()) or hidden:
             layout.delete_unused(layout.live(), listing, hidden, alone=alone, sync=options.durable)
