@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
@@ -53,12 +54,18 @@ class StepSaver:
         if_busy: IfBusy,
     ) -> None:
         source, write = self._prepare(step, tensors, metrics, metadata, progress, if_busy)
-        if self._uploader:
-            self._uploader.wait_for_staging()
-            self._uploader.upload(step, write(source))
-        else:
-            self._store.settled()
-            write(source)
+        try:
+            if self._uploader:
+                self._uploader.wait_for_staging()
+                self._uploader.upload(step, write(source))
+            else:
+                self._store.settled()
+                write(source)
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            # If it came just as a `with` block began or ended, its frames still hold the step's
+            # lock, and a last save from the caller's `except` block would be refused.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
 
     def save_async(
         self,

@@ -52,7 +52,7 @@ class Uploader:
 
     def submit(self, job: Callable[[], None]) -> None:
         """Run a write to the staging folder in the background, without waiting for any upload."""
-        save_queue.submit(self.staged.location, job)
+        Destination.at_prefix(self.staged.location).submit(job)
 
     def wait_for_staging(self) -> None:
         save_queue.wait_for(self.staged.location)

@@ -186,6 +186,23 @@ def test_ctrl_c_around_a_background_save(disk, long_mode, tally):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_last_save_after_ctrl_c_at_any_point_of_a_save(disk, long_mode, tally):
+    manager = ckpt.CheckpointManager(disk.url, max_to_keep=1, durable=False)
+    manager.save(OLD, tensors(OLD))
+    files = disk.files()
+    for at in itertools.count(0, 1 if long_mode else 101):
+        disk.plant(files)
+        if not (strike := Strike(at)).during(lambda: manager.save(NEW, tensors(NEW))):
+            break
+        assert load(disk, "") in (OLD, NEW), at
+        manager.save(NEW, tensors(NEW))
+        assert load(disk, "") == NEW, (at, strike)
+        tally["Ctrl-Cs and handlers, at each point of a save"] += 1
+    assert at > 1000
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("background", [False, True])
 def test_a_handler_saves_at_any_point_of_a_save(background, disk, long_mode, tally):
     def manager():
