@@ -75,7 +75,7 @@ def refuse_part_of_bundle(place: Location) -> None:
 
 
 def refuse_foreign_index(prefix: Location) -> None:
-    if is_prefix(prefix) and not folders.is_bundle(prefix):
+    if folders.is_bundles_index(prefix) is False:
         raise FailedPreconditionError(
             f"{index_file(prefix)} is not a checkpoint's index, and a bundle with this prefix "
             "would replace it; move it, or choose another name"

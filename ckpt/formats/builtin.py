@@ -189,7 +189,9 @@ HDF5 = Driver(
     suffixes=(".h5", ".hdf5"),
     aliases=("h5",),
     writer=FormatWriter(
-        _lazy("hdf5.plain", "write_hdf5"), (".h5", ".hdf5"), imports=("ckpt.formats.hdf5.writer",)
+        _lazy("hdf5.plain", "write_hdf5"),
+        (".h5", ".hdf5"),
+        imports=("ckpt.formats.hdf5.inherited", "ckpt.formats.hdf5.writer"),
     ),
 )
 BUNDLE = Driver(

@@ -69,14 +69,19 @@ def is_prefix(location: Location) -> bool:
 
 
 def is_bundle(prefix: Location) -> bool:
-    """`is_prefix`, unless the index is another program's. A damaged one is told by its shards."""
+    """`is_prefix`, unless the index is another program's."""
+    return bool(is_bundles_index(prefix))
+
+
+def is_bundles_index(prefix: Location) -> bool | None:
+    """None if the prefix has no index, or has just lost it. A damaged one is told by its shards."""
     if not is_prefix(prefix):
-        return False
+        return None
     with suppress(PathNotFoundError), closing(VersionedFile(index_file(prefix))) as index:
         if not index.size or BUNDLE.detect(Probe(index)) is not Match.NO:
             return True
         return bool(shards_by_count(prefix, prefix.parent.children()))
-    return False
+    return None
 
 
 def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
