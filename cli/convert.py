@@ -64,6 +64,7 @@ def _metadata(text: str) -> tuple[str, str]:
 @click.argument("dst", type=click.Path(readable=False))
 @click.option("--subtree", metavar="PATH", help="Only this part of the nesting, as the top.")
 @options.filters
+@options.model_options
 @options.strip_optimizer_option
 @click.option("--use-ema", is_flag=True, help="Replace each weight by its moving average.")
 @options.repeatable("--rename", "OLD=NEW", _rename, r"Replace a regex in the keys; NEW may use \1.")

@@ -34,6 +34,7 @@ _SCORES: dict[str, Score[Difference]] = {
 @click.option("--atol", **_TOLERANCE, help="The difference allowed on top of that.")
 @click.option("--ignore-dtypes", is_flag=True, help="Go by the values alone, as after a cast.")
 @options.filters
+@options.model_options
 @options.strip_optimizer_option
 @click.option("--strip-suffixes", is_flag=True, help="Pair TF2 keys without /.ATTRIBUTES/...")
 @ranking_options(list(_SCORES), "the most changed")

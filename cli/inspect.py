@@ -38,6 +38,7 @@ class _Inspect(click.Command):
 @click.argument("path", required=False, type=click.Path(readable=False), metavar="PATH")
 @click.argument("keys", nargs=-1, metavar="[KEY]...", shell_complete=completion.keys)
 @options.filters
+@options.model_options
 @click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
 @click.option("--stats", is_flag=True, help="Read the data: range, mean, std, NaNs and norm.")
@@ -70,6 +71,7 @@ def command(
     tensor_name: str | None,
     all_tensors: bool,
     all_tensor_names: bool,
+    **how: Any,
 ) -> None:
     """List a checkpoint's tensors, or print the values of some.
 
@@ -94,7 +96,7 @@ def command(
     stats = stats or sort not in (None, "name", "size")
 
     if all_tensors or (wanted and not (tree or stats or slices or sort or top)):
-        with load.open(path, storage_options=storage_options) as checkpoint:
+        with load.open(path, storage_options=storage_options, **how) as checkpoint:
             if all_tensors:
                 found = inspect(checkpoint, include=include, exclude=exclude)
                 wanted = [tensor.key for tensor in found.tensors]
@@ -107,6 +109,7 @@ def command(
         stats=stats,
         progress=True,
         storage_options=storage_options,
+        **how,
     )
     if as_json:
         say_json(listing.as_json(summary, ranking.of(summary.tensors)))

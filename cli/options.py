@@ -121,6 +121,14 @@ def output_options(command: _Command) -> _Command:
     return command
 
 
+def model_options(command: _Command) -> _Command:
+    """Gives `dequantize` and `constants`."""
+    help = "Take a SavedModel's constants and tables too."
+    command = click.option("--constants", is_flag=True, help=help)(command)
+    help = "Take the quantized tensors of GGUF, ONNX and TFLite as floats."
+    return click.option("--dequantize", is_flag=True, help=help)(command)
+
+
 def strip_optimizer_option(command: _Command) -> _Command:
     help = "Leave out the optimizer's state."
     return click.option("--strip-optimizer", is_flag=True, help=help)(command)

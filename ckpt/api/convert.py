@@ -29,6 +29,7 @@ from ckpt.edits.transpose import transposed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.driver import Feature
+from ckpt.formats.models.saved_model import is_variables, warn_of_constants
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 
 _NO_GRAPH = (
@@ -59,6 +60,8 @@ def convert(
     max_shard_size: int | str | None = None,
     skip_unsupported: bool = False,
     salvage: bool = False,
+    dequantize: bool = False,
+    constants: bool = False,
     overwrite: bool = False,
     durable: bool = True,
     dry_run: bool = False,
@@ -75,6 +78,7 @@ def convert(
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
     `salvage` leaves out what cannot be read, and warns.
+    `dequantize` and `constants` are those of `open`.
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
     With `executor`, its workers read the tensors and write the shards of a bundle.
     """
@@ -97,7 +101,13 @@ def convert(
     target.begin()
     keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
 
-    with opened(src, salvage=salvage, storage_options=storage_options) as stored:
+    with opened(
+        src,
+        salvage=salvage,
+        dequantize=dequantize,
+        constants=constants,
+        storage_options=storage_options,
+    ) as stored:
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         source, stored_keys, outside = _top(source, subtree, exclude)
         if target.format.can(Feature.READS_OPTIMIZER) and has_object_graph(source):
@@ -154,6 +164,8 @@ def convert(
             _faults=(*faults, *listing_faults(stored)),
         )
         _report_losses(plan)
+        if not is_variables(target.location):  # or they stay in the graph beside it
+            warn_of_constants(stored, "not converted")
         refuse_if_emptied(stored, result)
         if target.format.can(Feature.SLICES):
             warn_of_unjoinable(source, without(edited, source.infos().keys() - names))

@@ -20,6 +20,7 @@ from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import optimizer_state
 from ckpt.edits.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.models.saved_model import warn_of_constants
 from ckpt.fs.resolve import StorageOptions
 
 
@@ -82,6 +83,8 @@ def diff(
     strip_optimizer: bool = False,
     strip_suffixes: bool = False,
     ignore_dtypes: bool = False,
+    dequantize: bool = False,
+    constants: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
@@ -90,14 +93,19 @@ def diff(
 
     Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata and the object
     graph are not compared. `dst_storage_options` are for `b`, if that is on another store.
+    `dequantize` and `constants` are those of `open`.
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
     b_options = options_for(b, dst_storage_options, a, storage_options)
     with (
-        opened(a, storage_options=storage_options) as left,
-        opened(b, storage_options=b_options) as right,
+        opened(
+            a, dequantize=dequantize, constants=constants, storage_options=storage_options
+        ) as left,
+        opened(b, dequantize=dequantize, constants=constants, storage_options=b_options) as right,
     ):
+        for source in left, right:
+            warn_of_constants(source, "not compared")
         wanted, unwanted = reusable(include), listed(exclude)
         _check_patterns(wanted, left, right)
         left, right = (

@@ -68,11 +68,15 @@ def inspect(
     include: Patterns = None,
     exclude: Patterns = None,
     stats: bool = False,
+    dequantize: bool = False,
+    constants: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Summary:
     """Describe a checkpoint. Only `stats` reads tensor data: once, in bounded memory."""
-    with opened(path, storage_options=storage_options) as source:
+    with opened(
+        path, dequantize=dequantize, constants=constants, storage_options=storage_options
+    ) as source:
         infos = source.infos()
         keys = select(infos, include, exclude, source.name)
         measured = _measured(source, set(keys), progress) if stats else {}

@@ -11,8 +11,9 @@ from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.core.dtypes import Array
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
+from ckpt.edits.dequantize import warn_of_unscaled
 from ckpt.edits.rekey import selected
-from ckpt.errors import AbortedError
+from ckpt.errors import AbortedError, InvalidArgumentError
 from ckpt.formats.locate import Run, names_a_folder, open_source, run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
@@ -30,6 +31,8 @@ def open(
     include: Patterns = None,
     exclude: Patterns = None,
     verify: bool = True,
+    dequantize: bool = False,
+    constants: bool = False,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
@@ -37,10 +40,13 @@ def open(
     The content tells the format, unless `format` names one. `include` and `exclude` take a glob, a
     compiled regex, a predicate, or a list of these. With `verify`, all that a read returns is
     checksummed: by block where the file has block checksums, and else a whole stored piece once.
+    `dequantize` gives a model's quantized tensors as floats. `constants` adds the constants and
+    tables of a SavedModel to its variables.
     """
     if isinstance(path, Checkpoint):
+        _require_as_opened(dequantize or constants)
         return Checkpoint(selected(source_of(path), include, exclude))
-    source = _open_path(path, storage_options, verify=verify, format=format)
+    source = _open_path(path, storage_options, dequantize, constants, verify=verify, format=format)
     try:
         return Checkpoint(selected(source, include, exclude))
     except BaseException:
@@ -56,6 +62,8 @@ def load(
     exclude: Patterns = None,
     verify: bool = True,
     mmap: bool = False,
+    dequantize: bool = False,
+    constants: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Array]:
@@ -67,6 +75,8 @@ def load(
     return read_afresh(
         path,
         lambda source: load_all(selected(source, *filters), mmap, progress),
+        dequantize=dequantize,
+        constants=constants,
         format=format,
         verify=verify,
         storage_options=storage_options,
@@ -80,13 +90,24 @@ def opened(
     format: str | None = None,
     verify: bool = True,
     salvage: bool = False,
+    dequantize: bool = False,
+    constants: bool = False,
     storage_options: StorageOptions = None,
 ) -> Iterator[Source]:
     """The source at a path, for one job. A checkpoint that the caller opened stays open."""
     if isinstance(path, Checkpoint):
+        _require_as_opened(dequantize or constants)
         yield source_of(path)
     else:
-        source = _open_path(path, storage_options, verify=verify, salvage=salvage, format=format)
+        source = _open_path(
+            path,
+            storage_options,
+            dequantize,
+            constants,
+            verify=verify,
+            salvage=salvage,
+            format=format,
+        )
         with closing(source):
             yield source
 
@@ -102,8 +123,30 @@ def run_at(path: Readable, opened_as: str, storage_options: StorageOptions) -> R
     return run_in(location)
 
 
-def _open_path(path: PathLike | Location, storage_options: StorageOptions, **how: Any) -> Source:
-    return open_source(resolve(path, storage_options), as_folder=names_a_folder(path), **how)
+def _open_path(
+    path: PathLike | Location,
+    storage_options: StorageOptions,
+    dequantize: bool = False,
+    constants: bool = False,
+    **how: Any,
+) -> Source:
+    location = resolve(path, storage_options)
+    source = open_source(location, as_folder=names_a_folder(path), dequantize=dequantize, **how)
+    if constants:
+        from ckpt.formats.models.saved_model import with_constants
+
+        source = with_constants(source)
+    if dequantize:
+        warn_of_unscaled(source)
+    return source
+
+
+def _require_as_opened(is_asked: bool) -> None:
+    if is_asked:
+        raise InvalidArgumentError(
+            "dequantize= and constants= say how to open a path; give them to the ckpt.open that "
+            "made this checkpoint"
+        )
 
 
 def read_afresh(
@@ -112,6 +155,8 @@ def read_afresh(
     *,
     format: str | None = None,
     verify: bool = True,
+    dequantize: bool = False,
+    constants: bool = False,
     storage_options: StorageOptions = None,
 ) -> _Result:
     """Run a job on the source at a path, starting again if a writer replaces it meanwhile."""
@@ -119,7 +164,12 @@ def read_afresh(
     while True:
         try:
             with opened(
-                path, format=format, verify=verify, storage_options=storage_options
+                path,
+                format=format,
+                verify=verify,
+                dequantize=dequantize,
+                constants=constants,
+                storage_options=storage_options,
             ) as source:
                 return job(source)
         except AbortedError:

@@ -18,6 +18,7 @@ MAX_INDEX_BYTES = 512 << 20  # once decompressed
 MAX_HEADER_BYTES = 128 << 20  # one block of an index, a list of tensors, or a zip directory
 MAX_SHARED_BYTES = 256 << 20  # stored once, but named again by further tensors
 MAX_FILL_BYTES = 16 << 30  # of one zarr array: chunks that are not stored, as all are one value
+MAX_REPEATED_BYTES = 1 << 30  # of a TensorFlow graph: constants that repeat their last value
 
 MAX_GRAPH_BYTES = 256 << 20  # a TF2 object graph
 MAX_GRAPH_NODES = 1 << 19

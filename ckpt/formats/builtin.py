@@ -10,6 +10,7 @@ from ckpt.core.source import Source
 from ckpt.formats.dcp import DCP
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Lazy, Match
 from ckpt.formats.flax import FLAX
+from ckpt.formats.models import GGUF, GRAPH, ONNX, TFLITE
 from ckpt.formats.orbax import ORBAX
 from ckpt.formats.probe import LIST_ENDING, Probe
 from ckpt.formats.t5x import T5X
@@ -220,4 +221,21 @@ V1 = Driver(
 )
 
 #: In the order in which they are asked. The last two may need a second read, at the file's end.
-BUILT_IN = (SAFETENSORS, TORCH, DCP, KERAS, NPZ, NPY, HDF5, T5X, ORBAX, FLAX, BUNDLE, V1)
+BUILT_IN = (
+    SAFETENSORS,
+    TORCH,
+    DCP,
+    KERAS,
+    NPZ,
+    NPY,
+    HDF5,
+    T5X,
+    ORBAX,
+    FLAX,
+    GRAPH,
+    ONNX,
+    TFLITE,
+    GGUF,
+    BUNDLE,
+    V1,
+)

@@ -28,6 +28,7 @@ from ckpt.formats.dcp import SHARD_ENDING
 from ckpt.formats.driver import Driver
 from ckpt.formats.folders import SAVED_MODEL_FILES, is_file, is_prefix
 from ckpt.formats.identify import Redirect, identify
+from ckpt.formats.models import FIRST_GGUF, GRAPH
 from ckpt.formats.origins import open_with
 from ckpt.formats.probe import LIST_ENDING, Probe
 from ckpt.formats.unsupported import ORBAX, ORBAX_FILES
@@ -69,12 +70,13 @@ def open_source(
     salvage: bool = False,
     format: str | None = None,
     as_folder: bool = False,
+    dequantize: bool = False,
 ) -> Source:
     """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`.
 
     With `as_folder`, a folder comes before a bundle of the same name.
     """
-    options = ReadOptions(verify, salvage)
+    options = ReadOptions(verify, salvage, dequantize)
     search = _Search(None if format is None else registry.named(format), as_folder)
     if not as_folder and search.takes_prefix(location):  # the usual case, in the fewest requests
         try:
@@ -222,7 +224,7 @@ class _Search:
         if stat and stat.is_dir:
             return self._in_folder(location, hops + 1)
         if stat and location.name in SAVED_MODEL_FILES:
-            return _in_saved_model(location.parent)
+            return _in_saved_model(location.parent, self._wanted)
         if stat and location.name.endswith(SHARD_ENDING):
             return self._in_folder(location.parent, hops + 1)
         if (name := prefix_of(location.name)) and self._wanted in (None, BUNDLE, V1):
@@ -230,7 +232,8 @@ class _Search:
         if stat is None:
             return self._without_a_file(location, hops + 1)
         count = naming.shard_count(location.name)
-        if count > 1 and not folders.V1_SHARD.fullmatch(location.name):
+        is_whole = folders.V1_SHARD.fullmatch(location.name) or FIRST_GGUF.fullmatch(location.name)
+        if count > 1 and not is_whole:
             _note(f"{location} is one of {count} shards; name its folder for the whole")
         return self._in_file(location, hops + 1)
 
@@ -291,7 +294,7 @@ class _Search:
             if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
                 return self._follow(folder / name, hops)
         if SAVED_MODEL_FILES.intersection(listing):
-            return _in_saved_model(folder)
+            return _in_saved_model(folder, self._wanted)
         state = sorted(filter(naming.is_training_state, listing))
         files = folders.checkpoints_in(folder, listing)
         names = files or folders.subfolders(folder)
@@ -435,14 +438,19 @@ def _is_state(location: Location, listing: list[str]) -> bool:
         raise DataLossError(f"{error}{_offer(folders.named_in(listing))}") from None
 
 
-def _in_saved_model(folder: Location) -> _Found:
-    prefix = folder / "variables" / "variables"
-    if not is_file(index_file(prefix)):
-        raise PathNotFoundError(
-            f"{folder} is a SavedModel without {index_file(prefix)}. Copy its variables folder "
-            "too; if it has none, it is a frozen graph, which is not supported"
-        )
-    return _bundle_at(prefix)
+def _in_saved_model(folder: Location, wanted: Driver | None = None) -> _Found:
+    """Its variables. Its constants only if they are wanted, or if it is frozen."""
+    prefix, graph = folder / "variables" / "variables", folder / "saved_model.pb"
+    if wanted is not GRAPH and is_file(index_file(prefix)):
+        return _bundle_at(prefix)
+    from ckpt.formats.models.tf_graph import is_frozen
+
+    if is_file(graph) and (wanted is GRAPH or is_frozen(graph)):
+        return _Found(GRAPH, VersionedFile(graph))
+    raise PathNotFoundError(
+        f"{folder} is a SavedModel without {graph if wanted is GRAPH else index_file(prefix)}; "
+        "copy all of its folder"
+    )
 
 
 def _has_remains(prefix: Location) -> bool:

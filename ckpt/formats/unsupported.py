@@ -5,7 +5,6 @@ They are looked at last, so a plugin for one of them takes its place.
 
 import re
 
-_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 #: From protocol 2 on a pickle has a version; before, it usually starts with a container or a class.
 _PICKLE = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]"
 
@@ -18,13 +17,8 @@ _UNSUPPORTED = {
     "if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
     rb'\s*\{.*"(weightsManifest|modelTopology)"': "a TensorFlow.js model, which needs a plugin; "
     "install the one in ckpt's examples/tfjs_plugin",
-    rb"GGUF": "a GGUF model, which is not supported; use the checkpoint it was made from",
-    rb"....TFL3": "a TensorFlow Lite model, which is not supported; "
-    "use the checkpoint it was made from",
-    rb"\x0a" + _VARINT + rb"\x0a" + _VARINT + rb"[ -~]+\x12|node \{": "a TensorFlow graph, such "
-    "as a frozen graph, which is not supported; use the checkpoint or SavedModel it was made from",
-    rb"\x08[\x01-\x20]\x12" + _VARINT + rb"[ -~]{3}": "an ONNX model, which is not supported; "
-    "use the checkpoint it was made from",
+    rb"(node|saved_model_schema_version)\s*[{:]": "a TensorFlow graph as text, which is not "
+    "supported; write it with as_text=False",
 }
 
 ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}

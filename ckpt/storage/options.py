@@ -8,6 +8,8 @@ class ReadOptions:
     verify: bool = True
     #: Leave out what is damaged and list it in the source's `faults`, in place of raising.
     salvage: bool = False
+    #: Give a quantized tensor as the floats that it stands for.
+    dequantize: bool = False
 
 
 @dataclass(frozen=True)

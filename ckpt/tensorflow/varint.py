@@ -27,3 +27,18 @@ def decode_varint(data: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at + count + 1
     raise ValueError("a number does not end")
+
+
+def decode_varints(data: bytes, most: int) -> tuple[Array, int]:
+    """The first values, as many as end within the data, and the position after them."""
+    digits = np.frombuffer(data, np.uint8)
+    stops = np.flatnonzero(digits < 0x80)[:most] + 1
+    sizes = np.diff(stops, prepend=0)
+    if (longest := int(sizes.max(initial=0))) > 10:
+        raise ValueError("a number does not end")
+    starts, numbers = stops - sizes, np.zeros(len(stops), np.uint64)
+    for place in range(longest):
+        longer = sizes > place
+        bits = (digits[starts[longer] + place] & 0x7F).astype(np.uint64)
+        numbers[longer] |= bits << np.uint64(7 * place)
+    return numbers, int(sizes.sum())

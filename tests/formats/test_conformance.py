@@ -10,6 +10,7 @@ import ckpt
 from ckpt.formats.builtin import BUILT_IN
 from ckpt.testing import FormatConformance, ReadOnlyFormatConformance
 from fixtures.jax_values import TINY
+from fixtures.model_values import MODELS
 from fixtures.torch_values import STATE
 from tests.formats.test_v1 import expected
 from tests.support import FIXTURES
@@ -130,6 +131,36 @@ class TestV1(ReadOnlyFormatConformance):
     @pytest.fixture(params=["partitioned", "sharded"])
     def sample(self, request):
         return FIXTURES / "v1" / request.param, expected(request.param)
+
+
+class ModelFile(ReadOnlyFormatConformance):
+    @pytest.fixture
+    def sample(self):
+        return FIXTURES / "models" / self.name, MODELS[self.name]
+
+
+class TestGraph(ModelFile):
+    format, name = "graph", "frozen.pb"
+
+
+class TestOnnx(ModelFile):
+    format, name = "onnx", "m.onnx"
+
+
+class TestOnnxWithExternalData(ModelFile):
+    format, name = "onnx", "external.onnx"
+
+
+class TestTflite(ModelFile):
+    format, name = "tflite", "m.tflite"
+
+
+class TestGguf(ModelFile):
+    format, name = "gguf", "m.gguf"
+
+
+class TestSplitGguf(ModelFile):
+    format, name = "gguf", "split-00001-of-00002.gguf"
 
 
 LOCAL = [kit for name, kit in list(globals().items()) if name.startswith("Test")]

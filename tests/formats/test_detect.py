@@ -70,7 +70,7 @@ def test_a_saved_model(tmp_path, ending):
 
 def test_a_saved_model_without_variables(tmp_path):
     (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01")
-    refuses(tmp_path, errors.PathNotFoundError, "SavedModel without.*frozen graph")
+    refuses(tmp_path, errors.PathNotFoundError, "SavedModel without.*variables.index")
 
 
 @pytest.mark.parametrize(
@@ -223,9 +223,7 @@ def test_failed_downloads_are_named(tmp_path, name, content, message):
     ("content", "message"),
     [
         *((pickle.dumps({"w": np.ones(2)}, protocol), "pickle") for protocol in range(6)),
-        (b"\n\x2f\n\x05input\x12\x0bPlaceholder*\x0b\n\x05dtype", "frozen graph"),
-        (b'node {\n  name: "input"', "frozen graph"),
-        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b'node {\n  name: "input"', "graph as text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

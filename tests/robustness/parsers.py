@@ -19,6 +19,7 @@ from ckpt.tensorflow.object_graph import build_graph
 from ckpt.tensorflow.slice_keys import slice_key
 from tests.robustness import forging as f
 from tests.robustness.jax_parsers import JAX_PARSERS
+from tests.robustness.model_parsers import MODEL_PARSERS
 from tests.robustness.torch_parsers import TORCH_PARSERS
 from tests.support import assert_same
 
@@ -47,7 +48,7 @@ def exercise(path):
         _unless_refused(_read_what_is_left, path)
     else:
         _compare_parts(path, loaded)
-    for job in ckpt.load_tree, ckpt.inspect, _edit:
+    for job in ckpt.load_tree, ckpt.inspect, _edit, _dequantize:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             _unless_refused(job, path)
@@ -90,6 +91,11 @@ def _edit(path):
     ckpt.convert(path, "memory://parsers/m", overwrite=True, **options)
     with ckpt.open(path) as checkpoint:
         ckpt.save("memory://parsers/m", checkpoint, object_graph=True)
+
+
+def _dequantize(path):
+    if str(path).endswith((".onnx", ".tflite")):
+        ckpt.load(path, dequantize=True)
 
 
 def _scalar():
@@ -215,6 +221,7 @@ PARSERS = {
     "notes": Parser(json.dumps(_NOTES).encode(), _as_notes),
     **{name: Parser(*parser) for name, parser in JAX_PARSERS.items()},
     **{name: Parser(*parser) for name, parser in TORCH_PARSERS.items()},
+    **{name: Parser(*parser) for name, parser in MODEL_PARSERS.items()},
     "shard_list": Parser(b'{"weight_map": {"x": "m-00001-of-00001.safetensors"}}', as_shard_list),
     "npy": Parser(_ARRAY, as_array),
     "npy_file": Parser(_ARRAY * 2, lambda folder, data: f.written(folder / "m.npy", data)),

@@ -20,6 +20,7 @@ from tests.formats.support import allocating_at_most, flips
 from tests.robustness import forging as f
 from tests.robustness import parsers
 from tests.robustness.jax_parsers import JAX_VALUES
+from tests.robustness.model_parsers import MODEL_VALUES
 from tests.robustness.parsers import FOUR, PARSERS, exercise
 from tests.robustness.torch_parsers import TORCH_VALUES
 from tests.support import assert_same, assert_same_tree
@@ -62,6 +63,7 @@ SQUARE, ROW = BYTES.reshape(2, 2), BYTES.view("<u2").reshape(1, 2)
 SOUND_VALUES = {
     **JAX_VALUES,
     **TORCH_VALUES,
+    **MODEL_VALUES,
     **dict.fromkeys(["block", "snappy", "block_list", "header", "entry"], BUNDLE),
     **dict.fromkeys(["sliced_entry", "slice_key", "state"], BUNDLE),
     "strings": {"x": np.array([b"ab", b"", b"c" * 130], object)},

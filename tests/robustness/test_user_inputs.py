@@ -213,11 +213,11 @@ DAMAGE = {
         ckpt.DataLossError,
         "checkpoint.*cut short",
     ),
-    "frozen graph": (
+    "cut graph": (
         "m.pb",
         lambda: write("m.pb", b"\n\x2f\n\x05input\x12\x0bPlaceholder"),
-        ckpt.UnimplementedError,
-        "m.pb .*frozen graph.*not supported",
+        ckpt.DataLossError,
+        "m.pb .*graph that is damaged or cut short",
     ),
     "pickle": (
         "m.pkl",

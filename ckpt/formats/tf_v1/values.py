@@ -12,11 +12,12 @@ import numpy as np
 
 from ckpt.core.dtypes import STRING, Array, DType, bytes_of
 from ckpt.formats.tf_v1.table import Cursor
+from ckpt.tensorflow.varint import decode_varints
 
 #: The field that holds each dtype: as it is in memory, as varints, or once for each string.
-_PLAIN = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
+PLAIN_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 FIELDS = {
-    **_PLAIN,
+    **PLAIN_FIELDS,
     **dict.fromkeys(["int32", "int16", "int8", "uint16", "uint8", "qint32", "qint8", "quint8"], 7),
     "string": 8,
     "int64": 10,
@@ -32,7 +33,7 @@ _STEP_VARINTS = 1 << 18
 
 def least_bytes(dtype: DType) -> int:
     """Of one stored element."""
-    return dtype.itemsize if dtype.name in _PLAIN else 1
+    return dtype.itemsize if dtype.name in PLAIN_FIELDS else 1
 
 
 class SliceElements:
@@ -45,7 +46,7 @@ class SliceElements:
             value.stop = value.at + size
         room = value.stop - value.at
         if room < count * least_bytes(dtype) or (
-            dtype.name in _PLAIN and room != count * dtype.itemsize
+            dtype.name in PLAIN_FIELDS and room != count * dtype.itemsize
         ):
             raise ValueError(f"{room} bytes are stored for its {count} elements")
 
@@ -53,7 +54,7 @@ class SliceElements:
         if self._dtype is STRING:
             field = FIELDS["string"]
             out[:] = [self._value.read(self._find(field)) for _ in range(len(out))]
-        elif self._dtype.name in _PLAIN:
+        elif self._dtype.name in PLAIN_FIELDS:
             buffer = bytes_of(out)
             for at in range(0, len(buffer), _STEP_BYTES):
                 part = buffer[at : at + _STEP_BYTES]
@@ -70,7 +71,7 @@ class SliceElements:
             raise ValueError("it has more elements than its shape")
 
     def skip(self, count: int) -> None:
-        if self._dtype.name in _PLAIN:
+        if self._dtype.name in PLAIN_FIELDS:
             self._value.skip(count * self._dtype.itemsize)
             self._left -= count
             return
@@ -100,15 +101,8 @@ class SliceElements:
 
     def _varints(self, most: int) -> Array:
         """At least one."""
-        data = np.frombuffer(self._value.peek(2 * most + 10), np.uint8)
-        stops = np.flatnonzero(data < 0x80)[:most] + 1
-        sizes = np.diff(stops, prepend=0)
-        if not len(stops) or sizes.max() > 10:
+        numbers, size = decode_varints(self._value.peek(2 * most + 10), most)
+        if not size:
             raise ValueError("it has fewer elements than its shape")
-        starts, numbers = stops - sizes, np.zeros(len(stops), np.uint64)
-        for place in range(int(sizes.max())):
-            longer = sizes > place
-            digits = (data[starts[longer] + place] & 0x7F).astype(np.uint64)
-            numbers[longer] |= digits << np.uint64(7 * place)
-        self._value.skip(int(stops[-1]))
+        self._value.skip(size)
         return numbers
