@@ -48,6 +48,8 @@ _LACKS = {
     "drop executor= (--scheduler)",
     Feature.BLOCK_CHECKSUMS: "ckpt adds block checksums only to {able}, not {format}; "
     "drop block_checksums (--block-checksums)",
+    Feature.INCREMENTAL: "only {able} can share data with another, and not {format}; "
+    "drop base= or incremental= (--incremental)",
 }
 
 

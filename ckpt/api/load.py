@@ -179,7 +179,15 @@ def read_afresh(
 
 
 def load_all(source: Source, mmap: bool, progress: Progress) -> dict[str, Array]:
-    keys = sorted(source.infos())
+    """Tied keys get one array between them."""
+    keys, ties = sorted(source.infos()), source.ties()
+    if not ties:
+        return _load_keys(source, keys, mmap, progress)
+    arrays = _load_keys(source, [key for key in keys if key not in ties], mmap, progress)
+    return {key: arrays[ties.get(key, key)] for key in keys}
+
+
+def _load_keys(source: Source, keys: list[str], mmap: bool, progress: Progress) -> dict[str, Array]:
     with reporting(progress, "loading", total_bytes(source) if progress else 0) as advance:
         if not mmap:
             return dict(zip(keys, source.load(keys, advance), strict=True))

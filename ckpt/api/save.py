@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ckpt.api.base import based_on
 from ckpt.api.checkpoint import Checkpoint, source_of
 from ckpt.api.destination import Destination
+from ckpt.api.load import Readable
 from ckpt.api.progress import Progress
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import Source
@@ -25,6 +27,7 @@ def save(
     durable: bool = True,
     object_graph: bool = False,
     max_shard_size: int | str | None = None,
+    base: Readable | None = None,
     block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
@@ -39,6 +42,9 @@ def save(
     cut. With `object_graph`, a bundle gets the keys and the graph that `tf.train.Checkpoint` needs
     to restore it into objects.
 
+    With `base`, an earlier bundle on the same disk or object store, what is unchanged since then
+    is not written again. The result is still a whole bundle, and outlives its base.
+
     `block_checksums` let a read of part of a tensor be verified without fetching the rest. A
     bundle's large tensors get them unless it is False, and a safetensors file only if it is True.
     """
@@ -52,6 +58,7 @@ def save(
         object_graph=object_graph,
         block_checksums=block_checksums,
     )
+    target = based_on(target, base, storage_options)
     return target.write(as_source(tensors, metadata, object_graph), progress)
 
 

@@ -58,6 +58,10 @@ class Composite(Source):
         source, there = self._homes[key]
         return source.stored_as(there)
 
+    def home(self, key: str) -> tuple[Source, str]:
+        source, there = self._homes[key]
+        return source.home(there)
+
     def check(self, keys: Sequence[str]) -> None:
         for source, wanted in self._by_source(keys).items():
             source.check(list(wanted.values()))

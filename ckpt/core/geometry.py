@@ -106,6 +106,11 @@ def position(start: Sequence[int], shape: Shape) -> int:
     return count
 
 
+def is_run(box: Box, shape: Shape) -> bool:
+    """Whether the elements of a box that is not empty follow one another in C order."""
+    return position(last_of(box), shape) - position(box.start, shape) + 1 == math.prod(box.shape)
+
+
 def partition(shape: Shape, parts: int, axis: int = 0) -> tuple[Box, ...]:
     """Cut one axis as TensorFlow's partitioners do: evenly, the first parts one longer."""
     if not -len(shape) <= axis < len(shape):

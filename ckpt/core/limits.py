@@ -16,7 +16,8 @@ MAX_ENTRIES = 1 << 22  # tensors and slices in an index
 MAX_BLOCK_ENTRIES = 1 << 17  # of a table; the one that lists the others has an entry for each
 MAX_INDEX_BYTES = 512 << 20  # once decompressed
 MAX_HEADER_BYTES = 128 << 20  # one block of an index, a list of tensors, or a zip directory
-MAX_SHARED_BYTES = 256 << 20  # stored once, but named again by further tensors
+MAX_SHARED_BYTES = 256 << 20  # stored once, but named again by tensors that are not tied
+MAX_TIED_KEYS = 1024  # that name one tensor's bytes
 MAX_FILL_BYTES = 16 << 30  # of one zarr array: chunks that are not stored, as all are one value
 MAX_REPEATED_BYTES = 1 << 30  # of a TensorFlow graph: constants that repeat their last value
 

@@ -137,12 +137,16 @@ class Source(ABC):
     def ties(self) -> Mapping[str, str]:
         """For each key that shares its very values with earlier ones in `infos`, the first of them.
 
-        A writer may store those values once. `load` still gives each key an array of its own.
+        A writer may store those values once. This class's `load` still gives each key an array.
         """
         return {}
 
     def stored_as(self, key: str) -> tuple[Source, str]:
         """The source under all views that a tensor comes from, and its key there."""
+        return self, key
+
+    def home(self, key: str) -> tuple[Source, str]:
+        """`stored_as`, but it stops at the last view that changed the tensor's values."""
         return self, key
 
     def check(self, keys: Sequence[str]) -> None:

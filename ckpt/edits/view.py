@@ -36,6 +36,9 @@ class View(Source):
     def stored_as(self, key: str) -> tuple[Source, str]:
         return self.inner.stored_as(key)
 
+    def home(self, key: str) -> tuple[Source, str]:
+        return self.inner.home(key)
+
     def check(self, keys: Sequence[str]) -> None:
         self.inner.check(keys)
 
@@ -71,6 +74,9 @@ class Edited(View):
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
+
+    def home(self, key: str) -> tuple[Source, str]:
+        return (self, key) if key in self.changed else self.inner.home(key)
 
     def change_of(self, key: str) -> Hashable:
         """What is done to a changed tensor. Tied tensors stay tied if it is equal for them."""

@@ -203,13 +203,14 @@ BUNDLE = Driver(
     _lazy("bundle.reader", "bundle_files"),
     manifest_ending=".index",
     writer=FormatWriter(
-        _lazy("bundle.writer", "write_bundle"),
+        _lazy("bundle.save", "write_bundle"),
         rejects=_lazy("bundle.writer", "unsupported"),
         features=Feature.SHARDS
         | Feature.SLICES
         | Feature.OBJECT_GRAPH
         | Feature.MANY_WRITERS
-        | Feature.BLOCK_CHECKSUMS,
+        | Feature.BLOCK_CHECKSUMS
+        | Feature.INCREMENTAL,
     ),
 )
 V1 = Driver(

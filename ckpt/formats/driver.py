@@ -39,6 +39,7 @@ class Feature(enum.Flag):
     #: It stores no optimizer state, but needs to see it.
     READS_OPTIMIZER = enum.auto()
     BLOCK_CHECKSUMS = enum.auto()
+    INCREMENTAL = enum.auto()
 
 
 def _no_tensors(source: Source) -> Mapping[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,9 +54,13 @@ class InMemory(Source):
         return self._infos
 
     def ties(self) -> Mapping[str, str]:
-        infos = self._infos
+        # Asking for an address is slow. It is needless for an array that owns its memory, has no
+        # view here, and is here once.
+        owners = Counter([id(_owner_of(value)) for value in self.values.values()])
         return ties_among(
-            (key, _memory_of(value)) for key, value in self.values.items() if infos[key].size
+            (key, _memory_of(value))
+            for key, value in self.values.items()
+            if owners[id(value)] != 1 and self._infos[key].size
         )
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
@@ -72,6 +77,12 @@ class InMemory(Source):
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         for box in runs(self._infos[key].shape, max_elements):
             yield box.start, borrow(self.values[key], region_of(box))
+
+
+def _owner_of(value: Value) -> object:
+    if not isinstance(value, np.ndarray):
+        return None
+    return value if value.base is None else value.base
 
 
 def _memory_of(value: Value) -> Hashable:

@@ -55,6 +55,8 @@ class Capabilities:
     read_bytes: int = 8 << 20
     #: Fetching this many unwanted bytes is cheaper than one more request.
     gap_bytes: int = 1 << 20
+    #: `copy` is done by the storage itself, so the bytes do not pass through this machine.
+    server_side_copy: bool = False
 
 
 @dataclass(frozen=True)

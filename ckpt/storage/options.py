@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ckpt.fs.location import Location
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -13,6 +15,19 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
+class Incremental:
+    """A save that shares data with an earlier one, and is laid out for later ones to do so."""
+
+    base: Location | None = None
+    #: Whether the base's data is believed to match its hashes. If not, it is read and compared.
+    trusted: bool = True
+    #: Share nothing, where that many saves in a row would otherwise have done so.
+    full_every: int | None = None
+    #: Whether large tensors are cut into slices.
+    slicing: bool = True
+
+
+@dataclass(frozen=True)
 class SaveOptions:
     overwrite: bool = True
     durable: bool = True
@@ -21,3 +36,4 @@ class SaveOptions:
     block_checksums: bool | None = None
     #: Whether to list the folder for what dead writers left, which is slow if it has many files.
     tidy: bool = True
+    incremental: Incremental | None = None

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 
+from ckpt.api.base import based_on
 from ckpt.api.destination import Destination
+from ckpt.api.load import Readable
 from ckpt.api.progress import Progress
 from ckpt.api.save import as_source
 from ckpt.fs.resolve import PathLike, StorageOptions
@@ -23,6 +25,7 @@ def save_async(
     durable: bool = True,
     object_graph: bool = False,
     max_shard_size: int | str | None = None,
+    base: Readable | None = None,
     block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
@@ -44,6 +47,7 @@ def save_async(
         object_graph=object_graph,
         block_checksums=block_checksums,
     )
+    target = based_on(target, base, storage_options)
     source = as_source(tensors, metadata, object_graph=object_graph)
     saving = BackgroundSave(target.location, partial(target.write, capture(source), progress))
     target.submit(saving.run)

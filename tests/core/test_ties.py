@@ -24,3 +24,9 @@ def test_a_tie_outlives_its_first_key_and_a_renaming():
 
 def test_an_edit_unties_what_it_changes():
     assert cast(InMemory({"a": W, "b": W, "c": W}), {"a": "f16"}).ties() == {"c": "b"}
+
+
+def test_an_array_is_tied_to_itself_and_to_a_view_of_all_of_it():
+    owner, other = np.ones(3), np.ones(3)
+    assert InMemory({"a": owner, "b": other, "c": owner}).ties() == {"c": "a"}
+    assert InMemory({"a": owner, "b": other, "c": owner[:]}).ties() == {"c": "a"}

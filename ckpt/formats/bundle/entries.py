@@ -39,6 +39,8 @@ _messages = define(
             "version": (3, "Version"),
             "metadata": (1000, "Note[]"),
             "structure": (1001, "string"),
+            "shared_bytes": (1002, "uint64"),
+            "depth": (1003, "uint64"),
         },
         "Entry": {
             "dtype": (1, "int32"),
@@ -62,6 +64,10 @@ class Header:
     big_endian: bool = False
     metadata: Mapping[str, str] = field(default_factory=dict)
     structure: str | None = None
+    #: How much of the data the save took over from its base.
+    shared_bytes: int = 0
+    #: How many saves in a row have done so, counting this one.
+    depth: int = 0
 
 
 class Piece(NamedTuple):
@@ -101,6 +107,8 @@ def encode_header(header: Header) -> bytes:
         version={"producer": _VERSION},
         metadata=[{"name": name, "text": text} for name, text in header.metadata.items()],
         structure=header.structure,
+        shared_bytes=header.shared_bytes,
+        depth=header.depth,
     )
     return _serialized(message, _HEADER_TAGS, "the metadata")
 
@@ -115,7 +123,14 @@ def decode_header(data: bytes) -> Header:
     if message.endianness not in (0, 1):
         raise ValueError(f"it claims the byte order {message.endianness}")
     metadata = {note.name: note.text for note in message.metadata}
-    return Header(message.num_shards, message.endianness == 1, metadata, message.structure or None)
+    return Header(
+        message.num_shards,
+        message.endianness == 1,
+        metadata,
+        message.structure or None,
+        message.shared_bytes,
+        message.depth,
+    )
 
 
 def encode_entry(entry: Entry) -> bytes:

@@ -44,6 +44,7 @@ class IndexBuilder:
         self._pieces = array("q")  # four numbers each
         self._sums: dict[bytes, Sums] = {}
         self._sliced: dict[bytes, tuple[TensorInfo, list[Extents]]] = {}
+        self._ties: dict[bytes, bytes] = {}
         self._encoded: dict[bytes, bytes] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -79,7 +80,10 @@ class IndexBuilder:
         text = "".join(keys)
         ordinary = text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys)
         stored_keys = list(map(str.encode if ordinary else encode_key, keys))
-        if self.stored.isdisjoint(stored_keys) and self._sliced.keys().isdisjoint(stored_keys):
+        if all(
+            taken.isdisjoint(stored_keys)
+            for taken in (self.stored, self._sliced.keys(), self._ties.keys())
+        ):
             return stored_keys
         twice = next(key for key in keys if key in self)
         raise InvalidArgumentError(f"{self.name}: the tensor {twice!r} is given twice")
@@ -93,7 +97,7 @@ class IndexBuilder:
                 return self.reserve([key])[0]
             stored_key = slice_key(name, extents)
             info, others = self._sliced.get(name) or (TensorInfo(full.dtype, full.shape), [])
-            if name in self.stored:
+            if name in self.stored or name in self._ties:
                 raise ValueError("it is already there whole")
             if (info.dtype, info.shape) != (full.dtype, full.shape):
                 raise ValueError(f"it is {info.dtype} {info.shape}, not {full.dtype} {full.shape}")
@@ -109,6 +113,16 @@ class IndexBuilder:
         self._sliced[name] = info, others
         return stored_key
 
+    def tie(self, ties: Mapping[str, str]) -> None:
+        """Give tensors second names. Each follows its first name, wherever the pieces move."""
+        self._ties.update(
+            zip(self.reserve(list(ties)), map(encode_key, ties.values()), strict=True)
+        )
+
+    def sort_slices(self) -> None:
+        for _, extents in self._sliced.values():
+            extents.sort()
+
     def absorb(self, index: Index, shard_numbers: dict[int, int], first_free: int) -> None:
         """Add another index's tensors.
 
@@ -117,7 +131,10 @@ class IndexBuilder:
         """
         described = cache(TensorInfo)  # fewer objects for the garbage collector to go through
         stored_keys, infos, stored = list[bytes](), list[TensorInfo](), list[Stored]()
+        ties = index.ties()
         for key, info in index.infos().items():
+            if key in ties:
+                continue
             if info.slices:
                 entry = index.entry(key)
                 assert entry is not None
@@ -132,6 +149,7 @@ class IndexBuilder:
                 ours = shard_numbers.setdefault(file, first_free + len(shard_numbers))
                 stored.append(Stored(Piece(ours, *place), sums))
         self.add(stored_keys, infos, stored)
+        self.tie(ties)
 
     def check_slices(self, *, gaps_allowed: bool = False) -> None:
         @cache  # tensors of one shape are mostly sliced alike
@@ -181,6 +199,10 @@ class IndexBuilder:
         values = self._encoded | {b"": encode_header(replace(self.header, num_shards=num_shards))}
         for key, piece in (moved or {}).items():
             values[key] = encode_entry(Entry(self.info(key), piece, (), self.sums(key)))
+        for key, first in self._ties.items():
+            values[key] = values[first]
+            for each in self._sliced[first][1] if first in self._sliced else ():
+                values[slice_key(key, each)] = values[slice_key(first, each)]
         keys = sorted(values)
         return encode_table(keys, list(map(values.__getitem__, keys)))
 
@@ -189,7 +211,7 @@ class IndexBuilder:
         return stored_key in self.stored and self.info(stored_key) == info
 
     def _taken(self, stored_key: bytes) -> bool:
-        return stored_key in self._numbers or stored_key in self._sliced
+        return stored_key in self._numbers or stored_key in self._sliced or stored_key in self._ties
 
     def _span(self, key: bytes) -> slice:
         return slice(4 * self._numbers[key], 4 * self._numbers[key] + 4)

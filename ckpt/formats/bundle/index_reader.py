@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -13,8 +14,8 @@ import numpy as np
 from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import decode_key, encode_key
-from ckpt.core.limits import MAX_INDEX_BYTES, MAX_SHARED_BYTES, MAX_SLICES
-from ckpt.core.source import TensorInfo
+from ckpt.core.limits import MAX_INDEX_BYTES, MAX_SHARED_BYTES, MAX_SLICES, MAX_TIED_KEYS
+from ckpt.core.source import TensorInfo, ties_among
 from ckpt.errors import (
     DataLossError,
     Error,
@@ -43,6 +44,7 @@ class _Listing:
         self.visible = self.stored
         #: Of the ordinary entries that have one.
         self.digests: dict[str, bytes] = {}
+        self.ties: dict[str, str] = {}
 
     @cached_property
     def row_of(self) -> dict[str, int]:
@@ -72,6 +74,10 @@ class Index:
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._listed().visible
+
+    def ties(self) -> Mapping[str, str]:
+        """Tensors that name the same bytes in the same form are tied."""
+        return self._listed().ties
 
     def info(self, key: str) -> TensorInfo | None:
         if self._listing is not None:
@@ -186,14 +192,15 @@ class Index:
 
         listing = _Listing(keys, np.concatenate(blocks), others)
         listing.digests = digests
-        if (shared := _shared_bytes(listing)) > MAX_SHARED_BYTES:
-            cause = f"{shared} bytes are named again, over the limit of {MAX_SHARED_BYTES}"
-            raise self._fault("its tensors overlap", ValueError(cause))
         listing.stored.update(itertools.compress(zip(keys, infos, strict=True), infos))  # type: ignore[arg-type]
         if parents := {key: entry for key, entry in others.items() if not entry.piece}:
             _hide_slices(listing, parents)
         if self.faults:  # slices may have lost their parents
             listing.visible = {k: v for k, v in listing.visible.items() if not k.startswith("\0")}
+        listing.ties = _ties_in(listing)
+        if (shared := _shared_bytes(listing)) > MAX_SHARED_BYTES:
+            cause = f"{shared} bytes are named again, over the limit of {MAX_SHARED_BYTES}"
+            raise self._fault("its tensors overlap", ValueError(cause))
         return listing
 
     def _blocks(self) -> Iterator[Spans]:
@@ -229,10 +236,43 @@ class Index:
         return DataLossError(f"{self.location} is damaged: {what}: {cause}; copy it again")
 
 
+def _ties_in(listing: _Listing) -> dict[str, str]:
+    places = listing.rows[:, 1] * 31 + listing.rows[:, 0]  # equal for all that may be tied
+    ordered = np.sort(places)
+    rows = np.flatnonzero(np.isin(places, ordered[1:][np.diff(ordered) == 0]))
+    # An empty tensor has the place of the next, and a sliced one that of its first slice.
+    suspects = {
+        key: place
+        for key, place in zip(map(listing.keys.__getitem__, rows), places[rows], strict=True)
+        if key in listing.visible and listing.visible[key].size
+    }
+    counts = Counter(suspects.values())
+
+    def identity(key: str) -> Hashable:
+        entries = list(map(listing.entry, _stored_keys(listing, key)))
+        return listing.visible[key], *(entry and entry.piece for entry in entries)
+
+    return ties_among((key, identity(key)) for key, at in suspects.items() if counts[at] > 1)
+
+
+def _stored_keys(listing: _Listing, key: str) -> list[str]:
+    """The keys of the entries that have a tensor's pieces."""
+    parent = listing.others.get(key)
+    return list(_slice_keys(key, parent)) if parent and not parent.piece else [key]
+
+
 def _shared_bytes(listing: _Listing) -> int:
-    """How much more the entries name than the files hold: loading them would multiply it."""
-    pieces = [entry.piece[:3] for entry in listing.others.values() if entry.piece]
-    rows = np.concatenate([listing.rows[:, :3], np.array(pieces, np.int64).reshape(-1, 3)])
+    """How much more the entries name than the files hold: reading them would multiply it.
+
+    Tied tensors are loaded once, so they count only where there are absurdly many.
+    """
+    counts = Counter(listing.ties.values())
+    tied = (key for key, first in listing.ties.items() if counts[first] < MAX_TIED_KEYS)
+    free = {name for key in tied for name in _stored_keys(listing, key)}
+    others = (entry for key, entry in listing.others.items() if key not in free)
+    pieces = [entry.piece[:3] for entry in others if entry.piece]
+    ordinary = listing.rows[[key not in free for key in listing.keys]] if free else listing.rows
+    rows = np.concatenate([ordinary[:, :3], np.array(pieces, np.int64).reshape(-1, 3)])
     if rows[:, 2].clip(0).sum(dtype=float) <= MAX_SHARED_BYTES:
         return 0
     rows = rows[rows[:, 2] > 0]

@@ -6,7 +6,6 @@ import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
@@ -98,7 +97,7 @@ def _joined(headers: Sequence[Header], prefix: Location) -> Header:
                 )
     structures = {header.structure for header in headers} - {None}
     structure = structures.pop() if len(structures) == 1 else None
-    return replace(headers[0], metadata=metadata, structure=structure)
+    return Header(big_endian=headers[0].big_endian, metadata=metadata, structure=structure)
 
 
 def _is_spent(part: Location, version: str, prefix: Location) -> bool:

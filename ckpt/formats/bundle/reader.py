@@ -63,6 +63,7 @@ class Bundle(ExtentSource):
         tree = Tree.from_json(header.structure)
         about = SourceInfo(str(prefix), "bundle", header.metadata, tree, verify, self.index.faults)
         super().__init__(about, files, verify=verify)
+        self.prefix = prefix
         self._big_endian = header.big_endian
         #: The extents that cost something to work out.
         self._known: dict[str, list[Extent]] = {}
@@ -72,6 +73,9 @@ class Bundle(ExtentSource):
 
     def info(self, key: str) -> TensorInfo | None:
         return self.index.info(key)
+
+    def ties(self) -> Mapping[str, str]:
+        return self.index.ties()
 
     def pieces(self, key: str) -> Sequence[Piece]:
         return self.index.pieces(key)

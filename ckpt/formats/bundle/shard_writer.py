@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array as int_array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
@@ -24,6 +25,8 @@ _COPY_BYTES = 1 << 20
 
 def planned_size(info: TensorInfo) -> int:
     """The size of a piece. For strings and variants, whose size is known too late, a bound."""
+    if info.slices and info.dtype.is_numeric:  # they may be only some of the tensor's
+        return sum(math.prod(box.shape) for box in info.slices) * info.dtype.itemsize
     return info.nbytes if info.dtype.is_numeric else info.nbytes + 9 * info.size + 4
 
 
@@ -69,7 +72,8 @@ class ShardWriter:
         self.summing = summing
         self._output, self._packer, self._planned = output, Packer(limit), planned
         # Shards claimed beyond the plan each take one of the first pieces, so that none is empty.
-        self._spare = (output.fixed_count or len(planned)) - len(planned)
+        foreseen = len(output.shards) + len(planned)
+        self._spare = (output.fixed_count or foreseen) - foreseen
         self._file: NewFile | None = None
         self._size = 0
         self._buffer = np.empty(_COPY_BYTES, np.uint8)
@@ -123,7 +127,7 @@ class ShardWriter:
         return file, len(self._output.shards) - 1, self._size - size
 
     def finish(self) -> None:
-        if self._file is None:
+        if not self._output.shards:
             self._next_shard()
 
     def _place(self, size: int) -> None:

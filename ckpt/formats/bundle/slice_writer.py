@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ckpt.core.dtypes import Array, bytes_of
-from ckpt.core.geometry import Box, Shape, index_of, overlap, position, region_of
+from ckpt.core.geometry import Box, Shape, index_of, is_run, overlap, region_of
 from ckpt.core.source import CHUNK_BYTES, Chunk, TensorInfo
 from ckpt.core.tiling import BoxIndex
 from ckpt.errors import ResourceExhaustedError
@@ -33,10 +33,10 @@ def slice_infos(info: TensorInfo) -> list[TensorInfo]:
 
 
 def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk]) -> list[Stored]:
-    """The piece of each of `info.slices`, which tile the tensor and are not empty."""
+    """The piece of each of `info.slices`, which do not overlap and are not empty."""
     infos, chunks = slice_infos(info), iter(chunks)
     first = next(chunks)
-    overlaps = _overlaps(itertools.chain([first], chunks), info.slices)
+    overlaps = overlaps_of(itertools.chain([first], chunks), info.slices)
     if first[1].shape == info.shape or _consecutive(info.slices, info.shape):
         return [
             shards.write(infos[number], (array for _, array in group))
@@ -45,7 +45,7 @@ def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk])
 
     # Each chunk has a bit of several slices, so the bytes arrive out of order.
     sizes = [one.nbytes for one in infos]
-    if room := shards.reserve(info.nbytes):
+    if room := shards.reserve(sum(sizes)):
         file, shard, start = room
         offsets = list(itertools.accumulate(sizes[:-1], initial=start))
         summers = [Summer(shards.summing) for _ in infos]
@@ -59,7 +59,7 @@ def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk])
     return _through_spool(shards, infos, overlaps)
 
 
-def _overlaps(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Overlap]:
+def overlaps_of(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Overlap]:
     index = BoxIndex(boxes)
     for start, array in chunks:
         region = region_of(Box(start, array.shape))
@@ -69,13 +69,8 @@ def _overlaps(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Overla
 
 
 def _consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
-    """Whether the boxes follow one another in C order."""
-    done = 0
-    for box in boxes:
-        last = [at + size - 1 for at, size in zip(*box, strict=True)]
-        if position(last, shape) + 1 != (done := done + math.prod(box.shape)):
-            return False
-    return True
+    """Whether a pass in C order is done with each box before it comes to the next."""
+    return all(is_run(box, shape) for box in boxes) and list(boxes) == sorted(boxes)
 
 
 def _scattered(

@@ -8,6 +8,7 @@ import xxhash
 
 from ckpt.core.crc32c import combine_blocks, mask
 from ckpt.storage.block_sums import BLOCK_BYTES, BlockSummer, pack_crcs, unpack_crcs
+from ckpt.storage.options import SaveOptions
 from ckpt.storage.reading.checksums import CRC32C, MASKED_CRC32C, Checksum
 
 DIGEST_BYTES = 16
@@ -48,6 +49,10 @@ class Summing(NamedTuple):
 
     blocks: bool = True
     hashes: bool = False
+
+    @classmethod
+    def of(cls, options: SaveOptions) -> Summing:
+        return cls(options.block_checksums is not False, options.incremental is not None)
 
 
 class Summer:

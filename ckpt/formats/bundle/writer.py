@@ -13,15 +13,17 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, moved, runs, whole
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SHARDS
-from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, batches, stream
+from ckpt.core.source import Chunk, Source, TensorInfo
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.incremental.inheritance import Inheritance
 from ckpt.formats.bundle.index_builder import IndexBuilder
-from ckpt.formats.bundle.shard_writer import Output, Packer, ShardWriter, planned_size
+from ckpt.formats.bundle.shard_writer import Output, ShardWriter
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.formats.bundle.sums import Summing
 from ckpt.fs.location import Location
+from ckpt.storage.commit.base import Commit
 from ckpt.storage.commit.begin import begin_commit
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
@@ -37,35 +39,6 @@ def unsupported(source: Source) -> dict[str, str]:
         for key, info in source.infos().items()
         if info.dtype.name not in CODES
     }
-
-
-def write_bundle(source: Source, target: Location, options: SaveOptions) -> None:
-    infos, keys, max_shard_size = source.infos(), source.order(), options.max_shard_size
-    packer = Packer(max_shard_size)
-    if max_shard_size is None:
-        packer.place(sum(map(planned_size, infos.values())))
-    else:
-        for key in keys:
-            info = stored_form(infos[key], max_shard_size)
-            for piece in slice_infos(info) or [info]:
-                packer.place(planned_size(piece))
-    with BundleWriter(
-        target,
-        overwrite=options.overwrite,
-        durable=options.durable,
-        tidy=options.tidy,
-        max_shard_size=max_shard_size,
-        planned=packer.sizes,
-        summing=Summing(blocks=options.block_checksums is not False),
-        metadata=source.about.metadata,
-        structure=source.about.tree.to_json(),
-    ) as writer:
-        for batch in batches(infos, keys, CHUNK_BYTES):
-            if len(batch) > 1:
-                writer.add_many(batch, [infos[key] for key in batch], source.borrow(batch))
-                continue
-            for key, info, chunks in stream(source, batch):
-                writer.add(key, info, chunks)
 
 
 def stored_form(info: TensorInfo, max_shard_size: int | None) -> TensorInfo:
@@ -87,7 +60,8 @@ class BundleWriter:
 
     `planned` has one item for each shard to come, its size or None. An object store needs their
     number in advance, or it has to copy the shards to their names at the end. With `partial`,
-    slices may leave gaps. `output` takes the files in place of a commit to `prefix`.
+    slices may leave gaps. `output` takes the files in place of a commit to `prefix`. The shards
+    of an `inheritance` come first, and a tensor that has pieces in them is added without those.
     """
 
     def __init__(
@@ -101,6 +75,7 @@ class BundleWriter:
         planned: Sequence[int | None] | None = None,
         partial: bool = False,
         summing: Summing | None = None,
+        inheritance: Inheritance | None = None,
         metadata: Mapping[str, str] | None = None,
         structure: str | None = None,
         output: Output | None = None,
@@ -112,8 +87,9 @@ class BundleWriter:
         self._index = IndexBuilder(
             str(prefix), Header(metadata=metadata or {}, structure=structure)
         )
-        self._output: Output = output or begin_commit(
-            BundleLayout(prefix), SaveOptions(overwrite, durable, tidy=tidy), len(planned) or None
+        self._inheritance = inheritance
+        self._output: Output = output or _begin(
+            prefix, SaveOptions(overwrite, durable, tidy=tidy), len(planned), inheritance
         )
         self._shards = ShardWriter(self._output, max_shard_size, planned, summing or Summing())
         self._undo = weakref.finalize(self, _undo, self._output, os.getpid())
@@ -175,9 +151,15 @@ class BundleWriter:
         self._check_can_add(key, full)
         self._expected[key] = full
 
+    def tie(self, ties: Mapping[str, str]) -> None:
+        """Let each key name the stored bytes of another."""
+        self._index.tie(ties)
+
     def commit(self) -> None:
         self._check_open()
         try:
+            if self._inheritance:
+                self._inheritance.add_to(self._index, 0)
             self._add_expected()
             self._index.check_slices(gaps_allowed=self._partial)
             self._shards.finish()
@@ -240,6 +222,21 @@ class _OnFailure:
     def __exit__(self, kind: object, *exception: object) -> None:
         if kind is not None:
             self._undo()
+
+
+def _begin(
+    prefix: Location, options: SaveOptions, num_shards: int, inheritance: Inheritance | None
+) -> Commit:
+    commit = begin_commit(
+        BundleLayout(prefix), options, num_shards + len(inheritance or ()) or None
+    )
+    try:
+        if inheritance:
+            inheritance.hand_over(commit.share)
+    except BaseException:
+        commit.abort()
+        raise
+    return commit
 
 
 def _undo(output: Output, owner: int) -> None:

@@ -89,6 +89,7 @@ class ObjectStore(ReaderBacked, FsspecFileSystem):
             thread_safe=True,
             concurrency=self.concurrency,
             read_bytes=self.read_bytes,
+            server_side_copy=type(self).copy is not FileSystem.copy,
         )
 
     @abstractmethod

@@ -20,6 +20,12 @@ def can_rename(folder: Location) -> bool:
     return folder.fs.capabilities.atomic_rename
 
 
+def can_share(file: Location, folder: Location) -> bool:
+    """Whether `Commit.share` may work. Only trying tells whether a disk has hard links."""
+    by_copy = folder.fs.capabilities.server_side_copy
+    return file.same_store(folder) and (can_rename(folder) or by_copy)
+
+
 @contextmanager
 def locked(folder: Location) -> Iterator[bool]:
     """Keeps other writers from naming or deleting files in the folder. Gives whether it can."""
@@ -82,6 +88,10 @@ class Commit(ABC):
     @abstractmethod
     def adopt(self, file: Location, *, may_link: bool) -> None:
         """Take a copy of a finished file as the next shard, or a hard link if that is allowed."""
+
+    def share(self, file: Location) -> None:
+        """`adopt` without sending the file's bytes, or else raise `UnimplementedError`."""
+        self.adopt(file, may_link=True)
 
     @abstractmethod
     def publish(self, manifest: Manifest) -> None:

@@ -42,6 +42,13 @@ class RenameCommit(Commit):
             staged.sync()
         self.shards.append(staged)
 
+    def share(self, file: Location) -> None:
+        self._finish_shard()
+        file.link(staged := self.staging.new_file())
+        if self.options.durable:  # the save that wrote it may not have been
+            staged.sync()
+        self.shards.append(staged)
+
     def publish(self, manifest: Manifest) -> None:
         self._finish_shard()
         with locked(self.folder) as self._alone:

@@ -1,0 +1,143 @@
+"""The base of an incremental save: where it has the bytes that a new piece might repeat."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt.core.dtypes import Array, DType
+from ckpt.core.geometry import Box, Shape, fits, is_run, moved, position, region_of, whole
+from ckpt.core.source import Source
+from ckpt.core.tiling import BoxIndex
+from ckpt.errors import (
+    AbortedError,
+    DataLossError,
+    PathNotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
+from ckpt.formats.bundle.entries import Piece, Stored
+from ckpt.formats.bundle.reader import Bundle
+from ckpt.fs.contract import Stat
+from ckpt.fs.location import Location
+from ckpt.storage.commit.base import can_share
+from ckpt.storage.options import Incremental
+
+#: What a base that is gone, damaged or out of reach raises. The save then does without it.
+UNUSABLE = (
+    AbortedError,
+    DataLossError,
+    PathNotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
+
+
+class Candidate(NamedTuple):
+    """Bytes of the base at the same place in the same tensor as a new piece."""
+
+    file: int
+    offset: int
+    size: int
+    #: The base's own piece, unless these bytes are only a part of one.
+    exactly: Stored | None
+
+
+class Base:
+    """For one thread."""
+
+    def __init__(self, bundle: Bundle, trusted: bool) -> None:
+        self.bundle, self._trusted = bundle, trusted
+        self._infos = bundle.infos()
+        self._committed_ns = bundle.files.require_open().file.stat().mtime_ns
+        self._stats: dict[int, Stat] = {}
+        self._window: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint8)
+
+    def shard(self, number: int) -> Location:
+        return self.bundle.files.parts(number)[0]
+
+    def stat(self, number: int) -> Stat:
+        """A shard that is missing counts as empty."""
+        if number not in self._stats:
+            self._stats[number] = self.shard(number).find() or Stat()
+        return self._stats[number]
+
+    def is_trusted(self, number: int) -> bool:
+        """Whether the index is taken at its word on a shard: not if that was written to since."""
+        return self._trusted and self.stat(number).mtime_ns <= self._committed_ns
+
+    def is_same_as(self, source: Source) -> bool:
+        """Whether the source is this very bundle, opened another time."""
+        if not isinstance(source, Bundle):
+            return False
+        ours, theirs = self.bundle.files, source.files
+        return (ours.location, ours.version) == (theirs.location, theirs.version)
+
+    def holds(self, piece: Piece | Candidate) -> bool:
+        return 0 < piece.size <= self.stat(piece.file).size - piece.offset
+
+    def candidates(
+        self, key: str, dtype: DType, shape: Shape, boxes: Sequence[Box]
+    ) -> list[Candidate | None]:
+        """One for each of some boxes of a tensor."""
+        info = self._infos.get(key)
+        if info is not None and info.dtype == dtype and info.shape == shape:
+            with suppress(*UNUSABLE):
+                return self._candidates(key, dtype, info.slices or [whole(shape)], boxes)
+        return [None] * len(boxes)
+
+    def _candidates(
+        self, key: str, dtype: DType, theirs: Sequence[Box], boxes: Sequence[Box]
+    ) -> list[Candidate | None]:
+        stored = dict(zip(theirs, self.bundle.index.stored(key), strict=True))
+        index, found = None, list[Candidate | None]()
+        for box in boxes:
+            candidate = None
+            if box in stored:
+                candidate = Candidate(*stored[box].piece[:3], stored[box])
+            elif dtype.is_numeric:
+                index = index or BoxIndex(theirs)
+                for outer in map(theirs.__getitem__, index.near(region_of(box))[:1]):
+                    candidate = _part_of(stored[outer].piece, outer, box, dtype.itemsize)
+            found.append(candidate if candidate and self.holds(candidate) else None)
+        return found
+
+    def read(self, file: int, offset: int, size: int) -> Array:
+        """Short if the bytes cannot be had. Reads ahead, for the small tensors that follow."""
+        held, start, data = self._window
+        if held != file or not start <= offset <= start + len(data) - size:
+            files, start = self.bundle.files, offset
+            ahead = min(files.location.fs.capabilities.read_bytes, self.stat(file).size - offset)
+            data, count = np.empty(max(size, ahead), np.uint8), 0
+            with suppress(*UNUSABLE):
+                count = files.read_into(file, offset, data.data)
+            data = data[:count]
+            self._window = file, start, data
+        return data[offset - start : offset - start + size]
+
+
+@contextmanager
+def open_base(wanted: Incremental, folder: Location) -> Iterator[Base | None]:
+    """None if a save to this folder is to be written in full."""
+    with ExitStack() as held:
+        base = None
+        if wanted.base is not None and can_share(wanted.base, folder):
+            with suppress(*UNUSABLE):
+                bundle = held.enter_context(closing(Bundle(wanted.base)))
+                header = bundle.index.header
+                if not header.big_endian and header.depth + 1 < (wanted.full_every or math.inf):
+                    base = Base(bundle, wanted.trusted)
+        yield base
+
+
+def _part_of(piece: Piece, outer: Box, box: Box, itemsize: int) -> Candidate | None:
+    """Where the piece that holds `outer` has `box`, if it has all of it in one run."""
+    inner = moved(box, tuple(-at for at in outer.start))
+    if not fits(inner, outer.shape) or not is_run(inner, outer.shape):
+        return None
+    offset = piece.offset + position(inner.start, outer.shape) * itemsize
+    return Candidate(piece.file, offset, math.prod(box.shape) * itemsize, None)

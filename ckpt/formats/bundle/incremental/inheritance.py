@@ -1,0 +1,78 @@
+"""What a new bundle takes over from its base, and what is then left to write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
+
+from ckpt.core.geometry import Box, moved, whole
+from ckpt.core.source import TensorInfo
+from ckpt.errors import AbortedError
+from ckpt.formats.bundle.entries import Piece, Stored
+from ckpt.formats.bundle.incremental.base import UNUSABLE, Base
+from ckpt.formats.bundle.incremental.unchanged import Place, Unchanged
+from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.fs.location import Location
+from ckpt.tensorflow.slice_keys import extents_of
+
+
+class NotShared(AbortedError):
+    """The base went away, or its files cannot be linked. The save is then written in full."""
+
+
+class Inheritance:
+    """`shards` has the pieces to take from each of the base's shards, by its number there."""
+
+    def __init__(self, base: Base, shards: Mapping[int, list[Unchanged]]) -> None:
+        self._base, self._shards = base, shards
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def boxes(self) -> set[tuple[str, Box]]:
+        return {(each.key, each.box) for pieces in self._shards.values() for each in pieces}
+
+    def hand_over(self, share: Callable[[Location], object]) -> None:
+        """Call `share` on each shard in turn, which gives it a name in the new bundle."""
+        try:
+            for number in self._shards:
+                share(self._base.shard(number))
+            self._base.bundle.files.confirm()  # only then were they the files that its index names
+        except UNUSABLE as error:
+            raise NotShared(str(error)) from error
+
+    def add_to(self, builder: IndexBuilder, first_shard: int) -> None:
+        """The shards follow one another in the new bundle, from `first_shard` on."""
+        size = 0
+        for file, pieces in enumerate(self._shards.values(), first_shard):
+            stored_keys, infos, stored = [], [], []
+            for key, full, box, (piece, sums) in pieces:
+                if box.shape == full.shape:
+                    stored_keys += builder.reserve([key])
+                    infos.append(full)
+                else:
+                    stored_keys.append(builder.reserve_slice(key, full, extents_of(box)))
+                    infos.append(TensorInfo(full.dtype, box.shape))
+                stored.append(Stored(Piece(file, *piece[1:]), sums))
+                size += piece.size
+            builder.add(stored_keys, infos, stored)
+        builder.sort_slices()
+        depth = self._base.bundle.index.header.depth + 1
+        builder.header = replace(builder.header, shared_bytes=size, depth=depth)
+
+
+def remainder(
+    forms: Mapping[str, TensorInfo], places: Mapping[str, Place], inherited: Set[tuple[str, Box]]
+) -> dict[str, TensorInfo]:
+    """The tensors that still have something to write, each with only those slices."""
+    left = {}
+    for name, form in forms.items():
+        key, _, window = places.get(name) or (name, form.shape, whole(form.shape))
+        slices = tuple(
+            box for box in form.slices if (key, moved(box, window.start)) not in inherited
+        )
+        if slices:
+            left[name] = replace(form, slices=slices)
+        elif not form.slices and (key, window) not in inherited:
+            left[name] = form
+    return left

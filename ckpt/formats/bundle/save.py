@@ -1,0 +1,111 @@
+"""Saving a source as a bundle: in full, or on top of a base."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ckpt.core.limits import MAX_TIED_KEYS
+from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, batches, stream
+from ckpt.formats.bundle.incremental.base import Base, open_base
+from ckpt.formats.bundle.incremental.compaction import choose_shards
+from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared, remainder
+from ckpt.formats.bundle.incremental.unchanged import find_unchanged
+from ckpt.formats.bundle.shard_writer import Packer, planned_size
+from ckpt.formats.bundle.slice_writer import slice_infos
+from ckpt.formats.bundle.sums import Summing
+from ckpt.formats.bundle.writer import BundleWriter, stored_form
+from ckpt.fs.location import Location
+from ckpt.storage.options import SaveOptions
+
+#: An incremental save cuts a tensor of over twice this size, so that a local change costs a slice.
+_SLICE_BYTES = 4 << 20
+_MOST_SLICES = 1 << 14
+
+
+def write_bundle(source: Source, target: Location, options: SaveOptions) -> None:
+    infos, ties = source.infos(), storable_ties(source.ties(), source.infos())
+    keys = [key for key in source.order() if key not in ties] if ties else source.order()
+    if options.incremental is None:
+        return _write(source, keys, infos, ties, target, options)
+    with open_base(options.incremental, target.parent) as base:
+        forms = {key: incremental_form(infos[key], infos[key].nbytes, options) for key in keys}
+        if base and (inheritance := _inheritance(source, forms, base, options)):
+            with suppress(NotShared):
+                left = remainder(forms, {}, inheritance.boxes())
+                return _write(source, list(left), left, ties, target, options, inheritance)
+    return _write(source, keys, forms, ties, target, options)
+
+
+def storable_ties(ties: Mapping[str, str], infos: Mapping[str, object]) -> dict[str, str]:
+    """Those of tensors that are sliced alike, up to the number that a reader accepts."""
+    kept, counts = {}, Counter[str]()
+    for key, first in ties.items():
+        if infos[key] == infos[first] and counts[first] + 1 < MAX_TIED_KEYS:
+            kept[key] = first
+            counts[first] += 1
+    return kept
+
+
+def incremental_form(info: TensorInfo, full_bytes: int, options: SaveOptions) -> TensorInfo:
+    """The slices to store of a tensor, or of one process's part of a tensor of `full_bytes`."""
+    limit = options.max_shard_size
+    if options.incremental and options.incremental.slicing and info.nbytes > 2 * _SLICE_BYTES:
+        size = max(_SLICE_BYTES, full_bytes // _MOST_SLICES)
+        limit = min(size, limit or size)
+    return stored_form(info, limit)
+
+
+def _inheritance(
+    source: Source, forms: Mapping[str, TensorInfo], base: Base, options: SaveOptions
+) -> Inheritance:
+    found = find_unchanged(source, forms, {}, base, Summing.of(options))
+    sizes = _shard_sizes(list(forms.values()), options.max_shard_size)
+    shards = choose_shards(
+        found, lambda file: base.stat(file).size, sum(sizes), len(sizes), options.max_shard_size
+    )
+    return Inheritance(base, shards)
+
+
+def _shard_sizes(infos: list[TensorInfo], max_shard_size: int | None) -> list[int]:
+    packer = Packer(max_shard_size)
+    if max_shard_size is None:
+        packer.place(sum(map(planned_size, infos)))
+    else:
+        for info in infos:
+            form = stored_form(info, max_shard_size)
+            for piece in slice_infos(form) or [form]:
+                packer.place(planned_size(piece))
+    return packer.sizes
+
+
+def _write(
+    source: Source,
+    keys: list[str],
+    forms: Mapping[str, TensorInfo],
+    ties: Mapping[str, str],
+    target: Location,
+    options: SaveOptions,
+    inheritance: Inheritance | None = None,
+) -> None:
+    sizes = _shard_sizes(list(map(forms.__getitem__, keys)), options.max_shard_size)
+    with BundleWriter(
+        target,
+        overwrite=options.overwrite,
+        durable=options.durable,
+        tidy=options.tidy,
+        max_shard_size=options.max_shard_size,
+        planned=[] if inheritance and not keys else sizes,
+        summing=Summing.of(options),
+        inheritance=inheritance,
+        metadata=source.about.metadata,
+        structure=source.about.tree.to_json(),
+    ) as writer:
+        for batch in batches(forms, keys, CHUNK_BYTES):
+            if len(batch) > 1:
+                writer.add_many(batch, [forms[key] for key in batch], source.borrow(batch))
+                continue
+            for key, _, chunks in stream(source, batch):
+                writer.add(key, forms[key], chunks)
+        writer.tie(ties)

@@ -1,0 +1,68 @@
+"""Tied weights are stored once and come back tied."""
+
+import numpy as np
+import pytest
+
+import ckpt
+from tests.support import Store, assert_same
+
+W = np.arange(600.0).reshape(30, 20)
+STATE = {"embed": W, "equal": W.copy(), "head": W, "none": np.ones(0), "x": np.ones(2)}
+
+
+def data_bytes(folder, name):
+    return sum(file.stat().st_size for file in folder.glob(f"{name}.data-*"))
+
+
+def assert_tied(path):
+    loaded = ckpt.load(path)
+    assert_same(loaded, STATE)
+    assert loaded["head"] is loaded["embed"]
+    assert not np.shares_memory(loaded["equal"], loaded["embed"])
+
+
+@pytest.mark.parametrize("limit", [None, 1000])
+def test_they_stay_tied_through_every_way_of_writing(tmp_path, limit):
+    for _ in range(2):  # the second time, a piece moves to make a bridge
+        assert_tied(first := ckpt.save(tmp_path / "a", STATE, max_shard_size=limit))
+    assert_tied(ckpt.save_async(tmp_path / "b", STATE, max_shard_size=limit).result())
+    assert_tied(ckpt.convert(first, tmp_path / "c"))
+    assert_tied(ckpt.save(tmp_path / "d", STATE, base=first, max_shard_size=limit))
+    assert_tied(ckpt.merge([ckpt.convert(first, tmp_path / "part")], tmp_path / "e"))
+    assert {data_bytes(tmp_path, name) for name in "abcde"} == {2 * W.nbytes + 16}
+    tree = ckpt.load_tree(first)
+    assert tree["head"] is tree["embed"]
+
+
+def test_a_tie_follows_a_piece_that_moves_to_an_added_shard():
+    path, small = f"{Store().url}/m", np.ones(1)
+    for _ in range(2):
+        ckpt.save(path, {"a": small, "b": small, "c": W})
+    loaded = ckpt.load(path)
+    assert loaded["a"] is loaded["b"]
+
+
+def test_either_key_stands_alone(tmp_path):
+    path = ckpt.save(tmp_path / "a", STATE)
+    assert_same(ckpt.load(path, include="head"), {"head": W})
+    assert_same(ckpt.load(ckpt.convert(path, tmp_path / "b", exclude="embed"))["head"], W)
+    assert_same(ckpt.load(ckpt.convert(path, tmp_path / "c", partition={"head": 2})), STATE)
+    assert_same(ckpt.load(ckpt.convert(path, tmp_path / "d.safetensors")), STATE)
+    into = {key: np.zeros_like(value) for key, value in STATE.items()}
+    ckpt.restore(path, into)
+    assert_same(into, STATE)
+
+
+def test_tensors_that_were_untied_do_not_come_back_tied(tmp_path):
+    base = ckpt.save(tmp_path / "a", STATE)
+    loaded = ckpt.load(ckpt.save(tmp_path / "b", STATE | {"head": W.copy()}, base=base))
+    assert_same(loaded, STATE)
+    assert not np.shares_memory(loaded["head"], loaded["embed"])
+
+
+def test_the_limit_on_shared_bytes_spares_ties(tmp_path, monkeypatch):
+    monkeypatch.setattr("ckpt.formats.bundle.index_reader.MAX_SHARED_BYTES", 100)
+    assert_tied(ckpt.save(tmp_path / "a", STATE))
+    assert_tied(ckpt.save(tmp_path / "b", STATE, max_shard_size=1000))
+    many = dict.fromkeys(map(str, range(1100)), np.ones(2))
+    assert_same(ckpt.load(ckpt.save(tmp_path / "c", many)), many)
