@@ -91,6 +91,16 @@ def _metadata(text: str) -> tuple[str, str]:
 )
 @click.option("--unpartition", is_flag=True, help="Store partitioned tensors whole.")
 @options.repeatable("--metadata", "KEY=VALUE", _metadata, "Add an entry to the metadata.")
+@click.option(
+    "--block-checksums/--no-block-checksums",
+    default=None,
+    help="Checksum each block of a tensor; by default only in a bundle.",
+)
+@click.option(
+    "--incremental",
+    is_flag=True,
+    help="Share the data files of a bundle, and write only what changes.",
+)
 @click.option("--salvage", is_flag=True, help="Keep what is intact, and list what is lost.")
 @options.output_options
 @click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")

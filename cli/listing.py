@@ -34,6 +34,7 @@ def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
         {"key": tensor.key, "name": tensor.name, **info_json(tensor.info), "role": tensor.role}
         | {"slices": [box._asdict() for box in tensor.info.slices]}
         | ({"stats": asdict(tensor.stats)} if tensor.stats else {})
+        | ({"tied_to": tensor.tied_to} if tensor.tied_to else {})
         for tensor in shown
     ]
     return {
@@ -45,6 +46,8 @@ def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
         "faults": summary.faults,
         "nbytes": summary.nbytes,
         "nbytes_by_role": summary.nbytes_by_role,
+        "shared_bytes": summary.shared_bytes,
+        "dead_bytes": summary.dead_bytes,
         "tensors": tensors,
     }
 
@@ -66,11 +69,13 @@ def show_heading(summary: Summary) -> None:
 
 
 def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
-    rows = []
+    rows, names = [], {tensor.key: tensor.name for tensor in tensors}
     for tensor in tensors:
         info = tensor.info
         shape, size = shape_text(info.shape), format_size(info.nbytes)
         count_of_slices, mark = str(len(info.slices) or ""), "unreadable" * bool(info.unreadable)
+        if tensor.tied_to and not mark:
+            mark = f"tied to {names.get(tensor.tied_to, tensor.tied_to)}"
         rows.append([tensor.name, info.dtype.name, shape, size, count_of_slices, mark])
         for box in info.slices if slices else ():
             nbytes = TensorInfo(info.dtype, box.shape).nbytes
@@ -179,6 +184,10 @@ def show_totals(summary: Summary) -> None:
         total = sum(sizes.values())
         shares = (f"{role} {format_size(n)} ({n / total:.0%})" for role, n in sizes.items())
         say_wrapped(", ".join(shares))
+    if summary.shared_bytes:
+        shared, dead = format_size(summary.shared_bytes), format_size(summary.dead_bytes)
+        left_over = f"; {dead} of the data files is no longer used" * bool(summary.dead_bytes)
+        say_wrapped(f"{shared} is shared with the checkpoint that it was saved on{left_over}")
     by_cause = defaultdict(list)
     for tensor in summary.tensors:
         if tensor.info.unreadable:

@@ -1,15 +1,18 @@
-"""The `base=` argument: which bundle an incremental save builds on."""
+"""The `base=` and `incremental=` arguments: which bundle a save shares data with."""
 
 from __future__ import annotations
 
 import warnings
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.destination import Destination
 from ckpt.api.load import Readable, opened
+from ckpt.core.sizes import format_size
 from ckpt.core.source import Source
-from ckpt.errors import DataLossError, InvalidArgumentError
+from ckpt.errors import DataLossError, Error, InvalidArgumentError
+from ckpt.formats.bundle.incremental.sharing import bundle_under, dead_bytes
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.formats.driver import Feature
 from ckpt.fs.location import Location
@@ -27,23 +30,37 @@ def based_on(target: Destination, base: Readable | None, options: StorageOptions
     prefix = None
     try:
         with opened(base, storage_options=options) as source:
-            prefix = bundle_under(source)
+            prefix = _prefix_of(source)
     except DataLossError as error:  # no reason to lose the new checkpoint too
         warnings.warn(f"{target.location} is written in full: {error}", stacklevel=3)
     return sharing(target, Incremental(prefix))
 
 
-def sharing(target: Destination, incremental: Incremental) -> Destination:
+def editing(target: Destination, source: Source) -> Destination:
+    """The destination, for an edit of `source` that writes only what it changes."""
+    target.require(Feature.INCREMENTAL)
+    return sharing(target, Incremental(_prefix_of(source), slicing=False))
+
+
+def sharing(target: Destination, incremental: Incremental | None) -> Destination:
     return replace(target, options=replace(target.options, incremental=incremental))
 
 
-def bundle_under(source: Source) -> Location:
-    """The prefix of the bundle that a source is, or of the first that it is a view of."""
-    waiting = [source]
-    for each in waiting:
-        if isinstance(each, Bundle):
-            return each.prefix
-        waiting += each.inputs
+def warn_of_dead_bytes(prefix: Location) -> None:
+    size = 0
+    with suppress(Error), closing(Bundle(prefix)) as bundle:  # it is saved, whatever came after
+        size = dead_bytes(bundle) if bundle.index.header.shared_bytes else 0
+    if size:
+        warnings.warn(
+            f"{prefix} still holds {format_size(size)} of dropped or replaced values in its data "
+            "files; before publishing it, convert it without incremental= (--incremental)",
+            stacklevel=3,
+        )
+
+
+def _prefix_of(source: Source) -> Location:
+    if bundle := bundle_under(source):
+        return bundle.prefix
     raise InvalidArgumentError(
         f"{source.name} is a {source.about.format} checkpoint, and only a bundle can share its "
         "data; drop base= or incremental= (--incremental)"

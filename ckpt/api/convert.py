@@ -9,6 +9,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
+from ckpt.api.base import editing, warn_of_dead_bytes
 from ckpt.api.conversion_plan import ORPHANED, ConversionPlan, PlannedTensor, left_out
 from ckpt.api.destination import Destination, is_in_place, options_for, refuse_if_emptied
 from ckpt.api.load import Readable, opened
@@ -58,6 +59,8 @@ def convert(
     unpartition: bool = False,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    block_checksums: bool | None = None,
+    incremental: bool = False,
     skip_unsupported: bool = False,
     salvage: bool = False,
     dequantize: bool = False,
@@ -79,6 +82,8 @@ def convert(
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
     `salvage` leaves out what cannot be read, and warns.
     `dequantize` and `constants` are those of `open`.
+    With `incremental`, a bundle shares the data files of `src`, and only what the edits change is
+    written. The bytes of tensors that were dropped or replaced then stay in those files.
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
     With `executor`, its workers read the tensors and write the shards of a bundle.
     """
@@ -91,11 +96,17 @@ def convert(
         overwrite=overwrite,
         durable=durable,
         max_shard_size=max_shard_size,
+        block_checksums=block_checksums,
         strict=True,
         in_place=is_in_place(src, storage_options, dst, dst_options),
     )
     if executor is not None:
         target.require(Feature.MANY_WRITERS)
+        if incremental:
+            raise InvalidArgumentError(
+                f"{target.location}: an incremental edit leaves workers little to write; "
+                "drop executor= (--scheduler) or incremental= (--incremental)"
+            )
     if partition:
         target.require(Feature.SLICES)
     target.begin()
@@ -108,6 +119,7 @@ def convert(
         constants=constants,
         storage_options=storage_options,
     ) as stored:
+        target = editing(target, stored) if incremental else target
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         source, stored_keys, outside = _top(source, subtree, exclude)
         if target.format.can(Feature.READS_OPTIMIZER) and has_object_graph(source):
@@ -174,7 +186,10 @@ def convert(
         if on_plan:
             on_plan(plan)
         if executor is None and not dry_run:
-            return target.write(result, progress)
+            path = target.write(result, progress)
+            if incremental:
+                warn_of_dead_bytes(target.location)
+            return path
         target.review(result)
         if executor is None or dry_run:
             return target.path

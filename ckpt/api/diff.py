@@ -20,6 +20,7 @@ from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import optimizer_state
 from ckpt.edits.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.bundle.incremental.sharing import same_bytes
 from ckpt.formats.models.saved_model import warn_of_constants
 from ckpt.fs.resolve import StorageOptions
 
@@ -94,6 +95,7 @@ def diff(
     Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata and the object
     graph are not compared. `dst_storage_options` are for `b`, if that is on another store.
     `dequantize` and `constants` are those of `open`.
+    A tensor that two bundles share is not read.
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
@@ -119,7 +121,11 @@ def diff(
         left.check(paired)
         right.check(paired)
         with reporting(progress, "comparing", sum(ours[key].nbytes for key in paired)) as advance:
-            for key, chunks in in_step([left, right], paired):
+            same = set(same_bytes(left, right, paired))
+            for key in same:
+                results[key] = Difference(key, ours[key], theirs[key], count=0)
+                advance(ours[key].nbytes)
+            for key, chunks in in_step([left, right], [key for key in paired if key not in same]):
                 results[key] = _measured(results[key], chunks, rtol, atol, advance)
     differing = [
         key

@@ -17,7 +17,8 @@ from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import Statistics, statistics_of
 from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import roles_of
-from ckpt.errors import DataLossError, PermissionDeniedError
+from ckpt.errors import DataLossError, PathNotFoundError, PermissionDeniedError
+from ckpt.formats.bundle.incremental.sharing import bundle_under, dead_bytes
 from ckpt.fs.resolve import StorageOptions
 from ckpt.storage.reading.extent_reader import ExtentSource
 
@@ -32,6 +33,8 @@ class TensorSummary:
     role: str
     #: If asked for, and the tensor holds numbers that ckpt can read.
     stats: Statistics | None = None
+    #: The key of an earlier tensor whose stored bytes are also this one's.
+    tied_to: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Summary:
     abandoned: tuple[int, ...] = ()
     #: The damage that shows without reading any data: a file that is missing or cut short.
     faults: tuple[str, ...] = ()
+    #: How much of all the tensors' data an incremental save took over from its base.
+    shared_bytes: int = 0
+    #: How much came along with that and belongs to no tensor.
+    dead_bytes: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -80,11 +87,17 @@ def inspect(
         infos = source.infos()
         keys = select(infos, include, exclude, source.name)
         measured = _measured(source, set(keys), progress) if stats else {}
-        faults = tuple(_short_files(source))
+        faults, ties = tuple(_short_files(source)), source.ties()
+        shared, dead = _shared_and_dead(source)
     names, roles = readable_names(infos), roles_of(infos)
     tensors = [
         TensorSummary(
-            key, names.get(key, key), infos[key], roles.get(key, "weight"), measured.get(key)
+            key,
+            names.get(key, key),
+            infos[key],
+            roles.get(key, "weight"),
+            measured.get(key),
+            ties.get(key),
         )
         for key in keys
     ]
@@ -98,7 +111,18 @@ def inspect(
         tuple(step for step, _ in run.steps),
         tuple(sorted(run.abandoned)),
         faults,
+        shared,
+        dead,
     )
+
+
+def _shared_and_dead(source: Source) -> tuple[int, int]:
+    bundle = bundle_under(source)
+    if bundle is None or not (shared := bundle.index.header.shared_bytes):
+        return 0, 0
+    with suppress(DataLossError, PathNotFoundError, PermissionDeniedError):  # see `_short_files`
+        return shared, dead_bytes(bundle)
+    return shared, 0
 
 
 def _short_files(source: Source) -> Iterator[str]:

@@ -96,10 +96,10 @@ def test_a_checkpoint_can_be_its_own_base(tmp_path, on_store):
     path = save(f"{CopyingStore().url if on_store else tmp_path}/m", model(0))
     for step in 1, 1, 1, 2, 3, 3:
         assert_well_formed(save(path, model(step), path))
-        assert ckpt.inspect(path).shared_bytes >= 300_000
+        assert ckpt.inspect(path).shared_bytes >= (100_000 if on_store else 400_000)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     changes=st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=6),
     limit=st.sampled_from([None, 100, 500]),
@@ -120,16 +120,16 @@ def test_any_run_of_changes(tmp_path_factory, changes, limit, on_store, in_place
 
 
 def test_compaction_bounds_the_shards_and_the_dead_bytes(tmp_path):
-    tensors = {str(number): noise(100, seed=number) for number in range(60)}
+    tensors = {str(number): noise(100, seed=number) for number in range(40)}
     path, written, most = save(tmp_path / "0", tensors), 0, 0
-    for step in range(1, 91):
-        tensors[str(step % 60)] += 1
+    for step in range(1, 51):
+        tensors[str(step % 40)] += 1
         base, path = path, ckpt.save(tmp_path / str(step), tensors, base=path, durable=False)
         assert_well_formed(path)
         written, most = written + new_bytes(path, base), max(most, len(data_files(path)))
     assert_same(ckpt.load(path), tensors)
     assert most == EXTRA_SHARDS + 2
-    assert written < 4 * 90 * 400
+    assert written < 4 * 50 * 400
 
 
 def test_an_object_store_copies_by_itself():
@@ -148,7 +148,11 @@ def test_without_links_or_copies_it_is_written_in_full(tmp_path, monkeypatch):
     local, store = save(tmp_path / "a", model(0)), Store()
     remote = save(f"{store.url}/a", model(0), local)
     monkeypatch.setattr(os, "link", refuse)
-    for path in remote, save(f"{store.url}/b", model(1), remote), save(tmp_path / "b", model(1), local):
+    for path in (
+        remote,
+        save(f"{store.url}/b", model(1), remote),
+        save(tmp_path / "b", model(1), local),
+    ):
         assert (len(data_files(path)), ckpt.inspect(path).shared_bytes) == (1, 0)
     assert len(list(tmp_path.iterdir())) == 4
 

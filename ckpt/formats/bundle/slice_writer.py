@@ -37,7 +37,7 @@ def write_slices(shards: ShardWriter, info: TensorInfo, chunks: Iterable[Chunk])
     infos, chunks = slice_infos(info), iter(chunks)
     first = next(chunks)
     overlaps = overlaps_of(itertools.chain([first], chunks), info.slices)
-    if first[1].shape == info.shape or _consecutive(info.slices, info.shape):
+    if first[1].shape == info.shape or are_consecutive(info.slices, info.shape):
         return [
             shards.write(infos[number], (array for _, array in group))
             for number, group in itertools.groupby(overlaps, operator.itemgetter(0))
@@ -68,7 +68,7 @@ def overlaps_of(chunks: Iterable[Chunk], boxes: Sequence[Box]) -> Iterator[_Over
                 yield number, array[index_of(shared[1])]
 
 
-def _consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
+def are_consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
     """Whether a pass in C order is done with each box before it comes to the next."""
     return all(is_run(box, shape) for box in boxes) and list(boxes) == sorted(boxes)
 
