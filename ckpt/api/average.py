@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.conversion_plan import left_out
-from ckpt.api.destination import Destination, options_for, refuse_if_emptied, unreadable_in
+from ckpt.api.destination import Destination, refuse_if_emptied, unreadable_in
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress
 from ckpt.core.selection import Patterns, listed, reusable
@@ -19,7 +19,7 @@ from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.locate import open_source, run_in
 from ckpt.formats.naming import runs_of
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolve import PathLike, StorageOptions, options_for, resolve
 
 _STEP = "global_step"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ckpt.api.base import editing, warn_of_dead_bytes
 from ckpt.api.conversion_plan import ORPHANED, ConversionPlan, PlannedTensor, left_out
-from ckpt.api.destination import Destination, is_in_place, options_for, refuse_if_emptied
+from ckpt.api.destination import Destination, is_in_place, refuse_if_emptied
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.api.verify import Fault, faults_in, listing_faults
@@ -31,7 +31,7 @@ from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.driver import Feature
 from ckpt.formats.models.saved_model import is_variables, warn_of_constants
-from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolve import PathLike, StorageOptions, options_for, resolve
 
 _NO_GRAPH = (
     "the object graph is left out, as TensorFlow's needs keys that end in /.ATTRIBUTES/...: "

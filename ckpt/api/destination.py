@@ -29,7 +29,6 @@ from ckpt.formats.driver import Driver, Feature, FormatWriter
 from ckpt.formats.folders import is_bundle, is_file
 from ckpt.formats.locate import names_a_folder
 from ckpt.formats.origins import origins_of
-from ckpt.fs import urls
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
@@ -276,15 +275,6 @@ def is_in_place(
     return not manifests.isdisjoint([place, index_file(place)])
 
 
-def options_for(
-    dst: object, dst_options: StorageOptions, src: object, src_options: StorageOptions
-) -> StorageOptions:
-    """A destination's own options, or else the source's unless that is on another service."""
-    if dst_options is not None or _service_of(src) not in (None, _service_of(dst)):
-        return dst_options
-    return src_options
-
-
 def refuse_if_emptied(source: Source, result: Source) -> None:
     """With `overwrite`, writing nothing would destroy the destination."""
     if source.infos() and not result.infos():
@@ -300,12 +290,6 @@ def _listed(lead: str, reasons: Mapping[str, str]) -> str:
     count = "1 tensor" if len(reasons) == 1 else f"{len(reasons)} tensors"
     lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(reasons.items()))
     return f"{lead} {count}:{lines}"
-
-
-def _service_of(place: object) -> str | None:
-    if isinstance(place, Location):
-        return urls.service_of(place.url)
-    return urls.service_of(os.fsdecode(place)) if isinstance(place, str | os.PathLike) else None
 
 
 def _canonical(place: Location) -> Location:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt.api.destination import options_for
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting
 from ckpt.core.dtypes import Array
@@ -22,7 +21,7 @@ from ckpt.edits.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import same_bytes
 from ckpt.formats.models.saved_model import warn_of_constants
-from ckpt.fs.resolve import StorageOptions
+from ckpt.fs.resolve import StorageOptions, options_for
 
 
 @dataclass(frozen=True)

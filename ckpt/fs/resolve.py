@@ -59,13 +59,23 @@ def resolve(path: PathLike | Location, storage_options: StorageOptions = None) -
 def resolve_pair(
     source: PathLike, target: PathLike, options: StorageOptions, dst_options: StorageOptions
 ) -> tuple[Location, Location]:
-    """The target shares the source's options, unless it has its own or is of another service."""
-    old = resolve(source, options)
-    if dst_options is None:
-        text = target.url if isinstance(target, Location) else os.fsdecode(target)
-        if urls.service_of(old.url) in (None, urls.service_of(text)):
-            dst_options = options
-    return old, resolve(target, dst_options)
+    target_options = options_for(target, dst_options, source, options)
+    return resolve(source, options), resolve(target, target_options)
+
+
+def options_for(
+    dst: object, dst_options: StorageOptions, src: object, src_options: StorageOptions
+) -> StorageOptions:
+    """A destination's own options, or else the source's unless that is on another service."""
+    if dst_options is not None or _service_of(src) not in (None, _service_of(dst)):
+        return dst_options
+    return src_options
+
+
+def _service_of(place: object) -> str | None:
+    if isinstance(place, Location):
+        return urls.service_of(place.url)
+    return urls.service_of(os.fsdecode(place)) if isinstance(place, str | os.PathLike) else None
 
 
 def inside_archive(location: Location, kind: str) -> Location:

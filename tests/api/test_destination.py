@@ -6,8 +6,8 @@ import pytest
 
 import ckpt
 from ckpt.api.checkpoint import source_of
-from ckpt.api.destination import options_for
 from ckpt.edits.view import View
+from ckpt.fs.resolve import options_for
 from tests.support import assert_same
 from tests.training.helpers import Gate
 

@@ -71,7 +71,7 @@ def test_a_missing_library_is_named(scheme, library):
 def test_an_outdated_library_is_named(monkeypatch):
     core = pytest.importorskip("s3fs.core", reason="needs pip install s3fs")
     monkeypatch.setattr(core.S3FileSystem, "async_impl", False)  # as in s3fs 0.4.2
-    monkeypatch.delitem(sys.modules, "ckpt.fs.backends.s3", raising=False)
+    monkeypatch.delitem(sys.modules, "ckpt.fs.backends.object_stores.s3", raising=False)
     with pytest.raises(errors.UnimplementedError, match="pip install --upgrade s3fs"):
         resolve("s3://bucket/key", {"endpoint_url": "http://127.0.0.1:9", "anon": True})
 

@@ -248,7 +248,7 @@ class Bucket(Place):
         with (
             proxied(self.folder) as folder,
             mock.patch.object(self, "options", folder.options),
-            mock.patch("ckpt.fs.backends.object_store.ObjectStore.concurrency", 1),
+            mock.patch("ckpt.fs.backends.object_stores.base.ObjectStore.concurrency", 1),
         ):
             folder.proxy.fail(500, watch)
             yield

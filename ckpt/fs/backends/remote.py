@@ -19,11 +19,11 @@ from ckpt.fs.urls import Url
 
 _ALIASES = {"abfss": "abfs"}
 _ADAPTERS = {
-    "s3fs.core.S3FileSystem": "s3.S3",
-    "gcsfs.core.GCSFileSystem": "gcs.Gcs",
-    "adlfs.spec.AzureBlobFileSystem": "azure.Azure",
-    "fsspec.implementations.sftp.SFTPFileSystem": "sftp.Sftp",
-    "fsspec.implementations.http.HTTPFileSystem": "http.Http",
+    "s3fs.core.S3FileSystem": "object_stores.s3.S3",
+    "gcsfs.core.GCSFileSystem": "object_stores.gcs.Gcs",
+    "adlfs.spec.AzureBlobFileSystem": "object_stores.azure.Azure",
+    "fsspec.implementations.sftp.SFTPFileSystem": "ssh.sftp.Sftp",
+    "fsspec.implementations.http.HTTPFileSystem": "web.http.Http",
 }
 _LIBRARIES = {
     **dict.fromkeys(["s3", "s3a"], "s3fs"),
@@ -87,7 +87,7 @@ def _class_for(scheme: str) -> Any:
 def _adapter_for(kind: type) -> type[FsspecFileSystem]:
     for base in kind.__mro__:
         if found := _ADAPTERS.get(f"{base.__module__}.{base.__name__}"):
-            module, name = found.split(".")
+            module, name = found.rsplit(".", 1)
             try:
                 loaded = importlib.import_module(f"{__package__}.{module}")
             except ImportError as error:  # beside a new boto3, pip settles for s3fs 0.4.2

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header
-from ckpt.fs.backends.object_store import ObjectStore, Upload
+from ckpt.fs.backends.object_stores.base import ObjectStore, Upload
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.urls import Url
 

@@ -9,7 +9,7 @@ from typing import Any
 from ckpt.fs.backends import fsspec_private
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range
-from ckpt.fs.backends.object_store import ObjectStore, Upload
+from ckpt.fs.backends.object_stores.base import ObjectStore, Upload
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.urls import Url
 

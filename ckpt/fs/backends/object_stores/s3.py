@@ -14,7 +14,7 @@ from s3fs.errors import translate_boto_error
 
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header, receive
-from ckpt.fs.backends.object_store import ObjectStore, Upload
+from ckpt.fs.backends.object_stores.base import ObjectStore, Upload
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.redact import LOGIN
 from ckpt.fs.translate_errors import status_of

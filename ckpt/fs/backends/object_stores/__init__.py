@@ -1,0 +1,1 @@
+"""S3, GCS and Azure, and what they share."""

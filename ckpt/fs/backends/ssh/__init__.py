@@ -1,0 +1,1 @@
+"""SFTP, and the connection under it."""
