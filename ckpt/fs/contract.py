@@ -18,6 +18,11 @@ API_VERSION = 1
 
 COPY_BYTES = 8 << 20
 
+NOT_RENAMED = (
+    "the storage reported a rename that did not happen; it may be unable to replace a file, "
+    "so delete the old one or choose a new name"
+)
+
 
 @dataclass(frozen=True)
 class Stat:

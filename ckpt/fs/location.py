@@ -14,7 +14,15 @@ from dataclasses import dataclass, field, replace
 
 from ckpt import errors
 from ckpt.fs.abandoning import until_abandoned
-from ckpt.fs.contract import COPY_BYTES, FileSystem, FileWriter, Reader, Stat, WriteOptions
+from ckpt.fs.contract import (
+    COPY_BYTES,
+    NOT_RENAMED,
+    FileSystem,
+    FileWriter,
+    Reader,
+    Stat,
+    WriteOptions,
+)
 from ckpt.fs.redact import redact_url
 from ckpt.fs.translate_errors import Translated
 
@@ -157,6 +165,10 @@ class Location:
     def rename(self, target: Location) -> None:
         with Translated(self):
             self.fs.rename(self.path, target.path)
+        # HDFS, for one, declines without an error. Two links to one file both stay, as in POSIX.
+        left = self.find() if self.root and self != target else None
+        if left and not (left.version and left == target.find()):
+            raise errors.FailedPreconditionError(f"{target}: {NOT_RENAMED}")
 
     def link(self, target: Location) -> None:
         with Translated(self):

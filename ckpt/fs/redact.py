@@ -15,7 +15,8 @@ _WEB_QUERIES = re.compile(r"(https?://[^\s?]*)\?(?:(?!::)[^\s'\"])+", re.I)
 _SECRET_NAME = r"secret|passw|passphrase|token|key|cred|sig|auth|cookie|connection_string"
 _PARAMETERS = re.compile(rf"([?&;][\w-]*(?:{_SECRET_NAME})[\w-]*=)([^&;\s'\"]+)", re.I)
 _SHORTEST = 4
-_HARMLESS = {"anon", "cloud", "cache", "browser", "google_default", "reject", "Bearer", "Basic"}
+_HARMLESS = {"anon", "cloud", "cache", "browser", "google_default", "Bearer", "Basic"}
+_HARMLESS |= {"auto_add", "reject", "warning"}  # the values of host_key_policy
 
 _seen: set[str] = set()
 

@@ -60,7 +60,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an error of botocore, gcsfs, Azure or aiohttp."""
+    """The HTTP status behind an error of botocore, gcsfs, Azure, aiohttp, requests or httpx."""
     for link in (error, error.__cause__):
         response = getattr(link, "response", None)
         if isinstance(response, dict):
@@ -69,6 +69,7 @@ def status_of(error: BaseException) -> int | None:
             found = [
                 getattr(link, "__dict__", {}).get(n) for n in ("status_code", "status", "code")
             ]
+            found.append(getattr(response, "status_code", None))
         for status in found:
             if isinstance(status, int) and 300 <= status < 600:
                 return status

@@ -13,7 +13,8 @@ import pytest
 
 from ckpt import errors, fs
 from ckpt.fs import WriteOptions
-from ckpt.fs.backends.object_stores.base import MIB, ObjectStore, part_size
+from ckpt.fs.backends.object_stores.base import ObjectStore
+from ckpt.fs.backends.object_stores.uploads import MIB, part_size
 from tests.fs.backends import OBJECT_STORES, each, empty_folder
 from tests.fs.proxy import Proxy
 from tests.internals import resolve

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import gc
 import os
 import re
 import struct
 import threading
+import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ from typing import Any
 
 from ckpt.core.parsing import require_room
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
+from ckpt.fs.backends.local import LOCAL
 from ckpt.storage.versioned_files import VersionedFile
 
 #: Held around every use of h5py, so that a fork never copies the library in mid-call.
@@ -26,10 +29,39 @@ if hasattr(os, "register_at_fork"):
 
 _LARGEST_PAGE = 256 << 10
 _PAGES = 64
+_COLLECTOR_WAITS = 500  # bounded, since this thread may be the one that is collecting
 _CHUNK_CACHE_BYTES = 96 << 20  # a whole row of compressed tiles, so that none is fetched twice
 _HEAP_FIRST_READ = 4096
 _HEAP_HEADER = struct.Struct("<H6xQ")
 _TRUNCATED = re.compile(r"truncated file: eof = (\d+).*stored_eof = (\d+)")
+
+
+@contextmanager
+def _library_without_collector() -> Iterator[None]:
+    """`LIBRARY`, while the garbage collector does not run by itself on any thread.
+
+    h5py holds its own lock while it reads, and a remote read waits for the client's threads.
+    If one of those collected an object of h5py's, it would wait for that lock in turn, for ever.
+    """
+    for patience in reversed(range(_COLLECTOR_WAITS)):
+        with LIBRARY:
+            was_enabled = gc.isenabled()
+            gc.disable()
+            try:
+                if not was_enabled or _collector_is_idle() or not patience:
+                    yield
+                    return
+            finally:
+                if was_enabled:
+                    gc.enable()
+        time.sleep(0.002)  # without the lock, which the collection under way may need
+
+
+def _collector_is_idle() -> bool:
+    """`gc.collect` does nothing while another collection is under way."""
+    before = gc.get_stats()[0]["collections"]
+    gc.collect(0)
+    return bool(gc.get_stats()[0]["collections"] > before)
 
 
 class Window:
@@ -139,7 +171,7 @@ class Session:
         import h5py
 
         self._name = window.name
-        self._stream = _Stream(window)
+        self._stream, self._is_local = _Stream(window), window.snapshot.location.fs is LOCAL
         with self.calling("its header"):
             self.file = h5py.File(self._stream, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
 
@@ -154,7 +186,7 @@ class Session:
         `needs` is the most memory that HDF5 may allocate for them.
         """
         try:
-            with LIBRARY:
+            with LIBRARY if self._is_local else _library_without_collector():
                 yield
         except BaseException as error:
             # Its frames hold h5py's objects, which hold the stream where the collector cannot see.

@@ -21,9 +21,9 @@ from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from ckpt.errors import InvalidArgumentError
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.backends import fsspec_private
-from ckpt.fs.contract import Capabilities, FileSystem, FileWriter, Stat, WriteOptions
+from ckpt.fs.contract import NOT_RENAMED, Capabilities, FileSystem, FileWriter, Stat, WriteOptions
 from ckpt.fs.temp_names import temporary_name
 from ckpt.fs.urls import Url
 
@@ -71,6 +71,11 @@ class FsspecFileSystem(FileSystem):
         if type(self) is FsspecFileSystem:
             names = [kind.protocol] if isinstance(kind.protocol, str) else kind.protocol
             self.capabilities = Capabilities(directories=bool(_WITH_DIRECTORIES & set(names)))
+
+    @classmethod
+    def adapter_for(cls, kind: Any, url: Url | None) -> type[FsspecFileSystem]:
+        """This class, or another that better suits the client or the URL."""
+        return cls
 
     @classmethod
     def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
@@ -126,9 +131,12 @@ class FsspecFileSystem(FileSystem):
         if size is None or info["type"] == "link":
             with self.client.open(path, "rb") as file:
                 size = file.seek(0, os.SEEK_END)
+        return self._describe(info, int(size))
+
+    def _describe(self, info: dict[str, Any], size: int) -> Stat:
         moment = next((info[key] for key in _TIME_KEYS if info.get(key)), None)
         tag = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-        return Stat(int(size), False, nanoseconds(moment), f"{tag}:{moment}:{size}")
+        return Stat(size, False, nanoseconds(moment), f"{tag}:{moment}:{size}")
 
     def children(self, path: str) -> list[str]:
         self.flush_caches()
@@ -146,13 +154,16 @@ class FsspecFileSystem(FileSystem):
         count = min(len(buffer), size - offset)
         if count <= 0:
             return 0
-        data = self.client.cat_file(path, start=offset, end=offset + count)
+        data = self._read_range(path, offset, count)
         if len(data) == size:  # the whole file, whatever was asked for
             data = memoryview(data)[offset : offset + count]
         if not 0 < len(data) <= count:
             raise OSError(f"asked for {count} bytes at {offset} and got {len(data)}")
         buffer[: len(data)] = data
         return len(data)
+
+    def _read_range(self, path: str, offset: int, count: int) -> Any:
+        return self.client.cat_file(path, start=offset, end=offset + count)
 
     def create(self, path: str) -> FileWriter:
         return self.begin_write(path, WriteOptions())
@@ -204,6 +215,9 @@ class FsspecFileSystem(FileSystem):
     def _move(self, source: str, target: str) -> None:
         if self._moves_natively(source, target):
             self.client.mv(source, target)
+            with suppress(FileNotFoundError):
+                self.stat(source)
+                raise FailedPreconditionError(NOT_RENAMED)
         else:
             self.client.cp_file(source, target)
             if self.stat(target).size != self.stat(source).size:

@@ -30,3 +30,16 @@ def cached_copy(client: Any, path: str) -> str | None:
     if not found:
         return None
     return found if isinstance(found, str) else str(found[1])
+
+
+def webhdfs_replace(client: Any, source: str, target: str) -> None:
+    """The rename that replaces its target in one step, which `mv` cannot be told to ask for."""
+    client._call("RENAME", "put", source, destination=target, renameoptions="OVERWRITE")
+
+
+def webhdfs_read(client: Any, path: str, offset: int, count: int) -> bytes:
+    answer = client._call("OPEN", path=path, offset=offset, length=count, redirect=False)
+    if answer.is_redirect:
+        answer = client.session.get(client._apply_proxy(answer.headers["Location"]))
+        answer.raise_for_status()
+    return bytes(answer.content)

@@ -15,7 +15,7 @@ from ckpt.errors import UnimplementedError
 from ckpt.fs import redact
 from ckpt.fs.backends import fsspec_private
 from ckpt.fs.backends.fsspec import FsspecFileSystem, new_client_like
-from ckpt.fs.urls import Url
+from ckpt.fs.urls import Url, parse
 
 _ALIASES = {"abfss": "abfs"}
 _ADAPTERS = {
@@ -24,6 +24,9 @@ _ADAPTERS = {
     "adlfs.spec.AzureBlobFileSystem": "object_stores.azure.Azure",
     "fsspec.implementations.sftp.SFTPFileSystem": "ssh.sftp.Sftp",
     "fsspec.implementations.http.HTTPFileSystem": "web.http.Http",
+    "fsspec.implementations.arrow.ArrowFSWrapper": "hdfs.Arrow",
+    "fsspec.implementations.webhdfs.WebHDFS": "hdfs.WebHdfs",
+    "huggingface_hub.hf_file_system.HfFileSystem": "web.huggingface.HuggingFace",
 }
 _LIBRARIES = {
     **dict.fromkeys(["s3", "s3a"], "s3fs"),
@@ -31,6 +34,7 @@ _LIBRARIES = {
     **dict.fromkeys(["az", "abfs", "abfss"], "adlfs"),
     **dict.fromkeys(["sftp", "ssh"], "paramiko"),
     **dict.fromkeys(["http", "https"], "aiohttp requests"),
+    "hf": "huggingface_hub",
 }
 
 _adapted: dict[tuple[int, int], FsspecFileSystem] = {}
@@ -48,7 +52,7 @@ def prepare(url: Url, options: dict[str, Any]) -> tuple[object, Callable[[], Fss
     if url.wrappers or url.tail.startswith("::"):
         identity = [url.wrappers, url.scheme, url.authority, url.tail, options]
         return identity, partial(FsspecFileSystem, kind, partial(_open_chain, url.text, options))
-    adapter = _adapter_for(kind)
+    adapter = _adapter_for(kind).adapter_for(kind, url)
     options = fsspec.config.apply_config(kind, {**adapter.options_in(kind, url), **options})
     redact.remember("", options)
     connect = partial(adapter.connect, kind, options)
@@ -61,7 +65,8 @@ def adapt(instance: Any) -> FsspecFileSystem:
     if key not in _adapted:
         inherited = fsspec_private.is_inherited(instance)
         connect = partial(new_client_like, instance) if inherited else lambda: instance
-        _adapted.setdefault(key, _adapter_for(type(instance))(instance, connect))
+        adapter = _adapter_for(type(instance)).adapter_for(instance, None)
+        _adapted.setdefault(key, adapter(instance, connect))
     return _adapted[key]
 
 
@@ -69,6 +74,11 @@ def _open_chain(url: str, options: dict[str, Any]) -> Any:
     fresh = {"skip_instance_cache": True, "use_listings_cache": False}
     links = [link.partition("://")[0] for link in url.split("::")]
     nested = {name: {**fresh, **options.get(name, {})} for name in links if is_known(name)}
+    for link in filter(None, map(parse, url.split("::"))):
+        if link.scheme in ("sftp", "ssh"):  # fsspec's own connection checks no host key
+            prepare(link, options.get(link.scheme, {}))[1]().client.client.close()
+            nested[link.scheme].pop("known_hosts", None)
+            nested[link.scheme].pop("host_key_policy", None)
     return fsspec.core.url_to_fs(url, **{**options, **nested})[0]
 
 

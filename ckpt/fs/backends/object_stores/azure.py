@@ -6,18 +6,32 @@ import io
 import os
 from typing import Any
 
+from azure.core import MatchConditions
+from azure.core.exceptions import HttpResponseError
+
+from ckpt.errors import AbortedError
 from ckpt.fs.backends import fsspec_private
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range
-from ckpt.fs.backends.object_stores.base import ObjectStore, Upload
+from ckpt.fs.backends.object_stores.base import ObjectStore
+from ckpt.fs.backends.object_stores.uploads import MIB, Upload
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.urls import Url
 
 _FOLDER_MARKS = ("hdi_isfolder", "is_directory")
+_TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
 
 
 class Azure(ObjectStore):
     """URLs are `az://container/key`, or `abfs://container@account.dfs.core.windows.net/key`."""
+
+    _largest_part = 4000 * MIB
+
+    @property
+    def _timeouts(self) -> dict[str, Any]:
+        """adlfs keeps these out of the service client, and adds them to each of its own calls."""
+        given = self._client.storage_options
+        return {name: given[name] for name in _TIMEOUTS if given.get(name) is not None}
 
     @classmethod
     def options_in(cls, kind: Any, url: Url) -> dict[str, Any]:
@@ -41,12 +55,15 @@ class Azure(ObjectStore):
         return self._client.service_client.get_blob_client(bucket, key)
 
     async def _head(self, bucket: str, key: str) -> Stat:
-        return _describe(await self._blob(bucket, key).get_blob_properties())
+        return _describe(await self._blob(bucket, key).get_blob_properties(**self._timeouts))
 
     async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
         container = self._client.service_client.get_container_client(bucket)
         keys, page = {}, None if everything else 2
-        async for item in container.walk_blobs(prefix or None, "metadata", results_per_page=page):
+        walk = container.walk_blobs(
+            prefix or None, "metadata", results_per_page=page, **self._timeouts
+        )
+        async for item in walk:
             keys[item.name] = Stat() if item.name.endswith("/") else _describe(item)
             if not everything:
                 break
@@ -56,14 +73,14 @@ class Azure(ObjectStore):
 
     async def _get(self, bucket: str, key: str, offset: int, buffer: memoryview) -> Fetched:
         blob = self._blob(bucket, key)
-        download = await blob.download_blob(offset, len(buffer), decompress=False)
+        download = await blob.download_blob(offset, len(buffer), decompress=False, **self._timeouts)
         data = await download.readall()
         buffer[: len(data)] = data
         _, size = content_range({"content-range": download.properties.content_range or ""})
         return Fetched(len(data), download.properties.etag, size)
 
     async def _remove(self, bucket: str, key: str) -> None:
-        await self._blob(bucket, key).delete_blob()
+        await self._blob(bucket, key).delete_blob(**self._timeouts)
 
     def delete_dir(self, path: str) -> None:
         """With a hierarchical namespace, a folder is a marked blob of its own name."""
@@ -77,7 +94,8 @@ class Azure(ObjectStore):
             super().delete_dir(path)
 
     def _upload(self, bucket: str, key: str, options: WriteOptions) -> Upload:
-        return _AzureUpload(self.client.service_client.get_blob_client(bucket, key), options)
+        blob = self.client.service_client.get_blob_client(bucket, key)
+        return _AzureUpload(blob, options, self._timeouts)
 
 
 def _describe(found: Any) -> Stat:
@@ -91,12 +109,10 @@ def _names_account(authority: str) -> bool:
 
 
 class _AzureUpload:
-    parallel = True
+    parallel, equal_parts = True, False
 
-    def __init__(self, blob: Any, options: WriteOptions) -> None:
-        from azure.core import MatchConditions
-
-        self._blob = blob
+    def __init__(self, blob: Any, options: WriteOptions, timeouts: dict[str, Any]) -> None:
+        self._blob, self._timeouts = blob, timeouts
         # Two writers of one blob share its list of blocks, so each names its own apart.
         self._prefix = os.urandom(8).hex()
         self._conditions: dict[str, Any] = {}
@@ -107,18 +123,24 @@ class _AzureUpload:
             self._conditions = {"match_condition": unchanged, "etag": options.if_version}
 
     async def put(self, data: bytes) -> None:
-        await self._blob.upload_blob(data, overwrite=True, **self._conditions)
+        await self._blob.upload_blob(data, overwrite=True, **self._conditions, **self._timeouts)
 
     async def begin(self) -> None:
         pass
 
     async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> str:
         name = f"{self._prefix}{number:08}"
-        await self._blob.stage_block(name, part.getvalue())
+        await self._blob.stage_block(name, part.getvalue(), **self._timeouts)
         return name
 
     async def finish(self, receipts: list[Any]) -> None:
-        await self._blob.commit_block_list(receipts, **self._conditions)
+        try:
+            await self._blob.commit_block_list(receipts, **self._conditions, **self._timeouts)
+        except HttpResponseError as error:
+            if getattr(error, "error_code", None) != "InvalidBlockList":
+                raise
+            # Whoever finishes first makes the service drop all other blocks of the blob.
+            raise AbortedError("another writer replaced the file") from error
 
     async def cancel(self) -> None:
         """The service drops blocks that were never committed after a week."""

@@ -8,9 +8,11 @@ import os
 from typing import Any
 from urllib.parse import quote
 
+from ckpt.errors import UnimplementedError
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header
-from ckpt.fs.backends.object_stores.base import ObjectStore, Upload
+from ckpt.fs.backends.object_stores.base import ObjectStore
+from ckpt.fs.backends.object_stores.uploads import Upload
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.urls import Url
 
@@ -52,6 +54,12 @@ class Gcs(ObjectStore):
         address = self._address("download", bucket, f"o/{quote(key, safe='')}?alt=media")
         wanted = {"Range": range_header(offset, len(buffer))}
         headers, body = await self._call("GET", address, headers=wanted)
+        encodings = headers.get("x-goog-stored-content-encoding"), headers.get("Content-Encoding")
+        if "gzip" in encodings:  # its size counts the compressed bytes, and its body the others
+            raise UnimplementedError(
+                "the object is stored with Content-Encoding: gzip, so it cannot be read in ranges; "
+                "download it, or upload it again without that"
+            )
         start, size = content_range(headers)
         data = memoryview(body)[offset - start :][: len(buffer)]
         buffer[: len(data)] = data
@@ -87,7 +95,7 @@ def _describe(found: dict[str, Any]) -> Stat:
 class _GcsUpload:
     """A resumable upload, whose parts go in order. The last one publishes the object."""
 
-    parallel = False
+    parallel = equal_parts = False
 
     def __init__(self, store: Gcs, bucket: str, key: str, options: WriteOptions) -> None:
         self._store, self._bucket = store, bucket

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import io
 import re
-from typing import Any
-from urllib.parse import unquote
+import warnings
+from collections.abc import Awaitable, Callable, Container
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import s3fs.core
 from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 
+from ckpt.errors import AbortedError, PermissionDeniedError
 from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header, receive
-from ckpt.fs.backends.object_stores.base import ObjectStore, Upload
+from ckpt.fs.backends.object_stores.base import ObjectStore
+from ckpt.fs.backends.object_stores.uploads import MIB, PartWriter, Upload, part_size
+from ckpt.fs.backends.retries import retried_async
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.redact import LOGIN
 from ckpt.fs.translate_errors import status_of
@@ -23,7 +29,12 @@ from ckpt.fs.urls import Url
 if not s3fs.core.S3FileSystem.async_impl:
     raise ImportError("its client is not asynchronous")
 
+T = TypeVar("T")
+
 _CONNECTIONS = 64
+_COPY_PART_BYTES = 128 * MIB
+_CONFLICT = "ConditionalRequestConflict"
+_STALE_TOKEN_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
 #: The answers that s3fs retries: throttling, as AWS and MinIO call it, and a garbled body.
 _RETRIED_CODES = {
     "SlowDown",
@@ -56,21 +67,42 @@ class S3(ObjectStore):
         return super()._split(path)
 
     async def _call(self, method: str, **arguments: Any) -> Any:
-        """One request, with the arguments and the retries that s3fs gives its own."""
+        return await self._retried(partial(self._call_once, method, **arguments))
+
+    async def _retried(self, request: Callable[[], Awaitable[T]]) -> T:
+        """With the retries and the errors that s3fs gives its own requests."""
+        try:
+            return await retried_async(request, _may_pass, self._client.retries)
+        except ClientError as error:
+            if _code_of(error) in _STALE_TOKEN_CODES:
+                message = error.response["Error"].get("Message", "")
+                raise PermissionDeniedError(
+                    f"the session token was refused ({_code_of(error)}: {message}); "
+                    "renew the credentials"
+                ) from error
+            raise translate_boto_error(error) from error
+
+    async def _call_once(self, method: str, **arguments: Any) -> Any:
+        """One request, with the arguments that s3fs gives its own."""
         client = self._client
         await client.set_session()
         s3 = await client.get_s3(arguments["Bucket"])
-        operation = s3.meta.service_model.operation_model(s3.meta.method_to_api_mapping[method])
+        accepted = _arguments_of(s3, method)
         for name, value in {**client.s3_additional_kwargs, **client.req_kw}.items():
-            if name in operation.input_shape.members and value is not None:
+            if name in accepted and value is not None:
                 arguments.setdefault(name, value)
-        try:
-            return await _retrying(getattr(s3, method), arguments, client.retries)
-        except ClientError as error:
-            raise translate_boto_error(error) from error
+        if isinstance(body := arguments.get("Body"), io.BytesIO):
+            body.seek(0)
+        return await getattr(s3, method)(**arguments)
 
     async def _head(self, bucket: str, key: str) -> Stat:
-        return _describe(await self._call("head_object", Bucket=bucket, Key=key), "ContentLength")
+        try:
+            found = await self._call("head_object", Bucket=bucket, Key=key)
+        except OSError as error:
+            if status_of(error) == 400:  # the answer to a HEAD has no body to say why
+                await self._get(bucket, key, 0, memoryview(bytearray(1)))
+            raise
+        return _describe(found, "ContentLength")
 
     async def _list(self, bucket: str, prefix: str, *, everything: bool) -> dict[str, Stat]:
         keys: dict[str, Stat] = {}
@@ -84,8 +116,11 @@ class S3(ObjectStore):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     async def _get(self, bucket: str, key: str, offset: int, buffer: memoryview) -> Fetched:
+        return await self._retried(partial(self._get_once, bucket, key, offset, buffer))
+
+    async def _get_once(self, bucket: str, key: str, offset: int, buffer: memoryview) -> Fetched:
         wanted = range_header(offset, len(buffer))
-        answer = await self._call("get_object", Bucket=bucket, Key=key, Range=wanted)
+        answer = await self._call_once("get_object", Bucket=bucket, Key=key, Range=wanted)
         try:
             start, size = content_range(answer["ResponseMetadata"]["HTTPHeaders"])
             count = await receive(answer["Body"].read, offset - start, buffer)
@@ -100,28 +135,47 @@ class S3(ObjectStore):
         return _S3Upload(self, bucket, key, options)
 
     def copy(self, source: str, target: str) -> None:
-        if "?versionId=" in source + target:  # s3fs would cut the name there
-            super().copy(source, target)
-        else:
-            self.flush_caches()
-            self.client.cp_file(source, target)
-
-
-async def _retrying(request: Any, arguments: dict[str, Any], attempts: int) -> Any:
-    for attempt in range(attempts - 1):
+        """On the server. s3fs's own copy runs out of parts, and leaves a failed upload open."""
+        found = self._stat_file(source)
+        origin = dict(zip(("Bucket", "Key"), self._object(source), strict=True))
+        bucket, key = self._object(target)
+        if found.size <= _COPY_PART_BYTES:
+            self.run(self._call("copy_object", Bucket=bucket, Key=key, CopySource=origin))
+            return
+        upload = _S3Upload(self, bucket, key, WriteOptions())
+        writer = PartWriter(self, target, upload, WriteOptions())
+        size = part_size(_COPY_PART_BYTES, found.size, 0)
         try:
-            return await request(**arguments)
-        except Exception as error:
-            if not _is_worth_retrying(error):
-                raise
-        await asyncio.sleep(min(0.1 * 1.7**attempt, 15))
-        if isinstance(body := arguments.get("Body"), io.BytesIO):
-            body.seek(0)
-    return await request(**arguments)
+            for offset in range(0, found.size, size):
+                wanted = range_header(offset, min(size, found.size - offset))
+                writer.add_part(partial(upload.copy_part, origin, wanted), self.concurrency)
+            receipts = writer.receipts()
+            if self._stat_file(source).version != found.version:
+                raise AbortedError("the file was replaced while it was being copied")
+            self.run(upload.finish(receipts))
+        except BaseException:
+            with suppress(Exception):
+                writer.abort()
+            raise
 
 
-def _is_worth_retrying(error: Exception) -> bool:
-    if isinstance(error, ClientError) and error.response["Error"].get("Code") in _RETRIED_CODES:
+def _arguments_of(s3: Any, method: str) -> Container[str]:
+    operation = s3.meta.service_model.operation_model(s3.meta.method_to_api_mapping[method])
+    return set(operation.input_shape.members)
+
+
+def _code_of(error: BaseException) -> str | None:
+    """S3's name for the failure, from botocore's error or from the one that s3fs makes of it."""
+    for link in (error, error.__cause__):
+        if isinstance(link, ClientError):
+            return str(link.response["Error"].get("Code"))
+    return None
+
+
+def _may_pass(error: Exception) -> bool:
+    if _code_of(error) == _CONFLICT:  # AWS wants an upload in parts to be made anew
+        return getattr(error, "operation_name", None) == "PutObject"
+    if _code_of(error) in _RETRIED_CODES:
         return True
     # Users extend these two with s3fs's `add_retryable_error` and `set_custom_error_handler`.
     custom = getattr(s3fs.core, "CUSTOM_ERROR_HANDLER", None)
@@ -132,24 +186,48 @@ def _describe(found: dict[str, Any], size: str) -> Stat:
     return Stat(found[size], False, nanoseconds(found.get("LastModified")), found.get("ETag", ""))
 
 
+def _receipt(number: int, answer: dict[str, Any], algorithm: str | None) -> dict[str, Any]:
+    """An upload that was begun with a checksum algorithm needs each part's checksum again."""
+    names = ["ETag", f"Checksum{algorithm.upper()}"] if algorithm else ["ETag"]
+    return {"PartNumber": number} | {name: answer[name] for name in names if name in answer}
+
+
 class _S3Upload:
     parallel = True
 
     def __init__(self, store: S3, bucket: str, key: str, options: WriteOptions) -> None:
-        self._call = store._call
+        client = store.client
+        self._call, self._head = store._call, partial(store._head, bucket, key)
         self._target = {"Bucket": bucket, "Key": key}
+        self._algorithm = client.s3_additional_kwargs.get("ChecksumAlgorithm")
+        host = urlsplit(client.s3.meta.endpoint_url).hostname or ""
+        self.equal_parts = client.fixed_upload_size or host.endswith(".r2.cloudflarestorage.com")
         self._conditions = {"IfNoneMatch": "*"} if options.exclusive else {}
         if options.if_version:
             self._conditions["IfMatch"] = options.if_version
+        if any(name not in _arguments_of(client.s3, "put_object") for name in self._conditions):
+            self._conditions = {}
+            warnings.warn(
+                "this botocore cannot write on a condition, so two writers of one name on S3 may "
+                "spoil each other's files: pip install --upgrade 'aiobotocore>=2.19'",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     async def _publish(self, method: str, **arguments: Any) -> None:
+        request = partial(self._call, method, **self._target, **arguments)
         try:
-            await self._call(method, **self._target, **self._conditions, **arguments)
-        except Exception as error:
-            if not self._conditions or status_of(error) != 501:
+            await request(**self._conditions)
+        except OSError as error:
+            status, code, etag = status_of(error), _code_of(error), self._conditions.get("IfMatch")
+            if code == _CONFLICT:
+                raise AbortedError("another request on the file got in the way") from error
+            if self._conditions and (status == 501 or code == "NotImplemented"):
+                await request()  # it has no conditional writes. They were checked a moment ago
+            elif status == 412 and etag and (await self._head()).version == etag:
+                await request(IfMatch=etag.strip('"'))  # Ceph compares it without its quotes
+            else:
                 raise
-            # This service has no conditional writes. They were checked a moment ago.
-            await self._call(method, **self._target, **arguments)
 
     async def put(self, data: bytes) -> None:
         await self._publish("put_object", Body=data)
@@ -159,10 +237,15 @@ class _S3Upload:
         self._target["UploadId"] = answer["UploadId"]
 
     async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> Any:
-        part.seek(0)  # sent as a file, since botocore would copy a body of bytes
+        # Sent as a file, since botocore would copy a body of bytes.
         answer = await self._call("upload_part", **self._target, PartNumber=number, Body=part)
         part.truncate(0)  # reference cycles in the request would keep its memory for a while
-        return {"PartNumber": number, "ETag": answer["ETag"]}
+        return _receipt(number, answer, self._algorithm)
+
+    async def copy_part(self, origin: dict[str, str], wanted: str, number: int) -> Any:
+        source = {"CopySource": origin, "CopySourceRange": wanted}
+        answer = await self._call("upload_part_copy", **self._target, **source, PartNumber=number)
+        return _receipt(number, answer["CopyPartResult"], self._algorithm)
 
     async def finish(self, receipts: list[Any]) -> None:
         await self._publish("complete_multipart_upload", MultipartUpload={"Parts": receipts})

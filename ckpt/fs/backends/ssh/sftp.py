@@ -1,4 +1,4 @@
-"""SFTP, on the paramiko connection that fsspec opens. fsspec's own calls cut a name at `?`."""
+"""SFTP, on a paramiko connection. fsspec's own calls cut a name at `?`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+from fsspec.implementations.sftp import SFTPFileSystem
 from paramiko import SFTPFile
 
-from ckpt.fs.backends import fsspec_private
+from ckpt.fs.backends import fsspec_private, set_aside
 from ckpt.fs.backends.fsspec import FsspecFileSystem, new_client_like
+from ckpt.fs.backends.ssh.connection import Connection
 from ckpt.fs.contract import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
 from ckpt.fs.temp_names import temporary_name
 from ckpt.fs.urls import Url, parse
@@ -35,7 +37,9 @@ class Sftp(ReaderBacked, FsspecFileSystem):
 
     @classmethod
     def connect(cls, kind: Any, options: dict[str, Any]) -> Any:
-        return kind(**options, skip_instance_cache=True)
+        if kind is SFTPFileSystem:
+            return Connection(**options)
+        return kind(**options, skip_instance_cache=True)  # a subclass may connect in its own way
 
     def path_of(self, url: str) -> str:
         parts = parse(url)
@@ -49,7 +53,9 @@ class Sftp(ReaderBacked, FsspecFileSystem):
         client = self.client
         if client.ftp.sock.closed:
             client.client.close()
-            self._client, self._connect = None, partial(new_client_like, client)
+            self._client = None
+            if not isinstance(client, Connection):
+                self._connect = partial(new_client_like, client)
             client = self.client
         try:
             yield client.ftp
@@ -59,11 +65,11 @@ class Sftp(ReaderBacked, FsspecFileSystem):
 
     def stat(self, path: str) -> Stat:
         with self._session() as ftp:
-            return _describe(ftp.stat(path))
+            return _describe(set_aside.on_current(ftp.stat, path))
 
     def children(self, path: str) -> list[str]:
         with self._session() as ftp:
-            return list(ftp.listdir(path))
+            return set_aside.shown(ftp.listdir(path))
 
     def is_link(self, path: str) -> bool:
         with self._session() as ftp, suppress(FileNotFoundError):
@@ -79,6 +85,7 @@ class Sftp(ReaderBacked, FsspecFileSystem):
 
     def delete(self, path: str) -> None:
         with self._session() as ftp:
+            _names(ftp).settle(path)
             (ftp.rmdir if stat.S_ISDIR(ftp.lstat(path).st_mode) else ftp.remove)(path)
 
     def delete_dir(self, path: str) -> None:
@@ -96,14 +103,21 @@ class Sftp(ReaderBacked, FsspecFileSystem):
 
     def rename(self, source: str, target: str) -> None:
         with self._session() as ftp:
+            names = _names(ftp)
+            names.settle(source)
             try:
                 ftp.posix_rename(source, target)
             except OSError as error:
+                # paramiko has no code for a server that lacks this extension. The other way
+                # loses nothing, so it is safe to try whatever went wrong.
                 if error.errno is not None:
                     raise
-                # paramiko has no code for a server that lacks this extension. The protocol's
-                # own rename replaces nothing, so it is safe to try whatever went wrong.
-                ftp.rename(source, target)
+            if source != target and names.exists(source):
+                names.rename(source, target)
+
+
+def _names(ftp: Any) -> set_aside.SetAside:
+    return set_aside.SetAside(lambda path: _describe(ftp.lstat(path)), ftp.rename, ftp.remove)
 
 
 def _describe(found: Any) -> Stat:
@@ -143,7 +157,7 @@ class _SftpReader(Reader):
 
     def _attach(self, ftp: Any) -> None:
         if self._file is None or self._file.sftp is not ftp:
-            self._file = _open(ftp, self._path, "rb")
+            self._file = set_aside.on_current(partial(_open, ftp, mode="rb"), self._path)
             self._stat = _describe(self._file.stat())
 
     def stat(self) -> Stat:
