@@ -23,11 +23,14 @@ from pathlib import Path
 import pytest
 
 from tests.fs.proxy import Proxy
+from tests.fs.services.hdfs import Arrow, WebHdfs
 
 ROOT = Path(__file__).resolve().parents[1]
 KEY, SECRET = "testing", "testing-secret"
 AZURE_ACCOUNT, AZURE_KEY = "test", "dGVzdGluZw=="
 SFTP_USER, SFTP_PASSWORD = "test", "sftp-password"
+#: To this user, the SFTP server is one without OpenSSH's posix-rename extension.
+SFTP_PLAIN_USER = "plain"
 BUCKET = "bkt"
 
 # No client may find real credentials, or ask a cloud's metadata service for some.
@@ -209,11 +212,11 @@ def azure_connection(endpoint):
 @contextmanager
 def sftp_server():
     _need("asyncssh", "paramiko")
-    login = json.dumps([SFTP_USER, SFTP_PASSWORD])
+    login = json.dumps([SFTP_USER, SFTP_PLAIN_USER, SFTP_PASSWORD])
     command = [sys.executable, ROOT / "tests/fs/serve.py", "sftp", "{port}", "{data}", login]
     with _running(command) as (port, data):
         options = {"username": SFTP_USER, "password": SFTP_PASSWORD}
-        options |= {"look_for_keys": False, "allow_agent": False}
+        options |= {"look_for_keys": False, "allow_agent": False, "host_key_policy": "auto_add"}
         yield Server(f"sftp://127.0.0.1:{port}", options, data)
 
 
@@ -228,12 +231,32 @@ def http_server(ranges=True):
         yield Server(f"http://127.0.0.1:{port}", {}, data)
 
 
+@contextmanager
+def webhdfs_server(gateway=False):
+    _need("requests")
+    with tempfile.TemporaryDirectory() as data, WebHdfs(Path(data), gateway) as site:
+        yield Server(f"webhdfs://127.0.0.1:{site.port}", {}, Path(data))
+
+
+@contextmanager
+def hdfs_server():
+    """No server, but pyarrow's own client on a model of one."""
+    _need("pyarrow")
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    with tempfile.TemporaryDirectory() as data:
+        yield Server(f"hdfs://{data}", {"fs": ArrowFSWrapper(Arrow())}, Path(data))
+
+
 SERVERS = {
     "s3": moto_server,
     "minio": minio_server,
     "gcs": gcs_server,
     "azure": azurite_server,
     "sftp": sftp_server,
+    "hdfs": hdfs_server,
+    "webhdfs": webhdfs_server,
+    "webhdfs_gateway": lambda: webhdfs_server(gateway=True),
     "http": http_server,
     "http_without_ranges": lambda: http_server(ranges=False),
 }

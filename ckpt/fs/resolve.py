@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 # Clients read these once, so a change to them calls for a new client.
-_CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")
+_CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "HF_ENDPOINT", "STORAGE_EMULATOR_")
 
 _filesystems: dict[Hashable, SharedFileSystem] = {}
 # An option that cannot be hashed is known by its id. It is kept alive so that the id is not reused.

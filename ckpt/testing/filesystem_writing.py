@@ -67,6 +67,8 @@ class _WitnessedFolder(Folder):
 class Conformance(ReadOnlyConformance):
     """Subclass as `Test...` with a fixture `url`: a new, empty folder for each test."""
 
+    _listing_length = 1100  # most services list 1,000 names to a page
+
     @pytest.fixture
     def put_directly(self) -> Callable[[str, bytes], object] | None:
         """Override with a function that stores a file in the folder without the plugin."""
@@ -161,6 +163,18 @@ class Conformance(ReadOnlyConformance):
         for name in ["c[12]", *names[1:]]:
             _folder.call(fs.delete, name)
         assert _folder.contents() == _sample(c1=b"c1")
+
+    def test_lists_a_folder_of_more_than_one_page(self, _folder: Folder) -> None:
+        """Retention, sweeps and `delete_tree` would silently miss what a listing leaves out."""
+        names = [f"{number:05}" for number in range(self._listing_length)]
+        many = _folder.location / "many"
+        _folder.put("many/z/last", b"")
+        quickly = fs.WriteOptions(durable=False)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda name: (many / name).write_bytes(b"", quickly), names))
+        for listing in (many.children(), many.scan()):
+            assert len(listing) == len(names) + 1, "the listing is cut short; ask for every page"
+            assert sorted(listing) == [*names, "z"]
 
     def test_makes_folders(self, _folder: Folder) -> None:
         taken = dict.fromkeys(["file", "dir"], AlreadyExistsError)

@@ -20,6 +20,8 @@ WRITABLE = [
     "gcs",
     "azure",
     "sftp",
+    "hdfs",
+    "webhdfs",
 ]
 READ_ONLY = ["http", "http_without_ranges", "zip", "zip_deflated", "tar", "tar_gz", "zip_on_s3"]
 OBJECT_STORES = ["s3", "minio", "gcs", "azure"]

@@ -35,6 +35,7 @@ class _Fault:
     when: object
     times: float
     after: bool
+    code: str | None
 
 
 class Proxy:
@@ -58,12 +59,15 @@ class Proxy:
         self._server.shutdown()
         self._server.server_close()
 
-    def fail(self, status, when=lambda request: True, *, times=float("inf"), after=False):
+    def fail(
+        self, status, when=lambda request: True, *, times=float("inf"), after=False, code=None
+    ):
         """Answer matching requests with `status`; with `after`, once the server has acted on them.
 
         A status of None passes the request on, and cuts the connection half-way through the answer.
+        `code` is the service's name for the failure.
         """
-        self._faults.append(_Fault(status, when, times, after or status is None))
+        self._faults.append(_Fault(status, when, times, after or status is None, code))
 
     def reset(self):
         """Forget the requests so far, and every fault."""
@@ -110,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
         fault = self.server.proxy._admit(request)
         time.sleep(self.server.proxy.latency)
         if fault and not fault.after:
-            return self.refuse(fault.status)
+            return self.refuse(fault.status, fault.code)
         headers = {name: value for name, value in headers.items() if name != "expect"}
         try:
             answer = self.ask(body, headers)
@@ -119,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
             answer = self.ask(body, headers)
         if fault and fault.status:
             answer.read()
-            return self.refuse(fault.status)
+            return self.refuse(fault.status, fault.code)
         return self.forward(answer, request, cut=bool(fault))
 
     def ask(self, body, headers):
@@ -141,8 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
             request.received += len(piece)
             self.wfile.write(piece)
 
-    def refuse(self, status):
-        code = _CODES.get(status, "Failure")
+    def refuse(self, status, code):
+        code = code or _CODES.get(status, "Failure")
         body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
         self.send_response_only(status)
         self.send_header("Content-Type", "application/xml")

@@ -1,6 +1,7 @@
 """Checkpoints on every backend, what they cost in requests, and outages."""
 
 import asyncio
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,6 +99,7 @@ def _impatient_clients(monkeypatch):
     """The clients wait for up to 90 seconds in all before they give up on a 503."""
     sleep = asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds, *more: sleep(min(seconds, 0.001), *more))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda seconds: None))
 
 
 @pytest.fixture(params=each(["s3", "gcs", "azure", "http"]))

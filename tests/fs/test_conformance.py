@@ -1,8 +1,11 @@
 from functools import partial
 
+import numpy as np
 import pytest
 
+import ckpt
 from ckpt.testing import SAMPLE_FILES, Conformance, ReadOnlyConformance, WatchedFileSystem
+from ckpt.testing.sample import Folder
 from tests.fs.backends import READ_ONLY, WRITABLE, each, empty_folder, published
 from tests.support import Store
 
@@ -40,6 +43,12 @@ class TestWritable(OnFolder, Conformance):
     def read_directly(self, folder):
         return folder.local and partial(read_from_disk, folder.local)
 
+    @pytest.fixture(autouse=True)
+    def _short_listings(self, long_mode):
+        """A thousand files take a server too long for every run."""
+        if not long_mode:
+            self._listing_length = 3
+
 
 class TestReadOnly(OnFolder, ReadOnlyConformance):
     @pytest.fixture(params=each(READ_ONLY))
@@ -54,6 +63,29 @@ class TestWatched(Conformance):
     def url(self, request):
         with WatchedFileSystem(empty_folder("memory", request).url) as watched:
             yield watched.url
+
+
+class FirstPage(Store):
+    def children(self, path):
+        return super().children(path)[:1000]
+
+
+def test_a_listing_that_is_cut_short_is_found():
+    with pytest.raises(AssertionError, match="cut short"):
+        Conformance().test_lists_a_folder_of_more_than_one_page(Folder(FirstPage().url, None))
+
+
+def test_a_plugin_reports_damage_as_such():
+    store = Store()
+    ckpt.save(f"{store.url}/m", {"w": np.ones(3)})
+
+    def rot(action, path):
+        if action == "get" and ".data-" in path:
+            raise ckpt.DataLossError("the block fails its checksum")
+
+    store.before = rot
+    with pytest.raises(ckpt.DataLossError, match=r"m\.data-.*the block fails its checksum"):
+        ckpt.load(f"{store.url}/m")
 
 
 class Backwards(Store):

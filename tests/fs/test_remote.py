@@ -289,19 +289,6 @@ def test_sftp_connects_again(sftp):
 
 
 @heavy
-def test_sftp_without_posix_rename_makes_files_and_replaces_none(sftp, monkeypatch):
-    def unsupported(*arguments):
-        raise OSError("Opération non prise en charge")
-
-    monkeypatch.setattr("paramiko.SFTPClient.posix_rename", unsupported)
-    file = top_of(sftp) / "file"
-    file.write_bytes(b"first")
-    with pytest.raises(errors.Error):
-        file.write_bytes(b"second")
-    assert (top_of(sftp).children(), file.read_bytes()) == (["file"], b"first")
-
-
-@heavy
 def test_a_server_without_ranges_sends_a_file_once(http_without_ranges):
     folder, data = http_without_ranges, os.urandom(8 * MIB)
     (folder.local / "file").write_bytes(data)
@@ -338,7 +325,7 @@ def test_a_presigned_url_is_read(minio):
 
 @heavy
 def test_a_login_in_the_url_is_used(sftp, minio):
-    sftp_options = {"look_for_keys": False, "allow_agent": False}
+    sftp_options = {"look_for_keys": False, "allow_agent": False, "host_key_policy": "auto_add"}
     assert fs.is_dir(
         sftp.url.replace("//", f"//{SFTP_USER}:{SFTP_PASSWORD}@"), storage_options=sftp_options
     )

@@ -15,7 +15,7 @@ from ckpt.errors import UnimplementedError
 from ckpt.fs import redact
 from ckpt.fs.backends import fsspec_private
 from ckpt.fs.backends.fsspec import FsspecFileSystem, new_client_like
-from ckpt.fs.urls import Url, parse
+from ckpt.fs.urls import Url
 
 _ALIASES = {"abfss": "abfs"}
 _ADAPTERS = {
@@ -73,12 +73,9 @@ def adapt(instance: Any) -> FsspecFileSystem:
 def _open_chain(url: str, options: dict[str, Any]) -> Any:
     fresh = {"skip_instance_cache": True, "use_listings_cache": False}
     links = [link.partition("://")[0] for link in url.split("::")]
+    if {"sftp", "ssh"} & set(links):
+        raise UnimplementedError("in a chain, fsspec would check no host key; use sftp:// alone")
     nested = {name: {**fresh, **options.get(name, {})} for name in links if is_known(name)}
-    for link in filter(None, map(parse, url.split("::"))):
-        if link.scheme in ("sftp", "ssh"):  # fsspec's own connection checks no host key
-            prepare(link, options.get(link.scheme, {}))[1]().client.client.close()
-            nested[link.scheme].pop("known_hosts", None)
-            nested[link.scheme].pop("host_key_policy", None)
     return fsspec.core.url_to_fs(url, **{**options, **nested})[0]
 
 

@@ -55,7 +55,7 @@ def _policy(may_pass: Callable[[Any], bool], attempts: int) -> dict[str, Any]:
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
-    return _asked(state.outcome and state.outcome.exception()) + _backoff(state)
+    return _asked(state.outcome.exception() if state.outcome else None) + _backoff(state)
 
 
 def _tell_of_long_wait(state: tenacity.RetryCallState) -> None:

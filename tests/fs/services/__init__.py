@@ -1,0 +1,1 @@
+"""Each remote service, as its documents and its clients say that it behaves."""
