@@ -143,7 +143,7 @@ class HuggingFace(Tuned, ReaderBacked, FsspecFileSystem):
     def _address(self, revision: str, path: str) -> str:
         kind, name, _ = self._repository
         endpoint = self.client.endpoint
-        return hf_hub_url(name, path, repo_type=kind, revision=revision, endpoint=endpoint)
+        return str(hf_hub_url(name, path, repo_type=kind, revision=revision, endpoint=endpoint))
 
     def _commit(self) -> str:
         """The commit that the revision stands for now."""
