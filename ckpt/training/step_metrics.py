@@ -51,7 +51,7 @@ def scores_to_save(metrics: Metrics | None, history: History) -> Scores:
                 f"{sorted(scores)}; add it, as None if it comes later, or set best_metric"
             )
         if metric not in scores:
-            scores[SCORE_DUE] = 1
+            scores[SCORE_DUE] = 1.0
     return scores
 
 
@@ -73,7 +73,7 @@ def marked(scores: Scores, step: int, source: Source) -> Scores:
             bad.append(key)
     if bad and not is_abandoned():
         logging.getLogger("ckpt").warning("step %d has NaN or infinity in %s", step, some(bad))
-    return scores | {BAD_TENSORS: len(bad)}
+    return scores | {BAD_TENSORS: float(len(bad))}
 
 
 def warn_if_bad(folder: Folder, step: int, scores: Scores | None) -> None:
