@@ -95,6 +95,8 @@ class History:
             if not unsure or not self.retention.needs_metrics:
                 return verdict
             again = {old.number: old for old in self._steps(unsure)}
+            if all(again.get(old.number, old) == old for old in deciding):
+                return verdict
             steps = [again.get(old.number, old) for old in steps]
             fresh |= again.keys()
 

@@ -1,0 +1,114 @@
+"""From SIGTERM to exit, over a slow link to MinIO: `python -m benchmarks.preemption`."""
+
+import argparse
+import asyncio
+import itertools
+import multiprocessing
+import socket
+import statistics
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import numpy as np
+
+import ckpt
+from tests.servers import minio_server
+
+
+class SlowLink:
+    """Relays connections on loopback. What goes to the server shares so many bytes a second."""
+
+    def __init__(self, endpoint, rate):
+        self._port, self._rate, self._free_at = urlsplit(endpoint).port, rate, 0
+        loop = asyncio.new_event_loop()
+        listener = socket.create_server(("127.0.0.1", 0))
+        # On loopback the kernel would take in megabytes that no slow link could.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        loop.run_until_complete(asyncio.start_server(self._relay, sock=listener))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def _relay(self, from_client, to_client):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+        await asyncio.gather(
+            self._pump(from_client, to_server, 1 / self._rate),
+            self._pump(from_server, to_client, 0),
+        )
+
+    async def _pump(self, reader, writer, seconds_per_byte):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                if seconds_per_byte:
+                    start = max(self._free_at, time.monotonic() - 0.01)
+                    self._free_at = start + len(data) * seconds_per_byte
+                    await asyncio.sleep(self._free_at - time.monotonic())
+                writer.write(data)
+                await writer.drain()
+        writer.close()
+
+
+def job(url, options, megabytes, sender):
+    """Saves all the time, so that the signal finds an upload that has only just begun."""
+    state = {f"layer{n}": np.full(10**6 // 4, n, np.float32) for n in range(megabytes)}
+    ckpt.save(f"{url}-warm", {"w": 1}, storage_options=options["storage_options"])
+    start = time.perf_counter()
+    ckpt.save(f"{url}-plain", state, storage_options=options["storage_options"])
+    upload = time.perf_counter() - start
+    with ckpt.CheckpointManager(url, 2, **options) as manager, ckpt.Preemption() as preemption:
+        manager.save_async(0, state)
+        sender.send(upload)
+        for step in itertools.count(1):
+            time.sleep(0.01)
+            if preemption.requested(step):
+                manager.save(step, state)
+                sender.send(step)
+                break
+
+
+def measure(url, options, megabytes):
+    """One upload's seconds, and those from the signal to the exit."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("spawn").Process(
+        target=job, args=(url, options, megabytes, sender)
+    )
+    child.start()
+    sender.close()
+    upload = receiver.recv()
+    time.sleep(upload / 10)
+    start = time.perf_counter()
+    child.terminate()
+    child.join()
+    elapsed = time.perf_counter() - start
+    reader = ckpt.CheckpointManager(url, storage_options=options["storage_options"])
+    assert (child.exitcode, reader.latest) == (0, receiver.recv())
+    return upload, elapsed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("--megabytes-per-second", type=float, default=20)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    with minio_server() as server, tempfile.TemporaryDirectory() as staging:
+        link = SlowLink(server.options["endpoint_url"], arguments.megabytes_per_second * 1e6)
+        options = {"storage_options": {**server.options, "endpoint_url": link.url}}
+        print(f"{arguments.megabytes} MB at {arguments.megabytes_per_second:g} MB/s")
+        for name, more in [("direct", {}), ("staged", {"staging_dir": staging})]:
+            samples = [
+                measure(f"{server.url}/{name}{number}", options | more, arguments.megabytes)
+                for number in range(arguments.rounds)
+            ]
+            upload, to_exit = map(statistics.median, zip(*samples, strict=True))
+            print(
+                f"  {'met' if to_exit <= 1.3 * upload else 'MISSED'}: {name}, {to_exit:.1f} s from "
+                f"SIGTERM to exit is {to_exit / upload:.2f} times one upload, for at most 1.3"
+            )
+
+
+if __name__ == "__main__":
+    main()
