@@ -15,11 +15,13 @@ from benchmarks.npz import npz
 from benchmarks.optimizer_ops import optimizer_ops
 from benchmarks.orbax import orbax
 from benchmarks.processes import CHECKS
+from benchmarks.pytorch import pytorch
 from benchmarks.races import RACES
 
 RACES["history"] = history
 RACES["npz"] = npz
 RACES["orbax"] = orbax
+RACES["pytorch"] = pytorch
 RACES["optimizer_ops"] = optimizer_ops
 
 
