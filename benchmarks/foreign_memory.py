@@ -63,7 +63,7 @@ def measure(name, folder, size):
     _, listed = run(["inspect", str(path)])
     listed -= run(["inspect", "--help"])[1]
     peak, _ = run(["convert", str(path), str(out)])
-    is_same = ckpt.diff(out, _noise(size)).same
+    is_same = ckpt.diff(out, _noise(size)).equal
     print(f"{name:<8}{listed / 1e6:>12.1f}{peak / 1e6:>17.0f}{is_same!s:>13}", flush=True)
     return is_same and peak / 1e6 < MOST_MEGABYTES and listed < MOST_LISTED * size
 

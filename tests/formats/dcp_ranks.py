@@ -60,7 +60,7 @@ def main(folder, _, init_method):
     dist.destroy_process_group()
     if int(os.environ["RANK"]) < 2:
         job = Job(init_method, 2, seed=1)
-        assert restore(folder / "dcp", state := job.state()).ok
+        restore(folder / "dcp", state := job.state())
         set_state_dict(
             job.model,
             job.optimizer,

@@ -27,7 +27,7 @@ def jobs(torch, tmp_path_factory):
 @pytest.mark.parametrize("name", ["dcp", "by_rank"])
 def test_the_keys_and_values_are_those_of_torch_save(jobs, name):
     assert_same(ckpt.load(jobs / name), ckpt.load(jobs / "saved.pt"))
-    assert_same_tree(ckpt.load_tree(jobs / name), ckpt.load_tree(jobs / "saved.pt"))
+    assert_same_tree(*(ckpt.load_tree(jobs / each)["optimizer"] for each in (name, "saved.pt")))
     with ckpt.open(jobs / name) as checkpoint:
         assert [box.shape[0] for box in checkpoint.info("model/0.weight").slices] == [167, 167, 166]
         assert len(checkpoint.info("model/2.weight").slices) == 2

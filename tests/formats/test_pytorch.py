@@ -117,7 +117,7 @@ def variety(torch):
         "scalar": large[5, 5, 5],
         "empty": large[:, :0],
         "conjugate": waves.conj().T,
-        "negative": waves.conj().imag,
+        "negative": waves.clone().conj().imag,
     }
 
 
@@ -221,7 +221,7 @@ def test_tensors_of_other_kinds(tmp_path, torch):
         saved["noted"].note = "an attribute"
         torch.save(saved, tmp_path / "m.pt")
     refuses(tmp_path / "m.pt", errors.UnimplementedError, "'meta'.*no values")
-    tree = ckpt.load_tree(tmp_path / "m.pt", exclude=["meta", "packed"])
+    tree = ckpt.load_tree(ckpt.open(tmp_path / "m.pt", exclude=["meta", "packed"]))
     assert_same(tree["quantized"].pop("values"), np.int8([[3, 6], [7, 3]]))
     assert (tree["quantized"], tree["device"]) == ({"scale": 0.5, "zero_point": 3}, "cuda:1")
     assert_same(tree["coo"]["indices"], np.int64([[0, 1], [1, 0]]))

@@ -25,7 +25,7 @@ from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
 from ckpt.storage.versioned_files import VersionedFile
 
-ZSTD = "stream.zstd"
+ZSTD = "stream.zstd/1"
 
 
 class Piece(NamedTuple):
