@@ -133,7 +133,7 @@ def test_every_dtype_and_view(tmp_path, torch, zipped, protocol):
     assert_same(ckpt.load(path), expected := arrays(tensors))
     if protocol == 2:
         assert_same(ckpt.load(path, mmap=True), expected)
-        assert_same(ckpt.load(ckpt.convert(path, tmp_path / "bundle")), expected)
+        assert_same(ckpt.load(ckpt.convert(path, tmp_path / "m.npz")), expected)
 
 
 @pytest.mark.parametrize("mmap", [False, True])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import Variant
-from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
+from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.module_versions import versions_of, with_versions
 from ckpt.errors import InvalidArgumentError
 
@@ -118,25 +118,3 @@ def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
     if type(node) in (list, tuple):
         return type(node)(map_leaves(child, change) for child in node)
     return change(node)
-
-
-def require_bounded(root: object) -> None:
-    """For what a pickle gave, which can refer to one list many times at every level.
-
-    Raises ValueError if walking it would not end in good time.
-    """
-    sizes: dict[int, int] = {}
-
-    def size_of(node: object, depth: int) -> int:
-        if id(node) in sizes:
-            return sizes[id(node)]
-        if (pairs := children(node)) is None:
-            return 1
-        if depth > MAX_NESTING:
-            raise ValueError(f"it is nested over {MAX_NESTING} deep")
-        size = sizes[id(node)] = 1 + sum(size_of(child, depth + 1) for _, child in pairs)
-        if size > MAX_UNFOLDED_VALUES:
-            raise ValueError(f"it unfolds to over {MAX_UNFOLDED_VALUES} values")
-        return size
-
-    size_of(root, 0)

@@ -13,7 +13,7 @@ from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.dcp.chunks import ChunkedTensors
 from ckpt.formats.dcp.metadata import ZSTD, Entry, read_metadata
 from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
-from ckpt.formats.torch.source import leaves_of, source_of
+from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor, unreadable
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.storage.options import ReadOptions
@@ -35,6 +35,7 @@ class _Chunked:
         self.entry = entry
 
 
+@collector_paused()
 def open_dcp(manifest: VersionedFile, options: ReadOptions) -> Source:
     name, metadata = str(manifest.location.parent), read_metadata(manifest)
     files, entries = FileSet(manifest, metadata.files), metadata.entries.values()

@@ -27,13 +27,12 @@ class Archive:
     """
 
     def __init__(self, members: Sequence[Member], read: Read, verify: bool) -> None:
-        self._members = {member.name.partition("/")[2]: member for member in members}
+        self._members = {_name_of(member): member for member in members}
         #: PyTorch can be told to leave them out.
         self.has_crcs = any(member.crc for member in members)
         self._verify = verify and self.has_crcs
         #: By the name of the member that should hold them.
         self.storages: dict[str, list[Storage]] = {}
-        self._names = {member.name: name for name, member in self._members.items()}
         order = self._content("byteorder", read) if "byteorder" in self._members else b"little"
         if order not in (b"little", b"big"):
             raise ValueError(f"its byte order is {order[:20]!r}")
@@ -48,14 +47,14 @@ class Archive:
         return [name for name in self.storages if name not in self._members]
 
     def holds_storage(self, member: Member) -> bool:
-        return self._names.get(member.name) in self.storages
+        return _name_of(member) in self.storages
 
     def place(self, member: Member, read: Read, file: int = 0, start: int = 0) -> None:
         """Give the member's storages their place, in a file in which the zip lies at `start`.
 
         A member that holds none is checked instead, as nothing else will read it.
         """
-        name = self._names.get(member.name, "")
+        name = _name_of(member)
         offset = _data_offset(member, read)
         for storage in (storages := self.storages.get(name, ())):
             if storage.nbytes > member.size:
@@ -85,6 +84,10 @@ class Archive:
         except ValueError as cause:
             raise type(cause)(f"in {name}, {cause}") from None
         return data
+
+
+def _name_of(member: Member) -> str:
+    return member.name.partition("/")[2]
 
 
 def _data_offset(member: Member, read: Read) -> int:

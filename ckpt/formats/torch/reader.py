@@ -19,7 +19,7 @@ from ckpt.formats.notes import Notes
 from ckpt.formats.shard_sets import open_shards, read_shard_list
 from ckpt.formats.torch.archive import Archive
 from ckpt.formats.torch.legacy import read_legacy
-from ckpt.formats.torch.source import leaves_of, source_of
+from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import NOTES
@@ -33,6 +33,7 @@ from ckpt.storage.zip_recovery import recover_members
 _SALVAGE = ", or keep the intact tensors with `ckpt convert --salvage`"
 
 
+@collector_paused()
 def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
     name, files = str(file.location), FileSet(file)
 

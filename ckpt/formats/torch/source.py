@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ckpt.core.composite import Composite
 from ckpt.core.limits import MAX_FILL_BYTES
 from ckpt.core.source import Source, SourceInfo, ties_among
+from ckpt.core.tree.module_versions import versions_of
+from ckpt.core.tree.nodes import Branch, Leaf
 from ckpt.core.tree.value import Tree, flatten
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from ckpt.formats.torch.storages import StoredTensor
@@ -20,14 +24,37 @@ from ckpt.storage.versioned_files import FileSet
 _MOST_REPEATS = 100
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A pickle makes a dozen containers for each tensor, none of them garbage until the end.
+    Looking through them again and again would take a quarter of the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
 def leaves_of(nested: Any, name: str) -> tuple[dict[str, Any], Tree]:
     """The leaves by key, less the tensors whose storage is lost, and their tree."""
     try:
-        leaves, tree = flatten(nested)
+        leaves, tree = _flattened(nested)
     except InvalidArgumentError as error:
         raise UnimplementedError(f"{name} cannot be given keys: {error}") from None
     kept = {key: leaf for key, leaf in leaves.items() if not _is_lost(leaf)}
     return kept, tree if len(kept) == len(leaves) else tree.select(kept)
+
+
+def _flattened(nested: Any) -> tuple[dict[str, Any], Tree]:
+    """The usual file is one state dict, which needs no walk."""
+    is_named = isinstance(nested, dict) and {*map(type, nested)} == {str}
+    if not is_named or {*map(type, nested.values())} != {StoredTensor}:
+        return flatten(nested)
+    if versions := versions_of(nested):
+        return nested, Tree(Branch("dict", {key: Leaf("array", key) for key in nested}, versions))
+    return nested, Tree()
 
 
 def _is_lost(leaf: Any) -> bool:
@@ -68,7 +95,7 @@ class _Tensors(ExtentSource):
             if tensor.storage and tensor.storage.place and tensor.info.size:
                 extents[key] = (tensor.extent(tensor.storage.place, verify),)
         super().__init__(about, files, infos, extents, verify=verify)
-        self._tensors = tensors
+        self._signs = {key: tensor.signs for key, tensor in tensors.items() if tensor.signs}
         if (shown := sum(infos[key].nbytes for key in extents)) > MAX_FILL_BYTES:
             stored = sum(size for _, _, size in {extent[:3] for (extent,) in extents.values()})
             if shown > (most := MAX_FILL_BYTES + _MOST_REPEATS * stored):
@@ -79,7 +106,7 @@ class _Tensors(ExtentSource):
 
     def ties(self) -> Mapping[str, str]:
         return ties_among(
-            (key, (extent[:2], tensor.info, tensor.first, tensor.strides, tensor.signs))
-            for key, tensor in self._tensors.items()
+            (key, (extent._replace(codec=None), info, self._signs.get(key)))
+            for key, info in self.infos().items()
             for extent in self.extents(key)
         )

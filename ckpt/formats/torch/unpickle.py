@@ -7,6 +7,7 @@ number claims and hashes keys of any depth, so that a hundred bytes can hang or 
 from __future__ import annotations
 
 import io
+import itertools
 import pickletools
 import struct
 from collections.abc import Callable
@@ -66,20 +67,20 @@ def unpickle(
     memo: dict[int, Any] = {}
     try:
         # The opcodes that come with every tensor are decoded here, ten times as fast as the rest.
-        for _ in range(MAX_PICKLE_STEPS):
+        for _ in itertools.repeat(None, MAX_PICKLE_STEPS):
+            code = data[at]
             at += 1
-            code = data[at - 1]
             if code == 0x72:  # LONG_BINPUT
                 at += 4
                 memo[_u32(data, at - 4)[0]] = stack[-1]
             elif code == 0x68:  # BINGET
+                stack.append(memo[data[at]])
                 at += 1
-                stack.append(memo[data[at - 1]])
             elif code == 0x94:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
             elif code == 0x4B:  # BININT1
+                stack.append(data[at])
                 at += 1
-                stack.append(data[at - 1])
             elif code == 0x28:  # MARK
                 below.append(stack)
                 stack = []
