@@ -11,12 +11,8 @@ from tests.support import FIXTURES, assert_same, assert_same_tree
 RELEASE = FOLDER / "0.1"
 
 
-@pytest.fixture(
-    params=[pytest.param(n, marks=[pytest.mark.heavy] * n.endswith(".pt")) for n in NAMES]
-)
+@pytest.fixture(params=NAMES)
 def name(request):
-    if request.param.endswith(".pt"):
-        request.getfixturevalue("torch")
     return request.param
 
 

@@ -45,12 +45,10 @@ def small_tasks(monkeypatch):
         ("m.h5", {}),
         ("m.safetensors", {}),
         ("m.safetensors", {"max_shard_size": 1000}),
-        pytest.param("m.pt", {}, marks=pytest.mark.heavy),
+        ("m.pt", {}),
     ],
 )
-def test_a_pickle_is_small_and_notices_replaced_files(place, name, settings, request):
-    if name == "m.pt":
-        request.getfixturevalue("torch")
+def test_a_pickle_is_small_and_notices_replaced_files(place, name, settings):
     place.path = place.path[:-1] + name
     place.save(TENSORS, metadata={"a": "b"}, **settings)
     data = pickle.dumps(place.open())

@@ -159,7 +159,9 @@ def test_settings_are_written_as_they_were(tmp_path, torch):
     converted = ckpt.convert(tmp_path / "theirs.pt", tmp_path / "converted.pt")
     for path in converted, ckpt.save(tmp_path / "saved.pt", saved):
         assert (loaded := torch.load(path, weights_only=True)) == saved
-        assert type(loaded["rates"]) is list
+        assert (type(loaded["rates"]), type(loaded["milestones"])) == (list, collections.Counter)
+        assert ckpt.load_tree(path) == saved
+    assert ckpt.load(path).keys() == ckpt.load(ckpt.save(tmp_path / "bundle", saved)).keys()
 
 
 @pytest.mark.parametrize("metadata", [None, {"a": "b"}])

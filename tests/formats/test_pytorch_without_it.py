@@ -28,7 +28,7 @@ from fixtures.torch_values import GRID, MODULE, STATE
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
 from tests.robustness.forging import written, zipped
 from tests.robustness.torch_parsers import TORCH, members_of
-from tests.support import assert_same, assert_same_tree
+from tests.support import FIXTURES, assert_same, assert_same_tree
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 MEMBERS = members_of("zip.pt")
@@ -317,3 +317,12 @@ def test_a_folder_that_is_saved_over_is_noticed(dcp):
         os.replace(shutil.copy(dcp / ".metadata", dcp / "new"), dcp / ".metadata")
         with pytest.raises(errors.AbortedError):
             checkpoint["model/halves"]
+
+
+def test_the_frozen_file_with_ties_versions_and_a_long_list():
+    with ckpt.open(FIXTURES / "frozen/0.2/tied.pt") as frozen:
+        tree = ckpt.load_tree(frozen)
+        assert list(frozen) == ["milestones/3", "model/a", "model/b", "seen"]
+    assert_same(tree["model"], {"a": GRID, "b": GRID})
+    assert tree["model"]._metadata == {"": {"version": 2}}
+    assert (tree["seen"], tree["milestones"]) == ([True] * 1024, collections.Counter([3]))

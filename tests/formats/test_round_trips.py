@@ -44,13 +44,8 @@ REFUSED = {
 
 
 def form_fixture(name):
-    @pytest.fixture(
-        name=name,
-        params=[pytest.param(f, marks=[pytest.mark.heavy] * (f == "torch")) for f in FORMS],
-    )
+    @pytest.fixture(name=name, params=FORMS)
     def form(request):
-        if request.param == "torch":
-            request.getfixturevalue("torch")
         return request.param
 
     return form

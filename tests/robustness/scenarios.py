@@ -1,6 +1,5 @@
 """The operations that are interrupted. Each replaces version 1, or nothing, by version 2."""
 
-import importlib.util
 import json
 import re
 from dataclasses import dataclass
@@ -243,9 +242,6 @@ def each_scenario(*names, quick=SCENARIOS):
     cases = []
     for name in names or SCENARIOS:
         marks = [] if name in quick else [pytest.mark.long]
-        if name == "to torch":
-            absent = not importlib.util.find_spec("torch")
-            marks += [pytest.mark.heavy, pytest.mark.skipif(absent, reason="needs PyTorch")]
         cases.append(pytest.param(SCENARIOS[name], id=name.replace(" ", "-"), marks=marks))
     return pytest.mark.parametrize("scenario", cases)
 

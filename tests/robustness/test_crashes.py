@@ -276,7 +276,7 @@ def die_after(count, scenario, root):
         scenario.run(disk)
 
 
-@each_scenario(*(name for name in SCENARIOS if name != "to torch"), quick=["overwrite"])
+@each_scenario(quick=["overwrite"])
 def test_sigkill_at_every_step(scenario, disk, processes, tally):
     files = scenario.prepare(disk)
     for count in itertools.count(1):

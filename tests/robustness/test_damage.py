@@ -240,12 +240,10 @@ def _keras_archive(path, tensors):
         ("deflated.npz", _numpy_zip),
         ("ours.h5", ckpt.save),
         ("keras3.keras", _keras_archive),
-        pytest.param("ours.pt", ckpt.save, marks=pytest.mark.heavy),
+        ("ours.pt", ckpt.save),
     ],
 )
-def test_other_formats_that_claim_checksums(tmp_path, name, write, request, tally, long_mode):
-    if name.endswith(".pt"):
-        request.getfixturevalue("torch")
+def test_other_formats_that_claim_checksums(tmp_path, name, write, tally, long_mode):
     noise = np.random.default_rng(0).integers(0, 256, 1000, np.uint8)
     write(path := tmp_path / name, {"noise": noise, "step": np.array(3)})
     assert ckpt.verify(path).checksummed

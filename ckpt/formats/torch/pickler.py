@@ -6,8 +6,11 @@
 from __future__ import annotations
 
 import pickle
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from ckpt.core.source import TensorInfo
 from ckpt.formats.torch.storages import STORAGE_CLASSES
@@ -30,6 +33,15 @@ class Placeholder:
         return len(self.info.shape)
 
 
+class Numbers:
+    """A long list or tuple, which ckpt holds as one array and PyTorch is to get as it was."""
+
+    ndim = 1
+
+    def __init__(self, items: list[Any] | tuple[Any, ...]) -> None:
+        self.items = items
+
+
 def pickled(nested: Any) -> bytes:
     """Of dicts, lists and tuples. A dict with attributes is written as an `OrderedDict`."""
     return pickle.PROTO + b"\x02" + _Pickler().value(nested) + pickle.STOP
@@ -42,6 +54,13 @@ class _Pickler:
     def value(self, value: Any) -> bytes:
         if isinstance(value, Placeholder):
             return self._tensor(value)
+        if isinstance(value, Numbers):
+            return _plain(value.items)
+        if isinstance(value, np.ndarray):  # a string or a setting
+            return self.value(value.item())
+        if isinstance(value, Counter):  # as in the state of `MultiStepLR`
+            counter = self._global("collections", "Counter")
+            return counter + self._dict(dict(value)) + pickle.TUPLE1 + pickle.REDUCE
         if isinstance(value, dict):
             return self._dict(value)
         if isinstance(value, list):

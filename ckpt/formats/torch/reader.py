@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ckpt.core.dtypes import BY_NAME, DType
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.notes import Notes
@@ -51,12 +53,13 @@ def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
             (saved, problems), has_crcs = read_legacy(file, files), False
         if problems and not options.salvage:
             raise damaged(problems[0], _SALVAGE)
-    is_nested = isinstance(saved, dict | list | tuple)
-    leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name)
-    notes = Notes()
-    if (text := getattr(saved, NOTES, None)) is not None:
+    if (text := getattr(saved, NOTES, None)) is None:
+        notes, is_nested = Notes(), isinstance(saved, dict | list | tuple)
+        leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name)
+    else:
         notes = Notes.decode(text, name)
         tree = Tree.from_json(notes.structure)
+        leaves, _ = leaves_of(saved, name, _packing(tree, name))
     with malformed_as(damaged):
         for key in notes.dtypes.keys() & leaves.keys():
             leaves[key] = _retyped(leaves[key], BY_NAME[notes.dtypes[key]])
@@ -108,6 +111,23 @@ def _read_zip(
     if missing := archive.missing():
         problems.append(f"it lacks the storages {some(missing)}")
     return archive.value, archive.has_crcs, problems
+
+
+def _packing(tree: Tree, name: str) -> Unwrap:
+    """Makes one array of each list that the notes have as one setting."""
+
+    @cache
+    def settings() -> Collection[str]:
+        with suppress(DataLossError):
+            return tree.settings(name)
+        return ()
+
+    def pack(place: Place) -> None:
+        is_list = type(place.value) in (list, tuple) and "/".join(place.route) in settings()
+        if is_list and {*map(type, place.value)} in ({bool}, {int}, {float}):
+            place.value = np.array(place.value)
+
+    return pack
 
 
 def _retyped(leaf: Any, dtype: DType) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from ckpt.core.composite import Composite
 from ckpt.core.limits import MAX_FILL_BYTES
 from ckpt.core.source import Source, SourceInfo, ties_among
+from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.module_versions import versions_of
 from ckpt.core.tree.nodes import Branch, Leaf
 from ckpt.core.tree.value import Tree, flatten
@@ -19,6 +21,9 @@ from ckpt.frameworks.in_memory import InMemory
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
+
+#: The name that a tree has for the type.
+COUNTER = "counter"
 
 #: Views and ties may show this many times the stored bytes, and `MAX_FILL_BYTES` more.
 _MOST_REPEATS = 100
@@ -37,21 +42,26 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def leaves_of(nested: Any, name: str) -> tuple[dict[str, Any], Tree]:
+def note_counter(place: Place) -> None:
+    if type(place.value) is Counter and place.parent:
+        place.types = (COUNTER,)
+
+
+def leaves_of(nested: Any, name: str, unwrap: Unwrap = note_counter) -> tuple[dict[str, Any], Tree]:
     """The leaves by key, less the tensors whose storage is lost, and their tree."""
     try:
-        leaves, tree = _flattened(nested)
+        leaves, tree = _flattened(nested, unwrap)
     except InvalidArgumentError as error:
         raise UnimplementedError(f"{name} cannot be given keys: {error}") from None
     kept = {key: leaf for key, leaf in leaves.items() if not _is_lost(leaf)}
     return kept, tree if len(kept) == len(leaves) else tree.select(kept)
 
 
-def _flattened(nested: Any) -> tuple[dict[str, Any], Tree]:
+def _flattened(nested: Any, unwrap: Unwrap) -> tuple[dict[str, Any], Tree]:
     """The usual file is one state dict, which needs no walk."""
     is_named = isinstance(nested, dict) and {*map(type, nested)} == {str}
     if not is_named or {*map(type, nested.values())} != {StoredTensor}:
-        return flatten(nested)
+        return flatten(nested, unwrap)
     if versions := versions_of(nested):
         return nested, Tree(Branch("dict", {key: Leaf("array", key) for key in nested}, versions))
     return nested, Tree()

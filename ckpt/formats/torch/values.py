@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import posixpath
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -106,6 +106,8 @@ class _Values:
         match record.name:
             case "collections.OrderedDict":
                 return self._state_dict(record)
+            case "collections.Counter":
+                return Counter(self._dict(args[0].items()))
             case "collections.defaultdict":
                 return self._dict((record.entries or {}).items())
             case "collections.deque":

@@ -5,7 +5,7 @@ ckpt's notes are an attribute of the saved `OrderedDict`, as PyTorch's own `_met
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,12 +13,15 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import STRING, bytes_of, from_numpy
-from ckpt.core.source import Source, stream
-from ckpt.core.tree.containers import map_leaves
+from ckpt.core.limits import MAX_UNFOLDED_VALUES
+from ckpt.core.source import Source, TensorInfo, stream
+from ckpt.core.tree.containers import Place
+from ckpt.core.tree.nodes import Leaf, Reviver
 from ckpt.core.tree.value import flatten
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.notes import Notes, split_object_graph
-from ckpt.formats.torch.pickler import Placeholder, pickled
+from ckpt.formats.torch.pickler import Numbers, Placeholder, pickled
+from ckpt.formats.torch.source import COUNTER, note_counter
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
@@ -28,6 +31,8 @@ from ckpt.storage.zip_writer import ZipWriter
 
 _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint2", "variant"}
 _LACKED |= {"float6_e2m3fn", "float6_e3m2fn"}
+#: Long lists beyond so many numbers in all stay tensors, or the file could not be read.
+_MOST_LISTED = MAX_UNFOLDED_VALUES // 2
 _ALIGNMENT = 64  # as PyTorch's own, for `mmap=True`
 
 
@@ -62,25 +67,35 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
 
 
 def _values_in_pickle(source: Source, keys: list[str]) -> dict[str, Any]:
-    """The settings and strings, which have no storage."""
-    infos, settings = source.infos(), {}
+    """The strings and settings, which have no storage."""
+    infos, room = source.infos(), _MOST_LISTED
+    wanted = dict.fromkeys(key for key in keys if not infos[key].dtype.is_numeric)
+    packed = {}
     with suppress(DataLossError):
-        settings = source.about.tree.settings(source.name)
-    wanted = [
-        key
-        for key in keys
-        if not infos[key].dtype.is_numeric or (key in settings and not infos[key].shape)
-    ]
-    return dict(zip(wanted, source.borrow(wanted), strict=True))
+        for _, leaf in source.about.tree.leaves(source.name):
+            if leaf.kind == "array" or leaf.key is None or leaf.key not in infos:
+                continue
+            if not (info := infos[leaf.key]).shape:
+                wanted[leaf.key] = None
+            elif (kind := _packed_kind(leaf, info)) and (room := room - info.size) >= 0:
+                wanted[leaf.key], packed[leaf.key] = None, kind
+    arrays = zip(wanted, source.borrow(list(wanted)), strict=True)
+    return {k: Numbers(packed[k](array.tolist())) if k in packed else array for k, array in arrays}
+
+
+def _packed_kind(leaf: Leaf, info: TensorInfo) -> type | None:
+    is_exact = len(info.shape) == 1 and info.size and info.dtype in ("bool", "int64", "float64")
+    return {"list": list, "tuple": tuple}.get(leaf.types[-1]) if is_exact and leaf.types else None
 
 
 def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
     """The object for the pickle, with notes if it would not be read back as it is."""
-    nested = map_leaves(_nested(source, leaves), _as_saved)
-    saved, implied_tree = flatten(nested)
+    nested = _nested(source, leaves)
+    saved, implied_tree = flatten(nested, _as_read)
     infos, tree = source.infos(), source.about.tree
-    plain = InMemory({k: v for k, v in saved.items() if type(v) is not Placeholder}).infos()
-    implied = {k: plain[k].dtype if k in plain else from_numpy(infos[k].dtype.dtype) for k in saved}
+    plain = {k: v for k, v in saved.items() if type(v) not in (Placeholder, Numbers)}
+    implied = {key: from_numpy(infos[key].dtype.dtype) for key in saved}
+    implied |= {key: info.dtype for key, info in InMemory(plain).infos().items()}
     dtypes = {key: str(infos[key].dtype) for key in saved if implied[key] is not infos[key].dtype}
     notes = Notes(dict(source.about.metadata), tree.to_json(), {}, dtypes, graph)
     if not replace(notes, structure=None) and implied_tree.listing(saved) == tree.listing(saved):
@@ -94,11 +109,18 @@ def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
 def _nested(source: Source, leaves: dict[str, Any]) -> Any:
     """The saved nesting, unless it would be read back under other keys, as TF2's would."""
     with suppress(InvalidArgumentError, DataLossError):
-        nested = source.about.tree.unflatten(leaves, source.name)
+        nested = source.about.tree.unflatten(leaves, source.name, _Counters())
         if flatten(nested)[0].keys() == leaves.keys():
             return nested
     return leaves
 
 
-def _as_saved(leaf: Any) -> Any:
-    return leaf.item() if isinstance(leaf, np.ndarray) else leaf
+class _Counters(Reviver):
+    def revived(self, types: tuple[str, ...], value: Any) -> Any:
+        return Counter(value) if types[-1] == COUNTER and type(value) is dict else value
+
+
+def _as_read(place: Place) -> None:
+    note_counter(place)
+    if isinstance(place.value, np.ndarray):
+        place.value = place.value.item()
