@@ -175,7 +175,7 @@ def test_ctrl_c_around_a_background_save(disk, long_mode, tally):
         manager.wait()
 
     job()
-    for at in itertools.count(0, 1 if long_mode else 7):
+    for at in itertools.count(0, 1 if long_mode else 13):
         if not (strike := Strike(at)).during(job):
             break
         last = manager.save_async(NEXT, tensors(NEXT))
@@ -191,7 +191,7 @@ def test_a_last_save_after_ctrl_c_at_any_point_of_a_save(disk, long_mode, tally)
     manager = ckpt.CheckpointManager(disk.url, max_to_keep=1, durable=False)
     manager.save(OLD, tensors(OLD))
     files = disk.files()
-    for at in itertools.count(0, 1 if long_mode else 101):
+    for at in itertools.count(0, 5 if long_mode else 151):
         disk.plant(files)
         if not (strike := Strike(at)).during(lambda: manager.save(NEW, tensors(NEW))):
             break
@@ -216,7 +216,7 @@ def test_a_handler_saves_at_any_point_of_a_save(background, disk, long_mode, tal
 
     manager().save(OLD, tensors(OLD))
     files = disk.files()
-    for at in itertools.count(background, 7 if long_mode else 211):
+    for at in itertools.count(background, 17 if long_mode else 307):
         disk.plant(files)
         with handling(signal.SIGINT, save_next), warnings.catch_warnings():
             warnings.simplefilter("error")

@@ -185,14 +185,14 @@ def soak(run, processes, trainers, seconds, seed):
         while (age := time.monotonic() - began) < seconds or not (
             kills and all(map(run.noted, wanted))
         ):
-            time.sleep(chance.random() * (0.6 if run.options else 0.1))
+            time.sleep(chance.random() * (1 if run.options else 0.1))
             assert age < seconds + HANG_SECONDS and not run.noted("fault"), run.noted("fault")
             assert all(process.is_alive() for process in team + readers), "a hang or a crash"
             at = chance.randrange(trainers)
             if str(team[at].pid) in run.noted("ready"):
-                (number,) = chance.choices(
-                    [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], [5, 4, 1]
-                )
+                # A restart is slow, so kills are kept from crowding the saves out.
+                weights = [5, 4, len(run.noted("saved")) > 5 * (kills + 1)]
+                (number,) = chance.choices([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], weights)
                 os.kill(team[at].pid, number)
                 if number == signal.SIGKILL:
                     team[at].join()
