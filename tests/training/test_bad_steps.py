@@ -141,3 +141,19 @@ def test_a_released_folder_takes_the_new_settings(tmp_path):
     manager.add_metrics(2, {"loss": 0})
     manager.save(3, weights(1))
     assert (manager.steps, manager.best) == ([2, 3], 2)
+
+
+@pytest.mark.heavy
+def test_a_pytorch_job_is_checked_by_its_tensors_and_not_its_settings(torch, tmp_path):
+    model = torch.nn.Linear(300, 300, dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)  # its best is infinity
+    job = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    with manager_of(tmp_path / "run", keep_finite=1, staging_dir=tmp_path / "staging") as manager:
+        manager.save_async(1, job)
+        model.weight.data[-1, -1] = math.nan
+        manager.save_async(2, job)
+        manager.save_async(3, job)
+    assert (manager.steps, manager.bad_steps) == ([1, 3], [3])
+    manager.restore(job, 1)
+    assert model.weight.isfinite().all()
