@@ -12,13 +12,15 @@ from ckpt.api.writer import Writer
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.metadata import checked_metadata
-from ckpt.core.source import Source, stream
+from ckpt.core.source import Source, TensorInfo, stream
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.incremental.inheritance import Inheritance
 from ckpt.formats.bundle.parts.coordinator import Coordinator
 from ckpt.formats.bundle.parts.part_writer import Collision, Part, PartCommit
 from ckpt.formats.bundle.parts.ticket import Names, Ticket
 from ckpt.formats.bundle.shard_writer import planned_size
+from ckpt.formats.bundle.sums import Summing
 from ckpt.formats.bundle.writer import BundleWriter
 from ckpt.fs.resolve import PathLike, StorageOptions
 from ckpt.tensorflow.slice_keys import extents_of
@@ -50,11 +52,21 @@ def begin(
 
 
 def begin_at(
-    target: Destination, num_parts: int, metadata: Mapping[str, str], structure: str | None = None
+    target: Destination,
+    num_parts: int,
+    metadata: Mapping[str, str],
+    structure: str | None = None,
+    ties: Mapping[str, str] | None = None,
+    inheritance: Inheritance | None = None,
 ) -> Plan:
-    """`begin` for the adapters, which also know the tree: `structure` is its JSON."""
+    """`begin` for the adapters, which also know the tree: `structure` is its JSON.
+
+    No part writes the keys in `ties`, or the pieces in `inheritance`.
+    """
     header = Header(metadata=metadata, structure=structure)
-    coordinator = Coordinator(target.begin(), num_parts, header, target.options)
+    coordinator = Coordinator(
+        target.begin(), num_parts, header, target.options, ties or {}, inheritance
+    )
     return Plan(target.path, coordinator.ticket, coordinator)
 
 
@@ -119,7 +131,9 @@ class PartWriter(Writer):
     def __init__(self, ticket: Ticket, number: int) -> None:
         self._ended, self._prefix = False, ticket.prefix
         self._commit = PartCommit(ticket, number)
-        self._writer = BundleWriter(ticket.prefix, partial=True, output=self._commit)
+        self._writer = BundleWriter(
+            ticket.prefix, partial=True, summing=ticket.summing, output=self._commit
+        )
 
     @property
     def part(self) -> Part:
@@ -143,16 +157,18 @@ class PlacelessPlan(NamedTuple):
     token: bytes
     num_parts: int
     names: Names
+    summing: Summing
 
     @classmethod
     def of(cls, plan: Plan) -> PlacelessPlan:
         ticket = plan._ticket
-        return cls(ticket.token, ticket.num_parts, ticket.names)
+        return cls(ticket.token, ticket.num_parts, ticket.names, ticket.summing)
 
     def at(self, target: Destination) -> Plan:
         """A worker's copy of the plan."""
-        prefix, durable = target.location, target.options.durable
-        return Plan(target.path, Ticket(prefix, self.token, self.num_parts, durable, self.names))
+        token, num_parts, names, summing = self
+        ticket = Ticket(target.location, token, num_parts, target.options.durable, names, summing)
+        return Plan(target.path, ticket)
 
 
 class Slice(NamedTuple):
@@ -163,20 +179,30 @@ class Slice(NamedTuple):
     box: Box
 
 
-def write_part(plan: Plan, number: int, source: Source, slices: Mapping[str, Slice]) -> Part:
+def write_part(
+    plan: Plan,
+    number: int,
+    source: Source,
+    slices: Mapping[str, Slice],
+    forms: Mapping[str, TensorInfo] | None = None,
+) -> Part:
     """Write a part of the plan, in which each named tensor of `source` is the given slice.
 
     A source can be read twice, so this starts again if a worker of an earlier save gets in the way.
+    With `forms`, only those tensors are written, and of each only the slices that it gives.
     """
-    ticket, infos, attempts_left = plan._ticket, source.infos(), _ATTEMPTS
-    size = sum(planned_size(infos[name]) for name in slices)
+    ticket, attempts_left = plan._ticket, _ATTEMPTS
+    forms = {name: source.infos()[name] for name in slices} if forms is None else forms
+    size = sum(map(planned_size, forms.values()))
     while True:
         try:
             commit = PartCommit(ticket, number)
-            with BundleWriter(ticket.prefix, planned=[size], partial=True, output=commit) as writer:
-                for name, info, chunks in stream(source, slices):
+            with BundleWriter(
+                ticket.prefix, planned=[size], partial=True, summing=ticket.summing, output=commit
+            ) as writer:
+                for name, _, chunks in stream(source, forms):
                     key, full_shape, box = slices[name]
-                    writer.add_slice(key, info, chunks, full_shape, extents_of(box))
+                    writer.add_slice(key, forms[name], chunks, full_shape, extents_of(box))
             assert commit.receipt is not None
             return commit.receipt
         except Collision:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ckpt.core.geometry import Box, whole
@@ -20,9 +20,12 @@ class Holding(NamedTuple):
     #: Each tensor's full dtype and shape, with the slices that are here.
     tensors: dict[str, tuple[TensorInfo, list[Box]]]
     tree: Tree
+    ties: Mapping[str, str] = {}
 
 
-def share_out(holdings: Sequence[Holding], where: str) -> list[set[tuple[str, Box]]]:
+def share_out(
+    holdings: Sequence[Holding], where: str, tied: Container[str] = ()
+) -> list[set[tuple[str, Box]]]:
     """The slices for each rank to write. One that several hold goes to the least busy."""
     infos: dict[str, tuple[TensorInfo, int]] = {}
     holders: dict[str, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -45,7 +48,7 @@ def share_out(holdings: Sequence[Holding], where: str) -> list[set[tuple[str, Bo
                 f"{where} was not saved: {key!r} of shape {info.shape}: {fault}. Every rank of its "
                 "mesh must be in `group`, and shard it in the same way"
             )
-        for box, ranks in holders[key].items():
+        for box, ranks in () if key in tied else holders[key].items():
             writes.append((math.prod(box.shape) * (info.dtype.itemsize or 1), key, box, ranks))
 
     shares, loads = [set[tuple[str, Box]]() for _ in holdings], [0] * len(holdings)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
 
+from ckpt.api.base import based_on
 from ckpt.api.destination import Destination
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress
@@ -35,6 +36,7 @@ def save(
     *,
     overwrite: bool = True,
     durable: bool = True,
+    base: Readable | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -46,7 +48,11 @@ def save(
     """
     RankSaving(
         TorchGroup(group),
-        lambda: Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
+        lambda: based_on(
+            Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
+            base,
+            storage_options,
+        ),
         metadata=metadata,
         progress=progress,
     ).run(state_dict)
@@ -101,6 +107,7 @@ def save_step(
         metadata=metadata,
         progress=progress,
         recording=partial(manager.writing, step, metrics=metrics),
+        saving=partial(store.saving, step),
     ).run(state_dict)
     return manager.path(step)
 

@@ -25,6 +25,7 @@ from ckpt.restoration.restore import restore, tell_of_overwritten
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.training.background import IfBusy
+from ckpt.training.lineage import Lineage
 from ckpt.training.retention import Best, Finite, Last, Multiples, Retention, Spaced, is_bad
 from ckpt.training.step_choice import read_step
 from ckpt.training.step_commit import Recorder
@@ -65,6 +66,9 @@ class CheckpointManager:
     restart. Steps are called `name-N`; the other arguments are those of `ckpt.save`. Any number of
     processes may read the folder.
 
+    With `incremental`, a step shares with the one before it whatever has not changed, and is still
+    a whole bundle. Every `full_every`th step shares nothing, which limits the reach of damage.
+
     Where they are not given, `best_metric` and `best_mode` are those that the folder was saved with
     last. A run whose latest step has an object graph keeps it, even without `object_graph`.
     """
@@ -81,6 +85,8 @@ class CheckpointManager:
         best_mode: Literal["min", "max"] = _MIN,
         keep_finite: int = 0,
         staging_dir: PathLike | None = None,
+        incremental: bool = False,
+        full_every: int | None = None,
         name: str = "ckpt",
         object_graph: bool = False,
         durable: bool = True,
@@ -105,7 +111,12 @@ class CheckpointManager:
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
         options = SaveOptions(durable=durable, max_shard_size=shard_size)
         folder = Folder(resolve(directory, storage_options), name)
-        self._store = StepStore(folder, options, object_graph, damaged=set())
+        if full_every is not None and not incremental:
+            raise InvalidArgumentError(
+                "every step is full already; full_every needs incremental=True"
+            )
+        lineage = Lineage(folder, _count("full_every", full_every)) if incremental else None
+        self._store = StepStore(folder, options, object_graph, set(), lineage)
         self._history = History(
             folder, retention, self._store.damaged, _given(best_metric), _given(best_mode)
         )

@@ -173,8 +173,11 @@ class StepSaver:
         progress: Progress = False,
     ) -> str:
         """Write a step to the manager's folder, and record it."""
-        with self._adding(step, scores, saved_at) as tidy:
-            return self._store.destination(step, tidy=tidy).write(source, progress)
+        with (
+            self._adding(step, scores, saved_at) as tidy,
+            self._store.saving(step, tidy=tidy) as target,
+        ):
+            return target.write(source, progress)
 
     @contextmanager
     def _adding(self, step: int, scores: Scores, saved_at: float | None = None) -> Iterator[bool]:

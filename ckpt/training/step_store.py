@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from ckpt.api.base import sharing
 from ckpt.api.destination import Destination
 from ckpt.api.save_queue import wait_for
 from ckpt.caching import cached_property
@@ -22,6 +23,7 @@ from ckpt.errors import (
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.storage.options import SaveOptions
+from ckpt.training.lineage import Lineage
 from ckpt.training.step_choice import read_newest, read_step
 from ckpt.training.step_folder import Folder
 
@@ -36,6 +38,8 @@ class StepStore:
     object_graph: bool
     #: The steps that a read found damaged.
     damaged: set[int]
+    #: For an incremental manager.
+    lineage: Lineage | None = None
 
     @cached_property
     def writes_graph(self) -> bool:
@@ -55,14 +59,31 @@ class StepStore:
         options = replace(self.options, tidy=tidy)
         return Destination.at_prefix(self.folder.prefix(step_number(step)), options)
 
+    @contextmanager
+    def saving(self, step: int, *, tidy: bool = True) -> Iterator[Destination]:
+        """`destination` for a block that writes the step, on top of an earlier one if so wanted."""
+        target = self.destination(step, tidy=tidy)
+        yield sharing(target, self.lineage.next_save(self.damaged) if self.lineage else None)
+        if self.lineage:
+            self.lineage.saved(target.location)
+
     def read(
         self, step: int | None, read: Callable[[Location], _Result]
     ) -> tuple[int, _Result] | None:
         """Read the given step, or else the newest that can be read. Also gives its number."""
+
+        def watched(prefix: Location) -> _Result:
+            try:
+                return read(prefix)
+            except DataLossError:
+                if self.lineage:
+                    self.lineage.doubt()
+                raise
+
         if step is None:
-            return read_newest(self.settled(), read, self.damaged)
+            return read_newest(self.settled(), watched, self.damaged)
         step = step_number(step)
-        return step, read_step(self.settled(), step, read)
+        return step, read_step(self.settled(), step, watched)
 
     def submit(self, step: int, job: Callable[[], None]) -> None:
         """Run a save in the background. All steps share a queue, as each changes the state file."""

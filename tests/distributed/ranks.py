@@ -197,6 +197,26 @@ class Four:
         assert restore_step(manager, state) == 2
         assert_equal(state, sharded(self.line, Shard(0), seed=2))
 
+    def incremental_steps(self):
+        def state(step):
+            table = torch.arange(4 * 2500 * 1000.0).reshape(-1, 1000)
+            table[step] = -1
+            cut = distribute_tensor(table, self.line, [Shard(0)], src_data_rank=None)
+            return sharded(self.line, Shard(0)) | {"table": cut, "head": cut, "step": step}
+
+        for folder, options in (f"{self.url}/cheap", self.options), (self.folder / "cheap", None):
+            manager = ckpt.CheckpointManager(folder, 1, incremental=True, storage_options=options)
+            for step in 1, 2:
+                path = save_step(manager, step, state(step))
+            again = save(f"{folder}/again", state(2), base=path, storage_options=options)
+            for each in path, again:
+                restore(each, restored := state(0), storage_options=options)
+                assert_equal(restored, state(2))
+                assert torch.equal(restored["head"].to_local(), state(2)["table"].to_local())
+                summary = ckpt.inspect(each, storage_options=options)
+                assert 35e6 < summary.shared_bytes < 41e6
+                assert [tensor.tied_to for tensor in summary.tensors if tensor.tied_to] == ["head"]
+
     def damage(self, prefix):
         """Flip a bit that only the third rank reads."""
         if self.rank == 0:

@@ -38,6 +38,7 @@ def expected(torch):
         (4, "a_subgroup"),
         (4, "an_error_on_one_rank_is_raised_on_all"),
         (4, "the_manager"),
+        (4, "incremental_steps"),
         (3, "what_four_saved"),
         (3, "another_parallelism"),
     ],

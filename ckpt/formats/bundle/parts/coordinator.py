@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from ckpt.errors import Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
+from ckpt.formats.bundle.incremental.inheritance import Inheritance
 from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.parts.ticket import ClaimedNames, Names, StagedNames, Ticket
 from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, examine, parse_index
+from ckpt.formats.bundle.sums import Summing
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.storage.commit.base import Commit
@@ -27,17 +29,27 @@ class Coordinator:
     """Holds the names until it commits or aborts. It aborts when it is dropped, too."""
 
     def __init__(
-        self, prefix: Location, num_parts: int, header: Header, options: SaveOptions
+        self,
+        prefix: Location,
+        num_parts: int,
+        header: Header,
+        options: SaveOptions,
+        ties: Mapping[str, str],
+        inheritance: Inheritance | None,
     ) -> None:
         self._header, self._pid = header, os.getpid()
-        self._commit = begin_commit(BundleLayout(prefix), options, num_parts)
+        self._ties, self._inheritance, inherited = ties, inheritance, len(inheritance or ())
+        self._commit = begin_commit(BundleLayout(prefix), options, num_parts + inherited)
         token = os.urandom(TOKEN_BYTES)
         try:
-            names = _hold_names(self._commit, num_parts, token)
+            names = _hold_names(self._commit, num_parts, inherited, token)
+            self._first_inherited = len(self._commit.shards)
+            if inheritance:
+                inheritance.hand_over(self._commit.share)
         except BaseException:
             self._commit.abort()
             raise
-        self.ticket = Ticket(prefix, token, num_parts, options.durable, names)
+        self.ticket = Ticket(prefix, token, num_parts, options.durable, names, Summing.of(options))
         self._end = weakref.finalize(self, _end, self._commit, self.ticket, self._pid)
 
     @property
@@ -51,6 +63,9 @@ class Coordinator:
             builder = IndexBuilder(str(self.ticket.prefix), self._header)
             for part in parts:
                 self._absorb(part, builder)
+            if self._inheritance:
+                self._inheritance.add_to(builder, self._first_inherited)
+            builder.tie(self._ties)
             builder.check_slices()
             if not self._commit.shards:
                 self._commit.add_shard(0)
@@ -111,14 +126,14 @@ def _receipt_in_storage(ticket: Ticket, part: int) -> Part | None:
     return Part(part, ticket.token, done[-1].table, tuple(file.stat.size for file in done))
 
 
-def _hold_names(commit: Commit, num_parts: int, token: bytes) -> Names:
+def _hold_names(commit: Commit, num_parts: int, inherited: int, token: bytes) -> Names:
     if isinstance(commit, RenameCommit):
         for _ in range(num_parts):
             commit.staging.new_file()
         return StagedNames(num_parts, commit.staging.marker.name)
     assert commit.fixed_count is not None
-    names = ClaimedNames(commit.fixed_count)
-    commit.shards += [names.file(commit.layout.path, number) for number in range(names.count)]
+    names = ClaimedNames(commit.fixed_count, inherited)
+    commit.shards += [names.file(commit.layout.path, number) for number in range(names.for_parts)]
     commit.shards[0].write_bytes(encode_trailer(token), WriteOptions(durable=False))
     return names
 

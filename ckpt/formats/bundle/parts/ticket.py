@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ckpt.errors import AbortedError
 from ckpt.formats.bundle.file_names import shard_file
 from ckpt.formats.bundle.parts.trailer import examine
+from ckpt.formats.bundle.sums import Summing
 from ckpt.fs.location import Location
 from ckpt.storage.commit.temp_files import staged_file
 
@@ -17,6 +18,10 @@ class Names(ABC):
     """The names that a save holds for its files. They say nothing of the storage or the folder."""
 
     count: int
+
+    @property
+    def for_parts(self) -> int:
+        return self.count
 
     @abstractmethod
     def file(self, prefix: Location, number: int) -> Location: ...
@@ -42,6 +47,13 @@ class StagedNames(Names):
 class ClaimedNames(Names):
     """The final names. They are the save's while shard 0 ends with its token."""
 
+    #: How many of them, the last, are for the shards of a base.
+    inherited: int = 0
+
+    @property
+    def for_parts(self) -> int:
+        return self.count - self.inherited
+
     def file(self, prefix: Location, number: int) -> Location:
         return shard_file(prefix, number, self.count)
 
@@ -60,10 +72,11 @@ class Ticket:
     num_parts: int
     durable: bool
     names: Names
+    summing: Summing
 
     def numbers(self, part: int) -> range:
         """The numbers of a part's files. With more names than parts, the first parts get more."""
-        return range(part, self.names.count, self.num_parts)
+        return range(part, self.names.for_parts, self.num_parts)
 
     def file(self, number: int) -> Location:
         return self.names.file(self.prefix, number)
