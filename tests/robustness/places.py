@@ -173,7 +173,9 @@ class Model(Place):
 class _ModelFileSystem(DictStore):
     """As on S3, a version is a hash of the contents, and deleting nothing is no error."""
 
-    capabilities = Capabilities(conditional_writes=True, thread_safe=True, concurrency=1)
+    capabilities = Capabilities(
+        conditional_writes=True, thread_safe=True, concurrency=1, server_side_copy=True
+    )
 
     def __init__(self, url, place):
         super().__init__(place.objects)
@@ -192,6 +194,11 @@ class _ModelFileSystem(DictStore):
         return VersionedReader(
             partial(self.request, "head", self._stat, path),
             partial(self.request, "get", self._get, path),
+        )
+
+    def copy(self, source, target):
+        self.request(
+            "copy", lambda source, target: self.put(target, self._file(source)[0]), source, target
         )
 
     def _stat(self, path):

@@ -24,10 +24,20 @@ def tensors(version):
     return {key: np.arange(8.0) + 100 * version + 10 * at for at, key in enumerate("abcd")}
 
 
+def lasting(version):
+    """Tensors that some versions have in common, for incremental saves."""
+    return {
+        "frozen": np.arange(32.0),
+        "settled": np.full(64, float(min(version, OLD))),
+        "slow": np.full(96, float(version // 2)),
+    }
+
+
 def version_of(found):
     version = int(np.asarray(found["a"])[0] // 100)
+    expected = tensors(version) | {k: v for k, v in lasting(version).items() if k in found}
     as_lists = {key: np.asarray(value).tolist() for key, value in found.items()}
-    assert as_lists == {key: value.tolist() for key, value in tensors(version).items()}, "a mixture"
+    assert as_lists == {key: value.tolist() for key, value in expected.items()}, "a mixture"
     return version
 
 
@@ -174,6 +184,37 @@ class ManagerStep(Save):
         return files.keys() - {"checkpoint"}.union(*steps)
 
 
+class IncrementalStep(ManagerStep):
+    """The new step takes over one shard, and the step that first wrote a shard is deleted."""
+
+    keys = ("frozen", "settled")
+
+    def run(self, place, version=NEW):
+        state = tensors(version) | {key: lasting(version)[key] for key in self.keys}
+        self.manager(place).save(version, state, metrics={"loss": version})
+
+    def manager(self, place):
+        return ckpt.CheckpointManager(place.url, 2, incremental=True, storage_options=place.options)
+
+
+class CompactingStep(IncrementalStep):
+    """Of its base's two shards it takes over one, and writes again what is live in the other."""
+
+    keys = ("frozen", "settled", "slow")
+
+
+class OwnBase(Save):
+    """An overwrite that keeps one shard of what it replaces, compacts the other, and has two."""
+
+    def set_up(self, place):
+        ckpt.save(place / self.name, tensors(0) | lasting(0), storage_options=place.options)
+        self.run(place, OLD)
+
+    def run(self, place, version=NEW):
+        path, state = place / self.name, tensors(version) | lasting(version)
+        ckpt.save(path, state, base=path, storage_options=place.options)
+
+
 class Plugin(Save):
     """A format plugin's commit: a manifest that lists one file for each tensor."""
 
@@ -222,6 +263,9 @@ SCENARIOS = {
     "merge": Merge(2),
     "first manager step": ManagerStep(None),
     "manager step": ManagerStep(),
+    "incremental step": IncrementalStep(),
+    "compacting step": CompactingStep(),
+    "own base": OwnBase(),
     "to bundle": Convert(),
     "to safetensors": Convert(name="model.safetensors"),
     "to safetensors shards": Convert(2, 2, "model.safetensors"),
@@ -237,7 +281,11 @@ SCENARIOS = {
 MAIN = ["overwrite", "merge", "manager step", "to safetensors shards", "to npz"]
 
 
-def each_scenario(*names, quick=SCENARIOS):
+INCREMENTAL = ["incremental step", "compacting step", "own base"]
+_QUICK = SCENARIOS.keys() - {"incremental step"}  # the compacting step does all that it does
+
+
+def each_scenario(*names, quick=_QUICK):
     """Parametrize a test by the named scenarios, or by all. Those not `quick` need --long."""
     cases = []
     for name in names or SCENARIOS:
