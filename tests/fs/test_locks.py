@@ -90,3 +90,20 @@ def test_a_child_neither_keeps_nor_frees_its_parents_locks(tmp_path):
         print("saved")
     """
     assert python(script, tmp_path).stdout == "False\nsaved\n"
+
+
+def test_a_child_finds_the_folders_in_memory_free():
+    script = """
+        import os, signal, ckpt
+        from ckpt.fs.resolve import resolve
+
+        ckpt.save("memory://run/m", {"w": 1})
+        with resolve("memory://run").lock():
+            if os.fork() == 0:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(20)
+                ckpt.save("memory://run/m", {"w": 2})
+                os._exit(0)
+        print(os.wait()[1])
+    """
+    assert python(script).stdout == "0\n"

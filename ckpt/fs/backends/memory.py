@@ -34,7 +34,8 @@ class _Node:
     entries: dict[str, _Node] | None = None
     version: int = field(default_factory=lambda: next(_versions))
     mtime_ns: int = field(default_factory=time.time_ns)
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    #: One for each process, since a forked child has none of the threads that held its parent's.
+    locks: dict[int, threading.Lock] = field(default_factory=dict)
 
     def stat(self) -> Stat:
         return Stat(len(self.data), self.entries is not None, self.mtime_ns, str(self.version))
@@ -102,12 +103,13 @@ class MemoryFileSystem(ReaderBacked):
 
     def lock(self, path: str, *, wait: bool = True) -> AbstractContextManager[object]:
         node = self._node(path)
+        lock = node.locks.setdefault(os.getpid(), threading.Lock())
         with ExitStack() as held:
             if node.entries is not None:  # as on a disk, a handler that saves finds a folder free
                 held.enter_context(HeldSignals())
-            if not node.lock.acquire(blocking=wait):
+            if not lock.acquire(blocking=wait):
                 raise AbortedError("another writer holds the lock")
-            held.callback(node.lock.release)
+            held.callback(lock.release)
             return held.pop_all()
 
     def _node(self, path: str) -> _Node:
