@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ckpt.caching import cached_property
+from ckpt.errors import DataLossError
 from ckpt.storage.impostors import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -41,7 +42,14 @@ class Probe:
             return []
         from ckpt.storage.zip import member_names
 
-        return member_names(self.file)
+        try:
+            return member_names(self.file)
+        except DataLossError:
+            # The reader of an npz can salvage one that has lost its directory.
+            first = self.head[30 : 30 + int.from_bytes(self.head[26:28], "little")]
+            if first.endswith(b".npy"):
+                return [first.decode(errors="replace")]
+            raise
 
     def has_at(self, offset: int, magic: bytes) -> bool:
         if not 0 <= offset <= self.file.size - len(magic):

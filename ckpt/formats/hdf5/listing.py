@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -57,8 +58,12 @@ class Listing(NamedTuple):
     manifest: RootNotes
 
 
-def list_file(file: h5py.File, name: str) -> Listing:
-    tree = _Tree(file, name)
+#: Goes around the reading of the part that it is told of. A salvage passes over damage there.
+Attempt = Callable[[str], AbstractContextManager[object]]
+
+
+def list_file(file: h5py.File, name: str, attempt: Attempt) -> Listing:
+    tree = _Tree(file, name, attempt)
     found: dict[str, Dataset] = {}
     left_out = []
     for path, target in tree.paths():
@@ -70,10 +75,12 @@ def list_file(file: h5py.File, name: str) -> Listing:
         more = f" and {len(left_out) - 5} more" if len(left_out) > 5 else ""
         warnings.warn(f"{name}: left out {', '.join(left_out[:5])}{more}", RuntimeWarning, 2)
 
-    manifest = RootNotes()
-    if MANIFEST_CRC in file.attrs:
-        manifest = RootNotes.decode(file.attrs.get(MANIFEST), file.attrs[MANIFEST_CRC], name)
-    order = [*manifest.paths, *_keras2_order(tree), *_creation_order(found)]
+    manifest, layers = RootNotes(), []
+    with attempt("its attributes"):
+        if MANIFEST_CRC in file.attrs:
+            manifest = RootNotes.decode(file.attrs.get(MANIFEST), file.attrs[MANIFEST_CRC], name)
+        layers = list(_keras2_order(tree))
+    order = [*manifest.paths, *layers, *_creation_order(found)]
     paths = [path for path in dict.fromkeys(order) if path in found]
     datasets = {manifest.keys.get(path, path): found[path] for path in paths}
     if len(datasets) < len(paths):
@@ -86,13 +93,13 @@ def list_file(file: h5py.File, name: str) -> Listing:
 class _Tree:
     """Every object once, by address. Links are resolved here, where none can open a file."""
 
-    def __init__(self, file: h5py.File, name: str) -> None:
-        self.file, self.name = file, name
+    def __init__(self, file: h5py.File, name: str, attempt: Attempt) -> None:
+        self.file, self.name, self._attempt = file, name, attempt
         self._plain = not file.userblock_size  # else HDF5's versions disagree about offsets
         self._types: dict[bytes, tuple[np.dtype[Any] | None, bool]] = {}
         self.root = _Group(b"")
         root = h5g.open(file.id, b"/")
-        #: A string says why the object is no tensor. None is a named type, which holds no data.
+        #: A string says why the object is no tensor. None is a named type, or lost to damage.
         self.objects: dict[int, _Group | Dataset | str | None] = {
             h5o.get_info(root).addr: self.root
         }
@@ -102,7 +109,8 @@ class _Tree:
     def _visit(self, handle: Any, group: _Group, depth: int) -> None:
         self._check_depth(depth)
         links: list[tuple[bytes, int, int]] = []
-        handle.links.iterate(lambda name, link: links.append((name, link.type, link.u)), info=True)
+        with self._attempt(f"the group {decode_key(group.path or b'/')!r}"):
+            handle.links.iterate(lambda name, to: links.append((name, to.type, to.u)), info=True)
         self.link_count += len(links)
         for name, kind, address in links:
             if b"/" in name or name in (b"", b"."):
@@ -113,14 +121,14 @@ class _Tree:
             group.links[name] = address
             if address in self.objects:
                 continue
-            child, path = h5o.open(handle, name), group.path + b"/" + name
-            if isinstance(child, h5g.GroupID):
-                self.objects[address] = inner = _Group(path)
-                self._visit(child, inner, depth + 1)
-            elif isinstance(child, h5d.DatasetID):
-                self.objects[address] = self._describe(child, path, address)
-            else:
-                self.objects[address] = None
+            self.objects[address], path = None, group.path + b"/" + name
+            with self._attempt(repr(decode_key(path[1:]))):
+                child = h5o.open(handle, name)
+                if isinstance(child, h5g.GroupID):
+                    self.objects[address] = inner = _Group(path)
+                    self._visit(child, inner, depth + 1)
+                elif isinstance(child, h5d.DatasetID):
+                    self.objects[address] = self._describe(child, path, address)
 
     def _check_depth(self, depth: int) -> None:
         if depth > MAX_NESTING:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 
 import h5py
 import numpy as np
@@ -32,7 +33,7 @@ from ckpt.core.source import (
     unobserved,
 )
 from ckpt.core.tree.value import Tree
-from ckpt.errors import DataLossError, ResourceExhaustedError
+from ckpt.errors import DataLossError, Error, ResourceExhaustedError
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
@@ -53,14 +54,22 @@ class Hdf5Source(ExtentSource):
     whole process shares. Every read begins with `check`, which finds out which are which.
     """
 
-    def __init__(self, window: Window, verify: bool) -> None:
+    def __init__(self, window: Window, verify: bool, salvage: bool = False) -> None:
         self._window = window
+        faults: list[Error] = []
+        if salvage:
+            try:
+                Session(window).close()
+            except DataLossError as fault:
+                faults.append(DataLossError(str(fault)))
+                window.hides_cut = True
         with self._session() as session, session.calling("its list of datasets"):
-            self._datasets, manifest = list_file(session.file, window.name)
+            attempt = partial(session.salvaging, faults) if salvage else nullcontext
+            self._datasets, manifest = list_file(session.file, window.name, attempt)
         self._paths = {key: path for path, key in manifest.keys.items()}
         tree = Tree.from_json(manifest.structure)
         checksummed = verify and all(dataset.checksummed for dataset in self._datasets.values())
-        about = SourceInfo(window.name, "hdf5", manifest.metadata, tree, checksummed)
+        about = SourceInfo(window.name, "hdf5", manifest.metadata, tree, checksummed, faults)
         infos = {key: dataset.info for key, dataset in self._datasets.items()}
         super().__init__(about, FileSet(window.snapshot), infos, verify=verify)
         #: The extents of each dataset that was checked: none if only h5py can read it.

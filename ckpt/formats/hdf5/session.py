@@ -15,9 +15,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ckpt.core.limits import MAX_TENSOR_BYTES
 from ckpt.core.parsing import require_room
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
 from ckpt.fs.backends.local import LOCAL
+from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.versioned_files import VersionedFile
 
 #: Held around every use of h5py, so that a fork never copies the library in mid-call.
@@ -70,6 +72,9 @@ class Window:
     def __init__(self, snapshot: VersionedFile, name: str) -> None:
         self.snapshot, self.file, self.name = snapshot, snapshot.file, name
         self.start, self.size = 0, snapshot.size
+        #: HDF5 opens no file that is shorter than its header says. If set, it is told a larger
+        #: size, and only the reads past the true end fail.
+        self.hides_cut = False
         self.capabilities = snapshot.location.fs.capabilities
         self._page_bytes = max(4 << 10, min(self.capabilities.gap_bytes, _LARGEST_PAGE))
         self._pages: OrderedDict[int, bytes] = OrderedDict()
@@ -117,7 +122,8 @@ class _Stream:
         self.failure: BaseException | None = None
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (self._window.size if whence == os.SEEK_END else 0)
+        size = MAX_TENSOR_BYTES if self._window.hides_cut else self._window.size
+        self._at = offset + (size if whence == os.SEEK_END else 0)
         return self._at
 
     def tell(self) -> int:
@@ -198,6 +204,16 @@ class Session:
         if self._stream.failure:  # h5py took it for a name that is absent
             raise self._stream.failure
 
+    @contextmanager
+    def salvaging(self, faults: list[Error], what: str) -> Iterator[None]:
+        """`calling`, where damage is noted and the session goes on."""
+        try:
+            with self.calling(what):
+                yield
+        except DataLossError as fault:
+            faults.append(DataLossError(str(fault)))  # without the frames, as above
+            self._stream.failure = None
+
     def _explained(self, what: str, error: Exception, needs: int) -> Error:
         try:
             require_room(needs)
@@ -208,7 +224,7 @@ class Session:
         if sizes := _TRUNCATED.search(str(error)):
             return DataLossError(
                 f"{self._name} is cut short: it has {sizes[1]} of {sizes[2]} bytes; "
-                "copy or download it again"
+                f"copy or download it again{ADVICE}"
             )
         return DataLossError(
             f"{self._name}: HDF5 cannot read {what}: {error}; restore the file from a copy"

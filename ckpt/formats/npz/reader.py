@@ -24,10 +24,12 @@ from ckpt.formats.npz import npy
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import CRC32, Checksum
+from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read, examine_members, read_directory
+from ckpt.storage.zip_recovery import recover_members
 
 SUFFIX = ".npy"
 POINTER = "ckpt notes: {} {} {}"
@@ -40,14 +42,11 @@ _Tensor = tuple[TensorInfo, tuple[Extent, ...]]
 
 def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
     name, files = str(file.location), FileSet(file)
-    directory = read_directory(file)
-    members = [member for member in directory.members if not member.name.endswith("/")]
-    faults = (
-        [] if directory.complete else [DataLossError(f"{name}: the zip's directory is damaged")]
-    )
+    everything, comment, faults = _contents(file, options.salvage)
+    members = [member for member in everything if not member.name.endswith("/")]
     infos, extents = {}, {}
     with file.reading():
-        kept = _read_notes(file, directory.comment)
+        kept = _read_notes(file, comment)
         found = examine_members(files, members, partial(_tensor_or_fault, name, options.verify))
     for member, tensor in zip(members, found, strict=True):
         if isinstance(tensor, DataLossError):
@@ -61,6 +60,21 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
     tree = Tree.from_json(kept.structure)
     about = SourceInfo(name, "npz", kept.metadata, tree, options.verify, faults)
     return NpySource(about, files, infos, extents, verify=options.verify)
+
+
+def _contents(
+    file: VersionedFile, salvage: bool
+) -> tuple[list[Member], bytes, list[DataLossError]]:
+    """The members, the comment, and any fault in the directory."""
+    try:
+        directory = read_directory(file)
+    except DataLossError as fault:
+        if not salvage:
+            raise DataLossError(f"{fault}{ADVICE}") from None
+        with file.reading():
+            return recover_members(file), b"", [fault]
+    faults = [DataLossError(f"{file.location}: the zip's directory is damaged")]
+    return directory.members, directory.comment, [] if directory.complete else faults
 
 
 class NpySource(ExtentSource):
