@@ -24,6 +24,7 @@ from ckpt.storage.versioned_files import FileSet, VersionedFile
 #: A tensor's description, and where it lies unless it is unreadable.
 Stored = tuple[TensorInfo, Extent | None]
 
+#: Enough for any report, where a ruined file could have one for every few bytes.
 _MOST_FAULTS = 1000
 
 
@@ -104,10 +105,11 @@ class Listing:
             with malformed_as(damaged):
                 yield
         except DataLossError as fault:
-            self._file.confirm()
-            if not self._options.salvage or len(self.faults) >= _MOST_FAULTS:
+            if not self._options.salvage:
+                self._file.confirm()
                 raise
-            self.faults.setdefault(str(fault), fault)
+            if len(self.faults) < _MOST_FAULTS:
+                self.faults.setdefault(str(fault), fault)
 
     def source(self, files: FileSet | None = None) -> Source:
         self._file.confirm()
