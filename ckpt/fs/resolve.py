@@ -120,7 +120,7 @@ def _build_plugin(
     if plugins.is_fsspec(made):
         from ckpt.fs.backends import remote
 
-        return remote.adapt(made)
+        return remote.adapt(made, url)
     if missing := lacks(made):
         raise FailedPreconditionError(
             f"the plugin returned a {type(made).__name__}, not a ckpt.fs.FileSystem: "
@@ -153,8 +153,9 @@ def _on_instance(text: str, instance: Any) -> Location:
 
     redact.remember(text, instance.storage_options)
     with Translated(redact.redact_url(text)):
-        fs = _get_or_build(id(instance), partial(remote.adapt, instance), text, {"fs": instance})
         url = urls.parse(text)
+        build = partial(remote.adapt, instance, url)
+        fs = _get_or_build(id(build()), build, text, {"fs": instance})
         return _locate(fs, url) if url else Location(fs, fsspec_private.path_in(instance, text))
 
 

@@ -28,6 +28,7 @@ from tests.robustness.scenarios import (
     tensors,
     version_of,
 )
+from tests.servers import SFTP_PLAIN_USER
 
 BUNDLES = [name for name, scenario in SCENARIOS.items() if scenario.is_bundle]
 
@@ -162,6 +163,14 @@ def test_kill_on_s3(scenario, bucket, tally, long_mode):
 @each_scenario(quick=["overwrite"])
 def test_kill_on_other_servers(scenario, service, server, tally, long_mode):
     place = (Sftp if service == "sftp" else Bucket)(server(service).folder())
+    check_server(scenario, place, tally, long_mode)
+
+
+@pytest.mark.heavy
+@each_scenario("overwrite", "to safetensors shards", quick=[])
+def test_kill_on_sftp_without_posix_rename(scenario, sftp, tally, long_mode):
+    place = Sftp(sftp)
+    place.options = sftp.options | {"username": SFTP_PLAIN_USER}
     check_server(scenario, place, tally, long_mode)
 
 

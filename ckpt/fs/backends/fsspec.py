@@ -63,6 +63,9 @@ def new_client_like(client: Any) -> Any:
 
 
 class FsspecFileSystem(FileSystem):
+    #: It serves only the site of its URL, even over a user's own client.
+    needs_url = False
+
     def __init__(self, kind: Any, connect: Callable[[], Any], url: Url | None = None) -> None:
         """`kind` is the client's class, or the user's own client. `connect` runs on first use."""
         self._kind, self._connect, self._url = kind, connect, url

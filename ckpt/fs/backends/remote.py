@@ -37,7 +37,7 @@ _LIBRARIES = {
     "hf": "huggingface_hub",
 }
 
-_adapted: dict[tuple[int, int], FsspecFileSystem] = {}
+_adapted: dict[tuple[int, int, object], FsspecFileSystem] = {}
 
 
 def is_known(scheme: str) -> bool:
@@ -59,14 +59,15 @@ def prepare(url: Url, options: dict[str, Any]) -> tuple[object, Callable[[], Fss
     return [kind, adapter.site_of(url), options], partial(adapter, kind, connect, url)
 
 
-def adapt(instance: Any) -> FsspecFileSystem:
+def adapt(instance: Any, url: Url | None) -> FsspecFileSystem:
     """The one filesystem, in this process, over a user's own fsspec instance."""
-    key = id(instance), os.getpid()
+    adapter = _adapter_for(type(instance)).adapter_for(instance, url)
+    url = url if adapter.needs_url else None
+    key = id(instance), os.getpid(), url and adapter.site_of(url)
     if key not in _adapted:
         inherited = fsspec_private.is_inherited(instance)
         connect = partial(new_client_like, instance) if inherited else lambda: instance
-        adapter = _adapter_for(type(instance)).adapter_for(instance, None)
-        _adapted.setdefault(key, adapter(instance, connect))
+        _adapted.setdefault(key, adapter(instance, connect, url))
     return _adapted[key]
 
 

@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import tenacity
+from tenacity.wait import wait_base
 
 from ckpt.fs.translate_errors import status_of
 
@@ -24,6 +25,7 @@ _LONGEST_WAIT = 330  # the Hugging Face Hub counts requests over five minutes
 _NOTEWORTHY_WAIT = 5
 # Random, so that the threads which were refused together do not come back together.
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=15)
+_s3fs_backoff = tenacity.wait_exponential(multiplier=0.1, exp_base=1.7, max=15)
 
 
 def has_passing_status(error: BaseException) -> bool:
@@ -31,31 +33,27 @@ def has_passing_status(error: BaseException) -> bool:
 
 
 def retried(request: Callable[[], T], may_pass: Callable[[Any], bool], attempts: int) -> T:
-    return tenacity.Retrying(**_policy(may_pass, attempts))(request)
+    return tenacity.Retrying(**_policy(may_pass, attempts, _backoff))(request)
 
 
-async def retried_async(
+async def retried_like_s3fs(
     request: Callable[[], Awaitable[T]], may_pass: Callable[[Any], bool], attempts: int
 ) -> T:
-    result: T = await tenacity.AsyncRetrying(**_policy(may_pass, attempts))(request)
+    result: T = await tenacity.AsyncRetrying(**_policy(may_pass, attempts, _s3fs_backoff))(request)
     return result
 
 
-def _policy(may_pass: Callable[[Any], bool], attempts: int) -> dict[str, Any]:
+def _policy(may_pass: Callable[[Any], bool], attempts: int, backoff: wait_base) -> dict[str, Any]:
     def is_worth_it(error: BaseException) -> bool:
         return isinstance(error, Exception) and may_pass(error) and _asked(error) <= _LONGEST_WAIT
 
     return {
         "retry": tenacity.retry_if_exception(is_worth_it),
         "stop": tenacity.stop_after_attempt(attempts),
-        "wait": _wait,
+        "wait": lambda state: _asked(state.outcome.exception()) + backoff(state),
         "before_sleep": _tell_of_long_wait,
         "reraise": True,
     }
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    return _asked(state.outcome.exception() if state.outcome else None) + _backoff(state)
 
 
 def _tell_of_long_wait(state: tenacity.RetryCallState) -> None:
@@ -64,7 +62,7 @@ def _tell_of_long_wait(state: tenacity.RetryCallState) -> None:
         logging.getLogger("ckpt").info(message, state.upcoming_sleep)
 
 
-def _asked(error: BaseException | None) -> float:
+def _asked(error: BaseException) -> float:
     """The seconds for which the answer behind `error` asked to be left alone."""
     headers: Mapping[str, str] = getattr(getattr(error, "response", error), "headers", None) or {}
     after = headers.get("Retry-After", "").strip()

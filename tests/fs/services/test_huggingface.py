@@ -95,6 +95,23 @@ def test_revisions_and_kinds_of_repository(hub, model):
         ckpt.load(f"{URL}/other.safetensors")
 
 
+def test_a_mirror_that_names_no_commit_is_read(hub, model):
+    hub.add("org/model", model(1))
+    serve = hub.answer
+    hub.answer = lambda request: Answer(404) if request.method == "HEAD" else serve(request)
+    assert value_at(URL) == 1
+
+
+def test_a_users_own_client_asks_as_little(hub, model):
+    from huggingface_hub import HfFileSystem
+
+    hub.add("org/model", model(1), "private")
+    hub.add("org/other", model(2))
+    client = HfFileSystem(token=TOKEN)
+    assert [value_at(URL, fs=client), value_at("hf://org/other", fs=client)] == [1, 2]
+    assert len(hub.api_calls()) == 2
+
+
 def test_a_new_commit_is_seen_at_once_and_never_mixed_in(hub, model):
     repository = hub.add("org/model", model(1, 100_000, 2))
     with ckpt.open(URL) as checkpoint:
@@ -153,11 +170,13 @@ for words in json.loads(sys.argv[1]):
 
 def test_every_command_works_and_asks_about_no_other_repository(hub, model, tmp_path):
     files = model(1, count=3, max_shard_size=1000) | {"config.json": b"{}"}
-    hub.add("org/model", files)
+    steps = {f"step-{step}.safetensors": model(step)["model.safetensors"] for step in (1, 2)}
+    hub.add("org/model", files).commit(steps, "run")
     commands = [
         ["inspect", URL, "--stats"],
         ["verify", URL],
         ["convert", URL, "converted.npz"],
+        ["history", f"{URL}@run"],
         ["diff", URL, "converted.npz"],
         ["average", URL, f"{URL}@main", "-o", "mean.npz"],
         ["fs", "ls", "-l", "-r", URL],
@@ -176,4 +195,4 @@ def test_every_command_works_and_asks_about_no_other_repository(hub, model, tmp_
     assert {file.name: file.read_bytes() for file in (tmp_path / "copy").iterdir()} == files
     assert ckpt.load(tmp_path / "mean.npz")["w2"].min() == 1
     assert all("/org/model/" in request.path for request in hub.requests)
-    assert len(hub.api_calls()) == 2  # the two pages of one listing
+    assert len(hub.api_calls()) == 3  # the listings of two commits, one of them in two pages

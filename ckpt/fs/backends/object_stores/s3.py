@@ -20,7 +20,7 @@ from ckpt.fs.backends.fsspec import nanoseconds
 from ckpt.fs.backends.http_ranges import Fetched, content_range, range_header, receive
 from ckpt.fs.backends.object_stores.base import ObjectStore
 from ckpt.fs.backends.object_stores.uploads import MIB, PartWriter, Upload, part_size
-from ckpt.fs.backends.retries import retried_async
+from ckpt.fs.backends.retries import retried_like_s3fs
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.redact import LOGIN
 from ckpt.fs.translate_errors import status_of
@@ -72,7 +72,7 @@ class S3(ObjectStore):
     async def _retried(self, request: Callable[[], Awaitable[T]]) -> T:
         """With the retries and the errors that s3fs gives its own requests."""
         try:
-            return await retried_async(request, _may_pass, self._client.retries)
+            return await retried_like_s3fs(request, _may_pass, self._client.retries)
         except ClientError as error:
             if _code_of(error) in _STALE_TOKEN_CODES:
                 message = error.response["Error"].get("Message", "")

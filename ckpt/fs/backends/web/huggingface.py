@@ -61,6 +61,7 @@ def _parse(url: str) -> tuple[_Repository, str]:
 
 class HuggingFace(Tuned, ReaderBacked, FsspecFileSystem):
     option_help = {**Tuned.option_help, "attempts": retries.ATTEMPTS_HELP}  # noqa: RUF012
+    needs_url = True
     concurrency = 8
     attempts = retries.ATTEMPTS
 
@@ -74,7 +75,7 @@ class HuggingFace(Tuned, ReaderBacked, FsspecFileSystem):
 
     @classmethod
     def adapter_for(cls, kind: Any, url: Url | None) -> type[FsspecFileSystem]:
-        """Buckets have no commits, and a user's own client is not bound to one repository."""
+        """A bucket has no commits."""
         return cls if url and url.authority != "buckets" else FsspecFileSystem
 
     @classmethod
@@ -158,8 +159,11 @@ class HuggingFace(Tuned, ReaderBacked, FsspecFileSystem):
         address = self._address(revision, ".gitattributes")
         try:
             commit = self._api.get_hf_file_metadata(url=address).commit_hash
-        except hub_errors.RemoteEntryNotFoundError as error:
+        except hub_errors.HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
             commit = error.response.headers.get("X-Repo-Commit")
+        # A mirror may not, and then the API also tells what it was that the 404 missed.
         return commit or str(self._api.repo_info(name, repo_type=kind, revision=revision).sha)
 
     def _stat_at(self, commit: str, path: str) -> Stat:
