@@ -207,6 +207,10 @@ def test_torchscript(tmp_path, torch):
     assert_same(constants["CONSTANTS.c0"], torch_as_array(net[0].weight))
 
 
+class Output(dict):
+    pass
+
+
 def test_tensors_of_other_kinds(tmp_path, torch):
     grid = torch.tensor([[0.0, 1.5], [2.0, 0.0]])
     with warnings.catch_warnings():
@@ -218,9 +222,10 @@ def test_tensors_of_other_kinds(tmp_path, torch):
             "meta": grid.to("meta"),
             "packed": torch.zeros(2, dtype=torch.float4_e2m1fn_x2),
             "noted": grid.clone(),
+            "output": Output(loss=1),
             "device": torch.device("cuda:1"),
         }
-        saved["noted"].note = "an attribute"
+        saved["noted"].note, saved["output"].extra = "an attribute", grid
         torch.save(saved, tmp_path / "m.pt")
     refuses(tmp_path / "m.pt", errors.UnimplementedError, "'meta'.*no values")
     tree = ckpt.load_tree(ckpt.open(tmp_path / "m.pt", exclude=["meta", "packed"]))
@@ -229,6 +234,7 @@ def test_tensors_of_other_kinds(tmp_path, torch):
     assert_same(tree["coo"]["indices"], np.int64([[0, 1], [1, 0]]))
     assert (tree["csr"]["values"].tolist(), tree["csr"]["shape"]) == ([1.5, 2], (2, 2))
     assert_same(tree["noted"], grid.numpy())
+    assert_same(tree["output"], {"loss": 1, "extra": grid.numpy()})
 
 
 @pytest.mark.long

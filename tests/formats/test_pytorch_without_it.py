@@ -119,7 +119,9 @@ class Config:
 
 
 class Attributes(dict):
-    pass
+    @dataclasses.dataclass
+    class Inner:
+        depth: int
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -136,6 +138,8 @@ def test_settings_and_numpy_values(tmp_path, protocol):
         "when": (datetime.datetime(2020, 1, 2, 3, 4), "2020-01-02T03:04:00"),
         "pair": (Pair(1, 2j), (1, 2j)),
         "easy": (Attributes(a=1), {"a": 1}),
+        "inner": (Attributes.Inner(2), {"depth": 2}),
+        "permuted": (cube := GRID.reshape(2, 3, 5).transpose(1, 0, 2), cube),
         "groups": (collections.defaultdict(list, a=[1]), {"a": [1]}),
         "queue": (collections.deque([1.5], 4), [1.5]),
         "raw": ([b"", b"\xff", bytearray(b"a")], [b"", b"\xff", b"a"]),
@@ -310,6 +314,12 @@ def test_a_data_file_is_inside_the_folder(dcp, name):
     shutil.copy(dcp / "__0_0.distcp", dcp.parent / "_0.distcp")
     written(dcp / ".metadata", (dcp / ".metadata").read_bytes().replace(b"__0_0.distcp", name))
     refuses(dcp, errors.DataLossError, "is not a file in its folder")
+
+
+def test_a_chunk_cannot_claim_more_than_its_bytes(dcp):
+    data = (dcp / ".metadata").read_bytes()
+    written(dcp / ".metadata", data.replace(b"K\x06K", b"J\0\0\0\x40K"))  # 6 rows become 2**30
+    refuses(dcp, errors.DataLossError, "bytes cannot hold")
 
 
 def test_a_folder_that_is_saved_over_is_noticed(dcp):

@@ -8,6 +8,7 @@ planner_data           {name: the keys and positions that lead to it}, or None
 
 from __future__ import annotations
 
+import math
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from ckpt.storage.inner_names import file_inside
 from ckpt.storage.versioned_files import VersionedFile
 
 ZSTD = "stream.zstd/1"
+_MOST_EXPANSION = 1 << 15  # of zstd
 
 
 class Piece(NamedTuple):
@@ -51,6 +53,7 @@ class Metadata:
         self.files: list[Location] = []
         self.other_manifests: list[Location] = []
         self._folder, self._numbers, self._room = folder, dict[str, int](), MAX_ENTRIES
+        self._key_bytes = 0
 
     def add(self, file: VersionedFile) -> None:
         def explain(cause: ValueError) -> Error:
@@ -80,13 +83,27 @@ class Metadata:
             is_tensor = not record.name.endswith("BytesStorageMetadata")
             info = _info(record.state) if is_tensor else None
             route = routes.get(name, (name,)) if type(routes) is dict else (name,)
-            entry = self.entries.setdefault(_text(name), Entry(_route(route), info))
+            entry = self.entries.setdefault(_text(name), Entry(self._route(route), info))
             if entry.info != info:
                 raise ValueError(f"the ranks disagree about the dtype or shape of {name!r}")
             for box in self._boxes(record.state["chunks"], info) if info else [None]:
                 if (piece := pieces.get((name, box and box.start))) is None:
                     raise ValueError(f"it does not say where {name!r} lies")
-                entry.pieces.setdefault(box, self._piece(piece))
+                piece = entry.pieces.setdefault(box, self._piece(piece))
+                if info and box and not _can_hold(piece, box, info):
+                    raise ValueError(f"{piece.length} bytes cannot hold {box} of {name!r}")
+
+    def _route(self, route: Any) -> tuple[str | int, ...]:
+        if len(route) >= MAX_NESTING:
+            raise Unsupported(f"it is nested over the limit of {MAX_NESTING} deep")
+        names = [step for step in route if type(step) is str]
+        positions = [step for step in route if type(step) is not str]
+        if type(route[0]) is not str or not are_counts(positions):
+            raise ValueError("a value's place is not a list of names and positions")
+        self._key_bytes += sum(map(len, names))
+        if self._key_bytes > MAX_INDEX_BYTES:
+            raise Unsupported(f"its keys are over the limit of {MAX_INDEX_BYTES} bytes in all")
+        return tuple(route)
 
     def _boxes(self, chunks: list[Any], info: TensorInfo) -> list[Box]:
         """Less those of ranks that held nothing of the tensor."""
@@ -127,6 +144,11 @@ def read_metadata(manifest: VersionedFile) -> Metadata:
     return metadata
 
 
+def _can_hold(piece: Piece, box: Box, info: TensorInfo) -> bool:
+    most = piece.length * (_MOST_EXPANSION if piece.transforms else 1)
+    return math.prod(box.shape) * info.dtype.itemsize <= most
+
+
 def _info(fields: dict[str, Any]) -> TensorInfo:
     return described(dtype_name(fields["properties"].state[0]), _size(fields["size"]))
 
@@ -137,15 +159,6 @@ def _size(record: Any) -> Shape:
     if len(sizes) > MAX_RANK or not are_counts(sizes):
         raise ValueError(f"a size is not a list of at most {MAX_RANK} whole numbers")
     return tuple(sizes)
-
-
-def _route(route: Any) -> tuple[str | int, ...]:
-    if len(route) >= MAX_NESTING:
-        raise Unsupported(f"it is nested over the limit of {MAX_NESTING} deep")
-    positions = [step for step in route if type(step) is not str]
-    if type(route[0]) is not str or not are_counts(positions):
-        raise ValueError("a value's place is not a list of names and positions")
-    return tuple(route)
 
 
 def _text(value: Any) -> str:

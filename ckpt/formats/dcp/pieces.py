@@ -10,6 +10,8 @@ from ckpt.formats.torch.archive import Archive
 from ckpt.storage.zip import Read, members_from_tail
 
 _STEP_BYTES = 1 << 20
+#: Fewer than a file of its own may unfold to, since a folder has many pieces.
+_FREE_VALUES = 1 << 14
 
 
 def reader_within(piece: Piece, read: Read) -> Read:
@@ -27,7 +29,7 @@ def archive_in(
     """The object in a zip whose directory lies within its last `tail_bytes`."""
     tail_start = max(0, size - tail_bytes)
     members = members_from_tail(read(tail_start, size - tail_start), tail_start)
-    archive = Archive(members, read, verify)
+    archive = Archive(members, read, verify, _FREE_VALUES)
     if missing := archive.missing():
         raise ValueError(f"it lacks {missing[0]}")
     for member in members:
@@ -37,7 +39,7 @@ def archive_in(
 
 
 def decompressed(data: bytes, most: int) -> bytes:
-    from ckpt.formats.orbax.compression import ZSTD, damage_as_value_error
+    from ckpt.formats.orbax.compression import ZSTD, damage_as_value_error  # slow to import
 
     stream, result = ZSTD.open(io.BytesIO(data)), bytearray()
     with damage_as_value_error():

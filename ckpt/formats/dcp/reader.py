@@ -86,6 +86,8 @@ def _read_values(files: FileSet, entries: list[Entry], verify: bool) -> dict[Ent
             )
 
     pieces = [entry.pieces[None] for entry in entries]
+    if len({piece[:2] for piece in pieces}) < len(pieces):
+        raise DataLossError(f"{files.location} is damaged: it gives two values the same bytes")
     heads = [(*piece[:2], min(piece.length, _VALUE_BYTES)) for piece in pieces]
     values = examine_heads(files, heads, value_of)
     files.confirm()

@@ -15,7 +15,7 @@ from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.errors import Error
 from ckpt.formats.torch.storages import Place, Storage, Storages
 from ckpt.formats.torch.unpickle import Unsupported, unpickle
-from ckpt.formats.torch.values import plain_values
+from ckpt.formats.torch.values import FREE_VALUES, plain_values
 from ckpt.fs.zip_members import Member
 from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read
 
@@ -23,14 +23,16 @@ from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read
 class Archive:
     """Reads the object at once. Its storages have no places until `place` is asked for them.
 
-    Raises ValueError.
+    `free` is as in `plain_values`. Raises ValueError.
     """
 
-    def __init__(self, members: Sequence[Member], read: Read, verify: bool) -> None:
+    def __init__(
+        self, members: Sequence[Member], read: Read, verify: bool, free: int = FREE_VALUES
+    ) -> None:
         self._members = {_name_of(member): member for member in members}
         #: PyTorch can be told to leave them out.
         self.has_crcs = any(member.crc for member in members)
-        self._verify = verify and self.has_crcs
+        self._verify, self._free = verify and self.has_crcs, free
         #: By the name of the member that should hold them.
         self.storages: dict[str, list[Storage]] = {}
         order = self._content("byteorder", read) if "byteorder" in self._members else b"little"
@@ -65,7 +67,7 @@ class Archive:
 
     def _unpickled(self, name: str, read: Read) -> Any:
         data, storages = self._content(f"{name}.pkl", read), Storages()
-        value = plain_values(unpickle(data, 0, storages.named)[0], len(data))
+        value = plain_values(unpickle(data, 0, storages.named)[0], len(data), self._free)
         for storage in storages:
             self.storages.setdefault(f"{name}/{storage.key}", []).append(storage)
         return value

@@ -1,7 +1,7 @@
 """NumPy's arrays and scalars, from the records of a pickle.
 
 _reconstruct(...), then the state (version, shape, dtype, is Fortran, data)
-_frombuffer(data, dtype, shape, order)            from protocol 5 on
+_frombuffer(data, dtype, shape, order, perhaps axes), from protocol 5 on
 scalar(dtype, data)
 dtype(code, ...), then the state (version, byte order, ...)
 """
@@ -29,12 +29,11 @@ _PLAIN_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU]\d{1,8}")
 def numpy_value(record: Record, plain: Callable[[Any], Any]) -> Any:
     """`plain` gives the value of anything else in the pickle."""
     shape: Any
+    axes: list[Any] = []
     if record.name.endswith("scalar"):
         (kind, data), shape, is_fortran = record.args, (), False
     elif record.name.endswith("_frombuffer"):
         data, kind, shape, order, *axes = record.args
-        if any(axes):
-            return unreadable("it is a NumPy array whose axes are stored in another order")
         is_fortran = order == "F"
     else:
         shape, kind, is_fortran, data = record.state[-4:]
@@ -51,7 +50,8 @@ def numpy_value(record: Record, plain: Callable[[Any], Any]) -> Any:
         data = data.encode("utf-8", "surrogateescape")
     if dtype.kind == "U":
         data.decode("utf-32-be" if kind.state[1] == ">" else "utf-32-le")  # NumPy does not check
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
+    array = np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
+    return array.transpose(*axes) if any(axes) else array
 
 
 def _dtype_of(code: Any) -> np.dtype[Any] | None:

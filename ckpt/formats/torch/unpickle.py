@@ -44,7 +44,8 @@ class Record:
     __slots__ = ("args", "entries", "items", "name", "state")
 
     def __init__(self, maker: Any, args: Any) -> None:
-        self.name: str = maker.name
+        #: Empty if the maker is itself made by a call, as a nested class is before protocol 4.
+        self.name: str = "" if type(maker) is Record else maker.name
         self.args: tuple[Any, ...] = tuple(args) if type(args) is tuple else (args,)
         self.state: Any = None
         self.entries: dict[Any, Any] | None = None

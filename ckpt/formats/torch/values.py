@@ -23,20 +23,19 @@ _UNEXPECTED = (TypeError, LookupError, AttributeError, OverflowError)
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 #: A value counts as one more for each so many characters of its key and its text.
 _TEXT_PER_VALUE = 256
-#: What any pickle may unfold to. A longer one may have a value for each of its bytes as well.
-_FREE_VALUES = 1 << 19
+FREE_VALUES = 1 << 19
 
 
 class _Module(dict[str, Any]):
     """The state dict of a module."""
 
 
-def plain_values(root: Any, pickle_bytes: int) -> Any:
+def plain_values(root: Any, pickle_bytes: int, free: int = FREE_VALUES) -> Any:
     """Dicts, lists and tuples, whose leaves are `StoredTensor`s, arrays and Python values.
 
-    Raises ValueError.
+    It may unfold to `free` values more than it has bytes. Raises ValueError.
     """
-    most = _FREE_VALUES + min(pickle_bytes, MAX_UNFOLDED_VALUES + pickle_bytes // _TEXT_PER_VALUE)
+    most = free + min(pickle_bytes, MAX_UNFOLDED_VALUES + pickle_bytes // _TEXT_PER_VALUE)
     return _Values(most).plain(root)
 
 
@@ -150,7 +149,11 @@ class _Values:
         if record.name.startswith("__torch__.") and type(record.state) is dict:
             return self._script_module(attributes)
         if record.entries is not None:
-            return self._dict(record.entries.items())
+            beside = self._dict(
+                pair for pair in attributes.items() if pair[0] not in record.entries
+            )
+            tensors = {name: value for name, value in beside.items() if _has_tensor(value)}
+            return self._dict(record.entries.items()) | tensors
         if record.items is not None:
             return self.plain(record.items)
         if args and not attributes:  # a named tuple, or one value such as an enum's
