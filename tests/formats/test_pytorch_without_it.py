@@ -227,7 +227,7 @@ def test_ties_are_stored_once_and_views_by_themselves(tmp_path):
         sizes = [entry.file_size for entry in archive.infolist() if "/data/" in entry.filename]
     assert sizes == [120, 120, 16, 10, 0]
     assert_same(loaded := ckpt.load(path), STATE)
-    assert not np.shares_memory(loaded["model/grid"], loaded["model/tied"])
+    assert not np.shares_memory(loaded["model/grid"], loaded["model/turned"])
 
 
 def test_damage_never_gives_wrong_values(tmp_path, long_mode):

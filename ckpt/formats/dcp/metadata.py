@@ -78,11 +78,14 @@ class Metadata:
         for index, piece in fields["storage_data"].items():
             name, start = index.state["fqn"], index.state.get("offset")
             pieces[_text(name), start and _size(start)] = piece.state
-        routes = fields.get("planner_data")
-        for name, record in fields["state_dict_metadata"].items():
+        records, routes = fields["state_dict_metadata"], fields.get("planner_data")
+        routes = routes if type(routes) is dict else {}
+        # The routes are in the order of the saved dict, and the records in that of the ranks.
+        for name in filter(records.__contains__, routes | records):
+            record = records[name]
             is_tensor = not record.name.endswith("BytesStorageMetadata")
             info = _info(record.state) if is_tensor else None
-            route = routes.get(name, (name,)) if type(routes) is dict else (name,)
+            route = routes.get(name, (name,))
             entry = self.entries.setdefault(_text(name), Entry(self._route(route), info))
             if entry.info != info:
                 raise ValueError(f"the ranks disagree about the dtype or shape of {name!r}")
