@@ -12,6 +12,7 @@ os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 from benchmarks.harness import report, run
 from benchmarks.history import history
 from benchmarks.npz import npz
+from benchmarks.objects import jax_states, long_list, restore_small
 from benchmarks.optimizer_ops import optimizer_ops
 from benchmarks.orbax import orbax
 from benchmarks.processes import CHECKS
@@ -19,6 +20,9 @@ from benchmarks.pytorch import pytorch
 from benchmarks.races import RACES
 
 RACES["history"] = history
+RACES["jax"] = jax_states
+RACES["long_list"] = long_list
+RACES["restore_small"] = restore_small
 RACES["npz"] = npz
 RACES["orbax"] = orbax
 RACES["pytorch"] = pytorch

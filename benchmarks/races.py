@@ -57,7 +57,11 @@ def load(folder):
     contenders = {OURS: peers.restore_ckpt, LIMIT: _restore_raw}
     contenders[WITH_CRC] = partial(_restore_raw, checksum=True)
     contenders = _fed(contenders, workloads.gpt2, folder)
-    yield Race("Restore it into existing arrays", contenders, [Target([LIMIT], 1.2)])
+    yield Race(
+        "Restore it into existing arrays",
+        contenders,
+        [Target([LIMIT], 1.2), Target([WITH_CRC], 1.1)],
+    )
     yield Race("Load it from a cold cache", ours, [Target([LIMIT], 1.2)], partial(_evict, folder))
 
 

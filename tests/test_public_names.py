@@ -26,9 +26,14 @@ LIST = Path(__file__).with_name("public_names.txt")
 MODULES = [
     *("ckpt", "ckpt.ops", "ckpt.fs", "ckpt.testing", "ckpt.compat.train", "ckpt.compat.gfile"),
     *("ckpt.formats", "ckpt.distributed", "ckpt.distributed.torch", "ckpt.distributed.dask"),
+    "ckpt.distributed.jax",
 ]
 #: The modules that need a framework, each with its framework.
-HEAVY = {"ckpt.distributed.torch": "torch", "ckpt.distributed.dask": "dask"}
+HEAVY = {
+    "ckpt.distributed.torch": "torch",
+    "ckpt.distributed.dask": "dask",
+    "ckpt.distributed.jax": "jax",
+}
 #: The other classes are only ever handed out, so their constructors are no promise.
 BUILT_BY_USERS = {
     *("CheckpointManager", "PartitionedVariable", "Variable", "Variant", "Writer"),

@@ -14,7 +14,7 @@ from ckpt.core.metadata import checked_metadata
 from ckpt.core.source import Source
 from ckpt.edits.view import View
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.state import flatten_state
+from ckpt.frameworks.state import flatten_state, is_joint
 from ckpt.fs.resolve import PathLike, StorageOptions
 
 
@@ -59,7 +59,15 @@ def save(
         block_checksums=block_checksums,
     )
     target = based_on(target, base, storage_options)
+    if needs_all_processes(tensors):
+        from ckpt.distributed.jax import save_to
+
+        return save_to(target, tensors, metadata, object_graph, progress)
     return target.write(as_source(tensors, metadata, object_graph), progress)
+
+
+def needs_all_processes(tensors: object) -> bool:
+    return not isinstance(tensors, Checkpoint) and is_joint(tensors)
 
 
 def as_source(

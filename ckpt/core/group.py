@@ -26,6 +26,8 @@ class Group:
     rank, size = 0, 1
     #: For messages: this process's number in the whole job, of which the group may be a part.
     global_rank = 0
+    #: False once a collective has failed, after which another might hang.
+    connected = True
 
     def __init__(self) -> None:
         #: Unwound after a failure before the others hear of it, as a launcher then kills all.

@@ -1,4 +1,4 @@
-"""Checkpoints that many workers write and read: on any engine, on torch.distributed, on Dask."""
+"""Checkpoints that many workers write and read: on any engine, on PyTorch, JAX or Dask."""
 
 from importlib import import_module
 from types import ModuleType
@@ -10,6 +10,6 @@ __all__ = ["Part", "PartWriter", "Plan", "begin"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("dask", "torch"):  # each loads its engine, so only on first use
+    if name not in ("dask", "jax", "torch"):  # each loads its engine, so only on first use
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

@@ -17,8 +17,6 @@ class TorchGroup(Group):
     def __init__(self, group: Any) -> None:
         super().__init__()
         self._group = group
-        #: False once a collective has failed, after which another might hang.
-        self.connected = True
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             if self.rank < 0:

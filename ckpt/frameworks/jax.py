@@ -53,7 +53,7 @@ class JaxAdapter(Adapter):
         if leaf.is_fully_replicated or not leaf.size:
             return np.asarray(leaf)
         if not leaf.is_fully_addressable:
-            raise TypeError("other processes hold some of it; use ckpt.distributed.jax")
+            raise TypeError("other processes hold some of it; all must call ckpt.save")
         slices = self.slices(leaf) or []
         arrays = [each.data.array() for each in slices]
         for array in arrays:
@@ -87,6 +87,18 @@ class JaxAdapter(Adapter):
 
         _require_kept(array.dtype)
         return jax.device_put(array)
+
+
+def is_job_of_many() -> bool:
+    jax = sys.modules.get("jax")
+    return bool(jax and jax.distributed.is_initialized() and jax.process_count() > 1)
+
+
+def spans_processes(leaf: Any) -> bool:
+    """Whether it is split among the devices of several processes. All of them answer alike."""
+    if not JaxAdapter().accepts(type(leaf)) or (sharding := _sharding_of(leaf)) is None:
+        return False
+    return not (sharding.is_fully_addressable or sharding.is_fully_replicated)
 
 
 class _Shard:

@@ -21,6 +21,7 @@ from ckpt.frameworks.forms import torch as torch_forms
 from ckpt.frameworks.forms.form import OBJECT
 from ckpt.frameworks.forms.jax import KEY, key_from
 from ckpt.frameworks.forms.registry import CUSTOM, form_of, registered_as
+from ckpt.frameworks.jax import is_job_of_many, spans_processes
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
 LONG_LIST = 1024
@@ -30,6 +31,13 @@ _PACKED_AS = {bool: np.bool_, int: np.int64, float: np.float64}
 def flatten_state(state: object) -> tuple[dict[str, Any], Tree]:
     """`flatten`, with objects taken apart, long lists packed, and each leaf's framework noted."""
     return flatten(state, _unwrap)
+
+
+def is_joint(state: object) -> bool:
+    """Whether JAX has split some of it among processes, which must then all make the same call."""
+    if not is_job_of_many() or state is None:
+        return False
+    return any(map(spans_processes, flatten_state(state)[0].values()))
 
 
 def _unwrap(place: Place) -> None:

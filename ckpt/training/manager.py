@@ -12,6 +12,7 @@ import numpy as np
 
 from ckpt.api.load import read_afresh
 from ckpt.api.progress import Progress
+from ckpt.api.save import needs_all_processes
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import read_through
@@ -196,6 +197,12 @@ class CheckpointManager:
             raise InvalidArgumentError(
                 f"if_busy must be 'wait' or 'replace' for a blocking save, not {if_busy!r}"
             )
+        if needs_all_processes(tensors):
+            from ckpt.distributed.jax import save_step
+
+            return save_step(
+                self, step, tensors, metrics=metrics, metadata=metadata, progress=progress
+            )
         self._saver.save(step_number(step), tensors, metrics, metadata, progress, if_busy)
         return self.path(step)
 
@@ -239,6 +246,12 @@ class CheckpointManager:
         to "skip" this one and return None, or to "replace" it.
         """
         step = step_number(step)
+        if needs_all_processes(tensors):
+            from ckpt.distributed.jax import done
+
+            return done(
+                self.save(step, tensors, metrics=metrics, metadata=metadata, progress=progress)
+            )
         return self._saver.save_async(step, tensors, metrics, metadata, progress, if_busy)
 
     def wait(self) -> None:
@@ -275,6 +288,12 @@ class CheckpointManager:
         By default that is the newest step that verifies: a damaged one is passed with a warning.
         """
         wanted, unwanted = reusable(include), reusable(exclude)
+        how: dict[str, Any] = {"include": wanted, "exclude": unwanted, "rename": rename}
+        how |= {"strict": strict, "cast": cast, "progress": progress}
+        if needs_all_processes(into):
+            from ckpt.distributed.jax import restore_step
+
+            return restore_step(self, into, step, **how)
         overwritten: list[str] = []
 
         def read(prefix: Location) -> None:
@@ -282,16 +301,7 @@ class CheckpointManager:
             if step is None and (not strict or wanted or unwanted):
                 read_afresh(prefix, lambda source: read_through(selected(source, wanted, unwanted)))
             try:
-                restore(
-                    prefix,
-                    into,
-                    include=wanted,
-                    exclude=unwanted,
-                    rename=rename,
-                    strict=strict,
-                    cast=cast,
-                    progress=progress,
-                )
+                restore(prefix, into, **how)
             except BaseException as error:
                 overwritten.extend(getattr(error, "overwritten", ()))
                 raise
@@ -317,6 +327,10 @@ class CheckpointManager:
         progress: Progress = False,
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
+        if needs_all_processes(like):
+            from ckpt.distributed.jax import load_step
+
+            return load_step(self, like, step, include, exclude, cast, progress)
         how: dict[str, Any] = {"like": like, "native": native, "cast": cast, "progress": progress}
         how |= {"include": reusable(include), "exclude": reusable(exclude)}
         found = self._saver.read(step, lambda prefix: load_tree(prefix, **how))

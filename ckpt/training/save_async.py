@@ -10,7 +10,7 @@ from ckpt.api.base import based_on
 from ckpt.api.destination import Destination
 from ckpt.api.load import Readable
 from ckpt.api.progress import Progress
-from ckpt.api.save import as_source
+from ckpt.api.save import as_source, needs_all_processes
 from ckpt.fs.resolve import PathLike, StorageOptions
 from ckpt.training.background import BackgroundSave
 from ckpt.training.capture import capture
@@ -48,6 +48,10 @@ def save_async(
         block_checksums=block_checksums,
     )
     target = based_on(target, base, storage_options)
+    if needs_all_processes(tensors):
+        from ckpt.distributed.jax import done, save_to
+
+        return done(save_to(target, tensors, metadata, object_graph, progress))
     source = as_source(tensors, metadata, object_graph=object_graph)
     saving = BackgroundSave(target.location, partial(target.write, capture(source), progress))
     target.submit(saving.run)

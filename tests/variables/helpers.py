@@ -46,7 +46,8 @@ def allocations():
 
 def damage(prefix, values):
     """Flip a bit of the stored bytes of these values."""
-    path = Path(f"{prefix}.data-00000-of-00001")
+    shards = sorted(Path(prefix).parent.glob(f"{Path(prefix).name}.data-*"))
+    path = next(shard for shard in shards if values.tobytes() in shard.read_bytes())
     data = bytearray(path.read_bytes())
     data[data.index(values.tobytes())] ^= 1
     path.write_bytes(data)

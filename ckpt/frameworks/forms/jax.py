@@ -81,7 +81,8 @@ def jax_form(value: Any) -> Form | None:
         return None
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return _Key() if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else None
-    if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.Object):
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(value, nnx.Pytree if hasattr(nnx, "Pytree") else nnx.Object):  # renamed
         return _Graph()
     if isinstance(value, dict | list | tuple) or jax.tree_util.all_leaves([value]):
         return None

@@ -1,0 +1,74 @@
+"""The processes of a jax.distributed job as a `Group`."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from ckpt.core.group import Group
+from ckpt.errors import UnavailableError
+from ckpt.frameworks.jax import is_job_of_many
+
+_PATIENCE_MS = 30 * 60_000  # as torch.distributed's
+#: Every process counts its collectives, and all make them in one order.
+_COLLECTIVES = itertools.count()
+
+
+def _coordinator() -> Any:
+    """The client of the job's key-value store. It is the one private name of JAX's that ckpt uses.
+
+    JAX's public collectives run on the devices, and compile a program for each size of message.
+    """
+    from jax._src.distributed import global_state
+
+    return global_state.client
+
+
+class JaxGroup(Group):
+    """Without jax.distributed, this process is a group of one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if is_job_of_many():
+            self.rank = self.global_rank = jax.process_index()
+            self.size = jax.process_count()
+
+    def gather(self, value: Any) -> list[Any]:
+        number = next(_COLLECTIVES)
+        if self.rank:
+            self._put(f"ckpt/{number}/{self.rank}", value)
+            return []
+        return [value, *(self._take(f"ckpt/{number}/{rank}") for rank in range(1, self.size))]
+
+    def scatter(self, values: list[Any] | None) -> Any:
+        number = next(_COLLECTIVES)
+        if values is None:
+            return self._take(f"ckpt/{number}/{self.rank}")
+        for rank, value in enumerate(values[1:], 1):
+            self._put(f"ckpt/{number}/{rank}", value)
+        return values[0]
+
+    def _put(self, key: str, value: Any) -> None:
+        with self._reaching():
+            _coordinator().key_value_set_bytes(key, pickle.dumps(value))
+
+    def _take(self, key: str) -> Any:
+        with self._reaching():
+            data = _coordinator().blocking_key_value_get_bytes(key, _PATIENCE_MS)
+            _coordinator().key_value_delete(key)
+        return pickle.loads(data)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.connected = False
+            raise UnavailableError(
+                f"a process died or did not call in time, so the checkpoint was given up: {error}"
+            ) from error
