@@ -174,6 +174,11 @@ class Source(ABC):
         self.fill(requests, advance)
         return [request.out for request in requests]
 
+    def load_into(self, keys: Sequence[str], outs: Sequence[Array], advance: Advance) -> None:
+        """`fill` with whole tensors."""
+        pairs = zip(keys, outs, strict=True)
+        self.fill([Request(key, whole_region(out.shape), out) for key, out in pairs], advance)
+
     def borrow(self, keys: Sequence[str]) -> list[Array]:
         """Whole tensors for a caller that will not change them, so they need not be copies."""
         return self.load(keys)

@@ -44,7 +44,7 @@ class JaxAdapter(Adapter):
 
     def read(self, data: Any) -> Value:
         leaf = data.leaf if isinstance(data, _Shard) else data
-        if not hasattr(leaf, "addressable_shards"):
+        if not hasattr(leaf, "is_deleted"):
             raise TypeError("it is a ShapeDtypeStruct or a tracer, which has no values")
         if leaf.is_deleted():
             raise TypeError("it has been deleted, as by donating it to a jitted function")

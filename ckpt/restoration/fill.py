@@ -21,7 +21,7 @@ from ckpt.errors import OutOfRangeError, ResourceExhaustedError
 from ckpt.frameworks.adapter import Sink
 from ckpt.frameworks.state import StateReviver
 from ckpt.restoration.match import Match
-from ckpt.restoration.targets import SavedTarget, Target, TensorTarget
+from ckpt.restoration.targets import BulkTarget, SavedTarget, Target, TensorTarget
 
 #: A stored key, and a box of it or else None for the whole.
 _Wanted = tuple[str, Box | None]
@@ -41,7 +41,8 @@ class Filling:
         self._source, self._infos, self._touched = source, source.infos(), touched
         # Of tied leaves with a tensor each, the last is read, as PyTorch ends up doing.
         self._matches = list({match.target.identity: match for match in matches}.values())
-        self._values = {match.target.place: match.target.place.value for match in matches}
+        places = [each.target.place for each in matches if not isinstance(each.target, BulkTarget)]
+        self._values = {place: place.value for place in places}
         self._rebuilds: list[tuple[TensorTarget, list[Array]]] = []
 
     @property
@@ -56,10 +57,13 @@ class Filling:
 
     def read(self, advance: Advance) -> None:
         self._check()
-        aside, requests, direct = [], [], []
+        aside, requests, direct, bulks = [], [], [], []
         streams: _Streams = defaultdict(list)
         for match in self._matches:
             target, key, boxes, _, _ = match
+            if isinstance(target, BulkTarget):
+                bulks.append(target)
+                continue
             if key is None or not isinstance(target, TensorTarget) or not target.sinks:
                 aside.append(match)
                 continue
@@ -76,6 +80,9 @@ class Filling:
             for sink in direct:
                 self._begin(sink)
             self._source.fill(requests, advance)
+        for bulk in bulks:
+            self._touched.add(bulk.identity)
+            self._source.load_into(bulk.keys, bulk.arrays, advance)
         if streams:
             self._stream(streams, advance)
 
@@ -94,7 +101,9 @@ class Filling:
         """A rank that holds a slice does not look at the files of all the others."""
         whole_keys, sliced_keys = list[str](), list[str]()
         for target, key, _, _, keys in self._matches:
-            if keys:
+            if isinstance(target, BulkTarget):
+                whole_keys += target.keys
+            elif keys:
                 whole_keys += keys.values()
             elif key is not None:
                 is_whole = not isinstance(target, TensorTarget) or target.is_whole
@@ -174,6 +183,8 @@ class Filling:
 
 
 def _wanted(match: Match) -> list[_Wanted]:
+    if isinstance(match.target, BulkTarget):
+        return [(key, None) for key in match.target.keys]
     if match.key is None:
         return [(key, None) for key in (match.keys or {}).values()]
     return [(match.key, box) for box in match.boxes]

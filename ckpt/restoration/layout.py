@@ -29,7 +29,15 @@ from ckpt.frameworks.forms.registry import PLAIN, form_of
 from ckpt.frameworks.forms.torch import is_copied_state
 from ckpt.frameworks.values import adapter_for
 from ckpt.restoration.match import Matching
-from ckpt.restoration.targets import SavedTarget, Target, TensorTarget, bullets, target_at
+from ckpt.restoration.targets import (
+    BulkTarget,
+    SavedTarget,
+    Target,
+    TensorTarget,
+    bulk_target,
+    bullets,
+    target_at,
+)
 
 #: The types of the leaves that are stored as just one tensor.
 _TENSORS = ((), (SCALAR,), ("torch",), ("jax",))
@@ -86,6 +94,7 @@ class Layout:
         self._reshaped: set[Place] = set()
         #: The leaves that give way to all that was saved under their name.
         self._wholes: dict[Place, Node] = {}
+        self._bulks: dict[Place, BulkTarget] = {}
         self._containers: list[Place] = []
         self._refusals: list[str] = []
         self.targets: list[Target] = []
@@ -146,6 +155,9 @@ class Layout:
     def _lay_out(self) -> None:
         top = self._top
         self._unwrap(top)
+        if top in self._bulks:
+            self.targets.append(self._bulks[top])
+            return
         if top in self._wholes or children(top.value) is None:
             raise InvalidArgumentError(
                 "restore needs a mapping, list, tuple, dataclass or object with a state_dict to "
@@ -153,7 +165,9 @@ class Layout:
             )
         self._containers.append(top)
         for place in walk(top, self._unwrap, skip_cycles=True):
-            if place.is_leaf:
+            if place in self._bulks:
+                self.targets.append(self._bulks[place])
+            elif place.is_leaf:
                 self._add_target(place)
             else:
                 self._containers.append(place)
@@ -227,6 +241,9 @@ class Layout:
     def _shape(self, place: Place) -> None:
         if place in self._owners:
             self._follow_saved(place)
+        elif type(place.value) is dict and place not in self._objects and not self._like:
+            if (infos := self._matching.unedited) and (bulk := bulk_target(place, infos)):
+                self._bulks[place], place.value = bulk, None
         elif type(place.value) in (list, tuple):
             self._resize(place)
         elif _is_scalar(place.value) and (saved := self._saved(place)):

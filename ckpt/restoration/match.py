@@ -17,7 +17,7 @@ from ckpt.core.tree.nodes import Branch, leaves_of
 from ckpt.edits.rekey import rekeyed
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.restoration.find import Finder
-from ckpt.restoration.targets import WHOLE, SavedTarget, Target, TensorTarget, bullets
+from ckpt.restoration.targets import WHOLE, BulkTarget, SavedTarget, Target, TensorTarget, bullets
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 
 #: What TensorFlow stores for itself, and a tree need not hold.
@@ -90,6 +90,8 @@ class Matching:
         self.filters = include is not None or exclude is not None
         self._stored, self._include, self._exclude = source, include, exclude
         self._renamed = rename is not None
+        #: The stored tensors, unless a filter or a rename stands between them and the tree.
+        self.unedited = None if self.filters or self._renamed else source.infos()
         kept = select(source.infos(), include, exclude, source.name)
         # The graph is followed whatever is included, unless it is excluded.
         graph = select(source.infos().keys() & {OBJECT_GRAPH_KEY}, None, exclude)
@@ -151,7 +153,7 @@ class Matching:
             skipped |= unsaved
         restored = {*twins, *(match.target for match in matches)}
         return matches, RestoreReport(
-            restored=tuple(name for each in targets if each in restored for name in _names(each)),
+            restored=tuple(name for each in targets if each in restored for name in each.names()),
             missing=tuple(target.name for target in absent if target not in skipped),
             unexpected=self._unexpected(used),
             mismatched=mismatched,
@@ -160,6 +162,9 @@ class Matching:
 
     def _pair(self, target: Target, used: set[str | None]) -> Match | str | None:
         """The match, or how the two differ, or None if nothing was saved for the target."""
+        if isinstance(target, BulkTarget):
+            used.update(target.keys)
+            return Match(target, None, keys={})
         if isinstance(target, SavedTarget):
             named = [key for _, key in target.leaves() if key is not None]
             keys = {key: self._origins[key] for key in named if key in self._origins}
@@ -212,6 +217,8 @@ class Matching:
         return {target for target in targets if target.place.route in routes}
 
     def _unexpected(self, used: Collection[str | None]) -> tuple[str, ...]:
+        if len(used) == len(self._origins):
+            return ()
         unused = [
             key
             for key, old in self._origins.items()
@@ -221,17 +228,11 @@ class Matching:
         return tuple(sorted(readable.get(key, key) for key in unused))
 
 
-def _names(target: Target) -> list[str]:
-    return (
-        [name for name, _ in target.leaves()] if isinstance(target, SavedTarget) else [target.name]
-    )
-
-
 def _replaced(target: Target) -> str | None:
     """What to call a leaf that a restore takes out of its container."""
-    if not isinstance(target, TensorTarget):
-        return "a Python value"
-    return "an immutable array" if target.adapter.immutable else None
+    if isinstance(target, TensorTarget):
+        return "an immutable array" if target.adapter.immutable else None
+    return None if isinstance(target, BulkTarget) else "a Python value"
 
 
 def _match(target: Target, key: str, info: TensorInfo, kind: str | None, cast: bool) -> Match | str:

@@ -21,7 +21,7 @@ from ckpt.fs.resolve import StorageOptions
 from ckpt.restoration.fill import Filling
 from ckpt.restoration.layout import Contents, Layout
 from ckpt.restoration.match import Matching, RestoreReport, problems
-from ckpt.restoration.targets import Target, TensorTarget, bullets
+from ckpt.restoration.targets import BulkTarget, Target, TensorTarget, bullets
 
 
 def restore(
@@ -115,8 +115,8 @@ class Restoring:
             raise
 
     def _names(self, identities: set[Hashable]) -> list[str]:
-        targets = self._targets
-        return [each.name for each in targets if not identities.isdisjoint(_identities(each))]
+        targets = [each for each in self._targets if not identities.isdisjoint(_identities(each))]
+        return [name for target in targets for name in target.names()]
 
     def _match(self, source: Source) -> _Finding:
         matching = Matching(source, self.include, self.exclude, self.rename, self.cast)
@@ -133,7 +133,11 @@ class Restoring:
                 raise self._stale_error(source.name, stale)
         self._source, self._layout, self._targets = source, layout, layout.targets
         self._filling = Filling(source, matches, self._touched, self.like)
-        values = [each.target for each in matches if not isinstance(each.target, TensorTarget)]
+        values = [
+            each.target
+            for each in matches
+            if not isinstance(each.target, TensorTarget | BulkTarget)
+        ]
         self._copies = layout.copies_among([target.place for target in values])
         return [origin.location.name for origin in origins_of(source)], report
 
@@ -176,6 +180,8 @@ class Restoring:
 
 
 def _identities(target: Target) -> list[Hashable]:
+    if isinstance(target, BulkTarget):
+        return [target.identity]
     return [sink.identity for sink in target.sinks] if isinstance(target, TensorTarget) else []
 
 

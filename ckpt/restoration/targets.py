@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt.core.dtypes import DType
+from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Shape
+from ckpt.core.source import TensorInfo
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node, leaves_of
 from ckpt.frameworks.adapter import Adapter, Sink
 from ckpt.frameworks.values import adapter_for
 
 _PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
+_MANY = 256
 #: The boxes of a leaf that is one array.
 WHOLE: Sequence[Box | None] = (None,)
 
@@ -32,6 +34,10 @@ class Target:
     def name(self) -> str:
         return "/".join(self.place.route)
 
+    def names(self) -> list[str]:
+        """Those of the leaves that it stands for."""
+        return [self.name]
+
 
 @dataclass(eq=False, slots=True)
 class SavedTarget(Target):
@@ -41,11 +47,26 @@ class SavedTarget(Target):
     #: For tensors whose framework the checkpoint does not note.
     adapter: Adapter | None = None
 
+    def names(self) -> list[str]:
+        return [name for name, _ in self.leaves()]
+
     def leaves(self) -> list[tuple[str, str | None]]:
         """The name and the key of each."""
         if not isinstance(self.node, Branch):
             return [(self.name, self.node.key)]
         return [("/".join(at), leaf.key) for at, leaf in leaves_of(self.node, self.place.route)]
+
+
+@dataclass(eq=False, slots=True)
+class BulkTarget(Target):
+    """A dict of many arrays that fit as they are. A target each would cost more than the read."""
+
+    #: Those of the arrays in the dict's order, which are also their names.
+    keys: list[str]
+    arrays: list[Array]
+
+    def names(self) -> list[str]:
+        return self.keys
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +89,23 @@ class TensorTarget(Target):
             return self.boxes
         larger, box = self.adapter.slice_of(self.place.value) or (None, None)
         return (box,) if box and (larger, box.shape) == (stored, self.shape) else None
+
+
+def bulk_target(place: Place, infos: Mapping[str, TensorInfo]) -> BulkTarget | None:
+    """Only if each array has its memory to itself, and is just like the tensor of its name."""
+    held = place.value
+    if len(held) < _MANY or set(map(type, held)) != {str}:
+        return None
+    arrays, prefix = list(held.values()), "/".join((*place.route, ""))
+    if set(map(type, arrays)) != {np.ndarray} or len(set(map(id, arrays))) < len(arrays):
+        return None
+    keys = [prefix + name for name in held] if prefix else list(held)
+    for array, info in zip(arrays, map(infos.get, keys), strict=True):
+        if info is None or array.shape != info.shape or array.dtype != info.dtype.dtype:
+            return None
+        if array.base is not None or not array.flags.writeable:
+            return None
+    return BulkTarget(place, id(held), keys, arrays)
 
 
 def bullets(lines: list[str], most: int = 100) -> str:

@@ -16,6 +16,7 @@ from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ckpt
+from fixtures import make_frozen_types as frozen
 from tests.frameworks.launching import join
 from tests.variables.helpers import damage
 
@@ -127,6 +128,11 @@ def what_jax_would_get_wrong(folder):
         ckpt.save(path, {"x": gone})
 
 
+def the_frozen_notes(folder):
+    loaded = ckpt.load_tree(frozen.PATH, include="frameworks/jax/*", native=True)
+    assert repr(loaded["frameworks"]["jax"]) == repr([jnp.ones(2), jax.random.key(7)])
+
+
 def donation(folder):
     how = sharding((2, 2), "a")
     bump = jax.jit(lambda x: x + 1, donate_argnums=0)
@@ -212,6 +218,7 @@ ALONE = [
     train_states_and_other_pytrees,
     nnx_objects,
     what_jax_would_get_wrong,
+    the_frozen_notes,
     donation,
     eval_shape_under_a_mesh,
 ]

@@ -23,6 +23,7 @@ import ckpt
 from ckpt.core.tree.value import Tree
 from ckpt.frameworks.forms import registry
 from ckpt.frameworks.in_memory import InMemory
+from fixtures import make_frozen_types as frozen
 from tests.variables.helpers import damage
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -260,3 +261,12 @@ def test_like_gives_new_containers_of_its_own_classes(tmp_path):
     assert step == 3 and repr(like) == before
     with pytest.raises(ckpt.InvalidArgumentError, match=r"head: saved float64 \(9,\)"):
         manager.load_tree(like=like)
+
+
+def test_the_frozen_notes_of_types(own_registry):
+    ckpt.register_type(frozen.Tagged, str, frozen.Tagged, name="tagged")
+    loaded = ckpt.load_tree(frozen.PATH)
+    assert repr(loaded["plain"]) == repr(frozen.plain()) and type(loaded["custom"]) is frozen.Tagged
+    generator = np.random.default_rng(2)
+    ckpt.restore(frozen.PATH, {"object": generator}, include="object/*")
+    assert generator.random() == np.random.default_rng(1).random()

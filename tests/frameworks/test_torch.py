@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ckpt
+from fixtures import make_frozen_types as frozen
 from tests.variables.helpers import allocations
 
 pytestmark = pytest.mark.heavy
@@ -131,3 +132,9 @@ def test_native_and_like_give_tensors(torch, tmp_path, name):
     assert type(ckpt.load_tree(path)["t"]) is np.ndarray
     like = state | {"t": torch.empty(2, dtype=torch.bfloat16, device="meta")}
     assert repr(ckpt.load_tree(path, like=like)) == repr(state)
+
+
+def test_the_frozen_notes(torch):
+    loaded = ckpt.load_tree(frozen.PATH, include="frameworks/[ts]*", native=True)["frameworks"]
+    expected = [torch.ones(2), torch.bfloat16, torch.device("cpu"), torch.Size([2])]
+    assert repr(loaded) == repr({"torch": expected, "scalar": np.float32(2)})

@@ -341,3 +341,28 @@ def test_damage_among_many_small_tensors_is_named(saved):
     with pytest.raises(ckpt.DataLossError, match="'w77'"):
         ckpt.restore(path, into)
     assert not any(map(np.any, into.values()))
+
+
+@pytest.mark.parametrize("odd", ["none", "large", "view", "cast", "read-only", "missing"])
+def test_a_dict_of_many_arrays_is_restored_as_a_few_are(saved, odd):
+    values = {f"w{n}": filled(n, 20_000 if (n, odd) == (7, "large") else 2) for n in range(300)}
+    path = saved({"net": values, "step": 1})
+    net = {name: np.zeros_like(value) for name, value in values.items()}
+    net |= {
+        "view": {"w7": filled(0, 4)[::2]},
+        "cast": {"w7": filled(0, 2, "f8")},
+        "missing": {"new": filled(0)},
+    }.get(odd, {})
+    net["w7"].flags.writeable = odd != "read-only"
+    into = {"net": net, "step": 0}
+    if odd in ("cast", "read-only", "missing"):
+        with pytest.raises(ckpt.InvalidArgumentError, match=r"net/w7|net/new"):
+            ckpt.restore(path, into)
+        assert not any(map(np.any, net.values()))
+        return
+    assert ckpt.restore(path, into).restored == (*(f"net/{name}" for name in values), "step")
+    assert into["net"] is net and all(np.array_equal(net[name], values[name]) for name in values)
+    damage(path, filled(77))
+    with pytest.raises(ckpt.DataLossError, match="'net/w77'") as raised:
+        ckpt.restore(path, into)
+    assert len(raised.value.overwritten) == 300

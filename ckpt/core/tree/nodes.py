@@ -6,7 +6,7 @@
 [kind, key]                      a tensor: "array", or the Python type that it came from
 
 Below the top, a pair may be followed by the types that it stands for, the outermost first, as in
-["str", key, "path"] or ["array", key, "torch"]. ckpt 0.1 reads no further than the pair.
+["str", key, "path"] or ["array", key, "torch"]. The `load_tree` of ckpt 0.1 passes over them.
 
 A dict's last entry may be ["_metadata", ["versions", null, {module: facts}]]. ckpt 0.1 takes that
 for a tensor that is gone, and passes over it.

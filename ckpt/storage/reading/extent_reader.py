@@ -154,6 +154,12 @@ class ExtentSource(Source):
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
         self._fill_each(self._fill_small(requests, advance), advance)
 
+    def load_into(self, keys: Sequence[str], outs: Sequence[Array], advance: Advance) -> None:
+        if (found := self._small(keys)) and found[1].all():
+            self._load_small(keys, found[0], advance, outs)
+        else:
+            super().load_into(keys, outs, advance)
+
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         return self.chunks_of(key, whole(self._readable(key).shape), max_elements)
 
