@@ -42,9 +42,10 @@ def subtree_of(source: Source, path: str) -> tuple[Source, dict[str, str]]:
     return View(view, replace(view.about, tree=tree)), new_keys
 
 
-def _below(source: Source, prefix: str) -> dict[str, str]:
-    new_keys = {}
+def _below(source: Source, start: str) -> dict[str, str]:
+    new_keys, escaped = {}, start.replace(".", "..")
     for key in source.infos():
+        prefix = escaped if in_graph(key) and key.startswith(escaped) else start
         variable, marker, slot = key.partition(OPTIMIZER_SLOT)
         rest = variable.removeprefix(prefix)
         # A slot belongs to its optimizer too, and `.ATTRIBUTES/...` is the variable itself.

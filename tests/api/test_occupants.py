@@ -1,0 +1,142 @@
+"""What a destination means, given its name and what already lies there."""
+
+import os
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import ckpt
+from tests.support import FIXTURES, assert_same
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+W = {"w": np.ones((2, 3), np.float32)}
+HALF = {"w": np.ones((2, 3), np.float16)}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["m", "m.ckpt", "m.bin", "m.pt", "m.pth.tar"])
+@pytest.mark.parametrize("format", ["bundle", "torch", "safetensors", "npz", "hdf5"])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_an_edit_in_place_keeps_the_format(name, format, is_open):
+    ckpt.save(name, W, format=format, durable=False)
+    with ckpt.open(name) as opened:
+        src = opened if is_open else name
+        ckpt.convert(src, f"./{name}", cast="half", overwrite=True, durable=False)
+    with ckpt.open(name) as edited:
+        assert (edited.format, os.path.exists(name)) == (format, format != "bundle")
+        assert_same(edited, HALF)
+
+
+def test_a_save_replaces_a_checkpoint_of_that_name_in_its_format():
+    ckpt.save("last.ckpt", W, format="torch")
+    ckpt.save("last.ckpt", HALF)
+    assert os.listdir() == ["last.ckpt"]
+    assert_same(ckpt.load("last.ckpt", format="torch"), HALF)
+
+
+def test_what_ckpt_cannot_write_is_not_edited_in_place():
+    shutil.copy(FIXTURES / "keras/keras3.keras", "model")
+    shutil.make_archive("run", "zip", Path(ckpt.save("run/m", W)).parent)
+    for name in "model", "run.zip":
+        with pytest.raises(ckpt.InvalidArgumentError, match=r"cannot edit .* in place"):
+            ckpt.convert(name, name, overwrite=True)
+    assert sorted(os.listdir()) == ["model", "run", "run.zip"]
+
+
+@pytest.mark.parametrize("format", [None, "npz"])
+@pytest.mark.parametrize("name", ["m.data-00000-of-00001", "m.index", "m.meta"])
+def test_a_file_of_a_bundle_is_no_destination(name, format):
+    ckpt.save("m", W)
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"one file of (a|the) bundle"):
+        ckpt.convert("m", name, format=format, overwrite=True)
+    assert_same(ckpt.load("m"), W)
+
+
+def test_a_listed_shard_must_keep_its_keys():
+    ckpt.save("m.safetensors", W | {"v": W["w"]}, max_shard_size=24)
+    shard = "m-00001-of-00002.safetensors"
+    with pytest.raises(ckpt.InvalidArgumentError, match="no longer fit the list"):
+        ckpt.save(shard, {"x": W["w"]})
+    ckpt.save(shard, HALF)
+    assert_same(ckpt.load("m.safetensors"), HALF | {"v": W["w"]})
+
+
+def test_the_index_of_another_program_is_left_alone():
+    for name in "emb.npz.index", "emb.index":
+        Path(name).write_bytes(b"IxF2 a search index")
+    assert_same(ckpt.load(ckpt.save("emb.npz", W, overwrite=False)), W)
+    with pytest.raises(ckpt.FailedPreconditionError, match="not a checkpoint's index"):
+        ckpt.save("emb", W)
+    assert {file.read_bytes() for file in Path().glob("*.index")} == {b"IxF2 a search index"}
+
+
+def test_a_damaged_bundle_is_replaced():
+    Path(f"{ckpt.save('m', W)}.index").write_bytes(b"garbage, and more of it")
+    assert_same(ckpt.load(ckpt.save("m", HALF)), HALF)
+
+
+@pytest.mark.parametrize("name", ["run", "notes"])
+def test_a_bundle_that_hides_something_warns(name):
+    ckpt.save("run/m-1", W)
+    Path("notes").write_text("not a checkpoint")
+    with pytest.warns(RuntimeWarning, match="stays as it is.*format='bundle'"):
+        ckpt.save(name, W)
+    with pytest.warns(RuntimeWarning, match="stays as it is"), ckpt.Writer(name) as writer:
+        writer.add("w", W["w"])
+    ckpt.save(name, W, format="bundle")
+
+
+def test_the_name_of_an_empty_temporary_file_is_a_prefix():
+    Path("tmp").touch()
+    assert os.path.exists(f"{ckpt.save('tmp', W)}.index")
+
+
+@pytest.mark.parametrize("name", ["a.pth.tar", "a.safetensor", "a.tflite", "a.msgpack", "a.PKL"])
+def test_a_name_that_suggests_another_format_warns(name):
+    with pytest.warns(RuntimeWarning, match="TensorFlow bundle, although.*format="):
+        ckpt.save(name, W)
+    assert ckpt.open(name).format == "bundle"
+    ckpt.save(name, W, format="bundle")
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_weights_that_keras_cannot_load_are_refused(dry_run):
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"plain \.h5, with format='keras'"):
+        ckpt.convert(FIXTURES / "keras/keras2_tf", "m.weights.h5", dry_run=dry_run)
+    assert not os.listdir()
+
+
+def test_a_layout_that_keras_will_not_find_warns():
+    with pytest.warns(RuntimeWarning, match="only its own layout"):
+        ckpt.save("m.weights.h5", W)
+    with pytest.warns(RuntimeWarning, match=r"ends in \.weights\.h5"):
+        ckpt.convert(FIXTURES / "keras/keras3.keras", "m.h5")
+    with pytest.warns(RuntimeWarning, match="no dtype for"):
+        ckpt.convert(FIXTURES / "keras/keras2_model.h5", "b.h5", cast="bfloat16")
+
+
+def test_attributes_follow_their_groups_and_datasets():
+    with h5py.File("m.h5", "w") as file:
+        file.update({"a/w": W["w"], "gone/w": W["w"]})
+        file.create_group("a/empty").attrs["n"] = 3
+        file.attrs.update(config="é" * 70_000, link=file["a"].ref)
+        file["a"].attrs["unit"], file["a/w"].attrs["axes"] = np.bytes_("m"), ["x", "y"]
+    ckpt.convert("m.h5", "m.h5", exclude="gone/*", rename=[("^a/", "b/c/")], overwrite=True)
+    with h5py.File("m.h5") as file:
+        assert (list(file), file.attrs["config"]) == (["b"], "é" * 70_000)
+        assert (file["b/c"].attrs["unit"], file["b/c/empty"].attrs["n"]) == (b"m", 3)
+        assert list(file["b/c/w"].attrs["axes"]) == ["x", "y"]
+
+
+def test_a_short_name_beside_its_stored_key_warns():
+    stored = ckpt.load(ckpt.save("m", W, object_graph=True))
+    with pytest.warns(RuntimeWarning, match="will restore 'w/.ATTRIBUTES.*ignore 'w'"):
+        ckpt.save("m", stored | W)
