@@ -52,3 +52,8 @@ def test_a_managers_folder():
     manager = ckpt.CheckpointManager(RELEASE / "run", keep_best=1)
     assert (manager.steps, manager.best, manager.metrics(1)) == ([1, 2], 1, {"loss": 0.25})
     assert manager.load_tree() == (2, {"step": 2})
+
+
+def test_text_settings_in_safetensors():
+    state = ckpt.load_tree(FOLDER / "0.2/texts.safetensors")
+    assert_same_tree(state, {"epoch": 3, "version": "2.4 é", "raw": b"\xff\0"})

@@ -67,6 +67,8 @@ class Destination:
     deliberate: bool = False
     #: Look at what lies at the place. A program's own saves to a remote store spare the requests.
     wary: bool = False
+    #: It is its own source, so its name promises nothing new.
+    in_place: bool = False
 
     @classmethod
     def of(
@@ -97,7 +99,7 @@ class Destination:
             with suppress(PermissionDeniedError):
                 kept = occupants.format_to_keep(location, in_place)
         driver = kept or registry.for_writing(typed, format)
-        target = cls(typed, location, driver, options, strict, format is not None, wary)
+        target = cls(typed, location, driver, options, strict, format is not None, wary, in_place)
         if object_graph:
             target.require(Feature.OBJECT_GRAPH)
         if shard_size is not None:
@@ -195,7 +197,7 @@ class Destination:
             warn_of_short_names(source)
         if self.deliberate:
             return
-        if broken := broken_promise(place, self.format, source):
+        if not self.in_place and (broken := broken_promise(place, self.format, source)):
             if self.strict and not self._is_prefix:
                 raise InvalidArgumentError(broken)
             warnings.warn(broken, RuntimeWarning, stacklevel=2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from ckpt.core.keys import readable_name, some
+from ckpt.core.keys import VALUE_SUFFIX, readable_name, some
 from ckpt.core.source import Source, has_object_graph
 from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE, HDF5, TORCH
@@ -15,13 +15,19 @@ from ckpt.fs.location import Location
 
 
 def broken_promise(place: Location, format: Driver, source: Source) -> str | None:
-    """How the result is not what its name says, where the name alone chose the format."""
+    """How the result is not what the names say, where the caller did not name the format."""
     if format is HDF5 and (fault := name_fault(place.name, source)):
         return f"{place}: {fault}. For just the tensors, pass format='hdf5' (--format hdf5)"
     if format is BUNDLE and (promise := _promised(place.name.lower(), source)):
         return (
             f"{place} is written as a TensorFlow bundle, although its name suggests {promise}; "
             "choose with format= (--format), such as 'bundle', 'torch' or 'safetensors'"
+        )
+    if format is BUNDLE and _lacks_its_graph(source):
+        return (
+            f"{place} has TF2's keys but no object graph, so tf.train.Checkpoint would restore "
+            "nothing from it; save it with object_graph=True, or pass format='bundle' if only "
+            "tf.train.load_checkpoint is to read it"
         )
     return None
 
@@ -39,6 +45,11 @@ def warn_of_short_names(source: Source) -> None:
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def _lacks_its_graph(source: Source) -> bool:
+    keys = source.infos()
+    return not has_object_graph(source) and any(key.endswith(VALUE_SUFFIX) for key in keys)
 
 
 def _promised(name: str, source: Source) -> str | None:

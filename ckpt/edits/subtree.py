@@ -24,22 +24,30 @@ def subtree_of(source: Source, path: str) -> tuple[Source, dict[str, str]]:
     """
     if not isinstance(path, str) or not (path := path.strip("/").removesuffix(".")):
         raise InvalidArgumentError("subtree= (--subtree) takes a path such as 'state_dict'")
-    container, new_keys = path, _below(source, f"{path}/")
-    if not new_keys:
-        container, new_keys = path.rpartition("/")[0], _below(source, f"{path}.")
-    tree = source.about.tree.below(container, source.name)
-    if tree and container == path:
+    tree, new_keys = source.about.tree.below(path, source.name), _below(source, f"{path}/")
+    if tree:
         new_keys |= _tied_elsewhere(source, tree, new_keys)
+        tree = tree.relabel(new_keys, source.name)
+    elif not new_keys:
+        new_keys = _below(source, f"{path}.")
+        tree = _module_at(source, path, new_keys)
     if not new_keys:
         raise missing_key(f"{source.name} has nothing below {path!r}", path, _containers(source))
     if OBJECT_GRAPH_KEY in source.infos() and any(map(in_graph, new_keys)):
         new_keys[OBJECT_GRAPH_KEY] = OBJECT_GRAPH_KEY
     view = rekeyed(source, new_keys)
+    return View(view, replace(view.about, tree=tree or view.about.tree)), new_keys
+
+
+def _module_at(source: Source, path: str, new_keys: dict[str, str]) -> Tree | None:
+    """The tree of one module's entries in a state dict, without the module's name."""
+    container, _, module = path.rpartition("/")
+    tree = source.about.tree.below(container, source.name) if container else source.about.tree
     if tree is None:
-        return view, new_keys
-    inner = new_keys if container == path else {k: k[len(container) + 1 :] for k in new_keys}
-    tree = tree.relabel(inner, source.name).rename({inner[k]: new for k, new in new_keys.items()})
-    return View(view, replace(view.about, tree=tree)), new_keys
+        return None
+    names = {key: f"{module}.{new}" for key, new in new_keys.items()}
+    tree = tree.starting_with(f"{module}.", source.name).relabel(names, source.name)
+    return tree.rename({names[key]: new for key, new in new_keys.items()})
 
 
 def _below(source: Source, start: str) -> dict[str, str]:

@@ -139,9 +139,9 @@ def transpose(rng, state):
 EDITS = [[subtree], [exclude], [rename, wrap], [cast], [transpose]]
 
 
-def randomly_edited(rng, state):
+def randomly_edited(rng, state, edits):
     arguments = {}
-    for choices in EDITS:
+    for choices in edits:
         if rng.random() < 0.45 and len(flat(state)) > 1:
             edited, more = rng.choice(choices)(rng, mapped(state, lambda key, leaf: leaf))
             if flat(edited):
@@ -306,11 +306,11 @@ def assert_same_nesting(actual, expected, where="the top"):
         assert_same_nesting(actual[name], child, f"{where}/{name}")
 
 
-def converted_at_random(rng, path, state, folder, suffix):
+def converted_at_random(rng, path, state, folder, suffix, on_the_way=EDITS):
     """Maybe by way of another format, and maybe in place at the end, with edits at each step."""
     stops = [f"way{LIBRARIES[rng.choice(WRITTEN)].suffix}" for _ in range(rng.randint(0, 1))]
     for name in stops + [f"out{suffix}"] * rng.randint(1, 2):
-        state, arguments = randomly_edited(rng, state)
+        state, arguments = randomly_edited(rng, state, on_the_way if name in stops else EDITS)
         if name in ("way", "out", "way.safetensors") and rng.random() < 0.3:
             arguments["max_shard_size"] = 40
         print(f"to {name}: {arguments}")
@@ -358,7 +358,9 @@ def test_tensorflow_restores_objects_through_the_edits(tmp_path, seeds, tf):
         rng, folder = random.Random(seed), tmp_path / str(seed)
         state = random_state(rng, False, False, iter(range(999)))
         path = tf_objects(state).write(f"{folder}/in")
-        path, state = converted_at_random(rng, path, state, folder, "")
+        # Into another format a rename gives exactly the new name, without TF2's suffix.
+        no_renames = [choices for choices in EDITS if rename not in choices]
+        path, state = converted_at_random(rng, path, state, folder, "", no_renames)
 
         fresh = tf_objects(mapped(state, lambda key, leaf: np.zeros_like(leaf)))
         fresh.read(path).assert_consumed()

@@ -140,3 +140,10 @@ def test_a_short_name_beside_its_stored_key_warns():
     stored = ckpt.load(ckpt.save("m", W, object_graph=True))
     with pytest.warns(RuntimeWarning, match="will restore 'w/.ATTRIBUTES.*ignore 'w'"):
         ckpt.save("m", stored | W)
+
+
+def test_tf2_keys_without_their_graph_warn():
+    with ckpt.open(ckpt.save("m", {"net": W}, object_graph=True)) as c:
+        with pytest.warns(RuntimeWarning, match="no object graph.*object_graph=True"):
+            ckpt.save("net", c.select("net/*"))
+        ckpt.save("net", c.select("net/*"), object_graph=True)

@@ -6,7 +6,7 @@ import pytest
 import ckpt
 from tests.support import assert_same, assert_same_tree
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*no object graph")
 
 W = np.float32([[0, 1, 2], [3, 4, 5]])
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -138,3 +138,10 @@ def test_metadata_is_added_to_that_of_the_source(tmp_path):
     assert ckpt.open(out).metadata == {"a": "1", "b": "2", "format": "pt"}
     out = ckpt.convert(src, out, metadata={"format": "flax"}, overwrite=True)
     assert ckpt.open(out).metadata["format"] == "flax"
+
+
+@pytest.mark.parametrize("edit", [{"subtree": "_orig_mod"}, {"rename": [(r"_orig_mod\.", "")]}])
+def test_an_entry_without_a_tensor_is_renamed_with_its_module(edited, edit):
+    state = {"fc.weight": W, "fc._extra_state": None, "act._extra_state": {}}
+    wrapped = {f"_orig_mod.{name}": value for name, value in state.items()}
+    assert_same_tree(edited(wrapped, **edit), state)

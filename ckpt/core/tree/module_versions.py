@@ -50,9 +50,9 @@ def following(
     ranked = sorted(moves, key=moves.__getitem__)
     result = {new: versions[old] for old, new in ranked if old in versions}
     homes = dict(ranked)
-    with_state = {module for name in names for module in _modules_above(name)}
+    with_state = {module for name in names for module in modules_above(name)}
     for module in (each for each in versions if each not in with_state):
-        owner = next((each for each in _modules_above(module) if each in with_state), "")
+        owner = next((each for each in modules_above(module) if each in with_state), "")
         if owner in homes:  # a module without state, such as a ReLU, goes along with its owner
             own_name = module.removeprefix(owner).removeprefix(".")
             result.setdefault(".".join(filter(None, (homes[owner], own_name))), versions[module])
@@ -71,7 +71,7 @@ def _module_moves(old: list[str], new: list[str]) -> Iterator[tuple[tuple[str, s
             return
 
 
-def _modules_above(name: str) -> Iterator[str]:
+def modules_above(name: str) -> Iterator[str]:
     """The nearest first."""
     while name:
         name = name.rpartition(".")[0]

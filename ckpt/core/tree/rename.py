@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckpt.core.keys import readable_name
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.tree.module_versions import ModuleVersions, following
+from ckpt.core.tree.module_versions import ModuleVersions, following, modules_above
 from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node
 
 
@@ -90,8 +90,9 @@ class _Renaming:
         if path and not homes:
             return None
         home = path if not path or path in homes else homes[0]
+        examples = _by_module(arrivals) if keyless else {}
         for at, step, child in keyless:
-            self._moves[at] = (*home, step), child
+            self._moves[at] = (*home, _like_its_module(step, examples)), child
         if branch.kind != "dict":
             self._sequences.append((branch, home, home == path))
         if branch.types and home:
@@ -166,6 +167,28 @@ class _Renaming:
                 return None
             draft = there
         return draft
+
+
+def _by_module(arrivals: Mapping[str, _Path]) -> dict[str, tuple[str, str]]:
+    """For each module of a state dict, the old and the new name of an entry in it."""
+    return {
+        module: (name, str(path[-1].name))
+        for name, path in arrivals.items()
+        for module in modules_above(name)
+        if path and module
+    }
+
+
+def _like_its_module(step: _Step, examples: Mapping[str, tuple[str, str]]) -> _Step:
+    """An entry without a key, such as an `_extra_state` of None, is renamed with its module."""
+    module = next(filter(examples.__contains__, modules_above(str(step.name))), None)
+    if module is None or not isinstance(step.name, str):
+        return step
+    old, new = examples[module]
+    ending, dotted = old.removeprefix(module), f".{new}"
+    if not dotted.endswith(ending):
+        return step
+    return step._replace(name=(dotted.removesuffix(ending) + step.name.removeprefix(module))[1:])
 
 
 def _has_keys(node: Node | _Draft) -> bool:

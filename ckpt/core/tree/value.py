@@ -138,6 +138,13 @@ class Tree:
         found = root and _branch_at(root, path)
         return None if found is None else Tree(replace(found, types=()))
 
+    def starting_with(self, start: str, where: str) -> Tree:
+        """Only the entries at the top whose names start so, such as one module's."""
+        if (root := self._root(where)) is None:
+            return self
+        kept = {name: node for name, node in root.children.items() if str(name).startswith(start)}
+        return Tree(Branch(root.kind, kept, root.versions))
+
     def merge(self, other: Tree, where: str) -> Tree:
         """The leaves of both. Where they disagree about a place, this tree counts."""
         ours, theirs = self._root(where), other._root(where)
