@@ -18,7 +18,7 @@ from ckpt.core.parsing import message_fault, parse_message
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError
 from ckpt.formats.bundle.strings import least_size
-from ckpt.formats.bundle.sums import NO_SUMS, Sums
+from ckpt.formats.bundle.sums import DIGEST_BYTES, NO_SUMS, Sums
 from ckpt.tensorflow.dtype_codes import BY_CODE, CODES
 from ckpt.tensorflow.protos import COMMON, define
 from ckpt.tensorflow.slice_keys import Extents, box_of, decode_extents, decode_shape, encode_extents
@@ -28,6 +28,7 @@ _UNKNOWN = "dtype_"  # with its number, so that a copy or a merge can write it b
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _HEADER_TAGS = b"\xc2"  # notes
 _ENTRY_TAGS = b"\x0a\x12\x3a"  # extents, sizes and slices
+DIGEST_START = bytes([0xD2, 0x3E, DIGEST_BYTES])  # the field's tag and size
 
 _messages = define(
     {
@@ -148,6 +149,8 @@ def encode_entry(entry: Entry) -> bytes:
 
 def encode_sums(sums: Sums) -> bytes:
     """The last fields of an entry."""
+    if not sums.block_bytes and not sums.block_crcs and len(sums.digest) == DIGEST_BYTES:
+        return DIGEST_START + sums.digest  # as below, but there may be millions
     return bytes(_messages.Entry(**sums._asdict()).SerializeToString())
 
 

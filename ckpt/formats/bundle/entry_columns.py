@@ -19,14 +19,13 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.source import TensorInfo
-from ckpt.formats.bundle.entries import decode_form, encode_form
+from ckpt.formats.bundle.entries import DIGEST_START, decode_form, encode_form
 from ckpt.formats.bundle.sums import DIGEST_BYTES
 from ckpt.tensorflow.table_bulk import Spans
 from ckpt.tensorflow.varint import varint_sizes
 
 _VARINT_TAGS = (0x18, 0x20, 0x28)
 _CRC_TAG = 0x35
-_DIGEST_START = (0xD2, 0x3E, DIGEST_BYTES)
 _MAX_VARINT_BYTES = 8  # so that no value can overflow, or pass the limit on sizes
 _OVERRUN = 320  # more than the parse of one entry can advance
 
@@ -62,8 +61,8 @@ def decode_columns(
             more = byte >= 0x80
         ordinary &= ~more
     rows[:, 3] = data[at[:, None] + np.arange(1, 5)].view("<u4")[:, 0]
-    hashed = at + 5 + len(_DIGEST_START) + DIGEST_BYTES == ends
-    hashed[hashed] = (data[at[hashed, None] + np.arange(5, 8)] == _DIGEST_START).all(axis=1)
+    hashed = at + 5 + len(DIGEST_START) + DIGEST_BYTES == ends
+    hashed[hashed] = (data[at[hashed, None] + np.arange(5, 8)] == list(DIGEST_START)).all(axis=1)
     ordinary &= (data[at] == _CRC_TAG) & ((at + 5 == ends) | hashed) & (rows[:, 0] < num_shards)
     ordinary &= rows[:, 2] == np.array([info.nbytes if info else -1 for info in infos])[forms]
     digests = {

@@ -79,6 +79,10 @@ class Index:
         """Tensors that name the same bytes in the same form are tied."""
         return self._listed().ties
 
+    def digests(self) -> Mapping[str, bytes]:
+        """Those of the ordinary entries: numeric pieces without block checksums."""
+        return self._listed().digests
+
     def info(self, key: str) -> TensorInfo | None:
         if self._listing is not None:
             return self._listing.visible.get(key)

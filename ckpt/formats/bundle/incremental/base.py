@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Shape, fits, is_run, moved, position, region_of, whole
-from ckpt.core.source import Source
+from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tiling import BoxIndex
 from ckpt.errors import (
     AbortedError,
@@ -22,8 +23,10 @@ from ckpt.errors import (
 )
 from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.reader import Bundle
+from ckpt.formats.bundle.sums import Sums
 from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import BLOCK_BYTES
 from ckpt.storage.commit.base import can_share
 from ckpt.storage.options import Incremental
 
@@ -61,9 +64,11 @@ class Base:
         return self.bundle.files.parts(number)[0]
 
     def stat(self, number: int) -> Stat:
-        """A shard that is missing counts as empty."""
+        """A shard that is missing or out of reach counts as empty."""
         if number not in self._stats:
-            self._stats[number] = self.shard(number).find() or Stat()
+            self._stats[number] = Stat()
+            with suppress(*UNUSABLE):
+                self._stats[number] = self.shard(number).find() or Stat()
         return self._stats[number]
 
     def is_trusted(self, number: int) -> bool:
@@ -79,6 +84,20 @@ class Base:
 
     def holds(self, piece: Piece | Candidate) -> bool:
         return 0 < piece.size <= self.stat(piece.file).size - piece.offset
+
+    def small_pieces(self, forms: Mapping[str, TensorInfo]) -> dict[str, Stored]:
+        """The tensors that are small, whole and hashed here in the same form, found in bulk."""
+        infos, digests = self._infos, self.bundle.index.digests()
+        keys = [key for key, form in forms.items() if key in digests and infos.get(key) == form]
+        rows = self.bundle.index.rows(keys)
+        usable = (rows[:, 2] > 0) & (rows[:, 2] <= BLOCK_BYTES)
+        for file in np.unique(rows[:, 0]).tolist():
+            end = self.stat(file).size if self.is_trusted(file) else 0
+            usable &= (rows[:, 0] != file) | (rows[:, 1] + rows[:, 2] <= end)
+        return {
+            key: Stored(Piece(*row), Sums(digest=digests[key]))
+            for key, row in compress(zip(keys, rows.tolist(), strict=True), usable)
+        }
 
     def candidates(
         self, key: str, dtype: DType, shape: Shape, boxes: Sequence[Box]

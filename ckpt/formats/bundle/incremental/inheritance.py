@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
+from itertools import chain
 
 from ckpt.core.geometry import Box, moved, whole
 from ckpt.core.source import TensorInfo
 from ckpt.errors import AbortedError
-from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.incremental.base import UNUSABLE, Base
 from ckpt.formats.bundle.incremental.unchanged import Place, Unchanged
 from ckpt.formats.bundle.index_builder import IndexBuilder
@@ -45,17 +45,17 @@ class Inheritance:
         """The shards follow one another in the new bundle, from `first_shard` on."""
         size = 0
         for file, pieces in enumerate(self._shards.values(), first_shard):
-            stored_keys, infos, stored = [], [], []
-            for key, full, box, (piece, sums) in pieces:
-                if box.shape == full.shape:
-                    stored_keys += builder.reserve([key])
-                    infos.append(full)
-                else:
-                    stored_keys.append(builder.reserve_slice(key, full, extents_of(box)))
-                    infos.append(TensorInfo(full.dtype, box.shape))
-                stored.append(Stored(Piece(file, *piece[1:]), sums))
-                size += piece.size
-            builder.add(stored_keys, infos, stored)
+            wholes = [each for each in pieces if each.box.shape == each.full.shape]
+            slices = [each for each in pieces if each.box.shape != each.full.shape]
+            stored_keys = builder.reserve([each.key for each in wholes])
+            infos = [each.full for each in wholes]
+            for key, full, box, _ in slices:
+                stored_keys.append(builder.reserve_slice(key, full, extents_of(box)))
+                infos.append(TensorInfo(full.dtype, box.shape))
+            stored = [each.stored for each in wholes + slices]
+            numbers = chain.from_iterable((file, *piece[1:]) for piece, _ in stored)
+            builder.add_columns(stored_keys, infos, numbers, [sums for _, sums in stored])
+            size += sum(piece.size for piece, _ in stored)
         builder.sort_slices()
         depth = self._base.bundle.index.header.depth + 1
         builder.header = replace(builder.header, shared_bytes=size, depth=depth)
@@ -68,11 +68,12 @@ def remainder(
     left = {}
     for name, form in forms.items():
         key, _, window = places.get(name) or (name, form.shape, whole(form.shape))
-        slices = tuple(
-            box for box in form.slices if (key, moved(box, window.start)) not in inherited
-        )
-        if slices:
-            left[name] = replace(form, slices=slices)
-        elif not form.slices and (key, window) not in inherited:
+        if form.slices:
+            kept = [(key, moved(box, window.start)) in inherited for box in form.slices]
+            if slices := tuple(
+                box for box, skip in zip(form.slices, kept, strict=True) if not skip
+            ):
+                left[name] = replace(form, slices=slices)
+        elif (key, window) not in inherited:
             left[name] = form
     return left

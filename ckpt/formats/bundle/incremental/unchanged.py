@@ -20,7 +20,7 @@ from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.incremental.base import Base, Candidate
 from ckpt.formats.bundle.slice_writer import overlaps_of
 from ckpt.formats.bundle.strings import encode_objects
-from ckpt.formats.bundle.sums import Summer, Summing, Sums, new_hash
+from ckpt.formats.bundle.sums import Summer, Summing, Sums, digest_of, new_hash
 from ckpt.storage.block_sums import unpack_crcs
 
 #: Where the values of a source's tensor belong: a key, its full shape, and a box of that.
@@ -45,18 +45,29 @@ def find_unchanged(
 ) -> list[Unchanged]:
     """`forms` has the slices to store of each tensor. One that is not in `places` is whole."""
     found: list[Unchanged] = []
-    to_read: defaultdict[Source, list[tuple[str, _Tensor]]] = defaultdict(list)
+    to_read: defaultdict[Source, list[tuple[str, _Tensor | str]]] = defaultdict(list)
+    small = {} if places else base.small_pieces(forms)
     for name, form in forms.items():
-        tensor = _Tensor(form, places.get(name) or (name, form.shape, whole(form.shape)))
         home, there = source.home(name)
+        if name in small and not base.is_same_as(home):
+            to_read[home].append((there, name))
+            continue
+        tensor = _Tensor(form, places.get(name) or (name, form.shape, whole(form.shape)))
         if (same := tensor.as_in_base(home, there, base)) is not None:
             found += same
         elif tensor.look_up(base):
             to_read[home].append((there, tensor))
     for home, tensors in to_read.items():
         passes = stream(home, [there for there, _ in tensors])
-        for (_, tensor), (_, _, chunks) in zip(tensors, passes, strict=True):
-            found += tensor.compare(chunks, base, summing)
+        for (_, wanted), (_, _, chunks) in zip(tensors, passes, strict=True):
+            if isinstance(wanted, _Tensor):
+                found += wanted.compare(chunks, base, summing)
+                continue
+            ((start, array),) = chunks
+            if digest_of(array.tobytes()) == small[wanted].sums.digest:
+                found.append(
+                    Unchanged(wanted, forms[wanted], Box(start, array.shape), small[wanted])
+                )
     return found
 
 
