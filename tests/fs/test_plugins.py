@@ -24,9 +24,10 @@ def site(tmp_path_factory):
 
 
 @pytest.mark.heavy
-def test_the_example_passes_the_suite(site):
+def test_the_example_passes_the_suite(site, long_mode):
     shutil.copy(EXAMPLE / "test_ckpt_sqlite.py", site)
-    result = python("-m", "pytest", "-q", "test_ckpt_sqlite.py", site=site)
+    quick = [] if long_mode else ["-k", "not more_than_one_page"]  # SQLite syncs each of its files
+    result = python("-m", "pytest", "-q", *quick, "test_ckpt_sqlite.py", site=site)
     assert re.search(r"^\d\d passed", result.stdout, re.M), result.stdout
 
 

@@ -59,9 +59,10 @@ def test_r2_gets_parts_of_one_size(watched_s3, monkeypatch):
 
 @heavy
 def test_r2_is_known_by_its_address(s3):
-    options = s3.options | {"endpoint_url": "https://account.r2.cloudflarestorage.com"}
-    store = resolve("s3://bucket/f", options).fs.backend
-    assert store._upload("bucket", "f", WriteOptions()).equal_parts  # which sends nothing
+    from ckpt.fs.backends.object_stores.s3 import is_r2
+
+    assert is_r2("https://account.eu.r2.cloudflarestorage.com/")
+    assert not is_r2(s3.options["endpoint_url"])
 
 
 def test_the_copy_of_the_largest_object_fits_s3s_parts():

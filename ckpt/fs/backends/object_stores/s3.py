@@ -186,6 +186,10 @@ def _describe(found: dict[str, Any], size: str) -> Stat:
     return Stat(found[size], False, nanoseconds(found.get("LastModified")), found.get("ETag", ""))
 
 
+def is_r2(endpoint: str) -> bool:
+    return (urlsplit(endpoint).hostname or "").endswith(".r2.cloudflarestorage.com")
+
+
 def _receipt(number: int, answer: dict[str, Any], algorithm: str | None) -> dict[str, Any]:
     """An upload that was begun with a checksum algorithm needs each part's checksum again."""
     names = ["ETag", f"Checksum{algorithm.upper()}"] if algorithm else ["ETag"]
@@ -200,8 +204,7 @@ class _S3Upload:
         self._call, self._head = store._call, partial(store._head, bucket, key)
         self._target = {"Bucket": bucket, "Key": key}
         self._algorithm = client.s3_additional_kwargs.get("ChecksumAlgorithm")
-        host = urlsplit(client.s3.meta.endpoint_url).hostname or ""
-        self.equal_parts = client.fixed_upload_size or host.endswith(".r2.cloudflarestorage.com")
+        self.equal_parts = client.fixed_upload_size or is_r2(client.s3.meta.endpoint_url)
         self._conditions = {"IfNoneMatch": "*"} if options.exclusive else {}
         if options.if_version:
             self._conditions["IfMatch"] = options.if_version
