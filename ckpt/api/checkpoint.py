@@ -102,7 +102,7 @@ class Checkpoint(Mapping[str, Array]):
     def chunks(self, key: str, max_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Shape, Array]]:
         """A tensor as (start, array) blocks in C order, read once and in bounded memory.
 
-        The checksum covers a whole stored piece, so damage may be raised only at the end.
+        A checksum may cover a whole stored piece, so damage may be raised only at the end.
         """
         itemsize = self.info(key).dtype.dtype.itemsize
         chunks = self._source.chunks(self._stored(key), max(1, max_bytes // itemsize))

@@ -10,7 +10,9 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 
+from ckpt.api.base import based_on
 from ckpt.api.destination import Destination
+from ckpt.api.load import Readable
 from ckpt.api.progress import Progress
 from ckpt.core.selection import Patterns
 from ckpt.distributed.jax_group import JaxGroup
@@ -33,6 +35,7 @@ def save(
     *,
     overwrite: bool = True,
     durable: bool = True,
+    base: Readable | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -43,7 +46,11 @@ def save(
     """
     RankSaving(
         JaxGroup(),
-        lambda: Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
+        lambda: based_on(
+            Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
+            base,
+            storage_options,
+        ),
         metadata=metadata,
         progress=progress,
     ).run(state)
