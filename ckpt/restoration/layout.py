@@ -96,6 +96,8 @@ class Layout:
         self._wholes: dict[Place, Node] = {}
         self._bulks: dict[Place, BulkTarget] = {}
         self._containers: list[Place] = []
+        #: The places of a container that stands at an earlier one too, as in `ema = params`.
+        self._repeats: set[Place] = set()
         self._refusals: list[str] = []
         self.targets: list[Target] = []
         self._lay_out()
@@ -105,7 +107,7 @@ class Layout:
             return True
         if (parent := place.parent) is None:
             return False
-        is_own = parent not in self._objects
+        is_own = parent not in self._objects and parent not in self._repeats
         return (is_own and is_mutable(parent.value)) or self.can_replace(parent)
 
     def copies_among(self, places: list[Place]) -> list[str]:
@@ -132,9 +134,12 @@ class Layout:
 
         for place, value in values.items():
             put(place, value)
-        for place in reversed(self._containers):
-            if changed := changes.get(place):
-                put(place, with_children(place.value, changed, in_place=not self._like))
+        altered = {id(place.value) for place, changed in changes.items() if place and changed}
+        for place in reversed(self._containers):  # so a repeat is copied before the first changes
+            changed, is_repeat = changes.get(place, {}), place in self._repeats
+            if changed or (is_repeat and id(place.value) in altered):
+                in_place = not (self._like or is_repeat)
+                put(place, with_children(place.value, changed, in_place=in_place))
             elif place in changes or place in self._reshaped:
                 put(place, place.value)
         return changes[None].get(None, self._originals.get(self._top, self._top.value))
@@ -171,6 +176,8 @@ class Layout:
                 self._add_target(place)
             else:
                 self._containers.append(place)
+        firsts = {id(place.value): place for place in reversed(self._containers)}
+        self._repeats = set(self._containers) - set(firsts.values())
         if self._refusals:
             raise InvalidArgumentError("cannot restore into" + bullets(self._refusals))
         if self._owners:

@@ -270,3 +270,13 @@ def test_the_frozen_notes_of_types(own_registry):
     generator = np.random.default_rng(2)
     ckpt.restore(frozen.PATH, {"object": generator}, include="object/*")
     assert generator.random() == np.random.default_rng(1).random()
+
+
+def test_a_container_that_stands_twice_gets_what_was_saved_for_each(saved):
+    state = {"a": {"n": 5, "in": {"m": 0}}, "b": {"n": 0, "in": {"m": 7}}}
+    shared = {"n": 0, "in": {"m": 0}}
+    into = {"a": shared, "b": shared}
+    ckpt.restore(saved(state), into)
+    assert into == state and into["a"] is shared
+    with pytest.raises(ckpt.InvalidArgumentError, match="1/n: a Python value in an immutable"):
+        ckpt.restore(saved(tuple(state.values())), (shared, shared))

@@ -111,7 +111,7 @@ class ExtentSource(Source):
             size += self._readable(key).nbytes
         # Little is at stake for small tensors, and a size may cost a request.
         if size > CHUNK_BYTES:
-            self.check_sizes(keys)
+            self.check_sizes(self._furthest(keys))
 
     def check_sizes(self, keys: Iterable[str]) -> None:
         """Raise unless the files are there, and long enough for these tensors."""
@@ -389,6 +389,16 @@ class ExtentSource(Source):
         if key not in self._tilings:
             self._tilings[key] = _Tiling(self.boxes(key), info.shape)
         return self._tilings[key]
+
+    def _furthest(self, keys: Sequence[str]) -> Sequence[str]:
+        """Of many tensors, the last in each file, and those that take more than a row to place."""
+        if len(keys) < _MANY:
+            return keys
+        files, offsets, sizes, _ = self.columns(keys).rows.T
+        wanted = sizes < 0
+        order = np.lexsort((np.where(sizes > 0, offsets + sizes, 0), files))
+        wanted[order[np.append(np.diff(files[order]) != 0, True)]] = True
+        return list(compress(keys, wanted))
 
     def _contents(self, keys: Iterable[str]) -> Iterator[tuple[str, Extent]]:
         return ((key, extent) for key in keys for extent in self.extents(key))
