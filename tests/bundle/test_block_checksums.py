@@ -127,6 +127,9 @@ def test_safetensors_checksums_may_be_stale_in_another_tools_file(tmp_path):
     assert not ckpt.verify(path).checksummed
 
     notes = json.loads(metadata["__ckpt__"])
+    save_file(tensors, path, {"__ckpt__": json.dumps(notes | {"block_bytes": 1})})
+    with pytest.raises(ckpt.DataLossError, match="Another tool"):
+        ckpt.load(path)
     for bad in {"block_bytes": 0}, {"checksums": {"w": "xyz"}}, {"checksums": []}:
         save_file(tensors, path, {"__ckpt__": json.dumps(notes | bad)})
         with pytest.raises(ckpt.DataLossError, match="notes"):

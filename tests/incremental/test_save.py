@@ -21,6 +21,7 @@ from tests.incremental.helpers import (
     new_bytes,
     noise,
 )
+from tests.servers import proxied
 from tests.support import Store, assert_same
 
 MIB = 1 << 20
@@ -139,6 +140,20 @@ def test_an_object_store_copies_by_itself():
     ckpt.save(f"{store.url}/2", model(2), base=hashed)
     assert max(store.bytes_put, store.bytes_read) < 3000
     assert_same(ckpt.load(f"{store.url}/2"), model(2))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("service", ["minio", "gcs"])
+def test_a_real_store_is_sent_only_what_changed(server, service):
+    with proxied(server(service)) as folder:
+        options = {"storage_options": folder.options}
+        base = ckpt.save(f"{folder.url}/1", model(1), **options)
+        folder.proxy.requests.clear()
+        path = ckpt.save(f"{folder.url}/2", model(2), base=base, **options)
+        assert sum(request.sent for request in folder.proxy.requests) < 8000
+        for file in ckpt.fs.glob(f"{base}.*", **options):
+            ckpt.fs.delete(file, **options)
+        assert_same(ckpt.load(path, **options), model(2))
 
 
 def test_without_links_or_copies_it_is_written_in_full(tmp_path, monkeypatch):

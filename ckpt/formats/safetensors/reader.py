@@ -25,6 +25,8 @@ from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Columns, Decoded, Extent
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
+_MATCHES_NOTHING = Checksum(CRC32C, (-1,))
+
 
 def open_safetensors(file: VersionedFile, options: ReadOptions) -> Source:
     headers = [read_header(file)]
@@ -135,7 +137,9 @@ class _Checksummed(_Safetensors):
             return [extent]
         if bits := NARROW.get(self._infos[key].dtype.name):  # a stream could not be checksummed
             extent = extent._replace(codec=Decoded(lambda data: unpack(data, bits).tobytes()))
-        return [extent._replace(checksum=Checksum(CRC32C, crcs, notes.block_bytes))]
+        fits = len(crcs) == -(-extent.size // notes.block_bytes)
+        checksum = Checksum(CRC32C, crcs, notes.block_bytes) if fits else _MATCHES_NOTHING
+        return [extent._replace(checksum=checksum)]
 
     def columns(self, keys: Sequence[str]) -> Columns:
         return ExtentSource.columns(self, keys)

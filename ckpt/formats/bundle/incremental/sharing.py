@@ -39,7 +39,8 @@ def same_bytes(a: Source, b: Source, keys: Iterable[str]) -> Iterator[str]:
         (ours, our_key), (theirs, their_key) = a.home(key), b.home(key)
         if not (isinstance(ours, Bundle) and isinstance(theirs, Bundle)):
             continue
-        if ours.prefix.same_store(theirs.prefix):
+        either_shares = ours.index.header.shared_bytes or theirs.index.header.shared_bytes
+        if either_shares and ours.prefix.same_store(theirs.prefix):
             identity = _identity(as_base(ours), our_key)
             if identity is not None and identity == _identity(as_base(theirs), their_key):
                 yield key
