@@ -43,6 +43,7 @@ class History:
     best_metric: str | None = None
     best_mode: str | None = None
     _recorded: _Recorded | None = field(default=None, init=False)
+    _best: Best | None = field(default=None, init=False)
 
     @property
     def is_new(self) -> bool:
@@ -54,7 +55,13 @@ class History:
 
     def best(self) -> Best:
         metric, mode = self.folder.best_rule(self.best_metric, self.best_mode)
-        return Best(self.retention.best.count if self.retention.best else 0, metric, mode == "max")
+        count = self.retention.best.count if self.retention.best else 0
+        self._best = Best(count, metric, mode == "max")
+        return self._best
+
+    def known_best(self) -> Best:
+        """As it was last read, for a caller that should not wait for the store."""
+        return self._best or self.best()
 
     def scored(self, survey: Survey) -> list[Step]:
         """Every step with its metrics, in retention's care or not."""

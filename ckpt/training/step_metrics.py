@@ -44,8 +44,8 @@ def scores_to_save(metrics: Metrics | None, history: History) -> Scores:
         metrics = as_numbers(metrics)
     scores = as_numbers({name: value for name, value in metrics.items() if value is not None})
     if metrics and history.retention.best:
-        metric = history.best().metric
-        if metric not in metrics:
+        metric = history.known_best().metric
+        if metric not in metrics and (metric := history.best().metric) not in metrics:
             raise InvalidArgumentError(
                 f"the best steps are kept by {metric!r}, which is not among the metrics "
                 f"{sorted(scores)}; add it, as None if it comes later, or set best_metric"

@@ -161,7 +161,7 @@ class Uploader:
             return []
         steps = [Step(each.step, each.saved_at, each.metrics) for each in (*older, new)]
         retention = self._history.retention
-        retention = replace(retention, best=retention.best and self._history.best())
+        retention = replace(retention, best=retention.best and self._history.known_best())
         doomed = {step.saved_at for step in retention.judge(steps, 0).doomed}
         return [each for each in older[1:] if each.saved_at in doomed]
 

@@ -111,6 +111,32 @@ def test_an_outage_stops_no_save_and_the_next_catches_up(run):
     assert run.store.files().keys() == files(1, 2, 3)
 
 
+def test_after_the_first_save_the_loop_asks_nothing_of_the_store(run):
+    manager, threads = run.manager(keep_best=1, keep_finite=1), set()
+    manager.save(1, state(1), metrics={"loss": 1})
+
+    def note(step):
+        threads.add(threading.current_thread())
+        return step.run()
+
+    with run.store.intercepted(note):
+        for step in range(2, 6):
+            manager.save(step, state(step), metrics={"loss": step})
+        manager.wait()
+    assert threads and threading.main_thread() not in threads
+
+
+def test_incremental_steps_are_staged_and_replaced_like_any_other(tmp_path):
+    values = {"fixed": np.arange(1 << 18), "step": np.array(0)}
+    with CheckpointManager(tmp_path / "run", staging_dir=tmp_path / "s", incremental=True) as run:
+        for step in range(1, 6):
+            values["step"][...] = step
+            run.save_async(step, values, if_busy="replace" if step == 3 else "wait")
+    assert run.steps[-3:] == [3, 4, 5]
+    assert all(run.load_tree(step)[1]["step"] == step for step in run.steps)
+    assert max(file.stat().st_nlink for file in (tmp_path / "run").glob("ckpt-5.data*")) > 1
+
+
 def test_a_slow_link_does_not_fill_the_disk(run):
     manager = run.manager(1, keep_best=1, keep_every_n_steps=5)
     with run.stalled():
