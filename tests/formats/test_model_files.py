@@ -91,6 +91,8 @@ def test_a_saved_model_keeps_its_keys_and_gives_its_constants_on_request():
     assert found["constants/call/mul/y"] == [4, 5, 6]
     for values in [b"a", b"b"], [0, 1], v.KERNEL.tolist():
         assert values in found.values()
+    assert found.pop("_CHECKPOINTABLE_OBJECT_GRAPH")
+    assert not any(isinstance(value, bytes) for value in found.values())
     assert not [key for key in found if "save" in key or "restore" in key]
     assert set(ckpt.open(SAVED, format="graph")) == {k for k in found if k.startswith("constants/")}
 

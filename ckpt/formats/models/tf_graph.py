@@ -2,7 +2,7 @@
 
 SavedModel { 2: MetaGraphDef { 2: GraphDef } }
 GraphDef { 1: NodeDef, 2: library { 1: FunctionDef { 1: signature { 1: name }, 3: NodeDef } } }
-NodeDef { 1: name, 2: op, 5: attribute { 1: "value", 2: AttrValue { 8: TensorProto } } }
+NodeDef { 1: name, 2: op, 3: input, 5: attribute { 1: "value", 2: AttrValue { 8: TensorProto } } }
 TensorProto { 1: dtype, 2: shape { 2: Dim { 1: size } }, 4: bytes, or N: a list of values }
 """
 
@@ -130,6 +130,11 @@ class _Walk:
             self.has_variables |= op in _VARIABLE_OPS
             if not op:
                 raise ValueError(f"the node at offset {node.start} has no op")
+            is_call = self._in_saved_model and not scope and op.endswith("PartitionedCall")
+            if is_call and node.text_of(3) == "saver_filename":
+                # The saver's last input is its copy of the object graph.
+                *_, last = node.fields(3)
+                self.listing.infos.pop(CONSTANTS + last.text(), None)
             if op not in ("Const", "HostConst"):
                 return
             name = scope + node.text_of(1)
