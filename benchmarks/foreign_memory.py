@@ -14,8 +14,8 @@ from pathlib import Path
 import ckpt
 from benchmarks.memory import MOST_MEGABYTES, Noise, run
 
-#: Of the data, so much may be read for a listing. Most of that is Python's modules.
-MOST_LISTED = 0.005
+#: What a listing may read, most of which is Python's modules.
+MOST_LISTED_BYTES = 5e6
 
 
 def _write_pt(path, arrays):
@@ -65,7 +65,7 @@ def measure(name, folder, size):
     peak, _ = run(["convert", str(path), str(out)])
     is_same = ckpt.diff(out, _noise(size)).equal
     print(f"{name:<8}{listed / 1e6:>12.1f}{peak / 1e6:>17.0f}{is_same!s:>13}", flush=True)
-    return is_same and peak / 1e6 < MOST_MEGABYTES and listed < MOST_LISTED * size
+    return is_same and peak / 1e6 < MOST_MEGABYTES and listed < MOST_LISTED_BYTES
 
 
 def main():

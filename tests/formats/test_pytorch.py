@@ -10,6 +10,7 @@ import pytest
 import ckpt
 from ckpt import errors
 from ckpt.frameworks.torch import torch_as_array
+from ckpt.storage.versioned_files import FileSet
 from tests.formats.support import refuses
 from tests.support import FIXTURES, assert_same
 
@@ -145,6 +146,22 @@ def test_pytorch_loads_what_is_written_with_its_ties(tmp_path, torch, mmap):
         assert_same(arrays(loaded), arrays(tensors))
         assert loaded["tied"].data_ptr() == loaded["large"].data_ptr()
         assert all(tensor.data_ptr() % 64 == 0 for tensor in loaded.values())
+
+
+def test_a_large_permuted_tensor_is_read_once(tmp_path, torch, monkeypatch):
+    whole, sizes, read_into = torch.randn(250, 300, 400), [], FileSet.read_into
+    torch.save(
+        {"w": (permuted := whole.permute(2, 0, 1)), "part": permuted[1::9]}, tmp_path / "m.pt"
+    )
+
+    def counting(files, number, offset, buffer):
+        sizes.append(len(buffer))
+        return read_into(files, number, offset, buffer)
+
+    monkeypatch.setattr(FileSet, "read_into", counting)
+    path = ckpt.convert(tmp_path / "m.pt", tmp_path / "m.safetensors", durable=False)
+    assert sum(sizes) < 2.1 * whole.nbytes  # once for each of the two
+    assert_same(ckpt.load(path), arrays({"w": permuted, "part": permuted[1::9]}))
 
 
 def test_settings_are_written_as_they_were(tmp_path, torch):

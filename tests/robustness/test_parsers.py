@@ -95,6 +95,12 @@ def test_the_sound_input_reads(tmp_path, name):
         assert_same(ckpt.load_tree(path), SOUND_VALUES[name])
 
 
+def named(names):
+    """These samples take longest, and most of their parsers' code is shared with others."""
+    slow = {"torch_module", "torch_zip", "torch_legacy", "dcp_chunks"}
+    return [pytest.param(name, marks=[pytest.mark.long] * (name in slow)) for name in sorted(names)]
+
+
 def outcome_of(path):
     """How far a read gets. Checks are told apart by their messages, less names and numbers."""
     try:
@@ -116,7 +122,7 @@ def test_any_other_slice_key_leaves_the_slice_missing(tmp_path):
             ckpt.load(place(tmp_path, data))
 
 
-@pytest.mark.parametrize("name", [name for name in PARSERS if name != "slice_key"])
+@pytest.mark.parametrize("name", named(PARSERS.keys() - {"slice_key"}))
 def test_flipped_bits_get_past_the_first_check(tmp_path, tally, name):
     """Otherwise the tests of altered input would only ever try the check that refuses noise."""
     sound, place = PARSERS[name]
@@ -133,7 +139,7 @@ def test_flipped_bits_get_past_the_first_check(tmp_path, tally, name):
     assert deeper >= 8
 
 
-@pytest.mark.parametrize("name", PARSERS)
+@pytest.mark.parametrize("name", named(PARSERS))
 @fewer
 @given(st.data())
 def test_altered_input(tmp_path, tally, name, data):

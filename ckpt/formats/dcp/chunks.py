@@ -18,9 +18,9 @@ from ckpt.core.source import Advance, Chunk, Request, SourceInfo, TensorInfo, un
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.dcp.metadata import ZSTD, Entry, Piece
 from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
+from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.torch.storages import Place, StoredTensor, as_seen
 from ckpt.storage.reading.checksums import CRC32, Checksum
-from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import FileSet
 from ckpt.storage.zip import MemberStream, Read, examine_heads, reader_in
@@ -31,7 +31,7 @@ _HEAD_BYTES = 4096
 _DESCRIPTOR = b"PK\x07\x08"
 
 
-class ChunkedTensors(ExtentSource):
+class ChunkedTensors(PermutedSource):
     def __init__(
         self, about: SourceInfo, files: FileSet, entries: Mapping[str, Entry], verify: bool
     ) -> None:

@@ -8,24 +8,20 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from ckpt.core.dtypes import unknown_dtype
-from ckpt.core.geometry import Box
 from ckpt.core.parsing import malformed_as
-from ckpt.core.source import Chunk, Source, SourceInfo, TensorInfo
+from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.value import Tree
-from ckpt.edits.transpose import transposed
 from ckpt.errors import DataLossError
 from ckpt.formats import notes
 from ckpt.formats.npz import npy
+from ckpt.formats.permuted import PermutedSource
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import CRC32, Checksum
 from ckpt.storage.reading.diagnose import ADVICE
-from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read, examine_members, read_directory
@@ -59,7 +55,7 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
         raise faults[0]
     tree = Tree.from_json(kept.structure)
     about = SourceInfo(name, "npz", kept.metadata, tree, options.verify, faults)
-    return NpySource(about, files, infos, extents, verify=options.verify)
+    return PermutedSource(about, files, infos, extents, verify=options.verify)
 
 
 def _contents(
@@ -75,25 +71,6 @@ def _contents(
             return recover_members(file), b"", [fault]
     faults = [DataLossError(f"{file.location}: the zip's directory is damaged")]
     return directory.members, directory.comment, [] if directory.complete else faults
-
-
-class NpySource(ExtentSource):
-    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
-        """Each chunk of a Fortran array needs a little of every part of its member. So the member
-        is passed over once, as it is stored, and transposed."""
-        extents = self.extents(key)
-        if not extents or extents[0].strides is None:
-            return super().chunks_of(key, box, max_elements)
-        info = self.infos()[key]
-        as_stored = ExtentSource(
-            self.about,
-            self.files,
-            {key: replace(info, shape=info.shape[::-1])},
-            {key: [extents[0]._replace(strides=None)]},
-            verify=self.verify,
-        )
-        view = transposed(as_stored, [(key.__eq__, range(len(info.shape))[::-1])])
-        return view.chunks_of(key, box, max_elements)
 
 
 def _tensor_or_fault(

@@ -9,7 +9,7 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.npz import npy
-from ckpt.formats.npz.reader import NpySource
+from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.probe import Probe
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.diagnose import ADVICE
@@ -48,7 +48,7 @@ def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
             raise
         faults.append(fault)
     about = SourceInfo(str(file.location), "npy", faults=faults)
-    return NpySource(about, FileSet(file), infos, extents)
+    return PermutedSource(about, FileSet(file), infos, extents)
 
 
 def _extent(layout: npy.Layout, header: int, data: int) -> Extent:

@@ -16,9 +16,9 @@ from ckpt.core.tree.module_versions import versions_of
 from ckpt.core.tree.nodes import Branch, Leaf
 from ckpt.core.tree.value import Tree, flatten
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
 
@@ -95,7 +95,7 @@ def source_of(
     return Composite(about, inputs, {key: homes[key] for key in leaves})
 
 
-class _Tensors(ExtentSource):
+class _Tensors(PermutedSource):
     def __init__(
         self, about: SourceInfo, files: FileSet, tensors: Mapping[str, StoredTensor], verify: bool
     ) -> None:
