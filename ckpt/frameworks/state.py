@@ -89,13 +89,19 @@ class StateReviver(Reviver):
     def revived(self, types: tuple[str, ...], value: Any) -> Any:
         reviver = self.within(types)
         for name in reversed(types):
+            if (make := reviver._maker(name)) is None:
+                continue
             try:
-                value = make(value) if (make := reviver._maker(name)) else value
+                if isinstance(value, range) and not name.startswith((CUSTOM, "enum")):
+                    raise TypeError("it is a range")  # which a forged file could make endless
+                value = make(value)
             except ImportError as error:
                 raise UnimplementedError(
                     f"{self.where} holds a value of {name}, which is not installed: {error}"
                 ) from error
-            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # each type's constructor has errors of its own
                 raise InvalidArgumentError(
                     f"{self.where}: cannot make a {name!r} from what was saved: {error!r}; "
                     "leave it out with exclude=, or use load()"

@@ -280,3 +280,23 @@ def test_a_container_that_stands_twice_gets_what_was_saved_for_each(saved):
     assert into == state and into["a"] is shared
     with pytest.raises(ckpt.InvalidArgumentError, match="1/n: a Python value in an immutable"):
         ckpt.restore(saved(tuple(state.values())), (shared, shared))
+
+
+_ENDLESS = '["tuple",[["int","zero"],["int","huge"]],%s"range"]'
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        _ENDLESS % '"set",',
+        f'["dict",[["items",{_ENDLESS % ""}],["maxlen",["none",null]]],"deque"]',
+        '["tuple",[["str","text"]],"fraction"]',
+        '["str","text","dtype"]',
+        '["str","text","list"]',
+    ],
+)
+def test_a_forged_type_is_refused_at_once(node):
+    tree = Tree.from_json(f'["dict",[["a",{node}]]]')
+    source = InMemory({"zero": 0, "huge": 1 << 60, "text": "1e999999999"}, tree)
+    with pytest.raises(ckpt.InvalidArgumentError, match="cannot make a"):
+        ckpt.load_tree(ckpt.Checkpoint(source))

@@ -65,6 +65,17 @@ def _dtype_named(text: str) -> np.dtype[Any]:
     return known.dtype if known else np.dtype(text)
 
 
+def _deque_from(state: dict[str, Any]) -> collections.deque[Any]:
+    if not isinstance(state["items"], list):
+        raise TypeError("its items are not a list")
+    return collections.deque(state["items"], state["maxlen"])
+
+
+def _fraction_from(ratio: tuple[int, int]) -> fractions.Fraction:
+    numerator, denominator = ratio  # one argument could be text, such as "1e999999999"
+    return fractions.Fraction(numerator, denominator)
+
+
 def _set_generator(generator: np.random.Generator, state: Any) -> None:
     generator.bit_generator.state = state
 
@@ -79,7 +90,7 @@ FORMS: dict[type, Form] = {
     collections.deque: Conversion(
         "deque",
         lambda queue: {"items": list(queue), "maxlen": queue.maxlen},
-        lambda state: collections.deque(state["items"], state["maxlen"]),
+        _deque_from,
     ),
     range: Conversion("range", lambda r: (r.start, r.stop, r.step), lambda ends: range(*ends)),
     slice: Conversion("slice", lambda s: (s.start, s.stop, s.step), lambda ends: slice(*ends)),
@@ -97,9 +108,7 @@ FORMS: dict[type, Form] = {
         lambda parts: datetime.timedelta(*parts),
     ),
     decimal.Decimal: Conversion("decimal", str, decimal.Decimal),
-    fractions.Fraction: Conversion(
-        "fraction", fractions.Fraction.as_integer_ratio, lambda ratio: fractions.Fraction(*ratio)
-    ),
+    fractions.Fraction: Conversion("fraction", fractions.Fraction.as_integer_ratio, _fraction_from),
     uuid.UUID: Conversion("uuid", str, uuid.UUID),
     argparse.Namespace: Conversion("arguments", vars, lambda state: argparse.Namespace(**state)),
     types.SimpleNamespace: Conversion(
