@@ -1,7 +1,6 @@
 """Incremental saves beside other writers. The kill and power-cut suites have them as scenarios."""
 
 import warnings
-from contextlib import nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -13,7 +12,6 @@ from tests.robustness.scenarios import (
     NEXT,
     OLD,
     SCENARIOS,
-    check_recovery,
     each_scenario,
     lasting,
     load,
@@ -46,23 +44,6 @@ def test_the_scenarios_share_and_compact(scenario, place):
 @pytest.mark.heavy
 def test_kill_on_s3_while_compacting(bucket, tally, long_mode):
     check_server(SCENARIOS["compacting step"], bucket, tally, long_mode)
-
-
-def test_two_writers_that_build_on_what_they_replace(place, seeds, tally):
-    scenario = SCENARIOS["own base"]
-    files = scenario.prepare(place)
-
-    def write(*versions):
-        for version in versions:
-            with nullcontext() if place.kind == "disk" else suppress(ckpt.AbortedError):
-                scenario.run(place, version)
-
-    for seed in seeds:
-        place.plant(files)
-        schedule = Schedule(place, seed, partial(scenario.read, place))
-        schedule.run(partial(write, 10, 11), partial(write, 20, 21))
-        check_recovery(scenario, place, range(10, 22))
-    tally[f"schedules of incremental writers, {place.kind}"] += len(seeds)
 
 
 def test_a_base_that_is_overwritten_during_the_save(place, seeds, tally):

@@ -85,8 +85,9 @@ def test_two_writers_that_both_sweep(name, model, seeds, tally):
         tally[f"schedules of two writers, {model.kind}"] += 1
 
 
-def test_two_writers_of_a_plugin(place, seeds, tally):
-    scenario = SCENARIOS["plugin"]
+@pytest.mark.parametrize("name", ["plugin", pytest.param("own base", marks=pytest.mark.long)])
+def test_two_writers_that_reuse_files(name, place, seeds, tally):
+    scenario = SCENARIOS[name]
     files = scenario.prepare(place)
 
     def write(*versions):
