@@ -25,7 +25,9 @@ class SlowLink:
         self._port, self._rate, self._free_at = urlsplit(endpoint).port, rate, 0
         loop = asyncio.new_event_loop()
         listener = socket.create_server(("127.0.0.1", 0))
-        # On loopback the kernel would take in megabytes that no slow link could.
+        # With loopback's packets of 64 KiB, each socket would queue megabytes, and go on sending
+        # them after it was closed. So the link has Ethernet's packets.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         loop.run_until_complete(asyncio.start_server(self._relay, sock=listener))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
