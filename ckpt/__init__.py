@@ -28,6 +28,7 @@ _HOMES = {
     "Summary": "api.inspect",
     "inspect": "api.inspect",
     "ConversionPlan": "api.conversion_plan",
+    "join": "api.join",
     "load": "api.load",
     "load_tree": "restoration.load_tree",
     "register_type": "frameworks.forms.registry",
@@ -65,6 +66,7 @@ if _typing.TYPE_CHECKING:
     from ckpt.api.diff import diff as diff
     from ckpt.api.inspect import Summary as Summary
     from ckpt.api.inspect import inspect as inspect
+    from ckpt.api.join import join as join
     from ckpt.api.load import load as load
     from ckpt.api.load import open as open
     from ckpt.api.save import save as save

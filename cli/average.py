@@ -15,14 +15,12 @@ from .output import count, say, say_json, say_wrapped
 
 @click.command()
 @click.argument("srcs", nargs=-1, required=True, type=click.Path(readable=False), metavar="SRC...")
+@options.output_path
 @click.option(
-    "-o",
-    "--output",
-    "dst",
-    required=True,
-    type=click.Path(readable=False),
-    metavar="DST",
-    help="Where to write the mean.",
+    "--weights",
+    callback=options.parsed(lambda text: list(map(float, text.replace(",", " ").split()))),
+    metavar="W,W,...",
+    help="How much each counts, in the order given; with --last, oldest first.",
 )
 @click.option(
     "--last", type=click.IntRange(1), metavar="N", help="The last N steps of a training folder."

@@ -63,6 +63,12 @@ def _metadata(text: str) -> tuple[str, str]:
 @click.argument("src", type=click.Path(readable=False))
 @click.argument("dst", type=click.Path(readable=False))
 @click.option("--subtree", metavar="PATH", help="Only this part of the nesting, as the top.")
+@click.option(
+    "--overlay",
+    multiple=True,
+    type=click.Path(readable=False),
+    help="A checkpoint whose tensors replace or join those of SRC. Repeatable.",
+)
 @options.filters
 @options.model_options
 @options.strip_optimizer_option
@@ -103,6 +109,12 @@ def _metadata(text: str) -> tuple[str, str]:
 )
 @click.option("--salvage", is_flag=True, help="Keep what is intact, and list what is lost.")
 @options.output_options
+@click.option(
+    "--like",
+    type=click.Path(readable=False),
+    metavar="TARGET",
+    help="Refuse a result that lacks the names, shapes and dtypes of this checkpoint.",
+)
 @click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")
 @scheduler_option
 @options.json_option
@@ -157,7 +169,7 @@ def _as_json(plan: ConversionPlan) -> dict[str, Any]:
 
 def _changes(tensor: PlannedTensor) -> list[str]:
     old, new = tensor.source_info, tensor.info
-    changes = []
+    changes = ["from the overlay"] * tensor.overlaid
     if old.dtype != new.dtype:
         changes.append(f"{old.dtype} -> {new.dtype}")
     if tensor.transposed:

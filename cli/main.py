@@ -28,6 +28,7 @@ _COMMANDS = {
     "diff": "Compare two checkpoints, of any formats.",
     "history": "Show a run's steps, and which layers went wrong since when.",
     "average": "Average the weights of several checkpoints.",
+    "join": "Join the checkpoints of tensor-parallel ranks.",
     "formats": "List the formats, with those of installed plugins.",
     "fs": "List, copy and delete files on any storage.",
 }

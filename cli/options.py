@@ -89,10 +89,18 @@ def repeatable(
         flag,
         multiple=True,
         metavar=metavar,
-        callback=_parsed(parse),
+        callback=parsed(parse),
         help=f"{help} Repeatable.",
         shell_complete=complete,
     )
+
+
+def output_path(command: _Command) -> _Command:
+    """Gives `dst`, for a command with several sources."""
+    path = click.Path(readable=False)
+    return click.option(
+        "-o", "--output", "dst", required=True, type=path, metavar="DST", help="Where to write."
+    )(command)
 
 
 def output_options(command: _Command) -> _Command:
@@ -100,14 +108,14 @@ def output_options(command: _Command) -> _Command:
     options = [
         click.option(
             "--format",
-            callback=_parsed(_format),
+            callback=parsed(_format),
             metavar="FORMAT",
             shell_complete=completion.formats,
             help="One that `ckpt formats` lists as written. The default goes by the suffix.",
         ),
         click.option(
             "--max-shard-size",
-            callback=_parsed(parse_size),
+            callback=parsed(parse_size),
             metavar="SIZE",
             help="Split a bundle or safetensors into files of this size, such as 2GB.",
         ),
@@ -134,7 +142,7 @@ def strip_optimizer_option(command: _Command) -> _Command:
     return click.option("--strip-optimizer", is_flag=True, help=help)(command)
 
 
-def _parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """A callback under which a value that `parse` refuses is misuse. No value gives None."""
 
     def callback(context: click.Context, option: click.Parameter, given: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.conversion_plan import left_out
@@ -29,6 +30,7 @@ def average(
     dst: PathLike,
     *,
     last: int | None = None,
+    weights: Sequence[float] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     strip_optimizer: bool = False,
@@ -47,6 +49,8 @@ def average(
     Floats are summed in higher precision and keep their dtype. All else comes from the newest: the
     one with the highest `global_step`, or the highest number in its name, or else the last given.
     `last` passes over the steps that a rollback abandoned, where a state file shows them.
+    `weights` say how much each counts, in the order given, or with `last` oldest first. They are
+    divided by their sum.
     `on_sources` is told the paths that will be averaged, newest last.
     """
     paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
@@ -68,9 +72,11 @@ def average(
             sources = [
                 held.enter_context(opened(path, storage_options=storage_options)) for path in paths
             ]
-            sources = _newest_last(sources)
         else:
             sources = _last_steps(paths, last, storage_options, held)
+        shares = _shares(weights, len(sources))
+        order = _newest_last(sources) if last is None else range(len(sources))
+        sources, shares = [sources[at] for at in order], [shares[at] for at in order]
         views = [
             without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
         ]
@@ -78,7 +84,7 @@ def average(
         if not skip_unsupported:
             target.refuse(unreadable, {})
         views = [without(view, unreadable) for view in views]
-        mean, _ = target.fit(averaged(views), skip_unsupported)
+        mean, _ = target.fit(averaged(views, shares), skip_unsupported)
         refuse_if_emptied(sources[-1], mean)
         if on_sources:
             on_sources([source.name for source in sources])
@@ -104,7 +110,17 @@ def _last_steps(
     return [held.enter_context(closing(open_source(prefix))) for _, prefix in steps[-last:]]
 
 
-def _newest_last(sources: list[Source]) -> list[Source]:
+def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
+    with suppress(TypeError, ValueError):
+        shares = [1.0] * count if weights is None else list(map(float, weights))
+        if len(shares) == count and math.isfinite(sum(shares)) and sum(shares) != 0:
+            return shares
+    raise InvalidArgumentError(
+        f"weights must be {count} numbers, one for each checkpoint, whose sum is not 0: {weights!r}"
+    )
+
+
+def _newest_last(sources: list[Source]) -> Sequence[int]:
     """A shell lists `ckpt-10` before `ckpt-9`, so the order given is trusted least."""
     steps: list[int] = []
     infos = [source.info(_STEP) for source in sources]
@@ -114,6 +130,4 @@ def _newest_last(sources: list[Source]) -> list[Source]:
     elif len(run) == len(sources):
         numbers = {name: step for step, name in run}
         steps = [numbers[source.name] for source in sources]
-    if not steps:
-        return sources
-    return [sources[at] for at in sorted(range(len(sources)), key=steps.__getitem__)]
+    return sorted(range(len(sources)), key=steps.__getitem__) if steps else range(len(sources))

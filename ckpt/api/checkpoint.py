@@ -19,6 +19,9 @@ from ckpt.edits.partition import Partitioning, partitioned, warn_of_unjoinable
 from ckpt.edits.rekey import orphans, rekeyed, selected
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rules import Rules
+from ckpt.edits.surgery import operations as surgery
+from ckpt.edits.surgery.derived import DerivedSource, Stored
+from ckpt.edits.surgery.rows import Taken, as_rows
 from ckpt.edits.transpose import transposed
 from ckpt.errors import Error, InvalidArgumentError
 
@@ -83,9 +86,12 @@ class Checkpoint(Mapping[str, Array]):
     def read(self, key: str, index: Any = ..., out: Array | None = None) -> Array:
         """Part of a tensor, by any basic NumPy index, as in `c.read("emb", np.s_[100:200, :])`.
 
+        The index may also be a list or array of rows, in any order, or a mask of them.
         `out` receives the values, and must have their shape and dtype.
         """
         key, info = self._stored(key), self.info(key)
+        if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:
+            return self._read_rows(key, index, out)
         try:
             region, shape, to_region = parse_index(index, info.shape)
             if out is not None:
@@ -148,6 +154,76 @@ class Checkpoint(Mapping[str, Array]):
         view = partitioned(self._source, parts)
         warn_of_unjoinable(self._source, view)
         return Checkpoint(view)
+
+    def replace(self, values: Rules[Any]) -> Checkpoint:
+        """A view with other values for some tensors: `{pattern: array}` or `{pattern: function}`.
+
+        A function gets a whole tensor. It is called at once, to learn the shape of its result, and
+        for large results again at each read. Python's numbers and lists take the stored dtype.
+        """
+        from ckpt.edits.surgery.overlay import replaced
+
+        return Checkpoint(replaced(self._source, values))
+
+    def __or__(self, other: Mapping[str, Any]) -> Checkpoint:
+        """A view with the tensors of both, where `other` wins: a checkpoint, or a dict to save."""
+        from ckpt.api.save import as_source
+        from ckpt.edits.surgery.overlay import overlaid
+
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return Checkpoint(overlaid(self._source, as_source(other)))
+
+    def reshape(self, shapes: Rules[int | Sequence[int]]) -> Checkpoint:
+        """A view with the same values in other shapes, as in `c.reshape({"*/q": (768, -1)})`.
+
+        Here and in the edits below, slots and moving averages follow their variable.
+        """
+        return Checkpoint(surgery.reshaped(self._source, shapes))
+
+    def split(self, key: str, into: Sequence[str] | Mapping[str, int], axis: int = 0) -> Checkpoint:
+        """A view with a tensor cut into equal parts with these names, or into `{name: size}`."""
+        return Checkpoint(surgery.split(self._source, self._stored(key), into, axis))
+
+    def concat(self, keys: Patterns, into: str, axis: int = 0) -> Checkpoint:
+        """A view with these tensors end to end as one. A glob's matches go in natural order."""
+        return Checkpoint(surgery.concatenated(self._source, keys, into, axis))
+
+    def stack(self, keys: Patterns, into: str, axis: int = 0) -> Checkpoint:
+        """Like `concat`, along a new axis."""
+        return Checkpoint(surgery.stacked(self._source, keys, into, axis))
+
+    def unstack(self, key: str, into: str | Sequence[str], axis: int = 0) -> Checkpoint:
+        """A view with a tensor for each position on an axis, named like `"layer_{}/w"`."""
+        return Checkpoint(surgery.unstacked(self._source, self._stored(key), into, axis))
+
+    def take(
+        self, key: Patterns, rows: Any, fill: Any = 0, *, axis: int = 0, slot_fill: Any = 0
+    ) -> Checkpoint:
+        """A view with these rows of a tensor, or of several. Row -1 is a new one.
+
+        New rows are `fill`: a number, one row, or all of them in order. In slots they are
+        `slot_fill`. Saving a large result needs room for it in the temporary folder.
+        """
+        return Checkpoint(surgery.taken(self._source, key, rows, fill, axis, slot_fill))
+
+    def _read_rows(self, key: str, index: Any, out: Array | None) -> Array:
+        info = self.info(key)
+        with surgery.explained(self._source, "read", [key]):
+            count = info.shape[surgery.as_axis(0, len(info.shape))]
+            index = np.asarray(index)
+            if index.dtype == bool and index.shape == (count,):
+                index = np.flatnonzero(index)
+            rows = as_rows(index, count, -count)
+            shape = rows.shape + info.shape[1:]
+            if out is not None:
+                _check_out(out, info, shape)
+        taken = Taken(Stored(self._source, key), rows.reshape(-1) % max(count, 1), 0)
+        values = DerivedSource(self._source.about, {key: taken}).load([key])[0].reshape(shape)
+        if out is None:
+            return values
+        out[...] = values
+        return out
 
     @cached_property
     def _sorted_keys(self) -> list[str]:

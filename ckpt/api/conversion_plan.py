@@ -25,6 +25,8 @@ class PlannedTensor:
     source_info: TensorInfo
     #: Its axes are in a new order, which a square matrix would not show.
     transposed: bool = False
+    #: Its values come from an overlay.
+    overlaid: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from ckpt.api.base import editing, warn_of_dead_bytes
 from ckpt.api.conversion_plan import ORPHANED, ConversionPlan, PlannedTensor, left_out
 from ckpt.api.destination import Destination, is_in_place, refuse_if_emptied
+from ckpt.api.like import check_like
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting, total_bytes
 from ckpt.api.verify import Fault, faults_in, listing_faults
@@ -26,6 +28,7 @@ from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rename_file import read_rename_map
 from ckpt.edits.rules import Rules
 from ckpt.edits.subtree import subtree_of
+from ckpt.edits.surgery.overlay import with_overlay
 from ckpt.edits.transpose import transposed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
@@ -45,6 +48,7 @@ def convert(
     *,
     format: str | None = None,
     subtree: str | None = None,
+    overlay: Readable | Sequence[Readable] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     strip_optimizer: bool = False,
@@ -58,6 +62,7 @@ def convert(
     partition: Rules[Partitioning] | None = None,
     unpartition: bool = False,
     metadata: Mapping[str, str] | None = None,
+    like: object = None,
     max_shard_size: int | str | None = None,
     block_checksums: bool | None = None,
     incremental: bool = False,
@@ -80,6 +85,8 @@ def convert(
     `subtree` makes that part of the tree the top, and the other edits go by the names in it.
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
+    `overlay` is a checkpoint, or several, whose tensors first replace or join the source's.
+    `like` is a checkpoint or a state whose names, shapes and dtypes the result must have.
     `salvage` leaves out what cannot be read, and warns.
     `dequantize` and `constants` are those of `open`.
     With `incremental`, a bundle shares the data files of `src`, and only what the edits change is
@@ -112,16 +119,26 @@ def convert(
     target.begin()
     keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
 
-    with opened(
-        src,
-        salvage=salvage,
-        dequantize=dequantize,
-        constants=constants,
-        storage_options=storage_options,
-    ) as stored:
+    with (
+        opened(
+            src,
+            salvage=salvage,
+            dequantize=dequantize,
+            constants=constants,
+            storage_options=storage_options,
+        ) as stored,
+        ExitStack() as overlays,
+    ):
         target = editing(target, stored) if incremental else target
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         source, stored_keys, outside = _top(source, subtree, exclude)
+        overlaid = set()
+        for path in _paths(overlay):
+            options = options_for(path, None, src, storage_options)
+            over = overlays.enter_context(opened(path, storage_options=options))
+            source, keys = with_overlay(source, over)
+            overlaid |= keys
+            stored_keys = {key: key for key in keys} | stored_keys
         if target.format.can(Feature.READS_OPTIMIZER) and has_object_graph(source):
             strip_optimizer = False
         dropped = left_out(source, include, exclude, strip_optimizer)
@@ -162,7 +179,9 @@ def convert(
                 dropped[key] = "replaced by its moving average"
             origin = averages.get(stored_key, stored_key), source.infos()[key]
             tensors.append(
-                PlannedTensor(name, result.infos()[name], *origin, key in turned.changed)
+                PlannedTensor(
+                    name, result.infos()[name], *origin, key in turned.changed, key in overlaid
+                )
             )
         plan = ConversionPlan(
             source=stored.name,
@@ -185,6 +204,9 @@ def convert(
             warnings.warn(_NO_GRAPH, stacklevel=2)
         if on_plan:
             on_plan(plan)
+        if like is not None:
+            like_options = options_for(like, None, dst, dst_options)
+            check_like(without(result, unwritten), like, like_options)
         if executor is None and not dry_run:
             path = target.write(result, progress)
             if incremental:
@@ -196,6 +218,10 @@ def convert(
         from ckpt.api.executor import write_with
 
         return write_with(executor, result, target, progress)
+
+
+def _paths(given: Any) -> Sequence[Readable]:
+    return given if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
 def _top(

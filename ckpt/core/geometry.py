@@ -64,6 +64,11 @@ def moved(box: Box, by: Shape) -> Box:
     return Box(tuple(map(operator.add, box.start, by)), box.shape)
 
 
+def shifted(region: Region, by: Shape) -> Region:
+    pairs = zip(region, by, strict=True)
+    return tuple(range(axis.start + at, axis.stop + at, axis.step) for axis, at in pairs)
+
+
 def fits(box: Box, shape: Shape) -> bool:
     return len(box.start) == len(box.shape) == len(shape) and all(
         0 <= at <= at + size <= full for at, size, full in zip(*box, shape, strict=True)

@@ -16,7 +16,7 @@ from ckpt.errors import InvalidArgumentError
 _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
 
 
-def averaged(sources: Sequence[Source]) -> Source:
+def averaged(sources: Sequence[Source], weights: Sequence[float]) -> Source:
     """Floats are averaged and keep their dtype. All else comes from the last source."""
     newest = sources[-1]
     if lines := [line for source in sources[:-1] for line in _mismatches(source, newest)]:
@@ -25,7 +25,8 @@ def averaged(sources: Sequence[Source]) -> Source:
             + "\nLeave these out with --exclude or --strip-optimizer."
         )
     infos = newest.infos()
-    return _Mean(sources, {key: info for key, info in infos.items() if _has_mean(key, info)})
+    changed = {key: info for key, info in infos.items() if _has_mean(key, info)}
+    return _Mean(sources, changed, weights)
 
 
 def _has_mean(key: str, info: TensorInfo) -> bool:
@@ -49,13 +50,28 @@ def _mismatches(source: Source, newest: Source) -> list[str]:
 
 
 class _Mean(Elementwise):
+    def __init__(
+        self, sources: Sequence[Source], changed: dict[str, TensorInfo], weights: Sequence[float]
+    ) -> None:
+        super().__init__(sources, changed)
+        self._weights = weights
+
     def compute(self, key: str, chunks: ChunksInStep) -> Array:
         dtype = self.changed[key].dtype
         wide = _WIDER.get(dtype.name, np.float64)
         with np.errstate(all="ignore"):
-            total: Array = chunks[0].astype(wide)
-            for chunk in chunks[1:]:
-                total += chunk.astype(wide)
-            reals = total.view(total.real.dtype)  # complex division would spread an infinity
-            reals /= len(chunks)
-            return total.astype(dtype.dtype)
+            pairs = zip(chunks, self._weights, strict=True)
+            terms = (_scaled(chunk.astype(wide), weight) for chunk, weight in pairs if weight)
+            total = next(terms)
+            for term in terms:
+                total += term
+            total /= sum(self._weights)
+            return total.view(wide).astype(dtype.dtype)
+
+
+def _scaled(values: Array, weight: float) -> Array:
+    """As real numbers, since complex arithmetic would spread an infinity to the other part."""
+    reals = values.view(values.real.dtype)
+    if weight != 1:
+        reals *= weight
+    return reals

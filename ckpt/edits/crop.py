@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckpt.core.geometry import Box, Region
+from ckpt.core.geometry import Box, shifted
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, unobserved
 
 
@@ -27,7 +27,7 @@ class Windows(Source):
         inner = []
         for name, region, out in requests:
             key, box = self._windows[name]
-            inner.append(Request(key, _shifted(region, box), out))
+            inner.append(Request(key, shifted(region, box.start), out))
         self._inner.fill(inner, advance)
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
@@ -37,8 +37,3 @@ class Windows(Source):
         info = self._inner.info(key)
         assert info is not None
         return info
-
-
-def _shifted(region: Region, box: Box) -> Region:
-    pairs = zip(region, box.start, strict=True)
-    return tuple(range(axis.start + at, axis.stop + at, axis.step) for axis, at in pairs)

@@ -20,7 +20,7 @@ from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
 Partitioning = int | tuple[int, int]
 
 
-class _Resliced(View):
+class Resliced(View):
     def __init__(self, inner: Source, slices: Mapping[str, tuple[Box, ...]]) -> None:
         super().__init__(inner)
         self._infos = dict(inner.infos())
@@ -32,7 +32,7 @@ class _Resliced(View):
 
 
 def unpartitioned(source: Source) -> Source:
-    return _Resliced(source, {key: () for key, info in source.infos().items() if info.slices})
+    return Resliced(source, {key: () for key, info in source.infos().items() if info.slices})
 
 
 def partitioned(
@@ -52,7 +52,7 @@ def partitioned(
             reasons[key] = str(error)
     if reasons:
         raise refusal(source, "partition", reasons, "Narrow the pattern, or ask for fewer parts.")
-    return _Resliced(source, slices)
+    return Resliced(source, slices)
 
 
 def warn_of_unjoinable(before: Source, after: Source) -> None:

@@ -42,9 +42,10 @@ class Renaming:
         for key, variable in followers(self._source.infos()).items():
             if variable not in before or key not in before or self.names[key] != before[key]:
                 continue
-            old, new = (each[variable].removesuffix(VALUE_SUFFIX) for each in (before, self.names))
             if key not in named and readable_name(key) not in named:
-                self.names[key] = _following(before[key], old, new)
+                self.names[key] = following_name(
+                    before[key], before[variable], self.names[variable]
+                )
 
     def apply(self, rename: Rename) -> None:
         if isinstance(rename, Mapping):
@@ -103,23 +104,28 @@ class Renaming:
         self.names |= changed
 
     def _from_readable(self, key: str, name: str) -> str:
-        """The key whose readable name is `name`, of the same kind as `key`."""
-        if not self._restorable or readable_name(key) == key:
-            return name
-        if not isinstance(name, str) or not name or readable_name(name) != name:
-            return name
-        if name == readable_name(key):
-            return key
-        marks = (key.find(OPTIMIZER_SLOT), key.rfind(ATTRIBUTES))
-        for ending in [*(key[at:] for at in marks if at >= 0), VALUE_SUFFIX]:
-            shown = readable_name("x" + ending)[1:]
-            if name.endswith(shown):
-                break
-        return name.removesuffix(shown).replace(".", "..") + ending
+        return key_like(key, name) if self._restorable else name
 
 
-def _following(slot: str, old: str, new: str) -> str:
+def key_like(key: str, name: str) -> str:
+    """The key whose readable name is `name`, of the same kind as `key`."""
+    if readable_name(key) == key:
+        return name
+    if not isinstance(name, str) or not name or readable_name(name) != name:
+        return name
+    if name == readable_name(key):
+        return key
+    marks = (key.find(OPTIMIZER_SLOT), key.rfind(ATTRIBUTES))
+    for ending in [*(key[at:] for at in marks if at >= 0), VALUE_SUFFIX]:
+        shown = readable_name("x" + ending)[1:]
+        if name.endswith(shown):
+            break
+    return name.removesuffix(shown).replace(".", "..") + ending
+
+
+def following_name(slot: str, variable: str, renamed: str) -> str:
     """A slot's name has its variable's at the start, or else behind some scopes."""
+    old, new = (key.removesuffix(VALUE_SUFFIX) for key in (variable, renamed))
     return re.sub(rf"(?:^|(?<=/)){re.escape(old)}(?=/|_slot_)", lambda _: new, slot, count=1)
 
 

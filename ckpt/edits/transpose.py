@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +16,11 @@ from ckpt.core.geometry import Box, Region, index_of, overlap, position, region_
 from ckpt.core.keys import some
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo
 from ckpt.edits.lockstep import recut
-from ckpt.edits.optimizer_keys import followers, optimizer_state
+from ckpt.edits.optimizer_keys import slots_of
 from ckpt.edits.rules import Rules, matched, refusal
+from ckpt.edits.scratch import scratch_file
 from ckpt.edits.view import Edited
-from ckpt.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from ckpt.errors import InvalidArgumentError
 
 Axes = tuple[int, ...]
 
@@ -69,17 +69,8 @@ def _moves(order: Axes) -> bool:
 
 def _following(source: Source, orders: Mapping[str, Axes], kept: Iterable[str]) -> dict[str, Axes]:
     """The orders for slots. Warns of the state that may need one, but does not say whose it is."""
-    infos = source.infos()
-    turned = {key: order for key, order in orders.items() if _moves(order)}
-    variables, state = followers(infos), optimizer_state(infos)
-    shapes = {infos[key].shape for key in turned if key not in state}
-    following, behind = {}, []
-    for key in (key for key in kept if key not in orders):
-        variable, shape = variables.get(key), infos[key].shape
-        if variable in turned and shape == infos[variable].shape:
-            following[key] = turned[variable]
-        elif (variable in turned and shape) or (not variable and key in state and shape in shapes):
-            behind.append(key)
+    turned = {key for key, order in orders.items() if _moves(order)}
+    following, behind = slots_of(source.infos(), turned, [key for key in kept if key not in orders])
     if behind:
         warnings.warn(
             f"{source.name}: the optimizer state {some(behind)} keeps the old order of axes; "
@@ -87,7 +78,7 @@ def _following(source: Source, orders: Mapping[str, Axes], kept: Iterable[str]) 
             RuntimeWarning,
             stacklevel=2,
         )
-    return following
+    return {slot: orders[variable] for slot, variable in following.items()}
 
 
 def _permuted(items: Sequence[_Item], order: Axes) -> tuple[_Item, ...]:
@@ -124,18 +115,10 @@ class _Transposed(Edited):
 
     def _spooled(self, key: str) -> Iterator[Array]:
         self.check([key])
-        try:
-            with tempfile.TemporaryFile() as file:
-                spool = _Spool(file, self.changed[key])
-                spool.take(self.inner.chunks(key, spool.chunk_elements), self._orders[key])
-                yield from spool.chunks()
-        except Error:
-            raise
-        except OSError as error:
-            raise ResourceExhaustedError(
-                f"{self.name}: transposing {key!r} needs room for a copy of it in the temporary "
-                f"folder ({error.strerror}); set TMPDIR to a larger disk"
-            ) from error
+        with scratch_file(self, "transposing", key) as file:
+            spool = _Spool(file, self.changed[key])
+            spool.take(self.inner.chunks(key, spool.chunk_elements), self._orders[key])
+            yield from spool.chunks()
 
 
 class _Spool:

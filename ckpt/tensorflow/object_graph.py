@@ -177,6 +177,16 @@ def _with_values(nodes: Sequence[Node]) -> set[Node]:
 def build_graph(keys: Iterable[str], other_routes: Iterable[tuple[Route, Route]] = ()) -> bytes:
     """The graph of variables with these keys. Each (other, first) route is a second way to one."""
     root = Node()
+    add_variables(root, keys)
+    for other, first in other_routes:
+        if is_text("".join(other)):
+            root.grow(other[:-1])[-1].children.setdefault(other[-1], root.grow(first)[-1])
+    # `Checkpoint.restore` wants a counter and `Checkpoint.read` wants none. This satisfies both.
+    root.children.setdefault(SAVE_COUNTER, Node(placeholder=True))
+    return encode_graph(root)
+
+
+def add_variables(root: Node, keys: Iterable[str]) -> None:
     for key in keys:
         address = address_of(key)
         if address is None or address.attribute != VARIABLE_VALUE or not is_text(key):
@@ -189,9 +199,3 @@ def build_graph(keys: Iterable[str], other_routes: Iterable[tuple[Route, Route]]
             root.grow(address.optimizer)[-1].slots.append(slot)
             node = slot.value
         node.attributes.append(Attribute(VARIABLE_VALUE, "Variable", key))
-    for other, first in other_routes:
-        if is_text("".join(other)):
-            root.grow(other[:-1])[-1].children.setdefault(other[-1], root.grow(first)[-1])
-    # `Checkpoint.restore` wants a counter and `Checkpoint.read` wants none. This satisfies both.
-    root.children.setdefault(SAVE_COUNTER, Node(placeholder=True))
-    return encode_graph(root)

@@ -1,6 +1,7 @@
 import pytest
 
 from ckpt.edits import lockstep, transpose
+from ckpt.edits.surgery import derived, rows
 
 
 @pytest.fixture(scope="module")
@@ -10,4 +11,6 @@ def tiny_blocks():
         patch.setattr(lockstep, "_CHUNK_BYTES", 64)
         patch.setattr(lockstep, "CACHE_ELEMENTS", 5)
         patch.setattr(transpose, "_CHUNK_BYTES", 64)
+        patch.setattr(derived, "CHUNK_BYTES", 64)
+        patch.setattr(rows, "_WINDOW_BYTES", 32)
         yield

@@ -25,7 +25,7 @@ def ramp(shape, dtype=np.float32):
 
 
 def mean_of(*checkpoints):
-    return ckpt.Checkpoint(averaged(list(map(source_of, checkpoints))))
+    return ckpt.Checkpoint(averaged(list(map(source_of, checkpoints)), [1] * len(checkpoints)))
 
 
 def assert_shows(view, key, expected, data):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ckpt.core.keys import readable_name
@@ -22,13 +22,16 @@ class _Step(NamedTuple):
 _Path = tuple[_Step, ...]
 
 
-def renamed(root: Branch, new_keys: Mapping[str, str]) -> Branch:
+def renamed(
+    root: Branch, new_keys: Mapping[str, str], copies: Mapping[str, Sequence[str]] | None = None
+) -> Branch:
     """Each leaf at the place that its new key spells. One without a new key is dropped.
 
     What has no key, such as None or an empty list, goes where its siblings go. A container that
     loses all its tensors goes too, and leaves None behind in a list.
+    `copies` gives some leaves further keys.
     """
-    renaming = _Renaming(root.kind, new_keys)
+    renaming = _Renaming(root.kind, new_keys, copies or {})
     renaming.carry(root, ())
     return renaming.finish()
 
@@ -61,9 +64,12 @@ class _Draft:
 
 
 class _Renaming:
-    def __init__(self, kind: str, new_keys: Mapping[str, str]) -> None:
+    def __init__(
+        self, kind: str, new_keys: Mapping[str, str], copies: Mapping[str, Sequence[str]]
+    ) -> None:
         self._root, self._new_keys = _Draft(kind), new_keys
-        self._taken = set(new_keys.values())
+        self._copies = copies
+        self._taken = set(new_keys.values()).union(*copies.values())
         self._seen: set[str] = set()
         #: Each node's new path, in the old order. None where its container is gone.
         self._moves: list[tuple[_Path | None, Node]] = []
@@ -114,10 +120,13 @@ class _Renaming:
         if child.key is None or child.key not in self._new_keys:
             return None
         old, new = child.key, self._new_keys[child.key]
+        copies = [] if old in self._seen else self._copies.get(old, [])
+        places = [(self._clear_of_leaves(_moved(path, old, key)), key) for key in copies]
         if new != old and old not in self._seen:  # of tied leaves, the key spells only the first
             path = _moved(path, old, new)
         self._seen.add(old)
         self._moves.append((self._clear_of_leaves(path), Leaf(child.kind, new, child.types)))
+        self._moves += [(place, Leaf(child.kind, key, child.types)) for place, key in places]
         return path
 
     def _clear_of_leaves(self, path: _Path) -> _Path:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -118,6 +122,27 @@ class Tree:
             return self
         return Tree(self._origin, (*self._renames, dict(new_keys)))
 
+    def spread(self, new_keys: Mapping[str, Sequence[str]], where: str) -> Tree:
+        """`rename`, where a leaf may get several keys, or none."""
+        if (root := self._root(where)) is None:
+            return self
+        firsts = {old: new[0] for old, new in new_keys.items() if new}
+        return Tree(renamed(root, firsts, {old: new[1:] for old, new in new_keys.items()}))
+
+    def with_leaves(self, kinds: Mapping[str, str], where: str) -> Tree:
+        """With leaves of these kinds for these keys. A new one goes beside the key most like it."""
+        if (root := self._root(where)) is None:
+            return self
+        known = sorted({leaf.key for _, leaf in leaves_of(root) if leaf.key is not None})
+        if not known:
+            return Tree(Branch("dict", {key: Leaf(kind, key) for key, kind in kinds.items()}))
+        copies = defaultdict(list)
+        for key in itertools.filterfalse(set(known).__contains__, kinds):
+            at = bisect.bisect(known, key)
+            nearest = max(known[max(at - 1, 0) : at + 1], key=partial(_shared_start, key))
+            copies[nearest].append(key)
+        return Tree(_with_kinds(renamed(root, {key: key for key in known}, copies), kinds))
+
     def relabel(self, new_keys: Mapping[str, str], where: str) -> Tree:
         """Each leaf in its old place, under any new key. Leaves that get one key are tied."""
 
@@ -214,6 +239,20 @@ def as_kind(kind: str, array: Array, where: str) -> Any:
         return array if kind == "array" or array.ndim else _SETTINGS[kind](array.item())
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise _damaged(where, error) from error
+
+
+def _shared_start(one: str, other: str) -> int:
+    return len(list(itertools.takewhile(bool, map(str.__eq__, one, other))))
+
+
+def _with_kinds(branch: Branch, kinds: Mapping[str, str]) -> Branch:
+    children = dict(branch.children)
+    for name, child in children.items():
+        if isinstance(child, Branch):
+            children[name] = _with_kinds(child, kinds)
+        elif child.key is not None and child.key in kinds:
+            children[name] = Leaf(kinds[child.key], child.key)
+    return replace(branch, children=children)
 
 
 def _damaged(where: str, cause: Exception) -> DataLossError:

@@ -1,0 +1,1 @@
+"""Edits that make new tensors out of old ones: cut, joined, reshaped, gathered or replaced."""

@@ -1,0 +1,166 @@
+"""Putting new tensors in the place of old ones, with all that hangs on those.
+
+An operation says what it makes of some variables. Their slots and moving averages get the same,
+partitions and ties are kept, and the tree and the object graph are rewritten.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckpt.core.composite import Composite
+from ckpt.core.geometry import Box, Shape, partition
+from ckpt.core.keys import OBJECT_GRAPH_KEY, some
+from ckpt.core.source import Source, TensorInfo, has_object_graph
+from ckpt.edits.optimizer_keys import slots_of
+from ckpt.edits.rekey import in_graph, rekeyed
+from ckpt.edits.rename import following_name
+from ckpt.edits.rules import refusal
+from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
+
+Make = Callable[[Sequence[Stored]], Sequence[Derived]]
+
+
+class Operation(NamedTuple):
+    old: Sequence[str]
+    new: Sequence[str]
+    #: From the tensors under the old keys, those for the new ones.
+    make: Make
+    #: For each axis of a new tensor, the old axis whose partition it gets. By default the same.
+    axes: Sequence[int | None] | None = None
+
+
+def operated(source: Source, operations: Sequence[Operation]) -> Source:
+    operations = _with_slots(source, operations)
+    infos, ties = source.infos(), source.ties()
+    #: Each old key with the new ones that take its place: none, if it was joined to another.
+    heirs: dict[str, Sequence[str]] = {}
+    made: dict[str, Derived] = {}
+    homes: dict[str, str] = {}
+    firsts: dict[object, Sequence[str]] = {}
+    for old, new, make, axes in operations:
+        heirs |= dict.fromkeys(old, ()) | {old[0]: new}
+        alike = make, tuple(ties.get(key, key) for key in old)
+        if firsts.setdefault(alike, new) is new:
+            for key, tensor in zip(new, make([Stored(source, key) for key in old]), strict=True):
+                slices = slices_like(infos[old[0]], tensor.info.shape, axes)
+                tensor.info = replace(tensor.info, slices=slices)
+                made[key] = tensor
+        homes.update(zip(new, firsts[alike], strict=True))
+    _check_names(source, heirs)
+    warn_of_broken_ties(source, heirs)
+    return _grafted(source, heirs, DerivedSource(source.about, made), homes)
+
+
+def _with_slots(source: Source, operations: Sequence[Operation]) -> list[Operation]:
+    infos = source.infos()
+    named = {key for operation in operations for key in operation.old}
+    following, behind = slots_of(infos, named, infos.keys() - named)
+    slots = defaultdict(list)
+    for slot, variable in sorted(following.items()):
+        slots[variable].append(slot)
+    found = list(operations)
+    for operation in operations:
+        # The slots of one kind, such as Adam's m, are those that would get the same name.
+        kinds = defaultdict(list)
+        for key in operation.old:
+            for slot in slots[key]:
+                kinds[tuple(following_name(slot, key, new) for new in operation.new)].append(slot)
+        for new, old in kinds.items():
+            if len(old) == len(operation.old):
+                found.append(operation._replace(old=old, new=new))
+            else:
+                behind += old
+    warn_of_state(source, behind)
+    return found
+
+
+def warn_of_state(source: Source, behind: Collection[str]) -> None:
+    if behind:
+        warnings.warn(
+            f"{source.name}: the optimizer state {some(sorted(behind))} cannot follow its "
+            "variable; edit it likewise, or leave it out",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def warn_of_broken_ties(source: Source, changed: Collection[str]) -> None:
+    ties = source.ties()
+    touched = {ties.get(key, key) for key in changed}
+    members = {*ties, *ties.values()}.difference(changed)
+    if left := sorted(key for key in members if ties.get(key, key) in touched):
+        warnings.warn(
+            f"{source.name}: {some(left)} keep their values although they were tied to a tensor "
+            "that changes; name them in the same edit to keep the tie",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _check_names(source: Source, heirs: Mapping[str, Sequence[str]]) -> None:
+    taken, clashes = source.infos().keys() - heirs.keys(), {}
+    for key in itertools.chain.from_iterable(heirs.values()):
+        if key in taken:
+            clashes[key] = "another tensor has this name"
+        taken.add(key)
+    if clashes:
+        raise refusal(source, "name the results", clashes, "Choose other names.")
+
+
+def slices_like(
+    old: TensorInfo, shape: Shape, axes: Sequence[int | None] | None = None
+) -> tuple[Box, ...]:
+    """As many parts on each axis as before: the same ones if it is as long, or else even ones."""
+    if not old.slices or not math.prod(shape):
+        return ()
+    if axes is None and shape == old.shape:
+        return old.slices
+    spans = []
+    for size, axis in zip(shape, range(len(shape)) if axes is None else axes, strict=True):
+        starts = [0]
+        if axis is not None and axis < len(old.shape):
+            starts = sorted({box.start[axis] for box in old.slices})
+            if size != old.shape[axis]:
+                starts = [box.start[0] for box in partition((size,), min(len(starts), size))]
+        spans.append([(at, end - at) for at, end in itertools.pairwise([*starts, size])])
+    boxes = tuple(Box(*zip(*each, strict=True)) for each in itertools.product(*spans) if each)
+    return boxes if len(boxes) > 1 else ()
+
+
+def _grafted(
+    source: Source, heirs: Mapping[str, Sequence[str]], made: Source, homes: Mapping[str, str]
+) -> Source:
+    keys = {key: heirs.get(key, [key]) for key in source.infos()}
+    renamed = rekeyed(source, {key: new[0] for key, new in keys.items() if new})
+    about = renamed.about
+    if added := [key for new in keys.values() for key in new[1:]]:
+        about = replace(about, tree=source.about.tree.spread(keys, source.name))
+    places = {
+        key: (made, homes[key]) if key in homes else (renamed, key)
+        for new in keys.values()
+        for key in new
+        if key in homes or key in renamed.infos()
+    }
+    return with_variables(Composite(about, [renamed, made], places), added)
+
+
+def with_variables(source: Source, keys: Iterable[str]) -> Source:
+    """With these of its keys added to its object graph, if it has one."""
+    keys = list(filter(in_graph, keys))
+    if not keys or not has_object_graph(source):
+        return source
+    from ckpt.frameworks.in_memory import InMemory
+    from ckpt.tensorflow.object_graph import add_variables, encode_graph, read_graph
+
+    root = read_graph(source)
+    assert root is not None
+    add_variables(root, keys)
+    graph = InMemory({OBJECT_GRAPH_KEY: encode_graph(root)})
+    return Composite.joining(source.about, [source, graph])
