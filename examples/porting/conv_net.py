@@ -1,5 +1,7 @@
 """Keras 2's Conv2D, BatchNormalization, Flatten and Dense, for the same in `nn.Sequential`."""
 
+import numpy as np
+
 import ckpt
 
 CONV, NORM, DENSE = (f"layer_with_weights-{number}" for number in range(3))
@@ -15,5 +17,5 @@ def port(src, dst, model):
         # Keras flattens with the channels last, and PyTorch with the channels first.
         c = c.reshape({kernel: (-1, channels, outputs)})
         c = c.transpose({kernel: (2, 1, 0), f"{CONV}/kernel": (3, 2, 0, 1)})
-        c = c.reshape({kernel: (outputs, inputs)}) | {f"{NORM}/num_batches_tracked": 0}
+        c = c.reshape({kernel: (outputs, inputs)}) | {f"{NORM}/num_batches_tracked": np.array(0)}
         return ckpt.convert(c, dst, strip_suffixes=True, rename=NAMES, like=model.state_dict())

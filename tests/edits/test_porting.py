@@ -126,7 +126,7 @@ def test_a_vocabulary_grows_as_in_warm_start(tf, tmp_path):
     with tf.Graph().as_default(), v1.Session() as session:
         embedding = table(new, v1.zeros_initializer())
         files = str(tmp_path / "new"), len(new), 0, str(tmp_path / "old")
-        info = v1.train.VocabInfo(*files, backup_initializer=v1.constant_initializer(0.25))
+        info = v1.train.VocabInfo(*files, backup_initializer=lambda shape: tf.fill(shape, 0.25))
         v1.train.warm_start(path, var_name_to_vocab_info={"emb": info})
         session.run(v1.global_variables_initializer())
         wanted = session.run(list(embedding))
