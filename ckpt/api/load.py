@@ -69,12 +69,13 @@ def load(
 ) -> dict[str, Array]:
     """Read a checkpoint's tensors into a dict, with the arguments of `open`.
 
+    Each key gets an array of its own, even where tensors are tied; `load_tree` keeps ties.
     With `mmap` the arrays are read-only, and views of the file wherever it holds them whole.
     """
     filters = reusable(include), reusable(exclude)
     return read_afresh(
         path,
-        lambda source: load_all(selected(source, *filters), mmap, progress),
+        lambda source: load_all(selected(source, *filters), mmap, progress, tied=mmap),
         dequantize=dequantize,
         constants=constants,
         format=format,
@@ -178,13 +179,14 @@ def read_afresh(
                 raise
 
 
-def load_all(source: Source, mmap: bool, progress: Progress) -> dict[str, Array]:
-    """Tied keys get one array between them."""
+def load_all(source: Source, mmap: bool, progress: Progress, tied: bool) -> dict[str, Array]:
+    """Tied keys are read once. With `tied` they get one array between them, and else copies."""
     keys, ties = sorted(source.infos()), source.ties()
     if not ties:
         return _load_keys(source, keys, mmap, progress)
     arrays = _load_keys(source, [key for key in keys if key not in ties], mmap, progress)
-    return {key: arrays[ties.get(key, key)] for key in keys}
+    arrays |= {key: arrays[first] if tied else arrays[first].copy() for key, first in ties.items()}
+    return {key: arrays[key] for key in keys}
 
 
 def _load_keys(source: Source, keys: list[str], mmap: bool, progress: Progress) -> dict[str, Array]:

@@ -41,7 +41,8 @@ def load_tree(
 
     def as_saved(source: Source) -> Any:
         source = selected(source, wanted, unwanted)
-        arrays = load_all(source, False, progress)
+        # Programs were promised separate arrays from a PyTorch file, and may change them in place.
+        arrays = load_all(source, False, progress, tied=native or source.about.format != "torch")
         return source.about.tree.unflatten(arrays, source.name, StateReviver(source.name, native))
 
     def as_like(source: Source) -> Any:

@@ -15,7 +15,7 @@ def data_bytes(folder, name):
 
 
 def assert_tied(path):
-    loaded = ckpt.load(path)
+    loaded = ckpt.load_tree(path)
     assert_same(loaded, STATE)
     assert loaded["head"] is loaded["embed"]
     assert not np.shares_memory(loaded["equal"], loaded["embed"])
@@ -30,15 +30,22 @@ def test_they_stay_tied_through_every_way_of_writing(tmp_path, limit):
     assert_tied(ckpt.save(tmp_path / "d", STATE, base=first, max_shard_size=limit))
     assert_tied(ckpt.merge([ckpt.convert(first, tmp_path / "part")], tmp_path / "e"))
     assert {data_bytes(tmp_path, name) for name in "abcde"} == {2 * W.nbytes + 16}
-    tree = ckpt.load_tree(first)
-    assert tree["head"] is tree["embed"]
+
+
+def test_a_change_in_place_after_load_reaches_one_key(tmp_path):
+    bundle, pytorch = (ckpt.save(tmp_path / name, STATE) for name in ("m", "m.pt"))
+    for loaded in ckpt.load(bundle), ckpt.load(pytorch), ckpt.load_tree(pytorch):
+        loaded["embed"] += 1
+        assert_same(loaded["head"], W)
+    tree = ckpt.load_tree(pytorch, native=True)
+    assert np.shares_memory(tree["head"], tree["embed"])
 
 
 def test_a_tie_follows_a_piece_that_moves_to_an_added_shard():
     path, small = f"{Store().url}/m", np.ones(1)
     for _ in range(2):
         ckpt.save(path, {"a": small, "b": small, "c": W})
-    loaded = ckpt.load(path)
+    loaded = ckpt.load_tree(path)
     assert loaded["a"] is loaded["b"]
 
 
@@ -55,7 +62,7 @@ def test_either_key_stands_alone(tmp_path):
 
 def test_tensors_that_were_untied_do_not_come_back_tied(tmp_path):
     base = ckpt.save(tmp_path / "a", STATE)
-    loaded = ckpt.load(ckpt.save(tmp_path / "b", STATE | {"head": W.copy()}, base=base))
+    loaded = ckpt.load_tree(ckpt.save(tmp_path / "b", STATE | {"head": W.copy()}, base=base))
     assert_same(loaded, STATE)
     assert not np.shares_memory(loaded["head"], loaded["embed"])
 

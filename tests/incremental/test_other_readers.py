@@ -82,9 +82,9 @@ def test_tensorflow_reads_restores_and_merges_a_step_whose_bases_are_gone(run, t
 
 def test_the_frozen_incremental_step():
     path, expected = RELEASE / "incremental", state(2)
-    loaded = ckpt.load(path)
-    assert_same(loaded, expected)
-    assert loaded["head"] is loaded["embed"]
+    assert_same(ckpt.load(path), expected)
+    tree = ckpt.load_tree(path)
+    assert tree["head"] is tree["embed"]
     summary = ckpt.inspect(path)
     assert (summary.shared_bytes, summary.dead_bytes) == (129 * 4096 + 48, 8)
     bundle = Bundle(resolve(path))
