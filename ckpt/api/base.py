@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.destination import Destination
-from ckpt.api.load import Readable, opened
+from ckpt.api.load import Readable, read_afresh
 from ckpt.core.sizes import format_size
 from ckpt.core.source import Source
-from ckpt.errors import DataLossError, Error, InvalidArgumentError
+from ckpt.errors import AbortedError, DataLossError, Error, InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import bundle_under, dead_bytes
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.formats.driver import Feature
@@ -29,9 +29,8 @@ def based_on(target: Destination, base: Readable | None, options: StorageOptions
         Destination.at_prefix(resolve(base, options)).begin()
     prefix = None
     try:
-        with opened(base, storage_options=options) as source:
-            prefix = _prefix_of(source)
-    except DataLossError as error:  # no reason to lose the new checkpoint too
+        prefix = read_afresh(base, _prefix_of, storage_options=options)
+    except (DataLossError, AbortedError) as error:  # no reason to lose the new checkpoint too
         warnings.warn(f"{target.location} is written in full: {error}", stacklevel=3)
     return sharing(target, Incremental(prefix))
 

@@ -58,7 +58,7 @@ def test_a_base_that_is_overwritten_during_the_save(place, seeds, tally):
     def derive():
         save(place / "next", tensors(OLD) | lasting(OLD), base=place / "model")
 
-    for seed in seeds:
+    for seed in {*seeds, 19}:  # in that one, the base is replaced while it is being opened
         place.plant(files)
         Schedule(place, seed).run(overwrite, derive)
         assert load(place, "next") == OLD
