@@ -125,7 +125,8 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
 
     The suffix of DST chooses the format: .safetensors, .npz, .h5 or .pt. Any other name is the
     prefix of a TensorFlow bundle. DST appears whole or not at all, and with --force it may be SRC,
-    which keeps its format.
+    which keeps its format. With a trailing slash, DST is a folder like that of SRC: a SavedModel,
+    or a Hugging Face model with its config and tokenizer.
 
     \b
     Examples:
@@ -134,6 +135,7 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
       ckpt convert model.ckpt small.ckpt --cast bfloat16 --dry-run
       ckpt convert model.ckpt model.ckpt --rename '^encoder/=enc/' --force
       ckpt convert model.ckpt model.pt --transpose '*/kernel=1,0'
+      ckpt convert bert/ bert-half/ --cast bfloat16 --max-shard-size 2GB
       ckpt convert keras2.ckpt model.h5 --format keras
     """
     plans: list[ConversionPlan] = []

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +33,7 @@ from ckpt.edits.transpose import transposed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.driver import Feature
+from ckpt.formats.locate import names_a_folder
 from ckpt.formats.models.saved_model import is_variables, warn_of_constants
 from ckpt.fs.resolve import PathLike, StorageOptions, options_for, resolve
 
@@ -82,6 +83,7 @@ def convert(
     """Write `src` to `dst` in any format, with edits, in bounded memory; return `dst`.
 
     `dst` appears whole or not at all, and with `overwrite` it may be `src`, which keeps its format.
+    With a trailing slash it is a folder like the source's: a SavedModel, or Hugging Face's.
     `subtree` makes that part of the tree the top, and the other edits go by the names in it.
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
@@ -96,39 +98,38 @@ def convert(
     """
     dst_options = options_for(dst, dst_storage_options, src, storage_options)
     added_metadata, exclude = checked_metadata(metadata), listed(exclude)
-    target = Destination.of(
-        dst,
-        dst_options,
-        format=format,
-        overwrite=overwrite,
-        durable=durable,
-        max_shard_size=max_shard_size,
-        block_checksums=block_checksums,
-        strict=True,
-        in_place=is_in_place(src, storage_options, dst, dst_options),
+    opening = opened(
+        src,
+        salvage=salvage,
+        dequantize=dequantize,
+        constants=constants,
+        storage_options=storage_options,
     )
-    if executor is not None:
-        target.require(Feature.MANY_WRITERS)
-        if incremental:
-            raise InvalidArgumentError(
-                f"{target.location}: an incremental edit leaves workers little to write; "
-                "drop executor= (--scheduler) or incremental= (--incremental)"
-            )
-    if partition:
-        target.require(Feature.SLICES)
-    target.begin()
-    keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
-
     with (
-        opened(
-            src,
-            salvage=salvage,
-            dequantize=dequantize,
-            constants=constants,
-            storage_options=storage_options,
-        ) as stored,
+        _both_ends(
+            opening,
+            dst,
+            dst_options,
+            format=format,
+            overwrite=overwrite,
+            durable=durable,
+            max_shard_size=max_shard_size,
+            block_checksums=block_checksums,
+            strict=True,
+            in_place=is_in_place(src, storage_options, dst, dst_options),
+        ) as (stored, target),
         ExitStack() as overlays,
     ):
+        if executor is not None:
+            target.require(Feature.MANY_WRITERS)
+            if incremental:
+                raise InvalidArgumentError(
+                    f"{target.location}: an incremental edit leaves workers little to write; "
+                    "drop executor= (--scheduler) or incremental= (--incremental)"
+                )
+        if partition:
+            target.require(Feature.SLICES)
+        keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
         target = editing(target, stored) if incremental else target
         source, averages = with_moving_averages(stored) if use_ema else (stored, {})
         source, stored_keys, outside = _top(source, subtree, exclude)
@@ -218,6 +219,24 @@ def convert(
         from ckpt.api.executor import write_with
 
         return write_with(executor, result, target, progress)
+
+
+@contextmanager
+def _both_ends(
+    opening: AbstractContextManager[Source], dst: PathLike, options: StorageOptions, **settings: Any
+) -> Iterator[tuple[Source, Destination]]:
+    """The destination is checked first, unless it is a folder: the source tells what that holds."""
+    target: Destination | None = None
+    if not names_a_folder(dst):
+        target = Destination.of(dst, options, **settings)
+        target.begin()
+    with opening as stored:
+        if target is None:
+            from ckpt.api.model_destination import ModelDestination
+
+            target = ModelDestination.like(stored, dst, options, **settings)
+            target.begin()
+        yield stored, target
 
 
 def _paths(given: Any) -> Sequence[Readable]:

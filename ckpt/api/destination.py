@@ -212,13 +212,16 @@ class Destination:
         place = self.begin()
         source, _ = self.fit(source)
         self.review(source)
+        self._write_at(place, source, progress)
+        return self.path
+
+    def _write_at(self, place: Location, source: Source, progress: Progress) -> None:
         with reporting(progress, "writing", total_bytes(source) if progress else 0) as advance:
             metered = Metered(source, advance) if progress else source
             self._writer.write(metered, place, self.options)
             # An older bundle with this prefix would be opened in place of what was written.
-            if self._added_manifest != index_file(place) and is_bundle(place):
+            if self._added_manifest != index_file(self.location) and is_bundle(place):
                 delete_bundle(place)
-        return self.path
 
     @property
     def _writer(self) -> FormatWriter:

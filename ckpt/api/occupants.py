@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from ckpt.core.keys import some
-from ckpt.core.source import Source
+from ckpt.core.source import Source, TensorInfo
 from ckpt.errors import (
     DataLossError,
     FailedPreconditionError,
@@ -22,6 +23,7 @@ from ckpt.formats.driver import Driver, Feature
 from ckpt.formats.folders import is_file, is_prefix
 from ckpt.formats.identify import identify
 from ckpt.formats.locate import open_source
+from ckpt.formats.models.saved_model import graph_beside, refuse_misfits
 from ckpt.formats.notes import tensor_keys
 from ckpt.formats.probe import LIST_ENDING, Probe
 from ckpt.formats.shard_sets import read_weight_map
@@ -110,28 +112,16 @@ def warn_of_hidden(prefix: Location, advice: str = f"If that is meant, {_SAY_BUN
 
 def refuse_breaking_saved_model(prefix: Location, source: Source) -> None:
     """Its graph asks for each variable by key, dtype and shape."""
-    model = prefix.parent.parent
-    if (prefix.parent.name, prefix.name) != ("variables", "variables"):
+    if prefix.name != "variables" or (graph := graph_beside(prefix)) is None:
         return
-    if not any(is_file(model / name) for name in folders.SAVED_MODEL_FILES):
-        return
-    try:
-        with closing(open_source(prefix, verify=False)) as stored:
-            old, new = stored.infos(), source.infos()
-    except (PathNotFoundError, DataLossError):  # then this is a repair
-        return
-    kept = old.keys() & new.keys()
-    changes = {
-        "lack": sorted(old.keys() - kept),
-        "change the dtype of": sorted(key for key in kept if old[key].dtype != new[key].dtype),
-        "change the shape of": sorted(key for key in kept if old[key].shape != new[key].shape),
-    }
-    if told := [f"{change} {some(keys, 3)}" for change, keys in changes.items() if keys]:
-        raise InvalidArgumentError(
-            f"TensorFlow could no longer load the SavedModel {model}: its variables would "
-            f"{', and '.join(told)}. Nothing was written. Only their values can change; write the "
-            f"result elsewhere, or {_SAY_BUNDLE} to replace them anyway"
-        )
+    old: Mapping[str, TensorInfo] = {}
+    with (
+        suppress(PathNotFoundError, DataLossError),  # then this is a repair
+        closing(open_source(prefix, verify=False)) as stored,
+    ):
+        old = stored.infos()
+    advice = f"write the result elsewhere, or {_SAY_BUNDLE} to replace the variables anyway"
+    refuse_misfits(graph, old, source.infos(), advice)
 
 
 def refuse_breaking_shard_list(shard: Location, source: Source) -> None:

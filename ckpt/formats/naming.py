@@ -22,7 +22,7 @@ MODEL_FILES = (
     "tf_model.h5",
     "flax_model.msgpack",
 )
-_MODEL_CONFIGS = {"config.json", "adapter_config.json"}
+MODEL_CONFIGS = {"config.json", "adapter_config.json"}
 _LIGHTNING_LAST = "last.ckpt"
 
 #: What Trainer, Accelerate and DeepSpeed save beside a model.
@@ -85,7 +85,7 @@ def newest(names: Collection[str]) -> str | None:
 
 def model_among(names: Collection[str], listing: Collection[str]) -> str | None:
     """The file that transformers would load, if this is a folder of its kind."""
-    if _MODEL_CONFIGS.isdisjoint(listing) and not set(names) <= set(MODEL_FILES):
+    if MODEL_CONFIGS.isdisjoint(listing) and not set(names) <= set(MODEL_FILES):
         return None
     return next((name for name in MODEL_FILES if name in names), None)
 

@@ -3,6 +3,7 @@
 .ckpt-0123abcd      a marker: an empty file, locked by its writer
 .ckpt-0123abcd-7    a file staged under that marker
 .ckpt-00000000      the marker that stands for its folder, while someone commits there
+.ckpt-new-0123abcd  a folder with a whole model, on its way into the folder above
 """
 
 import os
@@ -16,6 +17,14 @@ _TEMPORARY = re.compile(r"(\.ckpt-[0-9a-f]{8})(-\d+)?")
 
 def temporary_name() -> str:
     return f".ckpt-{os.urandom(4).hex()}"
+
+
+def draft_folder_name() -> str:
+    return f".ckpt-new-{os.urandom(4).hex()}"
+
+
+def is_draft_folder(name: str) -> bool:
+    return re.fullmatch(r"\.ckpt-new-[0-9a-f]{8}", name) is not None
 
 
 def staged_name(marker: str, number: int) -> str:

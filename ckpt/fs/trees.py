@@ -12,6 +12,7 @@ from ckpt.fs import checks, urls
 from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.temp_names import marker_of
 
 _WILDCARD = re.compile(r"[*?\[\\]")
 _TOKEN = re.compile(r"\\(.)|\[(\^?)((?:\\.|[^\]\\])+)\]|(.)", re.S)
@@ -58,6 +59,16 @@ def _walk(top: Location, shown: str) -> Iterator[tuple[str, list[str], list[str]
         yield shown, folders, sorted(entries.keys() - folders)
         below = [(folder / name, join(shown, name)) for name in reversed(folders)]
         pending += [pair for pair in below if not pair[0].is_link()]
+
+
+def files_below(top: Location, subfolder: str = "") -> list[str]:
+    """Their names from `top` on, without temporary files. Links to folders are followed."""
+    names = []
+    for name, stat in sorted(_entries(top / subfolder if subfolder else top).items()):
+        path = f"{subfolder}/{name}" if subfolder else name
+        if not marker_of(name):
+            names += files_below(top, path) if stat.is_dir else [path]
+    return names
 
 
 def glob(pattern: PathLike, *, storage_options: StorageOptions = None) -> list[str]:

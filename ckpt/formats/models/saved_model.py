@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import closing
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from ckpt.core.composite import Composite
 from ckpt.core.keys import some
 from ckpt.core.source import Source, TensorInfo
-from ckpt.errors import Error, UnimplementedError
+from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
 from ckpt.formats.folders import SAVED_MODEL_FILES, is_file
 from ckpt.formats.models import GRAPH
+from ckpt.formats.models.restore_op import Expected, expected_by
 from ckpt.formats.origins import open_with, origins_of
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -19,11 +21,12 @@ from ckpt.storage.versioned_files import VersionedFile
 
 #: A list of integers that is no longer than this is a shape, or a list of axes.
 _LONGEST_SHAPE = 8
+_MOST_LINES = 20
 
 
 def with_constants(source: Source) -> Source:
     """A SavedModel's variables, with its constants and assets added. Any other source as it is."""
-    if (graph_file := _graph_beside(source)) is None:
+    if (graph_file := graph_of(source)) is None:
         return source
     graph = _open(graph_file, origins_of(source)[0].options)
     source.infos()  # which may find faults
@@ -36,7 +39,7 @@ def warn_of_constants(source: Source, fate: str) -> None:
     """For a job that takes only the variables. `fate` finishes "the constants are ..."."""
     graph_file = None
     try:
-        if (graph_file := _graph_beside(source)) is None:
+        if (graph_file := graph_of(source)) is None:
             return
         with closing(_open(graph_file, ReadOptions())) as graph:
             keys = [key for key, info in graph.infos().items() if _may_be_data(info)]
@@ -57,18 +60,74 @@ def is_variables(prefix: Location) -> bool:
     return prefix.name.removesuffix(".index") == prefix.parent.name == "variables"
 
 
-def _graph_beside(source: Source) -> Location | None:
-    origins = origins_of(source)
-    if len(origins) != 1 or not is_variables(origins[0].location):
+def graph_beside(variables: Location) -> Location | None:
+    """The graph of the SavedModel, if any, whose variables have this prefix or index."""
+    if not is_variables(variables):
         return None
-    files = (origins[0].location.parent.parent / name for name in sorted(SAVED_MODEL_FILES))
+    files = (variables.parent.parent / name for name in sorted(SAVED_MODEL_FILES))
     return next(filter(is_file, files), None)
 
 
+def graph_of(source: Source) -> Location | None:
+    """`graph_beside`, for a source that reads one stored checkpoint and no other."""
+    manifests = {origin.location for origin in origins_of(source)}
+    return graph_beside(manifests.pop()) if len(manifests) == 1 else None
+
+
+def expected_variables(graph_file: Location) -> dict[str, Expected]:
+    return expected_by(_binary(graph_file))
+
+
+def misfits(expected: Mapping[str, Expected], infos: Mapping[str, TensorInfo]) -> dict[str, str]:
+    """The keys that TensorFlow would fail to restore, each with the reason."""
+    found = {}
+    for key, wanted in sorted(expected.items()):
+        if (info := infos.get(key)) is None:
+            found[key] = "is missing"
+        elif info.dtype != wanted.dtype:
+            found[key] = f"has the dtype {info.dtype}, where the graph has {wanted.dtype}"
+        elif not wanted.takes(info.shape):
+            found[key] = f"has the shape {info.shape}, where the graph has {wanted.shape}"
+    return found
+
+
+def refuse_misfits(
+    graph_file: Location,
+    old: Mapping[str, TensorInfo],
+    new: Mapping[str, TensorInfo],
+    advice: str,
+    *,
+    exact: bool = False,
+) -> None:
+    """What the graph does not tell, the `old` variables do. With `exact`, none may be added."""
+    expected: dict[str, Expected] = {}
+    with suppress(UnimplementedError, DataLossError):
+        expected = expected_variables(graph_file)
+    for key, info in old.items():
+        if not (wanted := expected.get(key, Expected(info.dtype))).is_declared:
+            expected[key] = wanted._replace(shape=info.shape)
+    reasons = misfits(expected, new)
+    if exact:
+        reasons |= dict.fromkeys(sorted(new.keys() - expected), "is no variable of the graph")
+    if reasons:
+        lines = [f"{key!r} {why}" for key, why in reasons.items()]
+        more = [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+        listed = "".join(f"\n  {line}" for line in lines[:_MOST_LINES] + more)
+        raise InvalidArgumentError(
+            f"TensorFlow could no longer load the SavedModel {graph_file.parent} with all of this "
+            f"edit:{listed}\nNothing was written. Its graph stays as it is, so only values can "
+            f"change; {advice}"
+        )
+
+
 def _open(graph_file: Location, options: ReadOptions) -> Source:
+    return open_with(GRAPH, VersionedFile(_binary(graph_file)), options)
+
+
+def _binary(graph_file: Location) -> Location:
     if graph_file.name.endswith(".pbtxt"):
         raise UnimplementedError(f"{graph_file} is a graph as text, which ckpt does not read")
-    return open_with(GRAPH, VersionedFile(graph_file), options)
+    return graph_file
 
 
 def _may_be_data(info: TensorInfo) -> bool:

@@ -142,7 +142,7 @@ class _Walk:
                 return
             with self.listing.parsing(name):
                 prefix = CONSTANTS if self._in_saved_model else ""
-                self.listing.add(prefix + name, self._tensor(_value_of(node)))
+                self.listing.add(prefix + name, self._tensor(value_of(node)))
 
     def _tensor(self, tensor: Field) -> Stored:
         code, form = tensor.integer_of(1), tensor.first(2)
@@ -174,11 +174,14 @@ class _Walk:
         return info, values.extent(tensor)
 
 
-def _value_of(node: Field) -> Field:
-    for attribute in node.fields(5):
-        value = attribute.first(2) if attribute.text_of(1) == "value" else None
-        if value and (tensor := value.first(8)):
-            return tensor
+def attribute_of(node: Field, name: str) -> Field | None:
+    return next((each.first(2) for each in node.fields(5) if each.text_of(1) == name), None)
+
+
+def value_of(constant: Field) -> Field:
+    value = attribute_of(constant, "value")
+    if value and (tensor := value.first(8)):
+        return tensor
     raise ValueError("the constant has no value")
 
 

@@ -35,9 +35,9 @@ class RenameCommit(Commit):
         """The file is never moved: a crash after that would lose the only copy."""
         self._finish_shard()
         staged = self.staging.new_file()
-        if not (may_link and _link(file, staged)):
+        if not (may_link and try_to_link(file, staged)):
             file.copy(staged)
-        _inherit(self._old_shard, staged)
+        inherit_permissions(self._old_shard, staged)
         if self.options.durable:
             staged.sync()
         self.shards.append(staged)
@@ -74,7 +74,7 @@ class RenameCommit(Commit):
         self.shards.append(self.staging.new_file())
         options = WriteOptions(size_hint, self.options.durable, scratch=True)
         self._writing = self.shards[-1].create(options, gather=True)
-        _inherit(self._old_shard, self.shards[-1])
+        inherit_permissions(self._old_shard, self.shards[-1])
         return self._writing
 
     def _files_replaced(self) -> tuple[Location | None, Location | None]:
@@ -130,7 +130,7 @@ class RenameCommit(Commit):
     def _stage(self, data: bytes) -> Location:
         file = self.staging.new_file()
         file.write_bytes(data, WriteOptions(durable=self.options.durable, scratch=True))
-        _inherit(self._old_manifest, file)
+        inherit_permissions(self._old_manifest, file)
         return file
 
     def _swap(self, staged: Location) -> None:
@@ -156,14 +156,14 @@ class RenameCommit(Commit):
         return self.layout.delete_unused(live, listing, self._spent, alone=self._alone, sync=sync)
 
 
-def _inherit(old: Location | None, new: Location) -> None:
+def inherit_permissions(old: Location | None, new: Location) -> None:
     """A private checkpoint stays private."""
     if old:
         with suppress(PathNotFoundError):
             old.copy_permissions(new)
 
 
-def _link(file: Location, name: Location) -> bool:
+def try_to_link(file: Location, name: Location) -> bool:
     with suppress(UnimplementedError):
         if file.same_store(name):
             file.link(name)

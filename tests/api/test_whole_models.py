@@ -1,0 +1,174 @@
+"""A folder in and a folder out, without the frameworks."""
+
+import json
+import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ckpt
+from tests.support import FIXTURES
+
+BIAS = "bias/.ATTRIBUTES/VARIABLE_VALUE"
+WEIGHTS = {"a": np.arange(64, dtype="f4"), "b": np.ones(64, "f4"), "steps": np.arange(3)}
+CONFIG = {"model_type": "m", "torch_dtype": "float32", "text": {"model_type": "t", "dtype": None}}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def files_in(folder):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+@pytest.fixture
+def saved_model():
+    shutil.copytree(FIXTURES / "models/saved_model", "sm")
+    write({"sm/assets/words.txt": "a", "sm/assets.extra/x/warmup": "b", "sm/fingerprint.pb": "c"})
+
+
+@pytest.fixture
+def hub_model():
+    write({"hf/config.json": json.dumps(CONFIG), "hf/vocab.txt": "a", "hf/README.md": "b"})
+    ckpt.save("hf/model.safetensors", WEIGHTS)
+
+
+@pytest.mark.parametrize("dst", ["out/", "sm/", "sm/assets/", "new/er/."])
+def test_a_saved_model_keeps_its_graph_and_assets(saved_model, dst):
+    before = files_in("sm")
+    with ckpt.open("sm") as model:
+        assert ckpt.convert(model.replace({"bias": [7, 8, 9]}), dst, overwrite=True) == dst
+    assert ckpt.load(dst)[BIAS].tolist() == [7, 8, 9]
+    after = files_in(dst)
+    same = {name for name in before if after.get(name) == before[name]}
+    assets = set() if dst == "sm/assets/" else {"assets/words.txt"}
+    assert same >= {"saved_model.pb", "assets.extra/x/warmup", *assets}
+    assert "fingerprint.pb" not in after
+    assert not [name for name in after if ".ckpt-" in name]
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda c: c.cast("half"), "has the dtype float16, where the graph has float32"),
+        (lambda c: c.take("bias", [0, 1]), r"has the shape \(2,\), where the graph has \(3,\)"),
+        (lambda c: c.rename({"bias": "b"}), "'bias/.* is missing"),
+        (lambda c: c.select("bias"), "OBJECT_GRAPH' is missing"),
+        (lambda c: c | {"more": np.ones(1)}, "'more/.* is no variable of the graph"),
+    ],
+)
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_an_edit_that_the_graph_would_not_take_is_refused(saved_model, edit, reason, dry_run):
+    with ckpt.open("sm") as model, pytest.raises(ckpt.InvalidArgumentError, match=reason):
+        ckpt.convert(edit(model), "out/", dry_run=dry_run)
+    assert not Path("out").exists()
+
+
+def test_a_graph_as_text_still_guards_its_variables(saved_model):
+    Path("sm/saved_model.pb").rename("sm/saved_model.pbtxt")
+    with pytest.raises(ckpt.InvalidArgumentError, match="has the dtype float16"):
+        ckpt.convert("sm", "out/", cast="half")
+    assert "saved_model.pbtxt" in files_in(ckpt.convert("sm", "out/"))
+
+
+def test_a_hugging_face_folder_gets_its_new_dtype_and_no_stale_files(hub_model):
+    stale = ["pytorch_model.bin", "tf_model.h5", "model.fp16.safetensors", ".git/HEAD"]
+    state = ["optimizer.pt", "rng_state_0.pth", "trainer_state.json", "checkpoint-5/config.json"]
+    write({f"hf/{name}": "old" for name in stale + state})
+    ckpt.convert("hf", "out/", cast="bfloat16", max_shard_size=160)
+    shards = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    kept = ["config.json", "vocab.txt", "README.md", "model.safetensors.index.json"]
+    assert files_in("out").keys() == {*shards, *kept}
+    config = json.loads(Path("out/config.json").read_text())
+    assert (config["torch_dtype"], config["text"]["dtype"]) == ("bfloat16", "bfloat16")
+    assert ckpt.diff("hf", "out", ignore_dtypes=True).equal
+    with ckpt.open("out") as result:
+        assert result.metadata == {"format": "pt"}
+
+
+def test_shards_stay_shards_and_an_unchanged_config_stays_as_it_is(hub_model):
+    ckpt.save("hf/model.safetensors", {key: np.ones(999) for key in "ab"}, max_shard_size=8000)
+    assert files_in(ckpt.convert("hf", "out/")).keys() == files_in("hf").keys()
+    assert files_in("out")["config.json"] == files_in("hf")["config.json"]
+    ckpt.convert("out", "out/", format="torch", overwrite=True)
+    assert files_in("out").keys() == {"config.json", "vocab.txt", "README.md", "pytorch_model.bin"}
+
+
+def test_what_the_folder_cannot_follow_is_told(hub_model):
+    write({"hf/onnx/model.onnx": "", "hf/2_Dense/model.safetensors": "", "hf/1_Pool/c.json": ""})
+    write({"hf/modules.json": '[{"path": ""}, {"path": "2_Dense"}]'})
+    with pytest.warns(RuntimeWarning) as told:
+        ckpt.convert("hf", "out/", exclude="b")
+    reshaped, left_out = (str(each.message) for each in told)
+    assert "drops or reshapes 'b'" in reshaped
+    assert left_out.startswith("'onnx' in")
+    assert {"2_Dense/model.safetensors", "1_Pool/c.json"} < files_in("out").keys()
+
+
+def test_replacing_takes_the_old_model_and_nothing_else(hub_model):
+    old = ["pytorch_model.bin", "tokenizer.json", "adapter_config.json", "config.json"]
+    write({f"out/{name}": "old" for name in [*old, "notes.txt", "optimizer.pt", "data/x.npz"]})
+    before = files_in("out")
+    with pytest.raises(ckpt.AlreadyExistsError):
+        ckpt.convert("hf", "out/")
+    assert files_in("out") == before
+    Path("out/pytorch_model.bin").chmod(0o600)
+    ckpt.convert("hf", "out/", overwrite=True)
+    assert files_in("out").keys() == {*files_in("hf"), "notes.txt", "optimizer.pt", "data/x.npz"}
+    assert Path("out/model.safetensors").stat().st_mode & 0o777 == 0o600
+
+
+def test_files_that_only_look_like_parts_of_a_model_stay(saved_model):
+    write({"site/assets/logo.png": ""})
+    assert "assets/logo.png" in files_in(ckpt.convert("sm", "site/", overwrite=True))
+
+
+@pytest.mark.parametrize("dst", ["out/", "hf/"])
+def test_a_failed_write_changes_nothing(hub_model, dst):
+    before = files_in(".")
+    with ckpt.open("hf") as model, pytest.raises(ckpt.OutOfRangeError):
+        ckpt.convert(model.replace({"b": lambda b: b * 1e9}), dst, cast="half", overwrite=True)
+    assert files_in(".") == before
+    assert not Path("out").exists()
+
+
+def test_there_and_back_through_a_remote_store(saved_model, hub_model, tmp_path):
+    for name in "sm", "hf":
+        remote = f"memory://{tmp_path.name}/{name}/"
+        for _ in range(2):
+            ckpt.convert(name, remote, overwrite=True)
+        back = files_in(ckpt.convert(remote, f"{name}2/"))
+        assert back.keys() == files_in(name).keys() - {"fingerprint.pb"}
+        assert ckpt.diff(name, f"{name}2").equal
+
+
+def test_what_makes_no_folder_is_refused(saved_model, hub_model):
+    ckpt.save("plain/model.safetensors", WEIGHTS)
+    write({"file": ""})
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"names a folder.*is neither"):
+        ckpt.convert("plain", "out/")
+    with pytest.raises(ckpt.InvalidArgumentError, match="weights are bundle, not npz"):
+        ckpt.convert("sm", "out/", format="npz")
+    with ThreadPoolExecutor() as pool, pytest.raises(ckpt.InvalidArgumentError, match="executor"):
+        ckpt.convert("sm", "out/", executor=pool)
+    with pytest.raises(ckpt.FailedPreconditionError, match="is a file"):
+        ckpt.convert("hf", "file/")
+    write({"hf/config.json": "{"})
+    with pytest.raises(ckpt.DataLossError, match=r"config\.json is not valid JSON"):
+        ckpt.convert("hf", "out/", cast="half")
+    assert not Path("out").exists()
