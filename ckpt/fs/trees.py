@@ -117,7 +117,7 @@ def _compile(part: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"(?<!\\)(\.\*)+", ".*", "".join(regexes)), re.S)
 
 
-def delete_tree(path: PathLike, *, storage_options: StorageOptions = None) -> None:
+def delete_tree(path: PathLike | Location, *, storage_options: StorageOptions = None) -> None:
     """Delete a file, or a folder and all that it holds. Links are deleted and not followed.
 
     It carries on after a failure and then raises the first, whose `left` is the numbers of files

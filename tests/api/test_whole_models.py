@@ -154,7 +154,7 @@ def test_there_and_back_through_a_remote_store(saved_model, hub_model, tmp_path)
             ckpt.convert(name, remote, overwrite=True)
         back = files_in(ckpt.convert(remote, f"{name}2/"))
         assert back.keys() == files_in(name).keys() - {"fingerprint.pb"}
-        assert ckpt.diff(name, f"{name}2").equal
+        assert ckpt.diff(name, f"{name}2", constants=True).equal
 
 
 def test_what_makes_no_folder_is_refused(saved_model, hub_model):
