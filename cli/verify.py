@@ -14,7 +14,7 @@ from ckpt.api.load import Readable
 from ckpt.api.verify import Fault, VerifyReport, verify
 from ckpt.core.sizes import format_size
 from ckpt.errors import Error
-from ckpt.formats.locate import steps_in
+from ckpt.formats.steps import steps_in
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolve import resolve
 

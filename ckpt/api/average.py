@@ -17,8 +17,9 @@ from ckpt.core.source import Source
 from ckpt.edits.average import averaged
 from ckpt.edits.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.locate import open_source, run_in
+from ckpt.formats.locate import open_source
 from ckpt.formats.naming import runs_of
+from ckpt.formats.steps import run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, options_for, resolve
 

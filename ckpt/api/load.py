@@ -14,7 +14,8 @@ from ckpt.core.source import Source
 from ckpt.edits.dequantize import warn_of_unscaled
 from ckpt.edits.rekey import selected
 from ckpt.errors import AbortedError, InvalidArgumentError
-from ckpt.formats.locate import Run, names_a_folder, open_source, run_in
+from ckpt.formats.locate import names_a_folder, open_source
+from ckpt.formats.steps import Run, run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 

@@ -31,7 +31,6 @@ from ckpt.tensorflow.state_file import STATE_FILE
 V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5}|\*)-of-(\d{5}|\?{5}|\*)", re.DOTALL)
 
 SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
-#: A rank's file in a folder of torch.distributed.checkpoint. It begins as a `torch.save` does.
 
 _LISTED_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors|\.bin|\.pth?)", re.I)
 _SPLIT_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")

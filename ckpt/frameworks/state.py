@@ -13,8 +13,9 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.containers import Place
+from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.nodes import SCALAR, Reviver
-from ckpt.core.tree.value import Tree, flatten
+from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks import values
 from ckpt.frameworks.forms import torch as torch_forms

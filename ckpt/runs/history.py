@@ -22,8 +22,9 @@ from ckpt.errors import (
     InvalidArgumentError,
     PathNotFoundError,
 )
-from ckpt.formats.locate import Run, open_source, run_in
+from ckpt.formats.locate import open_source
 from ckpt.formats.naming import runs_of
+from ckpt.formats.steps import Run, run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolve import PathLike, StorageOptions, resolve
 from ckpt.runs.measure import Measure, measure

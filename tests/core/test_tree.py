@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt
-from ckpt.core.tree.value import Tree, flatten
+from ckpt.core.tree.flatten import flatten
+from ckpt.core.tree.value import Tree
 from ckpt.frameworks.in_memory import InMemory
 
 Moments = namedtuple("Moments", "mean var")

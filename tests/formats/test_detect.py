@@ -9,8 +9,8 @@ import pytest
 import ckpt
 from ckpt import errors
 from ckpt.formats.identify import identify
-from ckpt.formats.locate import steps_in
 from ckpt.formats.probe import Probe
+from ckpt.formats.steps import steps_in
 from ckpt.storage.versioned_files import VersionedFile
 from tests.formats.support import refuses
 from tests.internals import resolve

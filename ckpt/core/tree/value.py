@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json, parse_json
-from ckpt.core.tree.containers import Place, Route, Unwrap, children, walk
-from ckpt.core.tree.module_versions import versions_of, with_versions
+from ckpt.core.tree.containers import Route
+from ckpt.core.tree.module_versions import with_versions
 from ckpt.core.tree.nodes import (
     NONE,
-    SCALAR,
     Branch,
     Leaf,
-    Name,
     Node,
     Reviver,
     decode,
@@ -33,7 +28,7 @@ from ckpt.core.tree.nodes import (
     settings_of,
 )
 from ckpt.core.tree.rename import renamed
-from ckpt.errors import DataLossError, InvalidArgumentError
+from ckpt.errors import DataLossError
 
 #: For each kind of setting, how it is made from the one element that is stored.
 _SETTINGS: dict[str, Callable[[Any], object]] = {
@@ -44,7 +39,6 @@ _SETTINGS: dict[str, Callable[[Any], object]] = {
     "bytes": lambda data: bytes(memoryview(data)),  # of a number, `bytes` makes so many zeros
     "str": lambda data: data.decode("utf-8", "surrogateescape"),
 }
-_SETTING_TYPES = (bool, int, float, complex, bytes, str)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +61,7 @@ class Tree:
         if isinstance(self._origin, str) and not self._renames:
             return self._origin
         try:
-            root = self._root("the checkpoint")
+            root = self.root("the checkpoint")
         except DataLossError:
             return str(self._origin)
         return None if root is None else dump_json(encode(root), "the nesting")
@@ -92,22 +86,25 @@ class Tree:
 
     def leaves(self, where: str) -> list[tuple[Route, Leaf]]:
         """In the order that they were saved. A flat tree has none: see `listing`."""
-        root = self._root(where)
+        root = self.root(where)
         return [] if root is None else list(leaves_of(root))
 
     def root(self, where: str) -> Branch | None:
         """The nodes themselves, which the caller must not change. A flat tree has none."""
-        return self._root(where)
+        try:
+            return self._edited_root
+        except (ValueError, TypeError) as error:
+            raise _damaged(where, error) from error
 
     def settings(self, where: str) -> dict[str, str]:
         """The keys that hold Python values and not tensors, each with its kind."""
-        root = self._root(where)
+        root = self.root(where)
         return {} if root is None else settings_of(root)
 
     def is_state_dict(self) -> bool:
         """Whether the top is what a PyTorch module's `state_dict()` gave."""
         try:
-            root = self._root("the checkpoint")
+            root = self.root("the checkpoint")
         except DataLossError:
             return False
         return bool(root and root.versions)
@@ -124,14 +121,14 @@ class Tree:
 
     def spread(self, new_keys: Mapping[str, Sequence[str]], where: str) -> Tree:
         """`rename`, where a leaf may get several keys, or none."""
-        if (root := self._root(where)) is None:
+        if (root := self.root(where)) is None:
             return self
         firsts = {old: new[0] for old, new in new_keys.items() if new}
         return Tree(renamed(root, firsts, {old: new[1:] for old, new in new_keys.items()}))
 
     def with_leaves(self, kinds: Mapping[str, str], where: str) -> Tree:
         """With leaves of these kinds for these keys. A new one goes beside the key most like it."""
-        if (root := self._root(where)) is None:
+        if (root := self.root(where)) is None:
             return self
         known = sorted({leaf.key for _, leaf in leaves_of(root) if leaf.key is not None})
         if not known:
@@ -154,25 +151,25 @@ class Tree:
             below = node.children.items()
             return replace(node, children={name: relabeled(child) for name, child in below})
 
-        root = self._root(where)
+        root = self.root(where)
         return self if root is None else Tree(relabeled(root))
 
     def below(self, path: str, where: str) -> Tree | None:
         """The container at a path such as `state/model`, as a tree. Its leaves keep their keys."""
-        root = self._root(where)
+        root = self.root(where)
         found = root and _branch_at(root, path)
         return None if found is None else Tree(replace(found, types=()))
 
     def starting_with(self, start: str, where: str) -> Tree:
         """Only the entries at the top whose names start so, such as one module's."""
-        if (root := self._root(where)) is None:
+        if (root := self.root(where)) is None:
             return self
         kept = {name: node for name, node in root.children.items() if str(name).startswith(start)}
         return Tree(Branch(root.kind, kept, root.versions))
 
     def merge(self, other: Tree, where: str) -> Tree:
         """The leaves of both. Where they disagree about a place, this tree counts."""
-        ours, theirs = self._root(where), other._root(where)
+        ours, theirs = self.root(where), other.root(where)
         if ours is None or theirs is None:
             return other if ours is None else self
         return Tree(_merged(ours, theirs))
@@ -185,7 +182,7 @@ class Tree:
         The tree need not fit the keys, since ckpt 0.1 did not edit it. A tensor that is gone is
         left out of a dict, and is None in a list. One without a leaf goes at the top level.
         """
-        if (root := self._root(where)) is None:
+        if (root := self.root(where)) is None:
             return dict(arrays)
         unused = {key: array for key, array in arrays.items() if key != OBJECT_GRAPH_KEY}
         gone = object()
@@ -216,12 +213,6 @@ class Tree:
             return dict(arrays)
         nested.update(unused)
         return nested
-
-    def _root(self, where: str) -> Branch | None:
-        try:
-            return self._edited_root
-        except (ValueError, TypeError) as error:
-            raise _damaged(where, error) from error
 
     @cached_property
     def _edited_root(self) -> Branch | None:
@@ -284,83 +275,3 @@ def _merged(ours: Branch, theirs: Branch) -> Branch:
             merged[name] = _merged(own, child)
     versions = {**(theirs.versions or {}), **(ours.versions or {})}
     return Branch(ours.kind, merged, versions or None, ours.types)
-
-
-def flatten(nested: object, unwrap: Unwrap | None = None) -> tuple[dict[str, Any], Tree]:
-    """The leaves by key, and their tree."""
-    if type(nested) is dict and _is_flat(nested):
-        return dict(nested), Tree()
-    top = Place(nested)
-    if unwrap:
-        unwrap(top)
-    if children(top.value) is None:
-        raise InvalidArgumentError(
-            "expected a mapping, list, tuple or dataclass of tensors, not "
-            f"{type(nested).__name__}; name a single tensor, as in {{'weights': value}}"
-        )
-    values: dict[str, Any] = {}
-    root = _branch_for(top.value)
-    branches: dict[Place | None, Branch] = {top: root}
-    for place in walk(top, unwrap):
-        node: Node = NONE
-        if not place.is_leaf:
-            node = branches[place] = _branch_for(place.value)
-            node.types = place.types
-        elif place.value is not None:
-            key = "/".join(place.route)
-            if key in values:
-                raise InvalidArgumentError(f"two values would be saved as {key!r}; rename one")
-            values[key], node = place.value, _leaf_for(place, key)
-        elif place.types:
-            node = Leaf("none", None, place.types)
-        parent = branches[place.parent]
-        parent.children[_name_of(place) if parent.kind == "dict" else place.position] = node
-    if (
-        root.kind == "dict"
-        and not root.versions
-        and all(
-            isinstance(node, Leaf)
-            and (node.kind, node.key) == ("array", name)
-            and node.types in ((), (SCALAR,))
-            for name, node in root.children.items()
-        )
-    ):
-        return values, Tree()
-    return values, Tree(root)
-
-
-def _is_flat(nested: dict[Any, object]) -> bool:
-    """Whether it maps text to arrays and variables. Each type is looked at only once."""
-    return set(map(type, nested)) <= {str} and all(
-        kind is np.ndarray or hasattr(kind, "__ckpt_value__")
-        for kind in set(map(type, nested.values()))
-    )
-
-
-def _branch_for(container: object) -> Branch:
-    if isinstance(container, list | tuple):
-        return Branch("list" if isinstance(container, list) else "tuple", {})
-    return Branch("dict", {}, versions_of(container))
-
-
-def _leaf_for(place: Place, key: str) -> Leaf:
-    """A list or tuple that is stored as one array is a setting, as each of its items would be."""
-    is_packed = place.types[-1:] in (("list",), ("tuple",))
-    return Leaf(_kind_of(place.value.item(0) if is_packed else place.value), key, place.types)
-
-
-def _kind_of(value: object) -> str:
-    if isinstance(value, np.generic) or not isinstance(value, _SETTING_TYPES):
-        return "array"
-    return next(kind.__name__ for kind in _SETTING_TYPES if isinstance(value, kind))
-
-
-def _name_of(place: Place) -> Name:
-    name = place.name.item() if isinstance(place.name, np.generic) else place.name
-    if name is None or isinstance(name, str | int | float):
-        # JSON turns a subclass, such as an enum's member, into its plain value.
-        return name if type(name) in _SETTING_TYPES else json.loads(json.dumps(name))
-    raise InvalidArgumentError(
-        f"cannot save under {name!r} in {'/'.join(place.route[:-1]) or 'the top level'}: "
-        "a name must be a string or a number"
-    )

@@ -14,7 +14,8 @@ from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Region
 from ckpt.core.keys import OBJECT_GRAPH_KEY, VALUE_SUFFIX, aliases, readable_name, some
 from ckpt.core.source import Source, TensorInfo, has_object_graph
-from ckpt.core.tree.value import Tree, flatten
+from ckpt.core.tree.flatten import flatten
+from ckpt.core.tree.value import Tree
 from ckpt.edits.optimizer_keys import slots_of
 from ckpt.edits.partition import Resliced
 from ckpt.edits.rekey import in_graph, rekeyed

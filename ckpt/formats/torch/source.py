@@ -12,9 +12,10 @@ from ckpt.core.composite import Composite
 from ckpt.core.limits import MAX_FILL_BYTES
 from ckpt.core.source import Source, SourceInfo, ties_among
 from ckpt.core.tree.containers import Place, Unwrap
+from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.module_versions import versions_of
 from ckpt.core.tree.nodes import Branch, Leaf
-from ckpt.core.tree.value import Tree, flatten
+from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.torch.storages import StoredTensor

@@ -16,8 +16,8 @@ from ckpt.core.dtypes import STRING, bytes_of, from_numpy
 from ckpt.core.limits import MAX_UNFOLDED_VALUES
 from ckpt.core.source import Source, TensorInfo, stream
 from ckpt.core.tree.containers import Place
+from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.nodes import Leaf, Reviver
-from ckpt.core.tree.value import flatten
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.torch.pickler import Numbers, Placeholder, pickled
