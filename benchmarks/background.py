@@ -1,17 +1,12 @@
-"""How long `save_async` holds up its caller, beside `save` and beside one copy of the arrays.
+"""How long `save_async` holds up its caller, beside `save` and beside one copy of the arrays."""
 
-python benchmarks/background.py [--megabytes 500] [--folder DIR]
-"""
-
-import argparse
 import statistics
-import sys
-import tempfile
 import time
 
 import numpy as np
 
 import ckpt
+from benchmarks.harness import verdict
 
 
 def seconds(call):
@@ -39,26 +34,15 @@ def measure(folder, megabytes, tensors, rounds):
     return dict(zip(calls, map(statistics.median, zip(*times, strict=True)), strict=True))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--megabytes", type=int, default=500)
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    args = parser.parse_args()
-    missed = False
+def background(folder, options):
+    megabytes = int(500 * options.scale)
     for tensors in (4, 200, 2000):
-        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            took = measure(folder, args.megabytes, tensors, args.rounds)
-        print(f"{args.megabytes} MB in {tensors} tensors, median of {args.rounds}")
-        for kind, baseline, goal in [("variables", "save", 0.05), ("arrays", "copy", 1.2)]:
+        took = measure(folder, megabytes, tensors, options.rounds)
+        print(f"\n{megabytes} MB in {tensors} tensors, median of {options.rounds}")
+        for kind, baseline, most in [("variables", "save", 0.05), ("arrays", "copy", 1.2)]:
             ratio = took[kind] / took[baseline]
-            missed |= ratio > goal
-            print(
-                f"  {kind:9} block {took[kind] * 1e3:6.1f} ms, {baseline} takes "
-                f"{took[baseline] * 1e3:6.1f} ms: ratio {ratio:.3f} (goal {goal})"
+            verdict(
+                ratio <= most,
+                f"{kind} block {took[kind] * 1e3:.1f} ms, {ratio:.3f} times the "
+                f"{took[baseline] * 1e3:.1f} ms of a {baseline}, for at most {most}",
             )
-    return int(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,7 +1,4 @@
-"""Many workers: ranks against torch.distributed.checkpoint, Dask in little memory, the commit.
-
-python -m benchmarks.distributed [torch] [dask] [commit] [requests] [--folder DIR]
-"""
+"""Many workers: ranks against torch.distributed.checkpoint, Dask in little memory, the commit."""
 
 import argparse
 import logging
@@ -10,7 +7,6 @@ import resource
 import shutil
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter
 from functools import partial
@@ -19,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import ckpt
+from benchmarks.harness import verdict
 
 
 def timed(call):
@@ -27,18 +24,13 @@ def timed(call):
     return time.perf_counter() - start
 
 
-def verdict(met, claim):
-    print(f"  {'met' if met else 'MISSED'}: {claim}", flush=True)
-    return met
-
-
 def against_torch(folder, args):
     from tests.distributed.launching import torchrun
 
     script = "-m", "benchmarks.distributed", "--folder", folder, "--rounds", args.rounds
     run = torchrun(2, *script, "--scale", args.scale, timeout=1800)
     print(run.stdout, run.stderr if run.returncode else "", end="")
-    return not run.returncode and "MISSED" not in run.stdout
+    verdict(not run.returncode and "MISSED" not in run.stdout, "all the targets of the ranks")
 
 
 def as_a_rank(folder, args):
@@ -132,7 +124,7 @@ def repartition(folder, args):
     dask.config.set({"temporary-directory": str(folder)})
     settings = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     settings |= {"threads_per_worker": 1, "memory_limit": "700MB", "silence_logs": logging.ERROR}
-    met, size = True, 4 * shape[0] * shape[1]
+    size = 4 * shape[0] * shape[1]
     with (
         LocalCluster(n_workers=2, host="127.0.0.1", **settings) as cluster,
         Client(cluster) as client,
@@ -145,10 +137,9 @@ def repartition(folder, args):
             print(f"  {seconds:.1f} s, the largest worker so far took {peak / 1e6:.0f} MB")
             with ckpt.open(target) as result:
                 assert (result.read("table", -1) == row).all()
-            met &= verdict(passes <= 2.1, f"read {passes:.2f} times the source, for at most 2.1")
+            verdict(passes <= 2.1, f"read {passes:.2f} times the source, for at most 2.1")
             for file in folder.glob("cut.*"):
                 file.unlink()
-    return met
 
 
 def written(path, parts, tensors, options=None):
@@ -177,7 +168,7 @@ def commit(folder, args):
     print(f"Committing 1,024 parts of 196 slices each, to an index of {size / 1e6:.1f} MB")
     print(f"  {large:.2f} s, and {small:.2f} s for 102 parts")
     print(f"  processor time: {cpu[1024]:.2f} s and {cpu[102]:.2f} s")
-    return verdict(large / small <= 12, f"{large / small:.1f} times as long, for at most 12")
+    verdict(large / small <= 12, f"{large / small:.1f} times as long, for at most 12")
 
 
 def requests(folder, args):
@@ -194,26 +185,13 @@ def requests(folder, args):
                 plan.commit(receipts)
                 after = Counter(request.method for request in bucket.proxy.requests)
                 print(f"  {parts} parts, {title}: writing {dict(before)}, commit {dict(after)}")
-    return True
 
 
-def main():
-    cases = {"torch": against_torch, "dask": repartition, "commit": commit, "requests": requests}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", help=f"some of {', '.join(cases)}; all by default")
-    parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--scale", type=float, default=1, help="of the tensors' sizes")
-    parser.add_argument("--init-method", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.init_method:
-        return as_a_rank(Path(args.folder), args)
-    met = True
-    for name in args.cases or cases:
-        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            met &= cases[name](Path(folder), args)
-    return int(not met)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+if __name__ == "__main__":  # each rank of `against_torch`
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--scale", type=float)
+    parser.add_argument("--init-method")
+    arguments = parser.parse_args()
+    as_a_rank(arguments.folder, arguments)

@@ -1,17 +1,17 @@
-"""List and convert large PyTorch, DCP and Orbax files: `python -m benchmarks.foreign_memory`.
+"""List and convert large PyTorch, DCP and Orbax files.
 
-Each library writes its own, which takes it as much memory again as the file. Linux only.
+Each library writes its own, which takes it as much memory again as the file.
 """
 
-import argparse
 import os
-import sys
+import re
 import tempfile
 import warnings
 from multiprocessing import get_context
 from pathlib import Path
 
 import ckpt
+from benchmarks.harness import verdict
 from benchmarks.memory import MOST_MEGABYTES, Noise, run
 
 #: What a listing may read, most of which is Python's modules.
@@ -56,7 +56,6 @@ def _write(name, path, size):
 
 
 def measure(name, folder, size):
-    """Print the figures, and return whether they are within the limits."""
     path, out = folder / name, folder / "out.safetensors"
     with get_context("spawn").Pool(1) as pool:
         pool.apply(_write, (name, path, size))
@@ -64,22 +63,13 @@ def measure(name, folder, size):
     listed -= run(["inspect", "--help"])[1]
     peak, _ = run(["convert", str(path), str(out)])
     is_same = ckpt.diff(out, _noise(size)).equal
-    print(f"{name:<8}{listed / 1e6:>12.1f}{peak / 1e6:>17.0f}{is_same!s:>13}", flush=True)
-    return is_same and peak / 1e6 < MOST_MEGABYTES and listed < MOST_LISTED_BYTES
+    print(f"\n{size / 1e9:g} GB as {name}")
+    verdict(listed < MOST_LISTED_BYTES, f"a listing reads {listed / 1e6:.1f} MB")
+    verdict(peak / 1e6 < MOST_MEGABYTES, f"a conversion peaks at {peak / 1e6:.0f} MB")
+    verdict(is_same, "the conversion has the same values")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(WRITERS)}")
-    parser.add_argument("--gigabytes", type=float, default=5)
-    parser.add_argument("--folder", help="where to put the files")
-    arguments, over = parser.parse_args(), []
-    print(f"{'':<8}{'MB to list':>12}{'peak MB, convert':>17}{'same values':>13}")
-    for name in arguments.names or WRITERS:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            over += [] if measure(name, Path(folder), arguments.gigabytes * 1e9) else [name]
-    sys.exit(f"over the limits: {', '.join(over)}" if over else 0)
-
-
-if __name__ == "__main__":
-    main()
+def foreign_memory(folder, options):
+    for name in filter(re.compile(options.only).search, WRITERS):
+        with tempfile.TemporaryDirectory(dir=folder) as inner:
+            measure(name, Path(inner), 5e9 * options.scale)

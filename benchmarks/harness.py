@@ -1,7 +1,8 @@
-"""Timing contenders against each other: interleaved, each run in a process of its own."""
+"""Timing contenders against each other: interleaved, in new processes or in one that lives on."""
 
 import gc
 import multiprocessing
+import random
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 OURS, LIMIT, WITH_CRC = "ckpt", "limit", "limit with CRC"
+#: The claims that have not held so far.
+missed = []
 
 
 @dataclass
@@ -42,31 +45,61 @@ def run(race, rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             if race.before_each:
                 race.before_each()
-            times[name].append(_in_child(race.contenders[name], race.megabytes))
+            times[name].append(_in_child(_measure, race.contenders[name], race.megabytes))
     return {name: samples[1:] for name, samples in times.items()}
 
 
-def _in_child(prepare, megabytes):
+def run_long_lived(race, rounds):
+    """As `run`, but as a user's program meets them: one process, and memory as it comes."""
+    return _in_child(_shuffled_rounds, race, rounds)
+
+
+def _shuffled_rounds(race, rounds):
+    times = {name: [] for name in race.contenders}
+    for _ in range(rounds + 1):
+        for name in random.sample(list(times), len(times)):
+            if race.before_each:
+                race.before_each()
+            times[name].append(_seconds(race.contenders[name]()))
+    return {name: samples[1:] for name, samples in times.items()}
+
+
+def _in_child(function, *arguments):
     """Not forked: copying the parent's pages on first touch would double the time of a load."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     spawn = multiprocessing.get_context("spawn")
-    child = spawn.Process(target=_measure, args=[prepare, megabytes, sender])
+    child = spawn.Process(target=_answer, args=[sender, function, *arguments])
     child.start()
     sender.close()
-    seconds = receiver.recv()
+    answer = receiver.recv()
     child.join()
-    return seconds
+    return answer
 
 
-def _measure(prepare, megabytes, sender):
+def _answer(sender, function, *arguments):
+    sender.send(function(*arguments))
+
+
+def _measure(prepare, megabytes):
     work = prepare()
     # A virtual machine's host takes idle memory back, and is slow and erratic in returning it.
     np.ones(megabytes << 20, np.uint8)
     gc.freeze()  # or a large library would pay for the collector's walks over its modules
+    return _seconds(work)
+
+
+def _seconds(work):
     start = time.perf_counter()
     result = work()
-    sender.send(time.perf_counter() - start)
+    seconds = time.perf_counter() - start
     del result  # only now: freeing is not part of the work
+    return seconds
+
+
+def verdict(met, claim):
+    print(f"  {'met' if met else 'MISSED'}: {claim}", flush=True)
+    if not met:
+        missed.append(claim)
 
 
 def report(race, times):
@@ -85,5 +118,5 @@ def report(race, times):
             claim = f"{ratio:.2f} times the time of {best}, for at most {target.most:g}"
         else:
             claim = f"{1 / ratio:.2f} times as fast as {best}, for at least {1 / target.most:g}"
-        print(f"  {'met' if ratio <= target.most else 'MISSED'}: {claim}", flush=True)
+        verdict(ratio <= target.most, claim)
     return medians

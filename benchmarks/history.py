@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import ckpt
-from benchmarks.harness import OURS, Race, Target
+from benchmarks.harness import OURS, Race, Target, verdict
 from benchmarks.processes import peak_megabytes
 
 #: The kind, the first step and the tensor of each fault in `planted_run`.
@@ -56,10 +56,10 @@ def _verify(folder):
     return lambda: [verify(manager.path(step)) for step in manager.steps]
 
 
-def history(folder):
+def history(folder, options):
     planted_run(folder, 512)
     contenders = {OURS: partial(_history, folder), "verify": partial(_verify, folder)}
     title = "History of 10 steps of 300 tensors, 289 MB each"
     yield Race(title, contenders, [Target(["verify"], 3)], megabytes=300)
     peak = peak_megabytes("history", folder)
-    print(f"  {'met' if peak < 300 else 'MISSED'}: {peak:.0f} MB, for under 300")
+    verdict(peak < 300, f"{peak:.0f} MB, for under 300")

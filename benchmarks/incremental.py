@@ -1,13 +1,10 @@
-"""Incremental saves and block checksums: `python -m benchmarks.incremental [NAME...]`."""
+"""Incremental saves and block checksums."""
 
-import argparse
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import OURS, Race, Target, report, run
+from benchmarks.harness import OURS, Race, Target, verdict
 from benchmarks.peers import import_ckpt
 
 COLUMNS = 1024
@@ -56,7 +53,8 @@ def _save(path, size, block_checksums):
     return partial(ckpt.save, path, _table(size), durable=False, block_checksums=block_checksums)
 
 
-def times(folder, size, rounds):
+def times(folder, options):
+    size = int(1e9 * options.scale)
     megabytes, what = 3 * size >> 20, f"{size / 1e9:g} GB"
     for title, make, every, most in [
         (f"A durable step of {what}, 99% frozen", _model, 100, 1 / 3),
@@ -65,13 +63,11 @@ def times(folder, size, rounds):
     ]:
         step = partial(_step, folder / "run", size, make, every)
         contenders = {OURS: partial(step, True), "in full": partial(step, False)}
-        race = Race(title, contenders, [Target(["in full"], most)], megabytes=megabytes)
-        report(race, run(race, rounds))
+        yield Race(title, contenders, [Target(["in full"], most)], megabytes=megabytes)
     save = partial(_save, folder / "table", size)
     contenders = {OURS: partial(save, True), "without": partial(save, False)}
     title = f"Save {what} with block checksums"
-    race = Race(title, contenders, [Target(["without"], 1.03)], megabytes=megabytes)
-    report(race, run(race, rounds))
+    yield Race(title, contenders, [Target(["without"], 1.03)], megabytes=megabytes)
 
 
 def _files(folder):
@@ -86,14 +82,15 @@ def _written(folder, save):
 
 
 def _tell(what, share, most):
-    print(f"  {'met' if share <= most else 'MISSED'}: {what} {share:.4%}, for at most {most:.2%}")
+    verdict(share <= most, f"{what} {share:.4%}, for at most {most:.2%}")
 
 
-def sizes(folder, size, rounds):
+def sizes(folder, options):
     import ckpt
     from ckpt.storage.block_sums import BLOCK_BYTES
     from ckpt.testing import WatchedFileSystem
 
+    size = int(1e9 * options.scale)
     print(f"\n200 steps of {size / 1e9:g} GB, 99% frozen, of which 5 are kept")
     manager, model = ckpt.CheckpointManager(folder, 5, incremental=True), _model(size)
     manager.save(0, model)
@@ -123,35 +120,19 @@ def sizes(folder, size, rounds):
         path = folder / name
 
 
-def s3(folder, size, rounds):
+def s3(folder, options):
     import ckpt
     from tests.fs.proxy import Proxy
     from tests.servers import minio_server
 
+    size = int(1e9 * options.scale)
     print(f"\nA step of {size / 1e9:g} GB on MinIO, 99% frozen")
     with minio_server() as server, Proxy(server.options["endpoint_url"]) as proxy:
-        options = {**server.options, "endpoint_url": proxy.url}
-        manager = ckpt.CheckpointManager(server.url, incremental=True, storage_options=options)
+        storage = {**server.options, "endpoint_url": proxy.url}
+        manager = ckpt.CheckpointManager(server.url, incremental=True, storage_options=storage)
         manager.save(1, model := _model(size))
         _train(model)
         proxy.requests.clear()
         manager.save(2, model)
         sent = sum(request.sent for request in proxy.requests)
     _tell("the upload is", sent / sum(tensor.nbytes for tensor in model.values()), 0.02)
-
-
-def main():
-    parts = {part.__name__: part for part in (sizes, s3, times)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(parts)}")
-    parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    arguments = parser.parse_args()
-    for name in arguments.names or parts:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            parts[name](Path(folder), int(arguments.gigabytes * 1e9), arguments.rounds)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,32 +1,25 @@
 """Peak memory and bytes read of each command, on a checkpoint far larger than it may hold.
 
-    python benchmarks/memory.py [--gigabytes 5] [--folder DIR] [--only REGEX]
-
 One tensor is two fifths of the checkpoint. Each command runs in a process of its own, and Linux's
 counters give its peak resident memory and every byte it read, temporary files included. Bytes from
-MinIO are counted by a proxy. The folder needs room for five times the size. Exits with 1 if a
-command goes over a limit.
+MinIO are counted by a proxy. The folder needs room for five times the size.
 """
 
-import argparse
 import json
 import re
 import subprocess
 import sys
-import tempfile
 import time
 import zipfile
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 
 import ckpt
+from benchmarks.harness import verdict
 from ckpt.core.dtypes import as_dtype
 from ckpt.core.geometry import index_of, shape_of
 from ckpt.core.source import Source, SourceInfo, TensorInfo, unobserved
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests import servers
 
 MOST_MEGABYTES, MOST_READS = 300, 2.1
@@ -197,30 +190,20 @@ def minio_cases(bench, remote):
         bench.each(cases, remote)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gigabytes", type=float, default=5)
-    parser.add_argument("--folder", help="where to put the files")
-    parser.add_argument("--only", default="", help="a regex for the titles of the cases")
-    args = parser.parse_args()
+def command_memory(folder, options):
+    for seed, name in enumerate("ab"):
+        noise = ckpt.Checkpoint(Noise(5e9 * options.scale, seed))
+        ckpt.save(folder / name, noise, durable=False)
+    size, largest = ckpt.inspect(noise).nbytes, noise.info("embedding").nbytes
+    print(f"\n{size / 1e9:.2f} GB, of which {largest / 1e9:.2f} GB in one tensor")
+    print(f"{'':<44}{'peak MB':>8}{'reads':>8}{'seconds':>9}")
+    bench = Bench(folder, size, options.only)
+    local_cases(bench)
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=args.folder)))
-        for seed, name in enumerate("ab"):
-            noise = ckpt.Checkpoint(Noise(args.gigabytes * 1e9, seed))
-            ckpt.save(folder / name, noise, durable=False)
-        size, largest = ckpt.inspect(noise).nbytes, noise.info("embedding").nbytes
-        print(f"{size / 1e9:.2f} GB, of which {largest / 1e9:.2f} GB in one tensor")
-        print(f"{'':<44}{'peak MB':>8}{'reads':>8}{'seconds':>9}")
-        bench = Bench(folder, size, args.only)
-        local_cases(bench)
         try:
             minio = stack.enter_context(servers.minio_server())
         except servers.MissingServer as missing:
             print(f"MinIO is left out: {missing}")
         else:
             minio_cases(bench, stack.enter_context(servers.proxied(minio)))
-    sys.exit(f"over the limits: {', '.join(bench.over)}" if bench.over else 0)
-
-
-if __name__ == "__main__":
-    main()
+    verdict(not bench.over, f"commands over the limits: {', '.join(bench.over) or 'none'}")

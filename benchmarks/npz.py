@@ -13,7 +13,7 @@ def _load(folder):
     return lambda: ckpt.load(folder / "m.npz")
 
 
-def npz(folder):
+def npz(folder, options):
     peers.save_npz(folder, workloads.many(20_000))()
     contenders = {OURS: partial(_load, folder), "NumPy": partial(peers.load_npz, folder)}
     yield Race("Load 20,000 tensors of 1 KB from npz", contenders, [Target(["NumPy"], 1 / 2)])

@@ -1,5 +1,6 @@
 """Whole training states: JAX's sharded arrays beside Orbax, long lists, and many small tensors."""
 
+import math
 import os
 import shutil
 from functools import partial
@@ -81,7 +82,8 @@ def _clear(folder):
     folder.mkdir()
 
 
-def jax_states(folder, count=32):
+def jax_states(folder, options):
+    count = math.ceil(32 * options.scale)
     size, targets, folder = f"{count * 32} MiB", [Target(["Orbax"], 1 / 1.5)], folder / "jax"
     savers = {
         OURS: partial(_save_ours, folder, count),
@@ -106,7 +108,7 @@ def _round_trip(folder, kind):
     return work
 
 
-def long_list(folder):
+def long_list(folder, options):
     kinds = {OURS: list, "as an array": np.array}
     contenders = {name: partial(_round_trip, folder, kind) for name, kind in kinds.items()}
     title = "Save and restore a list of 50,000 ints"
@@ -117,7 +119,7 @@ def _restore_small(folder):
     return peers.restore_ckpt(folder, workloads.many(50_000))
 
 
-def restore_small(folder):
+def restore_small(folder, options):
     ckpt.save(folder / "m", workloads.many(50_000), durable=False)
     contenders = {OURS: partial(_restore_small, folder), "load": partial(peers.load_ckpt, folder)}
     yield Race("Restore 50,000 tensors of 1 KB", contenders, [Target(["load"], 2)], megabytes=200)

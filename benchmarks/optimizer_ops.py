@@ -50,7 +50,7 @@ def _sparse(rows):
     return lambda: [step() for _ in range(1000)]
 
 
-def optimizer_ops(folder):
+def optimizer_ops(folder, options):
     contenders = {OURS: _adam_in_ckpt, "TensorFlow": _adam_in_tensorflow}
     yield Race("10 steps of Adam on 10 million values", contenders, [Target(["TensorFlow"], 2)])
     contenders = {OURS: partial(_sparse, 1_000_000), "of 1,000 rows": partial(_sparse, 1000)}

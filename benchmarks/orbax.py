@@ -1,5 +1,6 @@
 """An Orbax folder that Orbax wrote, beside Orbax itself."""
 
+import math
 import os
 from functools import partial
 from multiprocessing import get_context
@@ -34,8 +35,8 @@ def _save(path, count):
     _checkpointer().save(path, tree)
 
 
-def orbax(folder, count=50):
-    path = folder / "orbax"
+def orbax(folder, options):
+    path, count = folder / "orbax", math.ceil(50 * options.scale)
     with get_context("spawn").Pool(1) as pool:  # JAX's threads would not survive a later fork
         pool.apply(_save, (path, count))
     contenders = {OURS: partial(_ours, path), "Orbax": partial(_theirs, path)}

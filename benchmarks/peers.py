@@ -55,13 +55,19 @@ def save_safetensors(folder, tensors):
     return lambda: safetensors.numpy.save_file(tensors, folder / "m.safetensors")
 
 
-def save_h5py(folder, tensors):
+def save_hdf5_with_ckpt(folder, tensors):
+    with tempfile.TemporaryDirectory() as other:  # the format's code is imported on first use
+        ckpt.save(f"{other}/m.h5", {}, durable=False)
+    return lambda: ckpt.save(folder / "m.h5", tensors, durable=False)
+
+
+def save_h5py(folder, tensors, **options):
     import h5py
 
     def work():
         with h5py.File(folder / "m.h5", "w") as file:
             for name, array in tensors.items():
-                file[name] = array
+                file.create_dataset(name, data=array, **options)
 
     return work
 

@@ -1,12 +1,10 @@
-"""From SIGTERM to exit, over a slow link to MinIO: `python -m benchmarks.preemption`."""
+"""From SIGTERM to exit, over a slow link to MinIO."""
 
-import argparse
 import asyncio
 import itertools
 import multiprocessing
 import socket
 import statistics
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -15,7 +13,10 @@ from urllib.parse import urlsplit
 import numpy as np
 
 import ckpt
+from benchmarks.harness import verdict
 from tests.servers import minio_server
+
+MEGABYTES_PER_SECOND = 20
 
 
 class SlowLink:
@@ -89,28 +90,20 @@ def measure(url, options, megabytes):
     return upload, elapsed
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=200)
-    parser.add_argument("--megabytes-per-second", type=float, default=20)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-
-    with minio_server() as server, tempfile.TemporaryDirectory() as staging:
-        link = SlowLink(server.options["endpoint_url"], arguments.megabytes_per_second * 1e6)
-        options = {"storage_options": {**server.options, "endpoint_url": link.url}}
-        print(f"{arguments.megabytes} MB at {arguments.megabytes_per_second:g} MB/s")
-        for name, more in [("direct", {}), ("staged", {"staging_dir": staging})]:
+def preemption(folder, options):
+    megabytes = int(200 * options.scale)
+    with minio_server() as server:
+        link = SlowLink(server.options["endpoint_url"], MEGABYTES_PER_SECOND * 1e6)
+        direct = {"storage_options": {**server.options, "endpoint_url": link.url}}
+        print(f"\nPre-empted while saving {megabytes} MB at {MEGABYTES_PER_SECOND} MB/s")
+        for name, settings in [("direct", direct), ("staged", direct | {"staging_dir": folder})]:
             samples = [
-                measure(f"{server.url}/{name}{number}", options | more, arguments.megabytes)
-                for number in range(arguments.rounds)
+                measure(f"{server.url}/{name}{number}", settings, megabytes)
+                for number in range(options.rounds)
             ]
             upload, to_exit = map(statistics.median, zip(*samples, strict=True))
-            print(
-                f"  {'met' if to_exit <= 1.3 * upload else 'MISSED'}: {name}, {to_exit:.1f} s from "
-                f"SIGTERM to exit is {to_exit / upload:.2f} times one upload, for at most 1.3"
+            verdict(
+                to_exit <= 1.3 * upload,
+                f"{name}, {to_exit:.1f} s from SIGTERM to exit is {to_exit / upload:.2f} times "
+                "one upload, for at most 1.3",
             )
-
-
-if __name__ == "__main__":
-    main()

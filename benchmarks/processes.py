@@ -12,6 +12,7 @@ import ckpt_cli
 
 import ckpt
 from benchmarks import workloads
+from benchmarks.harness import verdict
 
 _STATUS = """
 def megabytes(field):
@@ -53,14 +54,14 @@ def peak_megabytes(*words):
     return float(_python(_RUN_MODULE, "ckpt_cli", *words).stderr.split()[-1])
 
 
-def memory(folder, rounds):
+def memory(folder, options):
     print("\nPeak memory beyond the arrays and NumPy, for GPT-2 small")
     for job in "save", "load", "restore":
         extra = float(_python(_PEAK, folder / "m", job).stdout)
-        print(f"  {'met' if extra <= 64 else 'MISSED'}: {job} {extra:.0f} MB, for at most 64")
+        verdict(extra <= 64, f"{job} {extra:.0f} MB, for at most 64")
 
 
-def inspect(folder, rounds):
+def inspect(folder, options):
     path = ckpt.save(folder / "m", workloads.gpt2())
     for package in ckpt, ckpt_cli:  # as pip does, for all but an editable install
         compileall.compile_dir(package.__path__[0], quiet=1)
@@ -69,7 +70,7 @@ def inspect(folder, rounds):
         "TensorFlow": ["tensorflow.python.tools.inspect_checkpoint", f"--file_name={path}"],
     }
     samples = {name: [] for name in commands}
-    for _ in range(rounds):
+    for _ in range(options.rounds):
         for name, command in commands.items():
             start = time.perf_counter()
             peak = float(_python(_RUN_MODULE, *command).stderr.split()[-1])
@@ -81,8 +82,5 @@ def inspect(folder, rounds):
     for name, (seconds, peak) in medians.items():
         print(f"  {name:<28}{seconds * 1e3:9.1f} ms {peak:6.0f} MB")
     ratio, peak = medians["TensorFlow"][0] / medians["ckpt"][0], medians["ckpt"][1]
-    print(f"  {'met' if ratio >= 15 else 'MISSED'}: {ratio:.1f} times as fast, for at least 15")
-    print(f"  {'met' if peak < 60 else 'MISSED'}: {peak:.0f} MB, for under 60")
-
-
-CHECKS = {"memory": memory, "inspect": inspect}
+    verdict(ratio >= 15, f"{ratio:.1f} times as fast, for at least 15")
+    verdict(peak < 60, f"{peak:.0f} MB, for under 60")

@@ -52,7 +52,7 @@ def _dcp_load(path, count, shape):
     return partial(_dcp().load, _tensors(torch.empty, count, shape), checkpoint_id=path)
 
 
-def pytorch(folder):
+def pytorch(folder, options):
     for title, (count, shape, speedup) in WORKLOADS.items():
         file, dcp = folder / str(count) / "m.pt", folder / str(count) / "dcp"
         with get_context("spawn").Pool(1) as pool:

@@ -46,12 +46,12 @@ def _restore_raw(folder, into, checksum=False):
     return peers.load_raw(folder, None, into, checksum)
 
 
-def load(folder):
+def load(folder, options):
     _write_all(folder, workloads.gpt2())
     raw = partial(peers.load_raw, folder, list(workloads.gpt2_shapes().values()))
     ours = {OURS: partial(peers.load_ckpt, folder), LIMIT: raw}
     ours[WITH_CRC] = partial(raw, checksum=True)
-    targets = [Target([LIMIT], 1.15), Target(list(peers.LOADERS), 1 / 1.3)]
+    targets = [Target([LIMIT], 1.15), Target(list(peers.LOADERS), 1 / 2)]
     yield Race("Load GPT-2 small, warm cache", ours | _bound(peers.LOADERS, folder), targets)
 
     contenders = {OURS: peers.restore_ckpt, LIMIT: _restore_raw}
@@ -65,7 +65,7 @@ def load(folder):
     yield Race("Load it from a cold cache", ours, [Target([LIMIT], 1.2)], partial(_evict, folder))
 
 
-def slices(folder):
+def slices(folder, options):
     matrix = workloads.one_matrix()
     contenders = {
         OURS: partial(peers.load_ckpt, folder),
@@ -79,16 +79,28 @@ def slices(folder):
         yield Race(f"Load 498 MB as {title}, warm cache", contenders, [Target([LIMIT], most)])
 
 
-def save(folder):
+def save(folder, options):
     ours = {OURS: peers.save_ckpt, LIMIT: peers.save_raw}
-    targets = [Target(["TensorFlow SaveV2"], 1 / 2.5), Target(["safetensors"], 1 / 1.2)]
+    targets = [Target(["TensorFlow SaveV2"], 1 / 2.5), Target(["safetensors"], 1 / 1.3)]
     contenders, clear = _fed(ours | peers.SAVERS, workloads.gpt2, folder), partial(_empty, folder)
     yield Race("Save GPT-2 small, durable=False", contenders, targets, clear)
     contenders = _fed(ours, workloads.gpt2, folder, True)
     yield Race("Save GPT-2 small, durable", contenders, [Target([LIMIT], 1.1)], clear)
 
 
-def many(folder):
+def save_hdf5(folder, options):
+    """ckpt's file has HDF5's checksums, and h5py's has none unless it is asked for them."""
+    savers = {OURS: peers.save_hdf5_with_ckpt, "h5py": peers.save_h5py}
+    savers["h5py with checksums"] = partial(peers.save_h5py, fletcher32=True)
+    for title, make in [
+        ("GPT-2 small", workloads.gpt2),
+        ("5,000 tensors of 1 KB", partial(workloads.many, 5000)),
+    ]:
+        contenders, targets = _fed(savers, make, folder), [Target(["h5py"], 1)]
+        yield Race(f"Save {title} as HDF5", contenders, targets, partial(_empty, folder))
+
+
+def many(folder, options):
     """h5py, npz and PyTorch take several seconds a round here, so they are left out."""
     _write_all(folder, workloads.many(50_000), ["safetensors"])
     rivals = {name: load for name, load in peers.LOADERS.items() if name[:4] in ("Tens", "safe")}
@@ -102,7 +114,7 @@ def many(folder):
     yield Race("Save them", contenders, [Target(list(rivals), 1)], partial(_empty, folder))
 
 
-def many_safetensors(folder):
+def many_safetensors(folder, options):
     _write_all(folder, workloads.many(20_000), ["safetensors"])
     rivals = {name: load for name, load in peers.LOADERS.items() if name.startswith("safetensors")}
     contenders = _bound({OURS: peers.load_safetensors_with_ckpt} | rivals, folder)
@@ -115,7 +127,7 @@ def _read_one(folder):
     return lambda: ckpt.open(folder / "m")["block_05000/unit_50/w"]
 
 
-def million(folder):
+def million(folder, options):
     _write_all(folder, workloads.many(1_000_000, elements=4), [])
     contenders = _bound({OURS: _read_one, "listing it": peers.list_ckpt}, folder)
     yield Race("Open 1,000,000 keys and read one", contenders, [Target(["listing it"], 1 / 50)])
@@ -126,7 +138,7 @@ def _round_trip(folder, make, size):
     return lambda: (save(), load())
 
 
-def scaling(folder):
+def scaling(folder, options):
     for title, make, size in [
         ("100,000 tensors", workloads.many, 100_000),
         ("20,000 slices", workloads.sliced, 20_000),
@@ -138,8 +150,3 @@ def scaling(folder):
         }
         targets = [Target(["a tenth"], 12)]
         yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder), 2400)
-
-
-RACES = {
-    race.__name__: race for race in (load, slices, save, many, many_safetensors, million, scaling)
-}

@@ -1,6 +1,5 @@
-"""A checkpoint to and from MinIO, beside plain s3fs: `python -m benchmarks.remote`."""
+"""A checkpoint to and from MinIO, beside plain s3fs."""
 
-import argparse
 import multiprocessing
 import os
 import time
@@ -11,7 +10,7 @@ import numpy as np
 import s3fs
 
 import ckpt
-from benchmarks.harness import OURS, Race, Target, report, run
+from benchmarks.harness import OURS, Race, Target
 from benchmarks.peers import import_ckpt
 from tests.fs.proxy import Proxy
 from tests.servers import minio_server
@@ -74,21 +73,10 @@ def races(url, options, size, title):
         yield Race(f"{verb} {title}", {OURS: work, **others}, [Target(list(others), 1.2)])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--latency-ms", type=float, nargs="+", default=[0, 20])
-    arguments = parser.parse_args()
-
+def remote(folder, options):
     with minio_server() as server:
-        for latency in arguments.latency_ms:
+        for latency in 0, 20:
             with delayed(server.options["endpoint_url"], latency / 1000) as endpoint:
-                options = {**server.options, "endpoint_url": endpoint}
-                title = f"{arguments.gigabytes:g} GB on MinIO, with {latency:g} ms added"
-                for race in races(server.url, options, int(arguments.gigabytes * 1e9), title):
-                    report(race, run(race, arguments.rounds))
-
-
-if __name__ == "__main__":
-    main()
+                storage = {**server.options, "endpoint_url": endpoint}
+                title = f"{options.scale:g} GB on MinIO, with {latency:g} ms added"
+                yield from races(server.url, storage, int(options.scale * 1e9), title)

@@ -1,6 +1,5 @@
-"""What checkpoints cost a training loop: `python -m benchmarks.training [NAME...]`."""
+"""What checkpoints cost a training loop."""
 
-import argparse
 import multiprocessing
 import os
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import ckpt
-from benchmarks.harness import OURS, Race, Target, report, run
+from benchmarks.harness import OURS, Race, Target, verdict
 
 TENSORS = 200
 COPY = "one warm copy"
@@ -81,17 +80,17 @@ def _empty(folder):
         shutil.rmtree(child)
 
 
-def held_up(folder, arguments):
-    size = arguments.megabytes * 10**6
+def held_up(folder, options):
+    megabytes = int(1000 * options.scale)
+    size = megabytes * 10**6
     peers = {"dcp.async_save": partial(_dcp, folder, size), "Orbax": partial(_orbax, folder, size)}
-    race = Race(
-        f"The loop is held up by a background save of {arguments.megabytes} MB, after the first",
+    yield Race(
+        f"The loop is held up by a background save of {megabytes} MB, after the first",
         {OURS: partial(_ours, folder, size), COPY: partial(_copy, size), **peers},
         [Target([COPY], 1.2), Target(list(peers), 1)],
         before_each=partial(_empty, folder),
-        megabytes=arguments.megabytes,
+        megabytes=megabytes,
     )
-    report(race, run(race, arguments.rounds))
 
 
 def _megabytes(field):
@@ -110,11 +109,12 @@ def _extra_memory(folder, size):
     return _megabytes("VmHWM") - before
 
 
-def memory(folder, arguments):
+def memory(folder, options):
+    megabytes = int(1000 * options.scale)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        extra = pool.apply(_extra_memory, (folder, arguments.megabytes * 10**6))
-    print(f"\nExtra memory for four background saves of {arguments.megabytes} MB, each tensor tied")
-    _verdict(round(extra / arguments.megabytes, 2), 1, "copies")
+        extra = pool.apply(_extra_memory, (folder, megabytes * 10**6))
+    print(f"\nExtra memory for four background saves of {megabytes} MB, each tensor tied")
+    _verdict(round(extra / megabytes, 2), 1, "copies")
 
 
 def _grown(folder, count, options):
@@ -132,51 +132,32 @@ def _grown(folder, count, options):
     return manager
 
 
-def step_count(folder, arguments):
+def step_count(folder, options):
     """The mean takes in the first save, and the later ones that list the folder."""
-    state, saves = _arrays(10**6), 60 * arguments.rounds
-    for options in [
+    state, saves = _arrays(10**6), 60 * options.rounds
+    for rules in [
         {"max_to_keep": None},
         {"max_to_keep": 3, "keep_every_n_steps": 1},
         {"max_to_keep": 3, "keep_every_n_steps": 2, "keep_best": 2, "keep_finite": 2},
         {"max_to_keep": 5000, "keep_best": 2},
     ]:
-        managers = {n: _grown(folder / str(n), n, options) for n in (100, 10_000)}
+        managers = {n: _grown(folder / str(n), n, rules) for n in (100, 10_000)}
         times = {count: [] for count in managers}
         for number in range(saves):
             if number and not number % 20:  # so that the short run stays short
                 shutil.rmtree(folder / "100")
-                managers[100] = _grown(folder / "100", 100, options)
+                managers[100] = _grown(folder / "100", 100, rules)
             for count, manager in managers.items():
                 start = time.perf_counter()
                 manager.save(count + number, state, metrics={"loss": 1})
                 times[count].append(time.perf_counter() - start)
         _empty(folder)
         few, many = (statistics.mean(samples) * 1e3 for samples in times.values())
-        print(f"\nA save of 1 MB with {options}, mean of {saves}")
+        print(f"\nA save of 1 MB with {rules}, mean of {saves}")
         print(f"  {few:.1f} ms at step 100, {many:.1f} ms at step 10,000", end="")
         print(f"; the first after a restart takes {times[10_000][0] * 1e3:.0f} ms")
         _verdict(many / few, 1.5, "times as long")
 
 
 def _verdict(ratio, most, unit):
-    print(f"  {'met' if ratio <= most else 'MISSED'}: {ratio:.2f} {unit}, for at most {most:g}")
-
-
-BENCHMARKS = {"held_up": held_up, "memory": memory, "step_count": step_count}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}")
-    parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", help="where to write; by default the temporary folder")
-    arguments = parser.parse_args()
-    for name in arguments.names or BENCHMARKS:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            BENCHMARKS[name](Path(folder), arguments)
-
-
-if __name__ == "__main__":
-    main()
+    verdict(ratio <= most, f"{ratio:.2f} {unit}, for at most {most:g}")

@@ -1,0 +1,60 @@
+"""Every benchmark by name.
+
+Each takes an empty folder and the command's options. It yields races for the harness to run, or
+measures something else and gives its own verdicts.
+"""
+
+from benchmarks import (
+    background,
+    distributed,
+    foreign_memory,
+    history,
+    incremental,
+    memory,
+    npz,
+    objects,
+    optimizer_ops,
+    orbax,
+    preemption,
+    processes,
+    pytorch,
+    races,
+    remote,
+    training,
+)
+
+BENCHMARKS = {
+    "load": races.load,
+    "slices": races.slices,
+    "save": races.save,
+    "save_hdf5": races.save_hdf5,
+    "many": races.many,
+    "many_safetensors": races.many_safetensors,
+    "million": races.million,
+    "scaling": races.scaling,
+    "memory": processes.memory,
+    "inspect": processes.inspect,
+    "restore_small": objects.restore_small,
+    "long_list": objects.long_list,
+    "jax": objects.jax_states,
+    "npz": npz.npz,
+    "orbax": orbax.orbax,
+    "pytorch": pytorch.pytorch,
+    "history": history.history,
+    "optimizer_ops": optimizer_ops.optimizer_ops,
+    "incremental": incremental.times,
+    "incremental_sizes": incremental.sizes,
+    "incremental_s3": incremental.s3,
+    "background": background.background,
+    "held_up": training.held_up,
+    "background_memory": training.memory,
+    "step_count": training.step_count,
+    "preemption": preemption.preemption,
+    "remote": remote.remote,
+    "ranks": distributed.against_torch,
+    "dask": distributed.repartition,
+    "commit": distributed.commit,
+    "commit_requests": distributed.requests,
+    "command_memory": memory.command_memory,
+    "foreign_memory": foreign_memory.foreign_memory,
+}
