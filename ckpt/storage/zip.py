@@ -8,34 +8,26 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import IO, TypeVar, cast
-
-import numpy as np
 
 from ckpt.core.crc32c import crc32
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import SourceInfo, TensorInfo
-from ckpt.core.threads import for_each
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.fs.zip_members import Member, ZipDirectory
+from ckpt.storage.ranges import Read, examine_heads
 from ckpt.storage.reading.checksums import CRC32, MISMATCH, Checksum
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Extent
-from ckpt.storage.reading.plan import batches
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-
-#: Given an offset and a size, returns just those bytes or raises ValueError.
-Read = Callable[[int, int], bytes]
 
 OTHER_METHOD = "it is encrypted, or compressed by another method than deflate"
 
 _Result = TypeVar("_Result")
 _HEAD_BYTES = 1024  # beside the name: enough for a member's own header and for its content's
-_HEAD_GAP_BYTES = 32 << 10  # with more, listing a file could mean fetching all of it
 _STEP_BYTES = 1 << 20
 
 #: Parsed to tell what the file is, and kept for the reader that then opens it.
@@ -88,50 +80,6 @@ def examine_members(
         for m in members
     ]
     return examine_heads(files, heads, lambda number, read: examine(members[number], read))
-
-
-def examine_heads(
-    files: FileSet, heads: Sequence[tuple[int, int, int]], examine: Callable[[int, Read], _Result]
-) -> list[_Result]:
-    """The same for sorted (file, offset, size) ranges, each of which is given by its number."""
-    if not heads:
-        return []
-    rows = np.array(heads)
-    results: dict[int, list[_Result]] = {}
-
-    def run(batch: slice) -> None:
-        numbers, offsets, sizes = rows[batch].T
-        read = reader_of(files, int(numbers[0]), int(offsets[0]), int((offsets + sizes).max()))
-        results[batch.start] = [examine(at, read) for at in range(batch.start, batch.stop)]
-
-    store = files.location.fs.capabilities
-    reads = batches(rows, replace(store, gap_bytes=min(store.gap_bytes, _HEAD_GAP_BYTES)))
-    for_each(run, reads, files.thread_count(large=False))
-    return [result for batch in reads for result in results[batch.start]]
-
-
-def reader_of(files: FileSet, number: int = 0, start: int = 0, stop: int = 0) -> Read:
-    """For one of the files. What lies from `start` to `stop` is fetched at once."""
-    held = files.read(number, start, stop - start) if stop > start else b""
-
-    def read(offset: int, size: int) -> bytes:
-        at = offset - start
-        if at >= 0 and at + size <= len(held):
-            return held[at : at + size]
-        if len(data := files.read(number, offset, size)) < size:
-            raise ValueError("the file is cut short")
-        return data
-
-    return read
-
-
-def reader_in(data: bytes) -> Read:
-    def read(offset: int, size: int) -> bytes:
-        if not 0 <= offset <= len(data) - size:
-            raise ValueError("it is cut short")
-        return data[offset : offset + size]
-
-    return read
 
 
 class MemberStream:

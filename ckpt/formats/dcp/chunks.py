@@ -20,10 +20,11 @@ from ckpt.formats.dcp.metadata import ZSTD, Entry, Piece
 from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
 from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.torch.storages import Place, StoredTensor, as_seen
+from ckpt.storage.ranges import Read, examine_heads, reader_in
 from ckpt.storage.reading.checksums import CRC32, Checksum
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import FileSet
-from ckpt.storage.zip import MemberStream, Read, examine_heads, reader_in
+from ckpt.storage.zip import MemberStream
 
 #: A shorter piece is fetched whole to be looked into. Of any other, this much has its pickle.
 _HEAD_BYTES = 4096

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from typing import Any
 
 from ckpt.formats.dcp.metadata import Piece
 from ckpt.formats.torch.archive import Archive
-from ckpt.storage.zip import Read, members_from_tail
+from ckpt.storage.ranges import Read
+from ckpt.storage.zip import members_from_tail
 
-_STEP_BYTES = 1 << 20
 #: Fewer than a file of its own may unfold to, since a folder has many pieces.
 _FREE_VALUES = 1 << 14
 
@@ -39,12 +38,6 @@ def archive_in(
 
 
 def decompressed(data: bytes, most: int) -> bytes:
-    from ckpt.formats.orbax.compression import ZSTD, damage_as_value_error  # slow to import
+    from ckpt.formats.orbax.compression import from_zstd  # slow to import
 
-    stream, result = ZSTD.open(io.BytesIO(data)), bytearray()
-    with damage_as_value_error():
-        while part := stream.read(_STEP_BYTES):
-            result += part
-            if len(result) > most:
-                raise ValueError(f"it decompresses to over the limit of {most} bytes")
-    return bytes(result)
+    return from_zstd(data, most)

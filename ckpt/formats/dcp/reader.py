@@ -17,8 +17,8 @@ from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor, unreadable
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.ranges import Read, examine_heads, reader_in
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-from ckpt.storage.zip import Read, examine_heads, reader_in
 
 #: Of a value that is no tensor, so much is fetched at once, and may be its zip's directory.
 _VALUE_BYTES = 1 << 20

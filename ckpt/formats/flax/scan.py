@@ -14,13 +14,13 @@ The msgpack library is not used, since it reads and buffers an array even to ski
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_NESTING
+from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.flax.nested import LOST, NestedSource, StoredArray, described, unreadable
 from ckpt.storage.reading.extents import Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import VersionedFile
@@ -61,15 +61,19 @@ def scan(file: VersionedFile, source: NestedSource, resolve: Resolve) -> dict[An
 
 class _Scanner:
     def __init__(self, file: VersionedFile, number: int, resolve: Resolve) -> None:
-        self._file, self._number, self._resolve = file, number, resolve
-        self._at, self._start, self._window, self._values = 0, 0, file.head, 0
+        self._cursor, self._number = Cursor.of_file(file, _READ_AHEAD), number
+        self._resolve, self._values = resolve, 0
+
+    @property
+    def _at(self) -> int:
+        return self._cursor.at
 
     def header(self) -> tuple[str, Any]:
         """A kind and its length, or "plain" and the value itself."""
         self._values += 1
         if self._values > 4 * MAX_ENTRIES:
             raise ValueError(f"it is over the limit of {4 * MAX_ENTRIES} values")
-        first = self._take(1)[0]
+        first = self._cursor.read(1)[0]
         if first < 0x80 or first >= 0xE0:
             return "plain", first if first < 0x80 else first - 0x100
         if first < 0xA0:
@@ -132,7 +136,9 @@ class _Scanner:
 
     def _extension(self, size: int) -> object:
         code = self._unpack("b")
-        end = self._end_of(size)
+        if size > self._cursor.left:
+            raise ValueError(f"it ends inside the value at offset {self._at}")
+        end = self._at + size
         value: object
         if code in (_ARRAY, _SCALAR):
             self._length_of("list")
@@ -143,36 +149,26 @@ class _Scanner:
                 raise ValueError(f"{length} bytes at offset {self._at} are no {info.shape} array")
             extents = [Extent(self._number, self._at, length)]
             value = StoredArray(info, lambda: extents)
-            self._at += length
+            self._cursor.skip(length)
         elif code == _COMPLEX:
             parts = [self._plain() for _ in range(self._length_of("list"))]
             if list(map(type, parts)) != [float, float]:
                 raise ValueError(f"there is no complex number before offset {self._at}")
             value = complex(*parts)
         else:
-            value, self._at = unreadable(f"it has the msgpack extension type {code}"), end
+            value = unreadable(f"it has the msgpack extension type {code}")
+            self._cursor.skip(size)
         if self._at != end:
             raise ValueError(f"the value before offset {end} does not have the length it states")
         return value
 
     def _unpack(self, form: str) -> Any:
-        return struct.unpack(f">{form}", self._take(struct.calcsize(f">{form}")))[0]
-
-    def _end_of(self, size: int) -> int:
-        if self._at + size > self._file.size:
-            raise ValueError(f"it ends inside the value at offset {self._at}")
-        return self._at + size
+        return self._cursor.unpack(f">{form}")[0]
 
     def _take(self, size: int) -> bytes:
-        start, end = self._at, self._end_of(size)
-        if size > MAX_HEADER_BYTES:
+        if MAX_HEADER_BYTES < size <= self._cursor.left:
             raise ValueError(f"a value is over the limit of {MAX_HEADER_BYTES} bytes")
-        if end > self._start + len(self._window):
-            self._start, self._window = start, self._file.file.read(start, max(size, _READ_AHEAD))
-            if len(self._window) < size:
-                raise ValueError(f"it ends inside the value at offset {start}")
-        self._at = end
-        return self._window[start - self._start : end - self._start]
+        return self._cursor.read(size)
 
 
 def _joined(entries: dict[Any, Any]) -> StoredArray:

@@ -32,9 +32,9 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source
 from ckpt.edits.dequantize import Blocks
 from ckpt.errors import DataLossError, FailedPreconditionError, UnimplementedError
+from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.models import FIRST_GGUF
 from ckpt.formats.models.listing import Listing, Stored, described, dtype_numbered
-from ckpt.formats.models.pages import Pages
 from ckpt.formats.shard_sets import examine_shards
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -91,6 +91,7 @@ BLOCK_TYPES = {
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _LIST = 8, 9
 _WHAT = "a GGUF model"
+_READ_AHEAD = 256 << 10
 
 
 class _Tensor(NamedTuple):
@@ -210,7 +211,7 @@ def _read_header(file: VersionedFile) -> _Header:
 
 class _Parser:
     def __init__(self, file: VersionedFile) -> None:
-        self._pages, self._at, self._values = Pages.of_file(file), 0, 0
+        self._cursor, self._values = Cursor.of_file(file, _READ_AHEAD), 0
         magic, version = self._take(4), self._take(4)
         self._order = "<" if any(version[:2]) else ">"
         if magic != b"GGUF":
@@ -229,7 +230,8 @@ class _Parser:
         alignment = settings.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise ValueError("its alignment is not a power of two")
-        return _Header(settings, tensors, self._at + -self._at % alignment, self._order == ">")
+        end = self._cursor.at
+        return _Header(settings, tensors, end + -end % alignment, self._order == ">")
 
     def _tensor(self) -> _Tensor:
         name, (rank,) = self._text("surrogateescape"), self._numbers("I", 1)
@@ -253,7 +255,8 @@ class _Parser:
         if kind == _STRING:
             return [self._text() for _ in range(count)]
         if kind != _LIST:
-            raise ValueError(f"a setting before offset {self._at} has the unknown type {kind}")
+            at = self._cursor.at
+            raise ValueError(f"a setting before offset {at} has the unknown type {kind}")
         heads = (struct.unpack(f"{self._order}IQ", self._take(12)) for _ in range(count))
         return [self._list(inner, length, depth + 1) for inner, length in heads]
 
@@ -265,8 +268,6 @@ class _Parser:
         return struct.unpack(form, self._take(struct.calcsize(form)))
 
     def _take(self, size: int) -> bytes:
-        self._at += size
-        self._pages.require(self._at - size, size)
-        if self._at > MAX_HEADER_BYTES:
+        if self._cursor.at + size > MAX_HEADER_BYTES and size <= self._cursor.left:
             raise ValueError(f"it is over the limit of {MAX_HEADER_BYTES} bytes")
-        return self._pages.read(self._at - size, size)
+        return self._cursor.read(size)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import lru_cache
 
 from ckpt.core.limits import MAX_HEADER_BYTES
+from ckpt.storage.ranges import Read
 from ckpt.storage.reading.extents import StoredBytes
 from ckpt.storage.versioned_files import VersionedFile
-from ckpt.storage.zip import Read
 
 _LOCAL_BYTES, _REMOTE_BYTES = 16 << 10, 256 << 10
 _KEPT = 64

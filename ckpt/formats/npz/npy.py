@@ -49,7 +49,8 @@ _ML_DTYPES = {"<V2": "bfloat16", "|V2": "bfloat16", "<f1": "float8_e5m2", "|f1":
 class Stream(Protocol):
     """Bytes from their start. Going past the end is a ValueError."""
 
-    left: int
+    @property
+    def left(self) -> int: ...
 
     def read(self, size: int) -> bytes: ...
 

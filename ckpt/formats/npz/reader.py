@@ -20,11 +20,12 @@ from ckpt.formats.npz import npy
 from ckpt.formats.permuted import PermutedSource
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.ranges import Read
 from ckpt.storage.reading.checksums import CRC32, Checksum
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read, examine_members, read_directory
+from ckpt.storage.zip import OTHER_METHOD, MemberStream, examine_members, read_directory
 from ckpt.storage.zip_recovery import recover_members
 
 SUFFIX = ".npy"

@@ -8,6 +8,7 @@ from ckpt.core.limits import MAX_ENTRIES
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.errors import DataLossError, Error
+from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.npz import npy
 from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.probe import Probe
@@ -15,7 +16,8 @@ from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-from ckpt.storage.zip import Read
+
+_HEADER_BYTES = 128  # the usual header, which is then one read
 
 
 def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
@@ -34,7 +36,7 @@ def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
             while not infos or probe.has_at(start, npy.MAGIC):
                 if len(infos) == MAX_ENTRIES:
                     raise ValueError(f"it is over the limit of {MAX_ENTRIES} arrays")
-                stream = _PlainStream(file.file.read, start, file.size)
+                stream = _PlainStream(file.file.read, start, file.size, _HEADER_BYTES)
                 layout, key = npy.read_header(stream), f"arr_{len(infos)}"
                 infos[key] = layout.info
                 if not layout.info.dtype.is_numeric:
@@ -59,28 +61,14 @@ def _extent(layout: npy.Layout, header: int, data: int) -> Extent:
 
 
 def _strings(stored: StoredBytes) -> Elements:
-    return npy.ArrayElements(_PlainStream(stored.read, 0, stored.size))
+    return npy.ArrayElements(_PlainStream(stored.read, 0, stored.size, _HEADER_BYTES))
 
 
-class _PlainStream:
+class _PlainStream(Cursor):
     """An `npy.Stream` of bytes that are neither compressed nor checksummed."""
-
-    def __init__(self, read: Read, start: int, stop: int) -> None:
-        self._read, self.at, self.left = read, start, stop - start
-
-    def read(self, size: int) -> bytes:
-        self.skip(size)
-        if len(data := self._read(self.at - size, size)) < size:
-            raise ValueError("it is cut short")
-        return data
 
     def read_into(self, buffer: memoryview) -> None:
         buffer[:] = self.read(len(buffer))
-
-    def skip(self, size: int) -> None:
-        if size > self.left:
-            raise ValueError("it is cut short")
-        self.at, self.left = self.at + size, self.left - size
 
     def finish(self) -> None:
         """There is no checksum."""

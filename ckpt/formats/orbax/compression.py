@@ -6,6 +6,7 @@ zstd is left to `zstandard`: cramjam cannot give a frame's output a part at a ti
 from __future__ import annotations
 
 import gzip
+import io
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,6 +47,17 @@ def damage_as_value_error() -> Iterator[None]:
     except (zstandard.ZstdError, zlib.error, gzip.BadGzipFile, EOFError) as error:
         require_room(_LARGEST_WINDOW)
         raise ValueError(str(error)) from None
+
+
+def from_zstd(data: bytes, most: int) -> bytes:
+    """All of a small stream. Raises ValueError."""
+    stream, result = _open_zstd(io.BytesIO(data)), bytearray()
+    with damage_as_value_error():
+        while part := stream.read(_STEP):
+            result += part
+            if len(result) > most:
+                raise ValueError(f"it decompresses to over the limit of {most} bytes")
+    return bytes(result)
 
 
 class Ahead:

@@ -16,18 +16,17 @@ start, and the base of the path that led to it, go before all its keys and paths
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ckpt.core.crc32c import crc32c
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES
-from ckpt.formats.orbax.compression import ZSTD, damage_as_value_error
+from ckpt.formats.common.cursor import Cursor
+from ckpt.formats.orbax.compression import from_zstd
 from ckpt.formats.orbax.stores import FileRange, Store, Value, read
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
-from ckpt.tensorflow.varint import decode_varint
 
 _MANIFEST, _NODE = bytes.fromhex("0cdb3a2a"), bytes.fromhex("0cdb20de")
 _NO_ROOT = (1 << 64) - 1
@@ -40,24 +39,11 @@ class _Subtree(NamedTuple):
     height: int
 
 
-class _Body:
-    def __init__(self, data: bytes, at: int = 0) -> None:
-        self.data, self.at = data, at
-
-    def take(self, size: int) -> bytes:
-        self.at += size
-        if self.at > len(self.data):
-            raise ValueError("it ends too soon")
-        return self.data[self.at - size : self.at]
-
-    def number(self) -> int:
-        value, self.at = decode_varint(self.data, self.at)
-        return value
-
+class _Body(Cursor):
     def column(self, count: int) -> list[int]:
         if count > MAX_ENTRIES:
             raise ValueError(f"it is over the limit of {MAX_ENTRIES} entries")
-        return [self.number() for _ in range(count)]
+        return [self.varint() for _ in range(count)]
 
     def name_lengths(self, count: int) -> list[tuple[int, int]]:
         shared = [0, *self.column(count - 1)] if count else []
@@ -88,15 +74,15 @@ class _Walk:
 
     def read_manifest(self, manifest: FileRange) -> None:
         body = self._unframed(manifest, _MANIFEST)
-        body.take(16)
-        if body.number():
+        body.read(16)
+        if body.varint():
             raise ValueError("it keeps its versions in numbered files, which Orbax does not")
         body.column(2)
-        body.take(1)
-        body.take(4 if body.number() else 0)
+        body.read(1)
+        body.read(4 if body.varint() else 0)
         files = self._files(body, b"")
-        count = len(body.column(body.number()))
-        heights = body.take(count)
+        count = len(body.column(body.varint()))
+        heights = body.read(count)
         numbers, offsets, sizes = (body.column(count) for _ in range(3))
         if count and sizes[-1] != _NO_ROOT:
             file, base = _chosen(files, numbers[-1])
@@ -108,10 +94,10 @@ class _Walk:
             raise ValueError("two branches lead to one node")
         self._seen.add(place)
         body = self._unframed(subtree.node, _NODE)
-        if body.take(1)[0] != subtree.height:
+        if body.read(1)[0] != subtree.height:
             raise ValueError("a node is not at the height that its parent states")
         files = self._files(body, subtree.base)
-        lengths = body.name_lengths(count := body.number())
+        lengths = body.name_lengths(count := body.varint())
         if not subtree.height:
             keys = self._names(body, lengths, subtree.key_start)
             self.values.update(zip(keys, _values(body, count, files), strict=True))
@@ -132,25 +118,19 @@ class _Walk:
             raise ValueError("it does not have OCDBT's signature and the length that it states")
         if crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
             raise ValueError("it does not match its checksum")
-        frame = _Body(data[:-4], 12)
+        frame = _Body.of_bytes(data[12:-4])
         version, compression = frame.column(2)
         if version or compression > 1:
             raise ValueError(f"OCDBT version {version} with compression {compression} is unknown")
-        body = frame.data[frame.at :]
+        body = frame.read(frame.left)
         if compression:
-            with damage_as_value_error():
-                stream, parts = ZSTD.open(io.BytesIO(body)), list[bytes]()
-                while part := stream.read(1 << 20):
-                    parts.append(part)
-                    if len(parts) << 20 > MAX_HEADER_BYTES:
-                        raise ValueError(f"a node is over the limit of {MAX_HEADER_BYTES} bytes")
-            body = b"".join(parts)
+            body = from_zstd(body, MAX_HEADER_BYTES)
         self._spend(len(body))
-        return _Body(body)
+        return _Body.of_bytes(body)
 
     def _files(self, body: _Body, base: bytes) -> list[tuple[Location, bytes]]:
         """Each with the base of the paths in it. An empty database names one with no path."""
-        lengths = body.name_lengths(count := body.number())
+        lengths = body.name_lengths(count := body.varint())
         bases = body.column(count)
         return [
             (file_inside(self._folder, path.decode() or "none"), path[: len(base) + length])
@@ -161,7 +141,7 @@ class _Walk:
         self._spend(sum(len(start) + shared + own for shared, own in lengths))
         names, name = [], b""
         for shared, own in lengths:
-            name = name[:shared] + body.take(own)
+            name = name[:shared] + body.read(own)
             names.append(start + name)
         return names
 
@@ -176,7 +156,7 @@ def _values(body: _Body, count: int, files: list[tuple[Location, bytes]]) -> lis
     sizes, out_of_line = body.column(count), list(map(bool, body.column(count)))
     numbers, offsets = (iter(body.column(sum(out_of_line))) for _ in range(2))
     return [
-        FileRange(_chosen(files, next(numbers))[0], next(offsets), size) if out else body.take(size)
+        FileRange(_chosen(files, next(numbers))[0], next(offsets), size) if out else body.read(size)
         for size, out in zip(sizes, out_of_line, strict=True)
     ]
 

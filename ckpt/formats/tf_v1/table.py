@@ -8,57 +8,18 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable
 
 from ckpt.core.crc32c import crc32c, mask
 from ckpt.core.limits import MAX_BLOCK_ENTRIES, MAX_KEY_BYTES
+from ckpt.formats.common.cursor import Cursor
 from ckpt.fs.location import OpenFile
+from ckpt.storage.ranges import Read
 from ckpt.tensorflow.table import MAX_SNAPPY_RATIO, TRAILER_BYTES, Table, block_contents
 from ckpt.tensorflow.table_block import decode_block
-from ckpt.tensorflow.varint import decode_varint
 
 LARGE_BLOCK_BYTES = 4 << 20
-_MAX_VARINT_BYTES = 10
 _STEP_BYTES = 8 << 20
-_AHEAD_BYTES = 64 << 10
 _CACHED_BLOCKS = 4
-
-#: Gives the bytes at an offset, and of a size.
-Read = Callable[[int, int], bytes]
-
-
-class Cursor:
-    """Reads a range of bytes from its start. Running past its end raises ValueError."""
-
-    def __init__(self, fetch: Read, start: int, stop: int) -> None:
-        self._fetch, self.at, self.stop = fetch, start, stop
-        self._held_at, self._held = start, b""
-
-    def peek(self, size: int) -> bytes:
-        """Fewer bytes at the end of the range."""
-        size, skipped = min(size, self.stop - self.at), self.at - self._held_at
-        if skipped + size > len(self._held):
-            kept = self._held[skipped:]
-            wanted = min(max(size, _AHEAD_BYTES), self.stop - self.at) - len(kept)
-            self._held = kept + self._fetch(self.at + len(kept), wanted)
-            self._held_at, skipped = self.at, 0
-        return self._held[skipped : skipped + size]
-
-    def skip(self, size: int) -> None:
-        if size > self.stop - self.at:
-            raise ValueError("it ends too soon")
-        self.at += size
-
-    def read(self, size: int) -> bytes:
-        if size > self.stop - self.at or len(data := self.peek(size)) < size:
-            raise ValueError("it ends too soon")
-        self.at += size
-        return data
-
-    def varint(self) -> int:
-        value, size = decode_varint(self.peek(_MAX_VARINT_BYTES), 0)
-        self.at += size
-        return value
 
 
 class V1Table(Table):
@@ -106,7 +67,7 @@ class V1Table(Table):
             if span := self._large[number].get(key):
                 return Cursor(read, *span)
         elif size >= 0 and (value := self._values(number, read, size).get(key)) is not None:
-            return Cursor(lambda at, size: value[at : at + size], 0, len(value))
+            return Cursor.of_bytes(value)
         raise ValueError("the file has no values for it")
 
     def _values(self, number: int, read: Read, size: int) -> dict[bytes, bytes]:

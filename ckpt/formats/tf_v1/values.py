@@ -11,7 +11,7 @@ from __future__ import annotations
 import numpy as np
 
 from ckpt.core.dtypes import STRING, Array, DType, bytes_of
-from ckpt.formats.tf_v1.table import Cursor
+from ckpt.formats.common.cursor import Cursor
 from ckpt.tensorflow.varint import decode_varints
 
 #: The field that holds each dtype: as it is in memory, as varints, or once for each string.
@@ -44,7 +44,7 @@ class SliceElements:
         for field in (2, 3) if dtype is STRING else (2, 3, FIELDS[dtype.name]):
             size = self._find(field)
             value.stop = value.at + size
-        room = value.stop - value.at
+        room = value.left
         if room < count * least_bytes(dtype) or (
             dtype.name in PLAIN_FIELDS and room != count * dtype.itemsize
         ):
@@ -88,7 +88,7 @@ class SliceElements:
             number, kind = divmod(value.varint(), 8)
             if kind == _SIZED:
                 size = value.varint()
-                if number == field and size <= value.stop - value.at:
+                if number == field and size <= value.left:
                     return size
                 value.skip(size)
             elif kind == _VARINT:

@@ -17,7 +17,8 @@ from ckpt.formats.torch.storages import Place, Storage, Storages
 from ckpt.formats.torch.unpickle import Unsupported, unpickle
 from ckpt.formats.torch.values import FREE_VALUES, plain_values
 from ckpt.fs.zip_members import Member
-from ckpt.storage.zip import OTHER_METHOD, MemberStream, Read
+from ckpt.storage.ranges import Read
+from ckpt.storage.zip import OTHER_METHOD, MemberStream
 
 
 class Archive:

@@ -14,8 +14,9 @@ from ckpt.formats.torch.storages import Place, Storage, Storages
 from ckpt.formats.torch.unpickle import CutShort, unpickle
 from ckpt.formats.torch.values import plain_values
 from ckpt.fs.zip_members import Member
+from ckpt.storage.ranges import Read
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-from ckpt.storage.zip import Read, examine_members
+from ckpt.storage.zip import examine_members
 
 _VERSION = 1001
 _COUNT_BYTES = 8

@@ -28,8 +28,9 @@ from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.tensor import SlicedTensor
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.ranges import Read, reader_of
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-from ckpt.storage.zip import Read, examine_members, read_directory, reader_of
+from ckpt.storage.zip import examine_members, read_directory
 from ckpt.storage.zip_recovery import recover_members
 
 _SALVAGE = ", or keep the intact tensors with `ckpt convert --salvage`"
