@@ -18,11 +18,11 @@ from ckpt.errors import (
 from ckpt.formats import naming, registry
 from ckpt.formats.builtin import BUNDLE, SAFETENSORS, TORCH
 from ckpt.formats.bundle.file_names import index_file, prefix_of, shards_by_count
-from ckpt.formats.dcp import SHARD_ENDING
+from ckpt.formats.dcp import has_dcp_shards
 from ckpt.formats.driver import Driver, Match
 from ckpt.formats.identify import identify
+from ckpt.formats.orbax import ORBAX_FILES
 from ckpt.formats.probe import LIST_ENDING, Probe
-from ckpt.formats.unsupported import ORBAX_FILES
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE
@@ -166,10 +166,6 @@ def manifest_in(listing: list[str]) -> tuple[Driver, str] | None:
     """The format and the manifest, if the folder is itself one checkpoint."""
     found = ((driver, driver.manifest_in(listing)) for driver in registry.built_in())
     return next(((driver, name) for driver, name in found if name), None)
-
-
-def has_dcp_shards(listing: Iterable[str]) -> bool:
-    return any(name.endswith(SHARD_ENDING) for name in listing)
 
 
 def _may_be_a_step(name: str) -> bool:

@@ -18,14 +18,14 @@ from ckpt.errors import (
 from ckpt.formats import folders, naming
 from ckpt.formats.builtin import BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
-from ckpt.formats.dcp import SHARD_ENDING
+from ckpt.formats.dcp import SHARD_ENDING, has_dcp_shards
 from ckpt.formats.driver import Driver
 from ckpt.formats.folders import SAVED_MODEL_FILES, is_file, is_prefix
 from ckpt.formats.identify import Redirect, identify
 from ckpt.formats.models import FIRST_GGUF, GRAPH
+from ckpt.formats.orbax import ORBAX_FILES, TREE_FILE
 from ckpt.formats.origins import open_with
 from ckpt.formats.probe import LIST_ENDING, Probe
-from ckpt.formats.unsupported import ORBAX, ORBAX_FILES
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -131,10 +131,10 @@ class Search:
             return self._only_export(folder, exports, hops)
         if whole := folders.manifest_in(listing):
             return Found(whole[0], VersionedFile(folder / whole[1]))
-        if folders.has_dcp_shards(listing):
-            raise _dcp_without_metadata(folder)
+        if has_dcp_shards(listing):
+            raise _without_manifest(folder, "torch.distributed.checkpoint", "hidden file .metadata")
         if ORBAX_FILES.intersection(listing):
-            raise UnimplementedError(f"{folder} is {ORBAX}")
+            raise _without_manifest(folder, "Orbax", f"file {TREE_FILE}")
         for name in (STATE_FILE, f"{STATE_FILE}.txt"):
             if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
                 return self._follow(folder / name, hops)
@@ -258,9 +258,9 @@ def _only_parts(folder: Location, parts: list[str]) -> Error:
     )
 
 
-def _dcp_without_metadata(folder: Location) -> Error:
+def _without_manifest(folder: Location, tool: str, manifest: str) -> Error:
     return DataLossError(
-        f"{folder} is a folder of torch.distributed.checkpoint without its hidden file .metadata; "
+        f"{folder} is a folder of {tool} without its {manifest}; "
         "copy that too. If it never existed, the save did not finish"
     )
 

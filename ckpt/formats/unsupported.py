@@ -8,10 +8,6 @@ import re
 #: From protocol 2 on a pickle has a version; before, it usually starts with a container or a class.
 _PICKLE = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]"
 
-ORBAX = (
-    "an Orbax, Flax or T5X checkpoint, which is not supported; "
-    "restore it with that library and pass the tree to ckpt.save"
-)
 _UNSUPPORTED = {
     _PICKLE: "a Python pickle, which is not supported, since loading one can run any code; "
     "if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
@@ -20,8 +16,6 @@ _UNSUPPORTED = {
     rb"(node|saved_model_schema_version)\s*[{:]": "a TensorFlow graph as text, which is not "
     "supported; write it with as_text=False",
 }
-
-ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}
 
 #: Suffixes that promise something other than a bundle, and what to do instead.
 UNWRITABLE_SUFFIXES = {

@@ -10,8 +10,8 @@ from ckpt.core.keys import some
 from ckpt.errors import AbortedError, DataLossError, Error, PathNotFoundError
 from ckpt.formats.folders import checkpoints_in
 from ckpt.formats.locate import files_of
+from ckpt.formats.orbax import ORBAX_FILES
 from ckpt.formats.steps import steps_in
-from ckpt.formats.unsupported import ORBAX_FILES
 from ckpt.fs.location import Location
 from ckpt.training.step_folder import INDEX, PENDING, Folder, Survey, warn
 

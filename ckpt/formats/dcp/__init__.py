@@ -1,9 +1,10 @@
 """The folders of `torch.distributed.checkpoint`: chunks of tensors, each a `torch.save` file."""
 
 import re
+from collections.abc import Iterable
 
 from ckpt.core.source import Source
-from ckpt.formats.driver import Driver, Match
+from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -18,8 +19,12 @@ _METADATA_PICKLE = re.compile(
 )
 
 
+def has_dcp_shards(listing: Iterable[str]) -> bool:
+    return any(name.endswith(SHARD_ENDING) for name in listing)
+
+
 def _manifest_in(listing: list[str]) -> str | None:
-    if not any(name.endswith(SHARD_ENDING) for name in listing):
+    if not has_dcp_shards(listing):
         return None
     if METADATA in listing:
         return METADATA
@@ -30,24 +35,11 @@ def _detect(file: Probe) -> Match:
     return Match.CERTAIN if _METADATA_PICKLE.match(file.head) else Match.NO
 
 
-def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
-    from ckpt.formats.dcp.reader import open_dcp
-
-    return open_dcp(manifest, options)
-
-
-def _files(manifest: VersionedFile) -> list[Location]:
-    from ckpt.formats.dcp.metadata import read_metadata
-
-    metadata = read_metadata(manifest)
-    return [*metadata.files, *metadata.other_manifests]
-
-
 DCP = Driver(
     "dcp",
     "The folders of torch.distributed.checkpoint",
     _detect,
-    _open,
-    _files,
+    Lazy(f"{__name__}.reader", "open_dcp"),
+    Lazy(f"{__name__}.metadata", "dcp_files"),
     manifest_in=_manifest_in,
 )

@@ -147,6 +147,11 @@ def read_metadata(manifest: VersionedFile) -> Metadata:
     return metadata
 
 
+def dcp_files(manifest: VersionedFile) -> list[Location]:
+    metadata = read_metadata(manifest)
+    return [*metadata.files, *metadata.other_manifests]
+
+
 def _can_hold(piece: Piece, box: Box, info: TensorInfo) -> bool:
     most = piece.length * (_MOST_EXPANSION if piece.transforms else 1)
     return math.prod(box.shape) * info.dtype.itemsize <= most

@@ -3,7 +3,7 @@
 import re
 
 from ckpt.core.source import Source
-from ckpt.formats.driver import Driver, Match
+from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.probe import Probe
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -20,10 +20,10 @@ def _detect(file: Probe) -> Match:
     return Match.LIKELY if is_msgpack(file) else Match.NO
 
 
-def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
-    from ckpt.formats.flax.reader import open_flax
-
-    return open_flax(manifest, options)
-
-
-FLAX = Driver("flax", "Flax's msgpack files", _detect, _open, aliases=("msgpack",))
+FLAX = Driver(
+    "flax",
+    "Flax's msgpack files",
+    _detect,
+    Lazy(f"{__name__}.reader", "open_flax"),
+    aliases=("msgpack",),
+)

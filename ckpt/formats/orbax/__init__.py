@@ -1,7 +1,7 @@
 """Orbax's folders: trees of zarr arrays, in plain files or in an OCDBT database."""
 
 from ckpt.core.source import Source
-from ckpt.formats.driver import Driver, Match
+from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.flax import is_msgpack
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
@@ -13,8 +13,9 @@ TREE_FILE, STEP_FILE, AGGREGATE_FILE = "_METADATA", "_CHECKPOINT_METADATA", "che
 OCDBT_FILE, STRINGS_FILE = "manifest.ocdbt", "_strings.json"
 UNFINISHED = ".orbax-checkpoint-tmp"
 
-_OWN_FILES = {TREE_FILE, STEP_FILE, AGGREGATE_FILE, OCDBT_FILE, STRINGS_FILE}
-_OWN_FILES |= {"_sharding", "commit_success.txt", "orbax.checkpoint"}
+#: Any one of these shows that Orbax wrote a folder.
+ORBAX_FILES = {TREE_FILE, STEP_FILE, OCDBT_FILE, "_sharding"}
+_OWN_FILES = {*ORBAX_FILES, AGGREGATE_FILE, STRINGS_FILE, "commit_success.txt", "orbax.checkpoint"}
 
 
 def manifest_in(listing: list[str]) -> str | None:
@@ -29,12 +30,6 @@ def _detect(file: Probe) -> Match:
     name = file.file.location.name
     is_ours = name in (TREE_FILE, STEP_FILE) and file.head.lstrip().startswith(b"{")
     return Match.CERTAIN if is_ours or (name == AGGREGATE_FILE and is_msgpack(file)) else Match.NO
-
-
-def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
-    from ckpt.formats.orbax.reader import open_orbax
-
-    return open_orbax(manifest, options)
 
 
 def files_below(folder: Location) -> list[Location]:
@@ -58,7 +53,7 @@ ORBAX = Driver(
     "orbax",
     "Orbax's folders: one tree, or a step of several items",
     _detect,
-    _open,
+    Lazy(f"{__name__}.reader", "open_orbax"),
     folder_files,
     manifest_in=manifest_in,
 )

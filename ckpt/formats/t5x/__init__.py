@@ -3,7 +3,7 @@
 import re
 
 from ckpt.core.source import Source
-from ckpt.formats.driver import Driver, Match
+from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.orbax import folder_files
 from ckpt.formats.probe import Probe
 from ckpt.storage.options import ReadOptions
@@ -30,10 +30,11 @@ def _manifest_in(listing: list[str]) -> str | None:
     return "checkpoint" if any(map(_ARRAY_FOLDER.match, listing)) else None
 
 
-def _open(manifest: VersionedFile, options: ReadOptions) -> Source:
-    from ckpt.formats.t5x.reader import open_t5x
-
-    return open_t5x(manifest, options)
-
-
-T5X = Driver("t5x", "T5X's folders", _detect, _open, folder_files, manifest_in=_manifest_in)
+T5X = Driver(
+    "t5x",
+    "T5X's folders",
+    _detect,
+    Lazy(f"{__name__}.reader", "open_t5x"),
+    folder_files,
+    manifest_in=_manifest_in,
+)
