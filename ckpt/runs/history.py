@@ -13,7 +13,6 @@ from ckpt.api.progress import Progress, reporting_totals, total_bytes
 from ckpt.core.keys import natural_order, readable_names
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, batches, stream
-from ckpt.core.threads import for_each
 from ckpt.edits.optimizer_keys import roles_of
 from ckpt.errors import (
     AbortedError,
@@ -32,6 +31,7 @@ from ckpt.runs.metrics import Scores
 from ckpt.runs.report import History, HistoryStep, TensorHistory
 from ckpt.runs.suspects import suspects_in
 from ckpt.storage.reading.diagnose import ADVICE
+from ckpt.threads import cores, for_each
 
 #: What is wrong with one step alone. A run that is still going also deletes and replaces steps.
 _STEP_PROBLEMS = (DataLossError, PathNotFoundError, AbortedError, FailedPreconditionError)
@@ -164,7 +164,7 @@ class _Table:
                     pass
                 self._advance(info.nbytes)
 
-        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        threads = min(cores(), _MOST_THREADS)
         for_each(read, list(batches(source.infos(), keys, CHUNK_BYTES)), threads)
         return measures
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from ckpt.core.threads import for_each
 from ckpt.storage.reading.plan import batches
 from ckpt.storage.versioned_files import FileSet
+from ckpt.threads import for_each
 
 #: Given an offset and a size, returns just those bytes or raises ValueError.
 Read = Callable[[int, int], bytes]

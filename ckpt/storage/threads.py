@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ckpt.core.threads import for_each
 from ckpt.fs.location import Location
+from ckpt.threads import for_each
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -10,11 +10,11 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import index_of, region_of, runs, whole
 from ckpt.core.source import Source
-from ckpt.core.threads import for_each
 from ckpt.errors import ResourceExhaustedError
 from ckpt.frameworks import cuda
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import SlicedTensor, Tensor, Value
+from ckpt.threads import for_each
 
 _CHUNK_BYTES = 32 << 20  # the C library copies large runs past the cache, which is quicker
 _SMALL_BYTES = 64 << 10  # copied sooner than it is handed to a thread

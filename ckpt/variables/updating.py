@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType, as_dtype
-from ckpt.core.threads import for_each
 from ckpt.errors import InvalidArgumentError
+from ckpt.threads import cores, for_each
 from ckpt.variables import kernels, update_rules
 from ckpt.variables.handles import lookup, operand_for
 from ckpt.variables.operands import as_flag, as_indices, as_operand
@@ -124,7 +123,7 @@ def _update_all(rule: UpdateRule, grad: Array, variables: Sequence[Array]) -> No
         rule(*(array[start : start + step] for array in flat))
 
     starts = range(0, grad.size, step)
-    for_each(update, starts, min(os.cpu_count() or 1, _MOST_THREADS, len(starts) // 2 + 1))
+    for_each(update, starts, min(cores(), _MOST_THREADS, len(starts) // 2 + 1))
 
 
 def _update_rows(rule: UpdateRule, grad: Array, indices: Array, tables: Sequence[Array]) -> None:

@@ -3,12 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from ckpt.core.source import Source
 from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.probe import Probe
-from ckpt.fs.location import Location
-from ckpt.storage.options import ReadOptions
-from ckpt.storage.versioned_files import VersionedFile
 
 METADATA, SHARD_ENDING = ".metadata", ".distcp"
 #: Ranks that save without collectives each write their own.

@@ -1,11 +1,9 @@
 """Orbax's folders: trees of zarr arrays, in plain files or in an OCDBT database."""
 
-from ckpt.core.source import Source
 from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.flax import is_msgpack
 from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
-from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
 
 #: A tree's nesting, a step's list of items, and the msgpack file that came before both.

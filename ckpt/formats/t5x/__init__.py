@@ -2,12 +2,9 @@
 
 import re
 
-from ckpt.core.source import Source
 from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.orbax import folder_files
 from ckpt.formats.probe import Probe
-from ckpt.storage.options import ReadOptions
-from ckpt.storage.versioned_files import VersionedFile
 
 #: A msgpack map of these two names, in either order.
 _VERSION_FIRST = re.compile(rb"\x82\xa7version[\x01-\x03]\xa9optimizer")

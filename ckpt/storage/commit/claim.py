@@ -11,12 +11,12 @@ import time
 from collections.abc import Sequence, Set
 from contextlib import suppress
 
-from ckpt.core.threads import for_each
 from ckpt.errors import AbortedError, AlreadyExistsError, Error, PathNotFoundError, UnavailableError
 from ckpt.fs.contract import Stat, WriteOptions
 from ckpt.fs.location import Location
 from ckpt.storage.commit.temp_files import LITTER_AGE_SECONDS, is_litter
 from ckpt.storage.threads import thread_count
+from ckpt.threads import for_each
 
 #: An hour short of the age at which others may sweep the files, to allow for their clocks.
 CLAIM_SECONDS = LITTER_AGE_SECONDS - 3600

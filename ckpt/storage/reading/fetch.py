@@ -10,13 +10,13 @@ import numpy as np
 
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Advance
-from ckpt.core.threads import for_each
 from ckpt.errors import DataLossError
 from ckpt.storage.reading.checksums import MISMATCH, Sum
 from ckpt.storage.reading.diagnose import Damage
 from ckpt.storage.reading.jobs import Job, RangesJob, Step, require_within
 from ckpt.storage.reading.plan import Target, batches
 from ckpt.storage.versioned_files import FileSet
+from ckpt.threads import for_each
 
 CUT_SHORT = "could not be read in full"
 #: Less than this is read from a local file before a thread has started.

@@ -9,13 +9,13 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.source import Advance, TensorInfo
-from ckpt.core.threads import for_each
 from ckpt.errors import DataLossError
 from ckpt.storage.reading.checksums import MISMATCH, Algorithm
 from ckpt.storage.reading.extents import Columns, Extent
 from ckpt.storage.reading.fetch import CUT_SHORT
 from ckpt.storage.reading.plan import batches, in_c_order
 from ckpt.storage.versioned_files import FileSet
+from ckpt.threads import for_each
 
 SMALL_BYTES = 32 << 10
 _NO_ROW = (0, 0, -1, 0, 0)

@@ -13,12 +13,9 @@ from ckpt.fs.backends.local import locks, system
 from ckpt.fs.backends.local.reader import LocalReader, ReopeningReader
 from ckpt.fs.backends.local.writer import LocalAppender, LocalWriter
 from ckpt.fs.contract import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
+from ckpt.threads import cores
 
 _NO_LINKS = system.UNSUPPORTED | {errno.EPERM, errno.EXDEV, errno.EMLINK}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class LocalFileSystem(ReaderBacked):
@@ -26,7 +23,7 @@ class LocalFileSystem(ReaderBacked):
         directories=True,
         atomic_rename=True,
         thread_safe=True,
-        concurrency=min(_cores(), 16),
+        concurrency=min(cores(), 16),
         read_bytes=512 << 10,  # still in the CPU's cache when it is checksummed
         gap_bytes=4 << 10,
     )

@@ -6,6 +6,7 @@ interpreter starts to exit, which is when a last background save still needs it.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +14,11 @@ from contextlib import suppress
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+
+
+def cores() -> int:
+    """How many this process may use, which in a container can be fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
