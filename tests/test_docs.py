@@ -1,56 +1,96 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links lead somewhere.
+
+A page's blocks run in order as one program, in a folder that holds the fixtures. The commands of an
+`sh` block must succeed, and those of a `console` block must print what is shown. A comment above a
+block may say `not run`, or `needs: torch` for the heavy tests.
+"""
 
 import re
-import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import pytest
 
 from tests.support import FIXTURES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n+)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n+)?^```(python|sh|console)\n(.*?)^```", re.M | re.S)
+#: Commands run inside the page's process, since an interpreter for each would take much longer.
+PRELUDE = """
+def _command(line, shown=None):
+    import contextlib, io, os, shlex
+    from ckpt_cli.main import main
+
+    printed, status = io.StringIO(), 0
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        try:
+            main(shlex.split(line, comments=True)[1:])
+        except SystemExit as exit:
+            status = exit.code
+    printed = printed.getvalue().replace(os.getcwd(), "/src/ckpt")
+    assert not status if shown is None else printed == shown, f"{line}\\n{printed}"
+"""
 
 
-def examples(page):
-    return [block for block in BLOCK.findall(page.read_text("utf-8")) if block[0] != "not run"]
+class Block(NamedTuple):
+    note: str
+    language: str
+    text: str
+
+    @property
+    def needs(self):
+        return self.note.split()[1:] if self.note.startswith("needs:") else []
+
+    @property
+    def code(self):
+        if self.language == "python":
+            return self.text
+        if self.language == "console":
+            line, _, shown = self.text.removeprefix("$ ").partition("\n")
+            return f"_command({line!r}, {shown!r})"
+        lines = self.text.replace("\\\n", "").splitlines()
+        return "\n".join(f"_command({line!r})" for line in lines if line.startswith("ckpt "))
 
 
-def needs(note):
-    return re.findall(r"\w+", note.removeprefix("needs:")) if note.startswith("needs:") else []
+def blocks_of(page):
+    blocks = map(Block._make, BLOCK.findall(page.read_text("utf-8")))
+    return [block for block in blocks if block.note != "not run" and block.code]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def cases():
     for page in PAGES:
-        if any(not needs(note) for note, _ in examples(page)):
-            yield pytest.param(page, False, id=page.name)
-        if any(needs(note) for note, _ in examples(page)):
-            yield pytest.param(page, True, id=f"{page.name}-heavy", marks=pytest.mark.heavy)
+        if any(not block.needs for block in blocks_of(page)):
+            yield pytest.param(page, False, id=name_of(page))
+        if any(block.needs for block in blocks_of(page)):
+            yield pytest.param(page, True, id=f"{name_of(page)}-heavy", marks=pytest.mark.heavy)
 
 
 @pytest.mark.parametrize(("page", "heavy"), list(cases()))
-def test_python_examples(page, heavy, tmp_path):
-    blocks = [(note, code) for note, code in examples(page) if heavy or not needs(note)]
-    for module in {module for note, _ in blocks for module in needs(note)}:
-        pytest.importorskip(module)
-    shutil.copytree(FIXTURES / "tf", tmp_path / "fixtures/tf")
-    (tmp_path / "examples.py").write_text("\n".join(code for _, code in blocks), "utf-8")
+def test_examples(page, heavy, tmp_path):
+    blocks = [block for block in blocks_of(page) if heavy or not block.needs]
+    for module in {module for block in blocks for module in block.needs}:
+        if not find_spec(module):
+            pytest.skip(f"needs {module}")
+    shutil.copytree(FIXTURES, tmp_path / "fixtures")
+    program = "\n".join([PRELUDE, *(block.code for block in blocks)])
+    (tmp_path / "examples.py").write_text(program, "utf-8")
     subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
 
 
-def test_the_readme_shows_real_output():
-    text = (ROOT / "README.md").read_text("utf-8")
-    command, shown = re.search(r"```console\n\$ ckpt (.*?)\n(.*?)```", text, re.DOTALL).groups()
-    arguments = [sys.executable, "-m", "ckpt_cli", *shlex.split(command)]
-    printed = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert printed.replace(str(ROOT), "/src/ckpt") == shown
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for path in re.findall(r"`((?:ckpt|examples|fixtures|tests)/[\w/.]*)`", prose):
+        assert (ROOT / path).exists(), path
+    prose = re.sub(r"`[^`]*`", "", prose)
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target

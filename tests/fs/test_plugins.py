@@ -53,7 +53,7 @@ check_saving("sqlite://runs", {"database": "runs.db"})
 
 
 def test_the_docs_show_the_example_as_it_is():
-    page = (ROOT / "docs/plugins.md").read_text()
+    page = (ROOT / "docs/guides/filesystem-plugin.md").read_text()
     assert (EXAMPLE / "ckpt_sqlite.py").read_text().partition("\n\n")[2] in page
 
 
