@@ -3,6 +3,25 @@
 Every op is atomic: it checks its arguments first, and changes nothing if it raises. Values are
 NumPy arrays. `name`, `debug_name`, `allowed_devices`, `use_locking` and `validate_indices` are
 accepted for TensorFlow's sake, and have no effect.
+
+Handles with the same `container` and `shared_name` reach one variable, which lives until it is
+destroyed. `shared_name=ANONYMOUS_NAME` makes one that is freed with its handle. A sparse optimizer
+op updates a row twice if it is named twice.
+
+Values and error classes are those of TensorFlow 2.22, eager on a CPU, apart from these cases:
+
+- Where TensorFlow aborts the process, writes out of bounds, or keeps part of a faulty update, ckpt
+  raises `InvalidArgumentError`. That covers indices out of range, wrong shapes and dtypes, and
+  empty keys. The lowest integer divided by -1 wraps around.
+- ckpt also refuses slices that overlap, one variable given for two arguments, a scatter on a
+  scalar, `scatter_nd` arithmetic on bools, and a gather whose indices leave their batch.
+- `scatter_nd` applies all the indices of a flat list, where TensorFlow applies the first.
+- Python's numbers and lists take the variable's dtype, or without one float64 or int64.
+- An anonymous variable raises until it is assigned, as a named one does. An optimizer op on an
+  unassigned variable raises `NotFoundError`.
+- A data file that is missing or too short is `DataLossError`.
+- More works: gathers and overwriting scatters on float8 and int4, reads across the slices of any
+  dtype, saves under missing folders, and `restore_v2` on whatever `ckpt.open` takes.
 """
 
 from __future__ import annotations

@@ -43,6 +43,10 @@ def begin(
     """Start a bundle that `num_shards` workers write. Nothing changes for readers until the commit.
 
     Send the plan to the workers, which each fill a `plan.writer(i)`. Then call `plan.commit`.
+
+    Every part must be written, but may be empty. On an object store the commit must come within 23
+    hours. Its cost follows the number of slices and shards, not the bytes. Such a save is never
+    incremental.
     """
     target = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
     notes = checked_metadata(metadata)
@@ -97,7 +101,12 @@ class Plan:
         return self._ticket.num_parts
 
     def writer(self, number: int) -> PartWriter:
-        """The writer of one part, counted from 0. Of several runs, the first to finish counts."""
+        """The writer of one part, counted from 0. Of several runs, the first to finish counts.
+
+        Every run must add the same tensors in the same order. A worker that outlives its save
+        replaces nothing, but the file that it leaves can make a later save's writer raise
+        `AbortedError`. Write that part again.
+        """
         if not 0 <= _integer(number, "the part's number") < self.num_shards:
             raise OutOfRangeError(
                 f"{self._ticket.prefix} has parts 0 to {self.num_shards - 1}, and no part {number}"

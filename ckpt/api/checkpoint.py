@@ -88,6 +88,9 @@ class Checkpoint(Mapping[str, Array]):
 
         The index may also be a list or array of rows, in any order, or a mask of them.
         `out` receives the values, and must have their shape and dtype.
+
+        Without `verify`, only the bytes asked for are fetched, and holes too small to be worth
+        another request. String and variant tensors are read a whole stored slice at a time.
         """
         key, info = self._stored(key), self.info(key)
         if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:
@@ -115,7 +118,11 @@ class Checkpoint(Mapping[str, Array]):
         return ((start, np.require(array, requirements=["C", "O", "W"])) for start, array in chunks)
 
     def select(self, include: Patterns = None, exclude: Patterns = None) -> Checkpoint:
-        """A view with only some of the tensors. An object graph among them is made to match."""
+        """A view with only some of the tensors. An object graph among them is made to match.
+
+        Containers that become empty go. In a list or a tuple, what is removed leaves None, so that
+        the other items keep their positions.
+        """
         include, exclude = reusable(include), reusable(exclude)
         if left := orphans(self._source, include, exclude):
             warnings.warn(
@@ -130,6 +137,11 @@ class Checkpoint(Mapping[str, Array]):
         """A view under other names, with any object graph made to match.
 
         `names` is an exact mapping, a function of the key, or a list of (regex, replacement).
+
+        A value moves to the place in the nesting that its new key spells. A slot or moving average
+        that is named after its variable follows it. A TF2 key that is renamed by its short name
+        keeps its suffix, which TensorFlow needs. A regex is tried on the stored key, and then on
+        the short name.
         """
         renaming = Renaming(self._source, self._source.infos())
         renaming.edit(names)
@@ -139,6 +151,9 @@ class Checkpoint(Mapping[str, Array]):
         """A view with the floats in another float type: one for all, or `{pattern: dtype}`.
 
         Reading a value that is too large for it raises `OutOfRangeError`, or only warns.
+
+        Python floats in a nested state are settings, and stay as they are. So does a scalar that
+        counts steps or belongs to an optimizer, unless a pattern matches only such scalars.
         """
         return Checkpoint(cast(self._source, dtype, allow_overflow))
 
@@ -178,6 +193,9 @@ class Checkpoint(Mapping[str, Array]):
         """A view with the same values in other shapes, as in `c.reshape({"*/q": (768, -1)})`.
 
         Here and in the edits below, slots and moving averages follow their variable.
+
+        Partitions stay, and an axis that changes its length is cut evenly again. Tied weights stay
+        tied if one edit names them all; otherwise there is a warning.
         """
         return Checkpoint(surgery.reshaped(self._source, shapes))
 
@@ -204,6 +222,8 @@ class Checkpoint(Mapping[str, Array]):
 
         New rows are `fill`: a number, one row, or all of them in order. In slots they are
         `slot_fill`. Saving a large result needs room for it in the temporary folder.
+
+        Give `slot_fill` for an optimizer that divides by its slot, such as Adagrad.
         """
         return Checkpoint(surgery.taken(self._source, key, rows, fill, axis, slot_fill))
 

@@ -72,6 +72,10 @@ def load(
 
     Each key gets an array of its own, even where tensors are tied; `load_tree` keeps ties.
     With `mmap` the arrays are read-only, and views of the file wherever it holds them whole.
+
+    Scalars are 0-d arrays, strings are object arrays of bytes, and TensorFlow's quantized types are
+    plain integers. A sliced tensor is copied even with `mmap`. So are the shards beyond a quarter
+    of the process's limit on open files, since each map holds one open.
     """
     filters = reusable(include), reusable(exclude)
     return read_afresh(

@@ -47,6 +47,11 @@ def save(
 
     `block_checksums` let a read of part of a tensor be verified without fetching the rest. A
     bundle's large tensors get them unless it is False, and a safetensors file only if it is True.
+
+    Python's numbers are stored as bool, int64, float64 or complex128, a larger integer as its
+    digits, and text as UTF-8. A list of 1,024 or more numbers of one type is one tensor. `metadata`
+    maps text to text. `max_shard_size` is bytes, or text such as "2GB". In a bundle a larger tensor
+    is cut into slices if TensorFlow can join them again, and else gets a shard to itself.
     """
     target = Destination.of(
         path,

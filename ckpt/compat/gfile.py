@@ -2,6 +2,10 @@
 
 TensorFlow empties a file that is copied onto itself, or written to after it was closed. Here both
 raise an error.
+
+Written bytes show at `flush` or `close`, and not after an exception in the `with` block. A remote
+file that is never closed is dropped, with a warning. `readline` in binary mode keeps a carriage
+return.
 """
 
 from __future__ import annotations

@@ -1,4 +1,15 @@
-"""`tf.train`'s checkpoints, with TensorFlow's argument names and results."""
+"""`tf.train`'s checkpoints, with TensorFlow's argument names and results.
+
+Each function also takes `storage_options`, and `options` has no effect. These things differ:
+
+- Errors are ckpt's. A state file that cannot be fetched raises, where TensorFlow gives None.
+- A dtype is an object that equals the `tf.DType` and has its usual attributes.
+- The files beside a state file come before the path that it spells, so a moved or copied folder
+  reads its own. A state file is never followed to another store.
+- A reader opens whatever `ckpt.open` does, and its `debug_string` has one line for a sliced tensor.
+- An object that is no `Module` cannot tell of a new variable, which is then restored by the
+  status's next assertion.
+"""
 
 from __future__ import annotations
 

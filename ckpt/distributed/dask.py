@@ -71,6 +71,9 @@ def save(
 
     `tensors` is a tree as for `ckpt.save`, whose other leaves this process writes. It runs on the
     current Dask scheduler, and the bundle appears whole or not at all.
+
+    Small chunks share a shard. Dask's `rechunk` to another axis needs far more memory than a chunk,
+    so on small workers use `ckpt.convert` with `partition` instead.
     """
     target = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
     leaves, tree = flatten_state(tensors)

@@ -1,4 +1,8 @@
-"""Telling weights from optimizer state and moving averages, by their names alone."""
+"""Telling weights from optimizer state and moving averages, by their names alone.
+
+Keras's own `use_ema=True` stores its averages as unnamed optimizer variables, which cannot be
+recognised.
+"""
 
 from __future__ import annotations
 

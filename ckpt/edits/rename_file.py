@@ -1,4 +1,10 @@
-"""Rename maps: JSON, or two columns as people type them and spreadsheets save them."""
+"""Rename maps: JSON, or two columns as people type them and spreadsheets save them.
+
+JSON may be an object, a list of pairs, or a list of `{"old": ..., "new": ...}`, with comments and
+trailing commas. Columns may be parted by commas, semicolons, tabs, spaces or `->`. A header with
+words like "old" and "new" says which to use. Any other row above the first tensor is skipped with a
+warning, unless it looks like a mistyped pair, which is an error.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""One part of a nested state, as the whole."""
+"""One part of a nested state, as the whole.
+
+The path may end inside a state dict: `state_dict/encoder` takes the entries that start with
+`encoder.`, without that prefix.
+"""
 
 from __future__ import annotations
 

@@ -10,6 +10,9 @@
  "checksums": {"w": "9ac3..."},          each block's CRC-32C, as a little-endian u32 in hex
  "texts": {"version": "2.4.0"},          settings, where the format has no strings
  "shard_of": "model.safetensors"}        marks a shard as one that ckpt may clear away
+
+safetensors has it as the metadata entry `__ckpt__`, npz as the zip's comment, and a PyTorch file as
+the attribute `_ckpt` of its `OrderedDict`. A flat dict of ordinary arrays needs none.
 """
 
 from __future__ import annotations

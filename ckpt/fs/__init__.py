@@ -1,4 +1,20 @@
-"""Files and folders on any storage, with one behaviour, and the means to add more storage."""
+"""Files and folders on any storage, with one behaviour, and the means to add more storage.
+
+Names are literal, so `[`, `*`, `?`, `#`, `%` and spaces mean themselves, while `//`, `.` and `..`
+are folded. The exceptions are `~` at the start of a local path, escapes in `file://` and web URLs,
+and a web URL's query, which is sent for each of a checkpoint's files.
+
+A refused call changes nothing. A missing path is `PathNotFoundError`. A file where a folder is
+needed, or the reverse, is `FailedPreconditionError`, and so is use after close. A refusal is
+`PermissionDeniedError` and an outage is `UnavailableError`; neither is ever reported as absence. A
+`KeyError` or the like from a backend is taken for a bug in it, and becomes a plain `ckpt.Error`.
+
+Where folders are real, writing into a missing one is an error. On object stores they are implied by
+the files below them, so an empty folder does not exist. `capabilities` tells which. In a
+hierarchical GCS bucket ckpt sees no empty folder, and `delete_tree` leaves the emptied ones behind.
+
+Members of compressed archives are read through a temporary file.
+"""
 
 from ckpt.fs.backend_options import Option, flush_caches, get_option, options, set_options
 from ckpt.fs.contract import (

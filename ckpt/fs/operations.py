@@ -37,6 +37,9 @@ def open(
 
     A `w` or `x` file appears when it is closed, and not at all if its `with` block fails or it
     is dropped. Files being written also have `sync()` and `abort()`.
+
+    An `a` file shows its new bytes at `sync()` and `close()`. A local one grows in place. Elsewhere
+    each of those rewrites the file, and raises `AbortedError` if someone else has changed it.
     """
     place = resolve(path, storage_options)
     action = _action_of(place, mode, (encoding, errors, newline))
@@ -84,7 +87,10 @@ def _open_checked(place: Location) -> tuple[OpenFile, Stat]:
 
 
 def random_access(path: PathLike, *, storage_options: StorageOptions = None) -> RandomAccessFile:
-    """Open a file for reads at any offset, from any thread."""
+    """Open a file for reads at any offset, from any thread.
+
+    A read past the end raises `OutOfRangeError`, whose `data` holds the bytes that exist.
+    """
     file, found = _open_checked(resolve(path, storage_options))
     return RandomAccessFile(file, found.size)
 

@@ -51,6 +51,10 @@ def history(
 
     `run` is a training folder of any tool, or a list of checkpoints. A damaged step is reported
     and passed over. Memory does not grow with the size of the tensors.
+
+    Metrics are those that the manager, Trainer or Orbax stored, the score that Lightning monitors,
+    any `name=value` in a file's name, and scalars named like a loss or an accuracy. The best step
+    goes by the tool's own rule, or else by the lowest loss.
     """
     name, found = _steps_of(run, storage_options)
     steps, scores = [], Scores()

@@ -59,6 +59,8 @@ class FormatConformance(ReadOnlyFormatConformance):
 
     `dtypes` names those that it must hold; any other it may refuse, but not change. Without a
     fixture `sample`, the tests of reading use a file that the format wrote itself.
+
+    Set `keeps_metadata = False` for a format that has no place for metadata.
     """
 
     file_name = ""

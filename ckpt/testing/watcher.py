@@ -89,7 +89,11 @@ class WatchedFileSystem(_Wrapper, FileSystem):
         skip: int = 0,
         times: int | None = None,
     ) -> None:
-        """Raise `error` in place of matching requests: after `skip` of them, `times` times."""
+        """Raise `error` in place of matching requests: after `skip` of them, `times` times.
+
+        The operations are stat, children, open, read, create, write, commit, abort, delete,
+        make_dir, copy, rename, link, lock and sync. `path` is a glob.
+        """
         if operation not in ("*", *_OPERATIONS):
             known = ", ".join(_OPERATIONS)
             raise InvalidArgumentError(f"no operation is called {operation!r}; choose from {known}")

@@ -72,6 +72,15 @@ class CheckpointManager:
 
     Where they are not given, `best_metric` and `best_mode` are those that the folder was saved with
     last. A run whose latest step has an object graph keeps it, even without `object_graph`.
+
+    A step with a NaN or an infinity is still saved, but ranks last for `keep_best`. `keep_finite`
+    does not check Python floats, since a scheduler's best loss starts as infinity. A step that was
+    found damaged does not count towards `max_to_keep` or `keep_best`.
+
+    Staged steps are uploaded in order. One is dropped if retention would delete it anyway, or if
+    the run has gone past it on another machine. Several runs may share a `staging_dir`.
+
+    Where there are file locks, several managers may save to one folder, even the same steps.
     """
 
     def __init__(
@@ -170,7 +179,10 @@ class CheckpointManager:
         return without_marks(read_step(folder, step, lambda _: folder.read_metrics(step) or {}))
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Add to a step's metrics or change them, from any process. Retention then goes by them."""
+        """Add to a step's metrics or change them, from any process. Retention then goes by them.
+
+        A step that was saved with None for `best_metric` stays until that metric arrives.
+        """
         step, scores = step_number(step), as_numbers(metrics)
         self._saver.wait_for(step)
         add_metrics(self._store.folder, step, scores, self._store.options.durable)
@@ -267,6 +279,9 @@ class CheckpointManager:
 
         The step is recorded, and retention applied, if the block commits a bundle at that path and
         ends without an error. Until then readers do not see it, and clean-up leaves it alone.
+
+        Use it in one process only. Such a step does not pass through `staging_dir`. If the step
+        exists, what the block commits replaces it before it can be checked.
         """
         with self._saver.writing(step_number(step), metrics) as prefix:
             yield prefix.url
@@ -286,6 +301,11 @@ class CheckpointManager:
         """`ckpt.restore` a step and return its number, or None if there is no step at all.
 
         By default that is the newest step that verifies: a damaged one is passed with a warning.
+
+        With `strict=False` or filters a step is verified first, and so read twice, because an
+        earlier one might not overwrite all that a damaged one left. A step that does not fit is an
+        error, and no older one is tried. A folder that holds only another tool's run, or only an
+        unfinished step, gives None and a warning.
         """
         wanted, unwanted = reusable(include), reusable(exclude)
         how: dict[str, Any] = {"include": wanted, "exclude": unwanted, "rename": rename}

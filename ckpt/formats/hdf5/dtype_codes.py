@@ -1,6 +1,10 @@
 """How each dtype is kept in a dataset.
 
 What HDF5 has no type for is stored as another, and named by the dataset's attribute `dtype`.
+
+bfloat16 and smaller types are opaque, as Keras 3 stores them. Strings have a fixed width where that
+suits them. Other strings and variants are a row of bytes: each length as a u64, then the elements,
+with the shape in the attribute `shape`.
 """
 
 from __future__ import annotations

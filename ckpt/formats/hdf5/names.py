@@ -1,4 +1,12 @@
-"""Keys as HDF5 paths, and the root attribute that leads back from one to the other."""
+"""Keys as HDF5 paths, and the root attribute that leads back from one to the other.
+
+A key is its own path where HDF5 allows. `w` beside `w/Adam` becomes `w/.value`, and an empty part
+becomes `%`. Dots alone, NUL and bytes that are not UTF-8 are percent-encoded. A part that is too
+long is cut, and a path that is taken gets `~` and a number.
+
+The root attribute `ckpt` is JSON, with the `version`, the `paths` in the order of their data, the
+`keys` that differ from their paths, the `metadata` and the `structure`. `ckpt_crc32c` is its CRC.
+"""
 
 from __future__ import annotations
 

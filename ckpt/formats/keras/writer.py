@@ -5,6 +5,8 @@ That is Keras 2's own layout. Keras 3's would need each layer's class, which no 
     /                 attribute layer_names, in the model's order
     /<layer>          attribute weight_names: paths from here, in the layer's order
     /top_level_model_weights     the same, for the model's own variables
+
+Layers' names are not recorded either, so `by_name=True` finds none. bfloat16 is written as float32.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Decompressing a zarr chunk in bounded memory, as it may be a whole array.
 
 zstd is left to `zstandard`: cramjam cannot give a frame's output a part at a time.
+
+Reading part of a chunk decompresses all that comes before it, and a stream takes up to 6 MB for
+each chunk that one of the array's rows crosses.
 """
 
 from __future__ import annotations

@@ -37,6 +37,13 @@ def register_type(
 
     `to_state` gives anything that ckpt can save, and `from_state` makes an instance from that.
     Files hold `name`, by default the class's module and name, so give one if the class may move.
+
+    Where a program has not registered a type, `load_tree` gives its plain state, or with `native`
+    an error. The same goes for an enum that it has not defined.
+
+    These need no registering: paths, enums, sets, `Counter`, `deque`, `range`, `slice`, namespaces,
+    dates and times (a time zone is kept as its offset), `Decimal`, `Fraction`, `UUID`, dtypes, and
+    PyTorch's `device` and `Size`.
     """
     if not isinstance(cls, type) or not callable(to_state) or not callable(from_state):
         raise InvalidArgumentError("register_type takes a class and two functions")

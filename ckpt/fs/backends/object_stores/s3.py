@@ -1,4 +1,8 @@
-"""S3 and the services like it, through the aiobotocore client that s3fs sets up."""
+"""S3 and the services like it, through the aiobotocore client that s3fs sets up.
+
+Cloudflare R2 takes only parts of one size. A file whose size is not known in advance can then reach
+335 GB, unless `part_bytes` is raised above 32 MiB.
+"""
 
 from __future__ import annotations
 

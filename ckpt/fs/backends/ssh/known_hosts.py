@@ -4,6 +4,8 @@
 
 paramiko's own reader fails on a line with a marker, takes wildcards literally, and keeps one key
 of each type, so it would refuse ordinary files and miss a changed key.
+
+`@cert-authority` lines are not used. The storage option `known_hosts` names another file.
 """
 
 from __future__ import annotations

@@ -4,6 +4,9 @@ The Hub allows few calls to its API and many more downloads. So the head of a br
 the headers of a download, the API is asked once for each folder of each commit, and a file is read
 from the commit at which it was opened. A repository is the root of its filesystem, so that no name
 that is derived from a path can lead to another repository.
+
+Buckets and chained URLs go through huggingface_hub's own filesystem, which calls the API for every
+read.
 """
 
 from __future__ import annotations
