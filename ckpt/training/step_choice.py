@@ -50,7 +50,9 @@ def read_newest(
             faults[step] = error
             damaged.add(step)
             if others := [other for other in survey.newest_first if other not in faults]:
-                warn(f"step {step} is damaged, so step {others[0]} is used: {error}")
+                # The rest asks for another restore, which is what comes next.
+                cause = str(error).partition("\n")[0]
+                warn(f"step {step} is damaged, so step {others[0]} is used: {cause}")
     if faults:
         causes = "".join(f"\n  step {step}: {error}" for step, error in faults.items())
         raise DataLossError(

@@ -46,8 +46,9 @@ def test_nothing_of_a_step_that_fails_half_way_remains(manager, tmp_path, option
     manager.save(3, state(3) if not options else {"head": np.ones(3), **state(3)})
     flip_last_byte(tmp_path / f"ckpt-3{DATA}")
     into = {**state(0), "head": np.zeros(3)} if options else state(0)
-    with pytest.warns(RuntimeWarning, match="step 3 is damaged"):
+    with pytest.warns(RuntimeWarning, match="step 3 is damaged") as told:
         assert manager.restore(into, **options) == 2
+    assert "restore them again" not in str(told[0].message)
     assert [set(array) for array in into.values()] == [{2}, {2}, {0}][: len(into)]
 
 
