@@ -13,7 +13,7 @@ plugins:
           paths: [.]
           options:
             extensions: [griffe_sphinx] # reads the `#:` comments on fields
-            filters: ["!^_"]
+            filters: public
             members_order: source
             merge_init_into_class: true
             separate_signature: true
