@@ -26,7 +26,7 @@ from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.file_names import delete_bundle, index_file
 from ckpt.formats.driver import Driver, Feature, FormatWriter
-from ckpt.formats.folders import is_bundle, is_file
+from ckpt.formats.folders import is_bundle, is_file, refuse_foreign_index
 from ckpt.formats.locate import names_a_folder
 from ckpt.formats.origins import origins_of
 from ckpt.fs.backends.local import LOCAL
@@ -261,7 +261,7 @@ class Destination:
     def _protect_occupants(self) -> None:
         occupants.refuse_part_of_bundle(self.location)
         if self._is_prefix:
-            occupants.refuse_foreign_index(self.location)
+            refuse_foreign_index(self.location)
             if self.strict:
                 occupants.refuse_folder(self.location)
 

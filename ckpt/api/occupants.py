@@ -76,14 +76,6 @@ def refuse_part_of_bundle(place: Location) -> None:
         )
 
 
-def refuse_foreign_index(prefix: Location) -> None:
-    if folders.is_bundles_index(prefix) is False:
-        raise FailedPreconditionError(
-            f"{index_file(prefix)} is not a checkpoint's index, and a bundle with this prefix "
-            "would replace it; move it, or choose another name"
-        )
-
-
 def refuse_folder(prefix: Location) -> None:
     if (found := prefix.find()) and found.is_dir and not is_prefix(prefix):
         raise FailedPreconditionError(

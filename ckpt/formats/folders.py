@@ -83,6 +83,14 @@ def is_bundles_index(prefix: Location) -> bool | None:
     return None
 
 
+def refuse_foreign_index(prefix: Location) -> None:
+    if is_bundles_index(prefix) is False:
+        raise FailedPreconditionError(
+            f"{index_file(prefix)} is not a checkpoint's index, and a bundle with this prefix "
+            "would replace it; move it, or choose another name"
+        )
+
+
 def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:
     """The checkpoints that their files' names give away, in natural order. Does no I/O.
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import ckpt
-from tests.support import FIXTURES, assert_same
+from ckpt.fs.resolve import resolve
+from tests.support import FIXTURES, Store, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -76,6 +77,19 @@ def test_the_index_of_another_program_is_left_alone():
     with pytest.raises(ckpt.FailedPreconditionError, match="not a checkpoint's index"):
         ckpt.save("emb", W)
     assert {file.read_bytes() for file in Path().glob("*.index")} == {b"IxF2 a search index"}
+
+
+@pytest.mark.parametrize("kind", ["object store", "memory"])
+def test_a_remote_save_replaces_a_damaged_index_but_no_foreign_one(kind, tmp_path):
+    folder = f"memory://{tmp_path.name}" if kind == "memory" else Store().url
+    ckpt.save(f"{folder}/m", W)
+    for name in "m", "emb":
+        resolve(f"{folder}/{name}.index").write_bytes(b"IxF2 a search index")
+    with pytest.raises(ckpt.FailedPreconditionError, match="not a checkpoint's index"):
+        ckpt.save(f"{folder}/emb", W)
+    assert resolve(f"{folder}/emb.index").read_bytes() == b"IxF2 a search index"
+    assert [name for name in resolve(folder).children() if "emb" in name] == ["emb.index"]
+    assert_same(ckpt.load(ckpt.save(f"{folder}/m", HALF)), HALF)
 
 
 def test_a_damaged_bundle_is_replaced():

@@ -14,6 +14,7 @@ from ckpt.errors import UnimplementedError
 from ckpt.formats.bundle.file_names import index_file, shard_count, shard_name
 from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.index_reader import Index
+from ckpt.formats.folders import refuse_foreign_index
 from ckpt.fs.location import Location
 from ckpt.storage.commit.base import Commit, WideningManifest
 from ckpt.storage.commit.layout import Layout
@@ -34,6 +35,9 @@ class BundleLayout(Layout):
     def first_of_group(self, name: str) -> str | None:
         count = shard_count(self._name, name)
         return None if count is None else shard_name(self._name, 0, count)
+
+    def refuse_foreign_manifest(self) -> None:
+        refuse_foreign_index(self.path)
 
     def _shard_names(self, count: int) -> list[str]:
         return [shard_name(self._name, number, count) for number in range(count)]

@@ -25,7 +25,7 @@ class ClaimCommit(Commit):
 
     def __init__(self, layout: Layout, options: SaveOptions, num_shards: int | None) -> None:
         super().__init__(layout, options)
-        self._live = layout.live()
+        self._live = layout.to_replace()
         if self._live.version is not None and not options.overwrite:
             raise taken(layout.path)
         self._in_use = self._sweep() if options.tidy else set(self._live.names)

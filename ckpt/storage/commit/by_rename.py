@@ -54,7 +54,7 @@ class RenameCommit(Commit):
         with locked(self.folder) as self._alone:
             if not self.options.overwrite:
                 self._check_replaceable()
-            live = self.layout.live()
+            live = self.layout.to_replace()
             in_use = self._delete_unused(live, sync=True)
             if self._alone:
                 self._spent |= live.names

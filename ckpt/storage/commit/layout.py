@@ -8,7 +8,13 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from ckpt.errors import DataLossError, Error, PathNotFoundError, UnimplementedError
+from ckpt.errors import (
+    DataLossError,
+    Error,
+    PathNotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
 from ckpt.fs.location import Location
 from ckpt.storage.commit.claim import delete_group, sweep_group
 from ckpt.storage.commit.temp_files import is_litter
@@ -61,6 +67,10 @@ class Layout(ABC):
         """Whether ckpt wrote this file, which has a shard's name, for this checkpoint."""
         return True
 
+    def refuse_foreign_manifest(self) -> None:
+        """Raise if the manifest, which cannot be read, is not damaged but another program's."""
+        return
+
     def live(self) -> Live:
         try:
             with closing(VersionedFile(self.manifest)) as manifest:
@@ -70,6 +80,14 @@ class Layout(ABC):
                     return Live(manifest.version, readable=False)
         except PathNotFoundError:
             return Live(None)
+
+    def to_replace(self) -> Live:
+        """`live`, for a writer that is about to put its own manifest there."""
+        live = self.live()
+        if not live.readable:
+            with suppress(PermissionDeniedError):  # a grant to write need not allow listing
+                self.refuse_foreign_manifest()
+        return live
 
     def listing(self) -> set[str]:
         """The files that have a shard's name."""
