@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -26,7 +28,8 @@ from ckpt.core.source import (
     unobserved,
 )
 from ckpt.edits.rekey import selected
-from ckpt.errors import DataLossError, Error, UnimplementedError
+from ckpt.errors import DataLossError, Error, PermissionDeniedError, UnimplementedError
+from ckpt.formats.models.saved_model import expected_variables, graph_of, misfits
 from ckpt.fs.resolve import StorageOptions, resolve
 from ckpt.storage.reading.diagnose import ADVICE
 
@@ -40,8 +43,8 @@ class Fault:
     #: The tensor, or None for damage to the listing itself.
     key: str | None
     message: str
-    #: "damage"; "not finite" for an intact tensor that holds NaN or infinity; or "unreadable" for
-    #: one that ckpt cannot decode.
+    #: "damage"; "not finite" for an intact tensor that holds NaN or infinity; "unreadable" for
+    #: one that ckpt cannot decode; or "graph" for what keeps a SavedModel's graph from loading it.
     kind: str = "damage"
     #: Equal in the faults that have one cause, so that a report can tell it once.
     _shared_cause: str | None = field(default=None, compare=False, repr=False)
@@ -86,6 +89,7 @@ def verify(
 ) -> VerifyReport:
     """Read every tensor and report all damage: checksums, sizes and the cover of slices.
 
+    A SavedModel's variables are checked against its graph.
     With `finite`, NaN and infinity are faults too. Damage is reported, not raised.
     With `executor`, its workers do the reading.
     """
@@ -95,6 +99,7 @@ def verify(
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
                 found = listing_faults(whole) + _all_faults(source, finite, executor, advance)
+            found += _graph_faults(whole, source)
             unchecked = tuple(fault for fault in found if fault.kind == "unreadable")
             return VerifyReport(
                 source.name,
@@ -120,6 +125,28 @@ def listing_faults(source: Source, *, only_losses: bool = False) -> list[Fault]:
         _damage(None, error)
         for error in source.about.faults
         if not (only_losses and isinstance(error, DataLossError) and error._loses_nothing)
+    ]
+
+
+def _graph_faults(whole: Source, chosen: Source) -> list[Fault]:
+    graph = None
+    with suppress(PermissionDeniedError):  # a grant for the variables alone
+        graph = graph_of(whole) if whole.origin else None
+    if graph is None:
+        return []
+    try:
+        reasons = misfits(expected_variables(graph), whole.infos())
+    except DataLossError as error:
+        return [Fault(None, str(error).removesuffix(ADVICE), "graph")]
+    except (UnimplementedError, PermissionDeniedError) as error:
+        warnings.warn(f"the variables are not checked against the graph: {error}", stacklevel=3)
+        return []
+    # A filter asks only about what it lets through. A damaged listing has been reported.
+    only_listed = chosen is not whole or whole.about.faults
+    return [
+        Fault(key, f"{whole.name} does not fit {graph}: {key!r} {why}", "graph")
+        for key, why in reasons.items()
+        if key in chosen.infos() or not only_listed
     ]
 
 

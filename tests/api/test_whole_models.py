@@ -86,6 +86,35 @@ def test_a_graph_as_text_still_guards_its_variables(saved_model):
     assert "saved_model.pbtxt" in files_in(ckpt.convert("sm", "out/"))
 
 
+@pytest.mark.parametrize(
+    ("bias", "reason"),
+    [
+        ({}, "is missing"),
+        ({BIAS: np.ones(3)}, "has the dtype float64, where the graph has float32"),
+        ({BIAS: np.ones(2, "f4")}, "has the shape (2,), where the graph has (3,)"),
+    ],
+)
+def test_verify_checks_the_variables_against_the_graph(saved_model, bias, reason):
+    assert ckpt.verify("sm").ok
+    Path("sm/saved_model.pb").rename("graph")
+    tensors = ckpt.load("sm/variables/variables", exclude="bias") | bias
+    ckpt.save("sm/variables/variables", tensors, format="bundle")
+    Path("graph").rename("sm/saved_model.pb")
+    (fault,) = ckpt.verify("sm").faults
+    assert (fault.key, fault.kind) == (BIAS, "graph")
+    assert fault.message.endswith(reason)
+    assert ckpt.verify("sm", include="*GRAPH").ok
+
+
+def test_verify_tells_of_a_graph_that_it_cannot_read(saved_model):
+    graph = Path("sm/saved_model.pb")
+    graph.write_bytes(graph.read_bytes()[:100])
+    assert [(fault.key, fault.kind) for fault in ckpt.verify("sm").faults] == [(None, "graph")]
+    graph.rename("sm/saved_model.pbtxt")
+    with pytest.warns(UserWarning, match="not checked against the graph"):
+        assert ckpt.verify("sm").ok
+
+
 def test_a_hugging_face_folder_gets_its_new_dtype_and_no_stale_files(hub_model):
     stale = ["pytorch_model.bin", "tf_model.h5", "model.fp16.safetensors", ".git/HEAD"]
     state = ["optimizer.pt", "rng_state_0.pth", "trainer_state.json", "checkpoint-5/config.json"]
