@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress, reporting
+from ckpt.core.composite import Composite
 from ckpt.core.dtypes import Array
-from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
+from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names, some
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import norm_of, reals, relative_change
 from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import optimizer_state
-from ckpt.edits.rekey import rekeyed
-from ckpt.errors import InvalidArgumentError
+from ckpt.edits.rekey import rekeyed, without
+from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import same_bytes
-from ckpt.formats.models.saved_model import warn_of_constants
-from ckpt.fs.resolve import StorageOptions, options_for
+from ckpt.formats.models.saved_model import constants_of, graph_of, is_variables, warn_of_constants
+from ckpt.fs.resolve import StorageOptions, options_for, resolve
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,7 @@ def diff(
     Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata and the object
     graph are not compared. `dst_storage_options` are for `b`, if that is on another store.
     `dequantize` and `constants` are those of `open`.
+    Two SavedModels also differ if their constants or assets do.
     A tensor that two bundles share is not read.
     """
     if not (rtol >= 0 and atol >= 0):
@@ -104,9 +109,13 @@ def diff(
             a, dequantize=dequantize, constants=constants, storage_options=storage_options
         ) as left,
         opened(b, dequantize=dequantize, constants=constants, storage_options=b_options) as right,
+        ExitStack() as held,
     ):
-        for source in left, right:
-            warn_of_constants(source, "not compared")
+        variables = left.infos().keys() | right.infos().keys()
+        are_whole = _is_whole(a, left, storage_options) and _is_whole(b, right, b_options)
+        left, right = _with_constants(left, right, are_whole, held)
+        # A graph's many small constants count as compared only if they were asked for, or differ.
+        unasked = (left.infos().keys() | right.infos().keys()) - variables
         wanted, unwanted = reusable(include), listed(exclude)
         _check_patterns(wanted, left, right)
         left, right = (
@@ -135,10 +144,43 @@ def diff(
         only_in_a=_ordered(ours.keys() - theirs.keys()),
         only_in_b=_ordered(theirs.keys() - ours.keys()),
         differences=tuple(results[key] for key in _ordered(differing)),
-        compared=len(shared),
+        compared=len(set(shared) - unasked.difference(differing)),
         max_abs=_largest(found.max_abs for found in results.values()),
         max_rel=_largest(found.max_rel for found in results.values()),
     )
+
+
+def _is_whole(path: Readable, source: Source, options: StorageOptions) -> bool:
+    """Not a view, and not named by the prefix of a SavedModel's variables."""
+    if isinstance(path, Checkpoint):
+        return source.origin is not None
+    return not is_variables(resolve(path, options))
+
+
+def _with_constants(
+    a: Source, b: Source, are_whole: bool, held: ExitStack
+) -> tuple[Source, Source]:
+    """If both are whole SavedModels. Otherwise it warns of the constants that either has."""
+    with suppress(Error):  # which the warning tells
+        if graph_of(a) == graph_of(b):
+            return a, b
+        if are_whole and graph_of(a) and graph_of(b):
+            return _joined(a, held), _joined(b, held)
+    for source in a, b:
+        warn_of_constants(source, "not compared")
+    return a, b
+
+
+def _joined(variables: Source, held: ExitStack) -> Source:
+    graph = constants_of(variables)
+    assert graph is not None
+    held.enter_context(closing(graph))
+    if unreadable := [key for key, info in graph.infos().items() if info.unreadable]:
+        warnings.warn(
+            f"{graph.name}: ckpt cannot read {some(unreadable)}, which are not compared",
+            stacklevel=4,
+        )
+    return Composite.joining(variables.about, [without(graph, unreadable), variables])
 
 
 def _check_patterns(include: Patterns, a: Source, b: Source) -> None:

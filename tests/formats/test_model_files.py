@@ -104,13 +104,16 @@ def test_diff_and_convert_say_what_they_leave_out(tmp_path):
     (other / "assets").mkdir(exist_ok=True)
     written(other / "assets/words.txt", b"a\n")
     with pytest.warns(UserWarning, match=r"not compared.*constants/.*--constants"):
-        assert ckpt.diff(SAVED, other).equal
+        assert ckpt.diff(SAVED / "variables/variables", other).equal
     with pytest.warns(UserWarning, match=r"not converted.*constants/.*--constants"):
         ckpt.convert(other, tmp_path / "m.npz")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         report = ckpt.diff(SAVED, other, constants=True)
         assert (len(report.differences), report.only_in_b) == (1, ("assets/words.txt",))
+        assert ckpt.diff(SAVED, other).differences == report.differences
+        assert ckpt.diff(SAVED, other).only_in_b == report.only_in_b
+        assert ckpt.diff(SAVED, other, exclude=["constants/*", "assets/*"]).equal
         ckpt.convert(other, tmp_path / "all.npz", constants=True)
     assert ckpt.load(tmp_path / "all.npz")["assets/words.txt"].tobytes() == b"a\n"
     written(other / "saved_model.pb", graph[:100])

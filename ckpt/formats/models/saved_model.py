@@ -26,13 +26,18 @@ _MOST_LINES = 20
 
 def with_constants(source: Source) -> Source:
     """A SavedModel's variables, with its constants and assets added. Any other source as it is."""
-    if (graph_file := graph_of(source)) is None:
+    if (graph := constants_of(source)) is None:
         return source
-    graph = _open(graph_file, origins_of(source)[0].options)
     source.infos()  # which may find faults
     faults = [*source.about.faults, *graph.about.faults]
     about = replace(source.about, checksummed=False, faults=faults)
     return Composite.joining(about, [graph, source])
+
+
+def constants_of(source: Source) -> Source | None:
+    """The constants and assets of a SavedModel whose variables these are. Close it."""
+    graph_file = graph_of(source)
+    return _open(graph_file, origins_of(source)[0].options) if graph_file else None
 
 
 def warn_of_constants(source: Source, fate: str) -> None:
