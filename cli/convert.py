@@ -81,6 +81,7 @@ def _metadata(text: str) -> tuple[str, str]:
     help="Rename by a JSON object, or a CSV file of old and new names.",
 )
 @click.option("--strip-suffixes", is_flag=True, help="Drop /.ATTRIBUTES/... from TF2 keys.")
+@click.option("--real-names", is_flag=True, help="Store TF2 variables under their own names.")
 @options.repeatable(
     "--cast",
     "[GLOB=]DTYPE",

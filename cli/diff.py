@@ -37,6 +37,7 @@ _SCORES: dict[str, Score[Difference]] = {
 @options.model_options
 @options.strip_optimizer_option
 @click.option("--strip-suffixes", is_flag=True, help="Pair TF2 keys without /.ATTRIBUTES/...")
+@click.option("--real-names", is_flag=True, help="Pair TF2 variables by their own names.")
 @ranking_options(list(_SCORES), "the most changed")
 @click.option("--tree", is_flag=True, help="Show the differences as a tree, with totals.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
@@ -79,12 +80,15 @@ def _as_json(report: DiffReport, ranking: Ranking[Difference]) -> dict[str, Any]
         | {"a": info_json(each.a), "b": info_json(each.b), "relative_change": each.relative_change}
         for each in ranking.of(report.differences)
     ]
-    return {"equal": report.equal, **vars(report), "differences": differences}
+    fields = {name: value for name, value in vars(report).items() if value or name != "real_names"}
+    return {"equal": report.equal, **fields, "differences": differences}
 
 
 def _show(report: DiffReport, ranking: Ranking[Difference], tree: bool, depth: int | None) -> None:
     differing = [each.key for each in report.differences]
     names = readable_names({*report.only_in_a, *report.only_in_b, *differing})
+    if not tree:
+        names |= {key: f"{names.get(key, key)} ({real})" for key, real in report.real_names.items()}
     for side, keys in (("A", report.only_in_a), ("B", report.only_in_b)):
         say(*(f"only in {side}: {names.get(key, key)}" for key in keys))
     for each in report.differences:

@@ -45,6 +45,7 @@ class _Inspect(click.Command):
 @ranking_options(list(listing.SCORES), "the largest")
 @click.option("--slices", is_flag=True, help="List the slices of partitioned tensors.")
 @click.option("--raw", is_flag=True, help="Show TF2 keys as stored, with /.ATTRIBUTES/...")
+@click.option("--real-names", is_flag=True, help="List TF2 variables under their own names.")
 @click.option("--full", is_flag=True, help="Print every value of a large tensor.")
 @options.json_option
 @options.storage_options
@@ -64,6 +65,7 @@ def command(
     top: int | None,
     slices: bool,
     raw: bool,
+    real_names: bool,
     full: bool,
     as_json: bool,
     storage_options: dict[str, Any] | None,
@@ -116,6 +118,8 @@ def command(
         return
     if raw or all_tensor_names:
         summary = replace(summary, tensors=tuple(replace(t, name=t.key) for t in summary.tensors))
+    if real_names:
+        summary = listing.by_real_names(summary)
     listing.show_heading(summary)
     if tree:
         listing.show_tree(summary.tensors, depth, ranking)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ckpt.api.inspect import Summary, TensorSummary
-from ckpt.core.keys import some
+from ckpt.core.keys import natural_order, printable, readable_name, some
 from ckpt.core.sizes import format_size
 from ckpt.core.source import TensorInfo
 
@@ -35,6 +35,7 @@ def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
         | {"slices": [box._asdict() for box in tensor.info.slices]}
         | ({"stats": asdict(tensor.stats)} if tensor.stats else {})
         | ({"tied_to": tensor.tied_to} if tensor.tied_to else {})
+        | ({"real_name": tensor.real_name} if tensor.real_name else {})
         for tensor in shown
     ]
     return {
@@ -76,12 +77,31 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
         count_of_slices, mark = str(len(info.slices) or ""), "unreadable" * bool(info.unreadable)
         if tensor.tied_to and not mark:
             mark = f"tied to {names.get(tensor.tied_to, tensor.tied_to)}"
-        rows.append([tensor.name, info.dtype.name, shape, size, count_of_slices, mark])
+        real = _news_in_real_name(tensor)
+        rows.append([tensor.name, info.dtype.name, shape, size, count_of_slices, real, mark])
         for box in info.slices if slices else ():
             nbytes = TensorInfo(info.dtype, box.shape).nbytes
             size = format_size(nbytes) if info.dtype.is_numeric else ""
-            rows.append([f"  {box}", "", shape_text(box.shape), size, "", ""])
-    say_table(["key", "dtype", "shape", ">size", ">slices", ""], rows)
+            rows.append([f"  {box}", "", shape_text(box.shape), size, "", "", ""])
+    say_table(["key", "dtype", "shape", ">size", ">slices", "real name", ""], rows)
+
+
+def _news_in_real_name(tensor: TensorSummary) -> str:
+    """Beside `net/dense/kernel`, the real name `dense/kernel` is not worth a column."""
+    real = tensor.real_name or ""
+    return "" if f"/{readable_name(tensor.key)}".endswith(f"/{real}") else printable(real)
+
+
+def by_real_names(summary: Summary) -> Summary:
+    """With each name changed for the real one, unless several tensors would then share that."""
+    uses = Counter(name for each in summary.tensors for name in (each.name, each.real_name))
+    tensors = [
+        replace(each, name=each.real_name, real_name=None)
+        if each.real_name and uses[each.real_name] == 1
+        else each
+        for each in summary.tensors
+    ]
+    return replace(summary, tensors=tuple(sorted(tensors, key=lambda t: natural_order(t.name))))
 
 
 def show_stats(tensors: Sequence[TensorSummary]) -> None:

@@ -16,6 +16,7 @@ from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
 from ckpt.edits.cast import cast
 from ckpt.edits.partition import Partitioning, partitioned, warn_of_unjoinable
+from ckpt.edits.real_names import real_aliases
 from ckpt.edits.rekey import orphans, rekeyed, selected
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rules import Rules
@@ -70,7 +71,7 @@ class Checkpoint(Mapping[str, Array]):
         return iter(self._sorted_keys)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and (self._source.info(key) is not None or key in self._aliases)
+        return isinstance(key, str) and self._key_for(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -254,12 +255,21 @@ class Checkpoint(Mapping[str, Array]):
     def _aliases(self) -> dict[str, str]:
         return aliases(self._source.infos())
 
+    @cached_property
+    def _real_aliases(self) -> dict[str, str]:
+        return real_aliases(self._source)
+
+    def _key_for(self, name: str) -> str | None:
+        if self._source.info(name) is not None:
+            return name
+        return self._aliases.get(name) or self._real_aliases.get(name)
+
     def _stored(self, name: str) -> str:
         """The key for any name that a listing shows."""
-        if name not in self:
+        if not isinstance(name, str) or (key := self._key_for(name)) is None:
             problem = f"{self._source.name} has no tensor {name!r}"
             raise missing_key(problem, str(name), self._source.infos())
-        return name if self._source.info(name) is not None else self._aliases[name]
+        return key
 
 
 def source_of(checkpoint: Checkpoint) -> Source:

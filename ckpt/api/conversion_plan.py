@@ -10,6 +10,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.optimizer_keys import optimizer_state
+from ckpt.edits.real_names import select_in
 from ckpt.edits.rekey import in_graph, orphans
 
 ORPHANED = "its variable is excluded"
@@ -64,7 +65,7 @@ def left_out(
     Slots and moving averages go with an excluded variable.
     """
     keys, include, exclude = source.infos(), reusable(include), listed(exclude)
-    kept = set(select(keys, include, exclude, source.name))
+    kept = set(select_in(source, include, exclude))
     if OBJECT_GRAPH_KEY in keys and include is not None and any(map(in_graph, kept)):
         kept.update(select([OBJECT_GRAPH_KEY], None, exclude))
     state = optimizer_state(keys) if strip_optimizer else ()

@@ -23,6 +23,7 @@ from ckpt.core.selection import Pattern, Patterns, listed, select
 from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.cast import cast as with_cast
 from ckpt.edits.partition import Partitioning, partitioned, unpartitioned, warn_of_unjoinable
+from ckpt.edits.real_names import real_aliases
 from ckpt.edits.rekey import rekeyed, with_moving_averages, without
 from ckpt.edits.rename import Rename, Renaming
 from ckpt.edits.rename_file import read_rename_map
@@ -57,6 +58,7 @@ def convert(
     rename: Rename | None = None,
     rename_map: PathLike | None = None,
     strip_suffixes: bool = False,
+    real_names: bool = False,
     cast: Any = None,
     allow_overflow: bool = False,
     transpose: Rules[Sequence[int]] | None = None,
@@ -87,6 +89,7 @@ def convert(
     `subtree` makes that part of the tree the top, and the other edits go by the names in it.
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
+    `real_names` stores TF2 variables under the names that their program gave them.
     `overlay` is a checkpoint, or several, whose tensors first replace or join the source's.
     `like` is a checkpoint or a state whose names, shapes and dtypes the result must have.
     `salvage` leaves out what cannot be read, and warns.
@@ -150,10 +153,13 @@ def convert(
         gone = (dropped.keys() - orphaned) | lost.keys()
 
         renaming = Renaming(source, [key for key in source.infos() if key not in gone], keeps_graph)
+        if real_names:
+            renaming.use_real_names()
         if rename_map is not None:
             map_options = options_for(rename_map, None, src, storage_options)
-            renaming.edit(read_rename_map(resolve(rename_map, map_options), source.infos()))
-        renaming.finish(rename, strip_suffixes)
+            known = [*source.infos(), *real_aliases(source)]
+            renaming.edit(read_rename_map(resolve(rename_map, map_options), known))
+        renaming.finish(rename, strip_suffixes or (real_names and not keeps_graph))
         names = renaming.names
         for key in orphaned:
             if _is_slot_name(key, names[key]):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import norm_of, reals, relative_change
 from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import optimizer_state
+from ckpt.edits.real_names import real_aliases, select_in, warn_of_shared_names
+from ckpt.edits.real_names import real_names as real_names_in
 from ckpt.edits.rekey import rekeyed, without
 from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import same_bytes
@@ -70,6 +72,8 @@ class DiffReport:
     compared: int
     max_abs: float
     max_rel: float
+    #: For the keys above, what their program called TF2 variables.
+    real_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def equal(self) -> bool:
@@ -86,6 +90,7 @@ def diff(
     exclude: Patterns = None,
     strip_optimizer: bool = False,
     strip_suffixes: bool = False,
+    real_names: bool = False,
     ignore_dtypes: bool = False,
     dequantize: bool = False,
     constants: bool = False,
@@ -98,6 +103,7 @@ def diff(
     Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata and the object
     graph are not compared. `dst_storage_options` are for `b`, if that is on another store.
     `dequantize` and `constants` are those of `open`.
+    `real_names` pairs TF2 variables by the names that their program gave them.
     Two SavedModels also differ if their constants or assets do.
     A tensor that two bundles share is not read.
     """
@@ -113,13 +119,13 @@ def diff(
     ):
         variables = left.infos().keys() | right.infos().keys()
         are_whole = _is_whole(a, left, storage_options) and _is_whole(b, right, b_options)
-        left, right = _with_constants(left, right, are_whole, held)
+        left, right = whole = _with_constants(left, right, are_whole, held)
         # A graph's many small constants count as compared only if they were asked for, or differ.
         unasked = (left.infos().keys() | right.infos().keys()) - variables
         wanted, unwanted = reusable(include), listed(exclude)
         _check_patterns(wanted, left, right)
         left, right = (
-            _narrowed(source, wanted, unwanted, strip_optimizer, strip_suffixes)
+            _narrowed(source, wanted, unwanted, strip_optimizer, strip_suffixes, real_names)
             for source in (left, right)
         )
         ours, theirs = left.infos(), right.infos()
@@ -135,11 +141,13 @@ def diff(
                 advance(ours[key].nbytes)
             for key, chunks in in_step([left, right], [key for key in paired if key not in same]):
                 results[key] = _measured(results[key], chunks, rtol, atol, advance)
-    differing = [
-        key
-        for key, found in results.items()
-        if found.count != 0 or (found.a.dtype != found.b.dtype and not ignore_dtypes)
-    ]
+        differing = [
+            key
+            for key, found in results.items()
+            if found.count != 0 or (found.a.dtype != found.b.dtype and not ignore_dtypes)
+        ]
+        reported = {*differing, *(ours.keys() ^ theirs.keys())}
+        named = {**real_names_in(whole[1]), **real_names_in(whole[0])} if reported else {}
     return DiffReport(
         only_in_a=_ordered(ours.keys() - theirs.keys()),
         only_in_b=_ordered(theirs.keys() - ours.keys()),
@@ -147,6 +155,7 @@ def diff(
         compared=len(set(shared) - unasked.difference(differing)),
         max_abs=_largest(found.max_abs for found in results.values()),
         max_rel=_largest(found.max_rel for found in results.values()),
+        real_names={key: name for key, name in named.items() if key in reported},
     )
 
 
@@ -185,20 +194,32 @@ def _joined(variables: Source, held: ExitStack) -> Source:
 
 def _check_patterns(include: Patterns, a: Source, b: Source) -> None:
     """Each has to match on one side, at least."""
+    if include is None:
+        return
     keys = dict.fromkeys([*a.infos(), *b.infos()])
-    select(keys, include, None, f"{a.name} and {b.name}")
+    # One key may have another real name on each side.
+    real = {name: name for source in (a, b) for name in real_names_in(source).values()}
+    select(keys, include, None, f"{a.name} and {b.name}", real.copy)
 
 
 def _narrowed(
-    source: Source, include: Patterns, exclude: Patterns, no_optimizer: bool, no_suffixes: bool
+    source: Source,
+    include: Patterns,
+    exclude: Patterns,
+    no_optimizer: bool,
+    no_suffixes: bool,
+    real: bool,
 ) -> Source:
     keys = source.infos()
-    kept = set(select(keys, None, exclude)) - {OBJECT_GRAPH_KEY}
+    kept = set(select_in(source, None, exclude)) - {OBJECT_GRAPH_KEY}
     if include is not None:
-        kept.difference_update(select(keys, None, include))
+        kept.difference_update(select_in(source, None, include))
     if no_optimizer:
         kept -= optimizer_state(keys)
-    names = readable_names(keys) if no_suffixes else {}
+    names = readable_names(keys) if no_suffixes or real else {}
+    if real:
+        names |= {key: name for name, key in real_aliases(source).items()}
+        warn_of_shared_names(source, kept)
     return rekeyed(source, {key: names.get(key, key) for key in keys if key in kept})
 
 

@@ -12,11 +12,12 @@ from ckpt.api.load import Readable, opened, run_at
 from ckpt.api.progress import Progress, reporting
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import natural_order, readable_names
-from ckpt.core.selection import Patterns, select
+from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import Statistics, statistics_of
 from ckpt.edits.lockstep import ChunksInStep, in_step
 from ckpt.edits.optimizer_keys import roles_of
+from ckpt.edits.real_names import real_names, select_in
 from ckpt.errors import DataLossError, PathNotFoundError, PermissionDeniedError
 from ckpt.formats.bundle.incremental.sharing import bundle_under, dead_bytes
 from ckpt.fs.resolve import StorageOptions
@@ -35,6 +36,8 @@ class TensorSummary:
     stats: Statistics | None = None
     #: The key of an earlier tensor whose stored bytes are also this one's.
     tied_to: str | None = None
+    #: What its program called a TF2 variable, where that is not `name`.
+    real_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,15 +83,19 @@ def inspect(
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Summary:
-    """Describe a checkpoint. Only `stats` reads tensor data: once, in bounded memory."""
+    """Describe a checkpoint. Only `stats` reads the tensors' values: once, in bounded memory.
+
+    An object graph is read, for the real names of its variables.
+    """
     with opened(
         path, dequantize=dequantize, constants=constants, storage_options=storage_options
     ) as source:
         infos = source.infos()
-        keys = select(infos, include, exclude, source.name)
+        keys = select_in(source, include, exclude)
         measured = _measured(source, set(keys), progress) if stats else {}
         faults, ties = tuple(_short_files(source)), source.ties()
         shared, dead = _shared_and_dead(source)
+        real = real_names(source)
     names, roles = readable_names(infos), roles_of(infos)
     tensors = [
         TensorSummary(
@@ -98,6 +105,7 @@ def inspect(
             roles.get(key, "weight"),
             measured.get(key),
             ties.get(key),
+            real.get(key),
         )
         for key in keys
     ]

@@ -15,22 +15,38 @@ Patterns = Pattern | Iterable[Pattern] | None
 
 
 def select(
-    keys: Collection[str], include: Patterns, exclude: Patterns, where: str = "the checkpoint"
+    keys: Collection[str],
+    include: Patterns,
+    exclude: Patterns,
+    where: str = "the checkpoint",
+    real_names: Callable[[], Mapping[str, str]] = dict,
 ) -> list[str]:
-    """The keys that pass, in their order. Each pattern of `include` has to match something."""
+    """The keys that pass, in their order. Each pattern of `include` has to match something.
+
+    A pattern that fits no key is tried on the `real_names` of the keys.
+    """
     if include is None and exclude is None:
         return list(keys)
     names = {key: key for key in keys} | aliases(keys)
+
+    def matches(pattern: Pattern) -> set[str]:
+        if (found := _matches(pattern, names)) or callable(pattern):
+            return found
+        real = real_names()
+        fitting = _matches(pattern, {name: name for name in real.values()})
+        return {key for key, name in real.items() if name in fitting}
+
     chosen = set(keys) if include is None else set()
     for pattern in listed(include):
-        if not (matched := _matches(pattern, names)):
+        if not (matched := matches(pattern)):
             text = pattern.pattern if isinstance(pattern, re.Pattern) else str(pattern)
-            raise missing_key(f"{where}: no tensor matches {text!r}", text, keys)
+            known = dict.fromkeys([*keys, *real_names().values()])
+            raise missing_key(f"{where}: no tensor matches {text!r}", text, known)
         chosen |= matched
     if include is not None and not chosen:
         raise KeyNotFoundError(f"{where}: an empty `include` matches no tensor; None means all")
     for pattern in listed(exclude):
-        chosen -= _matches(pattern, names)
+        chosen -= matches(pattern)
     return [key for key in keys if key in chosen]
 
 

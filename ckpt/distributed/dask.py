@@ -20,9 +20,10 @@ from ckpt.api.pickling import Shipped
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
-from ckpt.core.selection import Patterns, select
+from ckpt.core.selection import Patterns
 from ckpt.core.sizes import parse_size
 from ckpt.distributed.dask_graph import Reading, boxes_of
+from ckpt.edits.real_names import select_in
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.shard_writer import Packer
@@ -54,7 +55,7 @@ def open(
     """
     source = source_of(open_checkpoint(path, verify=verify, storage_options=storage_options))
     reading = Reading(Shipped.of(source), parse_size(max_chunk_size))
-    keys = select(source.infos(), include, exclude, source.name)
+    keys = select_in(source, include, exclude)
     return {key: reading.array(key) for key in sorted(keys)}
 
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 from ckpt.caching import cached_property
 from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
-from ckpt.core.selection import Patterns, select
+from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Request, Source, TensorInfo, has_object_graph, unobserved
 from ckpt.edits.optimizer_keys import followers, moving_averages
+from ckpt.edits.real_names import select_in
 from ckpt.edits.rules import refusal
 from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
 
@@ -19,7 +20,7 @@ from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
 def selected(source: Source, include: Patterns, exclude: Patterns) -> Source:
     if include is None and exclude is None:
         return source
-    keys = select(source.infos(), include, exclude, source.name)
+    keys = select_in(source, include, exclude)
     return rekeyed(source, {key: key for key in keys})
 
 
@@ -28,8 +29,8 @@ def orphans(source: Source, include: Patterns, exclude: Patterns) -> dict[str, s
     keys = source.infos()
     if exclude is None or not (variables := followers(keys)):
         return {}
-    included = select(keys, include, None, source.name)
-    kept = set(select(included, None, exclude))
+    included = select_in(source, include, None)
+    kept = set(select_in(source, None, exclude)).intersection(included)
     excluded = set(included) - kept
     return {key: owner for key, owner in variables.items() if key in kept and owner in excluded}
 

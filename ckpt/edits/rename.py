@@ -17,6 +17,7 @@ from ckpt.core.keys import (
 )
 from ckpt.core.source import Source
 from ckpt.edits.optimizer_keys import followers
+from ckpt.edits.real_names import real_aliases, warn_of_shared_names
 from ckpt.errors import InvalidArgumentError
 
 #: Exact names, a function of the stored name, or (regex, replacement) pairs applied in turn.
@@ -26,13 +27,15 @@ Rename = Mapping[str, str] | Callable[[str], str] | Sequence[tuple[str | re.Patt
 class Renaming:
     """The new name of each key that is kept, changed step by step.
 
-    A TF2 key can be renamed by its stored or its readable name. With `restorable` a new readable
-    name gets the TF2 suffix again, without which TensorFlow restores nothing into objects.
+    A TF2 key can be renamed by its stored or its readable name, and in a mapping by its real one.
+    With `restorable` a new readable name gets the TF2 suffix again, without which TensorFlow
+    restores nothing into objects.
     """
 
     def __init__(self, source: Source, kept: Collection[str], restorable: bool = True) -> None:
         self._source, self._restorable = source, restorable
         self.names = {key: key for key in kept}
+        self._uses_real_names = False
 
     def edit(self, rename: Rename) -> None:
         """`apply`, and slots and moving averages that it leaves alone follow their variable."""
@@ -63,6 +66,18 @@ class Renaming:
             if not isinstance(name, str):
                 raise InvalidArgumentError(f"the new name of {key!r} is {name!r}, not a string")
 
+    def use_real_names(self) -> None:
+        from ckpt.tensorflow.object_graph import variable_names
+
+        if not variable_names(self._source):
+            raise InvalidArgumentError(
+                f"{self._source.name} has no object graph that names its variables; "
+                "drop real_names= (--real-names)"
+            )
+        self._map({name: name for name in real_aliases(self._source)})
+        self._uses_real_names = True
+        warn_of_shared_names(self._source, self.names)
+
     def finish(self, rename: Rename | None, strip_suffixes: bool) -> None:
         """Regexes act on stripped names, as they are shown; mappings and functions on stored."""
         are_regexes = isinstance(rename, list | tuple)
@@ -79,6 +94,8 @@ class Renaming:
     def _map(self, mapping: Mapping[str, str]) -> None:
         keys = self._source.infos()
         known = aliases(keys) | {key: key for key in keys}
+        if any(old not in known for old in mapping):
+            known |= real_aliases(self._source)
         if unknown := [str(old) for old in mapping if old not in known]:
             problem = f"{self._source.name}: cannot rename {some(unknown)}: no such tensor"
             raise missing_key(problem, unknown[0], keys)
@@ -100,6 +117,8 @@ class Renaming:
                 changed[key] = self._from_readable(name, pattern.sub(replacement, readable))
         if not changed:
             problem = f"{self._source.name}: no name matches the regex {pattern.pattern!r}"
+            if not self._uses_real_names and any(map(pattern.search, real_aliases(self._source))):
+                problem += " (real names do: convert with --real-names or real_names=True)"
             raise missing_key(problem, pattern.pattern, list(self.names.values()))
         self.names |= changed
 

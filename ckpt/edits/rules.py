@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.selection import select
 from ckpt.core.source import Source
+from ckpt.edits.real_names import real_names
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
 
 _Setting = TypeVar("_Setting")
@@ -22,7 +23,7 @@ def matched(
     """Each rule's keys and setting.
 
     Where a rename follows, `new_names` has the keys that are kept. Rules act only on those, and
-    a pattern that fits no stored key is tried on the new names.
+    a pattern that fits no stored key is tried on the new names, and then on the real ones.
     """
     try:
         pairs: Any = rules.items() if isinstance(rules, Mapping) else rules
@@ -38,10 +39,10 @@ def _keys(source: Source, pattern: Any, new_names: Mapping[str, str] | None) -> 
     try:
         keys = select(source.infos(), pattern, None, source.name)
     except KeyNotFoundError:
-        if not new_names:
-            raise
-        origins = {new_names.get(key, key): key for key in source.infos()}
-        keys = [origins[name] for name in select(origins, pattern, None, source.name)]
+        origins = {(new_names or {}).get(key, key): key for key in source.infos()}
+        named = real_names(source)
+        real = {name: named[key] for name, key in origins.items() if key in named}
+        keys = [origins[name] for name in select(origins, pattern, None, source.name, real.copy)]
     kept = source.infos() if new_names is None else new_names
     return [key for key in keys if key in kept and key != OBJECT_GRAPH_KEY]
 

@@ -101,25 +101,12 @@ def _graph_message() -> Any:
 def parse_graph(data: bytes, where: str = "the checkpoint") -> Node:
     """The root of a stored graph."""
 
-    def damaged(cause: str) -> DataLossError:
-        return DataLossError(
-            f"{where}: the object graph is damaged: {cause}; "
-            f"exclude {OBJECT_GRAPH_KEY!r} to go by the tensors' names alone"
-        )
-
     def node_at(number: int) -> Node:
         if not 0 <= number < len(nodes):
-            raise damaged(f"it refers to node {number} of {len(nodes)}")
+            raise _damaged(where, f"it refers to node {number} of {len(nodes)}")
         return nodes[number]
 
-    if len(data) > MAX_GRAPH_BYTES:
-        raise damaged(f"its {len(data)} bytes are over the limit of {MAX_GRAPH_BYTES}")
-    try:
-        stored = parse_message(_graph_message(), data, tags=b"\x0a\x12\x1a").nodes
-    except ValueError as error:
-        raise damaged(str(error)) from None
-    if len(stored) > MAX_GRAPH_NODES:
-        raise damaged(f"its {len(stored)} nodes are over the limit of {MAX_GRAPH_NODES}")
+    stored = _stored_nodes(data, where)
     nodes = [Node() for _ in stored]
     for node, found in zip(nodes, stored, strict=True):
         for child in found.children:
@@ -138,6 +125,34 @@ def read_graph(source: Source) -> Node | None:
     if not has_object_graph(source):
         return None
     return parse_graph(source.borrow([OBJECT_GRAPH_KEY])[0].item(), source.name)
+
+
+def variable_names(source: Source) -> dict[str, str]:
+    """Each variable's own name, by key. Much faster than `read_graph`, as it links no nodes."""
+    if not has_object_graph(source):
+        return {}
+    stored = _stored_nodes(source.borrow([OBJECT_GRAPH_KEY])[0].item(), source.name)
+    attributes = (each for node in stored for each in node.attributes)
+    return {each.key: each.full_name for each in attributes if each.name == VARIABLE_VALUE}
+
+
+def _stored_nodes(data: bytes, where: str) -> Any:
+    if len(data) > MAX_GRAPH_BYTES:
+        raise _damaged(where, f"its {len(data)} bytes are over the limit of {MAX_GRAPH_BYTES}")
+    try:
+        stored = parse_message(_graph_message(), data, tags=b"\x0a\x12\x1a").nodes
+    except ValueError as error:
+        raise _damaged(where, str(error)) from None
+    if len(stored) > MAX_GRAPH_NODES:
+        raise _damaged(where, f"its {len(stored)} nodes are over the limit of {MAX_GRAPH_NODES}")
+    return stored
+
+
+def _damaged(where: str, cause: str) -> DataLossError:
+    return DataLossError(
+        f"{where}: the object graph is damaged: {cause}; "
+        f"exclude {OBJECT_GRAPH_KEY!r} to go by the tensors' names alone"
+    )
 
 
 def encode_graph(root: Node) -> bytes:

@@ -9,13 +9,13 @@ def stats_of(array):
     return ckpt.inspect(in_memory({"w": array}), stats=True).tensors[0].stats
 
 
-def test_a_summary_reads_no_data():
+def test_a_summary_reads_no_data_but_the_object_graph():
     names = ["l_10", "l_2", "l_2/Adam", "l_2/ExponentialMovingAverage"]
     counted = Counting(in_memory(dict.fromkeys(names, np.ones(2)) | {GRAPH: b"abc"}))
     summary = ckpt.inspect(ckpt.Checkpoint(counted))
     assert [tensor.key for tensor in summary.tensors] == [GRAPH, *names[1:], "l_10"]
     assert list(summary.nbytes_by_role.values()) == [32, 16, 16, 3]
-    assert counted.total == 0
+    assert counted.total == np.array(b"abc", object).nbytes
 
 
 def test_statistics_agree_with_numpy_over_many_blocks():

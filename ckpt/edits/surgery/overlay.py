@@ -18,6 +18,7 @@ from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.value import Tree
 from ckpt.edits.optimizer_keys import slots_of
 from ckpt.edits.partition import Resliced
+from ckpt.edits.real_names import real_aliases
 from ckpt.edits.rekey import in_graph, rekeyed
 from ckpt.edits.rename import key_like
 from ckpt.edits.rules import Rules, matched
@@ -66,11 +67,13 @@ def with_overlay(under: Source, over: Source) -> tuple[Source, set[str]]:
 
 
 def _keys_in(under: Source, over: Source) -> dict[str, str]:
-    """A TF2 key and its short name are one tensor, which keeps the key that it has in `under`."""
+    """A TF2 key and its short and real names are one tensor, which keeps its key in `under`."""
     old, names, has_graph = under.infos(), aliases(under.infos()), has_object_graph(under)
+    real = real_aliases(under)
 
     def key_for(key: str) -> str:
-        found = (each for each in (key, names.get(key), readable_name(key)) if each in old)
+        short = readable_name(key)
+        found = (each for each in (key, names.get(key), short, real.get(short)) if each in old)
         return next(found, None) or (key_like(f"x{VALUE_SUFFIX}", key) if has_graph else key)
 
     return {key: key_for(key) for key in over.infos() if key != OBJECT_GRAPH_KEY or not has_graph}
