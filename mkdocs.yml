@@ -19,6 +19,7 @@ plugins:
             separate_signature: true
             show_if_no_docstring: true
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
 
 nav:
