@@ -37,7 +37,7 @@ HEAVY = {
 #: The other classes are only ever handed out, so their constructors are no promise.
 BUILT_BY_USERS = {
     *("CheckpointManager", "PartitionedVariable", "Variable", "Variant", "Writer"),
-    "Preemption",
+    *("PerRank", "Preemption"),
     *("CheckpointReader", "GFile", "WatchedFileSystem"),
     "Module",
     *("Capabilities", "Reader", "Stat", "WriteOptions"),

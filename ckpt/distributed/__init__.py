@@ -5,8 +5,9 @@ from types import ModuleType
 
 from ckpt.api.begin import PartWriter, Plan, begin
 from ckpt.formats.bundle.parts.part_writer import Part
+from ckpt.frameworks.per_rank import PerRank
 
-__all__ = ["Part", "PartWriter", "Plan", "begin"]
+__all__ = ["Part", "PartWriter", "PerRank", "Plan", "begin"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import Array
+from ckpt.core.group import Group
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.flatten import flatten
@@ -23,28 +24,39 @@ from ckpt.frameworks.forms.form import OBJECT
 from ckpt.frameworks.forms.jax import KEY, key_from
 from ckpt.frameworks.forms.registry import CUSTOM, form_of, registered_as
 from ckpt.frameworks.jax import is_job_of_many, spans_processes
+from ckpt.frameworks.per_rank import PerRank, RankLevel, needs_level
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
 LONG_LIST = 1024
 _PACKED_AS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
-def flatten_state(state: object) -> tuple[dict[str, Any], Tree]:
+def flatten_state(state: object, group: Group | None = None) -> tuple[dict[str, Any], Tree]:
     """`flatten`, with objects taken apart, long lists packed, and each leaf's framework noted."""
-    return flatten(state, _unwrap)
+    return flatten(state, partial(_unwrap, group or Group()))
 
 
 def is_joint(state: object) -> bool:
-    """Whether JAX has split some of it among processes, which must then all make the same call."""
+    """Whether JAX's processes each hold a part of it, and must then all make the same call."""
     if not is_job_of_many() or state is None:
         return False
-    return any(map(spans_processes, flatten_state(state)[0].values()))
+    marked, alone = [], Group()
+
+    def unwrap(place: Place) -> None:
+        if isinstance(place.value, PerRank):
+            marked.append(place)
+        _unwrap(alone, place)
+
+    return any(map(spans_processes, flatten(state, unwrap)[0].values())) or bool(marked)
 
 
-def _unwrap(place: Place) -> None:
+def _unwrap(group: Group, place: Place) -> None:
     for _ in range(MAX_NESTING):
         if (form := form_of(place.value)) is None:
             break
+        if needs_level(place, group):
+            place.value = RankLevel(group.rank).content(place.value)
+            return
         try:
             name, place.value = form.name(place.value), form.content(place.value)
         except TypeError as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.group import Group
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo
 from ckpt.core.tree.containers import (
@@ -27,8 +28,10 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.forms.form import OBJECT, Form, Stateful
 from ckpt.frameworks.forms.registry import PLAIN, form_of
 from ckpt.frameworks.forms.torch import is_copied_state
+from ckpt.frameworks.per_rank import PerRank, differs_by_rank
 from ckpt.frameworks.values import adapter_for
 from ckpt.restoration.match import Matching
+from ckpt.restoration.ranks import OwnRank
 from ckpt.restoration.targets import (
     BulkTarget,
     SavedTarget,
@@ -79,8 +82,16 @@ class Layout:
     """
 
     def __init__(
-        self, state: object, matching: Matching, contents: Contents, *, like: bool, alone: bool
+        self,
+        state: object,
+        matching: Matching,
+        contents: Contents,
+        group: Group | None,
+        *,
+        like: bool,
     ) -> None:
+        alone = group is None
+        self.own_rank = OwnRank(group or Group())
         self._matching, self._contents, self._like, self._alone = matching, contents, like, alone
         self._top = Place(state)
         self._nodes: dict[Place, Node | None] = {}
@@ -263,6 +274,12 @@ class Layout:
         for depth in range(MAX_NESTING):
             if (form := form_of(value := place.value)) is None:
                 return
+            if differs_by_rank(place) and self._enter_own_rank(place):
+                return
+            if isinstance(value, PerRank):
+                self._objects[place].append((form, value))
+                place.value = value.value
+                continue
             is_stateful = isinstance(form, Stateful)
             if is_stateful and not depth and self._saved(place) == NONE:
                 self._nodes[place] = None  # the object is missing, and must not be given None
@@ -282,6 +299,16 @@ class Layout:
             if versions_of(place.value) and isinstance(saved := self._saved(place), Branch):
                 place.value = with_versions(place.value, saved.versions)
         raise TypeError("its state is itself")
+
+    def _enter_own_rank(self, place: Place) -> bool:
+        """False if the value was saved as it stands, with no level for the ranks above it."""
+        if (choice := self.own_rank.choose(place, self._saved(place))) is None:
+            return False
+        level, self._nodes[place] = choice
+        if level:
+            self._objects[place].append((level, place.value))
+        place.value = level.content(place.value) if level else {}
+        return True
 
     def _converts(self, place: Place, saved: Node) -> bool:
         """Outside an object, a plain value takes its target's type, as a string does a path's."""

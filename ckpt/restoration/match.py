@@ -127,10 +127,11 @@ class Matching:
         return info is not None and isinstance(_match(target, "", info, None, self._cast), Match)
 
     def pair(
-        self, targets: list[Target], can_replace: Callable[[Place], bool]
+        self, targets: list[Target], can_replace: Callable[[Place], bool], others: Collection[str]
     ) -> tuple[list[Match], RestoreReport]:
+        """The keys in `others` are other ranks' own, and so are not unexpected."""
         matches, absent, mismatched = [], [], {}
-        used: set[str | None] = set()
+        used: set[str | None] = {key for key in others if key in self._origins}
         for target in targets:
             if (match := self._pair(target, used)) is None:
                 if target.place.value is not None or isinstance(target, SavedTarget):

@@ -101,6 +101,8 @@ class Restoring:
                 self._group.together(self._confirm)
             self._group.together(self._read)
         self._group.together(self._commit)
+        for message in self._layout.own_rank.warnings(self._source.name):
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         if not report.restored and not report.ok:
             message = f"{self._source.name}: nothing was restored; do the names need a rename?"
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
@@ -120,9 +122,8 @@ class Restoring:
 
     def _match(self, source: Source) -> _Finding:
         matching = Matching(source, self.include, self.exclude, self.rename, self.cast)
-        alone = self.group is None
-        layout = Layout(self.into, matching, self._contents, like=self.like, alone=alone)
-        matches, report = matching.pair(layout.targets, layout.can_replace)
+        layout = Layout(self.into, matching, self._contents, self.group, like=self.like)
+        matches, report = matching.pair(layout.targets, layout.can_replace, layout.own_rank.others)
         if self._touched:
             refilled = [match.target for match in matches]
             free = [

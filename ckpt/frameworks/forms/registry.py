@@ -12,6 +12,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.forms.form import Conversion, Form, Stateful
 from ckpt.frameworks.forms.jax import jax_form
 from ckpt.frameworks.forms.torch import torch_form
+from ckpt.frameworks.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.values import adapter_for
 
 _Value = TypeVar("_Value")
@@ -68,6 +69,8 @@ def form_of(value: object) -> Form | None:
         return jax_form(value) if adapter.name == "jax" else None
     if isinstance(value, np.generic):
         return None
+    if isinstance(value, PerRank):
+        return PerRankForm()
     if form := torch_form(value):
         return form
     if all(callable(getattr(kind, name, None)) for name in ("state_dict", "load_state_dict")):

@@ -44,6 +44,22 @@ class _Module(Stateful):
         value.load_state_dict(self.rebuilt(value, content))
 
 
+class _Replicated(_Module):
+    """A module under DDP is saved without the wrapper's "module.", and restored from either."""
+
+    def content(self, value: Any) -> Any:
+        return value.module.state_dict()
+
+    def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
+        names = {route[0] for route, _ in saved}
+        is_wrapped = names.isdisjoint(content) and any(f"module.{n}" in names for n in content)
+        return super().with_room(value, value.state_dict() if is_wrapped else content, ())
+
+    def update(self, value: Any, content: Any) -> None:
+        is_wrapped = content.keys() == value.state_dict().keys()
+        super().update(value if is_wrapped else value.module, content)
+
+
 class _Optimizer(Stateful):
     def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
         """A fresh optimizer lacks its moments, which lie as their parameters do: sharded, say."""
@@ -92,6 +108,7 @@ def torch_form(value: object) -> Form | None:
         return None
     forms = {
         torch.nn.Module: _Module(),
+        torch.nn.parallel.DistributedDataParallel: _Replicated(),
         torch.optim.Optimizer: _Optimizer(),
         torch.Generator: _GENERATOR,
         torch.dtype: _DTYPE,
