@@ -1,60 +1,62 @@
-"""Train with FSDP2, save from every rank, and resume on any number of ranks.
+"""Train with FSDP2. Kill it at any time, and run it again, on any number of ranks, to carry on.
 
-torchrun --nproc-per-node 4 examples/torch_distributed.py run
-torchrun --nproc-per-node 3 examples/torch_distributed.py run --steps 20
+    torchrun --nproc-per-node 4 examples/torch_distributed.py FOLDER
+
+After SIGTERM to any rank, all save the same step and stop. The lines for checkpoints are marked.
 """
 
 import argparse
 import os
+import random
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ckpt
+from ckpt.distributed.torch import restore_step, save_step_async
 
 
-def train(folder, steps):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="a folder or URL that all ranks can reach")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--save-every", type=int, default=20)
+    arguments = parser.parse_args()
+
+    mesh = init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(16, 50), nn.ReLU(), nn.Linear(50, 1))
-    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    model = nn.Sequential(nn.Linear(16, 50), nn.ReLU(), nn.Dropout(0.1), nn.Linear(50, 1))
+    fully_shard(model, mesh=mesh)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    manager = ckpt.CheckpointManager(folder, max_to_keep=2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(1 + dist.get_rank())  # each rank draws its own data and dropout
 
-    def state():  # this also gives a fresh optimizer its moments, so there is room to restore them
-        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-    restored = state()
-    if (done := ckpt.distributed.torch.restore_step(manager, restored)) is not None:
-        set_state_dict(
-            model,
-            optimizer,
-            model_state_dict=restored["model"],
-            optim_state_dict=restored["optimizer"],
-        )
-
-    for step in range((done or 0) + 1, steps + 1):
-        inputs = torch.randn(64, 16, generator=torch.Generator().manual_seed(step))
-        loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % 5 == 0:
-            ckpt.distributed.torch.save_step(manager, step, state(), metrics={"loss": loss.item()})
-            if dist.get_rank() == 0:
-                print(f"step {step}: loss {loss.item():.3f}, kept {manager.steps}")
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    state["rng"] = ckpt.RandomState()
+    manager = ckpt.CheckpointManager(arguments.folder)  # checkpoints
+    with manager, ckpt.Preemption() as preemption:
+        done = restore_step(manager, state) or 0  # checkpoints
+        for step in range(done + 1, arguments.steps + 1):
+            inputs = torch.randn(64, 16)
+            loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            stop = preemption.requested(step)
+            if stop or step % arguments.save_every == 0:
+                save_step_async(manager, step, state, metrics={"loss": loss.item()})  # checkpoints
+            if stop:
+                break
+    if dist.get_rank() == 0:
+        print(f"began after step {done}; kept {manager.steps}")
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", help="a folder or URL that all ranks can reach")
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--init-method", default="env://", help="how the ranks find each other")
-    args = parser.parse_args()
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", args.init_method, rank=rank, world_size=size)
-    train(args.folder, args.steps)
-    dist.destroy_process_group()
+    main()

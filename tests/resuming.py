@@ -10,6 +10,7 @@ import runpy
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ckpt
@@ -22,6 +23,33 @@ def alone(*arguments):
     command = [sys.executable, *map(str, arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     return [subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)]
+
+
+def run_together(arguments, environments):
+    """One process for each environment."""
+    children = [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for environment in environments
+    ]
+
+    def outcome(child):
+        try:
+            output = child.communicate(timeout=300)
+        finally:
+            if child.returncode != 0:  # as a cluster's launcher would
+                for each in children:
+                    each.kill()
+        return subprocess.CompletedProcess(child.args, child.returncode, *output)
+
+    with ThreadPoolExecutor(len(children)) as pool:
+        return list(pool.map(outcome, children))
 
 
 class Example:
@@ -71,6 +99,10 @@ def _main():
     sys.addaudithook(kill_at_commit)
     if "TEST_JAX_JOB" in os.environ:
         from tests.frameworks.launching import join
+
+        join()
+    if "TEST_TORCH_JOB" in os.environ:
+        from tests.distributed.launching import join
 
         join()
     runpy.run_path(sys.argv[0], run_name="__main__")

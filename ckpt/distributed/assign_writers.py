@@ -21,12 +21,17 @@ class Holding(NamedTuple):
     tensors: dict[str, tuple[TensorInfo, list[Box]]]
     tree: Tree
     ties: Mapping[str, str] = {}
+    #: Of each slice, to compare it with its replicas.
+    fingerprints: Mapping[tuple[str, Box], int] = {}
 
 
 def share_out(
-    holdings: Sequence[Holding], where: str, tied: Container[str] = ()
+    holdings: Sequence[Holding], where: str, tied: Container[str] = (), unequal: Container[str] = ()
 ) -> list[set[tuple[str, Box]]]:
-    """The slices for each rank to write. One that several hold goes to the least busy."""
+    """The slices for each rank to write. One that several hold goes to the least busy.
+
+    Of the keys whose replicas are `unequal`, it goes to the first that holds it.
+    """
     infos: dict[str, tuple[TensorInfo, int]] = {}
     holders: dict[str, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, holding in enumerate(holdings):
@@ -35,8 +40,8 @@ def share_out(
             if info != first:
                 raise InvalidArgumentError(
                     f"{where} was not saved: {key!r} is {first.dtype} {first.shape} on rank "
-                    f"{first_rank}, but {info.dtype} {info.shape} on rank {rank}. Give what "
-                    "differs between ranks a name for each, or make it a DTensor"
+                    f"{first_rank}, but {info.dtype} {info.shape} on rank {rank}. Wrap what "
+                    "differs between ranks in ckpt.distributed.PerRank, or make it a DTensor"
                 )
             for box in boxes:
                 holders[key][box].append(rank)
@@ -49,7 +54,8 @@ def share_out(
                 "mesh must be in `group`, and shard it in the same way"
             )
         for box, ranks in () if key in tied else holders[key].items():
-            writes.append((math.prod(box.shape) * (info.dtype.itemsize or 1), key, box, ranks))
+            size = math.prod(box.shape) * (info.dtype.itemsize or 1)
+            writes.append((size, key, box, ranks[:1] if key in unequal else ranks))
 
     shares, loads = [set[tuple[str, Box]]() for _ in holdings], [0] * len(holdings)
     # What only one rank can write comes first, and the rest evens the loads out.

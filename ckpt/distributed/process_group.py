@@ -1,14 +1,22 @@
-"""A process group of torch.distributed as a `Group`."""
+"""A process group of torch.distributed as a `Group`, and its twin for background saves."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from ckpt.core.group import Group
 from ckpt.errors import InvalidArgumentError, UnavailableError
+
+#: For each process group: the connections for its background saves, and a count of those saves.
+_LINKS: WeakKeyDictionary[Any, tuple[Any, Iterator[int]]] = WeakKeyDictionary()
 
 
 class TorchGroup(Group):
@@ -35,10 +43,69 @@ class TorchGroup(Group):
         return received[0]
 
     def _collective(self, call: Callable[..., object], *lists: object) -> None:
-        try:
+        with self._reaching():
             call(*lists, self._leader, self._group)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             self.connected = False
             raise UnavailableError(
                 f"a rank died or did not call in time, so the checkpoint was given up: {error}"
             ) from error
+
+
+class BackgroundGroup(TorchGroup):
+    """The same ranks for one background save. They must all make it in the same order.
+
+    It has connections of its own, on the CPU, and a tag that no other save's messages have.
+    """
+
+    def __init__(self, group: Any) -> None:
+        super().__init__(group)
+        if self.size > 1:
+            group = group or dist.group.WORLD
+            if group not in _LINKS:
+                with self._reaching():
+                    _LINKS[group] = _connect(group), itertools.count()
+            self._link, tags = _LINKS[group]
+            self._tag = next(tags)
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.rank:
+            self._send(value, 0)
+            return []
+        return [value, *map(self._receive, range(1, self.size))]
+
+    def scatter(self, values: list[Any] | None) -> Any:
+        if values is None:
+            return self._receive(0)
+        for rank, value in enumerate(values[1:], 1):
+            self._send(value, rank)
+        return values[0]
+
+    def _send(self, value: Any, rank: int) -> None:
+        data = pickle.dumps(value)
+        for message in bytearray(len(data).to_bytes(8, "little")), bytearray(data):
+            self._transfer(self._link.send, message, rank)
+
+    def _receive(self, rank: int) -> Any:
+        self._transfer(self._link.recv, size := bytearray(8), rank)
+        self._transfer(self._link.recv, data := bytearray(int.from_bytes(size, "little")), rank)
+        return pickle.loads(data)
+
+    def _transfer(self, call: Callable[..., Any], message: bytearray, rank: int) -> None:
+        with self._reaching():
+            call([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag).wait()
+
+
+def _connect(group: Any) -> Any:
+    """A gloo group that torch.distributed does not know of. The store's name is private.
+
+    `new_group` needs a call from the ranks outside `group` too, and `destroy_process_group` would
+    end such a group under a save in flight.
+    """
+    store = dist.PrefixStore("ckpt", dist.distributed_c10d._get_process_group_store(group))
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)

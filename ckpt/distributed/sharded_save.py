@@ -8,15 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ckpt.api.base import sharing
-from ckpt.api.begin import PlacelessPlan, Slice, begin_at, write_part
+from ckpt.api.begin import PlacelessPlan, begin_at, write_part
 from ckpt.api.destination import Destination
 from ckpt.api.progress import Metered, Progress, reporting
-from ckpt.core.geometry import Box
 from ckpt.core.group import Group
 from ckpt.core.metadata import checked_metadata
-from ckpt.core.source import TensorInfo
-from ckpt.core.tree.value import Tree
 from ckpt.distributed.assign_writers import Holding, joint_tree, share_out
+from ckpt.distributed.local_state import LocalState
+from ckpt.distributed.replicas import unequal_replicas, warn_of_unequal
 from ckpt.distributed.sharing import (
     Boxes,
     Comparison,
@@ -25,16 +24,20 @@ from ckpt.distributed.sharing import (
     compare,
     joint_ties,
     left_to_write,
-    local_ties,
 )
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared
 from ckpt.formats.bundle.parts.part_writer import Part
-from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.state import flatten_state
-from ckpt.frameworks.tensor import Value
-from ckpt.frameworks.values import local_values
+from ckpt.fs.abandoning import stop_if_abandoned
 from ckpt.storage.options import Incremental
+
+
+class _Description(NamedTuple):
+    """What one rank tells the first."""
+
+    name: str
+    holding: Holding
+    not_finite: list[str]
 
 
 class _Orders(NamedTuple):
@@ -51,7 +54,8 @@ class RankSaving:
     """A save by all the ranks of a group.
 
     Each rank calls `locate` within the save, so that a refusal on one is raised on all. The first
-    rank enters `recording()` before the save and leaves it after the commit: a manager's `writing`.
+    rank enters `recording` before the save and leaves it after the commit. With `checks_tensors`,
+    that is told of the keys with a NaN or an infinity on any rank.
     Within that it enters `saving()`, if there is one, for a destination that names a base.
     """
 
@@ -62,47 +66,48 @@ class RankSaving:
         *,
         metadata: Mapping[str, str] | None,
         progress: Progress,
-        recording: Callable[[], AbstractContextManager[object]] = nullcontext,
+        checks_tensors: bool = False,
+        recording: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
         saving: Callable[[], AbstractContextManager[Destination]] | None = None,
     ) -> None:
         self._group, self._locate, self._recording = group, locate, recording
         self._metadata, self._progress, self._saving = metadata, progress, saving
-        self._local: list[tuple[Slice, Value]] = []
+        self._checks_tensors = checks_tensors
 
     def run(self, state: object) -> None:
+        self.write(lambda: LocalState(state, self._group))
+
+    def write(self, take: Callable[[], LocalState]) -> None:
         with self._group.held:
-            word = self._group.step(lambda: self._describe(state), self._begin)
+            word = self._group.step(lambda: self._describe(take), self._begin)
             if isinstance(word, Comparison):
                 orders = self._group.step(partial(self._compare, word), self._begin_sharing)
             else:
                 orders = word
-            self._group.agree(lambda: self._write(orders), self._commit)
+            self._group.agree(lambda: self._finish_part(orders), self._commit)
 
-    def _describe(self, state: object) -> tuple[str, Holding]:
-        self._target = self._locate()
-        leaves, tree = flatten_state(state)
-        tensors: dict[str, tuple[TensorInfo, list[Box]]] = {}
-        for key, leaf in leaves.items():
-            info, values = local_values(key, leaf)
-            tensors[key] = info, list(values)
-            self._local += [(Slice(key, info.shape, box), value) for box, value in values.items()]
-        # As JSON, which the first rank compares far sooner than it could unpickle every tree.
-        holding = Holding(tensors, Tree.from_json(tree.to_json()), local_ties(self._local))
-        return self._target.location.name, holding
+    def _describe(self, take: Callable[[], LocalState]) -> _Description:
+        stop_if_abandoned()
+        self._target, self._local = self._locate(), take()
+        bad = self._local.not_finite() if self._checks_tensors else []
+        return _Description(self._target.location.name, self._local.holding(), bad)
 
-    def _begin(self, described: list[tuple[str, Holding]]) -> Sequence[_Orders | Comparison | None]:
+    def _begin(self, described: list[_Description]) -> Sequence[_Orders | Comparison | None]:
         prefix = self._target.location
-        if other := next((name for name, _ in described if name != prefix.name), None):
+        if other := next((each.name for each in described if each.name != prefix.name), None):
             raise InvalidArgumentError(
                 f"{prefix} was not saved: another rank names {other!r}; all give one path"
             )
-        holdings = [holding for _, holding in described]
+        holdings = [each.holding for each in described]
         self._ties = joint_ties(holdings)
-        self._shares = share_out(holdings, str(prefix), self._ties)
+        unequal = unequal_replicas(holdings)
+        self._shares = share_out(holdings, str(prefix), self._ties, set(unequal))
+        warn_of_unequal(unequal, str(prefix.parent))
         self._notes = checked_metadata(self._metadata)
         self._structure = joint_tree(holdings, str(prefix)).to_json()
         held = self._group.held
-        held.enter_context(self._recording())
+        bad = list(dict.fromkeys(key for each in described for key in each.not_finite))
+        held.enter_context(self._recording(bad))
         if self._saving:
             self._target = held.enter_context(self._saving())
         if heir := Heir.of(self._target, held):
@@ -111,7 +116,7 @@ class RankSaving:
         return self._begin_in_full()
 
     def _compare(self, orders: Comparison) -> Findings:
-        return compare(orders, *self._share(orders.slices), self._incremental_target())
+        return compare(orders, *self._local.share(orders.slices), self._incremental_target())
 
     def _begin_sharing(self, findings: list[Findings]) -> list[_Orders | None]:
         inheritance, inherited = self._heir.choose(findings)
@@ -139,11 +144,16 @@ class RankSaving:
             )
         return orders
 
+    def _finish_part(self, orders: _Orders | None) -> Part | None:
+        part = self._write(orders)
+        stop_if_abandoned()  # a later save may have taken the memory that was compared and written
+        return part
+
     def _write(self, orders: _Orders | None) -> Part | None:
         if orders is None:
             return None
         target = self._incremental_target() if orders.plan.summing.hashes else self._target
-        source, slices = self._share(orders.slices)
+        source, slices = self._local.share(orders.slices)
         forms = left_to_write(source, slices, orders.inherited, target)
         total = sum(form.nbytes for form in forms.values())
         with reporting(self._progress, "writing", total) as advance:
@@ -153,14 +163,6 @@ class RankSaving:
     def _incremental_target(self) -> Destination:
         """Only the first rank need know that a save is incremental."""
         return sharing(self._target, self._target.options.incremental or Incremental())
-
-    def _share(self, wanted: Boxes) -> tuple[InMemory, dict[str, Slice]]:
-        slices, values = {}, {}
-        for each, value in self._local:
-            if (each.key, each.box) in wanted:
-                name = f"{each.key} {each.box}"
-                slices[name], values[name] = each, value
-        return InMemory(values), slices
 
     def _commit(self, parts: list[Part | None]) -> None:
         self._plan.commit(filter(None, parts))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,13 +11,16 @@ from ckpt.api.destination import Destination
 from ckpt.api.load import opened
 from ckpt.api.progress import Progress
 from ckpt.core.group import Group
+from ckpt.core.metadata import checked_metadata
+from ckpt.distributed.background_save import Errand, save_behind
 from ckpt.distributed.sharded_save import RankSaving
 from ckpt.errors import Error, UnimplementedError
 from ckpt.fs.location import Location
 from ckpt.restoration.restore import Restoring
-from ckpt.training.manager import CheckpointManager, store_of
-from ckpt.training.step_metrics import Metrics
-from ckpt.training.step_store import StepStore
+from ckpt.training.background import BackgroundSave, IfBusy
+from ckpt.training.manager import CheckpointManager, saver_of, store_of
+from ckpt.training.step_metrics import Metrics, warn_if_bad, with_bad
+from ckpt.training.step_store import StepStore, step_number
 
 
 def save_step_together(
@@ -28,25 +32,91 @@ def save_step_together(
     metadata: Mapping[str, str] | None,
     progress: Progress,
 ) -> str:
-    store = store_of(manager)
+    saver, saving = saver_of(manager), _StepSaving(ranks, manager, step, metrics)
 
     def locate() -> Destination:
-        if store.object_graph or store.options.max_shard_size:
+        target = saving.check()
+        saver.slot.make_way("wait")
+        if not ranks.rank:
+            saver.wait()
+        return target
+
+    saving.by(ranks, locate, metadata, progress).run(state)
+    return manager.path(step)
+
+
+def save_step_behind(
+    ranks: Group,
+    behind: Group,
+    manager: CheckpointManager,
+    step: int,
+    state: object,
+    metrics: Metrics | None,
+    metadata: Mapping[str, str] | None,
+    progress: Progress,
+    if_busy: IfBusy,
+) -> BackgroundSave | None:
+    saver, saving = saver_of(manager), _StepSaving(ranks, manager, step, metrics)
+
+    def submit(job: Callable[[], None]) -> None:
+        saver.step_in_slot = step_number(step)
+        store_of(manager).submit(step, job)
+
+    def prepare() -> Errand:
+        if saver.stages:
             raise UnimplementedError(
-                f"{manager.path(step)}: ranks write one shard each and no object graph; "
+                f"{manager.path(step)}: ranks write straight to the folder, since none has a whole "
+                "step to stage; make the manager without staging_dir"
+            )
+        target = saving.check()
+        writing = saving.by(behind, lambda: target, checked_metadata(metadata), progress)
+        return Errand(target.location, target.path, writing, submit)
+
+    return save_behind(ranks, behind, state, prepare, saver.slot, if_busy)
+
+
+class _StepSaving:
+    """The manager's part in a save by many. The first rank's metrics count."""
+
+    def __init__(
+        self, ranks: Group, manager: CheckpointManager, step: int, metrics: Metrics | None
+    ) -> None:
+        self._store, self._saver = store_of(manager), saver_of(manager)
+        self._is_first, self._step, self._metrics = not ranks.rank, step, metrics
+
+    def check(self) -> Destination:
+        self._step = step_number(self._step)
+        target = self._store.destination(self._step)
+        if self._store.object_graph or self._store.options.max_shard_size:
+            raise UnimplementedError(
+                f"{target.location}: ranks write one shard each and no object graph; "
                 "make the manager without max_shard_size and object_graph"
             )
-        return store.destination(step)
+        self._scores = self._saver.checked(self._step, self._metrics) if self._is_first else {}
+        return target
 
-    RankSaving(
-        ranks,
-        locate,
-        metadata=metadata,
-        progress=progress,
-        recording=partial(manager.writing, step, metrics=metrics),
-        saving=partial(store.saving, step),
-    ).run(state)
-    return manager.path(step)
+    def by(
+        self,
+        group: Group,
+        locate: Callable[[], Destination],
+        metadata: Mapping[str, str] | None,
+        progress: Progress,
+    ) -> RankSaving:
+        return RankSaving(
+            group,
+            locate,
+            metadata=metadata,
+            progress=progress,
+            checks_tensors=self._saver.checks_tensors,
+            recording=self._recording,
+            saving=lambda: self._store.saving(self._step),
+        )
+
+    def _recording(self, bad: list[str]) -> AbstractContextManager[object]:
+        scores = self._scores
+        if self._saver.checks_tensors:
+            scores = with_bad(scores, self._step, bad)
+        return self._saver.adding(self._step, scores)
 
 
 def restore_step_together(
@@ -57,7 +127,10 @@ def restore_step_together(
     with restoring.naming_overwritten():
         if ranks.rank:
             return _follow(ranks, store.folder.location, restoring)
-        return _lead(ranks, store, step, restoring)
+        found = _lead(ranks, store, step, restoring)
+    if found is not None and step is None and saver_of(manager).checks_tensors:
+        warn_if_bad(store.folder, found, store.folder.read_metrics(found))
+    return found
 
 
 def _lead(ranks: Group, store: StepStore, step: int | None, restoring: Restoring) -> int | None:

@@ -7,23 +7,28 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from ckpt.api.base import based_on
 from ckpt.api.destination import Destination
 from ckpt.api.load import Readable, opened
 from ckpt.api.progress import Progress
+from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns
-from ckpt.distributed.process_group import TorchGroup
+from ckpt.distributed.background_save import Errand, save_behind
+from ckpt.distributed.process_group import BackgroundGroup, TorchGroup
 from ckpt.distributed.sharded_save import RankSaving
-from ckpt.distributed.steps import restore_step_together, save_step_together
+from ckpt.distributed.steps import restore_step_together, save_step_behind, save_step_together
 from ckpt.edits.rename import Rename
 from ckpt.fs.resolve import PathLike, StorageOptions
 from ckpt.restoration.match import RestoreReport
 from ckpt.restoration.restore import Restoring
+from ckpt.training.background import IfBusy, SaveSlot
 from ckpt.training.manager import CheckpointManager
+from ckpt.training.step_metrics import Metrics
 
-__all__ = ["restore", "restore_step", "save", "save_step"]
+__all__ = ["restore", "restore_step", "save", "save_async", "save_step", "save_step_async"]
 
 
 def save(
@@ -40,8 +45,8 @@ def save(
 ) -> str:
     """Write the ranks' state as one bundle, whole or not at all, and return its path.
 
-    `state_dict` is a tree as for `ckpt.save`, which may also hold DTensors. Anything else that
-    several ranks hold under one name counts as replicated, and one of them writes it.
+    `state_dict` is a tree as for `ckpt.save`, which may also hold DTensors and `PerRank`s. Anything
+    else that several ranks hold under one name counts as replicated, and one of them writes it.
     """
     RankSaving(
         TorchGroup(group),
@@ -54,6 +59,36 @@ def save(
         progress=progress,
     ).run(state_dict)
     return os.fspath(path)
+
+
+def save_async(
+    path: PathLike,
+    state_dict: object,
+    group: Any = None,
+    *,
+    overwrite: bool = True,
+    durable: bool = True,
+    base: Readable | None = None,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> Future[str]:
+    """`save` the values as they are now, and return once every rank has copied its own.
+
+    The training loop may go on with its collectives. Each rank's future ends after the commit.
+    """
+    behind = BackgroundGroup(group)
+
+    def prepare() -> Errand:
+        bundle = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
+        target = based_on(bundle, base, storage_options)
+        notes = checked_metadata(metadata)
+        saving = RankSaving(behind, lambda: target, metadata=notes, progress=progress)
+        return Errand(target.location, target.path, saving, target.submit)
+
+    future = save_behind(TorchGroup(group), behind, state_dict, prepare, SaveSlot(), "wait")
+    assert future is not None
+    return future
 
 
 def restore(
@@ -83,13 +118,31 @@ def save_step(
     state_dict: object,
     group: Any = None,
     *,
-    metrics: Mapping[str, float] | None = None,
+    metrics: Metrics | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
 ) -> str:
     """`manager.save` by all ranks: write the step, record it, apply retention, return its path."""
     ranks = TorchGroup(group)
     return save_step_together(ranks, manager, step, state_dict, metrics, metadata, progress)
+
+
+def save_step_async(
+    manager: CheckpointManager,
+    step: int,
+    state_dict: object,
+    group: Any = None,
+    *,
+    metrics: Metrics | None = None,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress = False,
+    if_busy: IfBusy = "wait",
+) -> Future[str] | None:
+    """`manager.save_async` by all ranks. With "skip", all skip and get None if any is busy."""
+    ranks, behind = TorchGroup(group), BackgroundGroup(group)
+    return save_step_behind(
+        ranks, behind, manager, step, state_dict, metrics, metadata, progress, if_busy
+    )
 
 
 def restore_step(

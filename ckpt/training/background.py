@@ -48,8 +48,10 @@ class Hurry:
 class BackgroundSave(Future[str]):
     """Lets go of `write`, and so of the values, before anyone hears that it ended."""
 
-    def __init__(self, target: Location, write: Callable[[], str]) -> None:
+    def __init__(self, target: Location, write: Callable[[], str], is_joint: bool = False) -> None:
         super().__init__()
+        #: Whether other processes wait for `write`, which is then called whatever happens.
+        self._is_joint = is_joint
         self._target, self._held = target, [write]
         self._abandoned = threading.Event()
         self._began, self._process = time.monotonic(), os.getpid()
@@ -79,6 +81,9 @@ class BackgroundSave(Future[str]):
         if self.in_flight:
             self._abandoned.set()
 
+    def cancel(self) -> bool:
+        return not self._is_joint and super().cancel()
+
     def join(self) -> None:
         """Wait until it is no longer in flight, or is stale. It cannot wait for itself."""
         while (
@@ -93,7 +98,8 @@ class BackgroundSave(Future[str]):
         self._thread = threading.current_thread()
         try:
             with abandoned_by(self._abandoned):
-                stop_if_abandoned()
+                if not self._is_joint:
+                    stop_if_abandoned()
                 self.path = path = self._held.pop()()
         except BaseException as error:
             self._held.clear()
@@ -175,10 +181,11 @@ class SaveSlot:
         source: Source,
         write: Callable[[Source], str],
         submit: Callable[[Callable[[], None]], None],
+        is_joint: bool = False,
     ) -> BackgroundSave:
         """Capture the source, and hand its write to a queue."""
         buffer = self._free_buffer()
-        saving = BackgroundSave(target, partial(write, capture(source, buffer)))
+        saving = BackgroundSave(target, partial(write, capture(source, buffer)), is_joint)
         with HeldSignals():  # or it could be in flight for ever
             submit(saving.run)
             self.last, self._spare = saving, [(buffer, saving)]

@@ -365,6 +365,15 @@ def store_of(manager: CheckpointManager) -> StepStore:
     return manager._store
 
 
+def saver_of(manager: CheckpointManager) -> StepSaver:
+    return manager._saver
+
+
+def ranking_metric(manager: CheckpointManager) -> str | None:
+    """The metric that a step's metrics must hold, if there is one."""
+    return manager._history.best().metric if manager._history.retention.best else None
+
+
 def _given(setting: str) -> str | None:
     return None if isinstance(setting, _Default) else setting
 

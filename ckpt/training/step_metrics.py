@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -65,12 +65,22 @@ def marked(scores: Scores, step: int, source: Source) -> Scores:
     Python's own floats are not looked at: a scheduler's best loss so far starts as infinity.
     """
     settings = source.about.tree.settings(source.name)
+    return with_bad(
+        scores, step, not_finite(source, (k for k in source.order() if k not in settings))
+    )
+
+
+def not_finite(source: Source, keys: Iterable[str]) -> list[str]:
     infos, bad = source.infos(), []
-    keys = [key for key in source.order() if infos[key].dtype.kind in ("float", "complex")]
-    for key, _, chunks in stream(source, (k for k in keys if k not in settings), _CHECK_BYTES):
+    floats = [key for key in keys if infos[key].dtype.kind in ("float", "complex")]
+    for key, _, chunks in stream(source, floats, _CHECK_BYTES):
         stop_if_abandoned()
         if not all(is_finite(array) for _, array in chunks):
             bad.append(key)
+    return bad
+
+
+def with_bad(scores: Scores, step: int, bad: list[str]) -> Scores:
     if bad and not is_abandoned():
         logging.getLogger("ckpt").warning("step %d has NaN or infinity in %s", step, some(bad))
     return scores | {BAD_TENSORS: float(len(bad))}

@@ -32,14 +32,18 @@ _Metadata = Mapping[str, str] | None
 class StepSaver:
     def __init__(self, store: StepStore, recorder: Recorder, staging_dir: Location | None) -> None:
         self._store, self._recorder, self._history = store, recorder, recorder.history
-        self._checks_tensors = bool(self._history.retention.finite.count)
+        self.checks_tensors = bool(self._history.retention.finite.count)
         self.slot = SaveSlot()
-        self._step_in_slot: int | None = None
+        self.step_in_slot: int | None = None
         self._uploader: Uploader | None = None
         if staging_dir:
             self._uploader = Uploader(staging_dir, store, self._history, self._record)
         #: The (thread, step) of each write under way.
         self._writers: set[tuple[int, int]] = set()
+
+    @property
+    def stages(self) -> bool:
+        return self._uploader is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_writers": set()}
@@ -80,19 +84,19 @@ class StepSaver:
             return None
         source, write = self._prepare(step, tensors, metrics, metadata, progress, if_busy)
         submit = self._uploader.submit if self._uploader else partial(self._store.submit, step)
-        self._step_in_slot = step
+        self.step_in_slot = step
         saving = self.slot.start(self._store.folder.prefix(step), source, write, submit)
         return self._uploader.upload(step, saving) if self._uploader else saving
 
     @contextmanager
     def writing(self, step: int, metrics: Metrics | None) -> Iterator[Location]:
-        scores, folder = self._checked(step, metrics), self._store.folder
+        scores, folder = self.checked(step, metrics), self._store.folder
         self.slot.make_way("wait")
         self.wait()
-        with self._adding(step, scores):
+        with self.adding(step, scores):
             yield folder.prefix(step)
             check_whole(folder.prefix(step))  # no good step may be deleted for a bad one
-            if self._checks_tensors:
+            if self.checks_tensors:
                 with closing(Bundle(folder.prefix(step))) as bundle:
                     scores.update(marked(scores, step, bundle))
                 folder.write_metrics(step, scores, self._recorder.durable)
@@ -119,7 +123,7 @@ class StepSaver:
     def under_way(self) -> tuple[int | None, list[int]]:
         """The step that is being written in the background, and those that are staged."""
         last = self.slot.last
-        saving = self._step_in_slot if last and last.in_flight else None
+        saving = self.step_in_slot if last and last.in_flight else None
         staged = self._uploader.staged.listed() if self._uploader else []
         return saving, [each.step for each in staged]
 
@@ -128,7 +132,7 @@ class StepSaver:
     ) -> tuple[int, _Result] | None:
         """As `StepStore.read`, but a step that is staged is read from there, with no wait."""
         folder, step = self._store.folder, None if step is None else step_number(step)
-        warns = self._checks_tensors and step is None
+        warns = self.checks_tensors and step is None
         if self._uploader and (staged := self._uploader.read(step, read)):
             self._uploader.resume()
             if warns:
@@ -150,13 +154,13 @@ class StepSaver:
         if_busy: IfBusy,
     ) -> tuple[Source, Callable[[Source], str]]:
         """A bad call is refused before it can cost the save in flight."""
-        scores, source = self._checked(step, metrics), self._source(step, tensors, metadata)
+        scores, source = self.checked(step, metrics), self._source(step, tensors, metadata)
         self.slot.make_way(if_busy)
         uploader = self._uploader
         replacing = uploader is not None and uploader.make_way(if_busy == "replace")
 
         def write(values: Source) -> str:
-            notes = marked(scores, step, values) if self._checks_tensors else scores
+            notes = marked(scores, step, values) if self.checks_tensors else scores
             if uploader is None:
                 return self._record(step, values, notes, progress=progress)
             with self._noting_writer(step):
@@ -174,13 +178,13 @@ class StepSaver:
     ) -> str:
         """Write a step to the manager's folder, and record it."""
         with (
-            self._adding(step, scores, saved_at) as tidy,
+            self.adding(step, scores, saved_at) as tidy,
             self._store.saving(step, tidy=tidy) as target,
         ):
             return target.write(source, progress)
 
     @contextmanager
-    def _adding(self, step: int, scores: Scores, saved_at: float | None = None) -> Iterator[bool]:
+    def adding(self, step: int, scores: Scores, saved_at: float | None = None) -> Iterator[bool]:
         with self._noting_writer(step), self._recorder.adding(step, scores, saved_at) as tidy:
             yield tidy
 
@@ -192,7 +196,7 @@ class StepSaver:
         finally:
             self._writers.discard(writer)
 
-    def _checked(self, step: int, metrics: Metrics | None) -> Scores:
+    def checked(self, step: int, metrics: Metrics | None) -> Scores:
         if (threading.get_ident(), step) in self._writers:  # it would wait for its own lock
             raise FailedPreconditionError(
                 f"{self._store.folder.location}: this thread is already writing step {step}; "

@@ -1,20 +1,22 @@
-"""Starting torchrun such that nothing listens beyond loopback."""
+"""Starting PyTorch's ranks such that nothing listens beyond loopback."""
 
 import os
 import subprocess
 import sys
 import tempfile
 
+from tests.resuming import run_together
 from tests.support import ROOT
+
+_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def torchrun(ranks, *arguments, timeout=240):
     """The script gets `--init-method URL` last. The stores are files: TCP ones listen anywhere."""
-    environment = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "OMP_NUM_THREADS": "1",
-    }
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent"]
@@ -23,7 +25,7 @@ def torchrun(ranks, *arguments, timeout=240):
         with subprocess.Popen(
             command,
             cwd=ROOT,
-            env=os.environ | environment,
+            env=os.environ | _ENVIRONMENT,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -34,3 +36,22 @@ def torchrun(ranks, *arguments, timeout=240):
                 launcher.terminate()  # it takes its ranks along
                 raise
         return subprocess.CompletedProcess(command, launcher.returncode, output, errors)
+
+
+def torch_job(size):
+    """A launcher, as in `tests/resuming.py`. Each process calls `join`."""
+
+    def launch(*arguments):
+        with tempfile.TemporaryDirectory() as folder:
+            job = {"TEST_TORCH_JOB": f"file://{folder}/ranks", "WORLD_SIZE": str(size)}
+            ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+            return run_together(arguments, [os.environ | _ENVIRONMENT | job | r for r in ranks])
+
+    return launch
+
+
+def join():
+    import torch.distributed as dist
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", os.environ["TEST_TORCH_JOB"], rank=rank, world_size=size)

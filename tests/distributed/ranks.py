@@ -24,6 +24,8 @@ import ckpt
 from ckpt.distributed.torch import restore, restore_step, save, save_step
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import OpenFile
+from tests.distributed.ranks_background import BackgroundChecks
+from tests.distributed.ranks_objects import ObjectChecks, ResizedChecks
 from tests.internals import resolve
 
 
@@ -80,7 +82,7 @@ def assert_holds(path, state):
         assert torch.equal(torch.from_numpy(saved), moments["exp_avg"].full_tensor())
 
 
-class Four:
+class Four(BackgroundChecks, ObjectChecks):
     def __init__(self, folder, url, options):
         self.folder, self.url, self.options, self.rank = folder, url, options, dist.get_rank()
         self.line = init_device_mesh("cpu", (4,))
@@ -225,7 +227,7 @@ class Four:
         dist.barrier()
 
 
-class Three:
+class Three(ResizedChecks):
     def __init__(self, folder, url, options):
         self.folder, self.url, self.options = folder, url, options
         self.line = init_device_mesh("cpu", (3,))
@@ -253,7 +255,7 @@ def main(folder, url, options, _, init_method):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method, timedelta(seconds=60), size, rank)
     checks = {3: Three, 4: Four}[size](Path(folder), url, json.loads(options))
-    for name in vars(type(checks)):
+    for name in (name for kind in reversed(type(checks).__mro__) for name in vars(kind)):
         if not name.startswith("_") and name != "damage":
             try:
                 outcome = getattr(checks, name)() or "passed"

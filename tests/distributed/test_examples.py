@@ -3,19 +3,17 @@ import sys
 
 import pytest
 
-import ckpt
-from tests.distributed.launching import torchrun
+from tests.distributed.launching import torch_job
+from tests.resuming import assert_resumes_to_the_same_bits
 from tests.support import ROOT
 
 pytestmark = pytest.mark.heavy
 
 
-def test_the_torch_example_resumes_on_fewer_ranks(torch, tmp_path):
-    for ranks, steps in (2, 10), (1, 15):
-        run = torchrun(ranks, "examples/torch_distributed.py", tmp_path, "--steps", steps)
-        assert run.returncode == 0, run.stderr
-    assert run.stdout.startswith("step 15") and "kept [10, 15]" in run.stdout
-    assert ckpt.open(tmp_path)["optimizer/state/0.weight/step"] >= 15  # it counted on
+def test_the_fsdp_example_resumes(torch, tmp_path):
+    last = assert_resumes_to_the_same_bits("torch_distributed.py", tmp_path, torch_job(2))
+    assert last["optimizer/state/0/step"] == 12
+    assert (last["rng/rank_0/torch"] != last["rng/rank_1/torch"]).any()
 
 
 def test_the_dask_example(client, tmp_path, monkeypatch, capsys):

@@ -2,11 +2,9 @@
 
 import os
 import socket
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import ROOT
+from tests.resuming import run_together
 
 
 def jax_job(processes, devices):
@@ -21,29 +19,8 @@ def jax_job(processes, devices):
             "JAX_NUM_CPU_DEVICES": str(devices),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
-        children = [
-            subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                cwd=ROOT,
-                env=environment | {"TEST_JAX_JOB": f"{address} {processes} {rank}"},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            for rank in range(processes)
-        ]
-
-        def outcome(child):
-            try:
-                output = child.communicate(timeout=300)
-            finally:
-                if child.returncode != 0:  # as a cluster's launcher would
-                    for each in children:
-                        each.kill()
-            return subprocess.CompletedProcess(child.args, child.returncode, *output)
-
-        with ThreadPoolExecutor(processes) as pool:
-            return list(pool.map(outcome, children))
+        jobs = (f"{address} {processes} {rank}" for rank in range(processes))
+        return run_together(arguments, [environment | {"TEST_JAX_JOB": job} for job in jobs])
 
     return launch
 
