@@ -1,7 +1,7 @@
 """Read and write TensorFlow's checkpoints, and others, on any storage and without TensorFlow.
 
-The public names are these, and those in the `__all__` of `fs`, `ops`, `compat`, `distributed` and
-`testing`. Every other module is internal.
+The public names are these, and those in the `__all__` of `fs`, `ops`, `compat`, `distributed`,
+`integrations` and `testing`. Every other module is internal.
 """
 
 import importlib as _importlib
@@ -15,7 +15,7 @@ from ckpt import errors as _errors
 from ckpt.errors import *  # noqa: F403
 
 # Each name loads on first use, so that a program pays only for what it runs.
-_MODULES = ["compat", "distributed", "formats", "fs", "ops"]
+_MODULES = ["compat", "distributed", "formats", "fs", "integrations", "ops"]
 _HOMES = {
     "Writer": "api.writer",
     "merge": "api.writer",
@@ -56,6 +56,7 @@ if _typing.TYPE_CHECKING:
     from ckpt import distributed as distributed
     from ckpt import formats as formats
     from ckpt import fs as fs
+    from ckpt import integrations as integrations
     from ckpt import ops as ops
     from ckpt.api.as_torch import as_torch as as_torch
     from ckpt.api.average import average as average

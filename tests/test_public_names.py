@@ -26,18 +26,19 @@ LIST = Path(__file__).with_name("public_names.txt")
 MODULES = [
     *("ckpt", "ckpt.ops", "ckpt.fs", "ckpt.testing", "ckpt.compat.train", "ckpt.compat.gfile"),
     *("ckpt.formats", "ckpt.distributed", "ckpt.distributed.torch", "ckpt.distributed.dask"),
-    "ckpt.distributed.jax",
+    *("ckpt.distributed.jax", "ckpt.integrations.lightning"),
 ]
 #: The modules that need a framework, each with its framework.
 HEAVY = {
     "ckpt.distributed.torch": "torch",
     "ckpt.distributed.dask": "dask",
     "ckpt.distributed.jax": "jax",
+    "ckpt.integrations.lightning": "lightning",
 }
 #: The other classes are only ever handed out, so their constructors are no promise.
 BUILT_BY_USERS = {
     *("CheckpointManager", "PartitionedVariable", "Variable", "Variant", "Writer"),
-    *("PerRank", "Preemption"),
+    *("ManagerCheckpoint", "PerRank", "Preemption"),
     *("CheckpointReader", "GFile", "WatchedFileSystem"),
     "Module",
     *("Capabilities", "Reader", "Stat", "WriteOptions"),
@@ -75,7 +76,10 @@ def members(name, kind):
         [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     )
     ours = [base for base in kind.__mro__ if base.__module__.startswith("ckpt")]
-    for member in {*fields, *(member for base in ours for member in vars(base))}:
+    # Only Lightning calls the hooks of its callbacks.
+    callbacks = [base for base in kind.__mro__ if base.__module__.startswith("lightning")]
+    hooks = {member for base in callbacks for member in vars(base)}
+    for member in {*fields, *(member for base in ours for member in vars(base))} - hooks:
         value = getattr(kind, member, None)
         if member.startswith(("_", "test_")) and not (
             member == "__init__" and kind.__name__ in BUILT_BY_USERS

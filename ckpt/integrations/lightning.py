@@ -1,0 +1,212 @@
+"""A Lightning `Trainer` that checkpoints through a `CheckpointManager`."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from ckpt.distributed.preemption import Preemption
+from ckpt.distributed.process_group import TorchGroup
+from ckpt.errors import UnimplementedError
+from ckpt.frameworks.random_state import RandomState
+from ckpt.fs.resolve import PathLike
+from ckpt.integrations import lightning_internals as internals
+from ckpt.integrations.lightning_steps import StepReader
+from ckpt.training.background import IfBusy, SaveSlot
+from ckpt.training.manager import CheckpointManager, ranking_metric
+from ckpt.training.step_store import whole_number
+
+__all__ = ["ManagerCheckpoint"]
+
+#: ckpt's entry in Lightning's checkpoint: a list of what each rank has to itself.
+_RANKS = "ckpt_ranks"
+_LOADERS = "combined_loader"
+
+
+class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
+    """A callback in place of `ModelCheckpoint`. Steps are numbered by `trainer.global_step`.
+
+        saving = ManagerCheckpoint(ckpt.CheckpointManager("run"), every_n_train_steps=1000)
+        Trainer(callbacks=[saving]).fit(model, loader)
+
+    It saves in the background after every `every_n_train_steps` optimizer steps, or else after
+    every `every_n_epochs` epochs, and when training ends. With `resume`, a `fit` that is given no
+    `ckpt_path` goes on from the manager's latest step. `manager` may also be just a folder.
+
+    While training runs it takes over SIGTERM: after one to any rank, all save the same step and
+    raise Lightning's `SIGTERMException`. It works on one device and under DDP.
+
+    No class is stored, so a dataclass among the hyperparameters comes back as a dict. As with
+    Lightning's own files, `ReduceLROnPlateau` misses one epoch's score at each resumption.
+    """
+
+    def __init__(
+        self,
+        manager: CheckpointManager | PathLike,
+        *,
+        every_n_train_steps: int | None = None,
+        every_n_epochs: int | None = None,
+        if_busy: IfBusy = "wait",
+        resume: bool = True,
+    ) -> None:
+        if not isinstance(manager, CheckpointManager):
+            manager = CheckpointManager(manager)
+        self.manager = manager
+        if every_n_train_steps is None and every_n_epochs is None:
+            every_n_epochs = 1
+        self._every_n_steps = _interval("every_n_train_steps", every_n_train_steps)
+        self._every_n_epochs = _interval("every_n_epochs", every_n_epochs)
+        SaveSlot().skips(if_busy)  # a slip is refused now, and not an epoch later
+        self._if_busy, self._resume = if_busy, resume
+        self._begin_run()
+
+    def _begin_run(self) -> None:
+        self._step_before_batch = 0
+        self._saved: int | None = None
+        #: Whether this step is to be saved as soon as its validation or its epoch has ended.
+        self._is_due = False
+        #: The step and the metrics of the last validation or epoch's end, which the trainer keeps.
+        self._scored: tuple[int, dict[str, Any]] = -1, {}
+        #: Those of them that were from an earlier step even then.
+        self._stale: dict[str, Any] = {}
+        self._validated: int | None = None
+        self._random_state: dict[str, Any] | None = None
+        self._preemption: Preemption | None = None
+        self._is_preempted = False
+        self._held = ExitStack()
+
+    @property
+    def best_model_path(self) -> str:
+        """What `ckpt_path="best"` means. With nothing to rank by, it is the latest step."""
+        step = self.manager.best
+        if step is None and ranking_metric(self.manager) is None:
+            step = self.manager.latest
+        return "" if step is None else self.manager.path(step)
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """Lightning copies it from a process that it spawned, but the folder knows already."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        strategy = trainer.strategy
+        if type(strategy).load_checkpoint is not Strategy.load_checkpoint:
+            raise UnimplementedError(
+                f"{type(strategy).__name__} reads and writes checkpoints in a way of its own; "
+                "ManagerCheckpoint works on one device and under DDP"
+            )
+        strategy.checkpoint_io = reader = StepReader(self.manager, strategy.checkpoint_io)
+        self._begin_run()
+        if stage == "fit" and self._resume and not trainer.fast_dev_run:
+            internals.default_ckpt_path(trainer, reader.find_latest)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """A rank that is new keeps its random generators, and gets the first rank's loaders."""
+        saved = checkpoint.get(_RANKS, ())
+        if trainer.state.fn == "fit" and trainer.global_rank < len(saved):
+            own = saved[trainer.global_rank]
+            self._random_state = own["rng"]
+            if own["loaders"]:
+                checkpoint["loops"]["fit_loop"]["state_dict"][_LOADERS] = own["loaders"]
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        internals.go_on_to_next_epoch_if_ended(trainer)
+        if self._random_state:  # only now, since starting the loaders has drawn numbers
+            RandomState().load_state_dict(self._random_state)
+        self._random_state, self._saved = None, trainer.global_step
+        # Lightning's own handler hears only the first rank, and may stop between optimizer steps.
+        if threading.current_thread() is threading.main_thread():
+            self._preemption = self._held.enter_context(Preemption())
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._step_before_batch = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        step, every = trainer.global_step, self._every_n_steps
+        # The step stands still while gradients accumulate, and leaps with several optimizers.
+        self._is_due |= bool(every and step // every > self._step_before_batch // every)
+        if self._preemption and step > self._step_before_batch:
+            self._is_preempted = self._preemption.requested(step)
+        self._is_due |= self._is_preempted or step == trainer.max_steps
+        if self._is_due and not (trainer.is_last_batch or internals.validates_after_batch(trainer)):
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validated = trainer.global_step
+            self._note_scores(trainer)
+            if self._is_due and not trainer.is_last_batch:
+                self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        every = self._every_n_epochs
+        self._note_scores(trainer)
+        if self._is_due or (every and (trainer.current_epoch + 1) % every == 0):
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._start_saving(trainer, "wait")
+        self._finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        internals.forget_default_ckpt_path(trainer)
+        self._stop_listening()
+
+    def _save(self, trainer: Any) -> None:
+        self._start_saving(trainer, self._if_busy)
+        if self._is_preempted:
+            self._finish()
+            raise SIGTERMException
+
+    def _finish(self) -> None:
+        TorchGroup(None).agree(lambda: None, lambda _: self.manager.wait())
+        self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        self._preemption = None
+        self._held.close()
+
+    def _start_saving(self, trainer: Any, if_busy: IfBusy) -> None:
+        """All ranks have the same weights, so the first alone copies and writes them."""
+        self._is_due, step = False, trainer.global_step
+        if trainer.fast_dev_run or step == self._saved:
+            return
+        checkpoint, metrics = internals.dump_checkpoint(trainer), self._metrics(trainer)
+        loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get(_LOADERS)
+        own = {"rng": RandomState().state_dict(), "loaders": loaders}
+
+        def start(ranks: list[dict[str, Any]]) -> bool:
+            state = checkpoint | {_RANKS: ranks}
+            return bool(self.manager.save_async(step, state, metrics=metrics, if_busy=if_busy))
+
+        if TorchGroup(None).agree(lambda: own, start):
+            self._saved = step
+
+    def _note_scores(self, trainer: Any) -> None:
+        self._stale = self._stale_scores(trainer)
+        self._scored = trainer.global_step, dict(trainer.callback_metrics)
+
+    def _stale_scores(self, trainer: Any) -> dict[str, Any]:
+        step, scores = self._scored
+        return self._stale if step == trainer.global_step else scores
+
+    def _metrics(self, trainer: Any) -> dict[str, float]:
+        """Only those of this step: an earlier validation's score is not that of these weights."""
+        stale = self._stale_scores(trainer)
+        metrics = {
+            name: float(value)
+            for name, value in trainer.callback_metrics.items()
+            if value is not stale.get(name)
+        }
+        wanted = ranking_metric(self.manager)
+        # After a validation the manager is to say that its metric is not among them.
+        is_ranked = wanted is None or wanted in metrics or self._validated == trainer.global_step
+        return metrics if is_ranked else {}
+
+
+def _interval(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, 1)
