@@ -44,6 +44,15 @@ def restore(
     missing, unexpected or mismatched is raised before anything changes; without, it is passed over
     and reported. If reading fails, variables and Python values stay as they were, and the error's
     `overwritten` names the arrays and tensors that may not have.
+
+    `rename` goes from stored names to the tree's, after the filters. Leaves whose tensors the
+    filters remove are skipped, not missing. With `cast`, floats are rounded, and an overflow or a
+    lost fraction raises `OutOfRangeError`. Leaves that share memory need only one tensor between
+    them. A tuple or a frozen dataclass that holds a replaced value needs a mutable container
+    somewhere above it.
+
+    A name may take any route through TensorFlow's object graph, such as a shared variable's second
+    name. The graph and `save_counter` are never unexpected.
     """
     restoring = Restoring(None, into, include, exclude, rename, strict, cast, progress)
     with restoring.naming_overwritten():
