@@ -16,7 +16,8 @@ _SECRET_NAME = r"secret|passw|passphrase|token|key|cred|sig|auth|cookie|connecti
 _PARAMETERS = re.compile(rf"([?&;][\w-]*(?:{_SECRET_NAME})[\w-]*=)([^&;\s'\"]+)", re.I)
 _SHORTEST = 4
 _HARMLESS = {"anon", "cloud", "cache", "browser", "google_default", "Bearer", "Basic"}
-_HARMLESS |= {"auto_add", "reject", "warning"}  # the values of host_key_policy
+#: These only look like the names of secrets. Their values are plain words, such as `host`.
+_NO_SECRET = re.compile(r"host_key_policy|signedheaders", re.I)
 
 _seen: set[str] = set()
 
@@ -38,10 +39,14 @@ def redact(text: str) -> str:
 def remember(url: str, options: Mapping[str, object]) -> None:
     """Note the credentials in a URL and its options, so that `redact` knows them anywhere."""
     found = [login.partition(":")[2][:-1] for login in _LOGINS.findall(url)]
-    found += [value for _, value in _PARAMETERS.findall(url)]
+    found += [value for name, value in _PARAMETERS.findall(url) if _names_a_secret(name)]
     found += _secrets_in(options, secret=False)
     spellings = {*found, *map(unquote, found)} - _HARMLESS
     _seen.update(text for text in spellings if len(text) >= _SHORTEST)
+
+
+def _names_a_secret(name: str) -> bool:
+    return bool(re.search(_SECRET_NAME, name, re.I)) and not _NO_SECRET.search(name)
 
 
 def _secrets_in(value: object, *, secret: bool) -> list[str]:
@@ -56,5 +61,5 @@ def _secrets_in(value: object, *, secret: bool) -> list[str]:
     return [
         text
         for name, item in named
-        for text in _secrets_in(item, secret=secret or bool(re.search(_SECRET_NAME, name, re.I)))
+        for text in _secrets_in(item, secret=secret or _names_a_secret(name))
     ]

@@ -49,13 +49,20 @@ def cluster():
     distributed = pytest.importorskip(
         "distributed", reason="needs Dask: pip install dask distributed"
     )
-    with distributed.LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-    ) as running:
+    import dask
+
+    # Or the timer from one kill would close the worker for good while it is down from the next.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with (
+        patient,
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        ) as running,
+    ):
         yield running
 
 

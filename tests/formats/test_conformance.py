@@ -169,12 +169,12 @@ LOCAL = [kit for name, kit in list(globals().items()) if name.startswith("Test")
 @pytest.mark.heavy
 class OnS3:
     @pytest.fixture
-    def url(self, s3):
-        return s3.url
+    def url(self, minio):
+        return minio.url
 
     @pytest.fixture
-    def storage_options(self, s3):
-        return s3.options
+    def storage_options(self, minio):
+        return minio.options
 
 
 globals().update({f"{kit.__name__}OnS3": type(kit.__name__, (OnS3, kit), {}) for kit in LOCAL})

@@ -9,7 +9,8 @@ import ckpt
 
 
 def raw_op(tf, name):
-    return getattr(tf.raw_ops, name.title().replace("_", ""))
+    spelt = {theirs.lower(): theirs for theirs in vars(tf.raw_ops)}
+    return getattr(tf.raw_ops, spelt[name.replace("_", "")])
 
 
 def outcome(op, **arguments):

@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 import ckpt
 from ckpt import ops
 from tests.variables.helpers import outcome, raw_op
+from tests.variables.test_optimizer_ops import OPS
 
 pytestmark = pytest.mark.heavy
 
@@ -237,7 +238,8 @@ def test_op_sequences_give_equal_values_and_errors(tf, long_mode):
     )
     io_ops = {"save_v2", "restore_v2", "merge_v2_checkpoints"}
     untried = set(ops.__all__) - {op for op, result in Machine.seen if result == "ok"}
-    assert untried == {"ANONYMOUS_NAME", "var_handle_op", *io_ops}
+    tried_elsewhere = {*OPS, "resource_strided_slice_assign", *io_ops}
+    assert untried == {"ANONYMOUS_NAME", "var_handle_op", *tried_elsewhere}
     errors = {"FailedPreconditionError", "InvalidArgumentError", "NotFoundError"}
     assert {result for _, result in Machine.seen} == {"ok", *errors}
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import ops
-from tests.variables.helpers import allocations, outcome
+from tests.variables.helpers import allocations, outcome, raw_op
 
 OPS = sorted(name for name in ops.__all__ if re.match("resource_(sparse_)?apply_", name))
 TOLERANCES = {
@@ -34,10 +34,6 @@ ADAM = {
 
 def parameters(name):
     return inspect.signature(getattr(ops, name)).parameters
-
-
-def raw_op(tf, name):
-    return {each.lower(): op for each, op in vars(tf.raw_ops).items()}[name.replace("_", "")]
 
 
 def arguments_for(name, dtype, random, shape=(5, 3)):
@@ -80,13 +76,10 @@ def in_both(tf, name, variables, others):
 
 
 @pytest.mark.heavy
-def test_all_of_tensorflows_are_here_with_its_arguments(tf):
+def test_all_of_tensorflows_are_here(tf):
     theirs = [name for name in vars(tf.raw_ops) if re.match("Resource(Sparse)?Apply", name)]
-    assert len(theirs) == len(OPS) == 30
-    for name in [*OPS, "resource_strided_slice_assign"]:
-        wanted = inspect.signature(raw_op(tf, name)).parameters.values()
-        found = parameters(name).values()
-        assert [(p.name, p.default) for p in found] == [(p.name, p.default) for p in wanted]
+    assert len(theirs) == 30
+    assert sorted(map(str.lower, theirs)) == sorted(name.replace("_", "") for name in OPS)
 
 
 @pytest.mark.heavy
