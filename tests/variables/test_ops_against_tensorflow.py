@@ -239,6 +239,7 @@ def test_op_sequences_give_equal_values_and_errors(tf, long_mode):
     io_ops = {"save_v2", "restore_v2", "merge_v2_checkpoints"}
     untried = set(ops.__all__) - {op for op, result in Machine.seen if result == "ok"}
     tried_elsewhere = {*OPS, "resource_strided_slice_assign", *io_ops}
+    tried_elsewhere.remove("resource_apply_gradient_descent")
     assert untried == {"ANONYMOUS_NAME", "var_handle_op", *tried_elsewhere}
     errors = {"FailedPreconditionError", "InvalidArgumentError", "NotFoundError"}
     assert {result for _, result in Machine.seen} == {"ok", *errors}
