@@ -9,11 +9,13 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def cores() -> int:
@@ -58,3 +60,43 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: i
             raise failures[0]
         finally:
             failures.clear()  # or a reference cycle would keep the arrays alive
+
+
+@contextmanager
+def ahead(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], lead: int
+) -> Iterator[Iterator[_Result]]:
+    """`map`, on one other thread while the caller uses the earlier results.
+
+    Work on an item starts once the caller is done with the result `lead` places before it, so
+    that many buffers can be used in turn.
+    """
+    finished: SimpleQueue[list[_Result] | BaseException] = SimpleQueue()
+    turns: SimpleQueue[bool] = SimpleQueue()
+
+    def produce() -> None:
+        try:
+            for number, item in enumerate(items):
+                if number >= lead and not turns.get():
+                    return
+                finished.put([work(item)])
+        except BaseException as error:
+            finished.put(error)
+
+    def results() -> Iterator[_Result]:
+        for _ in items:
+            if isinstance(outcome := finished.get(), BaseException):
+                raise outcome
+            yield outcome[0]
+            turns.put(True)
+
+    helper = threading.Thread(target=produce, name="ckpt-ahead", daemon=True)
+    try:
+        if len(items) > 2 and cores() > 1:
+            with suppress(RuntimeError):  # no new threads to be had
+                helper.start()
+        yield results() if helper.ident else map(work, items)
+    finally:
+        turns.put(False)
+        if helper.ident:
+            helper.join()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array as int_array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -19,8 +19,10 @@ from ckpt.formats.bundle.entries import Piece, Stored
 from ckpt.formats.bundle.strings import encode_objects
 from ckpt.formats.bundle.sums import NO_SUMS, Summer, Summing, Sums, digest_of
 from ckpt.fs.location import Location, NewFile
+from ckpt.threads import ahead
 
 _COPY_BYTES = 1 << 20
+_COPIES = 4
 
 
 def planned_size(info: TensorInfo) -> int:
@@ -76,7 +78,7 @@ class ShardWriter:
         self._spare = (output.fixed_count or foreseen) - foreseen
         self._file: NewFile | None = None
         self._size = 0
-        self._buffer = np.empty(_COPY_BYTES, np.uint8)
+        self._buffers = np.empty((_COPIES, _COPY_BYTES), np.uint8)
 
     def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Stored:
         """Store one piece, given its values in C order."""
@@ -85,9 +87,7 @@ class ShardWriter:
         if info.dtype.is_numeric:
             summer = Summer(self.summing)
             for array in arrays:
-                for data in self._copied(array):
-                    summer.update(data)
-                    self._append(data)
+                self._append_summed(array, summer)
             crc, sums = summer.crc(), summer.sums()
         else:
             (array,) = arrays
@@ -147,19 +147,26 @@ class ShardWriter:
         self._size = 0
         return self._file
 
-    def _copied(self, array: Array) -> Iterator[bytes | memoryview]:
+    def _append_summed(self, array: Array, summer: Summer) -> None:
         """Another thread may be updating the array, so a checksum has to be of a copy.
 
-        That costs next to nothing, since the write then finds the copy in the CPU's cache.
+        The kernel lets one writer at a time into a file, so a second core makes the copies.
         """
         if array.nbytes < _COPY_BYTES // 8:
-            yield array.tobytes()
+            summer.update(whole := array.tobytes())
+            self._append(whole)
             return
         data = np.frombuffer(bytes_of(array), np.uint8)
-        for at in range(0, len(data), _COPY_BYTES):
-            copy = self._buffer[: len(data) - at]
+
+        def summed_copy(at: int) -> memoryview:
+            copy = self._buffers[at // _COPY_BYTES % _COPIES, : len(data) - at]
             copy[:] = data[at : at + _COPY_BYTES]
-            yield copy.data
+            summer.update(copy.data)
+            return copy.data
+
+        with ahead(summed_copy, range(0, len(data), _COPY_BYTES), _COPIES) as copies:
+            for each in copies:
+                self._append(each)
 
     def _append(self, data: bytes | memoryview) -> None:
         assert self._file is not None

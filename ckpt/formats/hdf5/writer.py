@@ -28,8 +28,11 @@ from ckpt.formats.hdf5.session import LIBRARY
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.commit.single_file import new_file, prepare
 from ckpt.storage.options import SaveOptions
+from ckpt.threads import ahead
 
 _CHUNK_BYTES = 1 << 20
+#: How many HDF5 chunks a second core checksums while they are written.
+_BATCH = 12
 _PAGE_BYTES = 4 << 10
 _ZEROS = bytes(_CHUNK_BYTES + fletcher32.SIZE)
 
@@ -206,6 +209,21 @@ def _spans(offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
         done += count
 
 
+def _contents(holes: list[_Hole], chunks: Iterable[Chunk]) -> Iterator[memoryview]:
+    """The bytes for each hole of a tensor."""
+    values = (bytes_of(array) for _, array in chunks)
+    rest = memoryview(b"")
+    for hole in holes:
+        data, rest = rest[: hole.used], rest[hole.used :]
+        while len(data) < hole.used:
+            more, missing = next(values), hole.used - len(data)
+            data = memoryview(b"".join([data, more[:missing]])) if data else more[:missing]
+            rest = more[missing:]
+        yield data if hole.used == hole.size else memoryview(bytes(data).ljust(hole.size, b"\0"))
+    for _ in values:  # the source's own checksum fails only when it is asked for more
+        raise AssertionError("the source gave more than the tensor holds")
+
+
 class _Filler:
     """Copies the image to the output, with the tensors' values in its holes."""
 
@@ -214,21 +232,13 @@ class _Filler:
         self._written = 0
 
     def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> None:
-        values = (bytes_of(array) for _, array in chunks)
-        rest = memoryview(b"")
-        for hole in holes:
-            data, rest = rest[: hole.used], rest[hole.used :]
-            while len(data) < hole.used:
-                more, missing = next(values), hole.used - len(data)
-                data = memoryview(b"".join([data, more[:missing]])) if data else more[:missing]
-                rest = more[missing:]
-            if hole.used < hole.size:
-                data = memoryview(bytes(data).ljust(hole.size, b"\0"))
-            self._copy_image(hole.offset)
-            self._put(data)
-            self._put(fletcher32.checksum(data))
-        for _ in values:  # the source's own checksum fails only when it is asked for more
-            raise AssertionError("the source gave more than the tensor holds")
+        contents, places = _contents(holes, chunks), iter(holes)
+        while batch := list(itertools.islice(contents, _BATCH)):
+            with ahead(fletcher32.checksum, batch, _BATCH) as checksums:
+                for data in batch:
+                    self._copy_image(next(places).offset)
+                    self._put(data)
+                    self._put(next(checksums))
 
     def finish(self) -> None:
         self._copy_image(self._image.size)
