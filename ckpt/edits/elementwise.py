@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -22,7 +23,17 @@ class Elementwise(Edited):
 
     @abstractmethod
     def compute(self, key: str, chunks: ChunksInStep) -> Array:
-        """The values, in their final dtype, for a flat chunk from each input."""
+        """The values, in their final dtype, for a flat chunk from each input.
+
+        They depend on the chunks and that dtype alone, so what is tied in every input stays so.
+        """
+
+    def change_of(self, key: str) -> Hashable:
+        return self.changed[key], *(ties.get(key, key) for ties in self._other_ties)
+
+    @cached_property
+    def _other_ties(self) -> list[Mapping[str, str]]:
+        return [source.ties() for source in self.inputs[:-1]]
 
     def check(self, keys: Sequence[str]) -> None:
         self.inner.check(keys)

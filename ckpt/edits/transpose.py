@@ -100,6 +100,9 @@ class _Transposed(Edited):
         super().__init__(inner, {key: _permuted_info(infos[key], orders[key]) for key in orders})
         self._orders = orders
 
+    def change_of(self, key: str) -> Axes:
+        return self._orders[key]
+
     def fill_changed(self, requests: Sequence[Request]) -> None:
         self.inner.fill(list(map(self._undone, requests)))
 

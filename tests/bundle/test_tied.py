@@ -73,3 +73,26 @@ def test_the_limit_on_shared_bytes_spares_ties(tmp_path, monkeypatch):
     assert_tied(ckpt.save(tmp_path / "b", STATE, max_shard_size=1000))
     many = dict.fromkeys(map(str, range(1100)), np.ones(2))
     assert_same(ckpt.load(ckpt.save(tmp_path / "c", many)), many)
+
+
+def test_they_stay_tied_through_an_edit_that_treats_them_alike(tmp_path):
+    path = ckpt.save(tmp_path / "m", STATE)
+    for edited, expected in [
+        (ckpt.convert(path, tmp_path / "half", cast="float16"), W.astype("float16")),
+        (ckpt.convert(path, tmp_path / "turned", transpose={"[eh]*": (1, 0)}), W.T),
+        (ckpt.average([path, path], tmp_path / "mean"), W),
+    ]:
+        loaded = ckpt.load_tree(edited)
+        assert loaded["head"] is loaded["embed"] is not loaded["equal"]
+        assert_same(loaded["head"], expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tie_in_only_one_of_several_sources_merges_nothing(tmp_path, order):
+    tied = ckpt.save(tmp_path / "a", {"embed": W, "head": W})
+    apart = ckpt.save(tmp_path / "b", {"embed": W, "head": W + 2})
+    with ckpt.open(tied) as a, ckpt.open(apart) as b:
+        mean = ckpt.load(ckpt.average([a, b][::order], tmp_path / "mean"))
+        whole = ckpt.load(ckpt.save(tmp_path / "whole", ckpt.join([a, b][::order], {"*": 0})))
+    assert_same(mean, {"embed": W, "head": W + 1})
+    assert_same(whole, {"embed": np.vstack([W, W]), "head": np.vstack([W, W + 2][::order])})

@@ -29,7 +29,7 @@ def joined_ranks(ranks: Sequence[Source], rules: Rules[Cut]) -> Source:
     following, _ = slots_of(infos, cuts, infos.keys() - cuts.keys())
     cuts |= {slot: cuts[variable] for slot, variable in following.items()}
     cuts[OBJECT_GRAPH_KEY] = None
-    made, reasons, ties = {}, {}, first.ties()
+    made, reasons, ties = {}, {}, [rank.ties() for rank in ranks]
     firsts: dict[object, str] = {}
     names = {}
     for key in dict.fromkeys(key for rank in ranks for key in rank.infos()):
@@ -40,7 +40,8 @@ def joined_ranks(ranks: Sequence[Source], rules: Rules[Cut]) -> Source:
             continue
         try:
             made[key] = _one_of([Stored(rank, key) for rank in ranks], cuts.get(key))
-            names[key] = firsts.setdefault((ties.get(key, key), str(cuts.get(key))), key)
+            alike = str(cuts.get(key)), *(each.get(key, key) for each in ties)
+            names[key] = firsts.setdefault(alike, key)
         except (ValueError, TypeError) as error:
             reasons[key] = str(error)
     if reasons:
