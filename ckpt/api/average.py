@@ -49,6 +49,7 @@ def average(
 
     Floats are summed in higher precision and keep their dtype. All else comes from the newest: the
     one with the highest `global_step`, or the highest number in its name, or else the last given.
+    So does a Python value that some lack or that changed its type or length.
     `last` passes over the steps that a rollback abandoned, where a state file shows them.
     `weights` say how much each counts, in the order given, or with `last` oldest first. They are
     divided by their sum.

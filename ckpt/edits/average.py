@@ -19,13 +19,23 @@ _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np
 def averaged(sources: Sequence[Source], weights: Sequence[float]) -> Source:
     """Floats are averaged and keep their dtype. All else comes from the last source."""
     newest = sources[-1]
-    if lines := [line for source in sources[:-1] for line in _mismatches(source, newest)]:
+    lines, uneven = [], set[str]()
+    for source in sources[:-1]:
+        mismatches = _mismatches(source, newest)
+        uneven |= mismatches.keys()
+        if mismatches:
+            # Python values may come, go and grow, as a list of the losses so far does.
+            tensors = _tensors(source) | _tensors(newest)
+            lines += [line for key, line in mismatches.items() if key in tensors]
+    if lines:
         raise InvalidArgumentError(
             "\n  ".join([f"cannot average with {newest.name}:", *lines])
             + "\nLeave these out with --exclude or --strip-optimizer."
         )
     infos = newest.infos()
-    changed = {key: info for key, info in infos.items() if _has_mean(key, info)}
+    changed = {
+        key: info for key, info in infos.items() if _has_mean(key, info) and key not in uneven
+    }
     return _Mean(sources, changed, weights)
 
 
@@ -35,17 +45,19 @@ def _has_mean(key: str, info: TensorInfo) -> bool:
     return info.dtype.kind in ("float", "complex") and is_variable
 
 
-def _mismatches(source: Source, newest: Source) -> list[str]:
+def _tensors(source: Source) -> set[str]:
+    return source.infos().keys() - source.about.tree.settings(source.name)
+
+
+def _mismatches(source: Source, newest: Source) -> dict[str, str]:
     ours, theirs = source.infos(), newest.infos()
-    lines = []
+    lines = {}
     for key in sorted((ours.keys() | theirs.keys()) - {OBJECT_GRAPH_KEY}):
         a, b = ours.get(key), theirs.get(key)
         if a is None or b is None:
-            lines.append(f"{key!r} is missing from {source.name if a is None else newest.name}")
+            lines[key] = f"{key!r} is missing from {source.name if a is None else newest.name}"
         elif a.dtype != b.dtype or (a.shape != b.shape and _has_mean(key, a)):
-            lines.append(
-                f"{key!r} is {b.dtype} {b.shape}, but {a.dtype} {a.shape} in {source.name}"
-            )
+            lines[key] = f"{key!r} is {b.dtype} {b.shape}, but {a.dtype} {a.shape} in {source.name}"
     return lines
 
 

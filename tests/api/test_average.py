@@ -68,3 +68,11 @@ def test_all_mismatches_are_named(tmp_path):
     assert list(ckpt.open(out)) == ["ok"]
     with pytest.raises(ckpt.InvalidArgumentError, match="every tensor is left out"):
         ckpt.average([a, b], out, exclude="*", overwrite=True)
+
+
+def test_python_values_that_do_not_line_up_come_from_the_newest(tmp_path):
+    old = {"w": np.ones(2), "best": None, "gain": 0, "losses": [0.5] * 1023, "log": [0.5] * 2000}
+    new = {"w": np.zeros(2), "best": 0.25, "gain": 0.5, "losses": [0.5] * 1024, "log": [1.5] * 2001}
+    paths = [ckpt.save(tmp_path / name, state) for name, state in [("a", old), ("b", new)]]
+    found = ckpt.load_tree(ckpt.average(paths, tmp_path / "mean"))
+    np.testing.assert_equal(found, new | {"w": np.full(2, 0.5)})
