@@ -27,7 +27,7 @@ from .scheduler import scheduler_option
 @click.command()
 @click.argument("path", nargs=-1, required=True, type=click.Path(readable=False), metavar="PATH...")
 @click.option("--all-steps", is_flag=True, help="Check every step of a training folder.")
-@click.option("--finite", is_flag=True, help="NaN and infinity are faults too.")
+@click.option("--finite", is_flag=True, help="NaN and infinity in a tensor are faults too.")
 @options.filters
 @scheduler_option
 @options.json_option

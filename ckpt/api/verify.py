@@ -90,7 +90,8 @@ def verify(
     """Read every tensor and report all damage: checksums, sizes and the cover of slices.
 
     A SavedModel's variables are checked against its graph.
-    With `finite`, NaN and infinity are faults too. Damage is reported, not raised.
+    With `finite`, NaN and infinity are faults too, except in Python values such as a best loss
+    that starts out infinite. Damage is reported, not raised.
     With `executor`, its workers do the reading.
     """
     try:
@@ -99,7 +100,7 @@ def verify(
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
                 found = listing_faults(whole) + _all_faults(source, finite, executor, advance)
-            found += _graph_faults(whole, source)
+            found = _without_settings(found, whole) + _graph_faults(whole, source)
             unchecked = tuple(fault for fault in found if fault.kind == "unreadable")
             return VerifyReport(
                 source.name,
@@ -126,6 +127,15 @@ def listing_faults(source: Source, *, only_losses: bool = False) -> list[Fault]:
         for error in source.about.faults
         if not (only_losses and isinstance(error, DataLossError) and error._loses_nothing)
     ]
+
+
+def _without_settings(faults: list[Fault], source: Source) -> list[Fault]:
+    """A setting need not be finite."""
+    if any(fault.kind == "not finite" for fault in faults):
+        with suppress(DataLossError):
+            settings = source.about.tree.settings(source.name)
+            return [f for f in faults if f.kind != "not finite" or f.key not in settings]
+    return faults
 
 
 def _graph_faults(whole: Source, chosen: Source) -> list[Fault]:

@@ -74,3 +74,8 @@ def test_finite(tmp_path, dtype):
 def test_no_checksums_are_claimed_that_were_not_checked(prefix):
     assert not ckpt.verify(ckpt.convert(prefix, prefix.with_name("m.safetensors"))).checksummed
     assert not ckpt.verify(ckpt.open(prefix, verify=False)).checksummed
+
+
+def test_finite_passes_over_python_values_as_keep_finite_does(tmp_path):
+    path = ckpt.save(tmp_path / "m", {"best_loss": float("inf"), "w": np.array(np.inf)})
+    assert [fault.key for fault in ckpt.verify(path, finite=True).faults] == ["w"]
