@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 
@@ -111,6 +111,7 @@ class _Table:
         self._include, self._exclude = reusable(include), listed(exclude)
         self._infos: dict[str, TensorInfo] = {}
         self._all_keys: set[str] = set()
+        self._settings: set[str] = set()
         #: For each tensor four rows: norms, update ratios, NaNs and infinities.
         self._rows: dict[str, np.ndarray] = {}
         self._last: dict[str, Measure] = {}
@@ -139,6 +140,8 @@ class _Table:
             self._last, self._last_abandoned = measures, {}
         self._infos.update((key, infos[key]) for key in chosen)
         self._all_keys.update(infos)
+        with suppress(DataLossError):  # the tensors can be judged without their nesting
+            self._settings.update(source.about.tree.settings(source.name))
 
     def tensors(self, where: str) -> tuple[TensorHistory, ...]:
         if self._all_keys:
@@ -148,7 +151,7 @@ class _Table:
         for key, info in self._infos.items():
             rows = self._rows[key] if key in self._rows else self._blank()
             counts = np.nan_to_num(rows[2:]).astype(np.int64)
-            role = roles.get(key, "weight")
+            role = roles.get(key, "bookkeeping" if key in self._settings else "weight")
             tensors.append(TensorHistory(key, names.get(key, key), role, info, *rows[:2], *counts))
         return tuple(sorted(tensors, key=lambda tensor: natural_order(tensor.name)))
 

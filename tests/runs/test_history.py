@@ -156,3 +156,12 @@ def test_groups_are_few_and_leave_nothing_out(layers):
     groups = grouped(names, 48)
     assert 8 <= len(groups) <= 48
     assert sorted(at for group in groups for at in group.members) == list(range(len(names)))
+
+
+def test_a_long_list_is_not_taken_for_a_weight(tmp_path):
+    for step in range(1, 6):
+        lists = {"schedule": [0.5] * 2000, "tokens_seen": [10.0**step] * 1024}
+        weights = {"moving": np.full((8, 8), 1 + step / 100), "stuck": np.ones((4, 4))}
+        ckpt.save(tmp_path / f"ckpt-{step}", weights | lists)
+    suspects = ckpt.history(tmp_path).suspects
+    assert [(each.kind, each.name) for each in suspects] == [("frozen", "stuck")]
