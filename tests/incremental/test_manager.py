@@ -30,7 +30,7 @@ def save_as_rank(manager, step, state):
         partial(store.destination, step),
         metadata=None,
         progress=False,
-        recording=partial(manager.writing, step),
+        recording=lambda bad: manager.writing(step),
         saving=partial(store.saving, step),
     ).run(state)
 
