@@ -163,12 +163,23 @@ def _graph_faults(whole: Source, chosen: Source) -> list[Fault]:
 def _all_faults(
     source: Source, finite: bool, executor: Executor | None, advance: Advance
 ) -> list[Fault]:
+    """Less those that the listing has already."""
+    known = set(listing_faults(source))
     if executor is None:
-        return faults_in(source, source.order(), finite, advance)
-    from ckpt.api.executor import map_keys
+        found = _faults_met(source, source.order(), finite, advance)
+    else:
+        from ckpt.api.executor import map_keys
 
-    found = map_keys(executor, partial(faults_in, finite=finite), source, advance)
-    return [fault for faults in found for fault in faults]
+        tasks = map_keys(executor, partial(_faults_met, finite=finite), source, advance)
+        found = [fault for faults in tasks for fault in faults]
+    return [fault for fault in dict.fromkeys(found) if fault not in known]
+
+
+def _faults_met(
+    source: Source, keys: Sequence[str], finite: bool, advance: Advance = unobserved
+) -> list[Fault]:
+    """Reading may add to the listing's faults, as when a file has bytes after its end."""
+    return faults_in(source, keys, finite, advance) + listing_faults(source)
 
 
 def faults_in(

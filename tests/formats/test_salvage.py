@@ -1,11 +1,17 @@
 """In every format, a salvage keeps the tensors that a cut or other damage has spared."""
 
+import gzip
+import json
+import re
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import zstandard
 
 import ckpt
 from fixtures.model_values import MODELS
@@ -82,6 +88,53 @@ def test_trailing_bytes_cost_nothing(tmp_path, name, extra):
         # Elsewhere they may be the remains of further tensors.
         warnings.simplefilter("error" if name == "m.safetensors" else "ignore")
         assert_same(salvaged(path), tensors)
+
+
+@pytest.mark.parametrize("extra", [b"\xffjunk", b"x" + bytes(1000)], ids=["few", "many"])
+@pytest.mark.parametrize("name", ["ocdbt", "old", "run", "t5x", "zarr3"])
+def test_trailing_bytes_on_every_file_of_a_folder_cost_nothing(tmp_path, name, extra):
+    folder = shutil.copytree(FIXTURES / "jax" / name, tmp_path / name)
+    tensors = salvaged(folder)
+    for file in filter(Path.is_file, folder.rglob("*")):
+        file.write_bytes(file.read_bytes() + extra)
+    assert_same(salvaged(folder), tensors)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "ocdbt/manifest.ocdbt",
+        "t5x/target.dense.bias/.zarray",
+        "t5x/target.dense.bias/0",
+        "zarr3/dense.bias/c/0",
+    ],
+)
+def test_trailing_bytes_in_a_folder_are_a_fault_all_the_same(tmp_path, file):
+    name = file.partition("/")[0]
+    folder = shutil.copytree(FIXTURES / "jax" / name, tmp_path / name)
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes() + b"junk")
+    message = f"{tmp_path / file} has bytes after its end"
+    with pytest.raises(ckpt.DataLossError, match=re.escape(message)):
+        ckpt.load(folder)
+    with ThreadPoolExecutor(1) as workers:
+        for executor in None, workers:
+            assert [f.message for f in ckpt.verify(folder, executor=executor).faults] == [message]
+
+
+@pytest.mark.parametrize("compressor", [None, "gzip", "zstd"])
+def test_a_zarr_chunk_is_kept_with_trailing_bytes_but_not_cut(tmp_path, compressor):
+    folder = shutil.copytree(FIXTURES / "jax/t5x", tmp_path / "t5x")
+    tensors, array = salvaged(folder), folder / "target.dense.bias"
+    metadata = json.loads((array / ".zarray").read_text())
+    metadata["compressor"] = compressor and {"id": compressor}
+    (array / ".zarray").write_text(json.dumps(metadata))
+    encode = {None: bytes, "gzip": gzip.compress, "zstd": zstandard.compress}[compressor]
+    for chunk in array / "1", array / "0":
+        chunk.write_bytes(encode(gzip.decompress(chunk.read_bytes())) + b"some junk")
+    assert_same(salvaged(folder), tensors)
+    chunk.write_bytes(chunk.read_bytes()[: -len(b"some junk") - 1])
+    with pytest.warns(UserWarning, match="lost"):
+        assert len(salvaged(folder)) == len(tensors) - 1
 
 
 def _damage_the_header_of_a_dataset(path, data):

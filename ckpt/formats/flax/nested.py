@@ -64,7 +64,9 @@ class NestedSource(ExtentSource):
         lock = threading.Lock()
         self._arrays: dict[str, StoredArray] = {}
         self._located: dict[str, Sequence[Extent]] = {}
-        self._faults: list[Error] = []
+        faults: list[Error] = []
+        noted: set[str] = set()
+        self._faults = faults
         self.salvage = options.salvage
         about = SourceInfo(str(manifest.location), format)
         files = FileSet(manifest, locations.__getitem__)
@@ -77,8 +79,20 @@ class NestedSource(ExtentSource):
                     locations.append(location)
                 return numbers[location.path]
 
-        #: No method, since the arrays keep it, and a cycle would keep the files open.
-        self.number_of = number_of
+        def note_trailing(file: object) -> None:
+            """Raises ValueError, except under salvage."""
+            message = f"{file} has bytes after its end"
+            if not options.salvage:
+                raise ValueError(message)
+            fault = DataLossError(message)
+            fault._loses_nothing = True
+            with lock:
+                if message not in noted:
+                    noted.add(message)
+                    faults.append(fault)
+
+        #: Not methods, since the arrays keep them, and a cycle would keep the files open.
+        self.number_of, self.note_trailing = number_of, note_trailing
 
     @contextmanager
     def parsing(self, what: object) -> Iterator[None]:

@@ -24,6 +24,8 @@ from ckpt.storage.reading.extents import StoredBytes
 
 _STEP = 1 << 20
 _LARGEST_WINDOW = 128 << 20  # the most that zstd allocates for a frame
+#: Only by their words do gzip and zstd tell bytes after a sound stream from damage within it.
+_NO_FURTHER_STREAM = ("Not a gzipped file", "Unknown frame descriptor")
 
 
 class Compression(NamedTuple):
@@ -88,8 +90,16 @@ class Ahead:
 class Decompressed:
     """The `Elements` of a compressed stream that holds `size` bytes."""
 
-    def __init__(self, stream: Any, size: int, itemsize: int, checked: bool) -> None:
+    def __init__(
+        self,
+        stream: Any,
+        size: int,
+        itemsize: int,
+        checked: bool,
+        note_trailing: Callable[[], None],
+    ) -> None:
         self._stream, self._left, self._itemsize, self._checked = stream, size, itemsize, checked
+        self._note_trailing = note_trailing
 
     def read_into(self, out: Array) -> None:
         buffer = bytes_of(out)
@@ -109,6 +119,11 @@ class Decompressed:
     def finish(self) -> None:
         if self._checked:
             self.skip(self._left // self._itemsize)
-        with damage_as_value_error():
-            if not self._left and self._stream.read(1):
-                raise ValueError("it decompresses to more bytes than its shape needs")
+        try:
+            with damage_as_value_error():
+                if not self._left and self._stream.read(1):
+                    raise ValueError("it decompresses to more bytes than its shape needs")
+        except ValueError as error:
+            if not any(words in str(error) for words in _NO_FURTHER_STREAM):
+                raise
+            self._note_trailing()

@@ -18,13 +18,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import NamedTuple
 
 from ckpt.core.crc32c import crc32c
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES
 from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.orbax.compression import from_zstd
-from ckpt.formats.orbax.stores import FileRange, Store, Value, read
+from ckpt.formats.orbax.stores import FileRange, NoteTrailing, Store, Value, read
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
 
@@ -51,12 +52,14 @@ class _Body(Cursor):
 
 
 def open_ocdbt(
-    manifest: FileRange, parsing: Callable[[object], AbstractContextManager[None]]
+    manifest: FileRange,
+    parsing: Callable[[object], AbstractContextManager[None]],
+    note_trailing: NoteTrailing,
 ) -> Store:
     """`parsing` goes around each node, so that salvage loses only what is below a damaged one."""
     walk = _Walk(manifest.file.parent)
     with parsing(manifest.file):
-        walk.read_manifest(manifest)
+        walk.read_manifest(read(manifest), partial(note_trailing, manifest.file))
     while walk.unread:
         subtree = walk.unread.pop()
         with parsing(f"{subtree.node.file}, at offset {subtree.node.offset},"):
@@ -72,8 +75,11 @@ class _Walk:
         self._folder, self._bytes = folder, 0
         self._seen: set[tuple[str, int]] = set()
 
-    def read_manifest(self, manifest: FileRange) -> None:
-        body = self._unframed(manifest, _MANIFEST)
+    def read_manifest(self, data: bytes, note_trailing: Callable[[], None]) -> None:
+        frame = data[: _stated_length(data)]
+        body = self._unframed(frame, _MANIFEST)
+        if len(frame) < len(data):
+            note_trailing()
         body.read(16)
         if body.varint():
             raise ValueError("it keeps its versions in numbered files, which Orbax does not")
@@ -93,7 +99,7 @@ class _Walk:
         if (place := (subtree.node.file.path, subtree.node.offset)) in self._seen:
             raise ValueError("two branches lead to one node")
         self._seen.add(place)
-        body = self._unframed(subtree.node, _NODE)
+        body = self._unframed(read(subtree.node), _NODE)
         if body.read(1)[0] != subtree.height:
             raise ValueError("a node is not at the height that its parent states")
         files = self._files(body, subtree.base)
@@ -112,9 +118,8 @@ class _Walk:
             node, start = FileRange(file, offset, size), key[: len(subtree.key_start) + length]
             self.unread.append(_Subtree(node, base, start, subtree.height - 1))
 
-    def _unframed(self, where: FileRange, magic: bytes) -> _Body:
-        data = read(where)
-        if data[:4] != magic or int.from_bytes(data[4:12], "little") != len(data):
+    def _unframed(self, data: bytes, magic: bytes) -> _Body:
+        if data[:4] != magic or _stated_length(data) != len(data):
             raise ValueError("it does not have OCDBT's signature and the length that it states")
         if crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
             raise ValueError("it does not match its checksum")
@@ -150,6 +155,10 @@ class _Walk:
         if self._bytes > MAX_INDEX_BYTES:
             self.unread.clear()
             raise ValueError(f"its index is over the limit of {MAX_INDEX_BYTES} bytes")
+
+
+def _stated_length(frame: bytes) -> int:
+    return int.from_bytes(frame[4:12], "little")
 
 
 def _values(body: _Body, count: int, files: list[tuple[Location, bytes]]) -> list[Value]:

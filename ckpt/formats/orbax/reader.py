@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.parsing import parse_json
 from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError
 from ckpt.formats.flax.nested import LOST, NestedSource, StoredArray, described
@@ -28,7 +27,7 @@ from ckpt.formats.orbax import (
     files_below,
 )
 from ckpt.formats.orbax.ocdbt import open_ocdbt
-from ckpt.formats.orbax.stores import FileRange, Store, plain_files, read
+from ckpt.formats.orbax.stores import FileRange, Store, plain_files, read_json
 from ckpt.formats.orbax.zarr import Arrays, as_model
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -87,14 +86,14 @@ def open_orbax(manifest: VersionedFile, options: ReadOptions) -> Source:
     return source.holding(nested if isinstance(nested, dict | list) else {"default": nested})
 
 
-def _json(folder: Location, name: str) -> Any:
+def _json(source: NestedSource, folder: Location, name: str) -> Any:
     if (value := plain_files(folder)(name)) is None:
         raise ValueError(f"{folder / name} is missing")
-    return parse_json(read(value))
+    return read_json(value, source.note_trailing)
 
 
 def _step(source: NestedSource, folder: Location) -> Any:
-    handlers = as_model(_json(folder, STEP_FILE), _StepMetadata).item_handlers
+    handlers = as_model(_json(source, folder, STEP_FILE), _StepMetadata).item_handlers
     listing = folder.scan()
     names = [name for name, stat in listing.items() if stat.is_dir]
     is_old_tree = AGGREGATE_FILE in listing and AGGREGATE_FILE not in names
@@ -121,7 +120,7 @@ def _item(source: NestedSource, folder: Location) -> Any:
     if AGGREGATE_FILE in files:
         return _aggregate(source, folder, _arrays(source, folder, None, True))
     if len(files) == 1 and (name := min(files)) in _JSON_ITEMS:
-        return _json(folder, name)
+        return _json(source, folder, name)
     others = [file for file in files_below(folder) if file.name not in _MARKS]
     if not others or any(file.name in (OCDBT_FILE, ".zarray", "zarr.json") for file in others):
         raise ValueError(f"{folder / TREE_FILE} is missing")
@@ -138,8 +137,8 @@ def _arrays(source: NestedSource, folder: Location, ocdbt: bool | None, omits_fi
     store: Store = plain_files(folder)
     manifest = None if ocdbt is False else store(OCDBT_FILE)
     if isinstance(manifest, FileRange):
-        store = open_ocdbt(manifest, source.parsing)
-    return Arrays(store, source.number_of, source.verify, omits_fill)
+        store = open_ocdbt(manifest, source.parsing, source.note_trailing)
+    return Arrays(store, source.number_of, source.note_trailing, source.verify, omits_fill)
 
 
 def _aggregate(source: NestedSource, folder: Location, arrays: Arrays) -> dict[Any, Any]:
@@ -156,7 +155,7 @@ def _aggregate(source: NestedSource, folder: Location, arrays: Arrays) -> dict[A
 
 
 def _tree(source: NestedSource, folder: Location, has_aggregate: bool) -> Any:
-    metadata = as_model(_json(folder, TREE_FILE), _TreeMetadata)
+    metadata = as_model(_json(source, folder, TREE_FILE), _TreeMetadata)
     entries: list[_Entry] = list(metadata.tree_metadata.values())
     omits_fill = not metadata.store_array_data_equal_to_fill_value
     arrays = _arrays(source, folder, metadata.use_ocdbt, omits_fill)
@@ -164,7 +163,7 @@ def _tree(source: NestedSource, folder: Location, has_aggregate: bool) -> Any:
     strings: dict[str, str] = {}
     if any(kind.value_type == "string" and not kind.skip_deserialize for kind in types):
         with source.parsing(folder / STRINGS_FILE):
-            strings = as_model(_json(folder, STRINGS_FILE), dict[str, str])
+            strings = as_model(_json(source, folder, STRINGS_FILE), dict[str, str])
     inline = has_aggregate and any(t.skip_deserialize and t.value_type not in _EMPTY for t in types)
     aggregate = _aggregate(source, folder, arrays) if inline else {}
 

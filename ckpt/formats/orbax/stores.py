@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from json import JSONDecodeError
+from typing import Any, NamedTuple
 
 from ckpt.core.limits import MAX_HEADER_BYTES
+from ckpt.core.parsing import parse_json
 from ckpt.errors import PathNotFoundError
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
@@ -21,6 +23,8 @@ class FileRange(NamedTuple):
 Value = FileRange | bytes
 #: Finds a value by its name. Raises ValueError.
 Store = Callable[[str], Value | None]
+#: Is told of a file with bytes after its end. Raises ValueError, unless they are to be passed over.
+NoteTrailing = Callable[[Location], None]
 
 
 def plain_files(folder: Location) -> Store:
@@ -60,3 +64,24 @@ def read(value: Value) -> bytes:
     if len(data) < value.size:
         raise ValueError(f"{value.file} ends too soon")
     return data
+
+
+def read_json(value: Value, note_trailing: NoteTrailing) -> Any:
+    """Raises ValueError."""
+    data = read(value)
+    try:
+        return parse_json(data)
+    except ValueError:
+        if isinstance(value, bytes) or (end := _end_of_json(data)) is None:
+            raise
+    note_trailing(value.file)
+    return parse_json(data[:end])
+
+
+def _end_of_json(data: bytes) -> int | None:
+    """Where the first value ends, if more follows it."""
+    try:
+        parse_json(data.decode("latin-1"))  # a character for each byte
+    except JSONDecodeError as error:
+        return error.pos if error.msg == "Extra data" else None
+    return None

@@ -26,15 +26,16 @@ from ckpt.core.crc32c import crc32c
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.limits import MAX_FILL_BYTES, MAX_SLICES, MAX_TENSOR_BYTES
-from ckpt.core.parsing import parse_json
 from ckpt.core.source import TensorInfo
 from ckpt.formats.flax.nested import StoredArray, described
 from ckpt.formats.orbax import compression
-from ckpt.formats.orbax.stores import Store, Value, part_of, read, size_of
+from ckpt.formats.orbax.stores import NoteTrailing, Store, Value, part_of, read, read_json, size_of
 from ckpt.fs.location import Location
 from ckpt.storage.reading.extents import Decoded, Elements, Extent, StoredBytes, Streamed
 
 _ABSENT = (1 << 64) - 1
+#: How far from a file's end a chunk index is sought, and the most bytes checksummed in doing so.
+_SOUGHT_BYTES, _SUMMED_BYTES = 1 << 20, 1 << 28
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
@@ -101,15 +102,16 @@ class Arrays:
 
     store: Store
     number_of: Callable[[Location], int]
+    note_trailing: NoteTrailing
     verify: bool
     #: Whether the writer left out the zarr chunks that hold only the fill value.
     omits_fill: bool
 
     def named(self, name: str) -> StoredArray:
         if (value := self.store(f"{name}/.zarray")) is not None:
-            return self.of_zarr2(name, parse_json(read(value)))
+            return self.of_zarr2(name, read_json(value, self.note_trailing))
         if (value := self.store(f"{name}/zarr.json")) is not None:
-            return self._array(name, _zarr3(as_model(parse_json(read(value)), _Zarr3)))
+            return self._array(name, _zarr3(as_model(read_json(value, self.note_trailing), _Zarr3)))
         raise ValueError("its .zarray or zarr.json is missing")
 
     def of_zarr2(self, name: str, metadata: object) -> StoredArray:
@@ -138,7 +140,7 @@ class Arrays:
         extents, filled = [], 0
         for cell, outer in _cells(Box((0,) * len(layout.chunk), layout.info.shape), layout.chunk):
             value = self.store(chunk_name := f"{name}/{layout.name_of(cell)}")
-            for box, piece in _pieces(layout, outer, value):
+            for box, piece in _pieces(layout, outer, value, self.note_trailing):
                 if piece is not None:
                     extents.append(self._extent(layout, box, piece))
                     continue
@@ -158,10 +160,21 @@ class Arrays:
             raise ValueError(f"a chunk of {size_of(value)} bytes cannot hold its shape {box.shape}")
         checked = self.verify and method is not None and method.has_checksum
 
+        def note_trailing() -> None:
+            if isinstance(value, bytes):
+                raise ValueError("a chunk has bytes after its end")
+            self.note_trailing(value.file)
+
+        if method is None and size_of(value) > size:
+            note_trailing()
+            value = part_of(value, 0, size)
+
         def begin(stored: StoredBytes) -> Elements:
             assert method is not None
             raw = io.BytesIO(value) if isinstance(value, bytes) else compression.Ahead(stored)
-            return compression.Decompressed(method.open(raw), size, itemsize, checked)
+            return compression.Decompressed(
+                method.open(raw), size, itemsize, checked, note_trailing
+            )
 
         codec = Streamed(begin) if method else None
         own = None if box.shape == layout.info.shape else box
@@ -227,7 +240,9 @@ def _cells(within: Box, chunk: Shape) -> Iterator[tuple[Shape, Box]]:
         yield cell, Box(tuple(start), chunk)
 
 
-def _pieces(layout: _Layout, outer: Box, value: Value | None) -> Iterator[tuple[Box, Value | None]]:
+def _pieces(
+    layout: _Layout, outer: Box, value: Value | None, note_trailing: NoteTrailing
+) -> Iterator[tuple[Box, Value | None]]:
     """What one value holds of the array."""
     if value is None or layout.inner is None:
         yield outer, value
@@ -235,11 +250,25 @@ def _pieces(layout: _Layout, outer: Box, value: Value | None) -> Iterator[tuple[
     boxes = [box for _, box in _cells(outer, layout.inner)]
     size = 16 * len(boxes) + 4
     index = read(part_of(value, size_of(value) - size, size))
-    if crc32c(index[:-4]) != int.from_bytes(index[-4:], "little"):
-        raise ValueError(f"the index of its chunk {outer} does not match its checksum")
+    if not _is_index(index):
+        if isinstance(value, bytes) or not (index := _last_index(value, size)):
+            raise ValueError(f"the index of its chunk {outer} does not match its checksum")
+        note_trailing(value.file)
     for box, (offset, length) in zip(boxes, struct.iter_unpack("<QQ", index[:-4]), strict=True):
         if all(map(int.__lt__, box.start, layout.info.shape)):
             yield box, None if length == _ABSENT else part_of(value, offset, length)
+
+
+def _is_index(data: bytes) -> bool:
+    return crc32c(data[:-4]) == int.from_bytes(data[-4:], "little")
+
+
+def _last_index(value: Value, size: int) -> bytes:
+    """The index that other bytes follow, or b"". Nothing but its checksum shows where it lies."""
+    length = min(size_of(value), size + min(_SOUGHT_BYTES, _SUMMED_BYTES // size))
+    tail = read(part_of(value, size_of(value) - length, length))
+    candidates = (tail[at : at + size] for at in reversed(range(length - size)))
+    return next(filter(_is_index, candidates), b"")
 
 
 def _fill(layout: _Layout) -> Array:

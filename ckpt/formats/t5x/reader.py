@@ -33,7 +33,8 @@ class _Spec(msgspec.Struct):
 
 def open_t5x(file: VersionedFile, options: ReadOptions) -> Source:
     source = NestedSource(file, "t5x", options)
-    arrays = Arrays(plain_files(file.location.parent), source.number_of, options.verify, True)
+    store = plain_files(file.location.parent)
+    arrays = Arrays(store, source.number_of, source.note_trailing, options.verify, True)
     top = scan(file, source, lambda value: value)
 
     def resolved(value: Any, key: str) -> Any:
