@@ -47,7 +47,7 @@ def sharing(target: Destination, incremental: Incremental | None) -> Destination
 
 def warn_of_dead_bytes(prefix: Location) -> None:
     size = 0
-    with suppress(Error), closing(Bundle(prefix)) as bundle:  # it is saved, whatever came after
+    with suppress(Error), closing(Bundle(prefix)) as bundle:  # the save has succeeded anyway
         size = dead_bytes(bundle) if bundle.index.header.shared_bytes else 0
     if size:
         warnings.warn(

@@ -124,7 +124,7 @@ class Plan:
                 f"the plan for {self._ticket.prefix} has ended, or is a worker's copy; only the "
                 "one that begin() returned can commit, and only once"
             )
-        wait_for(self._ticket.prefix)  # a background save that began meanwhile is the earlier
+        wait_for(self._ticket.prefix)  # a background save that began meanwhile lands first
         self._coordinator.commit(parts)
         return self._path
 

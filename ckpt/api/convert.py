@@ -158,7 +158,7 @@ def convert(
         unwritten = {**misfits, **target.ignores(result)}
         plan = conversion.plan(target, result, unwritten, turned.changed)
         _report_losses(plan)
-        if not is_variables(target.location):  # or they stay in the graph beside it
+        if not is_variables(target.location):  # a SavedModel's graph keeps its constants
             warn_of_constants(stored, "not converted")
         refuse_if_emptied(stored, result)
         if target.format.can(Feature.SLICES):

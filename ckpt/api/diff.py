@@ -170,7 +170,7 @@ def _with_constants(
     a: Source, b: Source, are_whole: bool, held: ExitStack
 ) -> tuple[Source, Source]:
     """If both are whole SavedModels. Otherwise it warns of the constants that either has."""
-    with suppress(Error):  # which the warning tells
+    with suppress(Error):  # the warning below covers a graph that cannot be read
         if graph_of(a) == graph_of(b):
             return a, b
         if are_whole and graph_of(a) and graph_of(b):

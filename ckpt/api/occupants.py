@@ -108,7 +108,7 @@ def refuse_breaking_saved_model(prefix: Location, source: Source) -> None:
         return
     old: Mapping[str, TensorInfo] = {}
     with (
-        suppress(PathNotFoundError, DataLossError),  # then this is a repair
+        suppress(PathNotFoundError, DataLossError),  # lost variables may be replaced
         closing(open_source(prefix, verify=False)) as stored,
     ):
         old = stored.infos()

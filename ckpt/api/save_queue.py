@@ -58,7 +58,7 @@ class Latch:
     def wait(self, timeout: float | None = None) -> None:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not self.is_set and (left := deadline - time.monotonic()) > 0:
-            if self._gate.acquire(timeout=min(left, 1)):  # an interrupted waiter may keep it
+            if self._gate.acquire(timeout=min(left, 1)):  # Ctrl-C may leave the gate held
                 self._gate.release()
 
 

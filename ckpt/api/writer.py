@@ -87,7 +87,7 @@ class Writer:
 
     def commit(self) -> None:
         """Publish the bundle, for use without `with`."""
-        wait_for(self._prefix)  # a background save that began meanwhile is the earlier
+        wait_for(self._prefix)  # a background save that began meanwhile lands first
         self._ended = True
         self._writer.commit()
 

@@ -83,7 +83,7 @@ def _steps_of(run: PathLike | Iterable[PathLike], options: StorageOptions) -> tu
         folder = resolve(run, options)
         if (found := run_in(folder)).steps:
             return str(folder), found
-        open_source(folder).close()  # which says what is there instead
+        open_source(folder).close()  # if it is no checkpoint either, this error says why
         raise FailedPreconditionError(
             f"{folder} is one checkpoint; name the folder that holds the numbered steps of a run"
         )

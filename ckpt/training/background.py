@@ -172,7 +172,7 @@ class SaveSlot:
             last.join()
         if if_busy == "replace" or last.is_stale:
             last.abandon()
-        if not last.is_stale:  # the last chance to save is not to be spent on old news
+        if not last.is_stale:  # an old failure must not stop what may be the last save
             self.raise_unheard()
 
     def start(

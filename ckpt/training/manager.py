@@ -328,7 +328,7 @@ class CheckpointManager:
 
         try:
             found = self._saver.read(step, read)
-        except BaseException as error:  # it must answer for every step that was tried
+        except BaseException as error:  # it must list what every step that was tried overwrote
             names = list(dict.fromkeys(overwritten))
             if getattr(error, "overwritten", None) != tuple(names):
                 tell_of_overwritten(error, names)

@@ -50,7 +50,7 @@ def read_newest(
             faults[step] = error
             damaged.add(step)
             if others := [other for other in survey.newest_first if other not in faults]:
-                # The rest asks for another restore, which is what comes next.
+                # The error's further lines advise another restore, which is about to happen.
                 cause = str(error).partition("\n")[0]
                 warn(f"step {step} is damaged, so step {others[0]} is used: {cause}")
     if faults:

@@ -98,7 +98,7 @@ def add_metrics(folder: Folder, step: int, scores: Scores, durable: bool) -> Non
     prefix = folder.prefix(step)
     with ExitStack() as held:
         read_step(folder, step, lambda _: None)  # before any lock is made in a mistyped folder
-        # In a save's order. With the folder locked, retention either sees these or has ruled.
+        # Locks are taken in a save's order. Retention then sees these scores or has finished.
         hold_name(prefix, held)
         held.enter_context(locked(folder.location))
         read_step(folder, step, lambda _: None)

@@ -72,7 +72,7 @@ class Uploader:
         self._own.add(saved_at := time.time())
         with self.staged.adding(step, saved_at, scores) as new:
             Destination.at_prefix(new.prefix, self._store.options).write(source, progress)
-        with suppress(Error):  # what stays is only uploaded in vain
+        with suppress(Error):  # a step that is not removed only costs a needless upload
             older = [each for each in self.staged.listed() if each.serial < new.serial]
             for each in older if replacing else self._needless(older, new):
                 for upload in self._uploads:

@@ -36,7 +36,7 @@ _SETTINGS: dict[str, Callable[[Any], object]] = {
     "int": int,
     "float": float,
     "complex": complex,
-    "bytes": lambda data: bytes(memoryview(data)),  # of a number, `bytes` makes so many zeros
+    "bytes": lambda data: bytes(memoryview(data)),  # `bytes(3)` would be three zeros
     "str": lambda data: data.decode("utf-8", "surrogateescape"),
 }
 
