@@ -43,8 +43,9 @@ def read_newest(
             return step, read(survey.steps[step])
         except (DataLossError, PathNotFoundError, AbortedError) as error:
             before, survey = survey, folder.survey()
-            if step not in survey.steps and survey.state != before.state:
-                continue  # retention deleted it, so there is a newer one
+            was_deleted = step not in survey.steps or isinstance(error, PathNotFoundError)
+            if was_deleted and survey.state != before.state:
+                continue  # by retention, so there is a newer one, or it was saved again since
             if isinstance(error, AbortedError):
                 raise
             faults[step] = error

@@ -29,6 +29,23 @@ def manager(tmp_path):
     return manager
 
 
+def test_a_step_that_is_retired_and_saved_again_during_a_read_is_not_damaged(
+    manager, tmp_path, monkeypatch
+):
+    other, load_tree = CheckpointManager(tmp_path, 1), ckpt.training.manager.load_tree
+
+    def overtaken(*arguments, **options):
+        monkeypatch.undo()
+        other.save(3, state(3))
+        try:
+            return load_tree(*arguments, **options)
+        finally:
+            other.save(2, state(2))
+
+    monkeypatch.setattr("ckpt.training.manager.load_tree", overtaken)
+    assert manager.load_tree()[0] == 2
+
+
 @pytest.mark.parametrize("ending", [".index", DATA])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_newest_step_is_passed_with_a_warning(manager, tmp_path, damage, ending):
