@@ -20,7 +20,7 @@ from tests.training.helpers import Gate, assert_restores, files, listing, state
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-SIZE = 1 << 22
+SIZE = 16 << 20  # well above the buffers of a save itself
 
 
 def large(step):

@@ -157,9 +157,7 @@ def test_without_locks_a_manager_that_is_behind_spares_the_higher_step():
 
 
 @pytest.mark.heavy
-def test_a_run_that_is_taken_over_from_tensorflow_still_restores_there(tmp_path):
-    import tensorflow as tf
-
+def test_a_run_that_is_taken_over_from_tensorflow_still_restores_there(tf, tmp_path):
     theirs = tf.train.Checkpoint(w=tf.Variable([1.0, 2.0]))
     tf.train.CheckpointManager(theirs, str(tmp_path), 2).save()
     manager, ours = manager_of(tmp_path, 2), {"w": np.zeros(2, np.float32)}
