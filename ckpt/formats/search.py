@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ckpt.core.keys import some
 from ckpt.errors import (
+    AbortedError,
     DataLossError,
     Error,
     FailedPreconditionError,
@@ -85,8 +86,12 @@ class Search:
         return self._in_file(location, hops + 1)
 
     def _in_file(self, location: Location, hops: int) -> Found:
+        try:
+            file = VersionedFile(location)
+        except PathNotFoundError:  # it was there a moment ago
+            raise _overtaken(location) from None
         with ExitStack() as unless_found:
-            file = unless_found.enter_context(closing(VersionedFile(location)))
+            unless_found.callback(file.close)
             found = identify(Probe(file), self.wanted)
             if isinstance(found, Driver):
                 unless_found.pop_all()
@@ -108,6 +113,8 @@ class Search:
             listing = location.parent.children()
         except (PathNotFoundError, FailedPreconditionError, UnimplementedError):
             raise PathNotFoundError(f"there is no checkpoint at {location}") from None
+        if any(file.name in listing and is_file(file) for file in (location, shard_list)):
+            raise _overtaken(location)
         if files := folders.v1_files(location, listing):
             return Found(V1, VersionedFile(files[0]))
         if parts := [name for name in sorted(listing) if prefix_of(name) == location.name]:
@@ -207,6 +214,11 @@ class Search:
             warn(f"{problem}; opening {others[0]!r}, the only one in the folder")
             return self._choose(folder, others, [], hops)
         raise PathNotFoundError(f"{problem}{offer(others)}")
+
+
+def _overtaken(location: Location) -> Error:
+    """Not "there is no checkpoint", on which a program may start afresh."""
+    return AbortedError(f"{location} was replaced or deleted while it was being opened; try again")
 
 
 def bundle_at(prefix: Location) -> Found:

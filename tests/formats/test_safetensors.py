@@ -170,6 +170,22 @@ def test_racing_writers_never_mix(tmp_path):
         assert set(pool.map(work, range(90))) == {1}
 
 
+def test_a_load_that_is_always_overtaken_never_finds_nothing(tmp_path, monkeypatch):
+    path = ckpt.save(tmp_path / "model.safetensors", version(0))
+    open_reader, saving = LocalFileSystem.open_reader, []
+
+    def overtaken(fs, file):
+        if not saving and file.startswith(path) and not file.endswith(".index"):
+            saving.append(file)
+            ckpt.save(path, version(1), max_shard_size=32 if file == path else None, durable=False)
+            saving.clear()
+        return open_reader(fs, file)
+
+    monkeypatch.setattr(LocalFileSystem, "open_reader", overtaken)
+    with pytest.raises(errors.AbortedError, match="while it was being opened"):
+        ckpt.load(path)
+
+
 def test_the_loser_of_a_race_on_a_store_takes_back_its_shards():
     store = Store()
     path = ckpt.save(f"{store.url}/model.safetensors", version(0), max_shard_size=32)
