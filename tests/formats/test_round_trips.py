@@ -94,14 +94,21 @@ def converted(checkpoint, form, folder, **options):
     return ckpt.open(ckpt.convert(checkpoint, folder / FORMS[form], durable=False, **options))
 
 
-def assert_alike(copy, original, origin=None):
+def tree_with_bytes(checkpoint):
+    """PyTorch has no string tensors, so a file of it without notes gives a scalar one as bytes."""
+    tree = ckpt.load_tree(checkpoint)
+    texts = [key for key in checkpoint if checkpoint.info(key).dtype.name == "string"]
+    return tree | {key: tree[key].item() for key in texts if type(tree.get(key)) is np.ndarray}
+
+
+def assert_alike(copy, original, origin=None, tree_of=ckpt.load_tree):
     assert_same(copy, original)
     assert [copy.info(key).dtype.name for key in copy] == [
         original.info(key).dtype.name for key in original
     ]
     from_pytorch = (origin or original.format, copy.format) == ("torch", "safetensors")
     assert copy.metadata == ({"format": "pt"} if from_pytorch else {}) | original.metadata
-    assert_same_tree(ckpt.load_tree(copy), ckpt.load_tree(original))
+    assert_same_tree(tree_of(copy), tree_of(original))
 
 
 def there_and_back(original, path):
@@ -148,8 +155,9 @@ def everything(tmp_path_factory):
 def test_real_checkpoints_to_every_format_and_back(path, target, tmp_path):
     original = what_fits(ckpt.open(path), target)
     copy = converted(original, target, tmp_path / "there")
-    assert_alike(copy, original)
-    assert_alike(converted(copy, "bundle", tmp_path / "back"), original)
+    tree_of = tree_with_bytes if target == "torch" else ckpt.load_tree
+    assert_alike(copy, original, tree_of=tree_of)
+    assert_alike(converted(copy, "bundle", tmp_path / "back"), original, tree_of=tree_of)
 
 
 def test_every_dtype_from_every_format_to_every_other(everything, origin, target, tmp_path):
