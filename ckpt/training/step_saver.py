@@ -17,7 +17,7 @@ from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
-from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
+from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 from ckpt.training.background import BackgroundSave, IfBusy, SaveSlot
 from ckpt.training.step_commit import Recorder, check_whole
 from ckpt.training.step_folder import Folder, warn
@@ -26,6 +26,7 @@ from ckpt.training.step_store import StepStore, step_number
 from ckpt.training.uploader import Uploader
 
 _Result = TypeVar("_Result")
+_COUNTER_KEYS = SAVE_COUNTER, variable_key((SAVE_COUNTER,))
 _Metadata = Mapping[str, str] | None
 
 
@@ -208,7 +209,7 @@ class StepSaver:
         if not self._store.writes_graph:
             return as_source(tensors, metadata)
         counted = tensors
-        if isinstance(tensors, dict) and SAVE_COUNTER not in tensors:
+        if isinstance(tensors, dict) and tensors.keys().isdisjoint(_COUNTER_KEYS):
             counted = {**tensors, SAVE_COUNTER: np.int64(step)}  # TensorFlow numbers on from it
         try:
             return as_source(counted, metadata, object_graph=True)

@@ -149,6 +149,7 @@ def run_in_tensorflow(tf, example, directory, steps):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("error:step .* gets no object graph")
 def test_the_example_and_tensorflow_finish_each_others_run(tf, tmp_path):
     pytest.importorskip("autograd")
     example = runpy.run_path(ROOT / "examples/numpy_classifier.py")
