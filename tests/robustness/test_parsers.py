@@ -123,6 +123,7 @@ def test_any_other_slice_key_leaves_the_slice_missing(tmp_path):
 
 
 @pytest.mark.parametrize("name", named(PARSERS.keys() - {"slice_key"}))
+@pytest.mark.heavy
 def test_flipped_bits_get_past_the_first_check(tmp_path, tally, name):
     """Otherwise the tests of altered input would only ever try the check that refuses noise."""
     sound, place = PARSERS[name]

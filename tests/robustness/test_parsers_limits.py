@@ -276,6 +276,7 @@ def capped():
 
 
 @pytest.mark.parametrize("name", ABSURD)
+@pytest.mark.heavy
 def test_the_refusal_is_quick_and_small(tmp_path, capped, name, tally):
     make, words = ABSURD[name]
     refused, message, seconds = capped(make(tmp_path))
