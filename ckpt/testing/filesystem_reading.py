@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import random
 from collections.abc import Callable, Mapping
@@ -27,6 +28,20 @@ NOT_A_FILE = {**ABSENT, "dir": FailedPreconditionError}
 NOT_A_FOLDER = {**ABSENT, "file": FailedPreconditionError}
 
 
+def brief(data: bytes) -> bytes | str:
+    """What to compare: in CI or with -v, pytest takes minutes to show how long bytes differ."""
+    if len(data) <= 64:
+        return data
+    return f"{len(data)} bytes with the SHA-256 {hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def check_files(
+    found: Mapping[str, bytes], expected: Mapping[str, bytes], fault: str = "the files differ"
+) -> None:
+    left, right = ({name: brief(files[name]) for name in files} for files in (found, expected))
+    assert left == right, fault
+
+
 def check_refusals(
     folder: Folder, function: Callable[..., Any], table: Mapping[str, type[Exception]], *more: Any
 ) -> None:
@@ -48,7 +63,7 @@ class ReadOnlyConformance:
         return Folder(url, storage_options)
 
     def test_holds_the_sample(self, _folder: Folder) -> None:
-        assert _folder.contents() == SAMPLE_FILES
+        check_files(_folder.contents(), SAMPLE_FILES)
 
     @pytest.mark.parametrize("function", [fs.open, fs.random_access, fs.memory_region, fs.size])
     def test_needs_a_file(self, _folder: Folder, function: Callable[..., Any]) -> None:
@@ -117,7 +132,7 @@ class ReadOnlyConformance:
         with _folder.call(fs.open, "dir/noise", "rb") as file:
             assert file.read(5) == NOISE[:5]
             assert file.seek(-7, os.SEEK_END) == file.tell() == len(NOISE) - 7
-            assert [file.read(), file.read()] == [NOISE[-7:], b""]
+            assert [brief(file.read()), brief(file.read())] == [NOISE[-7:], b""]
         with pytest.raises(FailedPreconditionError):
             file.read(1)
         with _folder.call(fs.open, "dir/sub/text.txt") as file:
@@ -125,7 +140,7 @@ class ReadOnlyConformance:
 
     def test_gives_memory_regions(self, _folder: Folder) -> None:
         region = _folder.call(fs.memory_region, "dir/noise")
-        assert region == NOISE
+        assert brief(region) == brief(NOISE)
         assert region.readonly
         check_refusals(_folder, fs.memory_region, {"empty": errors.InvalidArgumentError})
 
@@ -148,7 +163,8 @@ class ReadOnlyConformance:
         offsets = random.Random(1).sample(range(len(NOISE) - 999), 48)
         with _folder.call(fs.random_access, "dir/noise") as file, ThreadPoolExecutor(8) as pool:
             pieces = list(pool.map(lambda offset: file.read(offset, 999), offsets))
-        assert pieces == [NOISE[offset : offset + 999] for offset in offsets]
+        for offset, piece in zip(offsets, pieces, strict=True):
+            assert brief(piece) == brief(NOISE[offset : offset + 999]), offset
 
     @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
     def test_parent_and_child_both_read_after_a_fork(self, _folder: Folder) -> None:

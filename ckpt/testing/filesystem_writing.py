@@ -25,6 +25,8 @@ from ckpt.testing.filesystem_reading import (
     NOT_A_FILE,
     NOT_A_FOLDER,
     ReadOnlyConformance,
+    brief,
+    check_files,
     check_refusals,
 )
 from ckpt.testing.sample import SAMPLE_FILES, Folder, succeeds_in_a_child
@@ -60,7 +62,7 @@ class _WitnessedFolder(Folder):
         shown = super().contents(name)
         if self._read_directly is not None and not name:
             files = {path: data for path, data in shown.items() if not path.endswith("/")}
-            assert dict(self._read_directly()) == files, "the plugin shows what is not stored"
+            check_files(self._read_directly(), files, "the plugin shows what is not stored")
         return shown
 
 
@@ -96,7 +98,7 @@ class Conformance(ReadOnlyConformance):
         for mode in ["wb", "ab", "xb"]:
             check_refusals(_folder, fs.open, _bad_targets(_folder), mode)
         check_refusals(_folder, fs.open, dict.fromkeys(["file", "empty"], AlreadyExistsError), "x")
-        assert _folder.contents() == SAMPLE_FILES
+        check_files(_folder.contents(), SAMPLE_FILES)
 
     def test_a_file_appears_when_closed(self, _folder: Folder) -> None:
         for name, mode in [("new", "wb"), ("file", "wb"), ("only", "xb")]:
@@ -113,7 +115,7 @@ class Conformance(ReadOnlyConformance):
                     late()
         _folder.call(fs.open, "dir/noise", "w").close()
         changed = dict.fromkeys(["new", "file", "only"], b"abc") | {"dir/noise": b""}
-        assert _folder.contents() == _sample(**changed)
+        check_files(_folder.contents(), _sample(**changed))
 
     def test_appends(self, _folder: Folder) -> None:
         for name, old in [("file", _DIGITS), ("new", b""), ("empty", b"")]:
@@ -123,7 +125,7 @@ class Conformance(ReadOnlyConformance):
                 file.sync()
                 assert _folder.read(name) == old + b"a"
                 file.write(b"b")
-        assert _folder.contents() == _sample(file=_DIGITS + b"ab", new=b"ab", empty=b"ab")
+        check_files(_folder.contents(), _sample(file=_DIGITS + b"ab", new=b"ab", empty=b"ab"))
 
     def test_an_unfinished_write_leaves_nothing(self, _folder: Folder) -> None:
         for name in ["file", "new"]:
@@ -138,7 +140,7 @@ class Conformance(ReadOnlyConformance):
                     file.abort()
                     file.close()
                 del file
-        assert _folder.contents() == SAMPLE_FILES
+        check_files(_folder.contents(), SAMPLE_FILES)
 
     def test_writes_a_large_file_from_a_reused_buffer(self, _folder: Folder) -> None:
         data = random.Random(2).randbytes(1_000_003) * 18
@@ -147,22 +149,22 @@ class Conformance(ReadOnlyConformance):
             for offset in range(0, len(data), 3_000_000):
                 buffer[:] = data[offset : offset + 3_000_000]
                 file.write(memoryview(buffer))
-        same = _folder.read("large") == data  # a failure should not print 18 MB
+        found = _folder.read("large")
         _folder.call(fs.delete, "large")
-        assert same
+        assert brief(found) == brief(data)
 
     def test_names_are_literal(self, _folder: Folder) -> None:
         names = ["c[1]", "a b#c", "50%25+é"] + ["c?", "c*", "x::y"] * (os.name != "nt")
         for name in ["c1", *names]:
             _folder.put(name, name.encode())
-        assert _folder.contents() == _sample(**{name: name.encode() for name in ["c1", *names]})
+        check_files(_folder.contents(), _sample(**{name: name.encode() for name in ["c1", *names]}))
         _folder.call(fs.rename, "c[1]", _folder.url("c[12]"))
         assert _folder.call(fs.glob, r"c?") == sorted(
             _folder.url(name) for name in ["c1", *names] if len(name) == 2
         )
         for name in ["c[12]", *names[1:]]:
             _folder.call(fs.delete, name)
-        assert _folder.contents() == _sample(c1=b"c1")
+        check_files(_folder.contents(), _sample(c1=b"c1"))
 
     def test_lists_a_folder_of_more_than_one_page(self, _folder: Folder) -> None:
         """Retention, sweeps and `delete_tree` would silently miss what a listing leaves out."""
@@ -174,7 +176,7 @@ class Conformance(ReadOnlyConformance):
             list(pool.map(lambda name: (many / name).write_bytes(b"", quickly), names))
         for listing in (many.children(), many.scan()):
             assert len(listing) == len(names) + 1, "the listing is cut short; ask for every page"
-            assert sorted(listing) == [*names, "z"]
+            assert not set(listing) ^ {*names, "z"}, "the listing has wrong names"
 
     def test_makes_folders(self, _folder: Folder) -> None:
         taken = dict.fromkeys(["file", "dir"], AlreadyExistsError)
@@ -185,7 +187,7 @@ class Conformance(ReadOnlyConformance):
         for name in ["dir", "a/b/c", "a/b/c"]:
             _folder.call(fs.make_dirs, name)
         if _folder.capabilities.directories:
-            assert _folder.contents() == _sample(**{"one/": b"", "a/b/c/": b""})
+            check_files(_folder.contents(), _sample(**{"one/": b"", "a/b/c/": b""}))
             _folder.call(fs.delete_dir, "one")
         else:
             with _folder.call(fs.open, "implied/by/file", "wb"):
@@ -197,7 +199,7 @@ class Conformance(ReadOnlyConformance):
         check_refusals(_folder, fs.delete, NOT_A_FILE)
         check_refusals(_folder, fs.delete_dir, {**NOT_A_FOLDER, "dir": FailedPreconditionError})
         _folder.call(fs.delete, "file")
-        assert _folder.contents() == _sample("file")
+        check_files(_folder.contents(), _sample("file"))
 
     def test_deletes_trees(self, _folder: Folder) -> None:
         for name, error in ABSENT.items():
@@ -207,10 +209,10 @@ class Conformance(ReadOnlyConformance):
         _folder.put("dir2/kept", b"k")
         _folder.put("di[r]/gone", b"g")
         _folder.call(fs.delete_tree, "di[r]")
-        assert _folder.read("dir/noise") == NOISE
+        assert brief(_folder.read("dir/noise")) == brief(NOISE)
         _folder.call(fs.delete_tree, "dir")
         _folder.call(fs.delete_tree, "file")
-        assert _folder.contents() == {"empty": b"", "dir2/kept": b"k"}
+        check_files(_folder.contents(), {"empty": b"", "dir2/kept": b"k"})
 
     @pytest.mark.parametrize("function", [fs.copy, fs.rename])
     def test_refuses_bad_transfers(self, _folder: Folder, function: Callable[..., None]) -> None:
@@ -220,17 +222,17 @@ class Conformance(ReadOnlyConformance):
             check_refusals(_folder, function, {"file": error}, _folder.url(target))
         with pytest.raises(AlreadyExistsError):
             _folder.call(function, "file", _folder.url("empty"), overwrite=False)
-        assert _folder.contents() == SAMPLE_FILES
+        check_files(_folder.contents(), SAMPLE_FILES)
 
     def test_copies(self, _folder: Folder) -> None:
         for source, target in [("file", "new"), ("empty", "none"), ("dir/noise", "file")]:
             _folder.call(fs.copy, source, _folder.url(target))
-        assert _folder.contents() == _sample(new=_DIGITS, none=b"", file=NOISE)
+        check_files(_folder.contents(), _sample(new=_DIGITS, none=b"", file=NOISE))
 
     def test_renames(self, _folder: Folder) -> None:
         for source, target in [("file", "new"), ("dir/noise", "empty")]:
             _folder.call(fs.rename, source, _folder.url(target))
-        assert _folder.contents() == _sample("file", "dir/noise", new=_DIGITS, empty=NOISE)
+        check_files(_folder.contents(), _sample("file", "dir/noise", new=_DIGITS, empty=NOISE))
 
     def test_times_are_now_or_unknown(self, _folder: Folder) -> None:
         modified = _folder.call(fs.stat, "file").mtime_ns
@@ -297,7 +299,7 @@ class Conformance(ReadOnlyConformance):
         files = {f"thread-{number}": NOISE[number:20_000] for number in range(8)}
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(_folder.put, files, files.values()))
-        assert _folder.contents() == _sample(**files)
+        check_files(_folder.contents(), _sample(**files))
 
     @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
     def test_a_child_leaves_its_parents_write_alone(self, _folder: Folder) -> None:
@@ -310,4 +312,4 @@ class Conformance(ReadOnlyConformance):
             file.write(NOISE * 2)
             assert succeeds_in_a_child(in_the_child)
             file.write(b"end")
-        assert _folder.read("parent") == NOISE * 2 + b"end"
+        assert brief(_folder.read("parent")) == brief(NOISE * 2 + b"end")

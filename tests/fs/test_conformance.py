@@ -127,6 +127,8 @@ class TestAMistakeThatReadsAndWritesShare:
         Conformance().test_holds_the_sample(_folder)
 
     @pytest.mark.parametrize("hook", ["put", "read"])
-    def test_is_found_by_either_hook(self, _folder):
-        with pytest.raises(AssertionError):
+    def test_is_found_by_either_hook_and_told_briefly(self, _folder, monkeypatch):
+        monkeypatch.setenv("CI", "true")  # where pytest spells out every difference
+        with pytest.raises(AssertionError, match="200000 bytes with the SHA-256") as caught:
             Conformance().test_holds_the_sample(_folder)
+        assert len(str(caught.value)) < 5000
