@@ -100,8 +100,9 @@ def diff(
 ) -> DiffReport:
     """Compare keys, dtypes, shapes and values, across formats and in bounded memory.
 
-    Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata and the object
-    graph are not compared. `dst_storage_options` are for `b`, if that is on another store.
+    Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata, the object
+    graph and the nesting, with its Nones and empty containers, are not compared.
+    `dst_storage_options` are for `b`, if that is on another store.
     `dequantize` and `constants` are those of `open`.
     `real_names` pairs TF2 variables by the names that their program gave them.
     Two SavedModels also differ if their constants or assets do.

@@ -22,6 +22,7 @@ from ckpt.frameworks.adapter import Sink
 from ckpt.frameworks.state import StateReviver
 from ckpt.restoration.match import Match
 from ckpt.restoration.targets import BulkTarget, SavedTarget, Target, TensorTarget
+from ckpt.restoration.ties import choose_among_tied, tie_warnings
 
 #: A stored key, and a box of it or else None for the whole.
 _Wanted = tuple[str, Box | None]
@@ -39,8 +40,8 @@ class Filling:
     ) -> None:
         self._like = like
         self._source, self._infos, self._touched = source, source.infos(), touched
-        # Of tied leaves with a tensor each, the last is read, as PyTorch ends up doing.
-        self._matches = list({match.target.identity: match for match in matches}.values())
+        self._matches, self._passed_over = choose_among_tied(matches)
+        self.warnings: list[str] = []
         places = [each.target.place for each in matches if not isinstance(each.target, BulkTarget)]
         self._values = {place: place.value for place in places}
         self._rebuilds: list[tuple[TensorTarget, list[Array]]] = []
@@ -57,6 +58,7 @@ class Filling:
 
     def read(self, advance: Advance) -> None:
         self._check()
+        self.warnings = tie_warnings(self._source, self._passed_over)
         aside, requests, direct, bulks = [], [], [], []
         streams: _Streams = defaultdict(list)
         for match in self._matches:

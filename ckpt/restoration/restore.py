@@ -48,8 +48,8 @@ def restore(
     `rename` goes from stored names to the tree's, after the filters. Leaves whose tensors the
     filters remove are skipped, not missing. With `cast`, floats are rounded, and an overflow or a
     lost fraction raises `OutOfRangeError`. Leaves that share memory need only one tensor between
-    them. A tuple or a frozen dataclass that holds a replaced value needs a mutable container
-    somewhere above it.
+    them; if several were saved and differ, they get the last, with a warning. A tuple or a frozen
+    dataclass that holds a replaced value needs a mutable container somewhere above it.
 
     A name may take any route through TensorFlow's object graph, such as a shared variable's second
     name. The graph and `save_counter` are never unexpected.
@@ -110,7 +110,7 @@ class Restoring:
                 self._group.together(self._confirm)
             self._group.together(self._read)
         self._group.together(self._commit)
-        for message in self._layout.own_rank.warnings(self._source.name):
+        for message in *self._layout.own_rank.warnings(self._source.name), *self._filling.warnings:
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         if not report.restored and not report.ok:
             message = f"{self._source.name}: nothing was restored; do the names need a rename?"

@@ -242,8 +242,25 @@ def test_tied_leaves_need_one_tensor(saved):
     variable, array = Variable(filled(0)), filled(0)
     into = {"a": variable, "b": variable, "c": array, "d": array[:]}
     into["cycle"] = into
-    report = ckpt.restore(saved({"b": filled(1), "c": filled(2), "d": filled(3)}), into)
+    with pytest.warns(RuntimeWarning, match="saved for 'c' are not restored"):
+        report = ckpt.restore(saved({"b": filled(1), "c": filled(2), "d": filled(3)}), into)
     assert report.restored == ("a", "b", "c", "d") and (variable[0], array[0]) == (1, 3)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["m", "m.safetensors", "m.npz"])
+@pytest.mark.parametrize("size", [2, 3 * MB])
+def test_tied_leaves_warn_only_if_a_value_is_lost(tmp_path, name, size):
+    weight, tied = np.full(size, np.nan, "float32"), np.zeros(size, "float32")
+    for twin in weight, weight.copy():
+        ckpt.restore(ckpt.save(tmp_path / name, {"a": weight, "b": twin}), {"a": tied, "b": tied})
+    twin[-1] = 7
+    path = ckpt.save(tmp_path / name, {"a": weight, "b": twin})
+    with pytest.warns(RuntimeWarning, match="saved for 'a' are not restored"):
+        ckpt.restore(path, {"a": tied, "b": tied})
+    assert_same(tied, twin)
+    ckpt.restore(path, {"a": tied, "b": tied}, exclude="b")
+    assert_same(tied, weight)
 
 
 def test_a_graph_whose_routes_multiply(saved):

@@ -91,14 +91,18 @@ def warn_of_state(source: Source, behind: Collection[str]) -> None:
         )
 
 
-def warn_of_broken_ties(source: Source, changed: Collection[str]) -> None:
+def warn_of_broken_ties(
+    source: Source,
+    changed: Collection[str],
+    advice: str = "name them in the same edit to keep the tie",
+) -> None:
     ties = source.ties()
     touched = {ties.get(key, key) for key in changed}
     members = {*ties, *ties.values()}.difference(changed)
     if left := sorted(key for key in members if ties.get(key, key) in touched):
         warnings.warn(
             f"{source.name}: {some(left)} keep their values although they were tied to a tensor "
-            "that changes; name them in the same edit to keep the tie",
+            f"that changes; {advice}",
             RuntimeWarning,
             stacklevel=2,
         )
