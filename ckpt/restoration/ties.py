@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import whole
 from ckpt.core.keys import some
@@ -22,7 +24,8 @@ def choose_among_tied(matches: list[Match]) -> tuple[list[Match], list[tuple[Mat
 
 def tie_warnings(source: Source, pairs: list[tuple[Match, Match]]) -> list[str]:
     """The values are compared, since many files hold a tied weight twice and lose nothing by it."""
-    lost = [match.target.name for match, last in pairs if _differ(source, match, last)]
+    ties = source.ties() if pairs else {}  # a source may go through all its keys to tell
+    lost = [match.target.name for match, last in pairs if _differ(source, ties, match, last)]
     if not lost:
         return []
     return [
@@ -31,10 +34,9 @@ def tie_warnings(source: Source, pairs: list[tuple[Match, Match]]) -> list[str]:
     ]
 
 
-def _differ(source: Source, match: Match, last: Match) -> bool:
+def _differ(source: Source, ties: Mapping[str, str], match: Match, last: Match) -> bool:
     if match.key is None or last.key is None:
         return False
-    ties = source.ties()
     if ties.get(match.key, match.key) == ties.get(last.key, last.key):
         return False
     shape = source.infos()[last.key].shape
@@ -49,4 +51,5 @@ def _differ(source: Source, match: Match, last: Match) -> bool:
 
 
 def _equal(x: Array, y: Array) -> bool:
-    return bool(((x == y) | ((x != x) & (y != y))).all())  # a NaN equals another
+    same = x == y
+    return bool(same.all() or (same | ((x != x) & (y != y))).all())  # a NaN equals another
