@@ -53,8 +53,11 @@ def cluster():
 
     # Or the timer from one kill would close the worker for good while it is down from the next.
     patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    # The profiler's sys._current_frames() can deadlock Python 3.11 if garbage is collected in it.
+    unprofiled = dask.config.set({"distributed.worker.profile.enabled": False})
     with (
         patient,
+        unprofiled,
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,
