@@ -6,8 +6,10 @@ interpreter starts to exit, which is when a last background save still needs it.
 
 from __future__ import annotations
 
+import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +18,26 @@ from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+class Latch:
+    """An event that is set once. Ctrl-C can leave a `threading.Event` locked for good."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, 1)):  # Ctrl-C may leave the gate held
+                self._gate.release()
+        return self.is_set
 
 
 def cores() -> int:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import posixpath
 import threading
-import time
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.signals import HeldSignals
+from ckpt.threads import Latch
 
 #: A queued write, which must not raise.
 _Write = Callable[[], None]
@@ -41,25 +40,6 @@ def _key(place: Location) -> str:
         # Only the folder's links are followed: a write replaces a link that has the name itself.
         return os.path.join(os.path.realpath(place.parent.path), place.name).casefold()
     return posixpath.normpath(place.path).strip("/")
-
-
-class Latch:
-    """An event that is set once. Ctrl-C can leave a `threading.Event` locked for good."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._gate = threading.Lock()
-        self._gate.acquire()
-
-    def set(self) -> None:
-        self.is_set = True
-        self._gate.release()
-
-    def wait(self, timeout: float | None = None) -> None:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not self.is_set and (left := deadline - time.monotonic()) > 0:
-            if self._gate.acquire(timeout=min(left, 1)):  # Ctrl-C may leave the gate held
-                self._gate.release()
 
 
 class _Job:

@@ -17,12 +17,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, get_args
 
-from ckpt.api.save_queue import Latch
 from ckpt.core.source import Source
 from ckpt.errors import AbortedError, FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.abandoning import abandoned_by, stop_if_abandoned
 from ckpt.fs.location import Location
 from ckpt.signals import HeldSignals
+from ckpt.threads import Latch
 from ckpt.training.capture import Buffer, capture
 
 IfBusy = Literal["wait", "skip", "replace"]

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.backends.object_stores.base import ObjectStore
+from ckpt.fs.resolve import resolve
 from tests.robustness.scenarios import NEW, NEXT, OLD, load, tensors
 from tests.training.helpers import Gate, python
 
@@ -45,6 +48,12 @@ class Strike:
         if event in ("call", "c_return") and next(self._points) == self._at:
             self.struck = True
             self._act()
+
+
+def linger_and_interrupt():
+    """A client's own thread gets the time to begin a request that it was just given."""
+    time.sleep(0.001)
+    signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
@@ -225,6 +234,42 @@ def test_a_handler_saves_at_any_point_of_a_save(background, disk, long_mode, tal
         assert [load(disk, f"ckpt-{step}") for step in manager().steps] == [OLD, NEW, NEXT]
         tally["Ctrl-Cs and handlers, at each point of a save"] += 1
     assert at > 1000
+
+
+@pytest.fixture(params=[1, ObjectStore.part_bytes + 1], ids=["at once", "in parts"])
+def upload(request, minio):
+    """Writes a file to a real server, and gives a check that the client can still read it."""
+    file = resolve(f"{minio.url}/file", minio.options)
+    data = bytes(request.param)
+    file.write_bytes(data)
+    return lambda: file.write_bytes(data), lambda: file.stat().size == len(data)
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_ctrl_c_at_any_point_of_an_upload(upload, monkeypatch, tally):
+    write, is_whole = upload
+    for at in itertools.count():
+        monkeypatch.setattr(sys, "unraisablehook", (lost_in_a_finalizer := []).append)
+        if not (strike := Strike(at, linger_and_interrupt)).during(write):
+            break
+        assert strike.kept or lost_in_a_finalizer, at
+        assert in_another_thread(is_whole), at
+        tally["Ctrl-Cs and handlers, at each point of an upload"] += 1
+    assert at > 50
+
+
+@pytest.mark.heavy
+def test_a_handler_makes_a_request_at_any_point_of_an_upload(upload, tally):
+    write, is_whole = upload
+    for at in itertools.count():
+        answers = []
+        with handling(signal.SIGINT, lambda: answers.append(in_another_thread(is_whole))):  # noqa: B023
+            if not Strike(at, linger_and_interrupt).during(write):
+                break
+        assert answers == [True], at
+        tally["Ctrl-Cs and handlers, at each point of an upload"] += 1
+    assert at > 50
 
 
 def test_an_interrupt_while_the_worker_starts(tmp_path, monkeypatch):

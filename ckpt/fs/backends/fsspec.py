@@ -7,14 +7,12 @@ an fsspec writer, since those publish what they have when they are dropped.
 
 from __future__ import annotations
 
-import asyncio
 import os
 import posixpath
 import re
 import tempfile
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -23,6 +21,7 @@ from fsspec import AbstractFileSystem
 
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.backends import fsspec_private
+from ckpt.fs.backends.request import Request
 from ckpt.fs.contract import NOT_RENAMED, Capabilities, FileSystem, FileWriter, Stat, WriteOptions
 from ckpt.fs.temp_names import temporary_name
 from ckpt.fs.urls import Url
@@ -47,15 +46,6 @@ def nanoseconds(moment: object) -> int:
     return int(moment * 1e9) if isinstance(moment, int | float) else 0
 
 
-def wait(future: Future[T]) -> T:
-    """The result of a request. Ctrl-C cancels it."""
-    try:
-        return future.result()
-    except BaseException:
-        future.cancel()
-        raise
-
-
 def new_client_like(client: Any) -> Any:
     """A client made with the same arguments, that has connections of its own."""
     options = {**client.storage_options, "skip_instance_cache": True}
@@ -70,7 +60,7 @@ class FsspecFileSystem(FileSystem):
         """`kind` is the client's class, or the user's own client. `connect` runs on first use."""
         self._kind, self._connect, self._url = kind, connect, url
         self._client: Any = None
-        self._connecting = threading.Lock()
+        self._connecting = threading.RLock()  # a signal handler may come for it too
         if type(self) is FsspecFileSystem:
             names = [kind.protocol] if isinstance(kind.protocol, str) else kind.protocol
             self.capabilities = Capabilities(directories=bool(_WITH_DIRECTORIES & set(names)))
@@ -105,16 +95,21 @@ class FsspecFileSystem(FileSystem):
                     raise InvalidArgumentError(f"check the storage options: {error}") from error
             return self._client
 
-    def start(self, request: Coroutine[Any, Any, T]) -> Future[T]:
-        """Run a request on an asynchronous client's own thread."""
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Request[T]:
         try:
-            return asyncio.run_coroutine_threadsafe(request, self.client.loop)
+            loop = self.client.loop
         except BaseException:
-            request.close()
+            coroutine.close()
             raise
+        return Request(coroutine, loop)
 
-    def run(self, request: Coroutine[Any, Any, T]) -> T:
-        return wait(self.start(request))
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """The result of a request. Ctrl-C cancels it."""
+        request = self.start(coroutine)
+        try:
+            return request.result()
+        finally:
+            request.cancel()
 
     def path_of(self, url: str) -> str:
         names = self._kind.protocol

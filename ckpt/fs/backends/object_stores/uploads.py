@@ -6,8 +6,6 @@ import asyncio
 import io
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent import futures
-from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,7 +17,7 @@ from ckpt.errors import (
     ResourceExhaustedError,
 )
 from ckpt.fs.abandoning import is_abandoned, stop_if_abandoned
-from ckpt.fs.backends.fsspec import wait
+from ckpt.fs.backends.request import Request
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.translate_errors import status_of
 
@@ -89,9 +87,9 @@ class PartWriter:
         self._part = io.BytesIO()
         self._sent = 0
         self._least = store.part_bytes
-        self._in_flight: deque[Future[Any]] = deque()
+        self._in_flight: deque[Request[Any]] = deque()
         self._receipts: list[Any] = []
-        self._begun: Future[None] | None = None
+        self._begun: Request[None] | None = None
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -131,16 +129,15 @@ class PartWriter:
             cancelled = self._store.start(self._cancel(self._begun))
             # The collector may call this on the client's own thread, which cannot wait for itself.
             if not _is_running_on(self._store.client.loop):
-                cancelled.result(_ABORT_SECONDS)
+                cancelled.ended.wait(_ABORT_SECONDS)
 
-    async def _cancel(self, begun: Future[None]) -> None:
-        in_flight = [asyncio.wrap_future(future) for future in self._in_flight]
+    async def _cancel(self, begun: Request[None]) -> None:
+        in_flight = [request.task for request in self._in_flight]
         if in_flight:  # a part that arrives after the cancellation may be kept, and billed
             await asyncio.wait(in_flight, timeout=_ABORT_SECONDS / 2)
-        for future in in_flight:
-            if not future.cancel() and not future.cancelled():
-                future.exception()  # or asyncio would log it as never retrieved
-        await asyncio.wrap_future(begun)
+        for task in in_flight:
+            task.cancel()
+        await begun.task
         await self._upload.cancel()
 
     def _part_size(self) -> int:
@@ -162,12 +159,13 @@ class PartWriter:
 
     def _collect_receipts(self, keep: int) -> None:
         """Take the receipts of finished parts, and wait until at most `keep` are in flight."""
-        while len(self._in_flight) > keep or (self._in_flight and self._in_flight[0].done()):
+        parts = self._in_flight
+        while len(parts) > keep or (parts and parts[0].ended.is_set):
             # Only parts are given up half way: they show nowhere if they arrive after all.
-            while not futures.wait([self._in_flight[0]], _GLANCE_SECONDS).done:
+            while not parts[0].ended.wait(_GLANCE_SECONDS):
                 stop_if_abandoned()
-            self._receipts.append(wait(self._in_flight[0]))
-            self._in_flight.popleft()
+            self._receipts.append(parts[0].result())
+            parts.popleft()
 
     def _finish(self) -> None:
         if self._begun is None:
