@@ -40,8 +40,10 @@ def as_a_rank(folder, args):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard
 
-    rank = int(os.environ["RANK"])
-    dist.init_process_group("gloo", args.init_method, rank=rank, world_size=2)
+    from tests.distributed.launching import join
+
+    join(args.init_method)
+    rank = dist.get_rank()
     mesh, rows = init_device_mesh("cpu", (2,)), int(625 * args.scale)
     state = {
         f"layer{i}": DTensor.from_local(torch.rand(rows, 2000), mesh, [Shard(0)])

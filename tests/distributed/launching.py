@@ -1,9 +1,11 @@
 """Starting PyTorch's ranks such that nothing listens beyond loopback."""
 
+import atexit
 import os
 import subprocess
 import sys
 import tempfile
+import time
 
 from tests.resuming import run_together
 from tests.support import ROOT
@@ -50,8 +52,15 @@ def torch_job(size):
     return launch
 
 
-def join():
+def join(init_method=None, size=None, timeout=None):
+    """Sets up the process group, by default that of `torch_job`.
+
+    PyTorch aborts a process if one of gloo's threads lets go of its last tensors while Python shuts
+    down, even after `destroy_process_group`. So the exit first gives those threads a second.
+    """
     import torch.distributed as dist
 
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", os.environ["TEST_TORCH_JOB"], rank=rank, world_size=size)
+    rank, size = int(os.environ["RANK"]), size or int(os.environ["WORLD_SIZE"])
+    init_method = init_method or os.environ["TEST_TORCH_JOB"]
+    dist.init_process_group("gloo", init_method, timeout, size, rank)
+    atexit.register(time.sleep, 1)

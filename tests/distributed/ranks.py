@@ -24,6 +24,7 @@ import ckpt
 from ckpt.distributed.torch import restore, restore_step, save, save_step
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import OpenFile
+from tests.distributed.launching import join
 from tests.distributed.ranks_background import BackgroundChecks
 from tests.distributed.ranks_objects import ObjectChecks, ResizedChecks
 from tests.internals import resolve
@@ -252,8 +253,8 @@ class Three(ResizedChecks):
 
 
 def main(folder, url, options, _, init_method):
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method, timedelta(seconds=60), size, rank)
+    join(init_method, timeout=timedelta(seconds=60))
+    rank, size = dist.get_rank(), dist.get_world_size()
     checks = {3: Three, 4: Four}[size](Path(folder), url, json.loads(options))
     for name in (name for kind in reversed(type(checks).__mro__) for name in vars(kind)):
         if not name.startswith("_") and name != "damage":

@@ -19,12 +19,12 @@ from torch.distributed.tensor import DTensor
 
 from ckpt.core.tree.containers import map_leaves
 from ckpt.distributed.torch import restore
+from tests.distributed.launching import join
 
 
 class Job:
     def __init__(self, init_method, size, seed):
-        rank = int(os.environ["RANK"])
-        dist.init_process_group("gloo", f"{init_method}-{size}", timedelta(seconds=120), size, rank)
+        join(f"{init_method}-{size}", size, timedelta(seconds=120))
         torch.manual_seed(seed)
         # The last layer has fewer rows than there are ranks.
         self.model = nn.Sequential(nn.Linear(301, 500), nn.Tanh(), nn.Linear(500, 2))

@@ -32,7 +32,7 @@ with ckpt.Preemption(every=4) as preemption:
         if (rank, step) == (1, 6):
             os.kill(os.getpid(), signal.SIGTERM)
         if preemption.requested(step):
-            print("stopped at", step)
+            print("stopped at", step, flush=True)
             break
 """
 
