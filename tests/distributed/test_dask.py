@@ -138,10 +138,15 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+def wait_for_the_new_worker(client):
+    """A test must not end before this. pytest changes the environment between tests, and a process
+    that another thread is spawning just then dies."""
+    client.wait_for_workers(2, 60)
+
+
 def test_a_killed_worker_is_made_up_for(da, client, place, tmp_path, monkeypatch):
     monkeypatch.setattr(ckpt.distributed.dask, "_PART_BYTES", 1)
     for after in False, True:
-        client.wait_for_workers(2, 60)
         client.run(signal_once, note := tmp_path / f"killed-{after}", signal.SIGKILL, after)
         # Each run of a chunk has other values, as when it is drawn without a seed.
         table = da.from_array(TABLE, (10, -1))
@@ -150,13 +155,13 @@ def test_a_killed_worker_is_made_up_for(da, client, place, tmp_path, monkeypatch
         ckpt.distributed.dask.save(place.path, tensors, storage_options=place.options)
         assert note.exists()
         assert_same(place.load()["table"], TABLE)
+        wait_for_the_new_worker(client)
 
 
 def test_a_stalled_worker_that_wakes_harms_nothing(
     da, client, cluster, place, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(ckpt.distributed.dask, "_PART_BYTES", 1)
-    client.wait_for_workers(2, 60)
     addresses = {pid: address for address, pid in client.run(os.getpid).items()}
     client.run(signal_once, note := tmp_path / "stalled", signal.SIGSTOP, False)
 
@@ -176,3 +181,4 @@ def test_a_stalled_worker_that_wakes_harms_nothing(
     wait_until(Path(f"{note}-woke").exists)
     assert_same(place.load(), {"table": TABLE + 2})
     cluster.scale(len(cluster.workers) + 1)  # in place of the one that was given up
+    wait_for_the_new_worker(client)
