@@ -17,8 +17,8 @@ from ckpt.errors import *  # noqa: F403
 # Each name loads on first use, so that a program pays only for what it runs.
 _MODULES = ["compat", "distributed", "formats", "fs", "integrations", "ops"]
 _HOMES = {
-    "Writer": "api.writer",
-    "merge": "api.writer",
+    "Writer": "saving.writer",
+    "merge": "saving.writer",
     "average": "api.average",
     "Checkpoint": "api.checkpoint",
     "convert": "api.convert",
@@ -27,11 +27,11 @@ _HOMES = {
     "as_torch": "api.as_torch",
     "Summary": "api.inspect",
     "inspect": "api.inspect",
-    "ConversionPlan": "api.conversion_plan",
+    "ConversionPlan": "converting.plan",
     "join": "api.join",
     "load": "api.load",
-    "load_tree": "restoration.load_tree",
-    "register_type": "frameworks.forms.registry",
+    "load_tree": "api.load_tree",
+    "register_type": "frameworks.objects.registry",
     "open": "api.load",
     "save": "api.save",
     "VerifyReport": "api.verify",
@@ -41,13 +41,13 @@ _HOMES = {
     "TensorInfo": "core.source",
     "Preemption": "distributed.preemption",
     "RandomState": "frameworks.random_state",
-    "save_async": "training.save_async",
-    "CheckpointManager": "training.manager",
+    "save_async": "api.save_async",
+    "CheckpointManager": "manager.manager",
     "PartitionedVariable": "variables.partitioned",
-    "RestoreReport": "restoration.match",
-    "restore": "restoration.restore",
-    "history": "runs.history",
-    "History": "runs.report",
+    "RestoreReport": "restoring.match",
+    "restore": "api.restore",
+    "history": "run_history.history",
+    "History": "run_history.report",
     "Variable": "variables.variable",
 }
 
@@ -61,7 +61,6 @@ if _typing.TYPE_CHECKING:
     from ckpt.api.as_torch import as_torch as as_torch
     from ckpt.api.average import average as average
     from ckpt.api.checkpoint import Checkpoint as Checkpoint
-    from ckpt.api.conversion_plan import ConversionPlan as ConversionPlan
     from ckpt.api.convert import convert as convert
     from ckpt.api.diff import DiffReport as DiffReport
     from ckpt.api.diff import diff as diff
@@ -70,24 +69,25 @@ if _typing.TYPE_CHECKING:
     from ckpt.api.join import join as join
     from ckpt.api.load import load as load
     from ckpt.api.load import open as open
+    from ckpt.api.load_tree import load_tree as load_tree
+    from ckpt.api.restore import restore as restore
     from ckpt.api.save import save as save
+    from ckpt.api.save_async import save_async as save_async
     from ckpt.api.verify import VerifyReport as VerifyReport
     from ckpt.api.verify import verify as verify
-    from ckpt.api.writer import Writer as Writer
-    from ckpt.api.writer import merge as merge
+    from ckpt.converting.plan import ConversionPlan as ConversionPlan
     from ckpt.core.dtypes import DType as DType
     from ckpt.core.dtypes import Variant as Variant
     from ckpt.core.source import TensorInfo as TensorInfo
     from ckpt.distributed.preemption import Preemption as Preemption
-    from ckpt.frameworks.forms.registry import register_type as register_type
+    from ckpt.frameworks.objects.registry import register_type as register_type
     from ckpt.frameworks.random_state import RandomState as RandomState
-    from ckpt.restoration.load_tree import load_tree as load_tree
-    from ckpt.restoration.match import RestoreReport as RestoreReport
-    from ckpt.restoration.restore import restore as restore
-    from ckpt.runs.history import history as history
-    from ckpt.runs.report import History as History
-    from ckpt.training.manager import CheckpointManager as CheckpointManager
-    from ckpt.training.save_async import save_async as save_async
+    from ckpt.manager.manager import CheckpointManager as CheckpointManager
+    from ckpt.restoring.match import RestoreReport as RestoreReport
+    from ckpt.run_history.history import history as history
+    from ckpt.run_history.report import History as History
+    from ckpt.saving.writer import Writer as Writer
+    from ckpt.saving.writer import merge as merge
     from ckpt.variables.partitioned import PartitionedVariable as PartitionedVariable
     from ckpt.variables.variable import Variable as Variable
 

@@ -14,7 +14,7 @@ _SOURCES = ("path", "file_name", "src", "a", "srcs", "run")
 
 
 def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    from ckpt.api.load import opened
+    from ckpt.api.opening import opened
     from ckpt.core.keys import natural_order, printable, readable_names
 
     # While an option lacks its value, click leaves the arguments unassigned.

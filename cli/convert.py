@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from ckpt.api.conversion_plan import ConversionPlan, PlannedTensor
 from ckpt.api.convert import convert
+from ckpt.converting.plan import ConversionPlan, PlannedTensor
 from ckpt.core.keys import natural_order, readable_name
 from ckpt.core.sizes import format_size
 from ckpt.edits.cast import float_dtype
-from ckpt.edits.rename import substitution
+from ckpt.edits.names.rename import substitution
 from ckpt.edits.transpose import permutation
 
 from . import completion, options

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from ckpt import errors, fs
-from ckpt.api import copy as copying
 from ckpt.formats.bundle.file_names import delete_bundle, index_file, prefix_of
-from ckpt.fs import checks
-from ckpt.fs.plugins import provider
-from ckpt.fs.resolve import StorageOptions, resolve, resolve_pair
+from ckpt.fs.operations import checks
+from ckpt.fs.resolving.plugins import provider
+from ckpt.fs.resolving.resolve import StorageOptions, resolve, resolve_pair
+from ckpt.saving import copying
 from ckpt.tensorflow.state_file import STATE_FILE
 
 from . import options

@@ -10,11 +10,11 @@ import click
 
 from ckpt.core.sizes import format_size
 from ckpt.errors import AlreadyExistsError
-from ckpt.fs.resolve import resolve
-from ckpt.runs.digest import Finding, findings, metric_names, remarks
-from ckpt.runs.groups import grouped
-from ckpt.runs.history import history
-from ckpt.runs.report import History, TensorHistory
+from ckpt.fs.resolving.resolve import resolve
+from ckpt.run_history.digest import Finding, findings, metric_names, remarks
+from ckpt.run_history.groups import grouped
+from ckpt.run_history.history import history
+from ckpt.run_history.report import History, TensorHistory
 
 from . import options
 from .listing import info_json
@@ -61,7 +61,7 @@ def command(
 
 def _page_writer(path: str) -> Callable[[History], None]:
     """Fails now if it is going to, and not after the whole run has been read."""
-    from ckpt.runs.page import page_of
+    from ckpt.run_history.page import page_of
 
     file = resolve(path, None)
     if file.exists() and not file.name.lower().endswith((".html", ".htm")):

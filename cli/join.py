@@ -10,7 +10,7 @@ import click
 from ckpt.api.convert import convert
 from ckpt.api.join import join
 from ckpt.fs.redact import redact_url
-from ckpt.fs.resolve import options_for
+from ckpt.fs.resolving.resolve import options_for
 
 from . import options
 from .output import count, say_wrapped

@@ -10,13 +10,14 @@ from typing import Any
 
 import click
 
-from ckpt.api.load import Readable
-from ckpt.api.verify import Fault, VerifyReport, verify
+from ckpt.api.opening import Readable
+from ckpt.api.verify import VerifyReport, verify
 from ckpt.core.sizes import format_size
 from ckpt.errors import Error
-from ckpt.formats.steps import steps_in
+from ckpt.formats.finding.steps import steps_in
 from ckpt.fs.redact import redact_url
-from ckpt.fs.resolve import resolve
+from ckpt.fs.resolving.resolve import resolve
+from ckpt.storage.reading.faults import Fault
 
 from . import options
 from .listing import steps_text

@@ -1,1 +1,1 @@
-"""The public functions, a file for each, and the one door for writes."""
+"""The public verbs, a file for each, and the `Checkpoint` that they give and take."""

@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.conversion_plan import left_out
-from ckpt.api.destination import Destination, refuse_if_emptied, unreadable_in
-from ckpt.api.load import Readable, opened
-from ckpt.api.progress import Progress
+from ckpt.api.opening import Readable, opened
+from ckpt.converting.plan import left_out
+from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, listed, reusable
 from ckpt.core.source import Source
 from ckpt.edits.average import averaged
-from ckpt.edits.rekey import without
+from ckpt.edits.names.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.locate import open_source
-from ckpt.formats.naming import runs_of
-from ckpt.formats.steps import run_in
+from ckpt.formats.finding.locate import open_source
+from ckpt.formats.finding.naming import runs_of
+from ckpt.formats.finding.steps import run_in
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import PathLike, StorageOptions, options_for, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
+from ckpt.saving.destination import Destination, refuse_if_emptied, unreadable_in
 
 _STEP = "global_step"
 

@@ -6,9 +6,6 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ckpt.api.destination import Destination
-from ckpt.api.save_queue import wait_for
-from ckpt.api.writer import Writer
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.metadata import checked_metadata
@@ -22,7 +19,10 @@ from ckpt.formats.bundle.parts.ticket import Names, Ticket
 from ckpt.formats.bundle.shard_writer import planned_size
 from ckpt.formats.bundle.sums import Summing
 from ckpt.formats.bundle.writer import BundleWriter
-from ckpt.fs.resolve import PathLike, StorageOptions
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions
+from ckpt.saving.destination import Destination
+from ckpt.saving.save_queue import wait_for
+from ckpt.saving.writer import Writer
 from ckpt.tensorflow.slice_keys import extents_of
 
 #: On an object store an overwrite may need one shard more than it has parts, for unused names.
@@ -160,7 +160,7 @@ class PartWriter(Writer):
         return self.part
 
 
-class PlacelessPlan(NamedTuple):
+class WorkerPlan(NamedTuple):
     """A plan for workers that find the place by their own paths, so no credential travels."""
 
     token: bytes
@@ -169,7 +169,7 @@ class PlacelessPlan(NamedTuple):
     summing: Summing
 
     @classmethod
-    def of(cls, plan: Plan) -> PlacelessPlan:
+    def of(cls, plan: Plan) -> WorkerPlan:
         ticket = plan._ticket
         return cls(ticket.token, ticket.num_parts, ticket.names, ticket.summing)
 

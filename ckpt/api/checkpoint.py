@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,23 @@ from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, parse_index
 from ckpt.core.keys import aliases, missing_key, some
+from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import CHUNK_BYTES, Request, Source, TensorInfo
 from ckpt.edits.cast import cast
+from ckpt.edits.names.real_names import real_aliases
+from ckpt.edits.names.rekey import orphans, rekeyed, selected
+from ckpt.edits.names.rename import Rename, Renaming
+from ckpt.edits.names.rules import Rules
 from ckpt.edits.partition import Partitioning, partitioned, warn_of_unjoinable
-from ckpt.edits.real_names import real_aliases
-from ckpt.edits.rekey import orphans, rekeyed, selected
-from ckpt.edits.rename import Rename, Renaming
-from ckpt.edits.rules import Rules
 from ckpt.edits.surgery import operations as surgery
 from ckpt.edits.surgery.derived import DerivedSource, Stored
 from ckpt.edits.surgery.rows import Taken, as_rows
 from ckpt.edits.transpose import transposed
+from ckpt.edits.view import View
 from ckpt.errors import Error, InvalidArgumentError
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.state import flatten_state
 
 
 class Checkpoint(Mapping[str, Array]):
@@ -42,7 +47,7 @@ class Checkpoint(Mapping[str, Array]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the files on first use, and raises `AbortedError` if they were replaced."""
-        from ckpt.api.pickling import Shipped
+        from ckpt.formats.pickling import Shipped
 
         return Checkpoint, (Shipped.of(self._source),)
 
@@ -183,7 +188,6 @@ class Checkpoint(Mapping[str, Array]):
 
     def __or__(self, other: Mapping[str, Any]) -> Checkpoint:
         """A view with the tensors of both, where `other` wins: a checkpoint, or a dict to save."""
-        from ckpt.api.save import as_source
         from ckpt.edits.surgery.overlay import overlaid
 
         if not isinstance(other, Mapping):
@@ -274,6 +278,25 @@ class Checkpoint(Mapping[str, Array]):
 
 def source_of(checkpoint: Checkpoint) -> Source:
     return checkpoint._source
+
+
+def as_source(
+    tensors: object, metadata: Mapping[str, str] | None = None, object_graph: bool = False
+) -> Source:
+    """What to write. A checkpoint keeps its own metadata unless other is given."""
+    leaves: Mapping[str, object] = {}
+    if isinstance(tensors, Checkpoint):
+        source = source_of(tensors)
+    else:
+        leaves, tree = flatten_state(tensors)
+        source = InMemory(leaves, tree)
+    if object_graph:
+        from ckpt.edits.names.object_graph import with_object_graph
+
+        source = with_object_graph(source, leaves)
+    if metadata is not None:
+        source = View(source, replace(source.about, metadata=checked_metadata(metadata)))
+    return source
 
 
 def _check_out(out: Array, info: TensorInfo, shape: Shape) -> None:

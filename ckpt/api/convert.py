@@ -2,36 +2,40 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from ckpt.api.base import editing, warn_of_dead_bytes
-from ckpt.api.conversion import Conversion
-from ckpt.api.conversion_plan import ConversionPlan
-from ckpt.api.destination import Destination, is_in_place, refuse_if_emptied
-from ckpt.api.like import check_like
-from ckpt.api.load import Readable, opened
-from ckpt.api.progress import Progress
+from ckpt.api.checkpoint import Checkpoint, as_source, source_of
+from ckpt.api.incremental import editing, warn_of_dead_bytes
+from ckpt.api.opening import Readable, opened
+from ckpt.converting.conversion import Conversion
+from ckpt.converting.like import check_like
+from ckpt.converting.plan import ConversionPlan
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.metadata import checked_metadata
+from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, listed
 from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.cast import cast as with_cast
+from ckpt.edits.names.rekey import without
+from ckpt.edits.names.rename import Rename
+from ckpt.edits.names.rules import Rules
 from ckpt.edits.partition import Partitioning, partitioned, unpartitioned, warn_of_unjoinable
-from ckpt.edits.rekey import without
-from ckpt.edits.rename import Rename
-from ckpt.edits.rules import Rules
 from ckpt.edits.transpose import transposed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
+from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.driver import Feature
-from ckpt.formats.locate import names_a_folder
-from ckpt.formats.models.saved_model import is_variables, warn_of_constants
-from ckpt.fs.resolve import PathLike, StorageOptions, options_for, resolve
+from ckpt.formats.exported.saved_model import is_variables, warn_of_constants
+from ckpt.formats.finding.locate import names_a_folder
+from ckpt.formats.origins import origins_of
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
+from ckpt.saving.destination import Destination, canonical, refuse_if_emptied
 
 _NO_GRAPH = (
     "the object graph is left out, as TensorFlow's needs keys that end in /.ATTRIBUTES/...: "
@@ -114,7 +118,7 @@ def convert(
             max_shard_size=max_shard_size,
             block_checksums=block_checksums,
             strict=True,
-            in_place=is_in_place(src, storage_options, dst, dst_options),
+            in_place=_is_in_place(src, storage_options, dst, dst_options),
         ) as (stored, target),
         ExitStack() as overlays,
     ):
@@ -169,13 +173,13 @@ def convert(
         if on_plan:
             on_plan(plan)
         if like is not None:
-            like_options = options_for(like, None, dst, dst_options)
-            check_like(without(result, unwritten), like, like_options)
+            with _pattern(like, options_for(like, None, dst, dst_options)) as pattern:
+                check_like(without(result, unwritten), pattern)
         if dry_run:
             target.review(result)
             return target.path
         if executor is not None:
-            from ckpt.api.executor import write_with
+            from ckpt.saving.executor import write_with
 
             target.review(result)
             return write_with(executor, result, target, progress)
@@ -196,11 +200,28 @@ def _both_ends(
         target.begin()
     with opening as stored:
         if target is None:
-            from ckpt.api.model_destination import ModelDestination
+            from ckpt.saving.model_destination import ModelDestination
 
             target = ModelDestination.like(stored, dst, options, **settings)
             target.begin()
         yield stored, target
+
+
+def _is_in_place(
+    src: Readable, src_options: StorageOptions, dst: PathLike, dst_options: StorageOptions
+) -> bool:
+    """Whether a destination is its own source. An open checkpoint is known by its manifest."""
+    place = canonical(resolve(dst, dst_options))
+    if not isinstance(src, Checkpoint):
+        return canonical(resolve(src, src_options)) == place
+    manifests = {canonical(origin.location) for origin in origins_of(source_of(src))}
+    return not manifests.isdisjoint([place, index_file(place)])
+
+
+def _pattern(like: object, storage_options: StorageOptions) -> AbstractContextManager[Source]:
+    if isinstance(like, str | os.PathLike | Checkpoint):
+        return opened(like, storage_options=storage_options)
+    return nullcontext(as_source(like))
 
 
 def _paths(given: Any) -> Sequence[Readable]:

@@ -11,23 +11,28 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.load import Readable, opened
-from ckpt.api.progress import Progress, reporting
+from ckpt.api.opening import Readable, opened
 from ckpt.core.composite import Composite
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names, some
+from ckpt.core.progress import Progress, reporting
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import norm_of, reals, relative_change
 from ckpt.edits.lockstep import ChunksInStep, in_step
-from ckpt.edits.optimizer_keys import optimizer_state
-from ckpt.edits.real_names import real_aliases, select_in, warn_of_shared_names
-from ckpt.edits.real_names import real_names as real_names_in
-from ckpt.edits.rekey import rekeyed, without
+from ckpt.edits.names.optimizer_keys import optimizer_state
+from ckpt.edits.names.real_names import real_aliases, select_in, warn_of_shared_names
+from ckpt.edits.names.real_names import real_names as real_names_in
+from ckpt.edits.names.rekey import rekeyed, without
 from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import same_bytes
-from ckpt.formats.models.saved_model import constants_of, graph_of, is_variables, warn_of_constants
-from ckpt.fs.resolve import StorageOptions, options_for, resolve
+from ckpt.formats.exported.saved_model import (
+    constants_of,
+    graph_of,
+    is_variables,
+    warn_of_constants,
+)
+from ckpt.fs.resolving.resolve import StorageOptions, options_for, resolve
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt.api.load import Readable, opened, run_at
-from ckpt.api.progress import Progress, reporting
+from ckpt.api.opening import Readable, opened, run_at
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import natural_order, readable_names
+from ckpt.core.progress import Progress, reporting
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import Statistics, statistics_of
 from ckpt.edits.lockstep import ChunksInStep, in_step
-from ckpt.edits.optimizer_keys import roles_of
-from ckpt.edits.real_names import real_names, select_in
+from ckpt.edits.names.optimizer_keys import roles_of
+from ckpt.edits.names.real_names import real_names, select_in
 from ckpt.errors import DataLossError, PathNotFoundError, PermissionDeniedError
 from ckpt.formats.bundle.incremental.sharing import bundle_under, dead_bytes
-from ckpt.fs.resolve import StorageOptions
+from ckpt.fs.resolving.resolve import StorageOptions
 from ckpt.storage.reading.extent_reader import ExtentSource
 
 

@@ -8,16 +8,17 @@ from contextlib import ExitStack
 
 from ckpt.api import load
 from ckpt.api.checkpoint import Checkpoint, source_of
+from ckpt.api.opening import Readable
 from ckpt.core.keys import natural_order
 from ckpt.core.selection import Patterns, listed, reusable
-from ckpt.edits.rules import Rules
+from ckpt.edits.names.rules import Rules
 from ckpt.edits.surgery.ranks import Cut, joined_ranks
 from ckpt.errors import InvalidArgumentError
-from ckpt.fs.resolve import StorageOptions
+from ckpt.fs.resolving.resolve import StorageOptions
 
 
 def join(
-    ranks: Iterable[load.Readable],
+    ranks: Iterable[Readable],
     axes: Rules[Cut],
     *,
     include: Patterns = None,

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from ckpt.api.base import based_on
-from ckpt.api.checkpoint import Checkpoint, source_of
-from ckpt.api.destination import Destination
-from ckpt.api.load import Readable
-from ckpt.api.progress import Progress
-from ckpt.core.metadata import checked_metadata
-from ckpt.core.source import Source
-from ckpt.edits.view import View
-from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.state import flatten_state, is_joint
-from ckpt.fs.resolve import PathLike, StorageOptions
+from ckpt.api.checkpoint import Checkpoint, as_source
+from ckpt.api.incremental import based_on
+from ckpt.api.opening import Readable
+from ckpt.core.progress import Progress
+from ckpt.frameworks.state import is_joint
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions
+from ckpt.saving.destination import Destination
 
 
 def save(
@@ -73,22 +68,3 @@ def save(
 
 def needs_all_processes(tensors: object) -> bool:
     return not isinstance(tensors, Checkpoint) and is_joint(tensors)
-
-
-def as_source(
-    tensors: object, metadata: Mapping[str, str] | None = None, object_graph: bool = False
-) -> Source:
-    """What to write. A checkpoint keeps its own metadata unless other is given."""
-    leaves: Mapping[str, object] = {}
-    if isinstance(tensors, Checkpoint):
-        source = source_of(tensors)
-    else:
-        leaves, tree = flatten_state(tensors)
-        source = InMemory(leaves, tree)
-    if object_graph:
-        from ckpt.edits.object_graph import with_object_graph
-
-        source = with_object_graph(source, leaves)
-    if metadata is not None:
-        source = View(source, replace(source.about, metadata=checked_metadata(metadata)))
-    return source

@@ -13,8 +13,8 @@ from ckpt.compat._load_status import LoadStatus
 from ckpt.compat._module import Module, can_hold_variables, children_of
 from ckpt.compat._object_graph import tensors_of
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.locate import open_source
-from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.formats.finding.locate import open_source
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.tensorflow.state_file import STATE_FILE, State, write_state
 from ckpt.variables.variable import Variable

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from ckpt.api.checkpoint import Checkpoint
+from ckpt.api.restore import restore
 from ckpt.compat._module import AnyVariable, Watched, children_of, slots_of, watch
 from ckpt.compat._object_graph import graph_of
 from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, VARIABLE_VALUE, readable_name, some
 from ckpt.core.source import Source, SourceInfo
-from ckpt.restoration.restore import restore
 from ckpt.tensorflow.object_graph import Attribute, Node, read_graph
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 

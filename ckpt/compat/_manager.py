@@ -10,9 +10,9 @@ from typing import Any
 from ckpt.compat._checkpoint import Checkpoint
 from ckpt.compat._object_graph import tensors_of
 from ckpt.errors import InvalidArgumentError
-from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
+from ckpt.manager import manager
 from ckpt.tensorflow.state_file import STATE_FILE, State, write_state
-from ckpt.training import manager
 
 
 class CheckpointManager:

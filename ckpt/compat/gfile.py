@@ -17,10 +17,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckpt import errors, fs
-from ckpt.fs import trees, urls
+from ckpt.fs import urls
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.file_objects import ClosedFileError
-from ckpt.fs.resolve import PathLike, resolve
+from ckpt.fs.operations import trees
+from ckpt.fs.resolving.resolve import PathLike, resolve
 
 __all__ = [
     "GFile",

@@ -27,9 +27,9 @@ from ckpt.compat._manager import CheckpointManager, update_checkpoint_state
 from ckpt.compat._module import Module
 from ckpt.core.keys import decode_key, missing_key
 from ckpt.errors import DataLossError, PathNotFoundError
-from ckpt.formats.locate import open_source
+from ckpt.formats.finding.locate import open_source
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.tensorflow.protos import define
 from ckpt.tensorflow.state_file import STATE_FILE, State, locate, read_state
 

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from ckpt.core.group import Group
 from ckpt.core.source import Source
-from ckpt.distributed.local_state import LocalState
-from ckpt.distributed.sharded_save import RankSaving
 from ckpt.fs.abandoning import is_abandoned
 from ckpt.fs.location import Location
-from ckpt.training.background import BackgroundSave, IfBusy, SaveSlot
+from ckpt.saving.background import BackgroundSave, IfBusy, SaveSlot
+from ckpt.saving.ranks.local_state import LocalState
+from ckpt.saving.ranks.rank_saving import RankSaving
 
 _Job = Callable[[], None]
 
 
-class Errand(NamedTuple):
+class QueuedSave(NamedTuple):
     """What is to be done in the background."""
 
     location: Location
@@ -34,14 +34,14 @@ def save_behind(
     ranks: Group,
     behind: Group,
     state: object,
-    prepare: Callable[[], Errand],
+    prepare: Callable[[], QueuedSave],
     slot: SaveSlot,
     if_busy: IfBusy,
 ) -> BackgroundSave | None:
     """`behind` has the members of `ranks`, and serves only the errand's `saving`."""
     if ranks.agree(lambda: slot.skips(if_busy), any):
         return None
-    ready: list[tuple[Errand, _Job]] = []
+    ready: list[tuple[QueuedSave, _Job]] = []
 
     def capture() -> None:
         errand, local = prepare(), LocalState(state, ranks)

@@ -13,25 +13,25 @@ import numpy as np
 
 from ckpt.api.begin import Plan, Slice, begin_at, write_part
 from ckpt.api.checkpoint import source_of
-from ckpt.api.destination import Destination
-from ckpt.api.load import Readable
 from ckpt.api.load import open as open_checkpoint
-from ckpt.api.pickling import Shipped
+from ckpt.api.opening import Readable
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns
 from ckpt.core.sizes import parse_size
 from ckpt.distributed.dask_graph import Reading, boxes_of
-from ckpt.edits.real_names import select_in
+from ckpt.edits.names.real_names import select_in
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.shard_writer import Packer
+from ckpt.formats.pickling import Shipped
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.state import flatten_state
 from ckpt.frameworks.tensor import info_of
 from ckpt.frameworks.values import as_value
-from ckpt.fs.resolve import PathLike, StorageOptions
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions
+from ckpt.saving.destination import Destination
 
 __all__ = ["open", "save"]
 

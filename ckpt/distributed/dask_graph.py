@@ -13,11 +13,11 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from ckpt.api.pickling import Shipped
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box, region_of
 from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo
 from ckpt.core.tiling import BoxIndex
+from ckpt.formats.pickling import Shipped
 
 Grid = tuple[tuple[int, ...], ...]
 

@@ -10,21 +10,21 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from ckpt.api.base import based_on
-from ckpt.api.destination import Destination
-from ckpt.api.load import Readable
-from ckpt.api.progress import Progress
+from ckpt.api.incremental import based_on
+from ckpt.api.opening import Readable
+from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
-from ckpt.distributed.jax_group import JaxGroup
-from ckpt.distributed.sharded_save import RankSaving
 from ckpt.distributed.steps import restore_step_together, save_step_together
-from ckpt.edits.rename import Rename
+from ckpt.edits.names.rename import Rename
 from ckpt.errors import UnimplementedError
 from ckpt.formats.builtin import BUNDLE
-from ckpt.fs.resolve import PathLike, StorageOptions
-from ckpt.restoration.restore import Restoring
-from ckpt.training.manager import CheckpointManager
-from ckpt.training.step_metrics import Metrics
+from ckpt.frameworks.groups.jax import JaxGroup
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions
+from ckpt.manager.manager import CheckpointManager
+from ckpt.manager.step_metrics import Metrics
+from ckpt.restoring.restore import Restoring
+from ckpt.saving.destination import Destination
+from ckpt.saving.ranks.rank_saving import RankSaving
 
 __all__ = ["restore_step", "save", "save_step"]
 

@@ -12,7 +12,7 @@ from importlib import import_module
 import numpy as np
 
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.training.background import Hurry
+from ckpt.saving.background import PreemptedSince
 
 #: Gives, for each of a few numbers, the largest that any process has.
 _Largest = Callable[[list[int]], list[int]]
@@ -48,7 +48,7 @@ class Preemption:
                 "only the main thread gets signals; enter Preemption there"
             )
         with ExitStack() as held:
-            held.callback(Hurry.end)
+            held.callback(PreemptedSince.end)
             for number in self._signals:
                 before = signal.signal(number, self._note)
                 held.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
@@ -75,13 +75,13 @@ class Preemption:
                 )
             if signalled:
                 self._agreed = True
-                Hurry.begin()
+                PreemptedSince.begin()
         return self._agreed
 
     def _note(self, number: int, frame: object) -> None:
         self._signalled = True
         if self._largest is None:  # several processes must all change course at one step
-            Hurry.begin()
+            PreemptedSince.begin()
 
 
 def _over_torch(held: ExitStack) -> _Largest | None:

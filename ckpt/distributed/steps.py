@@ -7,20 +7,20 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
 
-from ckpt.api.destination import Destination
-from ckpt.api.load import opened
-from ckpt.api.progress import Progress
+from ckpt.api.opening import opened
 from ckpt.core.group import Group
 from ckpt.core.metadata import checked_metadata
-from ckpt.distributed.background_save import Errand, save_behind
-from ckpt.distributed.sharded_save import RankSaving
+from ckpt.core.progress import Progress
+from ckpt.distributed.background_save import QueuedSave, save_behind
 from ckpt.errors import Error, UnimplementedError
 from ckpt.fs.location import Location
-from ckpt.restoration.restore import Restoring
-from ckpt.training.background import BackgroundSave, IfBusy
-from ckpt.training.manager import CheckpointManager, saver_of, store_of
-from ckpt.training.step_metrics import Metrics, warn_if_bad, with_bad
-from ckpt.training.step_store import StepStore, step_number
+from ckpt.manager.manager import CheckpointManager, saver_of, store_of
+from ckpt.manager.step_metrics import Metrics, warn_if_bad, with_bad
+from ckpt.manager.step_store import StepStore, step_number
+from ckpt.restoring.restore import Restoring
+from ckpt.saving.background import BackgroundSave, IfBusy
+from ckpt.saving.destination import Destination
+from ckpt.saving.ranks.rank_saving import RankSaving
 
 
 def save_step_together(
@@ -62,7 +62,7 @@ def save_step_behind(
         saver.step_in_slot = step_number(step)
         store_of(manager).submit(step, job)
 
-    def prepare() -> Errand:
+    def prepare() -> QueuedSave:
         if saver.stages:
             raise UnimplementedError(
                 f"{manager.path(step)}: ranks write straight to the folder, since none has a whole "
@@ -70,7 +70,7 @@ def save_step_behind(
             )
         target = saving.check()
         writing = saving.by(behind, lambda: target, checked_metadata(metadata), progress)
-        return Errand(target.location, target.path, writing, submit)
+        return QueuedSave(target.location, target.path, writing, submit)
 
     return save_behind(ranks, behind, state, prepare, saver.slot, if_busy)
 

@@ -10,23 +10,23 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from ckpt.api.base import based_on
-from ckpt.api.destination import Destination
-from ckpt.api.load import Readable, opened
-from ckpt.api.progress import Progress
+from ckpt.api.incremental import based_on
+from ckpt.api.opening import Readable, opened
 from ckpt.core.metadata import checked_metadata
+from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
-from ckpt.distributed.background_save import Errand, save_behind
-from ckpt.distributed.process_group import BackgroundGroup, TorchGroup
-from ckpt.distributed.sharded_save import RankSaving
+from ckpt.distributed.background_save import QueuedSave, save_behind
 from ckpt.distributed.steps import restore_step_together, save_step_behind, save_step_together
-from ckpt.edits.rename import Rename
-from ckpt.fs.resolve import PathLike, StorageOptions
-from ckpt.restoration.match import RestoreReport
-from ckpt.restoration.restore import Restoring
-from ckpt.training.background import IfBusy, SaveSlot
-from ckpt.training.manager import CheckpointManager
-from ckpt.training.step_metrics import Metrics
+from ckpt.edits.names.rename import Rename
+from ckpt.frameworks.groups.torch import BackgroundGroup, TorchGroup
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions
+from ckpt.manager.manager import CheckpointManager
+from ckpt.manager.step_metrics import Metrics
+from ckpt.restoring.match import RestoreReport
+from ckpt.restoring.restore import Restoring
+from ckpt.saving.background import IfBusy, SaveSlot
+from ckpt.saving.destination import Destination
+from ckpt.saving.ranks.rank_saving import RankSaving
 
 __all__ = ["restore", "restore_step", "save", "save_async", "save_step", "save_step_async"]
 
@@ -79,12 +79,12 @@ def save_async(
     """
     behind = BackgroundGroup(group)
 
-    def prepare() -> Errand:
+    def prepare() -> QueuedSave:
         bundle = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
         target = based_on(bundle, base, storage_options)
         notes = checked_metadata(metadata)
         saving = RankSaving(behind, lambda: target, metadata=notes, progress=progress)
-        return Errand(target.location, target.path, saving, target.submit)
+        return QueuedSave(target.location, target.path, saving, target.submit)
 
     future = save_behind(TorchGroup(group), behind, state_dict, prepare, SaveSlot(), "wait")
     assert future is not None

@@ -11,9 +11,9 @@ from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
 from ckpt.core.source import Source
 from ckpt.edits.elementwise import Elementwise
 from ckpt.edits.lockstep import ChunksInStep
-from ckpt.edits.optimizer_keys import bookkeeping
+from ckpt.edits.names.optimizer_keys import bookkeeping
+from ckpt.edits.names.rules import matched
 from ckpt.edits.overflow import Loss, converted, largest
-from ckpt.edits.rules import matched
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 
 _SHORT_NAMES = {

@@ -12,7 +12,7 @@ from ckpt.core.dtypes import BY_NAME, Array, DType
 from ckpt.core.geometry import Region, Shape, index_of, region_of, runs, whole
 from ckpt.core.keys import some
 from ckpt.core.source import Chunk, Request, Source, TensorInfo, require_readable
-from ckpt.edits.rekey import without
+from ckpt.edits.names.rekey import without
 from ckpt.edits.view import Edited
 
 FLOAT32 = BY_NAME["float32"]

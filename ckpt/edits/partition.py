@@ -11,7 +11,7 @@ from ckpt.core.geometry import Box, partition
 from ckpt.core.keys import some
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SLICES
 from ckpt.core.source import Source, TensorInfo
-from ckpt.edits.rules import Rules, matched, refusal
+from ckpt.edits.names.rules import Rules, matched, refusal
 from ckpt.edits.view import View
 from ckpt.errors import InvalidArgumentError
 from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS

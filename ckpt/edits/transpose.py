@@ -16,8 +16,8 @@ from ckpt.core.geometry import Box, Region, index_of, overlap, position, region_
 from ckpt.core.keys import some
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo
 from ckpt.edits.lockstep import recut
-from ckpt.edits.optimizer_keys import slots_of
-from ckpt.edits.rules import Rules, matched, refusal
+from ckpt.edits.names.optimizer_keys import slots_of
+from ckpt.edits.names.rules import Rules, matched, refusal
 from ckpt.edits.scratch import scratch_file
 from ckpt.edits.view import Edited
 from ckpt.errors import InvalidArgumentError

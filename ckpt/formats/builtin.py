@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ckpt.core.source import Source
+from ckpt.formats.common.probe import LIST_ENDING, Probe
 from ckpt.formats.dcp import DCP
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Lazy, Match
+from ckpt.formats.exported import GGUF, GRAPH, ONNX, TFLITE
 from ckpt.formats.flax import FLAX
-from ckpt.formats.models import GGUF, GRAPH, ONNX, TFLITE
 from ckpt.formats.orbax import ORBAX
-from ckpt.formats.probe import LIST_ENDING, Probe
 from ckpt.formats.t5x import T5X
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -65,7 +65,7 @@ def _one_or_listed(module: str, open_one: str, open_listed: str) -> Callable[...
 def _listed_files(manifest: VersionedFile) -> list[Location]:
     if not _format_of_listed(Probe(manifest)):
         return []
-    files: list[Location] = _lazy("shard_sets", "listed_files")(manifest)
+    files: list[Location] = _lazy("common.shard_sets", "listed_files")(manifest)
     return files
 
 

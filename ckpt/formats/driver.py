@@ -11,7 +11,7 @@ from typing import Any
 
 from ckpt.core.source import Source
 from ckpt.errors import Error
-from ckpt.formats.probe import Probe
+from ckpt.formats.common.probe import Probe
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.versioned_files import VersionedFile

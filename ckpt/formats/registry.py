@@ -20,10 +20,10 @@ from ckpt.errors import (
     KeyNotFoundError,
 )
 from ckpt.formats.builtin import BUILT_IN, BUNDLE
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Match
-from ckpt.formats.probe import Probe
 from ckpt.formats.unsupported import UNWRITABLE_SUFFIXES
-from ckpt.fs.entry_points import EntryPoints
+from ckpt.fs.resolving.entry_points import EntryPoints
 
 if TYPE_CHECKING:
     from ckpt.formats.plugins.interface import Format

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from ckpt.core.group import Group
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node
-from ckpt.frameworks.forms.form import Form
+from ckpt.frameworks.objects.form import Form
 from ckpt.frameworks.random_state import RandomState
 
 _Value = TypeVar("_Value")

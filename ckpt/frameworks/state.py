@@ -19,11 +19,11 @@ from ckpt.core.tree.nodes import SCALAR, Reviver
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks import values
-from ckpt.frameworks.forms import torch as torch_forms
-from ckpt.frameworks.forms.form import OBJECT
-from ckpt.frameworks.forms.jax import KEY, key_from
-from ckpt.frameworks.forms.registry import CUSTOM, form_of, registered_as
 from ckpt.frameworks.jax import is_job_of_many, spans_processes
+from ckpt.frameworks.objects import torch as torch_forms
+from ckpt.frameworks.objects.form import OBJECT
+from ckpt.frameworks.objects.jax import KEY, key_from
+from ckpt.frameworks.objects.registry import CUSTOM, form_of, registered_as
 from ckpt.frameworks.per_rank import PerRank, RankLevel, needs_level
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
@@ -145,7 +145,7 @@ class StateReviver(Reviver):
 
 
 def _maker_of_class(family: str, detail: str) -> Callable[[Any], Any] | None:
-    from ckpt.frameworks.forms import standard
+    from ckpt.frameworks.objects import standard
 
     if family == "enum":
         return standard.enum_named(detail)

@@ -16,7 +16,6 @@ hierarchical GCS bucket ckpt sees no empty folder, and `delete_tree` leaves the 
 Members of compressed archives are read through a temporary file.
 """
 
-from ckpt.fs.backend_options import Option, flush_caches, get_option, options, set_options
 from ckpt.fs.contract import (
     API_VERSION,
     Capabilities,
@@ -27,7 +26,14 @@ from ckpt.fs.contract import (
     WriteOptions,
 )
 from ckpt.fs.file_objects import RandomAccessFile
-from ckpt.fs.operations import (
+from ckpt.fs.operations.backend_options import (
+    Option,
+    flush_caches,
+    get_option,
+    options,
+    set_options,
+)
+from ckpt.fs.operations.files import (
     capabilities,
     children,
     copy,
@@ -44,8 +50,8 @@ from ckpt.fs.operations import (
     size,
     stat,
 )
-from ckpt.fs.plugins import register, schemes, unregister
-from ckpt.fs.trees import delete_tree, glob, walk
+from ckpt.fs.operations.trees import delete_tree, glob, walk
+from ckpt.fs.resolving.plugins import register, schemes, unregister
 
 __all__ = [
     "API_VERSION",

@@ -11,15 +11,15 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckpt.distributed.preemption import Preemption
-from ckpt.distributed.process_group import TorchGroup
 from ckpt.errors import UnimplementedError
+from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.frameworks.random_state import RandomState
-from ckpt.fs.resolve import PathLike
+from ckpt.fs.resolving.resolve import PathLike
 from ckpt.integrations import lightning_internals as internals
 from ckpt.integrations.lightning_steps import StepReader
-from ckpt.training.background import IfBusy, SaveSlot
-from ckpt.training.manager import CheckpointManager, ranking_metric
-from ckpt.training.step_store import whole_number
+from ckpt.manager.manager import CheckpointManager, ranking_metric
+from ckpt.manager.step_store import whole_number
+from ckpt.saving.background import IfBusy, SaveSlot
 
 __all__ = ["ManagerCheckpoint"]
 

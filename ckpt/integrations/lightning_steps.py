@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from ckpt.distributed.process_group import TorchGroup
-from ckpt.restoration.load_tree import load_tree
-from ckpt.training.manager import CheckpointManager
-from ckpt.training.step_folder import INDEX
+from ckpt.api.load_tree import load_tree
+from ckpt.frameworks.groups.torch import TorchGroup
+from ckpt.manager.manager import CheckpointManager
+from ckpt.manager.step_folder import INDEX
 
 
 class StepReader(CheckpointIO):  # type: ignore[misc]

@@ -21,7 +21,7 @@ from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES, MAX
 from ckpt.core.parsing import malformed_as
 from ckpt.errors import DataLossError, FailedPreconditionError, ResourceExhaustedError
 from ckpt.fs.location import OpenFile
-from ckpt.storage.impostors import HEAD_BYTES, what_is
+from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import confirm_unchanged
 from ckpt.tensorflow.table_block import EMPTY_BLOCK, decode_block, encode_blocks, shared_prefix
 from ckpt.tensorflow.varint import decode_varint, encode_varint

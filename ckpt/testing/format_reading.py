@@ -16,11 +16,11 @@ import pytest
 import ckpt
 from ckpt.core.dtypes import Array
 from ckpt.formats import registry
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Match
-from ckpt.formats.locate import files_of
-from ckpt.formats.probe import Probe
+from ckpt.formats.finding.locate import files_of
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import StorageOptions, resolve
+from ckpt.fs.resolving.resolve import StorageOptions, resolve
 from ckpt.storage.versioned_files import VersionedFile
 
 #: The path of a checkpoint on the local disk, and the arrays that it holds.

@@ -14,8 +14,8 @@ import pytest
 import ckpt
 from ckpt.core.dtypes import BY_NAME, Array, DType, Variant, object_array
 from ckpt.core.source import CHUNK_BYTES
-from ckpt.formats.locate import files_of
-from ckpt.fs.resolve import StorageOptions, resolve
+from ckpt.formats.finding.locate import files_of
+from ckpt.fs.resolving.resolve import StorageOptions, resolve
 from ckpt.testing.format_reading import ReadOnlyFormatConformance, Sample, assert_same
 
 _SHAPES = {"scalar": (), "empty": (0, 3), "row": (7,), "cube": (3, 4, 5)}

@@ -12,8 +12,8 @@ from types import MappingProxyType
 from typing import Any
 
 from ckpt import fs
-from ckpt.fs.resolve import resolve
-from ckpt.fs.trees import join
+from ckpt.fs.operations.trees import join
+from ckpt.fs.resolving.resolve import resolve
 
 SAMPLE_FILES: Mapping[str, bytes] = MappingProxyType(
     {

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from ckpt import fs
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs import FileSystem
-from ckpt.fs.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.fs.wrapper import _Wrapper
 
 _OPERATIONS = (

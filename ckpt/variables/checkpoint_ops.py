@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpt.api.destination import Destination
-from ckpt.api.load import read_afresh
+from ckpt.api.opening import read_afresh
 from ckpt.core.dtypes import Array, as_dtype
 from ckpt.core.geometry import Box, Shape, region_of, whole
 from ckpt.core.keys import decode_key, missing_key
@@ -23,7 +22,8 @@ from ckpt.formats.bundle.merge import merge_bundles
 from ckpt.formats.bundle.writer import BundleWriter
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
-from ckpt.fs.resolve import StorageOptions, resolve
+from ckpt.fs.resolving.resolve import StorageOptions, resolve
+from ckpt.saving.destination import Destination
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, Extents, box_of
 
 _NUMBER = "[0-9]{1,19}"

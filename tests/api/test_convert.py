@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.fs.resolve import options_for
+from ckpt.fs.resolving.resolve import options_for
 from ckpt.tensorflow.object_graph import build_graph
 from tests.edits.helpers import GRAPH, VALUE, flip
 from tests.edits.test_keys import keys_in_graph

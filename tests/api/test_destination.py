@@ -7,9 +7,9 @@ import pytest
 import ckpt
 from ckpt.api.checkpoint import source_of
 from ckpt.edits.view import View
-from ckpt.fs.resolve import options_for
+from ckpt.fs.resolving.resolve import options_for
+from tests.manager.helpers import Gate
 from tests.support import assert_same
-from tests.training.helpers import Gate
 
 OLD, NEW = {"w": np.zeros(4, np.float32)}, {"w": np.ones(4, np.float32)}
 

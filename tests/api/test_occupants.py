@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.fs.resolve import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.support import FIXTURES, Store, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -34,7 +34,7 @@ def pool():
 
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
-    monkeypatch.setattr("ckpt.api.executor.CHUNK_BYTES", 1000)
+    monkeypatch.setattr("ckpt.saving.executor.CHUNK_BYTES", 1000)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from ckpt.edits.optimizer_keys import moving_averages, optimizer_state
+from ckpt.edits.names.optimizer_keys import moving_averages, optimizer_state
 from tests.edits.helpers import GRAPH, VALUE
 
 WEIGHTS = [

@@ -1,7 +1,7 @@
 import pytest
 
 import ckpt
-from ckpt.edits.rename_file import read_rename_map
+from ckpt.edits.names.rename_file import read_rename_map
 from tests.internals import resolve
 
 KEYS = ["enc/kernel", "b", "a,b", "café", "x/.ATTRIBUTES/VARIABLE_VALUE"]

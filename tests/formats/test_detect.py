@@ -8,9 +8,9 @@ import pytest
 
 import ckpt
 from ckpt import errors
-from ckpt.formats.identify import identify
-from ckpt.formats.probe import Probe
-from ckpt.formats.steps import steps_in
+from ckpt.formats.common.probe import Probe
+from ckpt.formats.finding.identify import identify
+from ckpt.formats.finding.steps import steps_in
 from ckpt.storage.versioned_files import VersionedFile
 from tests.formats.support import refuses
 from tests.internals import resolve

@@ -9,7 +9,7 @@ import pytest
 
 import ckpt
 from ckpt import errors
-from ckpt.formats.steps import run_in, steps_in
+from ckpt.formats.finding.steps import run_in, steps_in
 from tests.formats.support import refuses
 from tests.internals import resolve
 

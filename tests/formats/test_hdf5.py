@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt.core.dtypes import BY_NAME, Variant
 from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.formats.finding.locate import open_source
 from ckpt.formats.hdf5 import writer
 from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
-from ckpt.formats.locate import open_source
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import SlicedTensor
 from ckpt.storage.options import SaveOptions

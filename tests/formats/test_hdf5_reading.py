@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import ckpt
-from ckpt.formats.locate import open_source
+from ckpt.formats.finding.locate import open_source
 from tests.internals import resolve
 from tests.support import Store, assert_same
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.formats.finding.locate import open_source
 from ckpt.formats.keras.writer import unused
-from ckpt.formats.locate import open_source
 from tests.internals import resolve
 from tests.support import FIXTURES, assert_same
 

@@ -6,8 +6,8 @@ import pytest
 
 import ckpt
 from ckpt.core.dtypes import BY_NAME
-from ckpt.formats.models.gguf import BLOCK_TYPES, PLAIN_TYPES
-from ckpt.formats.packed_bits import NARROW
+from ckpt.formats.common.packed_bits import NARROW
+from ckpt.formats.exported.gguf import BLOCK_TYPES, PLAIN_TYPES
 from ckpt.tensorflow.dtype_codes import CODES
 from fixtures import make_models as make
 from tests.formats.support import allocating_at_most

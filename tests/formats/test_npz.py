@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ckpt
 from ckpt import errors
 from ckpt.core.geometry import Box, index_of, region_of
-from ckpt.formats.locate import open_source
+from ckpt.formats.finding.locate import open_source
 from ckpt.storage import zip_writer
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
 from tests.internals import resolve

@@ -7,10 +7,10 @@ import pytest
 
 import ckpt
 from ckpt import errors
-from ckpt.api.destination import Destination
-from ckpt.api.save import as_source
+from ckpt.api.checkpoint import as_source
 from ckpt.formats.registry import for_writing
 from ckpt.fs.location import NewFile
+from ckpt.saving.destination import Destination
 from tests.support import FIXTURES, ROOT, assert_same
 
 OLD, NEW = {"w": np.zeros(3)}, {"w": np.ones(3)}
@@ -125,7 +125,7 @@ def test_a_format_without_shards_says_so(tmp_path):
 
 def test_a_bundle_loads_no_other_format():
     folder = ROOT / "ckpt/formats"
-    packages = {file.parent.name for file in folder.glob("*/__init__.py")}
+    packages = {file.parent.name for file in folder.glob("*/__init__.py")} - {"common", "finding"}
     code = "import ckpt, sys; len(ckpt.open(sys.argv[1])); print(*sys.modules)"
     command = [sys.executable, "-c", code, FIXTURES / "tf/model.ckpt.index"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()

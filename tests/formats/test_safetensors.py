@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
-from ckpt.formats.locate import open_source
+from ckpt.formats.finding.locate import open_source
 from ckpt.fs.backends.local import LocalFileSystem
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
 from tests.internals import resolve

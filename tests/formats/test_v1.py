@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt import errors
-from ckpt.formats.locate import open_source
+from ckpt.formats.finding.locate import open_source
 from ckpt.formats.tf_v1 import table as v1_table
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.varint import encode_varint

@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 
 import ckpt
 from ckpt.core.tree.value import Tree
-from ckpt.frameworks.forms import registry
 from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.objects import registry
 from fixtures import make_frozen_types as frozen
 from tests.variables.helpers import damage
 
@@ -179,7 +179,7 @@ states = st.recursive(
 
 @given(states, states)
 def test_an_object_gets_what_was_saved_whatever_it_held(old, new):
-    from ckpt.api.save import as_source
+    from ckpt.api.checkpoint import as_source
 
     box = Box({"state": old})
     ckpt.restore(ckpt.Checkpoint(as_source({"o": Box({"state": new})})), {"o": box})

@@ -12,7 +12,7 @@ from ckpt.fs.backends.local import locks
 from ckpt.fs.temp_names import FOLDER_LOCK
 from ckpt.storage.commit.temp_files import sweep
 from tests.internals import resolve
-from tests.training.helpers import python
+from tests.manager.helpers import python
 
 
 def test_the_folder_itself_is_left_to_the_users_flock(tmp_path):
@@ -65,7 +65,7 @@ def test_a_sweep_spares_a_lock_that_is_made_again_as_it_looks(tmp_path, monkeypa
 def test_a_child_neither_keeps_nor_frees_its_parents_locks(tmp_path):
     script = """
         import os, signal, sys, ckpt
-        from ckpt.fs.resolve import resolve
+        from ckpt.fs.resolving.resolve import resolve
 
         def is_free():
             try:
@@ -95,7 +95,7 @@ def test_a_child_neither_keeps_nor_frees_its_parents_locks(tmp_path):
 def test_a_child_finds_the_folders_in_memory_free():
     script = """
         import os, signal, ckpt
-        from ckpt.fs.resolve import resolve
+        from ckpt.fs.resolving.resolve import resolve
 
         ckpt.save("memory://run/m", {"w": 1})
         with resolve("memory://run").lock():

@@ -43,7 +43,7 @@ def test_fsspec_tells_where_it_cached_a_file(cache, tmp_path):
 def test_python_calls_the_exit_hook_while_pools_work_and_then_takes_no_more():
     code = """
 import atexit
-from ckpt.api.save_queue import _call_before_pools_stop
+from ckpt.saving.save_queue import _call_before_pools_stop
 
 def hook():
     from concurrent.futures import ThreadPoolExecutor

@@ -8,8 +8,8 @@ import pytest
 
 import ckpt
 from ckpt.core.group import Group
-from ckpt.distributed.sharded_save import RankSaving
-from ckpt.training.manager import store_of
+from ckpt.manager.manager import store_of
+from ckpt.saving.ranks.rank_saving import RankSaving
 from tests.incremental.helpers import CopyingStore, assert_well_formed, data_files, flip, model
 from tests.support import assert_same
 

@@ -15,9 +15,9 @@ import pytest
 
 import ckpt
 from ckpt.fs.backends.object_stores.base import ObjectStore
-from ckpt.fs.resolve import resolve
+from ckpt.fs.resolving.resolve import resolve
+from tests.manager.helpers import Gate, python
 from tests.robustness.scenarios import NEW, NEXT, OLD, load, tensors
-from tests.training.helpers import Gate, python
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning",  # an interrupt that lands in a finalizer

@@ -17,7 +17,7 @@ from ckpt.formats.hdf5.fletcher32 import FLETCHER32
 from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.fs.backends.local import LocalFileSystem
 from ckpt.fs.location import OpenFile
-from ckpt.fs.resolve import resolve
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.reading.checksums import CRC32, MASKED_CRC32C, Checksum
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Decoded, Extent, Streamed

@@ -18,10 +18,10 @@ from ckpt.core.composite import Composite
 from ckpt.core.geometry import Box, Shape, partition
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.source import Source, TensorInfo, has_object_graph
-from ckpt.edits.optimizer_keys import slots_of
-from ckpt.edits.rekey import in_graph, rekeyed
-from ckpt.edits.rename import following_name
-from ckpt.edits.rules import refusal
+from ckpt.edits.names.optimizer_keys import slots_of
+from ckpt.edits.names.rekey import in_graph, rekeyed
+from ckpt.edits.names.rename import following_name
+from ckpt.edits.names.rules import refusal
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
 
 Make = Callable[[Sequence[Stored]], Sequence[Derived]]

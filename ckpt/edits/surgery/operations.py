@@ -15,9 +15,9 @@ from ckpt.core.geometry import Shape
 from ckpt.core.keys import encode_key, natural_order, some
 from ckpt.core.selection import Patterns, listed
 from ckpt.core.source import Source
-from ckpt.edits.optimizer_keys import followers, moving_averages
-from ckpt.edits.rename import key_like
-from ckpt.edits.rules import Rules, matched
+from ckpt.edits.names.optimizer_keys import followers, moving_averages
+from ckpt.edits.names.rename import key_like
+from ckpt.edits.names.rules import Rules, matched
 from ckpt.edits.surgery.derived import Derived, Stored
 from ckpt.edits.surgery.graft import Make, Operation, operated
 from ckpt.edits.surgery.rows import NEW, Taken, as_rows

@@ -16,12 +16,12 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY, VALUE_SUFFIX, aliases, readable_nam
 from ckpt.core.source import Source, TensorInfo, has_object_graph
 from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.value import Tree
-from ckpt.edits.optimizer_keys import slots_of
+from ckpt.edits.names.optimizer_keys import slots_of
+from ckpt.edits.names.real_names import real_aliases
+from ckpt.edits.names.rekey import in_graph, rekeyed
+from ckpt.edits.names.rename import key_like
+from ckpt.edits.names.rules import Rules, matched
 from ckpt.edits.partition import Resliced
-from ckpt.edits.real_names import real_aliases
-from ckpt.edits.rekey import in_graph, rekeyed
-from ckpt.edits.rename import key_like
-from ckpt.edits.rules import Rules, matched
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
 from ckpt.edits.surgery.graft import slices_like, warn_of_broken_ties, warn_of_state, with_variables
 from ckpt.errors import InvalidArgumentError

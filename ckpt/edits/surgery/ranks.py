@@ -12,8 +12,8 @@ from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Region
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
-from ckpt.edits.optimizer_keys import slots_of
-from ckpt.edits.rules import Rules, matched, refusal
+from ckpt.edits.names.optimizer_keys import slots_of
+from ckpt.edits.names.rules import Rules, matched, refusal
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
 from ckpt.edits.surgery.operations import as_axis, check_alike, joined
 from ckpt.edits.surgery.shapes import Cropped, boxes_along

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Lazy, Match
-from ckpt.formats.probe import Probe
 
 METADATA, SHARD_ENDING = ".metadata", ".distcp"
 #: Ranks that save without collectives each write their own.

@@ -16,9 +16,9 @@ from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box, Region, region_of
 from ckpt.core.source import Advance, Chunk, Request, SourceInfo, TensorInfo, unobserved
 from ckpt.errors import DataLossError, Error
+from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.dcp.metadata import ZSTD, Entry, Piece
 from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
-from ckpt.formats.permuted import PermutedSource
 from ckpt.formats.torch.storages import Place, StoredTensor, as_seen
 from ckpt.storage.ranges import Read, examine_heads, reader_in
 from ckpt.storage.reading.checksums import CRC32, Checksum

@@ -38,6 +38,6 @@ def archive_in(
 
 
 def decompressed(data: bytes, most: int) -> bytes:
-    from ckpt.formats.orbax.compression import from_zstd  # slow to import
+    from ckpt.formats.common.compression import from_zstd  # slow to import
 
     return from_zstd(data, most)

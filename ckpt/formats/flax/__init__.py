@@ -2,8 +2,8 @@
 
 import re
 
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Lazy, Match
-from ckpt.formats.probe import Probe
 
 #: msgpack has no signature. This is a map with a name as its first key.
 _MAP = re.compile(rb"([\x81-\x8f]|\xde..|\xdf\0...)([\xa1-\xbf]|\xd9.)[ -~\xc2-\xf4]", re.DOTALL)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckpt.core.source import Source
-from ckpt.formats.flax.nested import NestedSource, unreadable
+from ckpt.formats.common.nested import NestedSource, unreadable
 from ckpt.formats.flax.scan import scan
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile

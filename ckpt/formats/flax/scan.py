@@ -21,7 +21,7 @@ from typing import Any
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_NESTING
 from ckpt.formats.common.cursor import Cursor
-from ckpt.formats.flax.nested import LOST, NestedSource, StoredArray, described, unreadable
+from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described, unreadable
 from ckpt.storage.reading.extents import Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import VersionedFile
 

@@ -12,11 +12,11 @@ from functools import partial
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source
 from ckpt.errors import DataLossError, UnimplementedError
+from ckpt.formats.common.shard_sets import open_shards, read_weight_map
 from ckpt.formats.hdf5.plain import open_hdf5
 from ckpt.formats.hdf5.reader import Hdf5Source
 from ckpt.formats.hdf5.session import Window
-from ckpt.formats.shard_sets import open_shards, read_weight_map
-from ckpt.fs.resolve import inside_archive
+from ckpt.fs.resolving.resolve import inside_archive
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile

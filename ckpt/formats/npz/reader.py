@@ -15,9 +15,9 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError
-from ckpt.formats import notes
+from ckpt.formats.common import notes
+from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.npz import npy
-from ckpt.formats.permuted import PermutedSource
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.ranges import Read

@@ -9,9 +9,9 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.cursor import Cursor
+from ckpt.formats.common.permuted import PermutedSource
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.npz import npy
-from ckpt.formats.permuted import PermutedSource
-from ckpt.formats.probe import Probe
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed

@@ -11,7 +11,7 @@ from ckpt.core.dtypes import bytes_of
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.source import Chunk, Source, TensorInfo, stream
 from ckpt.errors import ResourceExhaustedError
-from ckpt.formats.notes import Notes, stand_ins
+from ckpt.formats.common.notes import Notes, stand_ins
 from ckpt.formats.npz import npy
 from ckpt.formats.npz.reader import POINTER, SUFFIX
 from ckpt.fs.location import Location

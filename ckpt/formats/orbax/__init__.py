@@ -1,8 +1,8 @@
 """Orbax's folders: trees of zarr arrays, in plain files or in an OCDBT database."""
 
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.flax import is_msgpack
-from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
 

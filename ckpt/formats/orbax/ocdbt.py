@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 from ckpt.core.crc32c import crc32c
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_INDEX_BYTES
+from ckpt.formats.common.compression import from_zstd
 from ckpt.formats.common.cursor import Cursor
-from ckpt.formats.orbax.compression import from_zstd
 from ckpt.formats.orbax.stores import FileRange, NoteTrailing, Store, Value, read
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside

@@ -15,7 +15,7 @@ import msgspec
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError
-from ckpt.formats.flax.nested import LOST, NestedSource, StoredArray, described
+from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described
 from ckpt.formats.flax.scan import scan
 from ckpt.formats.orbax import (
     AGGREGATE_FILE,

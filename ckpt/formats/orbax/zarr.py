@@ -27,8 +27,8 @@ from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.limits import MAX_FILL_BYTES, MAX_SLICES, MAX_TENSOR_BYTES
 from ckpt.core.source import TensorInfo
-from ckpt.formats.flax.nested import StoredArray, described
-from ckpt.formats.orbax import compression
+from ckpt.formats.common import compression
+from ckpt.formats.common.nested import StoredArray, described
 from ckpt.formats.orbax.stores import NoteTrailing, Store, Value, part_of, read, read_json, size_of
 from ckpt.fs.location import Location
 from ckpt.storage.reading.extents import Decoded, Elements, Extent, StoredBytes, Streamed

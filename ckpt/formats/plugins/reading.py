@@ -25,10 +25,10 @@ from ckpt.errors import (
     PathNotFoundError,
     UnimplementedError,
 )
+from ckpt.formats.common.notes import Notes, with_noted_values
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Match
-from ckpt.formats.notes import Notes, with_noted_values
 from ckpt.formats.plugins.interface import Contents, Format, StoredTensor
-from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
 from ckpt.storage.options import ReadOptions

@@ -12,11 +12,11 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, has_object_graph, stream
 from ckpt.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from ckpt.formats.common.notes import Notes, split_object_graph
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Match
-from ckpt.formats.notes import Notes, split_object_graph
 from ckpt.formats.plugins.interface import Data, Format, Sharded
 from ckpt.formats.plugins.reading import NOTES, detect, other_files
-from ckpt.formats.probe import Probe
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.commit.numbered_shards import commit_numbered
 from ckpt.storage.commit.single_file import new_file

@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ckpt.errors import Error
-from ckpt.formats.probe import LIST_ENDING
+from ckpt.formats.common.probe import LIST_ENDING
+from ckpt.formats.common.shard_sets import read_shard_list
 from ckpt.formats.safetensors.header import shard_owner
-from ckpt.formats.shard_sets import read_shard_list
 from ckpt.fs.location import Location
 from ckpt.storage.commit.claim import is_mark
 from ckpt.storage.commit.numbered_shards import NumberedLayout

@@ -25,10 +25,10 @@ from ckpt.core.limits import MAX_TENSOR_BYTES
 from ckpt.core.parsing import dump_json, json_fault, malformed_as, parse_json
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
-from ckpt.formats.notes import Notes
-from ckpt.formats.packed_bits import NARROW, packed_size
+from ckpt.formats.common.notes import Notes
+from ckpt.formats.common.packed_bits import NARROW, packed_size
 from ckpt.fs.location import Location
-from ckpt.storage.impostors import HEAD_BYTES, what_is
+from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile
 
 METADATA = "__metadata__"

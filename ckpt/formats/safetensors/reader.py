@@ -12,10 +12,10 @@ from ckpt.core.keys import some
 from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
-from ckpt.formats.notes import with_noted_values
-from ckpt.formats.packed_bits import NARROW, packed_extent, unpack
+from ckpt.formats.common.notes import with_noted_values
+from ckpt.formats.common.packed_bits import NARROW, packed_extent, unpack
+from ckpt.formats.common.shard_sets import examine_shards, read_weight_map
 from ckpt.formats.safetensors.header import Header, read_header
-from ckpt.formats.shard_sets import examine_shards, read_weight_map
 from ckpt.fs.location import Location
 from ckpt.storage.block_sums import unpack_crcs
 from ckpt.storage.options import ReadOptions

@@ -12,9 +12,10 @@ from ckpt.core.dtypes import bytes_of
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Chunk, Source, batches, has_object_graph, stream
 from ckpt.errors import AbortedError, InvalidArgumentError
-from ckpt.formats.notes import Notes, noted_values, stand_ins, tensor_keys, text_settings
-from ckpt.formats.packed_bits import NARROW, pack
-from ckpt.formats.probe import LIST_ENDING
+from ckpt.formats.common.notes import Notes, noted_values, stand_ins, tensor_keys, text_settings
+from ckpt.formats.common.packed_bits import NARROW, pack
+from ckpt.formats.common.probe import LIST_ENDING
+from ckpt.formats.common.shard_sets import encode_shard_list
 from ckpt.formats.safetensors.commit import SafetensorsLayout
 from ckpt.formats.safetensors.header import (
     METADATA,
@@ -24,7 +25,6 @@ from ckpt.formats.safetensors.header import (
     ends_inside_a_byte,
     stored_size,
 )
-from ckpt.formats.shard_sets import encode_shard_list
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.block_sums import BLOCK_BYTES, BlockSummer, pack_crcs
 from ckpt.storage.commit.begin import commit_single

@@ -2,9 +2,9 @@
 
 import re
 
+from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.orbax import folder_files
-from ckpt.formats.probe import Probe
 
 #: A msgpack map of these two names, in either order.
 _VERSION_FIRST = re.compile(rb"\x82\xa7version[\x01-\x03]\xa9optimizer")

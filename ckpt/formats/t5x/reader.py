@@ -12,7 +12,7 @@ import msgspec
 
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.source import Source
-from ckpt.formats.flax.nested import LOST, NestedSource, StoredArray
+from ckpt.formats.common.nested import LOST, NestedSource, StoredArray
 from ckpt.formats.flax.scan import scan
 from ckpt.formats.orbax.stores import plain_files
 from ckpt.formats.orbax.zarr import Arrays, as_model

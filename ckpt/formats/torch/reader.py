@@ -17,8 +17,8 @@ from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error, UnimplementedError
-from ckpt.formats.notes import Notes
-from ckpt.formats.shard_sets import open_shards, read_shard_list
+from ckpt.formats.common.notes import Notes
+from ckpt.formats.common.shard_sets import open_shards, read_shard_list
 from ckpt.formats.torch.archive import Archive
 from ckpt.formats.torch.legacy import read_legacy
 from ckpt.formats.torch.source import collector_paused, leaves_of, source_of

@@ -17,7 +17,7 @@ from ckpt.core.tree.module_versions import versions_of
 from ckpt.core.tree.nodes import Branch, Leaf
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
-from ckpt.formats.permuted import PermutedSource
+from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.storage.reading.extents import Extent

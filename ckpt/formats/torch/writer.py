@@ -19,7 +19,7 @@ from ckpt.core.tree.containers import Place
 from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.nodes import Leaf, Reviver
 from ckpt.errors import DataLossError, InvalidArgumentError
-from ckpt.formats.notes import Notes, split_object_graph
+from ckpt.formats.common.notes import Notes, split_object_graph
 from ckpt.formats.torch.pickler import Numbers, Placeholder, pickled
 from ckpt.formats.torch.source import COUNTER, note_counter
 from ckpt.formats.torch.values import NOTES

@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from ckpt.errors import Error
 from ckpt.fs.location import Location
 from ckpt.fs.markers import hold_name
+from ckpt.fs.operations.trees import delete_tree, files_below
 from ckpt.fs.temp_names import draft_folder_name, is_draft_folder
-from ckpt.fs.trees import delete_tree, files_below
 from ckpt.storage.commit.by_rename import inherit_permissions, try_to_link
 from ckpt.storage.commit.single_file import taken
 from ckpt.storage.commit.temp_files import sweep

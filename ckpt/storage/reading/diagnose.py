@@ -10,7 +10,7 @@ from contextlib import suppress
 from ckpt.core.keys import some
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
-from ckpt.storage.impostors import HEAD_BYTES, what_is
+from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
 from ckpt.storage.reading.checksums import MISMATCH, Checksum
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet

@@ -1,0 +1,66 @@
+"""The `base=` and `incremental=` arguments: which bundle a save shares data with."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from ckpt.api.checkpoint import Checkpoint
+from ckpt.api.opening import Readable, read_afresh
+from ckpt.core.sizes import format_size
+from ckpt.core.source import Source
+from ckpt.errors import AbortedError, DataLossError, Error, InvalidArgumentError
+from ckpt.formats.bundle.incremental.sharing import bundle_under, dead_bytes
+from ckpt.formats.bundle.reader import Bundle
+from ckpt.formats.driver import Feature
+from ckpt.fs.location import Location
+from ckpt.fs.resolving.resolve import StorageOptions, resolve
+from ckpt.saving.destination import Destination
+from ckpt.storage.options import Incremental
+
+
+def based_on(target: Destination, base: Readable | None, options: StorageOptions) -> Destination:
+    """The destination, for a save that shares data with `base`. Waits until that is written."""
+    if base is None:
+        return target
+    target.require(Feature.INCREMENTAL)
+    if not isinstance(base, Checkpoint):
+        Destination.at_prefix(resolve(base, options)).begin()
+    prefix = None
+    try:
+        prefix = read_afresh(base, _prefix_of, storage_options=options)
+    except (DataLossError, AbortedError) as error:  # no reason to lose the new checkpoint too
+        warnings.warn(f"{target.location} is written in full: {error}", stacklevel=3)
+    return sharing(target, Incremental(prefix))
+
+
+def editing(target: Destination, source: Source) -> Destination:
+    """The destination, for an edit of `source` that writes only what it changes."""
+    target.require(Feature.INCREMENTAL)
+    return sharing(target, Incremental(_prefix_of(source), slicing=False))
+
+
+def sharing(target: Destination, incremental: Incremental | None) -> Destination:
+    return replace(target, options=replace(target.options, incremental=incremental))
+
+
+def warn_of_dead_bytes(prefix: Location) -> None:
+    size = 0
+    with suppress(Error), closing(Bundle(prefix)) as bundle:  # the save has succeeded anyway
+        size = dead_bytes(bundle) if bundle.index.header.shared_bytes else 0
+    if size:
+        warnings.warn(
+            f"{prefix} still holds {format_size(size)} of dropped or replaced values in its data "
+            "files; before publishing it, convert it without incremental= (--incremental)",
+            stacklevel=3,
+        )
+
+
+def _prefix_of(source: Source) -> Location:
+    if bundle := bundle_under(source):
+        return bundle.prefix
+    raise InvalidArgumentError(
+        f"{source.name} is a {source.about.format} checkpoint, and only a bundle can share its "
+        "data; drop base= or incremental= (--incremental)"
+    )

@@ -1,0 +1,53 @@
+"""`restore`."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+from ckpt.api.opening import Readable, read_afresh
+from ckpt.core.progress import Progress
+from ckpt.core.selection import Patterns
+from ckpt.edits.names.rename import Rename
+from ckpt.fs.resolving.resolve import StorageOptions
+from ckpt.restoring.match import RestoreReport
+from ckpt.restoring.restore import Restoring
+
+
+def restore(
+    path: Readable,
+    into: object,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    verify: bool = True,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> RestoreReport:
+    """Read a checkpoint in place into nested arrays, tensors, variables and objects.
+
+    An object with `load_state_dict` is given what was saved for it. Python values and JAX arrays
+    are replaced in their containers, and a list of values may grow. With `strict`, whatever is
+    missing, unexpected or mismatched is raised before anything changes; without, it is passed over
+    and reported. If reading fails, variables and Python values stay as they were, and the error's
+    `overwritten` names the arrays and tensors that may not have.
+
+    `rename` goes from stored names to the tree's, after the filters. Leaves whose tensors the
+    filters remove are skipped, not missing. With `cast`, floats are rounded, and an overflow or a
+    lost fraction raises `OutOfRangeError`. Leaves that share memory need only one tensor between
+    them; if several were saved and differ, they get the last, with a warning. A tuple or a frozen
+    dataclass that holds a replaced value needs a mutable container somewhere above it.
+
+    A name may take any route through TensorFlow's object graph, such as a shared variable's second
+    name. The graph and `save_counter` are never unexpected.
+    """
+    restoring = Restoring(None, into, include, exclude, rename, strict, cast, progress)
+    with restoring.naming_overwritten():
+        return read_afresh(
+            path,
+            lambda source: restoring.run(lambda: nullcontext(source), stacklevel=5),
+            verify=verify,
+            storage_options=storage_options,
+        )

@@ -1,0 +1,1 @@
+"""Choosing tensors by name, and changing their names. No value is touched."""

@@ -1,0 +1,157 @@
+"""Edits of the keys alone: dropping, renaming, and putting one tensor in another's place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from ckpt.caching import cached_property
+from ckpt.core.composite import Composite
+from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, encode_key, some
+from ckpt.core.selection import Patterns
+from ckpt.core.source import Advance, Request, Source, TensorInfo, has_object_graph, unobserved
+from ckpt.edits.names.optimizer_keys import followers, moving_averages
+from ckpt.edits.names.real_names import select_in
+from ckpt.edits.names.rules import refusal
+from ckpt.errors import DataLossError, InvalidArgumentError, KeyNotFoundError
+
+
+def selected(source: Source, include: Patterns, exclude: Patterns) -> Source:
+    if include is None and exclude is None:
+        return source
+    keys = select_in(source, include, exclude)
+    return rekeyed(source, {key: key for key in keys})
+
+
+def orphans(source: Source, include: Patterns, exclude: Patterns) -> dict[str, str]:
+    """The slots and moving averages that pass although `exclude` takes their variable, with it."""
+    keys = source.infos()
+    if exclude is None or not (variables := followers(keys)):
+        return {}
+    included = select_in(source, include, None)
+    kept = set(select_in(source, None, exclude)).intersection(included)
+    excluded = set(included) - kept
+    return {key: owner for key, owner in variables.items() if key in kept and owner in excluded}
+
+
+def without(source: Source, keys: Collection[str]) -> Source:
+    if not keys:
+        return source
+    return rekeyed(source, {key: key for key in source.infos() if key not in keys})
+
+
+def rekeyed(source: Source, new_keys: Mapping[str, str], *, salvaged: bool = False) -> Source:
+    """The tensors in `new_keys`, under the names it gives. The tree and the object graph follow.
+
+    The graph is dropped if it cannot describe the new names. With `salvaged` it may name tensors
+    that the source does not list.
+    """
+    inputs = [source]
+    homes = {new: (source, old) for new, old in _origins(source, new_keys).items()}
+    if new_keys.get(OBJECT_GRAPH_KEY) == OBJECT_GRAPH_KEY and has_object_graph(source):
+        fates = {key: new_keys.get(key) for key in source.infos() if in_graph(key)}
+        # With no variable left the graph itself is what was asked for, so it stays as it is.
+        if any(fates.values()) and (salvaged or any(old != new for old, new in fates.items())):
+            graph = _RewrittenGraph(source, fates)
+            if graph.exists():
+                inputs.append(graph)
+                homes[OBJECT_GRAPH_KEY] = graph, OBJECT_GRAPH_KEY
+            else:
+                del homes[OBJECT_GRAPH_KEY]
+    about = source.about
+    if len(new_keys) < len(source.infos()) or any(old != new for old, new in new_keys.items()):
+        about = replace(about, tree=about.tree.rename(new_keys))
+    return Composite(about, inputs, homes)
+
+
+def in_graph(key: str) -> bool:
+    """Whether an object graph can name this key."""
+    return ATTRIBUTES in key
+
+
+def with_moving_averages(source: Source) -> tuple[Source, dict[str, str]]:
+    """Each weight replaced by its moving average, and the key that each weight now comes from."""
+    infos = source.infos()
+    averages = moving_averages(infos)
+    if not averages:
+        raise KeyNotFoundError(
+            f"{source.name} holds no moving averages (keys that end in /ExponentialMovingAverage, "
+            "or optimizer slots named 'average'); drop --use-ema (use_ema=)"
+        )
+    promoted: dict[str, str] = {}
+    misfits = {}
+    for average, weight in averages.items():
+        if weight in promoted:
+            misfits[average] = f"{promoted[weight]!r} follows the same weight"
+        elif weight in infos and infos[weight].shape != infos[average].shape:
+            misfits[average] = f"its shape is not that of {weight!r}"
+        promoted[weight] = average
+    if misfits:
+        raise refusal(source, "promote", misfits, "Choose with --exclude and --rename instead.")
+    origins = {key: key for key in infos} | promoted
+    swapped = Composite(source.about, [source], {key: (source, at) for key, at in origins.items()})
+    return without(swapped, averages), promoted
+
+
+def _origins(source: Source, new_keys: Mapping[str, str]) -> dict[str, str]:
+    for old, new in new_keys.items():
+        if new != old:
+            try:
+                encode_key(new)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(
+                    f"{source.name}: cannot rename {old!r}: {error}"
+                ) from None
+    origins = {new: old for old, new in new_keys.items()}
+    if len(origins) < len(new_keys):
+        claims = defaultdict(list)
+        for old, new in new_keys.items():
+            claims[new].append(old)
+        clashes = {new: f"from {some(olds)}" for new, olds in claims.items() if len(olds) > 1}
+        raise refusal(
+            source, "rename, as these names would collide", clashes, "Rename or exclude the others."
+        )
+    return origins
+
+
+class _RewrittenGraph(Source):
+    """The object graph alone, rewritten when it is first read. It is listed with its old size.
+
+    `fates` has the new key of each variable, or None if it is dropped.
+    """
+
+    def __init__(self, original: Source, fates: Mapping[str, str | None]) -> None:
+        self.about, self._original, self._fates = original.about, original, fates
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return {OBJECT_GRAPH_KEY: self._original.infos()[OBJECT_GRAPH_KEY]}
+
+    def check(self, keys: Sequence[str]) -> None:
+        self._original.check(keys)
+
+    def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
+        for request in requests:
+            request.out[()] = self._graph or b""
+            advance(request.out.nbytes)
+
+    def exists(self) -> bool:
+        """Whether any graph can describe the new keys.
+
+        It is read only where the names cannot tell, as for the tensors of a hash table.
+        """
+        moved = {old: new for old, new in self._fates.items() if new and new != old}
+        if not all(map(in_graph, moved.values())):
+            return False
+        plain = (old.endswith(VALUE_SUFFIX) and new.isascii() for old, new in moved.items())
+        return all(plain) or self._graph is not None
+
+    @cached_property
+    def _graph(self) -> bytes | None:
+        from ckpt.tensorflow.object_graph_rewrite import rewrite_graph
+
+        stored: bytes = self._original.borrow([OBJECT_GRAPH_KEY])[0].item()
+        try:
+            return rewrite_graph(stored, self._fates, always=True)
+        except DataLossError:
+            return stored  # it does not parse, so it can mislead no reader

@@ -1,0 +1,132 @@
+"""Opening the checkpoint that a path means, and telling the user of any choice that was made."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing, suppress
+
+from ckpt.core.source import Source
+from ckpt.errors import (
+    AbortedError,
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PathNotFoundError,
+    PermissionDeniedError,
+)
+from ckpt.formats import registry
+from ckpt.formats.bundle.file_names import index_file
+from ckpt.formats.finding import folders
+from ckpt.formats.finding.search import (
+    Found,
+    Search,
+    bundle_at,
+    has_foreign_index,
+    note,
+    offer,
+    warn,
+)
+from ckpt.formats.finding.steps import steps_in
+from ckpt.formats.origins import open_with
+from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
+from ckpt.tensorflow.state_file import STATE_FILE
+
+#: What trying a path as a prefix may raise when it is none. The search tells those from failures.
+_NOT_A_PREFIX = (
+    PathNotFoundError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+)
+_ATTEMPTS = 3
+
+
+def open_source(
+    location: Location,
+    *,
+    verify: bool = True,
+    salvage: bool = False,
+    format: str | None = None,
+    as_folder: bool = False,
+    dequantize: bool = False,
+) -> Source:
+    """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`.
+
+    With `as_folder`, a folder comes before a bundle of the same name.
+    """
+    options = ReadOptions(verify, salvage, dequantize)
+    wanted = None if format is None else registry.named(format)
+    if not as_folder and Search(wanted).takes_prefix(location):  # the usual case, in few requests
+        try:
+            source = open_with(*bundle_at(location), options)
+        except _NOT_A_PREFIX:
+            pass
+        except DataLossError:
+            if not has_foreign_index(location):
+                raise
+        else:
+            _warn_if_hiding(location)
+            return source
+    for _ in range(_ATTEMPTS - 1):  # a writer may retire or replace what is being looked at
+        with suppress(PathNotFoundError, AbortedError):
+            return _open(Search(wanted, as_folder), location, options)
+    return _open(Search(wanted, as_folder), location, options)
+
+
+def names_a_folder(path: object) -> bool:
+    """Whether a path, as typed, ends in a slash. A `Location` no longer shows it."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return False
+    return os.fsdecode(path).endswith(("/", "/.", os.sep))
+
+
+def files_of(location: Location) -> list[Location]:
+    """The files of the checkpoint that a path means, with its manifest last."""
+    driver, manifest = Search().find(location)
+    with closing(manifest):
+        return [*driver.files(manifest), manifest.location]
+
+
+def _open(search: Search, location: Location, options: ReadOptions) -> Source:
+    try:
+        source = open_with(*_find_wanted(search, location), options)
+    except DataLossError as error:
+        if others := _passed_over(search):
+            raise DataLossError(f"{error}{offer(others, 'also has')}") from None
+        raise
+    if search.reasons:
+        note(f"{location} means {source.name}: {'; '.join(search.reasons)}")
+    return source
+
+
+def _find_wanted(search: Search, location: Location) -> Found:
+    driver, manifest = found = search.find(location)
+    if search.wanted and driver is not search.wanted:
+        manifest.close()
+        raise InvalidArgumentError(
+            f"{manifest.location} has the format {driver.name}, not {search.wanted.name}; "
+            "drop format="
+        )
+    return found
+
+
+def _passed_over(search: Search) -> list[str]:
+    """The other steps, for when the chosen one is damaged."""
+    if search.choice:
+        folder, chosen = search.choice
+        with suppress(Error):
+            return [step.name for _, step in steps_in(folder) if step.name != chosen]
+    return []
+
+
+def _warn_if_hiding(prefix: Location) -> None:
+    """Only on a local disk: elsewhere the look would cost every open two more requests."""
+    with suppress(Error):
+        if prefix.root or prefix.name == STATE_FILE or not (stat := prefix.find()):
+            return
+        if not stat.is_dir:
+            warn(f"{prefix} means the bundle {index_file(prefix)}, not the file of that name")
+        elif folders.leads_to_checkpoint(prefix):
+            warn(f"{prefix} means the bundle {index_file(prefix)}; for the folder write {prefix}/")

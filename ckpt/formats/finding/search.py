@@ -1,0 +1,322 @@
+"""The way from a path to a manifest, through folders, state files and archives."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
+
+from ckpt.core.keys import some
+from ckpt.errors import (
+    AbortedError,
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    PathNotFoundError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
+from ckpt.formats.builtin import BUNDLE, V1
+from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.common.probe import LIST_ENDING, Probe
+from ckpt.formats.dcp import SHARD_ENDING, has_dcp_shards
+from ckpt.formats.driver import Driver
+from ckpt.formats.exported import FIRST_GGUF, GRAPH
+from ckpt.formats.finding import folders, naming
+from ckpt.formats.finding.folders import SAVED_MODEL_FILES, is_file, is_prefix
+from ckpt.formats.finding.identify import Redirect, identify
+from ckpt.formats.orbax import ORBAX_FILES, TREE_FILE
+from ckpt.formats.origins import open_with
+from ckpt.fs.location import Location
+from ckpt.storage.options import ReadOptions
+from ckpt.storage.versioned_files import VersionedFile
+from ckpt.tensorflow.state_file import STATE_FILE, locate, read_state
+
+MOST_HOPS = 16  # folders, state files and archives may form a loop
+
+
+class Found(NamedTuple):
+    driver: Driver
+    #: Already open, so that the file which is read is the one that was identified.
+    manifest: VersionedFile
+
+
+class Search:
+    """One search. A `wanted` format is believed unless the file is certainly of another."""
+
+    def __init__(self, wanted: Driver | None = None, as_folder: bool = False) -> None:
+        self.wanted, self._as_folder = wanted, as_folder
+        #: Why the way went as it did, wherever there was a choice.
+        self.reasons: list[str] = []
+        #: The folder of the last choice, and the name that was chosen in it.
+        self.choice: tuple[Location, str] | None = None
+
+    def takes_prefix(self, location: Location) -> bool:
+        """False where adding `.index` would ask for another bucket or host."""
+        if not location.name or self.wanted not in (None, BUNDLE):
+            return False
+        if location.root and "/" not in location.path.strip("/"):
+            stat = location.find()
+            return not (stat and stat.is_dir)
+        return True
+
+    def find(self, location: Location, hops: int = 0) -> Found:
+        if hops > MOST_HOPS:
+            raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
+        if self._as_folder and not hops and (stat := location.find()) and stat.is_dir:
+            return self._in_folder(location, hops + 1)
+        is_bundle = self.takes_prefix(location) and is_prefix(location)
+        if is_bundle and (hops or not has_foreign_index(location)):
+            return bundle_at(location)
+        stat = location.find()
+        if stat and stat.is_dir:
+            return self._in_folder(location, hops + 1)
+        if stat and location.name in SAVED_MODEL_FILES:
+            return _in_saved_model(location.parent, self.wanted)
+        if stat and location.name.endswith(SHARD_ENDING):
+            return self._in_folder(location.parent, hops + 1)
+        if (name := prefix_of(location.name)) and self.wanted in (None, BUNDLE, V1):
+            return self.find(location.parent / name, hops + 1)
+        if stat is None:
+            return self._without_a_file(location, hops + 1)
+        count = naming.shard_count(location.name)
+        is_whole = folders.V1_SHARD.fullmatch(location.name) or FIRST_GGUF.fullmatch(location.name)
+        if count > 1 and not is_whole:
+            note(f"{location} is one of {count} shards; name its folder for the whole")
+        return self._in_file(location, hops + 1)
+
+    def _in_file(self, location: Location, hops: int) -> Found:
+        try:
+            file = VersionedFile(location)
+        except PathNotFoundError:  # it was there a moment ago
+            raise _overtaken(location) from None
+        with ExitStack() as unless_found:
+            unless_found.callback(file.close)
+            found = identify(Probe(file), self.wanted)
+            if isinstance(found, Driver):
+                unless_found.pop_all()
+                return Found(found, file)
+        if found is Redirect.STATE_FILE:
+            return self._follow(location, hops)
+        from ckpt.fs.resolving.resolve import inside_archive
+
+        inside = inside_archive(location, "zip" if found is Redirect.ZIP else "tar")
+        return self._in_folder(inside, hops)
+
+    def _without_a_file(self, location: Location, hops: int) -> Found:
+        """A name that stands for several files, or for nothing."""
+        if is_file(shard_list := location.with_ending(LIST_ENDING)):
+            return self._in_file(shard_list, hops)
+        if self.wanted and is_prefix(location):
+            return bundle_at(location)
+        try:
+            listing = location.parent.children()
+        except (PathNotFoundError, FailedPreconditionError, UnimplementedError):
+            raise PathNotFoundError(f"there is no checkpoint at {location}") from None
+        if any(file.name in listing and is_file(file) for file in (location, shard_list)):
+            raise _overtaken(location)
+        if files := folders.v1_files(location, listing):
+            return Found(V1, VersionedFile(files[0]))
+        if parts := [name for name in sorted(listing) if prefix_of(name) == location.name]:
+            raise PathNotFoundError(
+                f"{index_file(location)} is missing, and {some(parts)} cannot be read without it; "
+                "copy it too. If it never existed, the save did not finish"
+            )
+        others = folders.named_in(listing)
+        raise PathNotFoundError(f"there is no checkpoint at {location}{offer(others)}")
+
+    def _in_folder(self, folder: Location, hops: int) -> Found:
+        try:
+            listing = folder.children()
+        except (UnimplementedError, PermissionDeniedError):  # a web server, or a read-only grant
+            if not is_file(folder / STATE_FILE):
+                raise
+            listing = [STATE_FILE]
+        if self.wanted not in (None, BUNDLE) and (names := folders.named_in(listing, self.wanted)):
+            return self._choose(folder, names, listing, hops)
+        if self.wanted and (exports := folders.exports_in(listing, self.wanted)):
+            return self._only_export(folder, exports, hops)
+        if whole := folders.manifest_in(listing):
+            return Found(whole[0], VersionedFile(folder / whole[1]))
+        if has_dcp_shards(listing):
+            raise _without_manifest(folder, "torch.distributed.checkpoint", "hidden file .metadata")
+        if ORBAX_FILES.intersection(listing):
+            raise _without_manifest(folder, "Orbax", f"file {TREE_FILE}")
+        for name in (STATE_FILE, f"{STATE_FILE}.txt"):
+            if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
+                return self._follow(folder / name, hops)
+        if SAVED_MODEL_FILES.intersection(listing):
+            return _in_saved_model(folder, self.wanted)
+        state = sorted(filter(naming.is_training_state, listing))
+        files = folders.checkpoints_in(folder, listing)
+        names = files or folders.subfolders(folder)
+        remains = files or state or any(map(prefix_of, listing))
+        exports = [] if remains else folders.exports_in(listing)
+        if exports and not any(folders.leads_to_checkpoint(folder / name) for name in names):
+            return self._only_export(folder, exports, hops)
+        if names:
+            if state:
+                self.reasons.append(f"not the training state in {some(state)}")
+            return self._choose(folder, names, listing, hops)
+        if len(state) == 1:
+            return self.find(folder / state[0], hops)
+        if prefix := min(filter(None, map(prefix_of, listing)), default=None):
+            return self.find(folder / prefix, hops)  # which says what is missing
+        held = some(sorted(listing)) or "nothing"
+        lacking = "model" if state else "checkpoint"
+        raise PathNotFoundError(f"there is no {lacking} in {folder}, which holds {held}")
+
+    def _only_export(self, folder: Location, names: list[str], hops: int) -> Found:
+        """Numbered ones are no steps: `layer_1.npy` and `layer_2.npy` are parts of a model."""
+        if len(names) > 1:
+            raise FailedPreconditionError(
+                f"{folder} holds no checkpoint, but several files that ckpt reads; "
+                f"add one of these names to the path: {some(names, 20)}"
+            )
+        return self.find(folder / names[0], hops)
+
+    def _choose(self, folder: Location, names: list[str], listing: list[str], hops: int) -> Found:
+        model = naming.model_among(names, listing)
+        chosen = model or naming.newest(names)
+        for parts in naming.parts_among(names):
+            if chosen is None or chosen in parts:
+                raise _only_parts(folder, parts)
+        if chosen is None:
+            raise FailedPreconditionError(
+                f"{folder} has no state file to say which checkpoint is meant; "
+                f"add one of these names to the path: {some(names, 20)}"
+            )
+        if model and len(names) > 1:
+            self.reasons.append(f"not {some(name for name in names if name != model)}")
+        elif len(names) > 1:
+            _check_that_they_are_steps(folder, names)
+            self.reasons.append(f"the last of {len(names)} in {folder.name or folder}")
+            self.choice = folder, chosen
+        return self.find(folder / chosen, hops)
+
+    def _follow(self, state_file: Location, hops: int) -> Found:
+        folder, latest = state_file.parent, read_state(state_file).latest
+        half_copied = False
+        for candidate in locate(folder, latest):
+            self.choice = folder, candidate.name
+            with suppress(PathNotFoundError):
+                found = self.find(candidate, hops)
+                self.reasons.append("the latest in the state file")
+                return found
+            if half_copied := _has_remains(candidate):  # never fall through to the original
+                break
+        others: list[str] = []
+        with suppress(Error):
+            others = folders.named_in(folder.children())
+        problem = f"{state_file} names {latest!r} as the latest checkpoint, which is missing"
+        # Published folders often keep one step and the state file of all. A writer changes it.
+        if len(others) == 1 and not half_copied and read_state(state_file).latest == latest:
+            warn(f"{problem}; opening {others[0]!r}, the only one in the folder")
+            return self._choose(folder, others, [], hops)
+        raise PathNotFoundError(f"{problem}{offer(others)}")
+
+
+def _overtaken(location: Location) -> Error:
+    """Not "there is no checkpoint", on which a program may start afresh."""
+    return AbortedError(f"{location} was replaced or deleted while it was being opened; try again")
+
+
+def bundle_at(prefix: Location) -> Found:
+    return Found(BUNDLE, VersionedFile(index_file(prefix)))
+
+
+def has_foreign_index(location: Location) -> bool:
+    """Such as a search index, `emb.npz.index`, beside the checkpoint `emb.npz`."""
+    with suppress(Error):
+        return is_file(location) and not folders.is_bundle(location)
+    return False
+
+
+def _check_that_they_are_steps(folder: Location, names: list[str]) -> None:
+    """`w_0.pt` and `w_1.pt` may be steps, shards or ranks. Only shards differ in their keys."""
+    first = naming.bare_count_from(names)
+    if first is None or not is_file(folder / names[-1]):
+        return
+    keys = []
+    with suppress(Error):
+        for name in names[-2:]:
+            found = Search().find(folder / name)
+            with closing(open_with(*found, ReadOptions(verify=False))) as source:
+                keys.append(set(source.infos()))
+    if len(keys) == 2 and all(keys) and keys[0].isdisjoint(keys[1]):
+        raise _only_parts(folder, names)
+    if first == 0:
+        warn(
+            f"{folder}: taking {some(names)} for steps, and opening only the last. If they are "
+            "ranks, that is a part of the model. Name the file to say that it is meant"
+        )
+
+
+def _only_parts(folder: Location, parts: list[str]) -> Error:
+    count = naming.shard_count(parts[0])
+    if len(parts) < count:
+        return DataLossError(
+            f"{folder} has only {len(parts)} of {count} shards, {some(parts)}; "
+            f"copy the others too, with their list (*{LIST_ENDING})"
+        )
+    if count or naming.KERAS_SHARD.fullmatch(parts[0]):
+        return FailedPreconditionError(
+            f"{folder} has the shards {some(parts)}, but not the JSON file that lists them; "
+            "copy it too, or name a shard to open just that one"
+        )
+    return FailedPreconditionError(
+        f"{folder} holds a model in ranks or shards, {some(parts)}, and nothing says how they "
+        "join; join them with the program that wrote them, or name one to open just that part"
+    )
+
+
+def _without_manifest(folder: Location, tool: str, manifest: str) -> Error:
+    return DataLossError(
+        f"{folder} is a folder of {tool} without its {manifest}; "
+        "copy that too. If it never existed, the save did not finish"
+    )
+
+
+def _is_state(location: Location, listing: list[str]) -> bool:
+    try:
+        with closing(VersionedFile(location)) as file:
+            return identify(Probe(file)) is Redirect.STATE_FILE
+    except DataLossError as error:
+        raise DataLossError(f"{error}{offer(folders.named_in(listing))}") from None
+
+
+def _in_saved_model(folder: Location, wanted: Driver | None = None) -> Found:
+    """Its variables. Its constants only if they are wanted, or if it is frozen."""
+    prefix, graph = folder / "variables" / "variables", folder / "saved_model.pb"
+    if wanted is not GRAPH and is_file(index_file(prefix)):
+        return bundle_at(prefix)
+    from ckpt.formats.exported.tf_graph import is_frozen
+
+    if is_file(graph) and (wanted is GRAPH or is_frozen(graph)):
+        return Found(GRAPH, VersionedFile(graph))
+    raise PathNotFoundError(
+        f"{folder} is a SavedModel without {graph if wanted is GRAPH else index_file(prefix)}; "
+        "copy all of its folder"
+    )
+
+
+def _has_remains(prefix: Location) -> bool:
+    try:
+        return prefix.name in map(prefix_of, prefix.parent.children())
+    except (PathNotFoundError, FailedPreconditionError, UnimplementedError):
+        return False
+
+
+def offer(names: list[str], has: str = "has") -> str:
+    return f"; the folder {has} {some(names[::-1], 10)}" if names else ""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def note(message: str) -> None:
+    """For a choice that is sound, but that a user should be able to see. The commands print it."""
+    import logging
+
+    logging.getLogger("ckpt").info("%s", message)

@@ -1,0 +1,1 @@
+"""The processes of a PyTorch or JAX job as a `Group`."""

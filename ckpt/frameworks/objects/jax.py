@@ -1,0 +1,120 @@
+"""The forms for JAX's pytree nodes and typed random keys, and for Flax's NNX objects."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ckpt.core.tree.containers import children, is_mutable, with_children
+from ckpt.frameworks.objects.form import Form, Stateful
+
+KEY = "jax.key"
+
+
+class _Node(Form):
+    """Its children by their keys. Static fields are not saved: they come from the target."""
+
+    takes_saved = False
+
+    def content(self, value: Any) -> dict[Any, Any]:
+        pairs, _ = _one_level(value)
+        content = {_name_of(path[0]): child for path, child in pairs}
+        if len(content) < len(pairs):
+            raise TypeError(f"two children of a {type(value).__name__} have the same key")
+        return content
+
+    def rebuilt(self, value: Any, content: dict[Any, Any]) -> Any:
+        return _one_level(value)[1].unflatten(content.values())
+
+    def is_mutable(self, value: Any) -> bool:
+        """A mapping or a mutable dataclass is, if its pytree's keys are its own."""
+        own = {name for name, _ in children(value) or ()}
+        return is_mutable(value) and own.issuperset(self.content(value))
+
+    def update(self, value: Any, content: dict[Any, Any]) -> None:
+        with_children(value, content, in_place=True)
+
+
+class _Key(Form):
+    takes_saved = False
+
+    def name(self, value: Any) -> str:
+        import jax
+
+        return f"{KEY}:{jax.random.key_impl(_a_key_like(value))}"
+
+    def content(self, value: Any) -> Any:
+        import jax
+
+        if not isinstance(value, jax.ShapeDtypeStruct):
+            return jax.random.key_data(value)
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
+        return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=value.sharding)
+
+    def rebuilt(self, value: Any, content: Any) -> Any:
+        import jax
+
+        return jax.random.wrap_key_data(content, impl=jax.random.key_impl(_a_key_like(value)))
+
+
+class _Graph(Stateful):
+    """An NNX module, optimizer or set of random streams, which a restore updates in place."""
+
+    takes_saved = False
+
+    def name(self, value: Any) -> str:
+        return "nnx"
+
+    def content(self, value: Any) -> Any:
+        return sys.modules["flax.nnx"].state(value)
+
+    def rebuilt(self, value: Any, content: Any) -> Any:
+        nnx = sys.modules["flax.nnx"]
+        return nnx.merge(nnx.graphdef(value), content)
+
+    def update(self, value: Any, content: Any) -> None:
+        sys.modules["flax.nnx"].update(value, content)
+
+
+def jax_form(value: Any) -> Form | None:
+    if not (jax := sys.modules.get("jax")):
+        return None
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return _Key() if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key) else None
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(value, nnx.Pytree if hasattr(nnx, "Pytree") else nnx.Object):  # renamed
+        return _Graph()
+    if isinstance(value, dict | list | tuple) or jax.tree_util.all_leaves([value]):
+        return None
+    return _Node()
+
+
+def key_from(data: Any, impl: str) -> Any:
+    import jax
+
+    return jax.random.wrap_key_data(data, impl=impl)
+
+
+def _a_key_like(value: Any) -> Any:
+    """`key_impl` takes a key, and no description of one."""
+    import jax
+
+    is_abstract = isinstance(value, jax.ShapeDtypeStruct)
+    return jax.numpy.zeros((), value.dtype) if is_abstract else value
+
+
+def _one_level(node: Any) -> Any:
+    """The children with their paths, and the definition that joins them again."""
+    import jax
+
+    return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
+
+
+def _name_of(key: Any) -> Any:
+    import jax
+
+    if isinstance(key, jax.tree_util.DictKey | jax.tree_util.FlattenedIndexKey):
+        return key.key
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return key.name
+    return key.idx if isinstance(key, jax.tree_util.SequenceKey) else str(key)

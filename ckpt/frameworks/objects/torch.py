@@ -1,0 +1,119 @@
+"""The forms for PyTorch's modules, optimizers, generators and small values."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from ckpt.core.source import TensorInfo
+from ckpt.core.tree.containers import Route
+from ckpt.frameworks.objects.form import Accessed, Conversion, Form, Stateful
+
+
+class _Unforeseen(NamedTuple):
+    """An entry of a module's state whose shape only the checkpoint knows."""
+
+    value: Any
+
+
+class _Module(Stateful):
+    """Its weights must fit, which is known before any is written."""
+
+    takes_saved = False
+
+    def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
+        import torch
+
+        content = copy.copy(content)
+        for name, entry in content.items():
+            is_sized = isinstance(entry, torch.Tensor) and not torch.nn.parameter.is_lazy(entry)
+            if not is_sized or not entry.numel() or name.endswith("_extra_state"):
+                content[name] = _Unforeseen(entry)
+        return content
+
+    def rebuilt(self, value: Any, content: Any) -> Any:
+        for name, entry in content.items():
+            if isinstance(entry, _Unforeseen):  # nothing was restored for it
+                content[name] = entry.value
+        return content
+
+    def update(self, value: Any, content: Any) -> None:
+        value.load_state_dict(self.rebuilt(value, content))
+
+
+class _Replicated(_Module):
+    """A module under DDP is saved without the wrapper's "module.", and restored from either."""
+
+    def content(self, value: Any) -> Any:
+        return value.module.state_dict()
+
+    def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
+        names = {route[0] for route, _ in saved}
+        is_wrapped = names.isdisjoint(content) and any(f"module.{n}" in names for n in content)
+        return super().with_room(value, value.state_dict() if is_wrapped else content, ())
+
+    def update(self, value: Any, content: Any) -> None:
+        is_wrapped = content.keys() == value.state_dict().keys()
+        super().update(value if is_wrapped else value.module, content)
+
+
+class _Optimizer(Stateful):
+    def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
+        """A fresh optimizer lacks its moments, which lie as their parameters do: sharded, say."""
+        import torch
+
+        if set(content) != {"state", "param_groups"}:  # a subclass with a state of its own making
+            return content
+        numbers = [number for group in content["param_groups"] for number in group["params"]]
+        parameters = [parameter for group in value.param_groups for parameter in group["params"]]
+        by_name = {str(n): (n, each) for n, each in zip(numbers, parameters, strict=False)}
+        state = {number: copy.copy(moments) for number, moments in content["state"].items()}
+        for route, info in saved:
+            if len(route) == 3 and route[0] == "state" and route[1] in by_name:
+                number, parameter = by_name[route[1]]
+                is_moment = info.shape == parameter.shape and route[2] != "step"
+                if is_moment and route[2] not in state.setdefault(number, {}):
+                    dtype = getattr(torch, info.dtype.name, parameter.dtype)
+                    state[number][route[2]] = torch.empty_like(parameter, dtype=dtype)
+        return {**content, "state": state}
+
+
+def _dtype_named(text: str) -> Any:
+    torch = import_module("torch")
+    # Not `getattr`, which imports some of PyTorch's modules.
+    if not isinstance(dtype := vars(torch).get(text.removeprefix("torch.")), torch.dtype):
+        raise ValueError(f"PyTorch has no dtype {text!r}")
+    return dtype
+
+
+_DTYPE = Conversion("torch.dtype", str, _dtype_named)
+_DEVICE = Conversion("torch.device", str, lambda text: import_module("torch").device(text))
+_SIZE = Conversion("torch.Size", tuple, lambda sizes: import_module("torch").Size(sizes))
+_GENERATOR = Accessed(lambda each: each.get_state(), lambda each, state: each.set_state(state))
+_UNFORESEEN = Conversion(None, lambda entry: entry.value, lambda value: value)
+BY_TYPE_NAME = {form.type_name: form for form in (_DTYPE, _DEVICE, _SIZE)}
+
+
+def is_copied_state(state: dict[Any, Any]) -> bool:
+    """Whether it is the `state_dict()` of an optimizer, a scheduler or a gradient scaler."""
+    marks = (("state", "param_groups"), ("last_epoch", "_last_lr"), ("scale", "_growth_tracker"))
+    return any(all(name in state for name in names) for names in marks)
+
+
+def torch_form(value: object) -> Form | None:
+    if not (torch := sys.modules.get("torch")):
+        return None
+    forms = {
+        torch.nn.Module: _Module(),
+        torch.nn.parallel.DistributedDataParallel: _Replicated(),
+        torch.optim.Optimizer: _Optimizer(),
+        torch.Generator: _GENERATOR,
+        torch.dtype: _DTYPE,
+        torch.device: _DEVICE,
+        torch.Size: _SIZE,
+        _Unforeseen: _UNFORESEEN,
+    }
+    return next((forms[base] for base in type(value).__mro__ if base in forms), None)

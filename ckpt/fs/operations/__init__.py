@@ -1,0 +1,1 @@
+"""The functions of `ckpt.fs`, which behave alike on every backend."""

@@ -1,0 +1,1 @@
+"""The checkpoints of a training run: numbered steps, retention and staging."""

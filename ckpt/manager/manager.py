@@ -1,0 +1,385 @@
+"""`CheckpointManager`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+
+from ckpt.api.load_tree import load_tree
+from ckpt.api.opening import read_afresh
+from ckpt.api.restore import restore
+from ckpt.api.save import needs_all_processes
+from ckpt.core.progress import Progress
+from ckpt.core.selection import Patterns, reusable
+from ckpt.core.sizes import parse_size
+from ckpt.core.source import read_through
+from ckpt.edits.names.rekey import selected
+from ckpt.edits.names.rename import Rename
+from ckpt.errors import InvalidArgumentError
+from ckpt.fs.location import Location
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
+from ckpt.manager.lineage import Lineage
+from ckpt.manager.recorded_steps import RecordedSteps
+from ckpt.manager.retention import Best, Finite, Last, Multiples, Retention, Spaced, is_bad
+from ckpt.manager.step_choice import read_step
+from ckpt.manager.step_commit import Recorder
+from ckpt.manager.step_folder import Folder
+from ckpt.manager.step_metrics import Metrics, add_metrics, as_numbers, without_marks
+from ckpt.manager.step_saver import StepSaver
+from ckpt.manager.step_store import StepStore, step_number, whole_number
+from ckpt.restoring.restore import tell_of_overwritten
+from ckpt.saving.background import IfBusy
+from ckpt.storage.options import SaveOptions
+from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
+
+
+class StepsNow(NamedTuple):
+    """A manager's steps at one moment."""
+
+    #: Those in the folder, as `CheckpointManager` gives them.
+    latest: int | None
+    steps: list[int]
+    #: The step that this manager is writing in the background.
+    saving: int | None
+    #: The steps that are safe in `staging_dir` and wait for their upload, oldest first.
+    staged: list[int]
+
+
+class _Default(str):
+    """A setting that the user did not give, so the folder's own comes first."""
+
+
+_LOSS: Any = _Default("loss")
+_MIN: Any = _Default("min")
+
+
+class CheckpointManager:
+    """Numbered steps in one folder, laid out as by TensorFlow's manager.
+
+    A step stays while it is one of the last `max_to_keep` saved (None keeps all), of the
+    `keep_best` best by `best_metric`, or of the last `keep_finite` with no NaN or infinity.
+    `keep_every_n_steps` and `keep_every_n_hours` keep steps for good. With `staging_dir`, a step is
+    written there first and uploaded behind the caller, if need be by the next manager after a
+    restart. Steps are called `name-N`; the other arguments are those of `ckpt.save`. Any number of
+    processes may read the folder.
+
+    With `incremental`, a step shares with the one before it whatever has not changed, and is still
+    a whole bundle. Every `full_every`th step shares nothing, which limits the reach of damage.
+
+    Where they are not given, `best_metric` and `best_mode` are those that the folder was saved with
+    last. A run whose latest step has an object graph keeps it, even without `object_graph`.
+
+    A step with a NaN or an infinity is still saved, but ranks last for `keep_best`. `keep_finite`
+    does not check Python floats, since a scheduler's best loss starts as infinity. A step that was
+    found damaged does not count towards `max_to_keep` or `keep_best`.
+
+    Staged steps are uploaded in order. One is dropped if retention would delete it anyway, or if
+    the run has gone past it on another machine. Several runs may share a `staging_dir`.
+
+    Where there are file locks, several managers may save to one folder, even the same steps.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        max_to_keep: int | None = 5,
+        *,
+        keep_every_n_steps: int | None = None,
+        keep_every_n_hours: float | None = None,
+        keep_best: int = 0,
+        best_metric: str = _LOSS,
+        best_mode: Literal["min", "max"] = _MIN,
+        keep_finite: int = 0,
+        staging_dir: PathLike | None = None,
+        incremental: bool = False,
+        full_every: int | None = None,
+        name: str = "ckpt",
+        object_graph: bool = False,
+        durable: bool = True,
+        max_shard_size: int | str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if not isinstance(name, str) or not name or set(name) & set("/\\\0"):
+            raise InvalidArgumentError(f"name must be the start of a file name, not {name!r}")
+        if best_mode not in ("min", "max"):
+            raise InvalidArgumentError(f"best_mode must be 'min' or 'max', not {best_mode!r}")
+        hours = keep_every_n_hours
+        if hours is not None and not (isinstance(hours, Real) and hours > 0):
+            raise InvalidArgumentError(f"keep_every_n_hours must be over 0 or None, not {hours!r}")
+        keep_best = whole_number("keep_best", keep_best, 0)
+        retention = Retention(
+            Last(_count("max_to_keep", max_to_keep)),
+            Best(keep_best) if keep_best else None,
+            Finite(whole_number("keep_finite", keep_finite, 0)),
+            Multiples(_count("keep_every_n_steps", keep_every_n_steps)),
+            Spaced(hours),
+        )
+        shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+        options = SaveOptions(durable=durable, max_shard_size=shard_size)
+        folder = Folder(resolve(directory, storage_options), name)
+        if full_every is not None and not incremental:
+            raise InvalidArgumentError(
+                "every step is full already; full_every needs incremental=True"
+            )
+        lineage = Lineage(folder, _count("full_every", full_every)) if incremental else None
+        self._store = StepStore(folder, options, object_graph, set(), lineage)
+        self._recorded_steps = RecordedSteps(
+            folder, retention, self._store.damaged, _given(best_metric), _given(best_mode)
+        )
+        staging = None if staging_dir is None else resolve(staging_dir)
+        self._saver = StepSaver(
+            self._store, Recorder(folder, self._recorded_steps, durable), staging
+        )
+
+    def __repr__(self) -> str:
+        return f"<CheckpointManager {self._store.folder.location}>"
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._saver.slot.release()
+        self.wait()
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps in the folder now, in rising order."""
+        return sorted(self._saver.settled().survey().steps)
+
+    @property
+    def latest(self) -> int | None:
+        """The step that `restore` tries first: the last saved, whatever its number."""
+        return next(iter(self._saver.settled().survey().newest_first), None)
+
+    @property
+    def best(self) -> int | None:
+        """The step in the folder with the best `best_metric`, if any has it."""
+        steps = self._recorded_steps.scored(self._saver.settled().survey())
+        ranked = self._recorded_steps.best().ranked(steps)
+        return ranked[0].number if ranked else None
+
+    @property
+    def bad_steps(self) -> list[int]:
+        """The steps with a NaN or an infinity in a metric, or in a tensor under `keep_finite`."""
+        steps = self._recorded_steps.scored(self._saver.settled().survey())
+        return [step.number for step in steps if is_bad(step.metrics or {})]
+
+    def peek(self) -> StepsNow:
+        """`latest` and `steps` without waiting for the background save, and what is on its way."""
+        saving, staged = self._saver.under_way()  # first, so that a step in transit is seen
+        survey = self._store.folder.survey()
+        return StepsNow(next(iter(survey.newest_first), None), sorted(survey.steps), saving, staged)
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that a step was saved with, and those added since."""
+        step = step_number(step)
+        folder = self._saver.settled()
+        return without_marks(read_step(folder, step, lambda _: folder.read_metrics(step) or {}))
+
+    def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add to a step's metrics or change them, from any process. Retention then goes by them.
+
+        A step that was saved with None for `best_metric` stays until that metric arrives.
+        """
+        step, scores = step_number(step), as_numbers(metrics)
+        self._saver.wait_for(step)
+        add_metrics(self._store.folder, step, scores, self._store.options.durable)
+
+    def path(self, step: int) -> str:
+        """Where a step is or would be written, for `ckpt.open` and the like."""
+        return self._store.destination(step).path
+
+    def save(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Metrics | None = None,
+        metadata: Mapping[str, str] | None = None,
+        progress: Progress = False,
+        if_busy: Literal["wait", "replace"] = "wait",
+    ) -> str:
+        """Write a step, make it the latest, apply retention, and return the step's path.
+
+        With `staging_dir` it returns once the step is safe there, and the rest follows behind.
+        """
+        if if_busy not in ("wait", "replace"):
+            raise InvalidArgumentError(
+                f"if_busy must be 'wait' or 'replace' for a blocking save, not {if_busy!r}"
+            )
+        if needs_all_processes(tensors):
+            from ckpt.distributed.jax import save_step
+
+            return save_step(
+                self, step, tensors, metrics=metrics, metadata=metadata, progress=progress
+            )
+        self._saver.save(step_number(step), tensors, metrics, metadata, progress, if_busy)
+        return self.path(step)
+
+    @overload
+    def save_async(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Metrics | None = ...,
+        metadata: Mapping[str, str] | None = ...,
+        progress: Progress = ...,
+        if_busy: Literal["wait", "replace"] = ...,
+    ) -> Future[str]: ...
+
+    @overload
+    def save_async(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Metrics | None = ...,
+        metadata: Mapping[str, str] | None = ...,
+        progress: Progress = ...,
+        if_busy: IfBusy,
+    ) -> Future[str] | None: ...
+
+    def save_async(
+        self,
+        step: int,
+        tensors: object,
+        *,
+        metrics: Metrics | None = None,
+        metadata: Mapping[str, str] | None = None,
+        progress: Progress = False,
+        if_busy: IfBusy = "wait",
+    ) -> Future[str] | None:
+        """`save`, behind the caller. The future is done when the step is in the folder.
+
+        One save is in flight at a time. If there is one, `if_busy` says whether to "wait" for it,
+        to "skip" this one and return None, or to "replace" it.
+        """
+        step = step_number(step)
+        if needs_all_processes(tensors):
+            from ckpt.distributed.jax import done
+
+            return done(
+                self.save(step, tensors, metrics=metrics, metadata=metadata, progress=progress)
+            )
+        return self._saver.save_async(step, tensors, metrics, metadata, progress, if_busy)
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its error unless its future has given it.
+
+        With `staging_dir`, also see every staged step into the folder, or raise why that fails.
+        """
+        self._saver.wait()
+
+    @contextmanager
+    def writing(self, step: int, *, metrics: Metrics | None = None) -> Iterator[str]:
+        """Give the path of a step for something else to write, such as many workers.
+
+        The step is recorded, and retention applied, if the block commits a bundle at that path and
+        ends without an error. Until then readers do not see it, and clean-up leaves it alone.
+
+        Use it in one process only. Such a step does not pass through `staging_dir`. If the step
+        exists, what the block commits replaces it before it can be checked.
+        """
+        with self._saver.writing(step_number(step), metrics) as prefix:
+            yield prefix.url
+
+    def restore(
+        self,
+        into: object,
+        step: int | None = None,
+        *,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        rename: Rename | None = None,
+        strict: bool = True,
+        cast: bool = False,
+        progress: Progress = False,
+    ) -> int | None:
+        """`ckpt.restore` a step and return its number, or None if there is no step at all.
+
+        By default that is the newest step that verifies: a damaged one is passed with a warning.
+
+        With `strict=False` or filters a step is verified first, and so read twice, because an
+        earlier one might not overwrite all that a damaged one left. A step that does not fit is an
+        error, and no older one is tried. A folder that holds only another tool's run, or only an
+        unfinished step, gives None and a warning.
+        """
+        wanted, unwanted = reusable(include), reusable(exclude)
+        how: dict[str, Any] = {"include": wanted, "exclude": unwanted, "rename": rename}
+        how |= {"strict": strict, "cast": cast, "progress": progress}
+        if needs_all_processes(into):
+            from ckpt.distributed.jax import restore_step
+
+            return restore_step(self, into, step, **how)
+        overwritten: list[str] = []
+
+        def read(prefix: Location) -> None:
+            # A whole restore overwrites all that a damaged step left in `into`. Others may not.
+            if step is None and (not strict or wanted or unwanted):
+                read_afresh(prefix, lambda source: read_through(selected(source, wanted, unwanted)))
+            try:
+                restore(prefix, into, **how)
+            except BaseException as error:
+                overwritten.extend(getattr(error, "overwritten", ()))
+                raise
+
+        try:
+            found = self._saver.read(step, read)
+        except BaseException as error:  # it must list what every step that was tried overwrote
+            names = list(dict.fromkeys(overwritten))
+            if getattr(error, "overwritten", None) != tuple(names):
+                tell_of_overwritten(error, names)
+            raise
+        return None if found is None else found[0]
+
+    def load_tree(
+        self,
+        step: int | None = None,
+        *,
+        like: object = None,
+        native: bool = False,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        cast: bool = False,
+        progress: Progress = False,
+    ) -> tuple[int, Any] | None:
+        """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
+        if needs_all_processes(like):
+            from ckpt.distributed.jax import load_step
+
+            return load_step(self, like, step, include, exclude, cast, progress)
+        how: dict[str, Any] = {"like": like, "native": native, "cast": cast, "progress": progress}
+        how |= {"include": reusable(include), "exclude": reusable(exclude)}
+        found = self._saver.read(step, lambda prefix: load_tree(prefix, **how))
+        if found and like is None and self._store.writes_graph and isinstance(found[1], dict):
+            counter = (tree := found[1]).get(SAVE_COUNTER)
+            if isinstance(counter, np.ndarray | np.generic) and np.array_equal(counter, found[0]):
+                del tree[SAVE_COUNTER]  # the manager's own: saved again, it would be stale
+        return found
+
+
+def store_of(manager: CheckpointManager) -> StepStore:
+    return manager._store
+
+
+def saver_of(manager: CheckpointManager) -> StepSaver:
+    return manager._saver
+
+
+def ranking_metric(manager: CheckpointManager) -> str | None:
+    """The metric that a step's metrics must hold, if there is one."""
+    return manager._recorded_steps.best().metric if manager._recorded_steps.retention.best else None
+
+
+def _given(setting: str) -> str | None:
+    return None if isinstance(setting, _Default) else setting
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, 1)

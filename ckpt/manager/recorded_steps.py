@@ -1,0 +1,189 @@
+"""`RecordedSteps`: the steps in retention's care, which the state file lists.
+
+A large folder takes long to list and to judge. So a manager remembers what it recorded, and goes by
+that for as long as nobody else writes the state file. It lists the folder only now and then, so
+seldom that the cost for each save does not grow.
+"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+from ckpt.manager.retention import Best, Retention, Step, Verdict
+from ckpt.manager.step_folder import INDEX, Folder, Survey, warn
+from ckpt.tensorflow.state_file import State, locate
+
+#: Without locks, a higher step younger than this may be the work of a manager that is ahead.
+_RIVAL_SECONDS = 3600
+#: A folder of fewer files is listed at every save; a larger one, once for so many of its files.
+_FEW_FILES, _FILES_PER_SAVE = 500, 50
+
+_Entry = tuple[str, float]
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    state: State
+    steps: list[Step]
+    #: What managers of other names keep in this folder stays in their care.
+    others: list[_Entry]
+    damaged: frozenset[int]
+    saves_until_listing: int
+
+
+@dataclass
+class RecordedSteps:
+    folder: Folder
+    retention: Retention
+    #: The steps that a restore found damaged.
+    damaged: set[int]
+    #: What the user said of the best step. The folder's rule fills in the rest.
+    best_metric: str | None = None
+    best_mode: str | None = None
+    _recorded: _Recorded | None = field(default=None, init=False)
+    _best: Best | None = field(default=None, init=False)
+
+    @property
+    def is_new(self) -> bool:
+        return self._recorded is None
+
+    @property
+    def is_large(self) -> bool:
+        return bool(self._recorded and self._recorded.saves_until_listing)
+
+    def best(self) -> Best:
+        metric, mode = self.folder.best_rule(self.best_metric, self.best_mode)
+        count = self.retention.best.count if self.retention.best else 0
+        self._best = Best(count, metric, mode == "max")
+        return self._best
+
+    def known_best(self) -> Best:
+        """As it was last read, for a caller that should not wait for the store."""
+        return self._best or self.best()
+
+    def scored(self, survey: Survey) -> list[Step]:
+        """Every step with its metrics, in retention's care or not."""
+        read = self.folder.read_metrics
+        return [Step(n, 0, read(n, survey), n in self.damaged) for n in sorted(survey.steps)]
+
+    def judge(
+        self, step: int, saved_at: float, found: set[int], survey: Survey, alone: bool
+    ) -> Verdict:
+        """Apply retention to the recorded steps, those `found` unrecorded, and the new one."""
+        times = self._times(survey)
+        for number in (step, *found):
+            times.pop(number, None)
+        steps = self._steps(times, survey)
+        for number in sorted(found):
+            place = next((at for at, old in enumerate(steps) if old.number > number), len(steps))
+            then = steps[place].saved_at if place < len(steps) else saved_at
+            steps[place:place] = self._steps({number: then}, survey)
+        steps += self._steps({step: saved_at}, survey)
+        return self._verdict(steps, survey.state, alone)
+
+    def judge_from_memory(self, step: int, saved_at: float, alone: bool) -> Verdict | None:
+        """None if the folder has to be listed. No step is doomed on the word of memory alone."""
+        recorded = self._recorded
+        if not recorded or not self.is_large or recorded.damaged != self.damaged:
+            return None
+        if self.folder.read_state()[0] is not recorded.state:
+            return None
+        if self.folder.name_of(step) in recorded.state.paths:
+            return None
+        steps, fresh = recorded.steps + self._steps({step: saved_at}), {step}
+        while True:
+            verdict = self._verdict(steps, recorded.state, alone)
+            deciding = [*verdict.doomed, *verdict.picked] if verdict.doomed else []
+            unsure = {old.number: old.saved_at for old in deciding if old.number not in fresh}
+            if not all(self.folder.prefix(old).with_ending(INDEX).exists() for old in unsure):
+                return None
+            if not unsure or not self.retention.needs_metrics:
+                return verdict
+            again = {old.number: old for old in self._steps(unsure)}
+            if all(again.get(old.number, old) == old for old in deciding):
+                return verdict
+            steps = [again.get(old.number, old) for old in steps]
+            fresh |= again.keys()
+
+    def record(self, verdict: Verdict, survey: Survey | None, durable: bool) -> None:
+        """Swap the state file. There is no survey if the verdict came from memory."""
+        if self.best_metric is not None or self.best_mode is not None:
+            rule = self.folder.best_rule(self.best_metric, self.best_mode)
+            self.folder.store_rule(rule, durable)
+        if survey is None:
+            assert self._recorded
+            others, saves = self._recorded.others, self._recorded.saves_until_listing - 1
+        else:
+            others = self._entries_of_others(survey)
+            saves = len(survey.names) // _FILES_PER_SAVE if len(survey.names) > _FEW_FILES else 0
+            if survey.state_fault:
+                spare = self.folder.state_file.with_ending(".unreadable")
+                self.folder.state_file.copy(spare)
+                warn(f"{survey.state_fault}. It is replaced, and kept as {spare.name}")
+        names = tuple(name for name, _ in others) + self._names(verdict.kept)
+        times = (*(then for _, then in others), *map(attrgetter("saved_at"), verdict.kept))
+        state = State(names[-1], names, times, verdict.last_preserved)
+        self.folder.write_state(state, durable)
+        self._recorded = _Recorded(state, verdict.kept, others, frozenset(self.damaged), saves)
+
+    def _names(self, steps: list[Step]) -> tuple[str, ...]:
+        """Where only one step was added, the others' names need not be spelled again."""
+        before = self._recorded
+        if before and before.steps == steps[:-1]:
+            known = before.state.paths[len(before.others) :]
+            return (*known, self.folder.name_of(steps[-1].number))
+        return tuple(self.folder.name_of(step.number) for step in steps)
+
+    def _verdict(self, steps: list[Step], state: State | None, alone: bool) -> Verdict:
+        new = steps[-1]
+        # TensorFlow takes charge only of steps later than this.
+        since = min(new.saved_at - 1, state.last_preserved) if state else new.saved_at - 1
+        retention = replace(self.retention, best=self.retention.best and self.best())
+        verdict = retention.judge(steps, since)
+        if alone:
+            return verdict
+        # Two managers that each deleted the other's step would leave none.
+        young = time.time() - _RIVAL_SECONDS
+        rivals = [old for old in verdict.doomed if old.number > new.number and old.saved_at > young]
+        doomed = [old for old in verdict.doomed if old not in rivals]
+        return replace(verdict, kept=rivals + verdict.kept, doomed=doomed)
+
+    def _times(self, survey: Survey) -> dict[int, float]:
+        """When each step in retention's care was saved, oldest first."""
+        state = survey.state
+        if state and not _is_timed(state):
+            if self._recorded:
+                state = self._recorded.state
+            elif unlisted := sorted(survey.steps.keys() - survey.recorded):
+                warn(
+                    f"{self.folder.state_file} was replaced by something other than a manager, "
+                    f"so retention will never delete the steps {unlisted}"
+                )
+        if state is None or not _is_timed(state):
+            return {}
+        timed = zip(self.folder.steps_of(state), state.timestamps, strict=True)
+        here = survey.steps.here
+        return {number: then for number, then in timed if number is not None and number in here}
+
+    def _steps(self, times: dict[int, float], survey: Survey | None = None) -> list[Step]:
+        read, wanted = self.folder.read_metrics, self.retention.needs_metrics
+        unread: dict[str, float] = {}
+        return [
+            Step(number, then, read(number, survey) if wanted else unread, number in self.damaged)
+            for number, then in times.items()
+        ]
+
+    def _entries_of_others(self, survey: Survey) -> list[_Entry]:
+        state, place = survey.state, self.folder.location
+        if state is None or not _is_timed(state):
+            return []
+        entries = zip(self.folder.steps_of(state), state.paths, state.timestamps, strict=True)
+        bare = [(locate(place, name)[0].name, then) for own, name, then in entries if own is None]
+        return [(name, then) for name, then in bare if name + INDEX in survey.names]
+
+
+def _is_timed(state: State) -> bool:
+    """A state file with no times was not written by a manager, so its steps are the user's."""
+    return bool(state.paths) and len(state.paths) == len(state.timestamps)

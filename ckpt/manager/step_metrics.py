@@ -1,0 +1,125 @@
+"""A step's metrics: what a user may give, the marks that ckpt adds, and adding to them later."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ckpt.core.keys import some
+from ckpt.core.source import Source, stream
+from ckpt.core.statistics import is_finite
+from ckpt.errors import AbortedError, AlreadyExistsError, DataLossError, InvalidArgumentError
+from ckpt.fs.abandoning import is_abandoned, stop_if_abandoned
+from ckpt.fs.contract import WriteOptions
+from ckpt.fs.markers import hold_name
+from ckpt.manager.recorded_steps import RecordedSteps
+from ckpt.manager.retention import BAD_TENSORS, MARKS, SCORE_DUE, is_bad
+from ckpt.manager.step_choice import read_step
+from ckpt.manager.step_folder import INDEX, METRICS, Folder, warn
+from ckpt.storage.commit.base import locked
+
+#: As a user gives them. None stands for one that `add_metrics` will bring.
+Metrics = Mapping[str, float | None]
+Scores = dict[str, float]
+
+_CHECK_BYTES = 1 << 20  # the check's scratch array stays in the cache
+_ATTEMPTS = 20
+
+
+def as_numbers(metrics: Mapping[str, Any] | None) -> Scores:
+    try:
+        scores = {str.__str__(name): float(value) for name, value in (metrics or {}).items()}
+    except (TypeError, ValueError, AttributeError, RuntimeError):
+        raise InvalidArgumentError(f"metrics map names to numbers, unlike {metrics!r}") from None
+    if taken := scores.keys() & MARKS:
+        raise InvalidArgumentError(f"the metric {taken.pop()!r} is ckpt's own; choose another name")
+    return scores
+
+
+def scores_to_save(metrics: Metrics | None, recorded_steps: RecordedSteps) -> Scores:
+    if not isinstance(metrics, Mapping):
+        metrics = as_numbers(metrics)
+    scores = as_numbers({name: value for name, value in metrics.items() if value is not None})
+    if metrics and recorded_steps.retention.best:
+        metric = recorded_steps.known_best().metric
+        if metric not in metrics and (metric := recorded_steps.best().metric) not in metrics:
+            raise InvalidArgumentError(
+                f"the best steps are kept by {metric!r}, which is not among the metrics "
+                f"{sorted(scores)}; add it, as None if it comes later, or set best_metric"
+            )
+        if metric not in scores:
+            scores[SCORE_DUE] = 1.0
+    return scores
+
+
+def without_marks(scores: Scores) -> Scores:
+    return {name: value for name, value in scores.items() if name not in MARKS}
+
+
+def marked(scores: Scores, step: int, source: Source) -> Scores:
+    """The scores, with the number of tensors that are not finite.
+
+    Python's own floats are not looked at: a scheduler's best loss so far starts as infinity.
+    """
+    settings = source.about.tree.settings(source.name)
+    return with_bad(
+        scores, step, not_finite(source, (k for k in source.order() if k not in settings))
+    )
+
+
+def not_finite(source: Source, keys: Iterable[str]) -> list[str]:
+    infos, bad = source.infos(), []
+    floats = [key for key in keys if infos[key].dtype.kind in ("float", "complex")]
+    for key, _, chunks in stream(source, floats, _CHECK_BYTES):
+        stop_if_abandoned()
+        if not all(is_finite(array) for _, array in chunks):
+            bad.append(key)
+    return bad
+
+
+def with_bad(scores: Scores, step: int, bad: list[str]) -> Scores:
+    if bad and not is_abandoned():
+        logging.getLogger("ckpt").warning("step %d has NaN or infinity in %s", step, some(bad))
+    return scores | {BAD_TENSORS: float(len(bad))}
+
+
+def warn_if_bad(folder: Folder, step: int, scores: Scores | None) -> None:
+    if is_bad(scores or {}):
+        warn(
+            f"step {step} of {folder.location} has NaN or infinity; to go back to an earlier step, "
+            "pass one that is not in the manager's bad_steps"
+        )
+
+
+def add_metrics(folder: Folder, step: int, scores: Scores, durable: bool) -> None:
+    prefix = folder.prefix(step)
+    with ExitStack() as held:
+        read_step(folder, step, lambda _: None)  # before any lock is made in a mistyped folder
+        # Locks are taken in a save's order. Retention then sees these scores or has finished.
+        hold_name(prefix, held)
+        held.enter_context(locked(folder.location))
+        read_step(folder, step, lambda _: None)
+        folder.settle_metrics(step, durable)
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(AbortedError, AlreadyExistsError):
+                _merge(folder, step, scores, durable)
+                break
+        else:
+            _merge(folder, step, scores, durable)
+        if not prefix.with_ending(INDEX).exists():  # without locks, it may have gone meanwhile
+            prefix.with_ending(METRICS).delete(missing_ok=True)
+            read_step(folder, step, lambda _: None)
+
+
+def _merge(folder: Folder, step: int, scores: Scores, durable: bool) -> None:
+    """On an object store it raises if another process has added some meanwhile."""
+    file = folder.prefix(step).with_ending(METRICS)
+    found, options = file.find(), WriteOptions(durable=durable)
+    if (stored := folder.read_metrics(step)) is None:
+        raise DataLossError(f"{file} is not a JSON object of numbers; mend it or delete it")
+    if file.fs.capabilities.conditional_writes:
+        options = WriteOptions(None, durable, found is None, found.version if found else None)
+    file.write_bytes(json.dumps(stored | scores).encode(), options)

@@ -1,0 +1,216 @@
+"""Carrying out a restore, in the order that risks least."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ckpt.core.dtypes import Array, DType
+from ckpt.core.geometry import Box, region_of, whole, whole_region
+from ckpt.core.source import Advance, Request, Source, require_readable, stream
+from ckpt.core.tree.containers import Place, map_leaves
+from ckpt.core.tree.nodes import Branch
+from ckpt.core.tree.value import Tree, as_kind
+from ckpt.edits.crop import Windows
+from ckpt.edits.overflow import converted
+from ckpt.errors import OutOfRangeError, ResourceExhaustedError
+from ckpt.frameworks.adapter import Sink
+from ckpt.frameworks.state import StateReviver
+from ckpt.restoring.match import Match
+from ckpt.restoring.targets import BulkTarget, SavedTarget, Target, TensorTarget
+from ckpt.restoring.ties import choose_among_tied, tie_warnings
+
+#: A stored key, and a box of it or else None for the whole.
+_Wanted = tuple[str, Box | None]
+_Streams = dict[_Wanted, list[tuple[Sink, DType]]]
+
+
+class Filling:
+    """What is replaced or rebuilt is read aside, and changes only once all else has succeeded.
+
+    `touched` gains the identity of each sink before it is written to.
+    """
+
+    def __init__(
+        self, source: Source, matches: list[Match], touched: set[Hashable], like: bool
+    ) -> None:
+        self._like = like
+        self._source, self._infos, self._touched = source, source.infos(), touched
+        self._matches, self._passed_over = choose_among_tied(matches)
+        self.warnings: list[str] = []
+        places = [each.target.place for each in matches if not isinstance(each.target, BulkTarget)]
+        self._values = {place: place.value for place in places}
+        self._rebuilds: list[tuple[TensorTarget, list[Array]]] = []
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(
+            math.prod(box.shape) * self._infos[key].dtype.itemsize
+            if box
+            else self._infos[key].nbytes
+            for match in self._matches
+            for key, box in _wanted(match)
+        )
+
+    def read(self, advance: Advance) -> None:
+        self._check()
+        self.warnings = tie_warnings(self._source, self._passed_over)
+        aside, requests, direct, bulks = [], [], [], []
+        streams: _Streams = defaultdict(list)
+        for match in self._matches:
+            target, key, boxes, _, _ = match
+            if isinstance(target, BulkTarget):
+                bulks.append(target)
+                continue
+            if key is None or not isinstance(target, TensorTarget) or not target.sinks:
+                aside.append(match)
+                continue
+            for box, sink in zip(boxes, target.sinks, strict=True):
+                if sink.memory is not None and sink.memory.dtype == self._infos[key].dtype.dtype:
+                    region = region_of(box) if box else whole_region(target.shape)
+                    requests.append(Request(key, region, sink.memory))
+                    direct.append(sink)
+                else:
+                    streams[key, box].append((sink, target.dtype))
+
+        self._read_aside(aside, advance)
+        if direct:
+            for sink in direct:
+                self._begin(sink)
+            self._source.fill(requests, advance)
+        for bulk in bulks:
+            self._touched.add(bulk.identity)
+            self._source.load_into(bulk.keys, bulk.arrays, advance)
+        if streams:
+            self._stream(streams, advance)
+
+    def commit(self) -> dict[Place, Any]:
+        """Give the variables what was read aside, and return each restored leaf's new value."""
+        for target, arrays in self._rebuilds:
+            make = target.adapter.new_like if self._like else target.adapter.rebuild
+            self._values[target.place] = make(target.place.value, arrays)
+        return self._values
+
+    def _begin(self, sink: Sink) -> None:
+        self._touched.add(sink.identity)
+        sink.begin()
+
+    def _check(self) -> None:
+        """A rank that holds a slice does not look at the files of all the others."""
+        whole_keys, sliced_keys = list[str](), list[str]()
+        for target, key, _, _, keys in self._matches:
+            if isinstance(target, BulkTarget):
+                whole_keys += target.keys
+            elif keys:
+                whole_keys += keys.values()
+            elif key is not None:
+                is_whole = not isinstance(target, TensorTarget) or target.is_whole
+                (whole_keys if is_whole else sliced_keys).append(key)
+        require_readable(self._source, sliced_keys)
+        self._source.check(whole_keys)
+
+    def _read_aside(self, matches: list[Match], advance: Advance) -> None:
+        requests = [
+            self._request(match.target, key, box)
+            for match in matches
+            for key, box in _wanted(match)
+        ]
+        if requests:
+            self._source.fill(requests, advance)
+        requests.reverse()  # they are popped, so that a cast lets go of each original
+        where = self._source.name
+        for target, key, boxes, kind, keys in matches:
+            place = target.place
+            if isinstance(target, SavedTarget):
+                arrays = {name: requests.pop().out for name in keys or ()}
+                self._values[place] = _made_anew(target, arrays, where)
+            elif key is None:
+                self._values[place] = None
+            elif not isinstance(target, TensorTarget):
+                self._values[place] = _plain(requests.pop().out, kind, place.value, where)
+            elif boxes or target.adapter.immutable:
+                slices = [self._converted(key, requests.pop().out, target.dtype) for _ in boxes]
+                self._rebuilds.append((target, slices))
+
+    def _request(self, target: Target, key: str, box: Box | None) -> Request:
+        info = self._infos[key]
+        if not isinstance(target, TensorTarget) or not info.dtype.is_numeric:
+            return self._source.allocate(key, region_of(box) if box else None)
+        box = box or whole(info.shape)
+        try:
+            return Request(key, region_of(box), target.adapter.empty(box.shape, info.dtype))
+        except MemoryError:
+            raise ResourceExhaustedError(
+                f"{self._source.name}: no memory for {key!r}, {info.dtype} {box.shape}"
+            ) from None
+
+    def _stream(self, streams: _Streams, advance: Advance) -> None:
+        """In chunks, for what needs a cast or lies on a device."""
+        order = {key: at for at, key in enumerate(self._source.order())}
+        wanted = {
+            f"{key} {box}" if box else key: (key, box)
+            for key, box in sorted(streams, key=lambda each: order[each[0]])
+        }
+        for name, _, chunks in stream(self._cropped(wanted), wanted):
+            key, box = wanted[name]
+            for start, values in chunks:
+                for sink, dtype in streams[key, box]:
+                    fitted = self._converted(key, values, dtype)
+                    self._begin(sink)
+                    sink.write(start, fitted)
+                    advance(values.nbytes)
+
+    def _cropped(self, wanted: dict[str, _Wanted]) -> Source:
+        if not any(box for _, box in wanted.values()):
+            return self._source
+        windows = {
+            name: (key, box or whole(self._infos[key].shape)) for name, (key, box) in wanted.items()
+        }
+        return Windows(self._source, windows)
+
+    def _converted(self, key: str, values: Array, dtype: DType) -> Array:
+        if values.dtype == dtype.dtype:
+            return values
+        result, loss = converted(values, dtype)
+        if loss:
+            raise OutOfRangeError(
+                f"{self._source.name}: cannot cast {key!r} to {dtype}: {loss.before} would "
+                f"become {loss.after}; restore it into a wider type"
+            )
+        return result
+
+
+def _wanted(match: Match) -> list[_Wanted]:
+    if isinstance(match.target, BulkTarget):
+        return [(key, None) for key in match.target.keys]
+    if match.key is None:
+        return [(key, None) for key in (match.keys or {}).values()]
+    return [(match.key, box) for box in match.boxes]
+
+
+def _made_anew(target: SavedTarget, arrays: dict[str, Array], where: str) -> Any:
+    holder = Tree(Branch("list", {0: target.node}))
+    (value,) = holder.unflatten(arrays, where, StateReviver(where, native=True))
+    if (adapter := target.adapter) is None:
+        return value
+
+    def as_tensor(leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+        return adapter.native(leaf) if is_numeric else leaf
+
+    return map_leaves(value, as_tensor)
+
+
+def _plain(array: Array, kind: str | None, old: object, where: str) -> Any:
+    """A Python value of the type that was saved, or else as like the old one as can be."""
+    if kind is None and isinstance(old, str) and isinstance(array.item(), bytes):
+        kind = "str"
+    if kind is not None:
+        return as_kind(kind, array, where)
+    if old is None:
+        return array
+    return array[()] if isinstance(old, np.generic) else array.item()

@@ -1,0 +1,77 @@
+"""What `history` finds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ckpt.core.dtypes import Array
+from ckpt.core.source import TensorInfo
+
+
+@dataclass(frozen=True)
+class HistoryStep:
+    step: int
+    path: str
+    metrics: Mapping[str, float]
+    #: The size of its tensors; None if it cannot be opened.
+    nbytes: int | None
+    #: Why it was passed over, if it was.
+    problem: str | None = None
+    #: It does not lead to the latest step, as after a rollback.
+    abandoned: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class TensorHistory:
+    """Each array has an entry for each step: NaN, or 0 for a count, where nothing was measured.
+
+    Only floats and complex numbers are measured.
+    """
+
+    key: str
+    #: As in `ckpt.inspect`.
+    name: str
+    role: str
+    #: In the last step that has the tensor.
+    info: TensorInfo
+    #: The Euclidean norm of the finite values.
+    norms: Array
+    #: The norm of the change since the step before, over the norm at that step. It is 0 only for
+    #: the same bytes. For a tensor of over 256 values it is an estimate, good to about 5%.
+    update_ratios: Array
+    nans: Array
+    infs: Array
+
+
+@dataclass(frozen=True)
+class Suspect:
+    #: "nan", "infinity", "explodes", "collapses", "frozen", "metric" or "damaged".
+    kind: str
+    #: The first step that shows it. For "frozen", the step since which nothing has changed.
+    step: int
+    #: The name of the tensor or the metric; None for a damaged step.
+    name: str | None
+    detail: str
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """What `history` found."""
+
+    path: str
+    steps: tuple[HistoryStep, ...]
+    #: The best step, and in words what made it so.
+    best: int | None
+    best_by: str | None
+    #: The earliest first.
+    suspects: tuple[Suspect, ...]
+    tensors: tuple[TensorHistory, ...]
+    #: Where most weights never change, as under LoRA, their names. They are then no suspects.
+    frozen: tuple[str, ...]
+
+    def to_html(self) -> str:
+        """One page that needs no other file. It takes the `report` extra to draw it."""
+        from ckpt.run_history.page import page_of
+
+        return page_of(self)

@@ -1,0 +1,210 @@
+"""A save that runs behind its caller, and the slot that lets one such save be in flight.
+
+Neither knows what a step is or who writes it, so a save by many ranks can use them too.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Literal, get_args
+
+from ckpt.core.source import Source
+from ckpt.errors import AbortedError, FailedPreconditionError, InvalidArgumentError
+from ckpt.fs.abandoning import abandoned_by, stop_if_abandoned
+from ckpt.fs.location import Location
+from ckpt.saving.capture import Buffer, capture
+from ckpt.signals import HeldSignals
+from ckpt.threads import Latch
+
+IfBusy = Literal["wait", "skip", "replace"]
+
+_GLANCE_SECONDS = 0.005
+
+
+class PreemptedSince:
+    """Once the process is told to stop, a save replaces the one in flight without waiting."""
+
+    #: The saves that began before this time are stale.
+    until = -math.inf
+
+    @classmethod
+    def begin(cls) -> None:
+        cls.until = math.inf
+
+    @classmethod
+    def end(cls) -> None:
+        cls.until = min(cls.until, time.monotonic())
+
+
+class BackgroundSave(Future[str]):
+    """Lets go of `write`, and so of the values, before anyone hears that it ended."""
+
+    def __init__(self, target: Location, write: Callable[[], str], is_joint: bool = False) -> None:
+        super().__init__()
+        #: Whether other processes wait for `write`, which is then called whatever happens.
+        self._is_joint = is_joint
+        self._target, self._held = target, [write]
+        self._abandoned = threading.Event()
+        self._began, self._process = time.monotonic(), os.getpid()
+        self._thread: threading.Thread | None = None
+        #: Whether the outcome has reached a caller.
+        self.heard = False
+        #: The result, once it has succeeded.
+        self.path: str | None = None
+        self._ended = ended = Latch()
+        self.add_done_callback(lambda _: ended.set())
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether it is still to end, and meant to. A forked child has none of its parent's."""
+        return self._process == os.getpid() and not self.is_abandoned and not self.done()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._abandoned.is_set()
+
+    @property
+    def is_stale(self) -> bool:
+        return self._began < PreemptedSince.until
+
+    def abandon(self) -> None:
+        """Have it fail soon, unless it is already committing. Its values may be changed at once."""
+        if self.in_flight:
+            self._abandoned.set()
+
+    def cancel(self) -> bool:
+        return not self._is_joint and super().cancel()
+
+    def join(self) -> None:
+        """Wait until it is no longer in flight, or is stale. It cannot wait for itself."""
+        while (
+            self.in_flight and not self.is_stale and self._thread is not threading.current_thread()
+        ):
+            time.sleep(_GLANCE_SECONDS)  # a signal's handler could not wake a wait on a lock
+
+    def run(self) -> None:
+        if not self.set_running_or_notify_cancel():
+            self._held.clear()
+            return
+        self._thread = threading.current_thread()
+        try:
+            with abandoned_by(self._abandoned):
+                if not self._is_joint:
+                    stop_if_abandoned()
+                self.path = path = self._held.pop()()
+        except BaseException as error:
+            self._held.clear()
+            traceback.clear_frames(error.__traceback__)
+            if self.is_abandoned:
+                self.heard = True
+                self.set_exception(AbortedError(f"{self._target} gave way to a later save"))
+                return
+            logging.getLogger("ckpt").error("background save to %s failed: %s", self._target, error)
+            self.set_exception(error)
+        else:
+            self.set_result(path)
+
+    def result(self, timeout: float | None = None) -> str:
+        self.exception(timeout)
+        with HeldSignals():
+            return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._is_a_parents:
+            raise FailedPreconditionError(
+                f"the save to {self._target} began before a fork; only the parent can wait for it"
+            )
+        self._ended.wait(timeout)
+        with HeldSignals():  # Ctrl-C could leave the future's lock held, and the save stuck on it
+            error = super().exception(0)
+        self.heard = True
+        return error
+
+    def done(self) -> bool:
+        with HeldSignals():
+            return not self._is_a_parents and super().done()
+
+    @property
+    def _is_a_parents(self) -> bool:
+        return self._process != os.getpid() and not self._ended.is_set
+
+    def outcome(self) -> str:
+        """`result`, for ckpt's own use: the caller has still not heard of it."""
+        return super().result()
+
+
+class SaveSlot:
+    """Holds one save in flight and one buffer for its values, so that copies never pile up.
+
+    For each save call `skips`, then `make_way`, and then `start` unless the save is blocking.
+    """
+
+    def __init__(self) -> None:
+        self.last: BackgroundSave | None = None
+        #: The buffer, with the save that used it last. A list, so that only one thread can take it.
+        self._spare: list[tuple[Buffer, BackgroundSave]] = []
+
+    def __reduce__(self) -> tuple[type[SaveSlot], tuple[()]]:
+        return SaveSlot, ()  # saves stay with their process
+
+    def skips(self, if_busy: IfBusy) -> bool:
+        if if_busy not in get_args(IfBusy):
+            raise InvalidArgumentError(
+                f"if_busy must be 'wait', 'skip' or 'replace', not {if_busy!r}"
+            )
+        last = self.last
+        return if_busy == "skip" and last is not None and last.in_flight and not last.is_stale
+
+    def make_way(self, if_busy: IfBusy) -> None:
+        """Wait for the last save or abandon it. If it failed unheard of, raise its error."""
+        if (last := self.last) is None:
+            return
+        if if_busy != "replace":
+            last.join()
+        if if_busy == "replace" or last.is_stale:
+            last.abandon()
+        if not last.is_stale:  # an old failure must not stop what may be the last save
+            self.raise_unheard()
+
+    def start(
+        self,
+        target: Location,
+        source: Source,
+        write: Callable[[Source], str],
+        submit: Callable[[Callable[[], None]], None],
+        is_joint: bool = False,
+    ) -> BackgroundSave:
+        """Capture the source, and hand its write to a queue."""
+        buffer = self._free_buffer()
+        saving = BackgroundSave(target, partial(write, capture(source, buffer)), is_joint)
+        with HeldSignals():  # or it could be in flight for ever
+            submit(saving.run)
+            self.last, self._spare = saving, [(buffer, saving)]
+        return saving
+
+    def raise_unheard(self) -> None:
+        last = self.last
+        if last and last.done():
+            self.last = None
+            if not last.heard and not last.cancelled():
+                last.result()
+
+    def release(self) -> None:
+        """Give the buffer's memory back, once no save needs it."""
+        self._spare = []
+
+    def _free_buffer(self) -> Buffer:
+        with suppress(IndexError):
+            buffer, user = self._spare.pop()
+            if not user.in_flight:
+                return buffer
+        return Buffer()

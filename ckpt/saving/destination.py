@@ -1,0 +1,292 @@
+"""`Destination`: the one door for every write.
+
+It resolves the path and the options, picks the format, puts the write after the background saves
+to the same place, checks what it would replace or hide, and refuses what the format cannot hold.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ckpt.core.keys import OBJECT_GRAPH_KEY
+from ckpt.core.progress import Progress, reporting, total_bytes
+from ckpt.core.sizes import parse_size
+from ckpt.core.source import Source
+from ckpt.edits.metered import Metered
+from ckpt.edits.names.rekey import without
+from ckpt.errors import InvalidArgumentError, PermissionDeniedError
+from ckpt.formats import registry
+from ckpt.formats.builtin import BUNDLE
+from ckpt.formats.bundle.file_names import delete_bundle, index_file
+from ckpt.formats.driver import Driver, Feature, FormatWriter
+from ckpt.formats.finding.folders import is_bundle, is_file, refuse_foreign_index
+from ckpt.formats.finding.locate import names_a_folder
+from ckpt.formats.origins import origins_of
+from ckpt.fs.backends.local import LOCAL
+from ckpt.fs.location import Location
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
+from ckpt.saving import overwrite_checks, save_queue
+from ckpt.saving.name_checks import broken_promise, warn_of_short_names
+from ckpt.storage.commit.single_file import taken
+from ckpt.storage.options import SaveOptions
+from ckpt.tensorflow.state_file import STATE_FILE
+
+#: What to say when a format lacks a feature. `able` stands for the formats that have it.
+_LACKS = {
+    Feature.SHARDS: "{format} keeps all tensors in one file; "
+    "drop max_shard_size (--max-shard-size), or write {able}",
+    Feature.SLICES: "only {able} can store partitions, and not {format}",
+    Feature.OBJECT_GRAPH: "TensorFlow reads an object graph only from {able}, not {format}; "
+    "drop object_graph=True, or save to a prefix",
+    Feature.MANY_WRITERS: "many workers can write only {able}, and not {format}; "
+    "drop executor= (--scheduler)",
+    Feature.BLOCK_CHECKSUMS: "ckpt adds block checksums only to {able}, not {format}; "
+    "drop block_checksums (--block-checksums)",
+    Feature.INCREMENTAL: "only {able} can share data with another, and not {format}; "
+    "drop base= or incremental= (--incremental)",
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where and how to write. Making one changes nothing."""
+
+    #: As the caller gave it, to be given back. It may hold a password, so messages show `location`.
+    path: str
+    location: Location
+    format: Driver
+    options: SaveOptions
+    #: Refuse the names that `save` accepts but that are slips in a command: "-" and a folder's.
+    strict: bool = False
+    #: The caller said which format is meant, whatever the name suggests or hides.
+    deliberate: bool = False
+    #: Look at what lies at the place. A program's own saves to a remote store spare the requests.
+    wary: bool = False
+    #: It is its own source, so its name promises nothing new.
+    in_place: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        path: PathLike,
+        storage_options: StorageOptions = None,
+        *,
+        format: str | None = None,
+        overwrite: bool = True,
+        durable: bool = True,
+        max_shard_size: int | str | None = None,
+        object_graph: bool = False,
+        block_checksums: bool | None = None,
+        strict: bool = False,
+        in_place: bool = False,
+    ) -> Destination:
+        """What a user's arguments mean.
+
+        Without `format`, the path's suffix chooses it. An edit `in_place`, and a name without such
+        a suffix, keep the format of the checkpoint that they replace.
+        """
+        location, typed = resolve(path, storage_options), os.fspath(path)
+        shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+        options = SaveOptions(overwrite, durable, shard_size, block_checksums)
+        wary, kept = strict or location.fs is LOCAL, None
+        is_open = not (registry.writer_by_suffix(location.name) or object_graph or shard_size)
+        if format is None and (in_place or (wary and is_open)) and not names_a_folder(typed):
+            with suppress(PermissionDeniedError):
+                kept = overwrite_checks.format_to_keep(location, in_place)
+        driver = kept or registry.for_writing(typed, format)
+        target = cls(typed, location, driver, options, strict, format is not None, wary, in_place)
+        if object_graph:
+            target.require(Feature.OBJECT_GRAPH)
+        if shard_size is not None:
+            target.require(Feature.SHARDS)
+        if block_checksums:
+            target.require(Feature.BLOCK_CHECKSUMS)
+        return target
+
+    @classmethod
+    def of_bundle(
+        cls,
+        path: PathLike,
+        storage_options: StorageOptions = None,
+        *,
+        overwrite: bool = True,
+        durable: bool = True,
+    ) -> Destination:
+        """For the calls that can write only a bundle: the path must not promise another format."""
+        target = cls.of(
+            path, storage_options, format=BUNDLE.name, overwrite=overwrite, durable=durable
+        )
+        if (promised := registry.for_writing(target.path)) is not BUNDLE:
+            raise InvalidArgumentError(
+                f"{target.location} names a {promised.name} file; only save() writes those"
+            )
+        if target.wary:
+            with suppress(PermissionDeniedError):
+                overwrite_checks.warn_of_hidden(target.location, "Choose another prefix")
+        return target
+
+    @classmethod
+    def at_prefix(cls, prefix: Location, options: SaveOptions | None = None) -> Destination:
+        """A bundle, whatever its name promises: a manager's step, or an op's output."""
+        return cls(prefix.url, prefix, BUNDLE, options or SaveOptions(), deliberate=True)
+
+    def require(self, feature: Feature) -> None:
+        if not self.format.can(feature):
+            able = " or ".join(each.name for each in registry.drivers() if each.can(feature))
+            lack = _LACKS[feature].format(able=f"a {able} checkpoint", format=self.format.name)
+            raise InvalidArgumentError(f"{self.location}: {lack}")
+
+    def submit(self, job: Callable[[], None], *others: Location) -> None:
+        """Run a write in the background, after the earlier ones to this place or the `others`."""
+        self._writer.load()
+        save_queue.submit(self._checkpoint, job, *others)
+
+    def begin(self) -> Location:
+        """Wait for the background saves to this place, check it, and give it to write to.
+
+        Call it early, too, for an answer before a long read. A writer that may not overwrite
+        checks its own files once more as it commits.
+        """
+        save_queue.wait_for(self._checkpoint)
+        if self.strict and self.path == "-":
+            raise InvalidArgumentError("a checkpoint cannot be written to stdout; name a file")
+        if self.wary:
+            with suppress(PermissionDeniedError):  # a grant to write need not allow looking
+                self._protect_occupants()
+        if not self.options.overwrite:
+            for file in filter(is_file, self._manifests_at_risk()):
+                raise taken(file)
+        return self.location
+
+    def fit(self, source: Source, skip_unsupported: bool = False) -> tuple[Source, dict[str, str]]:
+        """The source less what the format cannot hold, and why each was left out."""
+        unreadable = unreadable_in(source)
+        rejected = self._writer.rejects(without(source, unreadable))
+        # The graph is no tensor of the user's, so a format that cannot hold it just goes without.
+        unheld = {key: why for key, why in rejected.items() if key != OBJECT_GRAPH_KEY}
+        if not skip_unsupported:
+            self.refuse(unreadable, unheld)
+        misfits = {**unreadable, **rejected}
+        return without(source, misfits), misfits
+
+    def refuse(self, unreadable: Mapping[str, str], unheld: Mapping[str, str]) -> None:
+        """Raise one error that names all these tensors, if there are any."""
+        groups = {"ckpt cannot read": unreadable, f"{self.format.name} cannot hold": unheld}
+        if lists := [_listed(lead, reasons) for lead, reasons in groups.items() if reasons]:
+            found, other_way = "\n".join(lists), "" if unreadable else ", or choose another format"
+            raise InvalidArgumentError(
+                f"{self.location}: {found}\nNothing was written. Leave them out with "
+                f"--skip-unsupported or --exclude (in Python, exclude=){other_way}."
+            )
+
+    def ignores(self, source: Source) -> Mapping[str, str]:
+        """What the format's writer is given but does not store, each with the reason."""
+        return self._writer.ignores(source)
+
+    def review(self, source: Source) -> None:
+        """Raise or warn if another tool would not get this source from here. `write` asks too."""
+        place = self.location
+        if self._writer.check:
+            self._writer.check(source, place)
+        if self.format.can(Feature.OBJECT_GRAPH):
+            warn_of_short_names(source)
+        if self.deliberate:
+            return
+        if not self.in_place and (broken := broken_promise(place, self.format, source)):
+            if self.strict and not self._is_prefix:
+                raise InvalidArgumentError(broken)
+            warnings.warn(broken, RuntimeWarning, stacklevel=2)
+        with suppress(PermissionDeniedError):
+            overwrite_checks.refuse_breaking_saved_model(place, source)
+            overwrite_checks.refuse_breaking_shard_list(place, source)
+            if self._is_prefix and (self.wary or self._holds(source)):
+                overwrite_checks.warn_of_hidden(place)
+
+    def write(self, source: Source, progress: Progress = False) -> str:
+        """Write all of a source, and return the path."""
+        place = self.begin()
+        source, _ = self.fit(source)
+        self.review(source)
+        self._write_at(place, source, progress)
+        return self.path
+
+    def _write_at(self, place: Location, source: Source, progress: Progress) -> None:
+        with reporting(progress, "writing", total_bytes(source) if progress else 0) as advance:
+            metered = Metered(source, advance) if progress else source
+            self._writer.write(metered, place, self.options)
+            # An older bundle with this prefix would be opened in place of what was written.
+            if self._added_manifest != index_file(self.location) and is_bundle(place):
+                delete_bundle(place)
+
+    @property
+    def _writer(self) -> FormatWriter:
+        assert self.format.writer
+        return self.format.writer
+
+    @property
+    def _added_manifest(self) -> Location | None:
+        ending = self.format.manifest_ending
+        return self.location.with_ending(ending) if ending else None
+
+    @property
+    def _is_prefix(self) -> bool:
+        """Whether the format only adds endings to the name, and writes no file of that name."""
+        return bool(self.format.manifest_ending and not self.format.suffixes)
+
+    @property
+    def _checkpoint(self) -> Location:
+        """The checkpoint's own name, where the path names its manifest."""
+        place, ending = self.location, self.format.manifest_ending
+        if ending and not self._is_prefix and place.name.lower().endswith(ending):
+            return place.parent / place.name[: -len(ending)]
+        return place
+
+    def _manifests_at_risk(self) -> list[Location]:
+        """Whatever this name opens, in any format, would be replaced or hidden."""
+        place = self.location
+        endings = dict.fromkeys(each.manifest_ending for each in registry.drivers())
+        files = [place.with_ending(ending) for ending in endings if ending]
+        if not self._is_prefix and not is_bundle(place):  # another program's index is left alone
+            files.remove(index_file(place))
+        # TensorFlow's users often call a prefix "checkpoint", beside the state file of that name.
+        if not (self._is_prefix and place.name == STATE_FILE):
+            files += dict.fromkeys([place, self._checkpoint])
+        return files
+
+    def _protect_occupants(self) -> None:
+        overwrite_checks.refuse_part_of_bundle(self.location)
+        if self._is_prefix:
+            refuse_foreign_index(self.location)
+            if self.strict:
+                overwrite_checks.refuse_folder(self.location)
+
+    def _holds(self, source: Source) -> bool:
+        return any(origin.location == self.location for origin in origins_of(source))
+
+
+def refuse_if_emptied(source: Source, result: Source) -> None:
+    """With `overwrite`, writing nothing would destroy the destination."""
+    if source.infos() and not result.infos():
+        raise InvalidArgumentError(f"{source.name}: every tensor is left out; loosen the filters")
+
+
+def unreadable_in(source: Source) -> dict[str, str]:
+    """The tensors that ckpt cannot decode, and so cannot write in any format, with the reasons."""
+    return {key: info.unreadable for key, info in source.infos().items() if info.unreadable}
+
+
+def _listed(lead: str, reasons: Mapping[str, str]) -> str:
+    count = "1 tensor" if len(reasons) == 1 else f"{len(reasons)} tensors"
+    lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(reasons.items()))
+    return f"{lead} {count}:{lines}"
+
+
+def canonical(place: Location) -> Location:
+    """Only the folder's links are followed: a write replaces a link that has the name itself."""
+    if place.fs is not LOCAL:
+        return place
+    return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name

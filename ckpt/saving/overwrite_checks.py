@@ -1,0 +1,130 @@
+"""What already lies at a destination, and what a write would do to it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import closing, suppress
+
+from ckpt.core.keys import some
+from ckpt.core.source import Source, TensorInfo
+from ckpt.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PathNotFoundError,
+    UnimplementedError,
+)
+from ckpt.formats.builtin import BUNDLE, KERAS, V1
+from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.common.notes import tensor_keys
+from ckpt.formats.common.probe import LIST_ENDING, Probe
+from ckpt.formats.common.shard_sets import read_weight_map
+from ckpt.formats.driver import Driver, Feature
+from ckpt.formats.exported.saved_model import graph_beside, refuse_misfits
+from ckpt.formats.finding import folders
+from ckpt.formats.finding.folders import is_file, is_prefix
+from ckpt.formats.finding.identify import identify
+from ckpt.formats.finding.locate import open_source
+from ckpt.fs.location import Location
+from ckpt.storage.versioned_files import VersionedFile
+from ckpt.tensorflow.state_file import STATE_FILE
+
+_SAY_BUNDLE = "pass format='bundle' (--format bundle)"
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?:-[0-9a-f]+)?(?=\.\w+$)")
+
+
+def format_to_keep(place: Location, in_place: bool) -> Driver | None:
+    """The format of the checkpoint that has this very name, if ckpt can write its like.
+
+    An edit in place is refused if it cannot, as the file's own library would never see the edit.
+    """
+    if folders.is_bundle(place):
+        return BUNDLE if in_place else None
+    if (
+        not is_file(place)
+        or not place.stat().size
+        or place.name == STATE_FILE
+        or prefix_of(place.name)
+    ):
+        return None
+    with suppress(DataLossError, UnimplementedError), closing(VersionedFile(place)) as file:
+        found = identify(Probe(file))
+        if not isinstance(found, Driver):
+            kind = "only leads to a checkpoint"
+        elif found is V1:  # TensorFlow prefers a bundle of the same name
+            return None
+        elif found.writer is None or found is KERAS:
+            kind = f"is a {found.name} file, which ckpt cannot write"
+        elif found.files(file) and not found.can(Feature.SHARDS):
+            kind = f"lists {found.name} shards, which ckpt cannot write"
+        else:
+            return found
+        if in_place:
+            raise InvalidArgumentError(
+                f"cannot edit {place} in place: it {kind}; give the result another name"
+            )
+    return None
+
+
+def refuse_part_of_bundle(place: Location) -> None:
+    if (name := prefix_of(place.name)) and folders.is_bundle(prefix := place.parent / name):
+        raise InvalidArgumentError(
+            f"{place} is one file of the bundle {prefix}; name that to replace it, "
+            "or choose another name"
+        )
+
+
+def refuse_folder(prefix: Location) -> None:
+    if (found := prefix.find()) and found.is_dir and not is_prefix(prefix):
+        raise FailedPreconditionError(
+            f"{prefix} is a folder, which a bundle with that prefix would hide; "
+            f"add a name, such as {prefix / 'model.ckpt'}"
+        )
+
+
+def warn_of_hidden(prefix: Location, advice: str = f"If that is meant, {_SAY_BUNDLE}") -> None:
+    """Readers take the name for the bundle, and whoever opens the file or folder sees no change."""
+    if prefix.name == STATE_FILE or not (found := prefix.find()):
+        return
+    if found.is_dir and folders.leads_to_checkpoint(prefix):
+        hidden = "folder"
+    elif not found.is_dir and found.size:
+        hidden = "file"
+    else:
+        return
+    warnings.warn(
+        f"the {hidden} {prefix} stays as it is, and whatever reads it gets the old content: this "
+        f"save goes beside it, to {index_file(prefix)}. {advice}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def refuse_breaking_saved_model(prefix: Location, source: Source) -> None:
+    """Its graph asks for each variable by key, dtype and shape."""
+    if prefix.name != "variables" or (graph := graph_beside(prefix)) is None:
+        return
+    old: Mapping[str, TensorInfo] = {}
+    with (
+        suppress(PathNotFoundError, DataLossError),  # lost variables may be replaced
+        closing(open_source(prefix, verify=False)) as stored,
+    ):
+        old = stored.infos()
+    advice = f"write the result elsewhere, or {_SAY_BUNDLE} to replace the variables anyway"
+    refuse_misfits(graph, old, source.infos(), advice)
+
+
+def refuse_breaking_shard_list(shard: Location, source: Source) -> None:
+    """One shard of several may be replaced only by the tensors that their list expects in it."""
+    whole = _SHARD_NUMBER.sub("", shard.name)
+    if whole == shard.name or not is_file(listing := shard.parent / (whole + LIST_ENDING)):
+        return
+    with suppress(DataLossError), closing(VersionedFile(listing)) as file:
+        listed = read_weight_map(file).get(shard.name)
+        if listed and (differing := set(listed).symmetric_difference(tensor_keys(source))):
+            raise InvalidArgumentError(
+                f"{shard} would no longer fit the list {listing.name}, in "
+                f"{some(sorted(differing))}; edit {shard.parent / whole} as a whole"
+            )

@@ -1,0 +1,56 @@
+"""`LocalState`: what one rank holds of the state that a group saves."""
+
+from __future__ import annotations
+
+from ckpt.api.begin import Slice
+from ckpt.core.geometry import Box
+from ckpt.core.group import Group
+from ckpt.core.source import TensorInfo
+from ckpt.core.tree.value import Tree
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.state import flatten_state
+from ckpt.frameworks.values import local_values
+from ckpt.manager.step_metrics import not_finite
+from ckpt.saving.ranks.assign_writers import Holding
+from ckpt.saving.ranks.replicas import fingerprint
+from ckpt.saving.ranks.sharing import Boxes, local_ties
+
+
+class LocalState:
+    """Only making one touches the program's objects. All else may follow a capture of `source`."""
+
+    def __init__(self, state: object, group: Group) -> None:
+        leaves, self._tree = flatten_state(state, group)
+        self._is_alone = group.size == 1
+        self._tensors: dict[str, tuple[TensorInfo, list[Box]]] = {}
+        self._slices: dict[str, Slice] = {}
+        values = {}
+        for key, leaf in leaves.items():
+            info, held = local_values(key, leaf)
+            self._tensors[key] = info, list(held)
+            for box, value in held.items():
+                name = f"{key} {box}"
+                self._slices[name], values[name] = Slice(key, info.shape, box), value
+        #: Each slice as a tensor of its own.
+        self.source = InMemory(values)
+
+    def holding(self) -> Holding:
+        local = [(each, self.source.values[name]) for name, each in self._slices.items()]
+        settings = self._tree.settings(self.source.name)
+        fingerprints = {
+            (each.key, each.box): fingerprint(value, in_full=each.key in settings)
+            for each, value in ([] if self._is_alone else local)
+        }
+        # As JSON, which the first rank compares far sooner than it could unpickle every tree.
+        tree = Tree.from_json(self._tree.to_json())
+        return Holding(self._tensors, tree, local_ties(local), fingerprints)
+
+    def not_finite(self) -> list[str]:
+        """The keys of the tensors with a NaN or an infinity on this rank."""
+        settings = self._tree.settings(self.source.name)
+        names = [name for name, each in self._slices.items() if each.key not in settings]
+        return [self._slices[name].key for name in not_finite(self.source, names)]
+
+    def share(self, wanted: Boxes) -> tuple[InMemory, dict[str, Slice]]:
+        slices = {name: e for name, e in self._slices.items() if (e.key, e.box) in wanted}
+        return InMemory({name: self.source.values[name] for name in slices}), slices

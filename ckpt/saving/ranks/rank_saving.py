@@ -1,0 +1,168 @@
+"""One rank's part in a save: say what it holds, write what it is given, wait for the commit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import NamedTuple
+
+from ckpt.api.begin import WorkerPlan, begin_at, write_part
+from ckpt.api.incremental import sharing
+from ckpt.core.group import Group
+from ckpt.core.metadata import checked_metadata
+from ckpt.core.progress import Progress, reporting
+from ckpt.edits.metered import Metered
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared
+from ckpt.formats.bundle.parts.part_writer import Part
+from ckpt.fs.abandoning import stop_if_abandoned
+from ckpt.saving.destination import Destination
+from ckpt.saving.ranks.assign_writers import Holding, joint_tree, share_out
+from ckpt.saving.ranks.local_state import LocalState
+from ckpt.saving.ranks.replicas import unequal_replicas, warn_of_unequal
+from ckpt.saving.ranks.sharing import (
+    BaseComparison,
+    Boxes,
+    Comparison,
+    Findings,
+    compare,
+    joint_ties,
+    left_to_write,
+)
+from ckpt.storage.options import Incremental
+
+
+class _Description(NamedTuple):
+    """What one rank tells the first."""
+
+    name: str
+    holding: Holding
+    not_finite: list[str]
+
+
+class _Orders(NamedTuple):
+    """What one rank is to write."""
+
+    plan: WorkerPlan
+    number: int
+    slices: Boxes
+    #: The pieces of those that the base supplies.
+    inherited: Boxes
+
+
+class RankSaving:
+    """A save by all the ranks of a group.
+
+    Each rank calls `locate` within the save, so that a refusal on one is raised on all. The first
+    rank enters `recording` before the save and leaves it after the commit. With `checks_tensors`,
+    that is told of the keys with a NaN or an infinity on any rank.
+    Within that it enters `saving()`, if there is one, for a destination that names a base.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        locate: Callable[[], Destination],
+        *,
+        metadata: Mapping[str, str] | None,
+        progress: Progress,
+        checks_tensors: bool = False,
+        recording: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
+        saving: Callable[[], AbstractContextManager[Destination]] | None = None,
+    ) -> None:
+        self._group, self._locate, self._recording = group, locate, recording
+        self._metadata, self._progress, self._saving = metadata, progress, saving
+        self._checks_tensors = checks_tensors
+
+    def run(self, state: object) -> None:
+        self.write(lambda: LocalState(state, self._group))
+
+    def write(self, take: Callable[[], LocalState]) -> None:
+        with self._group.held:
+            word = self._group.step(lambda: self._describe(take), self._begin)
+            if isinstance(word, Comparison):
+                orders = self._group.step(partial(self._compare, word), self._begin_sharing)
+            else:
+                orders = word
+            self._group.agree(lambda: self._finish_part(orders), self._commit)
+
+    def _describe(self, take: Callable[[], LocalState]) -> _Description:
+        stop_if_abandoned()
+        self._target, self._local = self._locate(), take()
+        bad = self._local.not_finite() if self._checks_tensors else []
+        return _Description(self._target.location.name, self._local.holding(), bad)
+
+    def _begin(self, described: list[_Description]) -> Sequence[_Orders | Comparison | None]:
+        prefix = self._target.location
+        if other := next((each.name for each in described if each.name != prefix.name), None):
+            raise InvalidArgumentError(
+                f"{prefix} was not saved: another rank names {other!r}; all give one path"
+            )
+        holdings = [each.holding for each in described]
+        self._ties = joint_ties(holdings)
+        unequal = unequal_replicas(holdings)
+        self._shares = share_out(holdings, str(prefix), self._ties, set(unequal))
+        warn_of_unequal(unequal, str(prefix.parent))
+        self._notes = checked_metadata(self._metadata)
+        self._structure = joint_tree(holdings, str(prefix)).to_json()
+        held = self._group.held
+        bad = list(dict.fromkeys(key for each in described for key in each.not_finite))
+        held.enter_context(self._recording(bad))
+        if self._saving:
+            self._target = held.enter_context(self._saving())
+        if heir := BaseComparison.of(self._target, held):
+            self._heir = heir
+            return list(map(heir.orders, self._shares))
+        return self._begin_in_full()
+
+    def _compare(self, orders: Comparison) -> Findings:
+        return compare(orders, *self._local.share(orders.slices), self._incremental_target())
+
+    def _begin_sharing(self, findings: list[Findings]) -> list[_Orders | None]:
+        inheritance, inherited = self._heir.choose(findings)
+        writers = [rank for rank, own in enumerate(findings) if own.pieces > len(inherited[rank])]
+        with suppress(NotShared):
+            return self._begin_parts(writers, inheritance, inherited)
+        return self._begin_in_full()
+
+    def _begin_in_full(self) -> list[_Orders | None]:
+        writers = [rank for rank, share in enumerate(self._shares) if share]
+        return self._begin_parts(writers, None, [set() for _ in self._shares])
+
+    def _begin_parts(
+        self, writers: list[int], inheritance: Inheritance | None, inherited: list[Boxes]
+    ) -> list[_Orders | None]:
+        writers = writers or [0]
+        plan = begin_at(
+            self._target, len(writers), self._notes, self._structure, self._ties, inheritance
+        )
+        self._plan = self._group.held.enter_context(plan)
+        orders: list[_Orders | None] = [None] * len(self._shares)
+        for number, rank in enumerate(writers):
+            orders[rank] = _Orders(WorkerPlan.of(plan), number, self._shares[rank], inherited[rank])
+        return orders
+
+    def _finish_part(self, orders: _Orders | None) -> Part | None:
+        part = self._write(orders)
+        stop_if_abandoned()  # a later save may have taken the memory that was compared and written
+        return part
+
+    def _write(self, orders: _Orders | None) -> Part | None:
+        if orders is None:
+            return None
+        target = self._incremental_target() if orders.plan.summing.hashes else self._target
+        source, slices = self._local.share(orders.slices)
+        forms = left_to_write(source, slices, orders.inherited, target)
+        total = sum(form.nbytes for form in forms.values())
+        with reporting(self._progress, "writing", total) as advance:
+            metered = Metered(source, advance)
+            return write_part(orders.plan.at(target), orders.number, metered, slices, forms)
+
+    def _incremental_target(self) -> Destination:
+        """Only the first rank need know that a save is incremental."""
+        return sharing(self._target, self._target.options.incremental or Incremental())
+
+    def _commit(self, parts: list[Part | None]) -> None:
+        self._plan.commit(filter(None, parts))
+        self._group.held.close()  # now, so that every rank hears if recording the step fails

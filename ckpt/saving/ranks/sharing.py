@@ -1,0 +1,150 @@
+"""What ranks need not write: tied tensors, and pieces that the base of the save has already.
+
+An incremental save takes one more round. Each rank compares its share with the base, and the first
+rank then chooses the shards to take over.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from ckpt.api.begin import Slice
+from ckpt.core.geometry import Box
+from ckpt.core.source import Source, TensorInfo, ties_among
+from ckpt.formats.bundle.file_names import index_file
+from ckpt.formats.bundle.incremental.base import Base, open_base
+from ckpt.formats.bundle.incremental.compaction import choose_shards
+from ckpt.formats.bundle.incremental.inheritance import Inheritance, remainder
+from ckpt.formats.bundle.incremental.unchanged import Unchanged, find_unchanged
+from ckpt.formats.bundle.save import incremental_form, storable_ties
+from ckpt.formats.bundle.sums import Summing
+from ckpt.frameworks.in_memory import InMemory
+from ckpt.frameworks.tensor import Value
+from ckpt.saving.destination import Destination
+from ckpt.saving.ranks.assign_writers import Holding
+from ckpt.storage.commit.base import can_rename
+from ckpt.storage.options import Incremental, SaveOptions
+
+Boxes = set[tuple[str, Box]]
+
+
+def local_ties(local: Sequence[tuple[Slice, Value]]) -> dict[str, str]:
+    """The keys whose slices on this rank are the very memory of an earlier key's."""
+    firsts = InMemory({str(number): value for number, (_, value) in enumerate(local)}).ties()
+    identities = defaultdict(list)
+    for number, (each, _) in enumerate(local if firsts else ()):
+        identities[each.key].append(
+            (each.full_shape, each.box, firsts.get(str(number), str(number)))
+        )
+    return ties_among((key, tuple(slices)) for key, slices in identities.items())
+
+
+def joint_ties(holdings: Sequence[Holding]) -> dict[str, str]:
+    """The ties that every rank confirms, unless it has nothing of either tensor."""
+
+    def confirms(holding: Holding, key: str, first: str) -> bool:
+        held = (holding.tensors[each][1] for each in (key, first) if each in holding.tensors)
+        return holding.ties.get(key) == first or not any(held)
+
+    claimed = {key: first for holding in holdings for key, first in holding.ties.items()}
+    ties = {
+        k: first for k, first in claimed.items() if all(confirms(h, k, first) for h in holdings)
+    }
+    infos = {key: info for holding in holdings for key, (info, _) in holding.tensors.items()}
+    return storable_ties(ties, infos)
+
+
+class Comparison(NamedTuple):
+    """What one rank is to compare with the base. It finds the base by its own paths."""
+
+    slices: Boxes
+    #: The base's name if it is in the folder of the save, and the version of its index.
+    name: str | None
+    version: str
+    trusted: bool
+
+
+class Findings(NamedTuple):
+    unchanged: list[Unchanged]
+    #: Of the rank's whole share.
+    pieces: int
+    nbytes: int
+
+
+def forms_of(
+    source: Source, slices: Mapping[str, Slice], options: SaveOptions
+) -> dict[str, TensorInfo]:
+    """How each of a rank's slices is stored: an incremental save cuts the large ones further."""
+    return {
+        name: incremental_form(
+            info, math.prod(slices[name].full_shape) * info.dtype.itemsize, options
+        )
+        for name, info in source.infos().items()
+    }
+
+
+def left_to_write(
+    source: Source,
+    slices: Mapping[str, Slice],
+    inherited: Set[tuple[str, Box]],
+    target: Destination,
+) -> dict[str, TensorInfo]:
+    return remainder(forms_of(source, slices, target.options), slices, inherited)
+
+
+def compare(
+    orders: Comparison, source: Source, slices: Mapping[str, Slice], target: Destination
+) -> Findings:
+    """On every rank. One that sees another base than the first rank's finds nothing."""
+    forms, folder = forms_of(source, slices, target.options), target.location.parent
+    own = target.options.incremental or Incremental()
+    wanted = Incremental(folder / orders.name if orders.name else own.base, orders.trusted)
+    unchanged = []
+    with open_base(wanted, folder) as base:
+        if base and base.bundle.files.version == orders.version:
+            unchanged = find_unchanged(source, forms, slices, base, Summing.of(target.options))
+    pieces = sum(len(form.slices) or 1 for form in forms.values())
+    return Findings(unchanged, pieces, sum(form.nbytes for form in forms.values()))
+
+
+class BaseComparison:
+    """The first rank's side."""
+
+    def __init__(self, base: Base, target: Destination) -> None:
+        self._base, self._target = base, target
+
+    @classmethod
+    def of(cls, target: Destination, held: ExitStack) -> BaseComparison | None:
+        """None if the save has no base to build on."""
+        wanted = target.options.incremental
+        base = wanted and held.enter_context(open_base(wanted, target.location.parent))
+        return cls(base, target) if base else None
+
+    def orders(self, share: Boxes) -> Comparison:
+        bundle, wanted = self._base.bundle, self._target.options.incremental
+        assert wanted is not None
+        name = bundle.prefix.name if bundle.prefix.parent == self._target.location.parent else None
+        return Comparison(share, name, bundle.files.version, wanted.trusted)
+
+    def choose(self, findings: Sequence[Findings]) -> tuple[Inheritance, list[Boxes]]:
+        """What to take over, and each rank's pieces in that."""
+        self._fill_first_part(findings)
+        found = [each for rank in findings for each in rank.unchanged]
+        total, writers = sum(r.nbytes for r in findings), sum(bool(r.pieces) for r in findings)
+        shards = choose_shards(found, lambda n: self._base.stat(n).size, total, writers, None)
+        inheritance = Inheritance(self._base, shards)
+        kept = inheritance.boxes()
+        return inheritance, [kept & {(e.key, e.box) for e in rank.unchanged} for rank in findings]
+
+    def _fill_first_part(self, findings: Sequence[Findings]) -> None:
+        """No shard may be empty. An overwrite by claim may give the first part a second one."""
+        prefix = self._target.location
+        needed = 1 if can_rename(prefix.parent) or not index_file(prefix).exists() else 2
+        holders = [rank for rank in findings if rank.pieces]
+        for first in ([r for r in holders if r.pieces > len(r.unchanged)] or holders)[:1]:
+            first.unchanged.sort(key=lambda each: each.stored.piece.size, reverse=True)
+            del first.unchanged[max(0, first.pieces - needed) :]

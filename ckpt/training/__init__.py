@@ -1,1 +1,0 @@
-"""Checkpoints of a training run: the manager, retention and background saves."""
