@@ -18,7 +18,7 @@ from ckpt.errors import *  # noqa: F403
 _MODULES = ["compat", "distributed", "formats", "fs", "integrations", "ops"]
 _HOMES = {
     "Writer": "saving.writer",
-    "merge": "saving.writer",
+    "merge": "api.merge",
     "average": "api.average",
     "Checkpoint": "api.checkpoint",
     "convert": "api.convert",
@@ -70,6 +70,7 @@ if _typing.TYPE_CHECKING:
     from ckpt.api.load import load as load
     from ckpt.api.load import open as open
     from ckpt.api.load_tree import load_tree as load_tree
+    from ckpt.api.merge import merge as merge
     from ckpt.api.restore import restore as restore
     from ckpt.api.save import save as save
     from ckpt.api.save_async import save_async as save_async
@@ -87,7 +88,6 @@ if _typing.TYPE_CHECKING:
     from ckpt.run_history.history import history as history
     from ckpt.run_history.report import History as History
     from ckpt.saving.writer import Writer as Writer
-    from ckpt.saving.writer import merge as merge
     from ckpt.variables.partitioned import PartitionedVariable as PartitionedVariable
     from ckpt.variables.variable import Variable as Variable
 

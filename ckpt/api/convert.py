@@ -181,7 +181,6 @@ def convert(
         if executor is not None:
             from ckpt.saving.executor import write_with
 
-            target.review(result)
             return write_with(executor, result, target, progress)
         path = target.write(result, progress)
         if incremental:

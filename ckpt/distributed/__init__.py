@@ -3,9 +3,10 @@
 from importlib import import_module
 from types import ModuleType
 
-from ckpt.api.begin import PartWriter, Plan, begin
+from ckpt.api.begin import begin
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.frameworks.per_rank import PerRank
+from ckpt.saving.parts import PartWriter, Plan
 
 __all__ = ["Part", "PartWriter", "PerRank", "Plan", "begin"]
 

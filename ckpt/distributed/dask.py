@@ -11,8 +11,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from ckpt.api.begin import Plan, Slice, begin_at, write_part
-from ckpt.api.checkpoint import source_of
+from ckpt.api.checkpoint import Checkpoint, as_source, source_of
 from ckpt.api.load import open as open_checkpoint
 from ckpt.api.opening import Readable
 from ckpt.core.dtypes import DType
@@ -20,10 +19,12 @@ from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns
 from ckpt.core.sizes import parse_size
+from ckpt.core.source import TensorInfo, ties_among
 from ckpt.distributed.dask_graph import Reading, boxes_of
 from ckpt.edits.names.real_names import select_in
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
+from ckpt.formats.bundle.save import tied_keys
 from ckpt.formats.bundle.shard_writer import Packer
 from ckpt.formats.pickling import Shipped
 from ckpt.frameworks.in_memory import InMemory
@@ -32,6 +33,8 @@ from ckpt.frameworks.tensor import info_of
 from ckpt.frameworks.values import as_value
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions
 from ckpt.saving.destination import Destination
+from ckpt.saving.outline import Outline
+from ckpt.saving.parts import Plan, Slice, begin_parts, write_part
 
 __all__ = ["open", "save"]
 
@@ -56,15 +59,19 @@ def open(
     source = source_of(open_checkpoint(path, verify=verify, storage_options=storage_options))
     reading = Reading(Shipped.of(source), parse_size(max_chunk_size))
     keys = select_in(source, include, exclude)
-    return {key: reading.array(key) for key in sorted(keys)}
+    ties = source.ties()
+    arrays = {key: reading.array(key) for key in {ties.get(key, key) for key in keys}}
+    return {key: arrays[ties.get(key, key)] for key in sorted(keys)}
 
 
 def save(
     path: PathLike,
     tensors: object,
     *,
+    format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
+    block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
 ) -> str:
@@ -76,17 +83,29 @@ def save(
     Small chunks share a shard. Dask's `rechunk` to another axis needs far more memory than a chunk,
     so on small workers use `ckpt.convert` with `partition` instead.
     """
-    target = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
+    target = Destination.of_bundle(
+        path,
+        storage_options,
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        block_checksums=block_checksums,
+    )
+    if isinstance(tensors, Checkpoint):
+        return target.write(as_source(tensors, metadata))
     leaves, tree = flatten_state(tensors)
-    notes = checked_metadata(metadata)
     lazy = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, da.Array)}
-    groups = _groups(lazy)
+    infos = {key: _info_of(key, array) for key, array in lazy.items()}
     empty = {key: np.empty(leaf.shape, leaf.dtype) for key, leaf in lazy.items() if not leaf.size}
     here = InMemory({key: leaf for key, leaf in leaves.items() if key not in lazy} | empty)
-    own = {key: Slice(key, info.shape, whole(info.shape)) for key, info in here.infos().items()}
+    ties = {**here.ties(), **ties_among((key, id(lazy[key])) for key in lazy if key not in empty)}
+    contents = Outline({**infos, **here.infos()}, checked_metadata(metadata), tree, ties)
 
+    tied = tied_keys(contents)
+    groups = _groups({key: array for key, array in lazy.items() if key not in tied}, infos)
+    own = {k: Slice(k, i.shape, whole(i.shape)) for k, i in here.infos().items() if k not in tied}
     count = len(groups) + bool(own or not groups)
-    with begin_at(target, count, notes, tree.to_json()) as plan:
+    with begin_parts(target, count, contents) as plan:
         name = f"ckpt-write-{uuid.uuid4().hex}"
         parts = [write_part(plan, count - 1, here, own)] if count > len(groups) else []
         tasks = [
@@ -98,22 +117,28 @@ def save(
         return plan.commit([*parts, *dask.compute(*tasks)])
 
 
-def _groups(arrays: Mapping[str, Any]) -> list[tuple[list[tuple[Slice, DType]], list[Any]]]:
+def _info_of(key: str, array: Any) -> TensorInfo:
+    if any(map(math.isnan, array.shape)):
+        raise InvalidArgumentError(
+            f"cannot save {key!r}: its shape is unknown; call compute_chunk_sizes() first"
+        )
+    dtype = info_of(as_value(key, np.empty(0, array.dtype))).dtype
+    return TensorInfo(dtype, tuple(map(int, array.shape)))
+
+
+def _groups(
+    arrays: Mapping[str, Any], infos: Mapping[str, TensorInfo]
+) -> list[tuple[list[tuple[Slice, DType]], list[Any]]]:
     """For each part: where its chunks belong, and the chunks."""
     packer = Packer(_PART_BYTES)
     groups: list[tuple[list[tuple[Slice, DType]], list[Any]]] = []
     for key, array in arrays.items():
-        if any(map(math.isnan, array.shape)):
-            raise InvalidArgumentError(
-                f"cannot save {key!r}: its shape is unknown; call compute_chunk_sizes() first"
-            )
-        dtype = info_of(as_value(key, np.empty(0, array.dtype))).dtype
         chunks = array.to_delayed(optimize_graph=False).flat
         for box, chunk in zip(boxes_of(array.chunks), chunks, strict=True):
             if size := math.prod(box.shape) * array.dtype.itemsize:
                 if packer.place(size) or not groups:
                     groups.append(([], []))
-                groups[-1][0].append((Slice(key, tuple(map(int, array.shape)), box), dtype))
+                groups[-1][0].append((Slice(key, infos[key].shape, box), infos[key].dtype))
                 groups[-1][1].append(chunk)
     return groups
 

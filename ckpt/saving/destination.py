@@ -1,4 +1,4 @@
-"""`Destination`: the one door for every write.
+"""`Destination`: the one front for every write, by one process or by many.
 
 It resolves the path and the options, picks the format, puts the write after the background saves
 to the same place, checks what it would replace or hide, and refuses what the format cannot hold.
@@ -11,11 +11,12 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.sizes import parse_size
-from ckpt.core.source import Source
+from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.metered import Metered
 from ckpt.edits.names.rekey import without
 from ckpt.errors import InvalidArgumentError, PermissionDeniedError
@@ -31,6 +32,7 @@ from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.saving import overwrite_checks, save_queue
 from ckpt.saving.name_checks import broken_promise, warn_of_short_names
+from ckpt.saving.outline import Outline
 from ckpt.storage.commit.single_file import taken
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.state_file import STATE_FILE
@@ -66,7 +68,7 @@ class Destination:
     deliberate: bool = False
     #: Look at what lies at the place. A program's own saves to a remote store spare the requests.
     wary: bool = False
-    #: It is its own source, so its name promises nothing new.
+    #: The write edits a checkpoint in place, so its name promises nothing new.
     in_place: bool = False
 
     @classmethod
@@ -94,7 +96,8 @@ class Destination:
         options = SaveOptions(overwrite, durable, shard_size, block_checksums)
         wary, kept = strict or location.fs is LOCAL, None
         is_open = not (registry.writer_by_suffix(location.name) or object_graph or shard_size)
-        if format is None and (in_place or (wary and is_open)) and not names_a_folder(typed):
+        keeps_format = in_place or (wary and is_open and overwrite)
+        if format is None and keeps_format and not names_a_folder(typed):
             with suppress(PermissionDeniedError):
                 kept = overwrite_checks.format_to_keep(location, in_place)
         driver = kept or registry.for_writing(typed, format)
@@ -109,24 +112,15 @@ class Destination:
 
     @classmethod
     def of_bundle(
-        cls,
-        path: PathLike,
-        storage_options: StorageOptions = None,
-        *,
-        overwrite: bool = True,
-        durable: bool = True,
+        cls, path: PathLike, storage_options: StorageOptions, **settings: Any
     ) -> Destination:
-        """For the calls that can write only a bundle: the path must not promise another format."""
-        target = cls.of(
-            path, storage_options, format=BUNDLE.name, overwrite=overwrite, durable=durable
-        )
-        if (promised := registry.for_writing(target.path)) is not BUNDLE:
+        """`of`, for the calls that can write only a bundle."""
+        target = cls.of(path, storage_options, **settings)
+        if target.format is not BUNDLE:
             raise InvalidArgumentError(
-                f"{target.location} names a {promised.name} file; only save() writes those"
+                f"{target.location} names a {target.format.name} file; only save() and convert() "
+                "write those. For a bundle, choose another name or pass format='bundle'"
             )
-        if target.wary:
-            with suppress(PermissionDeniedError):
-                overwrite_checks.warn_of_hidden(target.location, "Choose another prefix")
         return target
 
     @classmethod
@@ -188,30 +182,45 @@ class Destination:
         return self._writer.ignores(source)
 
     def review(self, source: Source) -> None:
-        """Raise or warn if another tool would not get this source from here. `write` asks too."""
+        """Raise or warn if another tool would not get this source from here."""
         place = self.location
         if self._writer.check:
             self._writer.check(source, place)
         if self.format.can(Feature.OBJECT_GRAPH):
             warn_of_short_names(source)
-        if self.deliberate:
-            return
-        if not self.in_place and (broken := broken_promise(place, self.format, source)):
+        promises = not (self.deliberate or self.in_place)
+        if promises and (broken := broken_promise(place, self.format, source)):
             if self.strict and not self._is_prefix:
                 raise InvalidArgumentError(broken)
             warnings.warn(broken, RuntimeWarning, stacklevel=2)
+        self.protect_neighbours(source)
+
+    def protect_neighbours(self, source: Source) -> None:
+        """Raise or warn if this source would break or hide a model that lies at the place."""
+        place = self.location
+        if self.deliberate:
+            return
         with suppress(PermissionDeniedError):
             overwrite_checks.refuse_breaking_saved_model(place, source)
             overwrite_checks.refuse_breaking_shard_list(place, source)
             if self._is_prefix and (self.wary or self._holds(source)):
                 overwrite_checks.warn_of_hidden(place)
 
-    def write(self, source: Source, progress: Progress = False) -> str:
-        """Write all of a source, and return the path."""
-        place = self.begin()
+    def admit(self, source: Source) -> Source:
+        """Make every check of a write whose tensors are known beforehand. Gives what to write."""
+        self.begin()
         source, _ = self.fit(source)
         self.review(source)
-        self._write_at(place, source, progress)
+        return source
+
+    def admit_written(self, infos: Mapping[str, TensorInfo], *, partial: bool = False) -> None:
+        """Make the checks that `begin` could not, before a streamed write commits these tensors."""
+        save_queue.wait_for(self._checkpoint)  # a background save that began meanwhile lands first
+        (self.protect_neighbours if partial else self.review)(Outline(infos))
+
+    def write(self, source: Source, progress: Progress = False) -> str:
+        """Write all of a source, and return the path."""
+        self._write_at(self.location, self.admit(source), progress)
         return self.path
 
     def _write_at(self, place: Location, source: Source, progress: Progress) -> None:

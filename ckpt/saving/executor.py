@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed, wait
 from functools import partial
+from itertools import filterfalse
 from typing import TypeVar
 
-from ckpt.api.begin import Plan, Slice, begin_at, write_part
 from ckpt.core.geometry import whole
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.source import CHUNK_BYTES, Advance, Source, batches, read_through
 from ckpt.edits.crop import Windows
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
+from ckpt.formats.bundle.save import tied_keys
 from ckpt.formats.bundle.shard_writer import Packer, planned_size
 from ckpt.formats.bundle.slice_writer import slice_infos
 from ckpt.formats.bundle.writer import stored_form
 from ckpt.formats.pickling import Shipped
 from ckpt.saving.destination import Destination
+from ckpt.saving.parts import Plan, Slice, begin_parts, write_part
 
 _Result = TypeVar("_Result")
 #: A call for a worker, and how many bytes it gets done.
@@ -47,7 +49,7 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
     """Each task writes a shard. A tensor is read by one task, in one pass, if it fits a shard."""
     shipped, about = Shipped.of(source), source.about
     groups = _groups(source, target.options.max_shard_size)
-    with begin_at(target, len(groups), about.metadata, about.tree.to_json()) as plan:
+    with begin_parts(target, len(groups), source) as plan:
         tasks: list[_Task[Part | None]] = []
         unverified, unchecked = shipped.unverified(), dict[str, None]()
         for number, (slices, size) in enumerate(groups):
@@ -71,8 +73,8 @@ def _groups(source: Source, max_shard_size: int | None) -> list[tuple[list[Slice
     """The slices and the size of each shard."""
     limit = min(_task_bytes(source), max_shard_size or _MOST_TASK_BYTES)
     packer, groups = Packer(limit), list[list[Slice]]([[]])
-    infos = source.infos()
-    for key in source.order():
+    infos, tied = source.infos(), tied_keys(source)
+    for key in filterfalse(tied.__contains__, source.order()):
         info = infos[key]
         stored = [(whole(info.shape), info)]
         if max_shard_size and info.nbytes > max_shard_size:

@@ -77,9 +77,7 @@ class ModelDestination(Destination):
         self.model.rewritten(source)
 
     def write(self, source: Source, progress: Progress = False) -> str:
-        self.begin()
-        source, _ = self.fit(source)
-        self.review(source)
+        source = self.admit(source)
         model, names = self.model, self._companions()
         rewritten, durable = model.rewritten(source), self.options.durable
 

@@ -84,7 +84,7 @@ def refuse_folder(prefix: Location) -> None:
         )
 
 
-def warn_of_hidden(prefix: Location, advice: str = f"If that is meant, {_SAY_BUNDLE}") -> None:
+def warn_of_hidden(prefix: Location) -> None:
     """Readers take the name for the bundle, and whoever opens the file or folder sees no change."""
     if prefix.name == STATE_FILE or not (found := prefix.find()):
         return
@@ -96,7 +96,7 @@ def warn_of_hidden(prefix: Location, advice: str = f"If that is meant, {_SAY_BUN
         return
     warnings.warn(
         f"the {hidden} {prefix} stays as it is, and whatever reads it gets the old content: this "
-        f"save goes beside it, to {index_file(prefix)}. {advice}",
+        f"save goes beside it, to {index_file(prefix)}. If that is meant, {_SAY_BUNDLE}",
         RuntimeWarning,
         stacklevel=2,
     )

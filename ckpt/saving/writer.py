@@ -1,23 +1,21 @@
-"""Building a bundle a tensor at a time: `Writer` and `merge`."""
+"""`Writer`: building a bundle a tensor at a time."""
 
 from __future__ import annotations
 
+import functools
 import operator
-import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from ckpt.core.geometry import Box, fits
 from ckpt.core.metadata import checked_metadata
-from ckpt.core.progress import Progress, reporting_totals
-from ckpt.core.sizes import parse_size
 from ckpt.core.source import Chunk, TensorInfo, shape_fault, stream
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.bundle.merge import merge_bundles
+from ckpt.formats.bundle.index_builder import Review
+from ckpt.formats.bundle.sums import Summing
 from ckpt.formats.bundle.writer import BundleWriter
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions
 from ckpt.saving.destination import Destination
-from ckpt.saving.save_queue import wait_for
 from ckpt.tensorflow.slice_keys import extents_of
 
 
@@ -31,33 +29,46 @@ class Writer:
     Values are written during the call. With `partial`, this is one worker's share for `merge`, and
     its slices may leave gaps. On an object store, `num_shards` claims the names of that many
     shards at the start, which spares a writer with `max_shard_size` copying them at the end.
+    The other arguments are those of `save`.
     """
+
+    _ended = False
+    _review: Review | None = None
 
     def __init__(
         self,
         prefix: PathLike,
         *,
         partial: bool = False,
+        format: str | None = None,
         overwrite: bool = True,
         durable: bool = True,
         max_shard_size: int | str | None = None,
         num_shards: int = 1,
+        block_checksums: bool | None = None,
         metadata: Mapping[str, str] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         if num_shards < 1:
             raise InvalidArgumentError(f"num_shards must be at least 1, not {num_shards}")
         target = Destination.of_bundle(
-            prefix, storage_options, overwrite=overwrite, durable=durable
+            prefix,
+            storage_options,
+            format=format,
+            overwrite=overwrite,
+            durable=durable,
+            max_shard_size=max_shard_size,
+            block_checksums=block_checksums,
         )
-        self._ended, self._prefix = False, target.location
+        self._review = functools.partial(target.admit_written, partial=partial)
         self._writer = BundleWriter(
             target.begin(),
             overwrite=overwrite,
             durable=durable,
-            max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
+            max_shard_size=target.options.max_shard_size,
             planned=[None] * num_shards if num_shards > 1 else None,
             partial=partial,
+            summing=Summing.of(target.options),
             metadata=checked_metadata(metadata),
         )
 
@@ -87,38 +98,13 @@ class Writer:
 
     def commit(self) -> None:
         """Publish the bundle, for use without `with`."""
-        wait_for(self._prefix)  # a background save that began meanwhile lands first
         self._ended = True
-        self._writer.commit()
+        self._writer.commit(self._review)
 
     def abort(self) -> None:
         """Drop all that was written."""
         self._ended = True
         self._writer.abort()
-
-
-def merge(
-    part_prefixes: Iterable[PathLike],
-    prefix: PathLike,
-    *,
-    overwrite: bool = True,
-    durable: bool = True,
-    progress: Progress = False,
-    storage_options: StorageOptions = None,
-) -> str:
-    """Join bundles into one, and delete them once it is committed. Returns `prefix`.
-
-    Their slices must fit together without gaps or overlaps. Data files are relinked where the
-    storage can, and else copied.
-    """
-    if isinstance(part_prefixes, str | os.PathLike):
-        raise InvalidArgumentError(f"merge takes a list of prefixes, not just {part_prefixes!r}")
-    parts = [resolve(part, storage_options) for part in part_prefixes]
-    target = Destination.of_bundle(prefix, storage_options, overwrite=overwrite, durable=durable)
-    place = target.begin()
-    with reporting_totals(progress, "merging") as report:
-        merge_bundles(parts, place, overwrite=overwrite, durable=durable, progress=report)
-    return target.path
 
 
 def checked_slice(

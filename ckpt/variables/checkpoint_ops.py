@@ -126,7 +126,7 @@ def merge_v2_checkpoints(
             raise InvalidArgumentError(
                 f"there is no bundle {part} to merge; allow_missing_files=True passes over it"
             )
-    merge_bundles(present, target.begin(), gaps_allowed=True)
+    merge_bundles(present, target.begin(), target.options, target.admit_written, gaps_allowed=True)
     for folder in (part.parent for part in parts if delete_old_dirs):
         with suppress(Error):  # tidying up, after the merge has succeeded
             if folder.fs.capabilities.directories and not folder.children():

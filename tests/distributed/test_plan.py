@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import ckpt
-from ckpt.api.begin import Slice, write_part
 from ckpt.core.geometry import whole
 from ckpt.formats.bundle.file_names import delete_bundle
 from ckpt.formats.bundle.parts.ticket import Ticket
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.frameworks.in_memory import InMemory
+from ckpt.saving.parts import Slice, write_part
 from tests.distributed.conftest import Place
 from tests.internals import resolve
 from tests.support import ROOT, assert_same

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, count
@@ -31,6 +31,9 @@ from ckpt.formats.bundle.index_reader import Index
 from ckpt.formats.bundle.sums import NO_SUMS, Sums
 from ckpt.tensorflow.slice_keys import Extents, box_of, slice_key
 from ckpt.tensorflow.table import encode_table
+
+#: Sees a bundle's tensors before its commit, and may refuse them.
+Review = Callable[[Mapping[str, TensorInfo]], object]
 
 
 class IndexBuilder:
@@ -164,6 +167,13 @@ class IndexBuilder:
         if faults:
             more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
             raise InvalidArgumentError(f"{self.name} was not saved: {'; '.join(faults[:10])}{more}")
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        """Each whole tensor's dtype and shape. The stored key of a slice starts with a NUL."""
+        infos = {key: self._infos[at] for key, at in self._numbers.items() if key[0]}
+        infos |= {key: info for key, (info, _) in self._sliced.items()}
+        infos |= {key: infos[first] for key, first in self._ties.items() if first in infos}
+        return {decode_key(key): info for key, info in infos.items()}
 
     def info(self, key: bytes) -> TensorInfo:
         return self._infos[self._numbers[key]]

@@ -11,7 +11,7 @@ from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.file_names import delete_bundle, index_file, shard_file
-from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.formats.bundle.index_builder import IndexBuilder, Review
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.storage.commit.begin import begin_commit
@@ -22,18 +22,17 @@ from ckpt.storage.versioned_files import confirm_unchanged
 def merge_bundles(
     parts: Sequence[Location],
     prefix: Location,
+    options: SaveOptions,
+    review: Review,
     *,
-    overwrite: bool = True,
-    durable: bool = True,
     gaps_allowed: bool = False,
     progress: Callable[[int, int], object] | None = None,
 ) -> None:
     """Join the parts under `prefix`. They are deleted after the commit, and only then."""
-    options = SaveOptions(overwrite, durable)
-    read = _assemble(parts, prefix, options, gaps_allowed=gaps_allowed, progress=progress)
+    read = _assemble(parts, prefix, options, review, gaps_allowed=gaps_allowed, progress=progress)
     try:
         spent = [part for part, version in read if _is_spent(part, version, prefix)]
-        delete_bundle(*spent, durable=durable)
+        delete_bundle(*spent, durable=options.durable)
     except Error as error:
         warnings.warn(f"{prefix} is saved, but its parts are left: {error}", stacklevel=2)
 
@@ -47,6 +46,7 @@ def _assemble(
     parts: Sequence[Location],
     prefix: Location,
     options: SaveOptions,
+    review: Review | None = None,
     *,
     gaps_allowed: bool,
     progress: Callable[[int, int], object] | None = None,
@@ -70,6 +70,8 @@ def _assemble(
             versions.append(bundle.files.version)
     builder.header = _joined(headers, prefix)
     builder.check_slices(gaps_allowed=gaps_allowed)
+    if review:
+        review(builder.tensors())
 
     with begin_commit(BundleLayout(prefix), options, len(files) or 1) as commit:
         done = [0, *itertools.accumulate(file.stat().size for file in files if progress)]

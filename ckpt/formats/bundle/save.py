@@ -25,7 +25,7 @@ _MOST_SLICES = 1 << 14
 
 
 def write_bundle(source: Source, target: Location, options: SaveOptions) -> None:
-    infos, ties = source.infos(), storable_ties(source.ties(), source.infos())
+    infos, ties = source.infos(), tied_keys(source)
     keys = [key for key in source.order() if key not in ties] if ties else source.order()
     if options.incremental is None:
         return _write(source, keys, infos, ties, target, options)
@@ -38,10 +38,10 @@ def write_bundle(source: Source, target: Location, options: SaveOptions) -> None
     return _write(source, keys, forms, ties, target, options)
 
 
-def storable_ties(ties: Mapping[str, str], infos: Mapping[str, object]) -> dict[str, str]:
-    """Those of tensors that are sliced alike, up to the number that a reader accepts."""
-    kept, counts = {}, Counter[str]()
-    for key, first in ties.items():
+def tied_keys(source: Source) -> dict[str, str]:
+    """The ties that a bundle stores: of tensors that are sliced alike, up to a reader's limit."""
+    infos, kept, counts = source.infos(), {}, Counter[str]()
+    for key, first in source.ties().items():
         if infos[key] == infos[first] and counts[first] + 1 < MAX_TIED_KEYS:
             kept[key] = first
             counts[first] += 1

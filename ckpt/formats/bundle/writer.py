@@ -18,7 +18,7 @@ from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.incremental.inheritance import Inheritance
-from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.formats.bundle.index_builder import IndexBuilder, Review
 from ckpt.formats.bundle.shard_writer import Output, ShardWriter
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.formats.bundle.sums import Summing
@@ -155,13 +155,15 @@ class BundleWriter:
         """Let each key name the stored bytes of another."""
         self._index.tie(ties)
 
-    def commit(self) -> None:
+    def commit(self, review: Review | None = None) -> None:
         self._check_open()
         try:
             if self._inheritance:
                 self._inheritance.add_to(self._index, 0)
             self._add_expected()
             self._index.check_slices(gaps_allowed=self._partial)
+            if review:
+                review(self._index.tensors())
             self._shards.finish()
             self._output.publish(NewIndex(self._index))
             self._undo.detach()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ckpt.api.begin import Slice
 from ckpt.core.geometry import Box
 from ckpt.core.group import Group
 from ckpt.core.source import TensorInfo
@@ -11,6 +10,7 @@ from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.state import flatten_state
 from ckpt.frameworks.values import local_values
 from ckpt.manager.step_metrics import not_finite
+from ckpt.saving.parts import Slice
 from ckpt.saving.ranks.assign_writers import Holding
 from ckpt.saving.ranks.replicas import fingerprint
 from ckpt.saving.ranks.sharing import Boxes, local_ties

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
-from ckpt.api.begin import WorkerPlan, begin_at, write_part
 from ckpt.api.incremental import sharing
 from ckpt.core.group import Group
 from ckpt.core.metadata import checked_metadata
@@ -16,8 +15,11 @@ from ckpt.edits.metered import Metered
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared
 from ckpt.formats.bundle.parts.part_writer import Part
+from ckpt.formats.bundle.save import tied_keys
 from ckpt.fs.abandoning import stop_if_abandoned
 from ckpt.saving.destination import Destination
+from ckpt.saving.outline import Outline
+from ckpt.saving.parts import WorkerPlan, begin_parts, write_part
 from ckpt.saving.ranks.assign_writers import Holding, joint_tree, share_out
 from ckpt.saving.ranks.local_state import LocalState
 from ckpt.saving.ranks.replicas import unequal_replicas, warn_of_unequal
@@ -100,12 +102,12 @@ class RankSaving:
                 f"{prefix} was not saved: another rank names {other!r}; all give one path"
             )
         holdings = [each.holding for each in described]
-        self._ties = joint_ties(holdings)
+        infos = {key: info for holding in holdings for key, (info, _) in holding.tensors.items()}
+        tree, metadata = joint_tree(holdings, str(prefix)), checked_metadata(self._metadata)
+        self._contents = Outline(infos, metadata, tree, joint_ties(holdings))
         unequal = unequal_replicas(holdings)
-        self._shares = share_out(holdings, str(prefix), self._ties, set(unequal))
+        self._shares = share_out(holdings, str(prefix), tied_keys(self._contents), set(unequal))
         warn_of_unequal(unequal, str(prefix.parent))
-        self._notes = checked_metadata(self._metadata)
-        self._structure = joint_tree(holdings, str(prefix)).to_json()
         held = self._group.held
         bad = list(dict.fromkeys(key for each in described for key in each.not_finite))
         held.enter_context(self._recording(bad))
@@ -134,9 +136,7 @@ class RankSaving:
         self, writers: list[int], inheritance: Inheritance | None, inherited: list[Boxes]
     ) -> list[_Orders | None]:
         writers = writers or [0]
-        plan = begin_at(
-            self._target, len(writers), self._notes, self._structure, self._ties, inheritance
-        )
+        plan = begin_parts(self._target, len(writers), self._contents, inheritance)
         self._plan = self._group.held.enter_context(plan)
         orders: list[_Orders | None] = [None] * len(self._shares)
         for number, rank in enumerate(writers):

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from ckpt.api.begin import Slice
 from ckpt.core.geometry import Box
 from ckpt.core.source import Source, TensorInfo, ties_among
 from ckpt.formats.bundle.file_names import index_file
@@ -20,11 +19,12 @@ from ckpt.formats.bundle.incremental.base import Base, open_base
 from ckpt.formats.bundle.incremental.compaction import choose_shards
 from ckpt.formats.bundle.incremental.inheritance import Inheritance, remainder
 from ckpt.formats.bundle.incremental.unchanged import Unchanged, find_unchanged
-from ckpt.formats.bundle.save import incremental_form, storable_ties
+from ckpt.formats.bundle.save import incremental_form
 from ckpt.formats.bundle.sums import Summing
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import Value
 from ckpt.saving.destination import Destination
+from ckpt.saving.parts import Slice
 from ckpt.saving.ranks.assign_writers import Holding
 from ckpt.storage.commit.base import can_rename
 from ckpt.storage.options import Incremental, SaveOptions
@@ -51,11 +51,7 @@ def joint_ties(holdings: Sequence[Holding]) -> dict[str, str]:
         return holding.ties.get(key) == first or not any(held)
 
     claimed = {key: first for holding in holdings for key, first in holding.ties.items()}
-    ties = {
-        k: first for k, first in claimed.items() if all(confirms(h, k, first) for h in holdings)
-    }
-    infos = {key: info for holding in holdings for key, (info, _) in holding.tensors.items()}
-    return storable_ties(ties, infos)
+    return {k: to for k, to in claimed.items() if all(confirms(h, k, to) for h in holdings)}
 
 
 class Comparison(NamedTuple):

@@ -11,7 +11,7 @@ from ckpt.errors import Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.incremental.inheritance import Inheritance
-from ckpt.formats.bundle.index_builder import IndexBuilder
+from ckpt.formats.bundle.index_builder import IndexBuilder, Review
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.parts.ticket import ClaimedNames, Names, StagedNames, Ticket
 from ckpt.formats.bundle.parts.trailer import TOKEN_BYTES, encode_trailer, examine, parse_index
@@ -56,7 +56,7 @@ class Coordinator:
     def open(self) -> bool:
         return self._end.alive and self._pid == os.getpid()
 
-    def commit(self, receipts: Iterable[Part]) -> None:
+    def commit(self, receipts: Iterable[Part], review: Review | None) -> None:
         """If a part is missing, the save stays open for it. Any other failure ends it."""
         parts = self._all_parts(receipts)
         try:
@@ -67,6 +67,8 @@ class Coordinator:
                 self._inheritance.add_to(builder, self._first_inherited)
             builder.tie(self._ties)
             builder.check_slices()
+            if review:
+                review(builder.tensors())
             if not self._commit.shards:
                 self._commit.add_shard(0)
             self._commit.publish(NewIndex(builder))
