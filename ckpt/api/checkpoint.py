@@ -12,6 +12,7 @@ import numpy as np
 from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Shape, parse_index
+from ckpt.core.group import Group
 from ckpt.core.keys import aliases, missing_key, some
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.selection import Patterns, reusable
@@ -281,14 +282,17 @@ def source_of(checkpoint: Checkpoint) -> Source:
 
 
 def as_source(
-    tensors: object, metadata: Mapping[str, str] | None = None, object_graph: bool = False
+    tensors: object,
+    metadata: Mapping[str, str] | None = None,
+    object_graph: bool = False,
+    group: Group | None = None,
 ) -> Source:
     """What to write. A checkpoint keeps its own metadata unless other is given."""
     leaves: Mapping[str, object] = {}
     if isinstance(tensors, Checkpoint):
         source = source_of(tensors)
     else:
-        leaves, tree = flatten_state(tensors)
+        leaves, tree = flatten_state(tensors, group)
         source = InMemory(leaves, tree)
     if object_graph:
         from ckpt.edits.names.object_graph import with_object_graph

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from contextlib import closing, suppress
-from dataclasses import replace
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.opening import Readable, read_afresh
@@ -32,17 +31,13 @@ def based_on(target: Destination, base: Readable | None, options: StorageOptions
         prefix = read_afresh(base, _prefix_of, storage_options=options)
     except (DataLossError, AbortedError) as error:  # no reason to lose the new checkpoint too
         warnings.warn(f"{target.location} is written in full: {error}", stacklevel=3)
-    return sharing(target, Incremental(prefix))
+    return target.sharing(Incremental(prefix))
 
 
 def editing(target: Destination, source: Source) -> Destination:
     """The destination, for an edit of `source` that writes only what it changes."""
     target.require(Feature.INCREMENTAL)
-    return sharing(target, Incremental(_prefix_of(source), slicing=False))
-
-
-def sharing(target: Destination, incremental: Incremental | None) -> Destination:
-    return replace(target, options=replace(target.options, incremental=incremental))
+    return target.sharing(Incremental(_prefix_of(source), slicing=False))
 
 
 def warn_of_dead_bytes(prefix: Location) -> None:

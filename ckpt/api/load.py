@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ckpt.api.checkpoint import Checkpoint, source_of
-from ckpt.api.opening import Readable, _open_path, _require_as_opened, read_afresh
+from ckpt.api.opening import Readable, read_afresh, source_at
 from ckpt.core.dtypes import Array
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
 from ckpt.edits.names.rekey import selected
+from ckpt.edits.names.rename import Rename
 from ckpt.fs.resolving.resolve import StorageOptions
 
 
@@ -18,6 +21,8 @@ def open(
     format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    rename: Rename | None = None,
+    cast: Any = None,
     verify: bool = True,
     dequantize: bool = False,
     constants: bool = False,
@@ -26,19 +31,25 @@ def open(
     """Open a checkpoint of any format without reading its tensors.
 
     The content tells the format, unless `format` names one. `include` and `exclude` take a glob, a
-    compiled regex, a predicate, or a list of these. With `verify`, all that a read returns is
+    compiled regex, a predicate, or a list of these. `rename` and then `cast` follow the filters,
+    and take what the `Checkpoint` methods of those names take. With `verify`, all that is read is
     checksummed: by block where the file has block checksums, and else a whole stored piece once.
     `dequantize` gives a model's quantized tensors as floats. `constants` adds the constants and
     tables of a SavedModel to its variables.
     """
-    if isinstance(path, Checkpoint):
-        _require_as_opened(dequantize or constants)
-        return Checkpoint(selected(source_of(path), include, exclude))
-    source = _open_path(path, storage_options, dequantize, constants, verify=verify, format=format)
+    source = source_at(
+        path,
+        format=format,
+        verify=verify,
+        dequantize=dequantize,
+        constants=constants,
+        storage_options=storage_options,
+    )
     try:
-        return Checkpoint(selected(source, include, exclude))
+        return Checkpoint(edited(source, include, exclude, rename, cast))
     except BaseException:
-        source.close()
+        if not isinstance(path, Checkpoint):
+            source.close()
         raise
 
 
@@ -48,6 +59,8 @@ def load(
     format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    rename: Rename | None = None,
+    cast: Any = None,
     verify: bool = True,
     mmap: bool = False,
     dequantize: bool = False,
@@ -67,13 +80,22 @@ def load(
     filters = reusable(include), reusable(exclude)
     return read_afresh(
         path,
-        lambda source: load_all(selected(source, *filters), mmap, progress, tied=mmap),
+        lambda source: load_all(edited(source, *filters, rename, cast), mmap, progress, tied=mmap),
         dequantize=dequantize,
         constants=constants,
         format=format,
         verify=verify,
         storage_options=storage_options,
     )
+
+
+def edited(
+    source: Source, include: Patterns, exclude: Patterns, rename: Rename | None, cast: Any
+) -> Source:
+    """The view that a reading verb's options ask for, where there is no tree to fit."""
+    view = Checkpoint(selected(source, include, exclude))
+    view = view if rename is None else view.rename(rename)
+    return source_of(view if cast is None or cast is False else view.cast(cast))
 
 
 def load_all(source: Source, mmap: bool, progress: Progress, tied: bool) -> dict[str, Array]:

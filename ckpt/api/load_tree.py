@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ckpt.api.load import load_all
+from ckpt.api.load import edited, load_all
 from ckpt.api.opening import Readable, read_afresh
+from ckpt.api.restore import restore_from
+from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
-from ckpt.edits.names.rekey import selected
+from ckpt.edits.names.rename import Rename
+from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.state import StateReviver
 from ckpt.fs.resolving.resolve import StorageOptions
 from ckpt.restoring.restore import Restoring
@@ -23,7 +27,8 @@ def load_tree(
     native: bool = False,
     include: Patterns = None,
     exclude: Patterns = None,
-    cast: bool = False,
+    rename: Rename | None = None,
+    cast: Any = False,
     format: str | None = None,
     verify: bool = True,
     progress: Progress = False,
@@ -32,24 +37,46 @@ def load_tree(
     """Read a checkpoint with the nesting and the Python values that it was saved with.
 
     Tensors are NumPy arrays, or with `native` those of the framework that they came from. A
-    dataclass comes back as a dict, a named tuple as a tuple, and an object as its state.
+    dataclass comes back as a dict, a named tuple as a tuple, and an object as its state. `rename`
+    and `cast`, which is a float type, are those of `open`.
 
     With `like`, the result has that tree's classes, static fields, devices and shardings instead.
-    It must fit as for `restore`, whose `cast` this is. `like` stays as it is, and may describe its
-    tensors as `ShapeDtypeStruct`s. What `include` or `exclude` leaves out is taken from it.
+    It must fit as for `restore`, whose `rename` and `cast` these then are. `like` stays as it is,
+    and may describe its tensors as `ShapeDtypeStruct`s. What `include` or `exclude` leaves out is
+    taken from it.
     """
-    wanted, unwanted = reusable(include), reusable(exclude)
+    read = tree_reader(Group(), like, native, include, exclude, rename, cast, progress)
+    return read(path, format=format, verify=verify, storage_options=storage_options)
+
+
+def tree_reader(
+    group: Group,
+    like: object,
+    native: bool,
+    include: Patterns,
+    exclude: Patterns,
+    rename: Rename | None,
+    cast: Any,
+    progress: Progress,
+) -> Callable[..., Any]:
+    """`load_tree` as a function of a path and of how to open it. Bad options are refused now."""
+    if like is None and cast is True:
+        raise InvalidArgumentError("cast=True needs like=; without it, name a type such as 'bf16'")
+    if like is not None and native:
+        raise InvalidArgumentError("like= decides each tensor's framework; drop native=True")
+    filters = reusable(include), reusable(exclude)
 
     def as_saved(source: Source) -> Any:
-        source = selected(source, wanted, unwanted)
-        # Programs were promised separate arrays from a PyTorch file, and may change them in place.
-        arrays = load_all(source, False, progress, tied=native or source.about.format != "torch")
+        source = edited(source, *filters, rename, cast)
+        arrays = load_all(source, False, progress, tied=True)
         return source.about.tree.unflatten(arrays, source.name, StateReviver(source.name, native))
 
-    def as_like(source: Source) -> Any:
-        restoring = Restoring(None, like, wanted, unwanted, None, True, cast, progress, like=True)
-        restoring.run(lambda: nullcontext(source))
+    if like is None:
+        return partial(read_afresh, job=as_saved)
+    restoring = Restoring(group, like, *filters, rename, True, cast, progress, like=True)
+
+    def as_like(path: Readable, **how: Any) -> Any:
+        restore_from(path, restoring, **how)
         return restoring.result
 
-    job = as_saved if like is None else as_like
-    return read_afresh(path, job, format=format, verify=verify, storage_options=storage_options)
+    return as_like

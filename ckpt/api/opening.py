@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from ckpt.api.checkpoint import Checkpoint, source_of
 from ckpt.core.source import Source
 from ckpt.edits.dequantize import warn_of_unscaled
 from ckpt.errors import AbortedError, InvalidArgumentError
+from ckpt.formats import registry
 from ckpt.formats.finding.locate import names_a_folder, open_source
 from ckpt.formats.finding.steps import Run, run_in
 from ckpt.fs.location import Location
@@ -21,8 +22,7 @@ _ATTEMPTS = 5
 _Result = TypeVar("_Result")
 
 
-@contextmanager
-def opened(
+def source_at(
     path: Readable,
     *,
     format: str | None = None,
@@ -31,23 +31,61 @@ def opened(
     dequantize: bool = False,
     constants: bool = False,
     storage_options: StorageOptions = None,
-) -> Iterator[Source]:
-    """The source at a path, for one job. A checkpoint that the caller opened stays open."""
+) -> Source:
     if isinstance(path, Checkpoint):
-        _require_as_opened(dequantize or constants)
-        yield source_of(path)
-    else:
-        source = _open_path(
-            path,
-            storage_options,
-            dequantize,
-            constants,
-            verify=verify,
-            salvage=salvage,
-            format=format,
-        )
-        with closing(source):
-            yield source
+        source = source_of(path)
+        asked = {
+            "format": format is not None and registry.named(format).name != path.format,
+            "verify": not verify and source.about.checksummed,
+            "dequantize": dequantize,
+            "constants": constants,
+        }
+        if name := next(filter(asked.get, asked), None):
+            raise InvalidArgumentError(
+                f"{source.name} is open already, and {name}= says how to open a path; give it to "
+                "the ckpt.open that made this checkpoint"
+            )
+        return source
+    source = open_source(
+        resolve(path, storage_options),
+        format=format,
+        verify=verify,
+        salvage=salvage,
+        dequantize=dequantize,
+        as_folder=names_a_folder(path),
+    )
+    if constants:
+        from ckpt.formats.exported.saved_model import with_constants
+
+        source = with_constants(source)
+    if dequantize:
+        warn_of_unscaled(source)
+    return source
+
+
+@contextmanager
+def opened(path: Readable, **how: Any) -> Iterator[Source]:
+    """`source_at`, for one job. A checkpoint that the caller opened stays open."""
+    source = source_at(path, **how)
+    with nullcontext() if isinstance(path, Checkpoint) else closing(source):
+        yield source
+
+
+def read_afresh(path: Readable, job: Callable[[Source], _Result], **how: Any) -> _Result:
+    """Run a job on the source at a path, starting again if a writer replaces it meanwhile."""
+
+    def attempt() -> _Result:
+        with opened(path, **how) as source:
+            return job(source)
+
+    return attempt() if isinstance(path, Checkpoint) else retried(attempt)
+
+
+def retried(attempt: Callable[[], _Result]) -> _Result:
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(AbortedError):
+            return attempt()
+    return attempt()
 
 
 def run_at(path: Readable, opened_as: str, storage_options: StorageOptions) -> Run:
@@ -59,58 +97,3 @@ def run_at(path: Readable, opened_as: str, storage_options: StorageOptions) -> R
     if str(location) == opened_as:
         return Run([])
     return run_in(location)
-
-
-def _open_path(
-    path: PathLike | Location,
-    storage_options: StorageOptions,
-    dequantize: bool = False,
-    constants: bool = False,
-    **how: Any,
-) -> Source:
-    location = resolve(path, storage_options)
-    source = open_source(location, as_folder=names_a_folder(path), dequantize=dequantize, **how)
-    if constants:
-        from ckpt.formats.exported.saved_model import with_constants
-
-        source = with_constants(source)
-    if dequantize:
-        warn_of_unscaled(source)
-    return source
-
-
-def _require_as_opened(is_asked: bool) -> None:
-    if is_asked:
-        raise InvalidArgumentError(
-            "dequantize= and constants= say how to open a path; give them to the ckpt.open that "
-            "made this checkpoint"
-        )
-
-
-def read_afresh(
-    path: Readable,
-    job: Callable[[Source], _Result],
-    *,
-    format: str | None = None,
-    verify: bool = True,
-    dequantize: bool = False,
-    constants: bool = False,
-    storage_options: StorageOptions = None,
-) -> _Result:
-    """Run a job on the source at a path, starting again if a writer replaces it meanwhile."""
-    attempts_left = 1 if isinstance(path, Checkpoint) else _ATTEMPTS
-    while True:
-        try:
-            with opened(
-                path,
-                format=format,
-                verify=verify,
-                dequantize=dequantize,
-                constants=constants,
-                storage_options=storage_options,
-            ) as source:
-                return job(source)
-        except AbortedError:
-            attempts_left -= 1
-            if not attempts_left:
-                raise

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
-from ckpt.api.opening import Readable, read_afresh
+from ckpt.api.checkpoint import Checkpoint
+from ckpt.api.opening import Readable, opened, retried
+from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
 from ckpt.edits.names.rename import Rename
@@ -22,6 +25,7 @@ def restore(
     rename: Rename | None = None,
     strict: bool = True,
     cast: bool = False,
+    format: str | None = None,
     verify: bool = True,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -43,11 +47,16 @@ def restore(
     A name may take any route through TensorFlow's object graph, such as a shared variable's second
     name. The graph and `save_counter` are never unexpected.
     """
-    restoring = Restoring(None, into, include, exclude, rename, strict, cast, progress)
+    restoring = Restoring(Group(), into, include, exclude, rename, strict, cast, progress)
     with restoring.naming_overwritten():
-        return read_afresh(
-            path,
-            lambda source: restoring.run(lambda: nullcontext(source), stacklevel=5),
-            verify=verify,
-            storage_options=storage_options,
+        return restore_from(
+            path, restoring, format=format, verify=verify, storage_options=storage_options
         )
+
+
+def restore_from(path: Readable, restoring: Restoring, **how: Any) -> RestoreReport:
+    """One process starts again if a writer replaces the checkpoint. Several ranks raise."""
+    attempt = partial(restoring.run, partial(opened, path, **how))
+    return (
+        attempt() if restoring.group.size > 1 or isinstance(path, Checkpoint) else retried(attempt)
+    )

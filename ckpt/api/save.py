@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from ckpt.api.checkpoint import Checkpoint, as_source
 from ckpt.api.incremental import based_on
+from ckpt.api.load import load_all
 from ckpt.api.opening import Readable
+from ckpt.core.group import Group
+from ckpt.core.metadata import checked_metadata
 from ckpt.core.progress import Progress
-from ckpt.frameworks.state import is_joint
+from ckpt.core.source import Source
+from ckpt.frameworks.state import flatten_state, group_for
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions
 from ckpt.saving.destination import Destination
+from ckpt.saving.save import Save, refuse_for_ranks
+
+if TYPE_CHECKING:
+    from ckpt.saving.ranks.local_state import LocalState
 
 
 def save(
@@ -48,23 +58,61 @@ def save(
     maps text to text. `max_shard_size` is bytes, or text such as "2GB". In a bundle a larger tensor
     is cut into slices if TensorFlow can join them again, and else gets a shard to itself.
     """
-    target = Destination.of(
+    return save_by(
+        group_of(tensors),
         path,
-        storage_options,
+        tensors,
         format=format,
         overwrite=overwrite,
         durable=durable,
-        max_shard_size=max_shard_size,
         object_graph=object_graph,
+        max_shard_size=max_shard_size,
+        base=base,
         block_checksums=block_checksums,
+        metadata=metadata,
+        progress=progress,
+        storage_options=storage_options,
     )
+
+
+def save_by(group: Group, path: PathLike, tensors: object, **options: Any) -> str:
+    return group.together(partial(prepared, group, path, tensors, **options)).write(group)
+
+
+def group_of(tensors: object) -> Group:
+    return Group() if isinstance(tensors, Checkpoint) else group_for(tensors)
+
+
+def prepared(
+    group: Group,
+    path: PathLike,
+    tensors: object,
+    *,
+    base: Readable | None,
+    metadata: Mapping[str, str] | None,
+    progress: Progress,
+    storage_options: StorageOptions,
+    object_graph: bool = False,
+    **settings: Any,
+) -> Save:
+    """What the arguments of `save` mean. `settings` are those of `Destination.of`."""
+    target = Destination.of(path, storage_options, object_graph=object_graph, **settings)
+    refuse_for_ranks(group, target, object_graph)
     target = based_on(target, base, storage_options)
-    if needs_all_processes(tensors):
-        from ckpt.distributed.jax import save_to
-
-        return save_to(target, tensors, metadata, object_graph, progress)
-    return target.write(as_source(tensors, metadata, object_graph), progress)
+    return Save(target, values_of(group, tensors, metadata, object_graph), progress)
 
 
-def needs_all_processes(tensors: object) -> bool:
-    return not isinstance(tensors, Checkpoint) and is_joint(tensors)
+def values_of(
+    group: Group, tensors: object, metadata: Mapping[str, str] | None, object_graph: bool = False
+) -> Source | LocalState:
+    """This process's share of what is to be saved."""
+    if group.size == 1:
+        return as_source(tensors, metadata, object_graph, group)
+    from ckpt.saving.ranks.local_state import LocalState
+
+    if not isinstance(tensors, Checkpoint):
+        return LocalState(*flatten_state(tensors, group), checked_metadata(metadata))
+    source = as_source(tensors, metadata)
+    return LocalState(
+        load_all(source, False, False, tied=True), source.about.tree, source.about.metadata
+    )

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
-from ckpt.api.checkpoint import as_source
-from ckpt.api.incremental import based_on
 from ckpt.api.opening import Readable
-from ckpt.api.save import needs_all_processes
+from ckpt.api.save import group_of, prepared
+from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions
-from ckpt.saving.background import BackgroundSave
-from ckpt.saving.capture import capture
-from ckpt.saving.destination import Destination
+from ckpt.saving.background import SaveSlot
 
 
 def save_async(
@@ -42,22 +40,24 @@ def save_async(
     `CheckpointManager`, which reuses a buffer, is quicker. A forked child cannot ask its parent's
     futures.
     """
-    target = Destination.of(
+    return save_async_by(
+        group_of(tensors),
         path,
-        storage_options,
+        tensors,
         format=format,
         overwrite=overwrite,
         durable=durable,
-        max_shard_size=max_shard_size,
         object_graph=object_graph,
+        max_shard_size=max_shard_size,
+        base=base,
         block_checksums=block_checksums,
+        metadata=metadata,
+        progress=progress,
+        storage_options=storage_options,
     )
-    target = based_on(target, base, storage_options)
-    if needs_all_processes(tensors):
-        from ckpt.distributed.jax import done, save_to
 
-        return done(save_to(target, tensors, metadata, object_graph, progress))
-    source = as_source(tensors, metadata, object_graph=object_graph)
-    saving = BackgroundSave(target.location, partial(target.write, capture(source), progress))
-    target.submit(saving.run)
+
+def save_async_by(group: Group, path: PathLike, tensors: object, **options: Any) -> Future[str]:
+    saving = SaveSlot().start(group, partial(prepared, group, path, tensors, **options), "wait")
+    assert saving is not None
     return saving

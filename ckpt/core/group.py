@@ -24,13 +24,15 @@ class Group:
     """This process alone. A group of several sets its numbers, and has its own two collectives."""
 
     rank, size = 0, 1
+    #: Whether the call named no group, and so knows nothing of any other process of its job.
+    alone = True
     #: For messages: this process's number in the whole job, of which the group may be a part.
     global_rank = 0
     #: False once a collective has failed, after which another might hang.
     connected = True
 
     def __init__(self) -> None:
-        #: Unwound after a failure before the others hear of it, as a launcher then kills all.
+        #: What a failure must undo before the other ranks hear of it, as a launcher then kills all.
         self.held = ExitStack()
 
     def gather(self, value: Any) -> list[Any]:
@@ -41,6 +43,13 @@ class Group:
         """This rank's item of the list that the first rank gives."""
         assert values is not None
         return values[0]
+
+    def behind(self) -> Group:
+        """The same ranks for one background save, whose messages mix with no others.
+
+        Every rank must ask at the same point of its program.
+        """
+        return Group()
 
     def step(
         self, work: Callable[[], _Result], decide: Callable[[list[_Result]], Sequence[_Answer]]
@@ -58,9 +67,11 @@ class Group:
         """A `step` with one answer for all."""
         return self.step(work, lambda results: [decide(results)] * self.size)
 
-    def together(self, work: Callable[[], None]) -> None:
-        """Returns once every rank has done the work."""
-        self.agree(work, lambda results: None)
+    def together(self, work: Callable[[], _Result]) -> _Result:
+        """This rank's own result, once every rank has done the work."""
+        own: list[_Result] = []
+        self.agree(lambda: own.append(work()), lambda _: None)
+        return own.pop()
 
     def _step(
         self, work: Callable[[], _Result], decide: Callable[[list[_Result]], Sequence[_Answer]]

@@ -11,9 +11,9 @@ import dask
 import dask.array as da
 import numpy as np
 
-from ckpt.api.checkpoint import Checkpoint, as_source, source_of
-from ckpt.api.load import open as open_checkpoint
-from ckpt.api.opening import Readable
+from ckpt.api.checkpoint import Checkpoint, as_source
+from ckpt.api.load import edited
+from ckpt.api.opening import Readable, source_at
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import whole
 from ckpt.core.metadata import checked_metadata
@@ -21,7 +21,7 @@ from ckpt.core.selection import Patterns
 from ckpt.core.sizes import parse_size
 from ckpt.core.source import TensorInfo, ties_among
 from ckpt.distributed.dask_graph import Reading, boxes_of
-from ckpt.edits.names.real_names import select_in
+from ckpt.edits.names.rename import Rename
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.parts.part_writer import Part
 from ckpt.formats.bundle.save import tied_keys
@@ -45,22 +45,26 @@ _PART_BYTES = 32 << 20
 def open(
     path: Readable,
     *,
+    format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    rename: Rename | None = None,
+    cast: Any = None,
     max_chunk_size: int | str = "64MiB",
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """A checkpoint's tensors as Dask arrays, by key. Nothing is read until they are computed.
 
+    The options are those of `ckpt.open`, and tied keys get the same array.
     Chunks follow the stored slices, and those over `max_chunk_size` are cut further. With `verify`
     a slice that is cut and has no block checksums is read twice: first whole, for its checksum.
     """
-    source = source_of(open_checkpoint(path, verify=verify, storage_options=storage_options))
+    stored = source_at(path, format=format, verify=verify, storage_options=storage_options)
+    source = edited(stored, include, exclude, rename, cast)
     reading = Reading(Shipped.of(source), parse_size(max_chunk_size))
-    keys = select_in(source, include, exclude)
-    ties = source.ties()
-    arrays = {key: reading.array(key) for key in {ties.get(key, key) for key in keys}}
+    keys, ties = source.infos(), source.ties()
+    arrays = {key: reading.array(key) for key in keys if key not in ties}
     return {key: arrays[ties.get(key, key)] for key in sorted(keys)}
 
 

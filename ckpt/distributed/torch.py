@@ -5,28 +5,24 @@ Every rank of the group makes the same call. An error on one rank is raised on a
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
-from ckpt.api.incremental import based_on
-from ckpt.api.opening import Readable, opened
-from ckpt.core.metadata import checked_metadata
+from ckpt.api.opening import Readable
+from ckpt.api.restore import restore_from
+from ckpt.api.save import save_by
+from ckpt.api.save_async import save_async_by
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
-from ckpt.distributed.background_save import QueuedSave, save_behind
-from ckpt.distributed.steps import restore_step_together, save_step_behind, save_step_together
 from ckpt.edits.names.rename import Rename
-from ckpt.frameworks.groups.torch import BackgroundGroup, TorchGroup
+from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions
-from ckpt.manager.manager import CheckpointManager
+from ckpt.manager.manager import CheckpointManager, with_group
 from ckpt.manager.step_metrics import Metrics
 from ckpt.restoring.match import RestoreReport
 from ckpt.restoring.restore import Restoring
-from ckpt.saving.background import IfBusy, SaveSlot
-from ckpt.saving.destination import Destination
-from ckpt.saving.ranks.rank_saving import RankSaving
+from ckpt.saving.background import IfBusy
 
 __all__ = ["restore", "restore_step", "save", "save_async", "save_step", "save_step_async"]
 
@@ -36,9 +32,11 @@ def save(
     state_dict: object,
     group: Any = None,
     *,
+    format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
     base: Readable | None = None,
+    block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -48,17 +46,19 @@ def save(
     `state_dict` is a tree as for `ckpt.save`, which may also hold DTensors and `PerRank`s. Anything
     else that several ranks hold under one name counts as replicated, and one of them writes it.
     """
-    RankSaving(
+    return save_by(
         TorchGroup(group),
-        lambda: based_on(
-            Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable),
-            base,
-            storage_options,
-        ),
+        path,
+        state_dict,
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        base=base,
+        block_checksums=block_checksums,
         metadata=metadata,
         progress=progress,
-    ).run(state_dict)
-    return os.fspath(path)
+        storage_options=storage_options,
+    )
 
 
 def save_async(
@@ -66,9 +66,11 @@ def save_async(
     state_dict: object,
     group: Any = None,
     *,
+    format: str | None = None,
     overwrite: bool = True,
     durable: bool = True,
     base: Readable | None = None,
+    block_checksums: bool | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -77,18 +79,19 @@ def save_async(
 
     The training loop may go on with its collectives. Each rank's future ends after the commit.
     """
-    behind = BackgroundGroup(group)
-
-    def prepare() -> QueuedSave:
-        bundle = Destination.of_bundle(path, storage_options, overwrite=overwrite, durable=durable)
-        target = based_on(bundle, base, storage_options)
-        notes = checked_metadata(metadata)
-        saving = RankSaving(behind, lambda: target, metadata=notes, progress=progress)
-        return QueuedSave(target.location, target.path, saving, target.submit)
-
-    future = save_behind(TorchGroup(group), behind, state_dict, prepare, SaveSlot(), "wait")
-    assert future is not None
-    return future
+    return save_async_by(
+        TorchGroup(group),
+        path,
+        state_dict,
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        base=base,
+        block_checksums=block_checksums,
+        metadata=metadata,
+        progress=progress,
+        storage_options=storage_options,
+    )
 
 
 def restore(
@@ -101,6 +104,7 @@ def restore(
     rename: Rename | None = None,
     strict: bool = True,
     cast: bool = False,
+    format: str | None = None,
     verify: bool = True,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -109,7 +113,9 @@ def restore(
     ranks = TorchGroup(group)
     restoring = Restoring(ranks, state_dict, include, exclude, rename, strict, cast, progress)
     with restoring.naming_overwritten():
-        return restoring.run(lambda: opened(path, verify=verify, storage_options=storage_options))
+        return restore_from(
+            path, restoring, format=format, verify=verify, storage_options=storage_options
+        )
 
 
 def save_step(
@@ -121,10 +127,12 @@ def save_step(
     metrics: Metrics | None = None,
     metadata: Mapping[str, str] | None = None,
     progress: Progress = False,
+    if_busy: Literal["wait", "replace"] = "wait",
 ) -> str:
     """`manager.save` by all ranks: write the step, record it, apply retention, return its path."""
-    ranks = TorchGroup(group)
-    return save_step_together(ranks, manager, step, state_dict, metrics, metadata, progress)
+    return with_group(manager, TorchGroup(group)).save(
+        step, state_dict, metrics=metrics, metadata=metadata, progress=progress, if_busy=if_busy
+    )
 
 
 def save_step_async(
@@ -139,9 +147,8 @@ def save_step_async(
     if_busy: IfBusy = "wait",
 ) -> Future[str] | None:
     """`manager.save_async` by all ranks. With "skip", all skip and get None if any is busy."""
-    ranks, behind = TorchGroup(group), BackgroundGroup(group)
-    return save_step_behind(
-        ranks, behind, manager, step, state_dict, metrics, metadata, progress, if_busy
+    return with_group(manager, TorchGroup(group)).save_async(
+        step, state_dict, metrics=metrics, metadata=metadata, progress=progress, if_busy=if_busy
     )
 
 
@@ -159,6 +166,13 @@ def restore_step(
     progress: Progress = False,
 ) -> int | None:
     """`manager.restore` by all ranks. If any finds the newest step damaged, all go back one."""
-    ranks = TorchGroup(group)
-    restoring = Restoring(ranks, state_dict, include, exclude, rename, strict, cast, progress)
-    return restore_step_together(ranks, manager, step, restoring)
+    return with_group(manager, TorchGroup(group)).restore(
+        state_dict,
+        step,
+        include=include,
+        exclude=exclude,
+        rename=rename,
+        strict=strict,
+        cast=cast,
+        progress=progress,
+    )

@@ -11,8 +11,10 @@ from typing import Any, Generic, TypeVar
 from ckpt.core.group import Group
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node
+from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import Form
 from ckpt.frameworks.random_state import RandomState
+from ckpt.frameworks.torch import is_job_of_many
 
 _Value = TypeVar("_Value")
 _RANK = re.compile(r"rank_([0-9]{1,9})")
@@ -24,6 +26,8 @@ class PerRank(Generic[_Value]):
     A restore gives each rank what the rank of its number saved: in place, or else as `value`. After
     a change of the world size, new ranks keep what they have, and what the ranks that are gone
     saved is left unread. Either gives a warning.
+
+    Under torch.distributed, only the calls of `ckpt.distributed.torch` take a state that has one.
     """
 
     def __init__(self, value: _Value) -> None:
@@ -87,6 +91,16 @@ def differs_by_rank(place: Place) -> bool:
 def needs_level(place: Place, group: Group) -> bool:
     """The generators of a process that saves alone are stored like any other object."""
     return differs_by_rank(place) and (group.size > 1 or isinstance(place.value, PerRank))
+
+
+def refuse_one_rank_of_many(place: Place, action: str) -> None:
+    """PyTorch's group is never guessed, since a call by the first rank alone would then hang."""
+    if is_job_of_many():
+        raise InvalidArgumentError(
+            f"cannot {action} {'/'.join(place.route) or 'the state'!r}: it differs by rank, and "
+            f"this call has only one rank; have all call {action}_step or {action} from "
+            "ckpt.distributed.torch"
+        )
 
 
 def saved_ranks(node: Node) -> list[int]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.core.group import Group
 from ckpt.core.limits import MAX_NESTING
-from ckpt.core.tree.containers import Place
+from ckpt.core.tree.containers import Place, walk
 from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.nodes import SCALAR, Reviver
 from ckpt.core.tree.value import Tree
@@ -24,7 +26,7 @@ from ckpt.frameworks.objects import torch as torch_forms
 from ckpt.frameworks.objects.form import OBJECT
 from ckpt.frameworks.objects.jax import KEY, key_from
 from ckpt.frameworks.objects.registry import CUSTOM, form_of, registered_as
-from ckpt.frameworks.per_rank import PerRank, RankLevel, needs_level
+from ckpt.frameworks.per_rank import PerRank, RankLevel, needs_level, refuse_one_rank_of_many
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
 LONG_LIST = 1024
@@ -36,18 +38,31 @@ def flatten_state(state: object, group: Group | None = None) -> tuple[dict[str, 
     return flatten(state, partial(_unwrap, group or Group()))
 
 
-def is_joint(state: object) -> bool:
-    """Whether JAX's processes each hold a part of it, and must then all make the same call."""
-    if not is_job_of_many() or state is None:
-        return False
-    marked, alone = [], Group()
+def group_for(state: object) -> Group:
+    """The group of a call that names none: JAX's processes if each holds a part of the state."""
+    return jax_processes() if is_job_of_many() and _is_split(state) else Group()
+
+
+def jax_processes() -> Group:
+    if not is_job_of_many():
+        return Group()
+    from ckpt.frameworks.groups.jax import JaxGroup
+
+    return JaxGroup()
+
+
+def _is_split(state: object) -> bool:
+    """The walk stops at the first such leaf. Errors are left for all processes to hear of."""
+    alone = Group()
 
     def unwrap(place: Place) -> None:
-        if isinstance(place.value, PerRank):
-            marked.append(place)
-        _unwrap(alone, place)
+        with suppress(InvalidArgumentError):
+            if not isinstance(place.value, PerRank):
+                _unwrap(alone, place)
 
-    return any(map(spans_processes, flatten(state, unwrap)[0].values())) or bool(marked)
+    unwrap(top := Place(state))
+    leaves = (place.value for place in chain([top], walk(top, unwrap)))
+    return any(isinstance(leaf, PerRank) or spans_processes(leaf) for leaf in leaves)
 
 
 def _unwrap(group: Group, place: Place) -> None:
@@ -55,6 +70,8 @@ def _unwrap(group: Group, place: Place) -> None:
         if (form := form_of(place.value)) is None:
             break
         if needs_level(place, group):
+            if group.alone:
+                refuse_one_rank_of_many(place, "save")
             place.value = RankLevel(group.rank).content(place.value)
             return
         try:

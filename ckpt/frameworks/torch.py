@@ -43,7 +43,7 @@ class TorchAdapter(Adapter):
 
     def read(self, data: Any) -> Value:
         if _is_dtensor(data):
-            raise TypeError("it is a DTensor; use ckpt.distributed.torch.save")
+            data = _all_of(data)
         self.describe(data)
         return torch_as_array(data) if data.is_cpu else DeviceTensor(data.detach())
 
@@ -101,6 +101,13 @@ class _TensorSink(Sink):
             self._tensor.detach()[index].copy_(array_as_torch(values))
 
 
+def is_job_of_many() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return bool(
+        dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    )
+
+
 def torch_as_array(tensor: Any) -> Array:
     """A CPU tensor's own memory as an array, also for the dtypes that `numpy()` refuses."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -129,6 +136,14 @@ def _dtype_of(tensor: Any) -> DType:
 
 def _is_dtensor(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def _all_of(tensor: Any) -> Any:
+    """A DTensor as a plain tensor, if this rank holds all of it."""
+    held = _local_slices(tensor)
+    if tensor.numel() and [each.box.shape for each in held] != [tuple(tensor.shape)]:
+        raise TypeError("it is a DTensor that other ranks hold some of; use ckpt.distributed.torch")
+    return held[0].data if held else sys.modules["torch"].empty(tensor.shape, dtype=tensor.dtype)
 
 
 def _local_slices(tensor: Any) -> list[LocalSlice]:

@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from ckpt.api.load_tree import load_tree
+from ckpt.api.load_tree import tree_reader
 from ckpt.api.opening import read_afresh
-from ckpt.api.restore import restore
-from ckpt.api.save import needs_all_processes
+from ckpt.api.restore import restore_from
+from ckpt.api.save import group_of
+from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
-from ckpt.core.source import read_through
+from ckpt.core.source import Source, read_through
 from ckpt.edits.names.rekey import selected
 from ckpt.edits.names.rename import Rename
 from ckpt.errors import InvalidArgumentError
@@ -30,9 +32,11 @@ from ckpt.manager.step_choice import read_step
 from ckpt.manager.step_commit import Recorder
 from ckpt.manager.step_folder import Folder
 from ckpt.manager.step_metrics import Metrics, add_metrics, as_numbers, without_marks
-from ckpt.manager.step_saver import StepSaver
+from ckpt.manager.step_reader import read_with
+from ckpt.manager.step_saver import StepRequest, StepSaver
 from ckpt.manager.step_store import StepStore, step_number, whole_number
-from ckpt.restoring.restore import tell_of_overwritten
+from ckpt.manager.uploader import Uploader
+from ckpt.restoring.restore import Restoring
 from ckpt.saving.background import IfBusy
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
@@ -41,7 +45,7 @@ from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 class StepsNow(NamedTuple):
     """A manager's steps at one moment."""
 
-    #: Those in the folder, as `CheckpointManager` gives them.
+    #: The steps in the folder, as `CheckpointManager` gives them.
     latest: int | None
     steps: list[int]
     #: The step that this manager is writing in the background.
@@ -82,7 +86,14 @@ class CheckpointManager:
     the run has gone past it on another machine. Several runs may share a `staging_dir`.
 
     Where there are file locks, several managers may save to one folder, even the same steps.
+
+    A state that is split among JAX's processes makes each call one by all of them. PyTorch's ranks
+    call `ckpt.distributed.torch`. Several processes cannot save with `staging_dir`,
+    `max_shard_size` or an object graph, and are refused.
     """
+
+    #: Set only in the twin that `with_group` makes.
+    _group: Group | None = None
 
     def __init__(
         self,
@@ -102,6 +113,7 @@ class CheckpointManager:
         object_graph: bool = False,
         durable: bool = True,
         max_shard_size: int | str | None = None,
+        block_checksums: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         if not isinstance(name, str) or not name or set(name) & set("/\\\0"):
@@ -120,21 +132,18 @@ class CheckpointManager:
             Spaced(hours),
         )
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-        options = SaveOptions(durable=durable, max_shard_size=shard_size)
+        options = SaveOptions(True, durable, shard_size, block_checksums)
         folder = Folder(resolve(directory, storage_options), name)
         if full_every is not None and not incremental:
             raise InvalidArgumentError(
                 "every step is full already; full_every needs incremental=True"
             )
         lineage = Lineage(folder, _count("full_every", full_every)) if incremental else None
-        self._store = StepStore(folder, options, object_graph, set(), lineage)
-        self._recorded_steps = RecordedSteps(
-            folder, retention, self._store.damaged, _given(best_metric), _given(best_mode)
-        )
-        staging = None if staging_dir is None else resolve(staging_dir)
-        self._saver = StepSaver(
-            self._store, Recorder(folder, self._recorded_steps, durable), staging
-        )
+        recorded = RecordedSteps(folder, retention, set(), _given(best_metric), _given(best_mode))
+        recorder = Recorder(folder, recorded, durable)
+        store = StepStore(folder, options, recorder, object_graph, lineage)
+        uploader = None if staging_dir is None else Uploader(resolve(staging_dir), store)
+        self._store, self._recorded_steps, self._saver = store, recorded, StepSaver(store, uploader)
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._store.folder.location}>"
@@ -208,18 +217,9 @@ class CheckpointManager:
 
         With `staging_dir` it returns once the step is safe there, and the rest follows behind.
         """
-        if if_busy not in ("wait", "replace"):
-            raise InvalidArgumentError(
-                f"if_busy must be 'wait' or 'replace' for a blocking save, not {if_busy!r}"
-            )
-        if needs_all_processes(tensors):
-            from ckpt.distributed.jax import save_step
-
-            return save_step(
-                self, step, tensors, metrics=metrics, metadata=metadata, progress=progress
-            )
-        self._saver.save(step_number(step), tensors, metrics, metadata, progress, if_busy)
-        return self.path(step)
+        group = self._group or group_of(tensors)
+        request = StepRequest(group, step, tensors, metrics, metadata, progress, if_busy)
+        return self._saver.save(request)
 
     @overload
     def save_async(
@@ -260,14 +260,9 @@ class CheckpointManager:
         One save is in flight at a time. If there is one, `if_busy` says whether to "wait" for it,
         to "skip" this one and return None, or to "replace" it.
         """
-        step = step_number(step)
-        if needs_all_processes(tensors):
-            from ckpt.distributed.jax import done
-
-            return done(
-                self.save(step, tensors, metrics=metrics, metadata=metadata, progress=progress)
-            )
-        return self._saver.save_async(step, tensors, metrics, metadata, progress, if_busy)
+        group = self._group or group_of(tensors)
+        request = StepRequest(group, step, tensors, metrics, metadata, progress, if_busy)
+        return self._saver.save_async(request)
 
     def wait(self) -> None:
         """Wait for the background save, and raise its error unless its future has given it.
@@ -283,8 +278,9 @@ class CheckpointManager:
         The step is recorded, and retention applied, if the block commits a bundle at that path and
         ends without an error. Until then readers do not see it, and clean-up leaves it alone.
 
-        Use it in one process only. Such a step does not pass through `staging_dir`. If the step
-        exists, what the block commits replaces it before it can be checked.
+        Use it in one process only. The block's own writer decides how the step is written, and it
+        goes straight to the folder, after any that are staged. If the step exists, what the block
+        commits replaces it before it can be checked.
         """
         with self._saver.writing(step_number(step), metrics) as prefix:
             yield prefix.url
@@ -310,32 +306,21 @@ class CheckpointManager:
         error, and no older one is tried. A folder that holds only another tool's run, or only an
         unfinished step, gives None and a warning.
         """
-        wanted, unwanted = reusable(include), reusable(exclude)
-        how: dict[str, Any] = {"include": wanted, "exclude": unwanted, "rename": rename}
-        how |= {"strict": strict, "cast": cast, "progress": progress}
-        if needs_all_processes(into):
-            from ckpt.distributed.jax import restore_step
+        group, filters = self._group or group_of(into), (reusable(include), reusable(exclude))
+        restoring = Restoring(group, into, *filters, rename, strict, cast, progress)
 
-            return restore_step(self, into, step, **how)
-        overwritten: list[str] = []
+        def verify_share(source: Source) -> None:
+            chosen = selected(source, *filters)
+            read_through(chosen, chosen.order()[group.rank :: group.size])
 
         def read(prefix: Location) -> None:
             # A whole restore overwrites all that a damaged step left in `into`. Others may not.
-            if step is None and (not strict or wanted or unwanted):
-                read_afresh(prefix, lambda source: read_through(selected(source, wanted, unwanted)))
-            try:
-                restore(prefix, into, **how)
-            except BaseException as error:
-                overwritten.extend(getattr(error, "overwritten", ()))
-                raise
+            if step is None and (not strict or any(filters)):
+                group.together(partial(read_afresh, prefix, verify_share))
+            restore_from(prefix, restoring)
 
-        try:
-            found = self._saver.read(step, read)
-        except BaseException as error:  # it must list what every step that was tried overwrote
-            names = list(dict.fromkeys(overwritten))
-            if getattr(error, "overwritten", None) != tuple(names):
-                tell_of_overwritten(error, names)
-            raise
+        with restoring.naming_overwritten():
+            found = read_with(group, self._saver, step, read)
         return None if found is None else found[0]
 
     def load_tree(
@@ -346,17 +331,14 @@ class CheckpointManager:
         native: bool = False,
         include: Patterns = None,
         exclude: Patterns = None,
-        cast: bool = False,
+        rename: Rename | None = None,
+        cast: Any = False,
         progress: Progress = False,
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
-        if needs_all_processes(like):
-            from ckpt.distributed.jax import load_step
-
-            return load_step(self, like, step, include, exclude, cast, progress)
-        how: dict[str, Any] = {"like": like, "native": native, "cast": cast, "progress": progress}
-        how |= {"include": reusable(include), "exclude": reusable(exclude)}
-        found = self._saver.read(step, lambda prefix: load_tree(prefix, **how))
+        group = self._group or group_of(like)
+        read = tree_reader(group, like, native, include, exclude, rename, cast, progress)
+        found = read_with(group, self._saver, step, read)
         if found and like is None and self._store.writes_graph and isinstance(found[1], dict):
             counter = (tree := found[1]).get(SAVE_COUNTER)
             if isinstance(counter, np.ndarray | np.generic) and np.array_equal(counter, found[0]):
@@ -364,12 +346,11 @@ class CheckpointManager:
         return found
 
 
-def store_of(manager: CheckpointManager) -> StepStore:
-    return manager._store
-
-
-def saver_of(manager: CheckpointManager) -> StepSaver:
-    return manager._saver
+def with_group(manager: CheckpointManager, group: Group) -> CheckpointManager:
+    """A twin of the manager, with the same steps and saves, whose calls all ranks make together."""
+    twin = object.__new__(CheckpointManager)
+    vars(twin).update(vars(manager), _group=group)
+    return twin
 
 
 def ranking_metric(manager: CheckpointManager) -> str | None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from ckpt.core.keys import some
-from ckpt.core.source import Source, stream
-from ckpt.core.statistics import is_finite
 from ckpt.errors import AbortedError, AlreadyExistsError, DataLossError, InvalidArgumentError
-from ckpt.fs.abandoning import is_abandoned, stop_if_abandoned
+from ckpt.fs.abandoning import is_abandoned
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.markers import hold_name
 from ckpt.manager.recorded_steps import RecordedSteps
@@ -25,7 +23,6 @@ from ckpt.storage.commit.base import locked
 Metrics = Mapping[str, float | None]
 Scores = dict[str, float]
 
-_CHECK_BYTES = 1 << 20  # the check's scratch array stays in the cache
 _ATTEMPTS = 20
 
 
@@ -59,28 +56,8 @@ def without_marks(scores: Scores) -> Scores:
     return {name: value for name, value in scores.items() if name not in MARKS}
 
 
-def marked(scores: Scores, step: int, source: Source) -> Scores:
-    """The scores, with the number of tensors that are not finite.
-
-    Python's own floats are not looked at: a scheduler's best loss so far starts as infinity.
-    """
-    settings = source.about.tree.settings(source.name)
-    return with_bad(
-        scores, step, not_finite(source, (k for k in source.order() if k not in settings))
-    )
-
-
-def not_finite(source: Source, keys: Iterable[str]) -> list[str]:
-    infos, bad = source.infos(), []
-    floats = [key for key in keys if infos[key].dtype.kind in ("float", "complex")]
-    for key, _, chunks in stream(source, floats, _CHECK_BYTES):
-        stop_if_abandoned()
-        if not all(is_finite(array) for _, array in chunks):
-            bad.append(key)
-    return bad
-
-
 def with_bad(scores: Scores, step: int, bad: list[str]) -> Scores:
+    """The scores, with the number of tensors that are not finite."""
     if bad and not is_abandoned():
         logging.getLogger("ckpt").warning("step %d has NaN or infinity in %s", step, some(bad))
     return scores | {BAD_TENSORS: float(len(bad))}

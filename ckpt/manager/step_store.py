@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from ckpt.api.incremental import sharing
 from ckpt.caching import cached_property
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.errors import (
@@ -22,7 +21,9 @@ from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import Location
 from ckpt.manager.lineage import Lineage
 from ckpt.manager.step_choice import read_newest, read_step
+from ckpt.manager.step_commit import Recorder
 from ckpt.manager.step_folder import Folder
+from ckpt.manager.step_metrics import Scores
 from ckpt.saving.destination import Destination
 from ckpt.saving.save_queue import wait_for
 from ckpt.storage.options import SaveOptions
@@ -34,16 +35,19 @@ _Result = TypeVar("_Result")
 class StepStore:
     folder: Folder
     options: SaveOptions
+    recorder: Recorder
     #: Whether the user asked for an object graph.
     object_graph: bool
-    #: The steps that a read found damaged.
-    damaged: set[int]
     #: For an incremental manager.
     lineage: Lineage | None = None
 
+    @property
+    def damaged(self) -> set[int]:
+        return self.recorder.recorded_steps.damaged
+
     @cached_property
     def writes_graph(self) -> bool:
-        """A run that `tf.train.Checkpoint` could restore stays so."""
+        """Whether steps get an object graph: a run that has one keeps it, for TensorFlow."""
         if self.object_graph:
             return True
         survey = self.folder.survey()
@@ -60,12 +64,15 @@ class StepStore:
         return Destination.at_prefix(self.folder.prefix(step_number(step)), options)
 
     @contextmanager
-    def saving(self, step: int, *, tidy: bool = True) -> Iterator[Destination]:
-        """`destination` for a block that writes the step, on top of an earlier one if so wanted."""
-        target = self.destination(step, tidy=tidy)
-        yield sharing(target, self.lineage.next_save(self.damaged) if self.lineage else None)
-        if self.lineage:
-            self.lineage.saved(target.location)
+    def saving(
+        self, step: int, scores: Scores, saved_at: float | None = None
+    ) -> Iterator[Destination]:
+        """Give the destination to a block that writes the step, and then record the step."""
+        with self.recorder.adding(step, scores, saved_at) as tidy:
+            target = self.destination(step, tidy=tidy)
+            yield target.sharing(self.lineage.next_save(self.damaged) if self.lineage else None)
+            if self.lineage:
+                self.lineage.saved(target.location)
 
     def read(
         self, step: int | None, read: Callable[[Location], _Result]

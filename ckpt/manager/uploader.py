@@ -7,20 +7,19 @@ whatever a kill or an outage leaves is uploaded by the next save, or by the next
 from __future__ import annotations
 
 import logging
+import os
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from ckpt.core.progress import Progress
-from ckpt.core.source import Source, read_through
+from ckpt.core.source import read_through
 from ckpt.errors import AbortedError, DataLossError, Error, PathNotFoundError
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.abandoning import stop_if_abandoned
 from ckpt.fs.location import Location
-from ckpt.manager.recorded_steps import RecordedSteps
 from ckpt.manager.retention import Step
 from ckpt.manager.staged_steps import Staged, StagedSteps
 from ckpt.manager.step_folder import INDEX, warn
@@ -32,19 +31,11 @@ from ckpt.saving.destination import Destination
 from ckpt.signals import HeldSignals
 
 _Result = TypeVar("_Result")
-#: Writes a step to the manager's folder and records it, with the time when it was saved.
-_Record = Callable[[int, Source, Scores, float], object]
 
 
 class Uploader:
-    def __init__(
-        self,
-        staging_dir: Location,
-        store: StepStore,
-        recorded_steps: RecordedSteps,
-        record: _Record,
-    ) -> None:
-        self._store, self._recorded_steps, self._record = store, recorded_steps, record
+    def __init__(self, staging_dir: Location, store: StepStore) -> None:
+        self._store, self._recorded_steps = store, store.recorder.recorded_steps
         self.staged = StagedSteps(staging_dir, store.folder, store.options.durable)
         self._uploads: list[_Upload] = []
         #: When each step that this manager staged, and has not uploaded, was saved.
@@ -69,21 +60,19 @@ class Uploader:
             upload.abandon()
         return replacing
 
-    def stage(
-        self, step: int, source: Source, scores: Scores, progress: Progress, replacing: bool
-    ) -> str:
-        """Returns the staged bundle's name."""
+    @contextmanager
+    def staging(self, step: int, scores: Scores, replacing: bool) -> Iterator[Destination]:
+        """Give a destination in the staging folder to a block that writes the step."""
         self._own.add(saved_at := time.time())
         with self.staged.adding(step, saved_at, scores) as new:
-            Destination.at_prefix(new.prefix, self._store.options).write(source, progress)
+            yield Destination.at_prefix(new.prefix, self._store.options)
         with suppress(Error):  # a step that is not removed only costs a needless upload
             older = [each for each in self.staged.listed() if each.serial < new.serial]
             for each in older if replacing else self._needless(older, new):
                 for upload in self._uploads:
-                    if upload.name == each.prefix.name:
+                    if upload.staged_path == each.prefix.url:
                         upload.abandon()
                 self._remove(each)
-        return new.prefix.name
 
     def upload(self, step: int, staging: BackgroundSave | str) -> BackgroundSave:
         """Upload, behind the caller, a step that is staged or is being staged."""
@@ -95,14 +84,15 @@ class Uploader:
         return upload
 
     def resume(self) -> None:
-        """Start on what an earlier process left, once."""
+        """Start to upload the steps that an earlier process left staged, once."""
         if not self._resumed:
             self._resumed = True
             if left := self.staged.listed():
-                self.upload(left[-1].step, left[-1].prefix.name)
+                self.upload(left[-1].step, left[-1].prefix.url)
 
     def drain(self) -> None:
         """Upload in this thread whatever the background has failed to, or raise why it cannot."""
+        self.wait_for_staging()
         self._resumed = True
         self._store.settled()
         if left := self.staged.listed():
@@ -121,14 +111,14 @@ class Uploader:
                     break  # the upload has taken it, or will tell of the damage
         return None
 
-    def _finish(self, step: int, name: str) -> str:
-        serial, folder = int(name.partition("-")[0]), self._store.folder
-        if name in self._upload_up_to(serial):
+    def _finish(self, step: int, staged_path: str) -> str:
+        name = os.path.basename(staged_path)
+        if name in self._upload_up_to(int(name.partition("-")[0])):
             raise DataLossError(f"{self.staged.location / name} was damaged before its upload")
-        return folder.prefix(step).url
+        return self._store.folder.prefix(step).url
 
     def _upload_up_to(self, serial: int) -> list[str]:
-        """In the order of saving. Returns the names of those that were damaged."""
+        """Upload in the order of saving. Returns the names of the steps that were damaged."""
         damaged = []
         with self.staged.turn("upload"):
             while (each := next(iter(self.staged.listed()), None)) and each.serial <= serial:
@@ -141,10 +131,11 @@ class Uploader:
         return damaged
 
     def _send(self, each: Staged) -> bool:
-        """False if it is damaged: its checksums are verified as it goes, so it evicts no step."""
+        """False if the step is damaged. It is verified as it is sent, and so evicts no other."""
         try:
-            with closing(Bundle(each.prefix)) as bundle:
-                self._record(each.step, bundle, each.metrics, each.saved_at)
+            saving = self._store.saving(each.step, each.metrics, each.saved_at)
+            with closing(Bundle(each.prefix)) as bundle, saving as target:
+                target.write(bundle)
         except (DataLossError, PathNotFoundError, AbortedError):
             stop_if_abandoned()
             if not each.prefix.with_ending(INDEX).exists():
@@ -160,7 +151,7 @@ class Uploader:
         self._own.discard(each.saved_at)
 
     def _needless(self, older: list[Staged], new: Staged) -> list[Staged]:
-        """What retention would delete anyway. The oldest may be on its way, and is let finish."""
+        """The staged steps that retention would delete, but for the oldest: it may be under way."""
         if len(older) < 2:
             return []
         steps = [Step(each.step, each.saved_at, each.metrics) for each in (*older, new)]
@@ -182,7 +173,7 @@ class Uploader:
 
 
 class _Upload(BackgroundSave):
-    """Also answers for the write to the staging folder that comes before it."""
+    """An upload's future, which also answers for the write to the staging folder before it."""
 
     def __init__(
         self, target: Location, staging: BackgroundSave | str, finish: Callable[[str], str]
@@ -193,8 +184,8 @@ class _Upload(BackgroundSave):
         self._staging = staging
 
     @property
-    def name(self) -> str | None:
-        """That of its staged bundle, once there is one."""
+    def staged_path(self) -> str | None:
+        """None until the step is in the staging folder."""
         if isinstance(self._staging, str):
             return self._staging
         return self._staging.path

@@ -1,4 +1,4 @@
-"""Which of the values that ranks saved for themselves this rank restores."""
+"""Restoring a value that differs by rank: each rank takes the one that was saved for it."""
 
 from __future__ import annotations
 
@@ -8,14 +8,21 @@ from ckpt.core.group import Group
 from ckpt.core.keys import some
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node, leaves_of
-from ckpt.frameworks.per_rank import RankLevel, needs_level, saved_ranks
+from ckpt.frameworks.per_rank import (
+    PerRank,
+    RankLevel,
+    needs_level,
+    refuse_one_rank_of_many,
+    saved_ranks,
+)
+from ckpt.frameworks.state import jax_processes
 
 
 class OwnRank:
     """A rank takes what the rank of its number saved. A value with no level is the first rank's."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._level = group, RankLevel(group.rank)
+        self._group = group
         #: The keys that belong to other ranks, whether or not those still exist.
         self.others: set[str] = set()
         self._unsaved: list[str] = []
@@ -29,20 +36,23 @@ class OwnRank:
         There is no level if the value is to stay as it is, and no choice if it needs none.
         """
         if saved is None:
-            return (self._level, None) if needs_level(place, self._group) else None
+            return (RankLevel(self._group.rank), None) if needs_level(place, self._group) else None
         ranks, name = saved_ranks(saved), "/".join(place.route) or "the state"
+        if self._group.alone and (ranks or isinstance(place.value, PerRank)):
+            refuse_one_rank_of_many(place, "restore")
+            self._group = jax_processes()  # each takes its own value, and needs no other for that
         if not ranks and not self._group.rank:
             return None
         if max(ranks, default=0) >= self._group.size:
             self._orphaned.append(name)
-        key = self._level.key
-        if not isinstance(saved, Branch) or not ranks or key not in saved.children:
+        level = RankLevel(self._group.rank)
+        if not isinstance(saved, Branch) or not ranks or level.key not in saved.children:
             self._unsaved.append(name)
             self.others |= _keys(saved)
             return None, None
-        own = Branch("dict", {key: saved.children[key]})
+        own = Branch("dict", {level.key: saved.children[level.key]})
         self.others |= _keys(saved) - _keys(own)
-        return self._level, own
+        return level, own
 
     def warnings(self, where: str) -> Iterator[str]:
         if self._unsaved:

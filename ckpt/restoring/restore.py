@@ -21,6 +21,7 @@ from ckpt.restoring.fitting import Contents, Fitting
 from ckpt.restoring.match import Matching, RestoreReport, problems
 from ckpt.restoring.targets import BulkTarget, Target, TensorTarget, bullets
 
+_USERS_FRAME = 5
 #: The files that a rank opened, and how they fit its tree.
 _Finding = tuple[list[str], RestoreReport]
 
@@ -29,8 +30,7 @@ _Finding = tuple[list[str], RestoreReport]
 class Restoring:
     """One process's share of a restore. It can be run again, with another checkpoint."""
 
-    #: None for a process that must hold all of its tensors itself.
-    group: Group | None
+    group: Group
     into: object
     include: Patterns
     exclude: Patterns
@@ -42,36 +42,37 @@ class Restoring:
     like: bool = False
 
     def __post_init__(self) -> None:
-        self._group = self.group or Group()
+        if self.cast not in (None, False, True):
+            raise InvalidArgumentError(
+                f"the tree decides the dtypes, so cast is True or False, and not {self.cast!r}"
+            )
         self.include, self.exclude = reusable(self.include), reusable(self.exclude)
         self.result: Any = None
         self._contents = Contents()
         self._targets: list[Target] = []
-        #: The identities of the sinks that have been written to, in this run or an earlier one.
+        #: The identities of the sinks of those targets that have been written to.
         self._touched: set[Hashable] = set()
-        #: Those in objects' states, which whatever checkpoint is restored in the end replaces.
-        self._dispensable: set[Hashable] = set()
+        #: The leaves that any run wrote to, each with whether a later run must fill it again.
+        self._overwritten: dict[str, bool] = {}
 
-    def run(
-        self, open_source: Callable[[], AbstractContextManager[Source]], stacklevel: int = 3
-    ) -> RestoreReport:
+    def run(self, open_source: Callable[[], AbstractContextManager[Source]]) -> RestoreReport:
         with ExitStack() as files:
-            report = self._group.step(
+            report = self.group.step(
                 lambda: self._match(files.enter_context(open_source())), self._judge
             )
             if self.strict and not report.ok:
                 raise _misfit_error(self._source.name, report, self.like)
             if self._copies:
-                warnings.warn(_copy_warning(self._copies), RuntimeWarning, stacklevel=stacklevel)
-            if self._group.size > 1:
-                self._group.together(self._confirm)
-            self._group.together(self._read)
-        self._group.together(self._commit)
+                warnings.warn(_copy_warning(self._copies), RuntimeWarning, stacklevel=_USERS_FRAME)
+            if self.group.size > 1:
+                self.group.together(self._confirm)
+            self.group.together(self._read)
+        self.group.together(self._commit)
         for message in *self._fitting.own_rank.warnings(self._source.name), *self._filling.warnings:
-            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+            warnings.warn(message, RuntimeWarning, stacklevel=_USERS_FRAME)
         if not report.restored and not report.ok:
             message = f"{self._source.name}: nothing was restored; do the names need a rename?"
-            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+            warnings.warn(message, RuntimeWarning, stacklevel=_USERS_FRAME)
         return report
 
     @contextmanager
@@ -79,26 +80,31 @@ class Restoring:
         try:
             yield
         except BaseException as error:
-            tell_of_overwritten(error, self._names(self._touched))
+            self._note_overwritten()
+            _tell_of_overwritten(error, list(self._overwritten))
             raise
 
-    def _names(self, identities: set[Hashable]) -> list[str]:
-        targets = [each for each in self._targets if not identities.isdisjoint(_identities(each))]
-        return [name for target in targets for name in target.names()]
+    def _note_overwritten(self) -> None:
+        """Any checkpoint replaces all of an object's state, so its leaves need no refilling."""
+        for target in self._targets if self._touched else ():
+            if not self._touched.isdisjoint(_identities(target)):
+                is_free = isinstance(target, TensorTarget) and target.is_free
+                self._overwritten |= dict.fromkeys(target.names(), not is_free)
+        self._touched.clear()
 
     def _match(self, source: Source) -> _Finding:
         matching = Matching(source, self.include, self.exclude, self.rename, self.cast)
-        fitting = Fitting(self.into, matching, self._contents, self.group, like=self.like)
+        named = None if self.group.alone else self.group
+        fitting = Fitting(self.into, matching, self._contents, named, like=self.like)
         matches, report = matching.pair(
             fitting.targets, fitting.can_replace, fitting.own_rank.others
         )
-        if self._touched:
-            refilled = [match.target for match in matches]
-            free = [
-                each for each in self._targets if isinstance(each, TensorTarget) and each.is_free
-            ]
-            self._dispensable.update(*map(_identities, free))
-            if stale := self._touched.difference(self._dispensable, *map(_identities, refilled)):
+        self._note_overwritten()
+        if self._overwritten and not (self.strict and (report.missing or report.mismatched)):
+            refilled = set(report.restored)
+            if stale := [
+                n for n, needed in self._overwritten.items() if needed and n not in refilled
+            ]:
                 raise self._stale_error(source.name, stale)
         self._source, self._fitting, self._targets = source, fitting, fitting.targets
         self._filling = Filling(source, matches, self._touched, self.like)
@@ -110,11 +116,11 @@ class Restoring:
         self._copies = fitting.copies_among([target.place for target in values])
         return [origin.location.name for origin in origins_of(source)], report
 
-    def _stale_error(self, where: str, stale: set[Hashable]) -> Error:
-        if self.group is None:
+    def _stale_error(self, where: str, stale: list[str]) -> Error:
+        if self.group.size == 1:
             return AbortedError(f"{where} was replaced by other tensors during the restore")
         return FailedPreconditionError(
-            f"{where} lacks {some(self._names(stale))}, which a damaged step has overwritten; "
+            f"{where} lacks {some(stale)}, which a damaged step has overwritten; "
             "initialize the state again, and restore with step="
         )
 
@@ -173,7 +179,7 @@ def _copy_warning(names: list[str]) -> str:
     )
 
 
-def tell_of_overwritten(error: BaseException, overwritten: list[str]) -> None:
+def _tell_of_overwritten(error: BaseException, overwritten: list[str]) -> None:
     """Any exception gets the attribute, such as an interrupt."""
     with suppress(AttributeError):  # the caller's own error may be frozen
         error.overwritten = tuple(overwritten)  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """A save that runs behind its caller, and the slot that lets one such save be in flight.
 
-Neither knows what a step is or who writes it, so a save by many ranks can use them too.
+The ranks of a group agree on whether to save, and copy their values, within the call. All the rest
+runs in the background over `Group.behind`, so that it never mixes with the loop's own collectives.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, get_args
 
-from ckpt.core.source import Source
-from ckpt.errors import AbortedError, FailedPreconditionError, InvalidArgumentError
+from ckpt.core.group import Group
+from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.abandoning import abandoned_by, stop_if_abandoned
 from ckpt.fs.location import Location
 from ckpt.saving.capture import Buffer, capture
+from ckpt.saving.save import Save
 from ckpt.signals import HeldSignals
 from ckpt.threads import Latch
 
@@ -34,38 +36,41 @@ class PreemptedSince:
     """Once the process is told to stop, a save replaces the one in flight without waiting."""
 
     #: The saves that began before this time are stale.
-    until = -math.inf
+    stale_before = -math.inf
 
     @classmethod
     def begin(cls) -> None:
-        cls.until = math.inf
+        cls.stale_before = math.inf
 
     @classmethod
     def end(cls) -> None:
-        cls.until = min(cls.until, time.monotonic())
+        cls.stale_before = min(cls.stale_before, time.monotonic())
 
 
 class BackgroundSave(Future[str]):
-    """Lets go of `write`, and so of the values, before anyone hears that it ended."""
+    """A save's future. It lets go of `write`, and so of the values, before it tells of the end."""
 
-    def __init__(self, target: Location, write: Callable[[], str], is_joint: bool = False) -> None:
+    def __init__(
+        self, target: Location, write: Callable[[], str], group: Group | None = None
+    ) -> None:
         super().__init__()
+        self._group = group or Group()
         #: Whether other processes wait for `write`, which is then called whatever happens.
-        self._is_joint = is_joint
+        self._is_joint = self._group.size > 1
         self._target, self._held = target, [write]
         self._abandoned = threading.Event()
         self._began, self._process = time.monotonic(), os.getpid()
         self._thread: threading.Thread | None = None
         #: Whether the outcome has reached a caller.
         self.heard = False
-        #: The result, once it has succeeded.
+        #: The result, once the save has succeeded.
         self.path: str | None = None
         self._ended = ended = Latch()
         self.add_done_callback(lambda _: ended.set())
 
     @property
     def in_flight(self) -> bool:
-        """Whether it is still to end, and meant to. A forked child has none of its parent's."""
+        """Whether this process's save is queued or running, and has not been abandoned."""
         return self._process == os.getpid() and not self.is_abandoned and not self.done()
 
     @property
@@ -74,10 +79,10 @@ class BackgroundSave(Future[str]):
 
     @property
     def is_stale(self) -> bool:
-        return self._began < PreemptedSince.until
+        return self._began < PreemptedSince.stale_before
 
     def abandon(self) -> None:
-        """Have it fail soon, unless it is already committing. Its values may be changed at once."""
+        """Make the save fail soon, unless it is committing. Its buffer may be reused at once."""
         if self.in_flight:
             self._abandoned.set()
 
@@ -85,7 +90,7 @@ class BackgroundSave(Future[str]):
         return not self._is_joint and super().cancel()
 
     def join(self) -> None:
-        """Wait until it is no longer in flight, or is stale. It cannot wait for itself."""
+        """Wait until the save ends or is stale, unless this is the thread that runs it."""
         while (
             self.in_flight and not self.is_stale and self._thread is not threading.current_thread()
         ):
@@ -104,7 +109,7 @@ class BackgroundSave(Future[str]):
         except BaseException as error:
             self._held.clear()
             traceback.clear_frames(error.__traceback__)
-            if self.is_abandoned:
+            if self._is_abandoned_by_any_rank():
                 self.heard = True
                 self.set_exception(AbortedError(f"{self._target} gave way to a later save"))
                 return
@@ -112,6 +117,13 @@ class BackgroundSave(Future[str]):
             self.set_exception(error)
         else:
             self.set_result(path)
+
+    def _is_abandoned_by_any_rank(self) -> bool:
+        """A rank may fail on another's abandoning, before it reaches the call that abandons."""
+        with suppress(Error):
+            if self._group.connected and self._group.agree(self._abandoned.is_set, any):
+                self._abandoned.set()
+        return self.is_abandoned
 
     def result(self, timeout: float | None = None) -> str:
         self.exception(timeout)
@@ -138,15 +150,12 @@ class BackgroundSave(Future[str]):
         return self._process != os.getpid() and not self._ended.is_set
 
     def outcome(self) -> str:
-        """`result`, for ckpt's own use: the caller has still not heard of it."""
+        """`result`, for ckpt's own use: the caller has still not heard the outcome."""
         return super().result()
 
 
 class SaveSlot:
-    """Holds one save in flight and one buffer for its values, so that copies never pile up.
-
-    For each save call `skips`, then `make_way`, and then `start` unless the save is blocking.
-    """
+    """Holds one save in flight and one buffer for its values, so that copies never pile up."""
 
     def __init__(self) -> None:
         self.last: BackgroundSave | None = None
@@ -176,18 +185,24 @@ class SaveSlot:
             self.raise_unheard()
 
     def start(
-        self,
-        target: Location,
-        source: Source,
-        write: Callable[[Source], str],
-        submit: Callable[[Callable[[], None]], None],
-        is_joint: bool = False,
-    ) -> BackgroundSave:
-        """Capture the source, and hand its write to a queue."""
-        buffer = self._free_buffer()
-        saving = BackgroundSave(target, partial(write, capture(source, buffer)), is_joint)
-        with HeldSignals():  # or it could be in flight for ever
-            submit(saving.run)
+        self, group: Group, prepare: Callable[[], Save], if_busy: IfBusy
+    ) -> BackgroundSave | None:
+        """Capture a save's values and queue its write. If any rank skips it or fails, all do."""
+        behind, prepared = group.behind(), list[Save]()
+
+        def skip_or_prepare() -> bool:
+            if not self.skips(if_busy):
+                prepared.append(prepare())
+            return not prepared
+
+        # A bad call is refused in this round, before it can cost the save in flight.
+        if group.agree(skip_or_prepare, any):
+            return None
+        save = prepared.pop()
+        buffer = group.together(partial(self._capture, save, if_busy))
+        saving = BackgroundSave(save.target.location, partial(save.write, behind), behind)
+        with HeldSignals():  # or the save could be in flight for ever
+            save.submit(saving.run)
             self.last, self._spare = saving, [(buffer, saving)]
         return saving
 
@@ -201,6 +216,12 @@ class SaveSlot:
     def release(self) -> None:
         """Give the buffer's memory back, once no save needs it."""
         self._spare = []
+
+    def _capture(self, save: Save, if_busy: IfBusy) -> Buffer:
+        self.make_way(if_busy)
+        save.make_way()
+        capture(save.source, buffer := self._free_buffer())
+        return buffer
 
     def _free_buffer(self) -> Buffer:
         with suppress(IndexError):

@@ -40,7 +40,7 @@ class Buffer:
         return self._memory
 
 
-def capture(source: Source, buffer: Buffer | None = None) -> Source:
+def capture(source: Source, buffer: Buffer) -> None:
     """Copy, in place, whatever the caller could change. Variables and open files need no copy.
 
     Tied tensors are copied once, and stay tied.
@@ -57,7 +57,7 @@ def capture(source: Source, buffer: Buffer | None = None) -> Source:
     size = sum(map(_room_for, originals))
     on_gpu = any(cuda.cuda_tensor(value) is not None and _room_for(value) for value in originals)
     try:
-        copier = _Copier((buffer or Buffer()).take(size, pinned=on_gpu))
+        copier = _Copier(buffer.take(size, pinned=on_gpu))
         for values, key in places:
             values[key] = copier.value(values[key])
     except MemoryError:
@@ -67,7 +67,6 @@ def capture(source: Source, buffer: Buffer | None = None) -> Source:
     for holder, (values, tied) in zip(holders, ties, strict=True):
         values.update({key: values[to] for key, to in tied.items() if to not in holder.snapshots})
     copier.finish()
-    return source
 
 
 def _in_memory(source: Source) -> Iterator[InMemory]:

@@ -10,7 +10,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpt.core.keys import OBJECT_GRAPH_KEY
@@ -34,7 +34,7 @@ from ckpt.saving import overwrite_checks, save_queue
 from ckpt.saving.name_checks import broken_promise, warn_of_short_names
 from ckpt.saving.outline import Outline
 from ckpt.storage.commit.single_file import taken
-from ckpt.storage.options import SaveOptions
+from ckpt.storage.options import Incremental, SaveOptions
 from ckpt.tensorflow.state_file import STATE_FILE
 
 #: What to say when a format lacks a feature. `able` stands for the formats that have it.
@@ -127,6 +127,9 @@ class Destination:
     def at_prefix(cls, prefix: Location, options: SaveOptions | None = None) -> Destination:
         """A bundle, whatever its name promises: a manager's step, or an op's output."""
         return cls(prefix.url, prefix, BUNDLE, options or SaveOptions(), deliberate=True)
+
+    def sharing(self, incremental: Incremental | None) -> Destination:
+        return replace(self, options=replace(self.options, incremental=incremental))
 
     def require(self, feature: Feature) -> None:
         if not self.format.can(feature):

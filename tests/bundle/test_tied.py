@@ -34,11 +34,11 @@ def test_they_stay_tied_through_every_way_of_writing(tmp_path, limit):
 
 def test_a_change_in_place_after_load_reaches_one_key(tmp_path):
     bundle, pytorch = (ckpt.save(tmp_path / name, STATE) for name in ("m", "m.pt"))
-    for loaded in ckpt.load(bundle), ckpt.load(pytorch), ckpt.load_tree(pytorch):
+    for loaded in ckpt.load(bundle), ckpt.load(pytorch):
         loaded["embed"] += 1
         assert_same(loaded["head"], W)
-    tree = ckpt.load_tree(pytorch, native=True)
-    assert np.shares_memory(tree["head"], tree["embed"])
+    for tree in ckpt.load_tree(bundle), ckpt.load_tree(pytorch):
+        assert tree["head"] is tree["embed"]
 
 
 def test_a_tie_follows_a_piece_that_moves_to_an_added_shard():

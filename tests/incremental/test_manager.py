@@ -2,13 +2,13 @@
 
 import os
 from contextlib import suppress
-from functools import partial
 
 import pytest
 
 import ckpt
 from ckpt.core.group import Group
-from ckpt.manager.manager import store_of
+from ckpt.frameworks.state import flatten_state
+from ckpt.saving.ranks.local_state import LocalState
 from ckpt.saving.ranks.rank_saving import RankSaving
 from tests.incremental.helpers import CopyingStore, assert_well_formed, data_files, flip, model
 from tests.support import assert_same
@@ -24,15 +24,10 @@ def shared(manager, step):
 
 
 def save_as_rank(manager, step, state):
-    store = store_of(manager)
-    RankSaving(
-        Group(),
-        partial(store.destination, step),
-        metadata=None,
-        progress=False,
-        recording=lambda bad: manager.writing(step),
-        saving=partial(store.saving, step),
-    ).run(state)
+    """The byte path of many ranks, which a group of one would not take by itself."""
+    local = LocalState(*flatten_state(state), {})
+    target, saving = manager._store.destination(step), manager._store.saving
+    RankSaving(Group(), target, local, lambda bad: saving(step, {}), False, False).run()
 
 
 WAYS = [ckpt.CheckpointManager.save, ckpt.CheckpointManager.save_async, save_as_rank]

@@ -6,6 +6,7 @@ import pytest
 
 import ckpt
 from ckpt import CheckpointManager
+from ckpt.api.opening import retried
 from ckpt.fs.backends.local import LocalFileSystem
 from tests.manager.helpers import assert_restores, files, flip_last_byte, listing, state
 
@@ -32,17 +33,17 @@ def manager(tmp_path):
 def test_a_step_that_is_retired_and_saved_again_during_a_read_is_not_damaged(
     manager, tmp_path, monkeypatch
 ):
-    other, load_tree = CheckpointManager(tmp_path, 1), ckpt.manager.manager.load_tree
+    other = CheckpointManager(tmp_path, 1)
 
     def overtaken(*arguments, **options):
         monkeypatch.undo()
         other.save(3, state(3))
         try:
-            return load_tree(*arguments, **options)
+            return retried(*arguments, **options)
         finally:
             other.save(2, state(2))
 
-    monkeypatch.setattr("ckpt.manager.manager.load_tree", overtaken)
+    monkeypatch.setattr("ckpt.api.opening.retried", overtaken)
     assert manager.load_tree()[0] == 2
 
 

@@ -26,32 +26,43 @@ def _coordinator() -> Any:
     """
     from jax._src.distributed import global_state
 
+    if global_state.client is None:
+        raise RuntimeError("jax.distributed.shutdown() was called before the save had ended")
     return global_state.client
 
 
 class JaxGroup(Group):
     """Without jax.distributed, this process is a group of one."""
 
-    def __init__(self) -> None:
+    alone = False
+
+    def __init__(self, channel: str = "ckpt", numbers: Iterator[int] = _COLLECTIVES) -> None:
         super().__init__()
+        self._channel, self._numbers = channel, numbers
         if is_job_of_many():
             self.rank = self.global_rank = jax.process_index()
             self.size = jax.process_count()
 
     def gather(self, value: Any) -> list[Any]:
-        number = next(_COLLECTIVES)
+        name = self._next_name()
         if self.rank:
-            self._put(f"ckpt/{number}/{self.rank}", value)
+            self._put(f"{name}/{self.rank}", value)
             return []
-        return [value, *(self._take(f"ckpt/{number}/{rank}") for rank in range(1, self.size))]
+        return [value, *(self._take(f"{name}/{rank}") for rank in range(1, self.size))]
 
     def scatter(self, values: list[Any] | None) -> Any:
-        number = next(_COLLECTIVES)
+        name = self._next_name()
         if values is None:
-            return self._take(f"ckpt/{number}/{self.rank}")
+            return self._take(f"{name}/{self.rank}")
         for rank, value in enumerate(values[1:], 1):
-            self._put(f"ckpt/{number}/{rank}", value)
+            self._put(f"{name}/{rank}", value)
         return values[0]
+
+    def behind(self) -> Group:
+        return JaxGroup(self._next_name(), itertools.count())
+
+    def _next_name(self) -> str:
+        return f"{self._channel}/{next(self._numbers)}"
 
     def _put(self, key: str, value: Any) -> None:
         with self._reaching():

@@ -22,6 +22,8 @@ _LINKS: WeakKeyDictionary[Any, tuple[Any, Iterator[int]]] = WeakKeyDictionary()
 class TorchGroup(Group):
     """Without an initialized process group, this process is a group of one."""
 
+    alone = False
+
     def __init__(self, group: Any) -> None:
         super().__init__()
         self._group = group
@@ -42,6 +44,9 @@ class TorchGroup(Group):
         self._collective(dist.scatter_object_list, received, values)
         return received[0]
 
+    def behind(self) -> Group:
+        return _BackgroundGroup(self._group)
+
     def _collective(self, call: Callable[..., object], *lists: object) -> None:
         with self._reaching():
             call(*lists, self._leader, self._group)
@@ -57,11 +62,8 @@ class TorchGroup(Group):
             ) from error
 
 
-class BackgroundGroup(TorchGroup):
-    """The same ranks for one background save. They must all make it in the same order.
-
-    It has connections of its own, on the CPU, and a tag that no other save's messages have.
-    """
+class _BackgroundGroup(TorchGroup):
+    """A group with connections of its own, on the CPU, and a tag that no other save has."""
 
     def __init__(self, group: Any) -> None:
         super().__init__(group)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ckpt.core.geometry import Box
-from ckpt.core.group import Group
 from ckpt.core.source import TensorInfo
 from ckpt.core.tree.value import Tree
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.state import flatten_state
 from ckpt.frameworks.values import local_values
-from ckpt.manager.step_metrics import not_finite
+from ckpt.saving.finite import not_finite
 from ckpt.saving.parts import Slice
 from ckpt.saving.ranks.assign_writers import Holding
 from ckpt.saving.ranks.replicas import fingerprint
@@ -17,11 +17,12 @@ from ckpt.saving.ranks.sharing import Boxes, local_ties
 
 
 class LocalState:
-    """Only making one touches the program's objects. All else may follow a capture of `source`."""
+    """The methods read only `source`, so after its capture they can run in the background."""
 
-    def __init__(self, state: object, group: Group) -> None:
-        leaves, self._tree = flatten_state(state, group)
-        self._is_alone = group.size == 1
+    def __init__(
+        self, leaves: Mapping[str, object], tree: Tree, metadata: Mapping[str, str]
+    ) -> None:
+        self._tree, self.metadata = tree, metadata
         self._tensors: dict[str, tuple[TensorInfo, list[Box]]] = {}
         self._slices: dict[str, Slice] = {}
         values = {}
@@ -39,9 +40,9 @@ class LocalState:
         settings = self._tree.settings(self.source.name)
         fingerprints = {
             (each.key, each.box): fingerprint(value, in_full=each.key in settings)
-            for each, value in ([] if self._is_alone else local)
+            for each, value in local
         }
-        # As JSON, which the first rank compares far sooner than it could unpickle every tree.
+        # The tree travels as JSON, which the first rank compares far sooner than it unpickles.
         tree = Tree.from_json(self._tree.to_json())
         return Holding(self._tensors, tree, local_ties(local), fingerprints)
 

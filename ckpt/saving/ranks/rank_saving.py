@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from ckpt.api.incremental import sharing
 from ckpt.core.group import Group
-from ckpt.core.metadata import checked_metadata
 from ckpt.core.progress import Progress, reporting
 from ckpt.edits.metered import Metered
 from ckpt.errors import InvalidArgumentError
@@ -49,49 +47,40 @@ class _Orders(NamedTuple):
     plan: WorkerPlan
     number: int
     slices: Boxes
-    #: The pieces of those that the base supplies.
+    #: The pieces of those slices that the base supplies.
     inherited: Boxes
 
 
 class RankSaving:
     """A save by all the ranks of a group.
 
-    Each rank calls `locate` within the save, so that a refusal on one is raised on all. The first
-    rank enters `recording` before the save and leaves it after the commit. With `checks_tensors`,
-    that is told of the keys with a NaN or an infinity on any rank.
-    Within that it enters `saving()`, if there is one, for a destination that names a base.
+    The first rank enters `writing` before the save, and leaves it after the commit. That gets the
+    keys with a NaN or an infinity on any rank, if `checks_tensors`, and gives the destination.
     """
 
     def __init__(
         self,
         group: Group,
-        locate: Callable[[], Destination],
-        *,
-        metadata: Mapping[str, str] | None,
+        target: Destination,
+        local: LocalState,
+        writing: Callable[[list[str]], AbstractContextManager[Destination]],
+        checks_tensors: bool,
         progress: Progress,
-        checks_tensors: bool = False,
-        recording: Callable[[list[str]], AbstractContextManager[object]] = nullcontext,
-        saving: Callable[[], AbstractContextManager[Destination]] | None = None,
     ) -> None:
-        self._group, self._locate, self._recording = group, locate, recording
-        self._metadata, self._progress, self._saving = metadata, progress, saving
-        self._checks_tensors = checks_tensors
+        self._group, self._target, self._local = group, target, local
+        self._writing, self._checks_tensors, self._progress = writing, checks_tensors, progress
 
-    def run(self, state: object) -> None:
-        self.write(lambda: LocalState(state, self._group))
-
-    def write(self, take: Callable[[], LocalState]) -> None:
+    def run(self) -> None:
         with self._group.held:
-            word = self._group.step(lambda: self._describe(take), self._begin)
+            word = self._group.step(self._describe, self._begin)
             if isinstance(word, Comparison):
                 orders = self._group.step(partial(self._compare, word), self._begin_sharing)
             else:
                 orders = word
             self._group.agree(lambda: self._finish_part(orders), self._commit)
 
-    def _describe(self, take: Callable[[], LocalState]) -> _Description:
+    def _describe(self) -> _Description:
         stop_if_abandoned()
-        self._target, self._local = self._locate(), take()
         bad = self._local.not_finite() if self._checks_tensors else []
         return _Description(self._target.location.name, self._local.holding(), bad)
 
@@ -103,26 +92,24 @@ class RankSaving:
             )
         holdings = [each.holding for each in described]
         infos = {key: info for holding in holdings for key, (info, _) in holding.tensors.items()}
-        tree, metadata = joint_tree(holdings, str(prefix)), checked_metadata(self._metadata)
+        tree, metadata = joint_tree(holdings, str(prefix)), self._local.metadata
         self._contents = Outline(infos, metadata, tree, joint_ties(holdings))
         unequal = unequal_replicas(holdings)
         self._shares = share_out(holdings, str(prefix), tied_keys(self._contents), set(unequal))
         warn_of_unequal(unequal, str(prefix.parent))
         held = self._group.held
         bad = list(dict.fromkeys(key for each in described for key in each.not_finite))
-        held.enter_context(self._recording(bad))
-        if self._saving:
-            self._target = held.enter_context(self._saving())
-        if heir := BaseComparison.of(self._target, held):
-            self._heir = heir
-            return list(map(heir.orders, self._shares))
+        self._target = held.enter_context(self._writing(bad))
+        if comparison := BaseComparison.of(self._target, held):
+            self._comparison = comparison
+            return list(map(comparison.orders, self._shares))
         return self._begin_in_full()
 
     def _compare(self, orders: Comparison) -> Findings:
         return compare(orders, *self._local.share(orders.slices), self._incremental_target())
 
     def _begin_sharing(self, findings: list[Findings]) -> list[_Orders | None]:
-        inheritance, inherited = self._heir.choose(findings)
+        inheritance, inherited = self._comparison.choose(findings)
         writers = [rank for rank, own in enumerate(findings) if own.pieces > len(inherited[rank])]
         with suppress(NotShared):
             return self._begin_parts(writers, inheritance, inherited)
@@ -161,7 +148,7 @@ class RankSaving:
 
     def _incremental_target(self) -> Destination:
         """Only the first rank need know that a save is incremental."""
-        return sharing(self._target, self._target.options.incremental or Incremental())
+        return self._target.sharing(self._target.options.incremental or Incremental())
 
     def _commit(self, parts: list[Part | None]) -> None:
         self._plan.commit(filter(None, parts))

@@ -95,7 +95,7 @@ def left_to_write(
 def compare(
     orders: Comparison, source: Source, slices: Mapping[str, Slice], target: Destination
 ) -> Findings:
-    """On every rank. One that sees another base than the first rank's finds nothing."""
+    """Every rank compares its share. One that sees another base than the first finds nothing."""
     forms, folder = forms_of(source, slices, target.options), target.location.parent
     own = target.options.incremental or Incremental()
     wanted = Incremental(folder / orders.name if orders.name else own.base, orders.trusted)
@@ -108,7 +108,7 @@ def compare(
 
 
 class BaseComparison:
-    """The first rank's side."""
+    """The first rank's side of an incremental save: it hands out the base, and picks its shards."""
 
     def __init__(self, base: Base, target: Destination) -> None:
         self._base, self._target = base, target

@@ -1,0 +1,85 @@
+"""Reading a manager's step with any group: the first rank chooses it, and all ranks read it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from ckpt.core.group import Group
+from ckpt.errors import Error
+from ckpt.fs.location import Location
+from ckpt.manager.step_metrics import warn_if_bad
+from ckpt.manager.step_saver import StepSaver
+from ckpt.manager.step_store import step_number
+
+_Result = TypeVar("_Result")
+#: All ranks call it together, and an error that it raises on one must reach all.
+_Read = Callable[[Location], _Result]
+
+
+def read_with(
+    group: Group, saver: StepSaver, step: int | None, read: _Read[_Result]
+) -> tuple[int, _Result] | None:
+    """Read the given step, or else the newest that is sound on all ranks. Also gives its number."""
+    folder = saver.store.folder.location
+    if group.rank:
+        return _follow(group, folder, read)
+
+    def tell_and_read(prefix: Location) -> _Result:
+        _tell(group, prefix.name if prefix.parent == folder else prefix)
+        return read(prefix)
+
+    try:
+        found = _choose(saver, step, tell_and_read, may_read_staged=group.size == 1)
+    except BaseException as error:
+        if group.size > 1 and group.connected:
+            group.together(partial(_raise, error))
+        raise
+    _tell(group, found and found[0])
+    return found
+
+
+def _choose(
+    saver: StepSaver, step: int | None, read: _Read[_Result], may_read_staged: bool
+) -> tuple[int, _Result] | None:
+    """A staged step is read with no wait. For other ranks to read one, it is uploaded first."""
+    folder, uploader = saver.store.folder, saver.uploader
+    step = None if step is None else step_number(step)
+    warns = saver.checks_tensors and step is None
+    if uploader and may_read_staged and (staged := uploader.read(step, read)):
+        uploader.resume()
+        if warns:
+            warn_if_bad(folder, staged[0].step, staged[0].metrics)
+        return staged[0].step, staged[1]
+    if uploader and (step is None or not may_read_staged):
+        uploader.drain()  # or an older step could pass for the newest
+    if (found := saver.store.read(step, read)) and warns:
+        warn_if_bad(folder, found[0], folder.read_metrics(found[0]))
+    return found
+
+
+def _follow(group: Group, folder: Location, read: _Read[_Result]) -> tuple[int, _Result] | None:
+    """Try each step that the first rank names, until it gives a step's number, None or an error."""
+    own: BaseException | None = None
+    try:
+        while isinstance(word := _tell(group, None), str | Location):
+            try:
+                result = read(folder / word if isinstance(word, str) else word)
+            except BaseException as error:  # the first rank still has a word to say, and waits
+                if not group.connected:
+                    raise
+                own = own if isinstance(error, Error) else error
+    finally:
+        if own:
+            raise own
+    return None if word is None else (word, result)
+
+
+def _tell(group: Group, word: object) -> Any:
+    """Every rank gets the first rank's word."""
+    return group.agree(lambda: None, lambda _: word)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
