@@ -6,9 +6,9 @@ import os
 import pytest
 
 import ckpt
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.commit.numbered_shards import commit_numbered
 from ckpt.storage.options import SaveOptions
-from tests.internals import resolve
 
 
 @pytest.fixture(params=["rename", "claim"])

@@ -16,8 +16,8 @@ from ckpt.core.source import TensorInfo
 from ckpt.formats.bundle.entries import Entry, Header, Piece, encode_entry, encode_header
 from ckpt.formats.bundle.merge import copy_bundle
 from ckpt.fs.location import OpenFile
+from ckpt.fs.resolving.resolve import resolve
 from fixtures import values
-from tests.internals import resolve
 from tests.strategies import arrays, block, filled_shapes, indices, tilings
 from tests.support import FIXTURES, assert_same, build_table
 

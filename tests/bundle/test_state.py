@@ -5,6 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ckpt
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow.state_file import (
     MAX_STATE_BYTES,
     State,
@@ -13,7 +14,6 @@ from ckpt.tensorflow.state_file import (
     read_state,
     write_state,
 )
-from tests.internals import resolve
 
 TEXT = """\
 model_checkpoint_path: "café-3"

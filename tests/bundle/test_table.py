@@ -12,13 +12,13 @@ from ckpt.formats.bundle.entries import Entry, Piece, decode_entry, encode_entry
 from ckpt.formats.bundle.entry_columns import decode_columns, encode_columns
 from ckpt.formats.bundle.strings import encode_objects
 from ckpt.formats.bundle.sums import Sums
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow import table
 from ckpt.tensorflow.dtype_codes import BY_CODE
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.table import Table
 from ckpt.tensorflow.table_block import encode_blocks
 from ckpt.tensorflow.table_bulk import split_one_by_one, split_side_by_side
-from tests.internals import resolve
 from tests.strategies import shapes
 from tests.support import build_table
 

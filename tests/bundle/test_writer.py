@@ -10,9 +10,9 @@ from ckpt.core.dtypes import as_dtype
 from ckpt.core.source import TensorInfo, cut
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.formats.bundle.writer import BundleWriter
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow.dtype_codes import CODES
 from fixtures import values
-from tests.internals import resolve
 from tests.strategies import arrays, filled_shapes, tilings
 from tests.support import FIXTURES, assert_same
 

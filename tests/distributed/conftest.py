@@ -4,7 +4,7 @@ import pytest
 
 import ckpt
 from ckpt.fs.location import OpenFile
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 
 
 @dataclass

@@ -24,10 +24,10 @@ import ckpt
 from ckpt.distributed.torch import restore, restore_step, save, save_step
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import OpenFile
+from ckpt.fs.resolving.resolve import resolve
 from tests.distributed.launching import join
 from tests.distributed.ranks_background import BackgroundChecks
 from tests.distributed.ranks_objects import ObjectChecks, ResizedChecks
-from tests.internals import resolve
 
 
 def reference(seed=0):

@@ -15,8 +15,8 @@ from ckpt.formats.bundle.file_names import delete_bundle
 from ckpt.formats.bundle.parts.ticket import Ticket
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.frameworks.in_memory import InMemory
+from ckpt.fs.resolving.resolve import resolve
 from tests.distributed.conftest import Place
-from tests.internals import resolve
 from tests.support import ROOT, assert_same
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import ckpt
 from ckpt.edits.names.rename_file import read_rename_map
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 
 KEYS = ["enc/kernel", "b", "a,b", "café", "x/.ATTRIBUTES/VARIABLE_VALUE"]
 PLAIN = "enc/kernel,w\nb,007\n"

@@ -11,9 +11,9 @@ from ckpt import errors
 from ckpt.formats.common.probe import Probe
 from ckpt.formats.finding.identify import identify
 from ckpt.formats.finding.steps import steps_in
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.versioned_files import VersionedFile
 from tests.formats.support import refuses
-from tests.internals import resolve
 from tests.support import FIXTURES, Store
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12\n"

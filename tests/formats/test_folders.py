@@ -10,8 +10,8 @@ import pytest
 import ckpt
 from ckpt import errors
 from ckpt.formats.finding.steps import run_in, steps_in
+from ckpt.fs.resolving.resolve import resolve
 from tests.formats.support import refuses
-from tests.internals import resolve
 
 
 def put(folder, files):

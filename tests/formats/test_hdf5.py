@@ -21,8 +21,8 @@ from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import SlicedTensor
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.options import SaveOptions
-from tests.internals import resolve
 from tests.support import assert_same
 
 ODD_KEYS = [

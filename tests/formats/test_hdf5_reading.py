@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 
 import ckpt
 from ckpt.formats.finding.locate import open_source
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.support import Store, assert_same
 
 CUBE = np.arange(7 * 9 * 11, dtype="float32").reshape(7, 9, 11)

@@ -14,7 +14,7 @@ import pytest
 import ckpt
 from ckpt.formats.finding.locate import open_source
 from ckpt.formats.keras.writer import unused
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.support import FIXTURES, assert_same
 
 KERAS = FIXTURES / "keras"

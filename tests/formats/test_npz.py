@@ -14,9 +14,9 @@ import ckpt
 from ckpt import errors
 from ckpt.core.geometry import Box, index_of, region_of
 from ckpt.formats.finding.locate import open_source
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage import zip_writer
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
-from tests.internals import resolve
 from tests.support import Store, assert_same
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)

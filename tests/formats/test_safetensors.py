@@ -14,8 +14,8 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.finding.locate import open_source
 from ckpt.fs.backends.local import LocalFileSystem
+from ckpt.fs.resolving.resolve import resolve
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
-from tests.internals import resolve
 from tests.support import FIXTURES, Store, assert_same
 
 LIST = "model.safetensors.index.json"

@@ -9,10 +9,10 @@ import ckpt
 from ckpt import errors
 from ckpt.formats.finding.locate import open_source
 from ckpt.formats.tf_v1 import table as v1_table
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.varint import encode_varint
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
-from tests.internals import resolve
 from tests.support import FIXTURES, Store, assert_same, build_table
 
 V1 = FIXTURES / "v1"

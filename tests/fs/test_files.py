@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from ckpt import errors, fs
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.fs.temp_names import temporary_name
 from ckpt.storage.commit.temp_files import Staging, sweep
 from ckpt.testing import WatchedFileSystem
-from tests.internals import resolve
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import pytest
 
 import ckpt
 from ckpt.fs.backends.local import locks
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.fs.temp_names import FOLDER_LOCK
 from ckpt.storage.commit.temp_files import sweep
-from tests.internals import resolve
 from tests.manager.helpers import python
 
 

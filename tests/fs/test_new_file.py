@@ -6,7 +6,7 @@ import pytest
 
 import ckpt
 from ckpt.fs.location import NewFile
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 
 
 def test_small_writes_reach_the_backend_together_and_in_order(tmp_path):

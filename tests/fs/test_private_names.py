@@ -12,8 +12,8 @@ import pytest
 
 from ckpt import errors, fs
 from ckpt.fs.backends import fsspec_private
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.fs.translate_errors import translate
-from tests.internals import resolve
 
 
 def test_fsspec_takes_a_url_apart():

@@ -13,7 +13,7 @@ import pytest
 import ckpt
 from ckpt import errors, fs
 from ckpt.fs.backends.memory import MemoryFileSystem
-from tests.internals import inside_archive, resolve
+from ckpt.fs.resolving.resolve import inside_archive, resolve
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from ckpt import errors, fs
 from ckpt.fs import WriteOptions
 from ckpt.fs.backends.object_stores.base import ObjectStore
 from ckpt.fs.backends.object_stores.uploads import MIB, part_size
+from ckpt.fs.resolving.resolve import resolve
 from tests.fs.backends import OBJECT_STORES, each, empty_folder
 from tests.fs.proxy import Proxy
-from tests.internals import resolve
 from tests.servers import SECRET, SFTP_PASSWORD, SFTP_USER, proxied
 
 heavy = pytest.mark.heavy

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 
 from ckpt.formats.bundle.reader import Bundle
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.support import Store
 
 

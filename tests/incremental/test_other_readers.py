@@ -10,10 +10,10 @@ import xxhash
 
 import ckpt
 from ckpt.formats.bundle.reader import Bundle
+from ckpt.fs.resolving.resolve import resolve
 from fixtures import values
 from fixtures.make_frozen_sharing import RELEASE, state
 from tests.incremental.helpers import data_files, noise
-from tests.internals import resolve
 from tests.support import FIXTURES, assert_same
 
 #: The package as it was released: `git archive --format=zip COMMIT ckpt`. A clone may be shallow.

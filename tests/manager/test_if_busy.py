@@ -12,8 +12,8 @@ from ckpt import CheckpointManager
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.source import TensorInfo
 from ckpt.frameworks.tensor import Tensor
+from ckpt.fs.resolving.resolve import resolve
 from tests.fs import proxy
-from tests.internals import resolve
 from tests.manager.helpers import Gate, assert_restores, files, listing, state
 from tests.robustness.places import Disk
 from tests.servers import proxied

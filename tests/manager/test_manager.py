@@ -8,8 +8,8 @@ import pytest
 
 import ckpt
 from ckpt import CheckpointManager
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow.state_file import State, read_state, write_state
-from tests.internals import resolve
 from tests.manager.helpers import Gate, assert_restores, files, listing, state
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from ckpt import CheckpointManager
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.commit.temp_files import LITTER_AGE_SECONDS
-from tests.internals import resolve
 from tests.manager.helpers import assert_restores, files, listing, python, state
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

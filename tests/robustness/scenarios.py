@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.commit.numbered_shards import commit_numbered
 from ckpt.storage.options import SaveOptions
-from tests.internals import resolve
 
 OLD, NEW, NEXT = 1, 2, 3
 _LIMITS = {1: None, 2: 128, 4: 64}

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow.slice_keys import slice_key
 from ckpt.tensorflow.table import Table
-from tests.internals import resolve
 from tests.robustness import forging as f
 from tests.support import FIXTURES, assert_same
 

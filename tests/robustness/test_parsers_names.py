@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.tensorflow.state_file import State, write_state
-from tests.internals import resolve
 
 TENSORS = {"a": np.ones(2), "b": np.zeros(2)}
 SHARD = "m-00001-of-00002.safetensors"

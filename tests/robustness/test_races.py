@@ -15,7 +15,7 @@ import pytest
 
 import ckpt
 from ckpt.formats.bundle.file_names import delete_bundle
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.robustness.places import DAY
 from tests.robustness.scenarios import (
     NEW,

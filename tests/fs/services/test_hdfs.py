@@ -11,10 +11,10 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 
 import ckpt
 from ckpt import errors, fs
+from ckpt.fs.resolving.resolve import resolve
 from tests.fs.backends import empty_folder
 from tests.fs.services.hdfs import WebHdfs
 from tests.fs.services.site import Answer
-from tests.internals import resolve
 
 pytestmark = pytest.mark.heavy
 

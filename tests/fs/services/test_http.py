@@ -12,8 +12,8 @@ import pytest
 
 import ckpt
 from ckpt import errors, fs
+from ckpt.fs.resolving.resolve import resolve
 from tests.fs.services.site import Answer, Site, ranged
-from tests.internals import resolve
 from tests.servers import ROOT
 
 pytestmark = pytest.mark.heavy

@@ -10,9 +10,9 @@ import ckpt
 from ckpt import errors, fs
 from ckpt.fs import WriteOptions
 from ckpt.fs.backends.object_stores.uploads import MIB, part_size
+from ckpt.fs.resolving.resolve import resolve
 from tests.fs.services.site import Answer, Site
 from tests.fs.test_remote import LARGE, top_of, unfinished_uploads
-from tests.internals import resolve
 from tests.servers import ROOT, proxied
 
 heavy = pytest.mark.heavy
