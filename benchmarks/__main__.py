@@ -22,7 +22,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)}")
     parser.add_argument("--only", default="", help="a regex for the titles of the races to run")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--scale", type=float, default=1, help="of the sizes, where the workload is not a fixed one"
     )
