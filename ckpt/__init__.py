@@ -47,7 +47,7 @@ _HOMES = {
     "RestoreReport": "restoring.match",
     "restore": "api.restore",
     "history": "run_history.history",
-    "History": "run_history.report",
+    "History": "run_history.history",
     "Variable": "variables.variable",
 }
 
@@ -84,8 +84,8 @@ if _typing.TYPE_CHECKING:
     from ckpt.frameworks.random_state import RandomState as RandomState
     from ckpt.manager.manager import CheckpointManager as CheckpointManager
     from ckpt.restoring.match import RestoreReport as RestoreReport
+    from ckpt.run_history.history import History as History
     from ckpt.run_history.history import history as history
-    from ckpt.run_history.report import History as History
     from ckpt.saving.writer import Writer as Writer
     from ckpt.saving.writer import merge as merge
     from ckpt.variables.partitioned import PartitionedVariable as PartitionedVariable

@@ -12,9 +12,8 @@ from ckpt.core.sizes import format_size
 from ckpt.errors import AlreadyExistsError
 from ckpt.fs.resolving.resolve import resolve
 from ckpt.run_history.digest import Finding, findings, metric_names, remarks
-from ckpt.run_history.groups import grouped
-from ckpt.run_history.history import history
-from ckpt.run_history.report import History, TensorHistory
+from ckpt.run_history.history import History, history
+from ckpt.run_history.records import TensorHistory
 
 from . import options
 from .listing import info_json
@@ -61,7 +60,7 @@ def command(
 
 def _page_writer(path: str) -> Callable[[History], None]:
     """Fails now if it is going to, and not after the whole run has been read."""
-    from ckpt.run_history.page import page_of
+    import ckpt.run_history.page  # noqa: F401  # raises without the `report` extra
 
     file = resolve(path, None)
     if file.exists() and not file.name.lower().endswith((".html", ".htm")):
@@ -69,7 +68,7 @@ def _page_writer(path: str) -> Callable[[History], None]:
 
     def write(found: History) -> None:
         file.parent.make_dirs()
-        file.write_bytes(page_of(found).encode())
+        file.write_bytes(found.to_html().encode())
         note(f"wrote {file}")
 
     return write
@@ -93,7 +92,7 @@ def _tensor_json(tensor: TensorHistory) -> dict[str, Any]:
 
 def _show_steps(found: History, everything: bool) -> None:
     shown = {step.step for step in found.steps} if everything else _notable_steps(found)
-    metrics = metric_names(found)[: None if everything else _MOST_METRICS]
+    metrics = metric_names(found.steps, found.best_by)[: None if everything else _MOST_METRICS]
     some = f" ({len(shown)} shown)" * (len(shown) < len(found.steps))
     counts = f"{count(len(found.steps), 'step')}{some}, {count(len(found.tensors), 'tensor')}"
     say_wrapped(f"{found.path}: {counts}")
@@ -102,7 +101,7 @@ def _show_steps(found: History, everything: bool) -> None:
             str(step.step),
             "" if step.nbytes is None else format_size(step.nbytes),
             *(f"{step.metrics[name]:.4g}" if name in step.metrics else "" for name in metrics),
-            remarks(found, step),
+            remarks(step, found.best, found.best_by),
         ]
         for step in found.steps
         if step.step in shown
@@ -113,7 +112,7 @@ def _show_steps(found: History, everything: bool) -> None:
 def _notable_steps(found: History) -> set[int]:
     steps = [step.step for step in found.steps]
     wanted = [steps[0], steps[-1], *([] if found.best is None else [found.best])]
-    wanted += [finding.step for finding in findings(found, _MOST_SUSPECTS)]
+    wanted += [finding.step for finding in findings(found.suspects, _MOST_SUSPECTS)]
     wanted += [steps[len(steps) * at // _MOST_STEPS] for at in range(_MOST_STEPS)]
     return set(list(dict.fromkeys(wanted))[:_MOST_STEPS])
 
@@ -125,7 +124,7 @@ def _show_suspects(found: History, everything: bool) -> None:
     if not found.suspects:
         say("No suspects.")
         return
-    shown = findings(found, len(found.suspects) if everything else _MOST_SUSPECTS)
+    shown = findings(found.suspects, len(found.suspects) if everything else _MOST_SUSPECTS)
     spare = math.inf if everything else _MOST_SUSPECTS - len(shown)
     lines: list[str] = []
     for finding in shown:
@@ -144,6 +143,4 @@ def _lines(finding: Finding, one_by_one: bool) -> Iterator[str]:
         for suspect in finding.suspects:
             yield start + (f"{suspect.name} ({suspect.detail})" if suspect.name else suspect.detail)
     else:
-        names = [suspect.name or "" for suspect in finding.suspects]
-        groups = ", ".join(group.label for group in grouped(names, 2 if len(names) == 2 else 1))
-        yield f"{start}{groups} ({len(names):,} in all)"
+        yield f"{start}{finding.label} ({len(finding.suspects):,} in all)"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt.core.keys import natural_order
-from ckpt.run_history.report import History, HistoryStep, Suspect
+from ckpt.run_history.groups import grouped
+from ckpt.run_history.records import HistoryStep, Suspect
 
 _KINDS = {"nan": "NaN", "metric": "bad metric"}
 
@@ -18,11 +20,17 @@ class Finding(NamedTuple):
     kind: str
     suspects: list[Suspect]
 
+    @property
+    def label(self) -> str:
+        """The suspects' names, grouped to fit a line."""
+        names = [suspect.name or "" for suspect in self.suspects]
+        return ", ".join(group.label for group in grouped(names, 2 if len(names) == 2 else 1))
 
-def findings(history: History, most: int) -> list[Finding]:
+
+def findings(suspects: Sequence[Suspect], most: int) -> list[Finding]:
     """Earliest first. A NaN spreads and fills any list, so each kind gets its turn."""
     alike = defaultdict(list)
-    for suspect in history.suspects:
+    for suspect in suspects:
         alike[suspect.step, suspect.kind].append(suspect)
     seen: Counter[str] = Counter()
     turns = {}
@@ -31,24 +39,24 @@ def findings(history: History, most: int) -> list[Finding]:
         seen[kind] += 1
     chosen = set(sorted(alike, key=turns.__getitem__)[:most])
     return [
-        Finding(step, _KINDS.get(kind, kind), suspects)
-        for (step, kind), suspects in alike.items()
+        Finding(step, _KINDS.get(kind, kind), found)
+        for (step, kind), found in alike.items()
         if (step, kind) in chosen
     ]
 
 
-def metric_names(history: History) -> list[str]:
-    """The one that ranks the steps, then the losses, then the rest."""
-    names = {name for step in history.steps for name in step.metrics}
-    ranking = (history.best_by or "").partition(" ")[2]
+def metric_names(steps: Sequence[HistoryStep], best_by: str | None) -> list[str]:
+    """The metric that ranks the steps, then the losses, then the rest."""
+    names = {name for step in steps for name in step.metrics}
+    ranking = (best_by or "").partition(" ")[2]
     return sorted(
         names, key=lambda name: (name != ranking, "loss" not in name, natural_order(name))
     )
 
 
-def remarks(history: History, step: HistoryStep) -> str:
+def remarks(step: HistoryStep, best: int | None, best_by: str | None) -> str:
     words = {
-        f"best ({history.best_by})": step.step == history.best,
+        f"best ({best_by})": step.step == best,
         "damaged, passed over": step.problem,
         "abandoned by a rollback": step.abandoned,
     }

@@ -10,7 +10,7 @@ import numpy as np
 from ckpt.core.dtypes import Array
 from ckpt.run_history.digest import findings
 from ckpt.run_history.groups import grouped
-from ckpt.run_history.report import History, TensorHistory
+from ckpt.run_history.records import HistoryStep, Suspect, TensorHistory
 from ckpt.run_history.suspects import is_trained
 
 _MOST_ROWS = 48
@@ -29,24 +29,26 @@ class Row(NamedTuple):
     is_finite: Array
 
 
-def columns_of(history: History) -> list[int]:
+def columns_of(steps: Sequence[HistoryStep], suspects: Sequence[Suspect]) -> list[int]:
     """The positions of the steps that are drawn: evenly spread, with each that starts a finding."""
-    count = len(history.steps)
+    count = len(steps)
     spread = np.linspace(0, count - 1, min(count, _MOST_COLUMNS)).round().astype(int).tolist()
-    starts = {finding.step for finding in findings(history, _MOST_SUSPECTS)}
-    return sorted({*spread, *(at for at, step in enumerate(history.steps) if step.step in starts)})
+    starts = {finding.step for finding in findings(suspects, _MOST_SUSPECTS)}
+    return sorted({*spread, *(at for at, step in enumerate(steps) if step.step in starts)})
 
 
-def rows_of(history: History, columns: list[int]) -> list[Row]:
+def rows_of(
+    tensors: Sequence[TensorHistory], suspects: Sequence[Suspect], columns: list[int]
+) -> list[Row]:
     """The first suspects each have a row, since a group would hide them."""
-    by_name = {tensor.name: tensor for tensor in history.tensors}
-    alike = [finding.suspects for finding in findings(history, _MOST_SUSPECTS)]
+    by_name = {tensor.name: tensor for tensor in tensors}
+    alike = [finding.suspects for finding in findings(suspects, _MOST_SUSPECTS)]
     in_turn = (each[turn] for turn in range(_MOST_SUSPECTS) for each in alike if turn < len(each))
     names = [suspect.name for suspect in in_turn if suspect.name and suspect.name in by_name]
-    suspects = list(dict.fromkeys(names))[:_MOST_SUSPECTS]
-    weights = list(filter(is_trained, history.tensors))
+    first = list(dict.fromkeys(names))[:_MOST_SUSPECTS]
+    weights = list(filter(is_trained, tensors))
     groups = grouped([tensor.name for tensor in weights], _MOST_ROWS)
-    return [_row(name, [by_name[name]], columns, True) for name in suspects] + [
+    return [_row(name, [by_name[name]], columns, True) for name in first] + [
         _row(label, [weights[at] for at in members], columns, False) for label, members in groups
     ]
 

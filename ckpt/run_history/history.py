@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.run_history.measure import Measure, measure
 from ckpt.run_history.metrics import Scores
-from ckpt.run_history.report import History, HistoryStep, TensorHistory
+from ckpt.run_history.records import HistoryStep, Suspect, TensorHistory
 from ckpt.run_history.suspects import suspects_in
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.threads import cores, for_each
@@ -37,6 +38,30 @@ from ckpt.threads import cores, for_each
 _STEP_PROBLEMS = (DataLossError, PathNotFoundError, AbortedError, FailedPreconditionError)
 #: Each holds a chunk or two.
 _MOST_THREADS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """What `history` found."""
+
+    path: str
+    steps: tuple[HistoryStep, ...]
+    #: The best step, and in words what made it so.
+    best: int | None
+    best_by: str | None
+    #: The earliest first.
+    suspects: tuple[Suspect, ...]
+    tensors: tuple[TensorHistory, ...]
+    #: Where most weights never change, as under LoRA, their names. They are then no suspects.
+    frozen: tuple[str, ...]
+
+    def to_html(self) -> str:
+        """One page that needs no other file. It takes the `report` extra to draw it."""
+        from ckpt.run_history.page import page_of
+
+        return page_of(
+            self.path, self.steps, self.best, self.best_by, self.suspects, self.tensors, self.frozen
+        )
 
 
 def history(

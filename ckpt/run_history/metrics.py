@@ -17,7 +17,7 @@ from ckpt.formats.orbax import STEP_FILE
 from ckpt.fs.location import Location
 from ckpt.manager.step_folder import BestRule, Folder
 from ckpt.manager.step_metrics import without_marks
-from ckpt.run_history.report import HistoryStep
+from ckpt.run_history.records import HistoryStep
 
 _MAX_JSON_BYTES = 64 << 20
 _MALFORMED = (ValueError, TypeError, AttributeError, LookupError, OverflowError)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from ckpt.errors import UnimplementedError
 from ckpt.run_history.digest import findings, metric_names, remarks
 from ckpt.run_history.groups import grouped
 from ckpt.run_history.heat_maps import Row, columns_of, rows_of
-from ckpt.run_history.report import History
+from ckpt.run_history.records import HistoryStep, Suspect, TensorHistory
 
 try:
     import jinja2
@@ -64,7 +64,15 @@ _NORMS = _Scale("n", "RdBu_r", -2, 2)
 _UPDATES = _Scale("u", "YlOrBr", -4, 1)
 
 
-def page_of(history: History) -> str:
+def page_of(
+    path: str,
+    steps: Sequence[HistoryStep],
+    best: int | None,
+    best_by: str | None,
+    suspects: Sequence[Suspect],
+    tensors: Sequence[TensorHistory],
+    frozen: Sequence[str],
+) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -74,22 +82,27 @@ def page_of(history: History) -> str:
     )
     environment.filters.update(size=format_size)
     template = resources.files("ckpt.run_history").joinpath("page.html").read_text("utf-8")
-    columns, metrics = columns_of(history), metric_names(history)
-    rows = rows_of(history, columns)
-    shown = findings(history, _MOST_FINDINGS)
+    columns, metrics = columns_of(steps, suspects), metric_names(steps, best_by)
+    rows = rows_of(tensors, suspects, columns)
+    shown = findings(suspects, _MOST_FINDINGS)
     return environment.from_string(template).render(
-        history=history,
+        path=path,
+        all_steps=steps,
+        best=best,
+        best_by=best_by,
+        tensors=tensors,
+        frozen=frozen,
         findings=shown,
-        more_suspects=len(history.suspects) - sum(len(each.suspects) for each in shown),
+        more_suspects=len(suspects) - sum(len(each.suspects) for each in shown),
         metrics=metrics,
-        curves={name: _curve(history, name) for name in metrics[:_MOST_CURVES]},
-        steps=[history.steps[at].step for at in columns],
+        curves={name: _curve(steps, best, name) for name in metrics[:_MOST_CURVES]},
+        steps=[steps[at].step for at in columns],
         rows=rows,
         maps=[
             (_NORMS, [list(_cells(row, _norm_cell(row))) for row in rows]),
             (_UPDATES, [list(_cells(row, _update_cell(row))) for row in rows]),
         ],
-        bars=_bars(history),
+        bars=_bars(tensors),
         remarks=remarks,
     )
 
@@ -116,17 +129,17 @@ def _update_cell(row: Row) -> Callable[[int], _Cell]:
     return cell
 
 
-def _curve(history: History, metric: str) -> str:
+def _curve(steps: Sequence[HistoryStep], best: int | None, metric: str) -> str:
     """A picture as a data URL. The metric's name stays out of it, as text on the page."""
-    points = {float(s.step): s.metrics[metric] for s in history.steps if metric in s.metrics}
+    points = {float(s.step): s.metrics[metric] for s in steps if metric in s.metrics}
     drawn = {step: value for step, value in points.items() if abs(value) < 1e100}
     picture = figure.Figure(figsize=(3.8, 2), layout="constrained")
     axes = picture.subplots()
     axes.plot(list(drawn), list(drawn.values()), ".-", color="#2563eb", markersize=4, linewidth=1.2)
     for step in points.keys() - drawn.keys():
         axes.axvline(step, color="#dc2626", linewidth=0.8, linestyle=":")
-    if history.best is not None and history.best in drawn:
-        axes.plot(history.best, drawn[history.best], "*", color="#15803d", markersize=12)
+    if best is not None and best in drawn:
+        axes.plot(best, drawn[best], "*", color="#15803d", markersize=12)
     if drawn and 0 < 100 * min(drawn.values()) < max(drawn.values()):
         axes.set_yscale("log")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
@@ -136,11 +149,11 @@ def _curve(history: History, metric: str) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def _bars(history: History) -> list[tuple[str, str, int]]:
+def _bars(all_tensors: Sequence[TensorHistory]) -> list[tuple[str, str, int]]:
     """The role, label and size of the largest groups."""
     bars = []
-    for role in sorted({tensor.role for tensor in history.tensors}):
-        tensors = [tensor for tensor in history.tensors if tensor.role == role]
+    for role in sorted({tensor.role for tensor in all_tensors}):
+        tensors = [tensor for tensor in all_tensors if tensor.role == role]
         most = _MOST_BARS if role == "weight" else _MOST_BARS // 4
         for label, members in grouped([tensor.name for tensor in tensors], most):
             bars.append((role, label, sum(tensors[at].info.nbytes for at in members)))

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ckpt.core.dtypes import Array
-from ckpt.run_history.report import HistoryStep, Suspect, TensorHistory
+from ckpt.run_history.records import HistoryStep, Suspect, TensorHistory
 
 #: By how much a norm must grow or shrink.
 _FACTOR = 10

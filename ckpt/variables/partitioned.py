@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Shape, index_of, partition, region_of
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.adapter import LocalSlice
 from ckpt.frameworks.tensor import Value
 from ckpt.frameworks.values import ADAPTERS
 from ckpt.signals import HeldSignals
-from ckpt.variables.adapter import PartitionedAdapter
+from ckpt.variables.adapter import SnapshotAdapter
 from ckpt.variables.locks import new_lock
 from ckpt.variables.operands import as_operand
 from ckpt.variables.variable import Variable, initial_value, sliced_value
@@ -121,4 +122,14 @@ class PartitionedVariable:
         return np.asarray(self.numpy(), dtype)
 
 
-ADAPTERS.append(PartitionedAdapter(PartitionedVariable))
+class _PartitionedAdapter(SnapshotAdapter):
+    def slices(self, leaf: PartitionedVariable) -> list[LocalSlice]:
+        return list(map(LocalSlice, leaf.parts, leaf._boxes))
+
+    def rebuild(self, leaf: PartitionedVariable, arrays: Sequence[Array]) -> PartitionedVariable:
+        for variable, array in zip(leaf.parts, arrays, strict=True):
+            variable._resource.adopt(array)
+        return leaf
+
+
+ADAPTERS.append(_PartitionedAdapter(PartitionedVariable))

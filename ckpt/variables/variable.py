@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.tensor import SlicedTensor, Value
 from ckpt.frameworks.values import ADAPTERS
 from ckpt.variables import kernels
-from ckpt.variables.adapter import VariableAdapter
+from ckpt.variables.adapter import SnapshotAdapter
 from ckpt.variables.handles import Handle, handle_to
 from ckpt.variables.indexed import indexed
 from ckpt.variables.kernels import Rule
@@ -211,7 +212,16 @@ class Variable(NDArrayOperatorsMixin):
         return operator.index(self.numpy())
 
 
-ADAPTERS.append(VariableAdapter(Variable))
+class _VariableAdapter(SnapshotAdapter):
+    def slice_of(self, leaf: Variable) -> tuple[Shape, Box] | None:
+        return leaf._part
+
+    def rebuild(self, leaf: Variable, arrays: Sequence[Array]) -> Variable:
+        leaf._resource.adopt(arrays[0])
+        return leaf
+
+
+ADAPTERS.append(_VariableAdapter(Variable))
 
 
 def initial_value(value: Any, dtype: Any) -> Operand:

@@ -7,7 +7,7 @@ import io
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ckpt.errors import (
     AbortedError,
@@ -21,8 +21,7 @@ from ckpt.fs.backends.request import Request
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.translate_errors import status_of
 
-if TYPE_CHECKING:
-    from ckpt.fs.backends.object_stores.base import ObjectStore
+_Result = TypeVar("_Result")
 
 MIB = 1 << 20
 _ABORT_SECONDS = 5
@@ -62,6 +61,22 @@ class Upload(Protocol):
     async def cancel(self) -> None: ...
 
 
+class Store(Protocol):
+    """What a `PartWriter` needs of its object store."""
+
+    part_bytes: int
+    upload_bytes: int
+
+    @property
+    def client(self) -> Any: ...
+
+    def start(self, coroutine: Coroutine[Any, Any, _Result]) -> Request[_Result]: ...
+
+    def run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result: ...
+
+    def check_conditions(self, path: str, options: WriteOptions) -> None: ...
+
+
 def conflict(options: WriteOptions) -> Exception:
     if options.exclusive:
         return AlreadyExistsError("the file already exists")
@@ -78,9 +93,7 @@ def _is_running_on(loop: asyncio.AbstractEventLoop) -> bool:
 class PartWriter:
     """Fills one part while others are on their way. A file of one part takes one request."""
 
-    def __init__(
-        self, store: ObjectStore, path: str, upload: Upload, options: WriteOptions
-    ) -> None:
+    def __init__(self, store: Store, path: str, upload: Upload, options: WriteOptions) -> None:
         # Some S3-like services ignore the conditions that they get, so they are also checked here.
         self._check_conditions = partial(store.check_conditions, path, options)
         self._store, self._upload, self._options = store, upload, options

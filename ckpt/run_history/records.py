@@ -1,4 +1,4 @@
-"""What `history` finds."""
+"""What `history` finds of each step, tensor and suspect."""
 
 from __future__ import annotations
 
@@ -53,25 +53,3 @@ class Suspect:
     #: The name of the tensor or the metric; None for a damaged step.
     name: str | None
     detail: str
-
-
-@dataclass(frozen=True, eq=False)
-class History:
-    """What `history` found."""
-
-    path: str
-    steps: tuple[HistoryStep, ...]
-    #: The best step, and in words what made it so.
-    best: int | None
-    best_by: str | None
-    #: The earliest first.
-    suspects: tuple[Suspect, ...]
-    tensors: tuple[TensorHistory, ...]
-    #: Where most weights never change, as under LoRA, their names. They are then no suspects.
-    frozen: tuple[str, ...]
-
-    def to_html(self) -> str:
-        """One page that needs no other file. It takes the `report` extra to draw it."""
-        from ckpt.run_history.page import page_of
-
-        return page_of(self)
