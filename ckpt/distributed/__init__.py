@@ -5,7 +5,7 @@ from types import ModuleType
 
 from ckpt.api.begin import PartWriter, Plan, begin
 from ckpt.formats.bundle.parts.part_writer import Part
-from ckpt.frameworks.per_rank import PerRank
+from ckpt.frameworks.objects.per_rank import PerRank
 
 __all__ = ["Part", "PartWriter", "PerRank", "Plan", "begin"]
 

@@ -23,8 +23,8 @@ from ckpt.frameworks.jax import is_job_of_many, spans_processes
 from ckpt.frameworks.objects import torch as torch_forms
 from ckpt.frameworks.objects.form import OBJECT
 from ckpt.frameworks.objects.jax import KEY, key_from
+from ckpt.frameworks.objects.per_rank import PerRank, RankLevel, needs_level
 from ckpt.frameworks.objects.registry import CUSTOM, form_of, registered_as
-from ckpt.frameworks.per_rank import PerRank, RankLevel, needs_level
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
 LONG_LIST = 1024

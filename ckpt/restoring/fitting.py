@@ -26,9 +26,9 @@ from ckpt.core.tree.module_versions import versions_of, with_versions
 from ckpt.core.tree.nodes import NONE, SCALAR, Branch, Leaf, Node, leaves_of
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import OBJECT, Form, Stateful
+from ckpt.frameworks.objects.per_rank import PerRank, differs_by_rank
 from ckpt.frameworks.objects.registry import PLAIN, form_of
 from ckpt.frameworks.objects.torch import is_copied_state
-from ckpt.frameworks.per_rank import PerRank, differs_by_rank
 from ckpt.frameworks.values import adapter_for
 from ckpt.restoring.match import Matching
 from ckpt.restoring.ranks import OwnRank

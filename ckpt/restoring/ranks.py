@@ -8,7 +8,7 @@ from ckpt.core.group import Group
 from ckpt.core.keys import some
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node, leaves_of
-from ckpt.frameworks.per_rank import RankLevel, needs_level, saved_ranks
+from ckpt.frameworks.objects.per_rank import RankLevel, needs_level, saved_ranks
 
 
 class OwnRank:

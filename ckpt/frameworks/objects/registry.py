@@ -11,8 +11,8 @@ import numpy as np
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import Conversion, Form, Stateful
 from ckpt.frameworks.objects.jax import jax_form
+from ckpt.frameworks.objects.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.objects.torch import torch_form
-from ckpt.frameworks.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.values import adapter_for
 
 _Value = TypeVar("_Value")
