@@ -7,14 +7,13 @@ from collections.abc import Iterable
 
 import click
 
-from ckpt.errors import Error
+import ckpt
 
 #: The arguments that name the checkpoint which a command reads.
 _SOURCES = ("path", "file_name", "src", "a", "srcs", "run")
 
 
 def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    from ckpt.api.opening import opened
     from ckpt.core.keys import natural_order, printable, readable_names
 
     # While an option lacks its value, click leaves the arguments unassigned.
@@ -25,9 +24,9 @@ def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would land in the line that is being typed
-            with opened(path, storage_options=context.params.get("storage_options")) as source:
-                stored = source.infos()
-    except Error:
+            with ckpt.open(path, storage_options=context.params.get("storage_options")) as opened:
+                stored = list(opened)
+    except ckpt.Error:
         return []
     names = readable_names(stored)
     shown = (printable(names.get(key, key)) for key in stored)

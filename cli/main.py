@@ -16,11 +16,11 @@ from typing import Any
 
 import click
 
-from ckpt.errors import Error
+import ckpt
 
-from .output import FAILURE, complain, note, warn
+from .display.output import FAILURE, complain, note, warn
 
-#: Each is `command` in the module of its name, which is imported only when it runs.
+#: The subcommands. Each is `command` in its file of commands/, which is imported only when it runs.
 _COMMANDS = {
     "inspect": "List the tensors, or show their values or statistics.",
     "convert": "Change the format, names, dtypes or layout.",
@@ -45,7 +45,7 @@ class _Commands(click.Group):
             return None
         if "numpy" not in sys.modules:  # no command multiplies matrices, and idle threads cost time
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        command: click.Command = import_module(f".{cmd_name}", __package__).command
+        command: click.Command = import_module(f".commands.{cmd_name}", __package__).command
         command.name, command.short_help = cmd_name, _COMMANDS[cmd_name]
         return command
 
@@ -89,7 +89,7 @@ def _plain_endings() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("CKPT_TRACEBACK"):
             raise
-        if isinstance(error, Error):
+        if isinstance(error, ckpt.Error):
             complain(str(error))
         elif isinstance(error, OSError):  # storage errors are ckpt's own, so this is stdout's
             _drop_output()
@@ -135,7 +135,7 @@ def _plain_notes() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a job which is told to stop removes its temporary files."""
+    """SIGTERM becomes an exception, so that a stopped job removes its temporary files."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

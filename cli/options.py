@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
+import ckpt
 from ckpt.core.keys import printable
 from ckpt.core.sizes import parse_size
 
@@ -140,6 +141,42 @@ def model_options(command: _Command) -> _Command:
 def strip_optimizer_option(command: _Command) -> _Command:
     help = "Leave out the optimizer's state."
     return click.option("--strip-optimizer", is_flag=True, help=help)(command)
+
+
+def ranking_options(scores: Sequence[str], default: str) -> Callable[[_Command], _Command]:
+    """Gives `sort` and `top`."""
+    sort = click.option("--sort", type=click.Choice(["name", *scores]), help="Largest first.")
+    help = f"Only the first N; {default} unless --sort is given."
+    top = click.option("--top", type=click.IntRange(1), metavar="N", help=help)
+    return lambda command: sort(top(command))
+
+
+def scheduler_option(command: _Command) -> _Command:
+    """Gives `executor`: one for the cluster, or None."""
+    help = "Run on the Dask cluster at this address, whose workers must reach the same paths."
+    return click.option("--scheduler", "executor", metavar="ADDRESS", callback=_connect, help=help)(
+        command
+    )
+
+
+def _connect(context: click.Context, option: click.Parameter, address: str | None) -> object:
+    if address is None or context.resilient_parsing:
+        return None
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ckpt.UnimplementedError(
+            "--scheduler needs Dask: pip install dask distributed"
+        ) from None
+    if not address.strip():  # as from a variable that is not set
+        raise click.BadParameter("it is empty; write it as tcp://HOST:PORT")
+    try:
+        client = context.with_resource(Client(address, set_as_default=False))
+    except ValueError as error:
+        raise click.BadParameter(f"{error}; write it as tcp://HOST:PORT") from None
+    except OSError as error:
+        raise ckpt.UnavailableError(f"cannot reach the Dask scheduler: {error}") from None
+    return client.get_executor(pure=False)
 
 
 def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.opening import Readable, opened, run_at
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.selection import Patterns
-from ckpt.core.source import (
-    Advance,
-    Source,
-    unobserved,
-)
+from ckpt.core.source import Advance, Source, unobserved
 from ckpt.edits.names.rekey import selected
-from ckpt.errors import DataLossError, PermissionDeniedError, UnimplementedError
+from ckpt.errors import DataLossError, Error, PermissionDeniedError, UnimplementedError
 from ckpt.formats.exported.saved_model import expected_variables, graph_of, misfits
-from ckpt.fs.resolving.resolve import StorageOptions, resolve
+from ckpt.formats.finding.steps import steps_in
+from ckpt.fs.redact import redact_url
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.faults import Fault, as_damage, faults_in, listing_faults
 
@@ -91,6 +91,35 @@ def verify(
             raise
         name = str(resolve(path, storage_options))
         return VerifyReport(name, None, 0, 0, False, (as_damage(None, error),))
+
+
+def verify_each(
+    paths: Sequence[PathLike], all_steps: bool, storage_options: StorageOptions, **settings: Any
+) -> Iterator[VerifyReport]:
+    """A report for each path, or with `all_steps` for each step of a training folder.
+
+    Among several checkpoints, one that is absent or out of reach is a fault and stops no other.
+    """
+    for path in paths:
+        steps = steps_in(resolve(path, storage_options)) if all_steps else []
+        checkpoints: list[Readable] = [step for _, step in steps]
+        for each in checkpoints or [path]:
+            try:
+                yield verify(each, storage_options=storage_options, **settings)
+            except Error as error:
+                if len(paths) == 1 and not all_steps:
+                    raise
+                fault = Fault(None, str(error), "unreadable")
+                yield VerifyReport(redact_url(str(each)), None, 0, 0, False, (fault,))
+
+
+def by_cause(faults: Iterable[Fault]) -> Iterator[tuple[str, list[str]]]:
+    """One message for each cause, such as a missing shard, with the further keys that it costs."""
+    alike: dict[str | Fault, list[Fault]] = defaultdict(list)
+    for fault in faults:
+        alike[fault._shared_cause or fault].append(fault)
+    for first, *others in alike.values():
+        yield first.message, [fault.key for fault in others if fault.key is not None]
 
 
 def _without_settings(faults: list[Fault], source: Source) -> list[Fault]:

@@ -1,19 +1,90 @@
-"""The files that a checkpoint's name stands for, and copying them so that it appears whole.
+"""Listing, copying and deleting the files that a name stands for, which may be a checkpoint's.
 
 The formats and NumPy load only where they are needed, so that `ckpt fs` starts quickly.
 """
 
 from __future__ import annotations
 
+import os
 import warnings
 from contextlib import suppress
 
 from ckpt import errors
-from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.bundle.file_names import delete_bundle, index_file, prefix_of
 from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 from ckpt.fs.operations import checks
+from ckpt.fs.operations.trees import delete_tree
+from ckpt.fs.resolving.resolve import StorageOptions, resolve, resolve_pair
 from ckpt.fs.temp_names import marker_of
+from ckpt.tensorflow.state_file import STATE_FILE
+
+
+def listing(path: str, recursive: bool, storage_options: StorageOptions) -> dict[str, Stat]:
+    """What a folder holds, or the files of a checkpoint, or one file."""
+    place = resolve(path, storage_options)
+    if is_bare_prefix(place):
+        beside = place.parent.scan()
+        return {name: found for name, found in beside.items() if prefix_of(name) == place.name}
+    if parts := parts_of(place):
+        return {part.name: found for part in parts if (found := part.find())}
+    found = checks.existing(place)
+    return below(place, recursive) if found.is_dir else {place.name: found}
+
+
+def copy(
+    source: str,
+    target: str,
+    *,
+    recursive: bool,
+    force: bool,
+    storage_options: StorageOptions,
+    dst_storage_options: StorageOptions,
+) -> None:
+    """Copy a file, a folder, or a checkpoint so that it appears whole or not at all."""
+    old, new = resolve_pair(source, target, storage_options, dst_storage_options)
+    prefix = is_bare_prefix(old)
+    parts = [] if prefix else parts_of(old)
+    if not prefix and not parts and checks.existing(old).is_dir:
+        if not recursive:
+            raise errors.FailedPreconditionError(f"{old} is a folder; add -r to copy all it holds")
+        copy_folder(old, new, force)
+        return
+    if target.endswith(("/", os.sep)) or (new.find() or Stat()).is_dir:
+        new /= old.name
+    if parts:
+        copy_parts(old, parts, new)
+        return
+    if prefix and prefix_of(new.name):
+        raise errors.InvalidArgumentError(f"{new} names one file of a bundle; give just the prefix")
+    # A prefix hides a file of its name, except for a training folder's state file.
+    hidden = [] if prefix and new.name == STATE_FILE else [new]
+    refuse_taken([index_file(new)] * prefix + hidden, force)
+    new.parent.make_dirs()
+    (copy_checkpoint if prefix else copy_file)(old, new, force)
+
+
+def delete(path: str, *, recursive: bool, force: bool, storage_options: StorageOptions) -> None:
+    """Delete a file, a folder, or a checkpoint with its manifest first."""
+    place = resolve(path, storage_options)
+    if is_bare_prefix(place):
+        delete_bundle(place)
+        if (graph := place.with_ending(".meta")).exists():
+            graph.delete()
+    elif parts := parts_of(place):
+        for part in reversed(parts):
+            part.delete(missing_ok=True)
+    elif place.is_link():
+        place.delete()
+    elif force and not place.exists():
+        return
+    elif not checks.existing(place).is_dir:
+        place.delete()
+    elif recursive and place.parent != place:
+        delete_tree(place)
+    else:
+        advice = "name the folders inside it" if recursive else "add -r to delete all it holds"
+        raise errors.FailedPreconditionError(f"{place} is a folder; {advice}")
 
 
 def is_bare_prefix(place: Location) -> bool:
@@ -68,7 +139,7 @@ def copy_checkpoint(old: Location, new: Location, force: bool) -> None:
 
 
 def copy_parts(old: Location, parts: list[Location], new: Location) -> None:
-    """Only to free names: shards that are replaced one by one could be read as a mixture."""
+    """Shards go only to unused names: if replaced one by one, they could be read as a mixture."""
     targets = [new.parent / part.name for part in parts]
     moves = new.name != old.name or any(part.parent != old.parent for part in parts)
     if moves or any(map(Location.exists, [new, *targets])):

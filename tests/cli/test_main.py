@@ -35,7 +35,7 @@ def test_exit_codes(run):
 
 
 def test_a_bug_shows_no_traceback(run, monkeypatch):
-    monkeypatch.setattr("ckpt_cli.verify.verify", lambda *path, **settings: 1 / 0)
+    monkeypatch.setattr("ckpt.api.verify.verify", lambda *path, **settings: 1 / 0)
     done = run("verify", "m")
     assert (done.code, done.err.count("\n"), "CKPT_TRACEBACK" in done.err) == (1, 1, True)
 

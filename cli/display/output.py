@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import TextIO
+from typing import Any, TextIO
 
+import ckpt
 from ckpt.core.keys import printable
 
 FAILURE = 1
@@ -39,6 +40,11 @@ def say_json(report: object) -> None:
     sys.stdout.write("\n")
 
 
+def info_json(info: ckpt.TensorInfo) -> dict[str, Any]:
+    fields = {"dtype": info.dtype.name, "shape": info.shape, "nbytes": info.nbytes}
+    return fields | ({"unreadable": info.unreadable} if info.unreadable else {})
+
+
 def terminal_width(stream: TextIO | None = None) -> int | None:
     """None in a pipe, where a line is never broken."""
     import shutil
@@ -49,6 +55,13 @@ def terminal_width(stream: TextIO | None = None) -> int | None:
 def say_wrapped(text: str) -> None:
     """Prose, broken between words on a terminal."""
     say_all(_wrapped(text, terminal_width()))
+
+
+def say_faults(causes: Iterable[tuple[str, Iterable[str]]]) -> None:
+    """Each cause's message, and the further keys that it costs."""
+    for message, keys in causes:
+        say_wrapped(message)
+        say_all(f"  likewise {key!r}" for key in keys)
 
 
 def count(number: int, noun: str) -> str:

@@ -8,9 +8,9 @@ import click
 
 from ckpt.formats import registry
 
-from . import options
-from .output import say_json
-from .table import say_table
+from .. import options
+from ..display.output import say_json
+from ..display.table import say_table
 
 
 @click.command()

@@ -7,13 +7,12 @@ from typing import Any
 
 import click
 
-from ckpt.api.convert import convert
-from ckpt.api.join import join
+import ckpt
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import options_for
 
-from . import options
-from .output import count, say_wrapped
+from .. import options
+from ..display.output import count, say_wrapped
 
 
 def _axis(text: str) -> tuple[object, object]:
@@ -57,8 +56,10 @@ def command(
           --axis tok_embeddings.weight=1 --axis output.weight=0
     """
     dst_options = options_for(dst, dst_storage_options, srcs[0], storage_options)
-    with join(
+    with ckpt.join(
         srcs, axis or (), include=include, exclude=exclude, storage_options=storage_options
     ) as whole:
-        written = convert(whole, dst, dst_storage_options=dst_options, progress=True, **settings)
+        written = ckpt.convert(
+            whole, dst, dst_storage_options=dst_options, progress=True, **settings
+        )
     say_wrapped(f"joined {count(len(srcs), 'rank')} in {redact_url(written)}")

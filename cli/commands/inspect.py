@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from ckpt.api import load
-from ckpt.api.inspect import inspect
+import ckpt
 
-from . import completion, listing, options, values
-from .output import say_json, warn
-from .ranking import Ranking, ranking_options
+from .. import completion, options
+from ..display import listing, values
+from ..display.output import say_json, warn
+from ..display.ranking import Ranking
 
 _TENSORFLOW_SWITCH = re.compile(r"(--all_tensors|--all_tensor_names)(?:=(.*))?")
 
@@ -42,7 +42,7 @@ class _Inspect(click.Command):
 @click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
 @click.option("--stats", is_flag=True, help="Read the data: range, mean, std, NaNs and norm.")
-@ranking_options(list(listing.SCORES), "the largest")
+@options.ranking_options(list(listing.SCORES), "the largest")
 @click.option("--slices", is_flag=True, help="List the slices of partitioned tensors.")
 @click.option("--raw", is_flag=True, help="Show TF2 keys as stored, with /.ATTRIBUTES/...")
 @click.option("--real-names", is_flag=True, help="List TF2 variables under their own names.")
@@ -98,13 +98,13 @@ def command(
     stats = stats or sort not in (None, "name", "size")
 
     if all_tensors or (wanted and not (tree or stats or slices or sort or top)):
-        with load.open(path, storage_options=storage_options, **how) as checkpoint:
+        with ckpt.open(path, storage_options=storage_options, **how) as checkpoint:
             if all_tensors:
-                found = inspect(checkpoint, include=include, exclude=exclude)
+                found = ckpt.inspect(checkpoint, include=include, exclude=exclude)
                 wanted = [tensor.key for tensor in found.tensors]
             values.show(checkpoint, wanted, full, as_json)
         return
-    summary = inspect(
+    summary = ckpt.inspect(
         path,
         include=[*wanted, *(include or ())] or None,
         exclude=exclude,

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from ckpt.api.opening import Readable
-from ckpt.api.verify import VerifyReport, verify
+from ckpt import VerifyReport
+from ckpt.api.verify import by_cause, verify_each
 from ckpt.core.sizes import format_size
-from ckpt.errors import Error
-from ckpt.formats.finding.steps import steps_in
-from ckpt.fs.redact import redact_url
-from ckpt.fs.resolving.resolve import resolve
-from ckpt.storage.reading.faults import Fault
 
-from . import options
-from .listing import steps_text
-from .output import FAILURE, count, say, say_json, say_wrapped
-from .scheduler import scheduler_option
+from .. import options
+from ..display.output import FAILURE, count, say, say_faults, say_json, say_wrapped
+from ..display.table import steps_text
 
 
 @click.command()
@@ -30,7 +23,7 @@ from .scheduler import scheduler_option
 @click.option("--all-steps", is_flag=True, help="Check every step of a training folder.")
 @click.option("--finite", is_flag=True, help="NaN and infinity in a tensor are faults too.")
 @options.filters
-@scheduler_option
+@options.scheduler_option
 @options.json_option
 @options.storage_options
 def command(path: tuple[str, ...], all_steps: bool, as_json: bool, **settings: Any) -> None:
@@ -46,13 +39,10 @@ def command(path: tuple[str, ...], all_steps: bool, as_json: bool, **settings: A
     """
     several = all_steps or len(path) > 1
     reports = []
-    for given in path:
-        folder = resolve(given, settings["storage_options"])
-        steps: list[Readable] = [step for _, step in steps_in(folder)] if all_steps else []
-        for each in steps or [given]:
-            reports.append((_verify_one_of_many if several else _verify)(each, settings))
-            if not as_json:
-                _show(reports[-1])
+    for report in verify_each(path, all_steps, progress=True, **settings):
+        reports.append(report)
+        if not as_json:
+            _show(report)
     failed = sum(not report.ok for report in reports)
     if as_json:
         found = [{"ok": each.ok, **asdict(each, dict_factory=_public)} for each in reports]
@@ -64,35 +54,12 @@ def command(path: tuple[str, ...], all_steps: bool, as_json: bool, **settings: A
         sys.exit(FAILURE)
 
 
-def _verify(path: Readable, settings: dict[str, Any]) -> VerifyReport:
-    return verify(path, progress=True, **settings)
-
-
-def _verify_one_of_many(path: Readable, settings: dict[str, Any]) -> VerifyReport:
-    """One that is absent or out of reach must not keep the others from being checked."""
-    try:
-        return _verify(path, settings)
-    except Error as error:
-        name = redact_url(str(path))
-        return VerifyReport(name, None, 0, 0, False, (Fault(None, str(error), "unreadable"),))
-
-
-def show_faults(faults: Iterable[Fault]) -> None:
-    """One cause, such as a missing shard, is told once however many tensors it costs."""
-    by_cause: dict[str | Fault, list[Fault]] = defaultdict(list)
-    for fault in faults:
-        by_cause[fault._shared_cause or fault].append(fault)
-    for first, *others in by_cause.values():
-        say_wrapped(first.message)
-        say(*(f"  likewise {fault.key!r}" for fault in others if fault.key is not None))
-
-
 def _public(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if not name.startswith("_")}
 
 
 def _show(report: VerifyReport) -> None:
-    show_faults([*report.unchecked, *report.faults])
+    say_faults(by_cause([*report.unchecked, *report.faults]))
     content = f"{count(report.tensors, 'tensor')}, {format_size(report.nbytes)}"
     if report.format is None:
         say_wrapped(f"FAILED: {report.path} cannot be opened")

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
-from ckpt.core.limits import MAX_NESTING
-
 from .ranking import Ranking
 
 _Item = TypeVar("_Item")
+
+#: The most levels that a name is split into, since the walk recurses for each.
+_MOST_LEVELS = 100
 
 
 def tree_rows(
@@ -18,8 +19,8 @@ def tree_rows(
 ) -> Iterator[tuple[str, list[_Item]]]:
     """Each row's label and items. The ranking applies among the children of each row."""
     separator = "." if sum("." in n for n in named) > 2 * sum("/" in n for n in named) else "/"
-    branch = [(name.split(separator, MAX_NESTING), item) for name, item in named.items()]
-    return _Walk(separator, ranking).rows(branch, "", depth or MAX_NESTING + 1)
+    branch = [(name.split(separator, _MOST_LEVELS), item) for name, item in named.items()]
+    return _Walk(separator, ranking).rows(branch, "", depth or _MOST_LEVELS + 1)
 
 
 class _Walk(Generic[_Item]):

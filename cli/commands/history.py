@@ -8,22 +8,22 @@ from typing import Any
 
 import click
 
+import ckpt
+from ckpt import AlreadyExistsError, History
 from ckpt.core.sizes import format_size
-from ckpt.errors import AlreadyExistsError
 from ckpt.fs.resolving.resolve import resolve
 from ckpt.run_history.digest import Finding, findings, metric_names, remarks
-from ckpt.run_history.history import History, history
-from ckpt.run_history.records import TensorHistory
 
-from . import options
-from .listing import info_json
-from .output import count, note, say, say_json, say_wrapped
-from .table import say_table
+from .. import options
+from ..display.output import count, info_json, note, say, say_json, say_wrapped
+from ..display.table import say_table
 
 # Together these fill a screen of 24 lines.
 _MOST_STEPS = 10
 _MOST_SUSPECTS = 8
 _MOST_METRICS = 4
+
+_MEASURES = ("norms", "update_ratios", "nans", "infs")
 
 
 @click.command()
@@ -48,7 +48,7 @@ def command(
       ckpt history s3://bucket/run --exclude 'optimizer/*' --html run.html
     """
     write_page = _page_writer(html) if html is not None else None
-    found = history(run if len(run) > 1 else run[0], progress=True, **settings)
+    found = ckpt.history(run if len(run) > 1 else run[0], progress=True, **settings)
     if as_json:
         say_json(_as_json(found))
     else:
@@ -60,11 +60,13 @@ def command(
 
 def _page_writer(path: str) -> Callable[[History], None]:
     """Fails now if it is going to, and not after the whole run has been read."""
-    import ckpt.run_history.page  # noqa: F401  # raises without the `report` extra
+    from ckpt.run_history import page  # noqa: F401  # raises without the `report` extra
 
     file = resolve(path, None)
     if file.exists() and not file.name.lower().endswith((".html", ".htm")):
-        raise AlreadyExistsError(f"{file} exists, and is not named like a page; choose another")
+        raise AlreadyExistsError(
+            f"{file} exists, and is not named like a page; choose another"
+        )
 
     def write(found: History) -> None:
         file.parent.make_dirs()
@@ -75,19 +77,17 @@ def _page_writer(path: str) -> Callable[[History], None]:
 
 
 def _as_json(found: History) -> dict[str, Any]:
-    return vars(found) | {
-        "steps": list(map(vars, found.steps)),
-        "suspects": list(map(vars, found.suspects)),
-        "tensors": list(map(_tensor_json, found.tensors)),
-    }
+    tensors = [
+        {"key": tensor.key, "name": tensor.name, "role": tensor.role, **info_json(tensor.info)}
+        | {name: _without_nans(getattr(tensor, name).tolist()) for name in _MEASURES}
+        for tensor in found.tensors
+    ]
+    steps, suspects = list(map(vars, found.steps)), list(map(vars, found.suspects))
+    return vars(found) | {"steps": steps, "suspects": suspects, "tensors": tensors}
 
 
-def _tensor_json(tensor: TensorHistory) -> dict[str, Any]:
-    named = {"key": tensor.key, "name": tensor.name, "role": tensor.role, **info_json(tensor.info)}
-    return named | {
-        name: [None if math.isnan(value) else value for value in getattr(tensor, name).tolist()]
-        for name in ("norms", "update_ratios", "nans", "infs")
-    }
+def _without_nans(values: list[float]) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values]
 
 
 def _show_steps(found: History, everything: bool) -> None:

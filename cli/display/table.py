@@ -5,14 +5,15 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+import ckpt
 from ckpt.core.keys import printable
-from ckpt.core.source import TensorInfo
 
 from .output import say_all, terminal_width
 
 _GAP = "  "
 #: In a pipe, one enormous name should not pad every other row.
 _WIDEST_PADDING = 120
+_MOST_STEPS = 12
 
 
 def say_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -25,8 +26,13 @@ def shape_text(shape: Sequence[int]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def type_text(info: TensorInfo) -> str:
+def type_text(info: ckpt.TensorInfo) -> str:
     return f"{info.dtype} {shape_text(info.shape)}"
+
+
+def steps_text(steps: Sequence[int]) -> str:
+    shown = [*steps[:3], "...", *steps[-6:]] if len(steps) > _MOST_STEPS else steps
+    return ", ".join(map(str, shown))
 
 
 def number_text(value: float | None) -> str:

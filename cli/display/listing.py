@@ -9,24 +9,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from ckpt.api.inspect import Summary, TensorSummary
+from ckpt import Summary, TensorInfo
+from ckpt.api.inspect import TensorSummary
 from ckpt.core.keys import natural_order, printable, readable_name, some
 from ckpt.core.sizes import format_size
-from ckpt.core.source import TensorInfo
 
-from .output import count, say, say_wrapped, terminal_width
+from .output import count, info_json, say, say_wrapped, terminal_width
 from .ranking import Ranking, Score
-from .table import number_text, say_table, shape_text, type_text
+from .table import number_text, say_table, shape_text, steps_text, type_text
 from .tree import tree_rows
 
 _ROLES = {"weight": "weights", "optimizer": "optimizer state", "moving average": "moving averages"}
-_MOST_STEPS = 12
 _LONGEST_NOTE = 200
-
-
-def info_json(info: TensorInfo) -> dict[str, Any]:
-    fields = {"dtype": info.dtype.name, "shape": info.shape, "nbytes": info.nbytes}
-    return fields | ({"unreadable": info.unreadable} if info.unreadable else {})
 
 
 def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
@@ -51,11 +45,6 @@ def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
         "dead_bytes": summary.dead_bytes,
         "tensors": tensors,
     }
-
-
-def steps_text(steps: Sequence[int]) -> str:
-    shown = [*steps[:3], "...", *steps[-6:]] if len(steps) > _MOST_STEPS else steps
-    return ", ".join(map(str, shown))
 
 
 def show_heading(summary: Summary) -> None:

@@ -8,21 +8,27 @@ from typing import Any
 
 import click
 
-from ckpt.api.convert import convert
-from ckpt.converting.plan import ConversionPlan, PlannedTensor
+import ckpt
+from ckpt import ConversionPlan
+from ckpt.api.verify import by_cause
 from ckpt.core.keys import natural_order, readable_name
 from ckpt.core.sizes import format_size
 from ckpt.edits.cast import float_dtype
 from ckpt.edits.names.rename import substitution
 from ckpt.edits.transpose import permutation
 
-from . import completion, options
-from .listing import info_json
-from .options import pattern
-from .output import count, say, say_json, say_wrapped, terminal_width
-from .scheduler import scheduler_option
-from .table import shape_text
-from .verify import show_faults
+from .. import completion, options
+from ..display.output import (
+    count,
+    info_json,
+    say,
+    say_faults,
+    say_json,
+    say_wrapped,
+    terminal_width,
+)
+from ..display.table import shape_text
+from ..options import pattern
 
 # The first `=` that is not escaped, and not part of a lookahead or a lookbehind.
 _RENAME = re.compile(r"((?:\\.|\(\?<?=|\(\?P=|[^=\\])+)=(.*)", re.S)
@@ -117,7 +123,7 @@ def _metadata(text: str) -> tuple[str, str]:
     help="Refuse a result that lacks the names, shapes and dtypes of this checkpoint.",
 )
 @click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")
-@scheduler_option
+@options.scheduler_option
 @options.json_option
 @options.storage_options
 @options.dst_storage_options
@@ -141,7 +147,7 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
     """
     plans: list[ConversionPlan] = []
     settings["metadata"] = dict(settings["metadata"] or ())
-    convert(src, dst, dry_run=dry_run, on_plan=plans.append, progress=True, **settings)
+    ckpt.convert(src, dst, dry_run=dry_run, on_plan=plans.append, progress=True, **settings)
     if as_json:
         say_json(_as_json(plans[0]) | {"written": not dry_run})
         return
@@ -151,9 +157,10 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
 
 
 def _as_json(plan: ConversionPlan) -> dict[str, Any]:
+    changes = _changes(plan)
     tensors = [
         {"key": tensor.key, **info_json(tensor.info), "source_key": tensor.source_key}
-        | {"changes": _changes(tensor)}
+        | {"changes": changes[tensor.key]}
         for tensor in plan.tensors
     ]
     return {
@@ -170,24 +177,28 @@ def _as_json(plan: ConversionPlan) -> dict[str, Any]:
     }
 
 
-def _changes(tensor: PlannedTensor) -> list[str]:
-    old, new = tensor.source_info, tensor.info
-    changes = ["from the overlay"] * tensor.overlaid
-    if old.dtype != new.dtype:
-        changes.append(f"{old.dtype} -> {new.dtype}")
-    if tensor.transposed:
-        changes.append(f"transposed {shape_text(old.shape)} -> {shape_text(new.shape)}")
-    if len(old.slices) != len(new.slices) or (old.slices != new.slices and not tensor.transposed):
-        changes.append(count(len(new.slices), "slice") if new.slices else "unpartitioned")
-    return changes
+def _changes(plan: ConversionPlan) -> dict[str, list[str]]:
+    """For each key of the result, what is done to its tensor."""
+    changed = {}
+    for tensor in plan.tensors:
+        old, new, transposed = tensor.source_info, tensor.info, tensor.transposed
+        changed[tensor.key] = changes = ["from the overlay"] * tensor.overlaid
+        if old.dtype != new.dtype:
+            changes.append(f"{old.dtype} -> {new.dtype}")
+        if transposed:
+            changes.append(f"transposed {shape_text(old.shape)} -> {shape_text(new.shape)}")
+        if len(old.slices) != len(new.slices) or (old.slices != new.slices and not transposed):
+            changes.append(count(len(new.slices), "slice") if new.slices else "unpartitioned")
+    return changed
 
 
 def _show_plan(plan: ConversionPlan) -> None:
+    changed = _changes(plan)
     for tensor in sorted(plan.tensors, key=lambda tensor: natural_order(tensor.source_key)):
         old, new = tensor.source_key, tensor.key
         if (readable_name(old) == old) == (readable_name(new) == new):
             old, new = readable_name(old), readable_name(new)
-        changes = _changes(tensor)
+        changes = changed[tensor.key]
         action = "rename" if old != new else "change" if changes else "keep"
         _show_step(action, old, f"-> {new}" * (old != new), ", ".join(changes))
     for key in sorted(plan.dropped, key=natural_order):
@@ -206,7 +217,7 @@ def _show_step(action: str, name: str, new_name: str, note: str) -> None:
 
 def _show_result(plan: ConversionPlan, dry_run: bool) -> None:
     say(*(f"lost {key}" for key in plan.lost))
-    show_faults(plan._faults)
+    say_faults(by_cause(plan._faults))
     if not dry_run:
         for reason, number in Counter(plan.dropped.values()).items():
             say_wrapped(f"left out {count(number, 'tensor')}: {reason}")

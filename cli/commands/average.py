@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from ckpt.api.average import average
+import ckpt
 from ckpt.fs.redact import redact_url
 
-from . import options
-from .output import count, say, say_json, say_wrapped
+from .. import options
+from ..display.output import count, say, say_json, say_wrapped
 
 
 @click.command()
@@ -47,7 +47,8 @@ def command(srcs: tuple[str, ...], dst: str, as_json: bool, **settings: Any) -> 
     if not settings["last"] and len(srcs) == 1:
         raise click.UsageError("Give two or more checkpoints, or a training folder and --last N.")
     sources: list[str] = []
-    written = redact_url(average(srcs, dst, on_sources=sources.extend, progress=True, **settings))
+    written = ckpt.average(srcs, dst, on_sources=sources.extend, progress=True, **settings)
+    written = redact_url(written)
     if as_json:
         say_json({"sources": sources, "destination": written})
         return

@@ -7,15 +7,16 @@ from typing import Any
 
 import click
 
-from ckpt.api.diff import Difference, DiffReport, change_of, diff
+import ckpt
+from ckpt import DiffReport
+from ckpt.api.diff import Difference, change_of
 from ckpt.core.keys import readable_names
 
-from . import options
-from .listing import info_json
-from .output import FAILURE, count, say, say_json, say_wrapped
-from .ranking import Ranking, Score, ranking_options
-from .table import number_text, say_table, type_text
-from .tree import tree_rows
+from .. import options
+from ..display.output import FAILURE, count, info_json, say, say_json, say_wrapped
+from ..display.ranking import Ranking, Score
+from ..display.table import number_text, say_table, type_text
+from ..display.tree import tree_rows
 
 _TOLERANCE: dict[str, Any] = {"type": click.FloatRange(0), "default": 0.0, "metavar": "NUMBER"}
 #: What `--sort` takes.
@@ -38,7 +39,7 @@ _SCORES: dict[str, Score[Difference]] = {
 @options.strip_optimizer_option
 @click.option("--strip-suffixes", is_flag=True, help="Pair TF2 keys without /.ATTRIBUTES/...")
 @click.option("--real-names", is_flag=True, help="Pair TF2 variables by their own names.")
-@ranking_options(list(_SCORES), "the most changed")
+@options.ranking_options(list(_SCORES), "the most changed")
 @click.option("--tree", is_flag=True, help="Show the differences as a tree, with totals.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
 @options.json_option
@@ -64,7 +65,7 @@ def command(
       ckpt diff run/ckpt-400 run/ckpt-500 --strip-optimizer --top 10
       ckpt diff model.ckpt half.safetensors --ignore-dtypes --rtol 1e-3
     """
-    report = diff(a, b, progress=True, **settings)
+    report = ckpt.diff(a, b, progress=True, **settings)
     ranking = Ranking(_SCORES.get(sort or ("change" if top else "name")), top)
     if as_json:
         say_json(_as_json(report, ranking))

@@ -10,8 +10,8 @@ from typing import Any
 import click
 import numpy as np
 
-from ckpt.api.checkpoint import Checkpoint
-from ckpt.core.dtypes import Array, Variant
+from ckpt import Checkpoint, Variant
+from ckpt.core.dtypes import Array
 
 from .output import say, say_json, terminal_width
 from .table import shape_text

@@ -1,0 +1,1 @@
+"""A file for each subcommand, which parses, calls the library and prints."""

@@ -1,0 +1,1 @@
+"""Tables, trees, values and messages, as the commands print them."""
