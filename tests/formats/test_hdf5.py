@@ -15,7 +15,6 @@ import ckpt
 from ckpt.core.dtypes import BY_NAME, Variant
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.formats.finding.locate import open_source
-from ckpt.formats.hdf5 import writer
 from ckpt.formats.hdf5.fletcher32 import checksum as fletcher32
 from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
@@ -238,11 +237,10 @@ def test_a_source_that_fails_at_its_end_leaves_the_old_file(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["m.h5"]
 
 
-def test_the_file_is_the_same_if_hdf5_copies_what_it_writes(tmp_path, monkeypatch):
+def test_zeros_among_the_values_are_not_taken_for_holes(tmp_path):
     tensors = {"big": np.arange(700_000, dtype="float32"), "zeros": np.zeros(3), "s": np.array(0)}
-    usual, write = ckpt.save(tmp_path / "1.h5", tensors), writer._Image.write
-    monkeypatch.setattr(writer._Image, "write", lambda image, data: write(image, bytes(data)))
-    assert (
-        resolve(ckpt.save(tmp_path / "2.h5", tensors)).read_bytes() == resolve(usual).read_bytes()
-    )
-    assert_same(ckpt.load(usual), tensors)
+    tensors["big"][100_000:600_000] = 0
+    path = ckpt.save(tmp_path / "m.h5", tensors)
+    assert_same(ckpt.load(path), tensors)
+    with h5py.File(path) as file:
+        assert_same({key: np.asarray(file[key]) for key in tensors}, tensors)
