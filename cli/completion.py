@@ -21,10 +21,11 @@ def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list
     if not given:
         return []
     path = given if isinstance(given, str) else given[0]
+    format, options = context.params.get("src_format"), context.params.get("storage_options")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would land in the line that is being typed
-            with ckpt.open(path, storage_options=context.params.get("storage_options")) as opened:
+            with ckpt.open(path, format=format, storage_options=options) as opened:
                 stored = list(opened)
     except ckpt.Error:
         return []
@@ -33,7 +34,11 @@ def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list
     return sorted(_starting(shown, typed), key=natural_order)
 
 
-def formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+def read_formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return _starting(ckpt.formats.names(), typed)
+
+
+def written_formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from ckpt.formats.registry import drivers
 
     return _starting((driver.name for driver in drivers() if driver.writer), typed)

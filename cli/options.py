@@ -96,6 +96,18 @@ def repeatable(
     )
 
 
+def input_format(command: _Command) -> _Command:
+    """Gives `src_format`, for a command that only reads."""
+    return click.option(
+        "--format",
+        "src_format",
+        callback=parsed(_read_format),
+        metavar="NAME",
+        shell_complete=completion.read_formats,
+        help="Read it as this one of `ckpt formats`. The default goes by the content.",
+    )(command)
+
+
 def output_path(command: _Command) -> _Command:
     """Gives `dst`, for a command with several sources."""
     path = click.Path(readable=False)
@@ -109,9 +121,9 @@ def output_options(command: _Command) -> _Command:
     options = [
         click.option(
             "--format",
-            callback=parsed(_format),
+            callback=parsed(_written_format),
             metavar="FORMAT",
-            shell_complete=completion.formats,
+            shell_complete=completion.written_formats,
             help="One that `ckpt formats` lists as written. The default goes by the suffix.",
         ),
         click.option(
@@ -179,6 +191,14 @@ def _connect(context: click.Context, option: click.Parameter, address: str | Non
     return client.get_executor(pure=False)
 
 
+def refuse_beside(what: str, *flags: str) -> None:
+    """Misuse, if the command line has any of `flags`, which would do nothing beside `what`."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.opts[-1] in flags and context.params[str(option.name)]:
+            context.fail(f"{what} cannot be combined with {option.opts[-1]}.")
+
+
 def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """A callback under which a value that `parse` refuses is misuse. No value gives None."""
 
@@ -202,7 +222,13 @@ def pattern(text: str) -> str | re.Pattern[str]:
         raise ValueError(f"{text!r} is not a valid regex: {error}") from None
 
 
-def _format(name: str) -> str:
+def _read_format(name: str) -> str:
+    from ckpt.formats.registry import named
+
+    return named(name).name
+
+
+def _written_format(name: str) -> str:
     from ckpt.formats.registry import for_writing
 
     return for_writing("any", name).name

@@ -75,6 +75,7 @@ class Summary:
 def inspect(
     path: Readable,
     *,
+    format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     stats: bool = False,
@@ -85,10 +86,15 @@ def inspect(
 ) -> Summary:
     """Describe a checkpoint. Only `stats` reads the tensors' values: once, in bounded memory.
 
+    `format`, `dequantize` and `constants` are those of `open`.
     An object graph is read, for the real names of its variables.
     """
     with opened(
-        path, dequantize=dequantize, constants=constants, storage_options=storage_options
+        path,
+        format=format,
+        dequantize=dequantize,
+        constants=constants,
+        storage_options=storage_options,
     ) as source:
         infos = source.infos()
         keys = select_in(source, include, exclude)

@@ -53,6 +53,7 @@ class VerifyReport:
 def verify(
     path: Readable,
     *,
+    format: str | None = None,
     finite: bool = False,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -65,10 +66,10 @@ def verify(
     A SavedModel's variables are checked against its graph.
     With `finite`, NaN and infinity are faults too, except in Python values such as a best loss
     that starts out infinite. Damage is reported, not raised.
-    With `executor`, its workers do the reading.
+    With `executor`, its workers do the reading. `format` is that of `open`.
     """
     try:
-        with opened(path, salvage=True, storage_options=storage_options) as whole:
+        with opened(path, format=format, salvage=True, storage_options=storage_options) as whole:
             source = selected(whole, include, exclude)
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
@@ -156,7 +157,7 @@ def _graph_faults(whole: Source, chosen: Source) -> list[Fault]:
 def _all_faults(
     source: Source, finite: bool, executor: Executor | None, advance: Advance
 ) -> list[Fault]:
-    """Less those that the listing has already."""
+    """The faults that reading finds, less those that the listing has already."""
     known = set(listing_faults(source))
     if executor is None:
         found = _faults_met(source, source.order(), finite, advance)

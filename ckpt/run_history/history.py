@@ -15,6 +15,7 @@ from ckpt.core.progress import Progress, reporting_totals, total_bytes
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, batches, stream
 from ckpt.edits.names.optimizer_keys import roles_of
+from ckpt.edits.names.real_names import real_names, select_in
 from ckpt.errors import (
     AbortedError,
     DataLossError,
@@ -137,6 +138,7 @@ class _Table:
         self._infos: dict[str, TensorInfo] = {}
         self._all_keys: set[str] = set()
         self._settings: set[str] = set()
+        self._real_names: dict[str, str] = {}
         #: For each tensor four rows: norms, update ratios, NaNs and infinities.
         self._rows: dict[str, np.ndarray] = {}
         self._last: dict[str, Measure] = {}
@@ -147,9 +149,10 @@ class _Table:
     def add(self, column: int, source: Source, abandoned: bool) -> None:
         """Nothing is kept of a step that turns out to be damaged."""
         infos = source.infos()
-        chosen = set(select(infos, None, self._exclude))
+        chosen = set(select_in(source, None, self._exclude))
         if self._include is not None:  # a pattern need not match in every step
-            chosen.difference_update(select(infos, None, self._include))
+            chosen.difference_update(select_in(source, None, self._include))
+            self._real_names |= real_names(source)
         keys = [key for key in source.order() if key in chosen and not infos[key].unreadable]
         self._total = self._done + sum(infos[key].nbytes for key in keys) * (self._steps - column)
         measures = self._measured(source, keys)
@@ -170,7 +173,7 @@ class _Table:
 
     def tensors(self, where: str) -> tuple[TensorHistory, ...]:
         if self._all_keys:
-            select(self._all_keys, self._include, None, where)
+            select(self._all_keys, self._include, None, where, self._real_names.copy)
         names, roles = readable_names(self._all_keys), roles_of(self._all_keys)
         tensors = []
         for key, info in self._infos.items():

@@ -145,6 +145,8 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
       ckpt convert bert/ bert-half/ --cast bfloat16 --max-shard-size 2GB
       ckpt convert keras2.ckpt model.h5 --format keras
     """
+    if settings["allow_overflow"] and not settings["cast"]:
+        raise click.UsageError("--allow-overflow needs --cast.")
     plans: list[ConversionPlan] = []
     settings["metadata"] = dict(settings["metadata"] or ())
     ckpt.convert(src, dst, dry_run=dry_run, on_plan=plans.append, progress=True, **settings)

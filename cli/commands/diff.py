@@ -65,6 +65,8 @@ def command(
       ckpt diff run/ckpt-400 run/ckpt-500 --strip-optimizer --top 10
       ckpt diff model.ckpt half.safetensors --ignore-dtypes --rtol 1e-3
     """
+    if as_json:
+        options.refuse_beside("--json", "--tree", "--depth")
     report = ckpt.diff(a, b, progress=True, **settings)
     ranking = Ranking(_SCORES.get(sort or ("change" if top else "name")), top)
     if as_json:

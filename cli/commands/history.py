@@ -9,16 +9,16 @@ from typing import Any
 import click
 
 import ckpt
-from ckpt import AlreadyExistsError, History
+from ckpt import History
 from ckpt.core.sizes import format_size
-from ckpt.fs.resolving.resolve import resolve
+from ckpt.fs.resolving.resolve import StorageOptions, options_for, resolve
 from ckpt.run_history.digest import Finding, findings, metric_names, remarks
 
 from .. import options
 from ..display.output import count, info_json, note, say, say_json, say_wrapped
 from ..display.table import say_table
 
-# Together these fill a screen of 24 lines.
+# A report within these limits fills a screen of 24 lines.
 _MOST_STEPS = 10
 _MOST_SUSPECTS = 8
 _MOST_METRICS = 4
@@ -47,7 +47,8 @@ def command(
       ckpt history run/
       ckpt history s3://bucket/run --exclude 'optimizer/*' --html run.html
     """
-    write_page = _page_writer(html) if html is not None else None
+    page_options = options_for(html, None, run[0], settings["storage_options"])
+    write_page = _page_writer(html, page_options) if html is not None else None
     found = ckpt.history(run if len(run) > 1 else run[0], progress=True, **settings)
     if as_json:
         say_json(_as_json(found))
@@ -58,13 +59,13 @@ def command(
         write_page(found)
 
 
-def _page_writer(path: str) -> Callable[[History], None]:
-    """Fails now if it is going to, and not after the whole run has been read."""
+def _page_writer(path: str, storage_options: StorageOptions) -> Callable[[History], None]:
+    """The page's path and libraries are checked now, before the whole run has been read."""
     from ckpt.run_history import page  # noqa: F401  # raises without the `report` extra
 
-    file = resolve(path, None)
+    file = resolve(path, storage_options)
     if file.exists() and not file.name.lower().endswith((".html", ".htm")):
-        raise AlreadyExistsError(
+        raise ckpt.AlreadyExistsError(
             f"{file} exists, and is not named like a page; choose another"
         )
 

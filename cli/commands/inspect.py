@@ -16,6 +16,8 @@ from ..display.output import say_json, warn
 from ..display.ranking import Ranking
 
 _TENSORFLOW_SWITCH = re.compile(r"(--all_tensors|--all_tensor_names)(?:=(.*))?")
+_LISTING_FLAGS = ("--tree", "--depth", "--stats", "--sort", "--top", "--slices")
+_NAMING_FLAGS = ("--raw", "--all_tensor_names", "--real-names")
 
 
 class _Inspect(click.Command):
@@ -37,6 +39,7 @@ class _Inspect(click.Command):
 @click.command(cls=_Inspect)
 @click.argument("path", required=False, type=click.Path(readable=False), metavar="PATH")
 @click.argument("keys", nargs=-1, metavar="[KEY]...", shell_complete=completion.keys)
+@options.input_format
 @options.filters
 @options.model_options
 @click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
@@ -56,6 +59,7 @@ class _Inspect(click.Command):
 def command(
     path: str | None,
     keys: tuple[str, ...],
+    src_format: str | None,
     include: Any,
     exclude: Any,
     tree: bool,
@@ -68,7 +72,6 @@ def command(
     real_names: bool,
     full: bool,
     as_json: bool,
-    storage_options: dict[str, Any] | None,
     file_name: str | None,
     tensor_name: str | None,
     all_tensors: bool,
@@ -94,11 +97,13 @@ def command(
     tree = tree or depth is not None
     if tree and slices:
         raise click.UsageError("--tree cannot be combined with --slices.")
+    prints_values = all_tensors or bool(wanted and not (tree or stats or slices or sort or top))
+    _refuse_ignored_flags(bool(wanted), all_tensors, prints_values, as_json)
     ranking = Ranking(listing.SCORES.get(sort or ("size" if top else "name")), top)
     stats = stats or sort not in (None, "name", "size")
 
-    if all_tensors or (wanted and not (tree or stats or slices or sort or top)):
-        with ckpt.open(path, storage_options=storage_options, **how) as checkpoint:
+    if prints_values:
+        with ckpt.open(path, format=src_format, **how) as checkpoint:
             if all_tensors:
                 found = ckpt.inspect(checkpoint, include=include, exclude=exclude)
                 wanted = [tensor.key for tensor in found.tensors]
@@ -106,20 +111,20 @@ def command(
         return
     summary = ckpt.inspect(
         path,
+        format=src_format,
         include=[*wanted, *(include or ())] or None,
         exclude=exclude,
         stats=stats,
         progress=True,
-        storage_options=storage_options,
         **how,
     )
-    if as_json:
-        say_json(listing.as_json(summary, ranking.of(summary.tensors)))
-        return
     if raw or all_tensor_names:
         summary = replace(summary, tensors=tuple(replace(t, name=t.key) for t in summary.tensors))
     if real_names:
         summary = listing.by_real_names(summary)
+    if as_json:
+        say_json(listing.as_json(summary, ranking.of(summary.tensors)))
+        return
     listing.show_heading(summary)
     if tree:
         listing.show_tree(summary.tensors, depth, ranking)
@@ -130,3 +135,18 @@ def command(
     listing.show_totals(summary)
     for fault in summary.faults:
         warn(fault)
+
+
+def _refuse_ignored_flags(
+    has_keys: bool, all_tensors: bool, prints_values: bool, as_json: bool
+) -> None:
+    if all_tensors and has_keys:
+        raise click.UsageError("--all_tensors cannot be combined with a KEY.")
+    if all_tensors:
+        options.refuse_beside("--all_tensors", *_LISTING_FLAGS, "--real-names")
+    elif prints_values:
+        options.refuse_beside("Printing a KEY", "--include", "--exclude", *_NAMING_FLAGS)
+    else:
+        options.refuse_beside("A listing, which prints no values,", "--full")
+    if as_json:
+        options.refuse_beside("--json", "--tree", "--depth")

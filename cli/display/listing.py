@@ -66,7 +66,7 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
         count_of_slices, mark = str(len(info.slices) or ""), "unreadable" * bool(info.unreadable)
         if tensor.tied_to and not mark:
             mark = f"tied to {names.get(tensor.tied_to, tensor.tied_to)}"
-        real = _news_in_real_name(tensor)
+        real = _real_name_cell(tensor)
         rows.append([tensor.name, info.dtype.name, shape, size, count_of_slices, real, mark])
         for box in info.slices if slices else ():
             nbytes = TensorInfo(info.dtype, box.shape).nbytes
@@ -75,19 +75,18 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
     say_table(["key", "dtype", "shape", ">size", ">slices", "real name", ""], rows)
 
 
-def _news_in_real_name(tensor: TensorSummary) -> str:
+def _real_name_cell(tensor: TensorSummary) -> str:
     """Beside `net/dense/kernel`, the real name `dense/kernel` is not worth a column."""
     real = tensor.real_name or ""
-    return "" if f"/{readable_name(tensor.key)}".endswith(f"/{real}") else printable(real)
+    is_shown = real == tensor.name or f"/{readable_name(tensor.key)}".endswith(f"/{real}")
+    return "" if is_shown else printable(real)
 
 
 def by_real_names(summary: Summary) -> Summary:
-    """With each name changed for the real one, unless several tensors would then share that."""
+    """The summary with each tensor under its real name, unless several would then share a name."""
     uses = Counter(name for each in summary.tensors for name in (each.name, each.real_name))
     tensors = [
-        replace(each, name=each.real_name, real_name=None)
-        if each.real_name and uses[each.real_name] == 1
-        else each
+        replace(each, name=each.real_name) if each.real_name and uses[each.real_name] == 1 else each
         for each in summary.tensors
     ]
     return replace(summary, tensors=tuple(sorted(tensors, key=lambda t: natural_order(t.name))))
@@ -176,7 +175,7 @@ def _not_finite(tensors: Sequence[TensorSummary]) -> int:
     return sum(tensor.stats.nans + tensor.stats.infs for tensor in tensors if tensor.stats)
 
 
-#: What `--sort` takes. All but the size need the statistics.
+#: What `--sort` takes. All scores but the size need the statistics.
 SCORES: dict[str, Score[TensorSummary]] = {
     "size": _size,
     "norm": _norm,

@@ -14,6 +14,7 @@ from ckpt_cli.main import main
 from click.testing import CliRunner
 
 import ckpt
+from ckpt.formats import Contents, Format, StoredTensor
 
 COMMAND = [sys.executable, "-m", "ckpt_cli"]
 
@@ -102,6 +103,11 @@ def test_completion():
         ("diff m m --include layer_1", ["layer_10/kernel"]),
         ("inspect absent layer_", []),
         ("convert m out --format sa", ["safetensors"]),
+        ("convert m out --format o", []),
+        ("inspect m --format o", ["onnx", "orbax"]),
+        ("verify m --format sa", ["safetensors"]),
+        ("inspect m --format npz layer_", []),
+        ("convert m out --format npz --exclude g", ["global_step"]),
         ("convert m out --cast bf", ["bfloat16"]),
         ("convert m out --cast */kernel=bf", ["*/kernel=bfloat16"]),
     ],
@@ -141,18 +147,35 @@ def test_a_closed_stdout_changes_no_outcome(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_is_quiet_and_leaves_nothing(run, model, monkeypatch, number, code):
-    before = sorted(Path().iterdir())
-    monkeypatch.setattr("ckpt.edits.cast._Cast.compute", lambda *_: signal.raise_signal(number))
+def test_a_signal_is_quiet_and_leaves_nothing(run, number, code):
+    files_at_signal = []
+
+    def decode(data):
+        files_at_signal.extend(os.listdir())
+        signal.raise_signal(number)
+
+    def listed(file):
+        return Contents({"w": StoredTensor(file, 0, "uint8", [8], size=8, decode=decode)})
+
+    Path("m").write_bytes(b"signals!")
+    ckpt.formats.register(Format(name="signals", detect=lambda file: True, open=listed))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        assert run("convert", "m", "out", "--cast", "float16") == (code, "", "")
+        assert run("convert", "m", "out") == (code, "", "")
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert sorted(Path().iterdir()) == before
+        ckpt.formats.unregister("signals")
+    assert len(files_at_signal) > 1
+    assert os.listdir() == ["m"]
 
 
 def test_listing_a_folder_does_not_load_numpy(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "ckpt_cli", "fs", "ls", tmp_path]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "ckpt.fs.backends.local" in imports and "numpy" not in imports
+
+
+def test_help_does_not_load_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "ckpt_cli", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "click" in imports and "numpy" not in imports

@@ -38,6 +38,15 @@ def test_inspect_shows_them(run):
     assert "hidden/bias float32 [2, 3] 24 B" in run("inspect", "m", "--real-names").rows
     listed = run("inspect", "m", "--json").json["tensors"]
     assert [each.get("real_name") for each in listed] == [None, *NAMES[:3], None]
+    listed = run("inspect", "m", "--json", "--real-names").json["tensors"]
+    assert (listed[1]["name"], listed[1]["real_name"]) == ("head/kernel", "head/kernel")
+
+
+def test_the_filters_of_history_take_them():
+    export("n")
+    for filters in {"include": "hidden/*"}, {"include": "var*", "exclude": ["head/*", "*/3"]}:
+        found = ckpt.history(["m", "n"], **filters)
+        assert [tensor.key for tensor in found.tensors] == [key(0), key(1)]
 
 
 def test_filters_and_lookups_take_them():
