@@ -74,7 +74,7 @@ class OutOfRangeError(Error, IndexError):
 class DataLossError(Error, OSError, ValueError):
     """Stored data is damaged, cut short or missing a part."""
 
-    #: Equal in all the errors that one fault causes, such as a missing shard. None if not shared.
+    #: A text that is equal in all the errors of one fault, such as a missing shard. Else None.
     _shared_cause: str | None = None
     #: True of a fault that costs no tensor, such as bytes after the last.
     _loses_nothing = False

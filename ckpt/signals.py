@@ -28,7 +28,7 @@ class HeldSignals:
     def __init__(self) -> None:
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._arrived: dict[int, FrameType | None] = {}
-        #: The process that is holding them, which a forked child is not.
+        #: The id of the process that holds the signals back. A forked child holds none.
         self._holder: int | None = None
 
     def __enter__(self) -> None:
@@ -51,7 +51,7 @@ class HeldSignals:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._holder == os.getpid():
             self._arrived[number] = frame
-        else:  # so it does no harm if a signal cuts the swapping short
+        else:  # pass the signal on, in case one cut the swapping of handlers short
             self._handlers[number](number, frame)
 
     def _deliver(self) -> None:

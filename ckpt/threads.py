@@ -41,7 +41,7 @@ class Latch:
 
 
 def cores() -> int:
-    """How many this process may use, which in a container can be fewer than the machine has."""
+    """The number of cores that this process may use: in a container, maybe not all."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -24,7 +24,7 @@ def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list
     format, options = context.params.get("src_format"), context.params.get("storage_options")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they would land in the line that is being typed
+            warnings.simplefilter("ignore")  # warnings would land in the line being typed
             with ckpt.open(path, format=format, storage_options=options) as opened:
                 stored = list(opened)
     except ckpt.Error:
@@ -45,7 +45,7 @@ def written_formats(context: click.Context, parameter: click.Parameter, typed: s
 
 
 def float_dtypes(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    """For `[GLOB=]DTYPE`."""
+    """The float types that complete `[GLOB=]DTYPE`."""
     from ckpt.core.dtypes import BY_NAME
 
     glob = typed[: typed.rfind("=") + 1]

@@ -41,7 +41,7 @@ def _storage_settings(
         name, equals, text = pair.partition("=")
         if not name.strip() or not equals:
             raise click.BadParameter("write it as KEY=VALUE")  # not echoed: it may be a secret
-        # Python's spelling, which as text would count as true.
+        # Accept Python's spellings too, since the text "False" would count as true.
         text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
         settings[name.strip()] = _storage_value(name.strip(), text)
     return settings or None
@@ -192,7 +192,7 @@ def _connect(context: click.Context, option: click.Parameter, address: str | Non
 
 
 def refuse_beside(what: str, *flags: str) -> None:
-    """Misuse, if the command line has any of `flags`, which would do nothing beside `what`."""
+    """Refuse as misuse any of `flags` that was given: it would do nothing beside `what`."""
     context = click.get_current_context()
     for option in context.command.params:
         if option.opts[-1] in flags and context.params[str(option.name)]:

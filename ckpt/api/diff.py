@@ -166,7 +166,7 @@ def diff(
 
 
 def _is_whole(path: Readable, source: Source, options: StorageOptions) -> bool:
-    """Not a view, and not named by the prefix of a SavedModel's variables."""
+    """Whether a whole model was given: not a view, nor the prefix of a SavedModel's variables."""
     if isinstance(path, Checkpoint):
         return source.origin is not None
     return not is_variables(resolve(path, options))
@@ -175,7 +175,7 @@ def _is_whole(path: Readable, source: Source, options: StorageOptions) -> bool:
 def _with_constants(
     a: Source, b: Source, are_whole: bool, held: ExitStack
 ) -> tuple[Source, Source]:
-    """If both are whole SavedModels. Otherwise it warns of the constants that either has."""
+    """Both with their constants, if they are whole SavedModels. Else warns of any constants."""
     with suppress(Error):  # the warning below covers a graph that cannot be read
         if graph_of(a) == graph_of(b):
             return a, b
@@ -199,7 +199,7 @@ def _joined(variables: Source, held: ExitStack) -> Source:
 
 
 def _check_patterns(include: Patterns, a: Source, b: Source) -> None:
-    """Each has to match on one side, at least."""
+    """Each pattern of `include` has to match on one side, at least."""
     if include is None:
         return
     keys = dict.fromkeys([*a.infos(), *b.infos()])

@@ -32,7 +32,7 @@ class TensorSummary:
     info: TensorInfo
     #: "weight", "optimizer", "moving average" or "bookkeeping", judged by the name.
     role: str
-    #: If asked for, and the tensor holds numbers that ckpt can read.
+    #: The statistics, if they were asked for and the tensor holds numbers that ckpt can read.
     stats: Statistics | None = None
     #: The key of an earlier tensor whose stored bytes are also this one's.
     tied_to: str | None = None
@@ -51,13 +51,13 @@ class Summary:
     tensors: tuple[TensorSummary, ...]
     #: If the path is a training folder, all its steps, oldest first.
     steps: tuple[int, ...]
-    #: Those of them that do not lead to the latest, as after a rollback.
+    #: The steps that do not lead to the latest, as after a rollback.
     abandoned: tuple[int, ...] = ()
     #: The damage that shows without reading any data: a file that is missing or cut short.
     faults: tuple[str, ...] = ()
     #: How much of all the tensors' data an incremental save took over from its base.
     shared_bytes: int = 0
-    #: How much came along with that and belongs to no tensor.
+    #: How much of the data that it took over belongs to no tensor.
     dead_bytes: int = 0
 
     @property

@@ -35,7 +35,7 @@ class VerifyReport:
     format: str | None
     tensors: int
     nbytes: int
-    #: False where some data has none or was not checked, so that a flipped bit can go unseen.
+    #: False where some data has no checksum or was not checked, so a flipped bit can go unseen.
     checksummed: bool
     faults: tuple[Fault, ...]
     #: The tensors that ckpt cannot decode. They are not known to be damaged, nor to be intact.

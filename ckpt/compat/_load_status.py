@@ -76,7 +76,7 @@ class LoadStatus:
         """Walk the objects beside their nodes, and restore the variables that are new."""
         found: list[tuple[AnyVariable, Node]] = []
         self._placed.update((id(holder), (holder, node)) for holder, node in pairs)
-        for holder, node in pairs:  # which grows
+        for holder, node in pairs:  # the list grows as the walk goes on
             if isinstance(holder, AnyVariable):
                 found.append((holder, node))
             elif isinstance(holder, Watched):

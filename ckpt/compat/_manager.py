@@ -85,7 +85,7 @@ class CheckpointManager:
         """Nothing is written in the background."""
 
     def _path(self, step: int) -> str:
-        """Spelled from the folder as it was given, as TensorFlow's are."""
+        """A step's path, spelled from the folder as it was given, as in TensorFlow."""
         return posixpath.join(self.directory, os.path.basename(self._steps.path(step)))
 
 

@@ -22,7 +22,7 @@ _ON_CHANGE, _SLOTS = "_ckpt_on_change", "_ckpt_slots"
 
 
 class Watched:
-    """Tells the latest restore when it gains a child, which that may have a value for."""
+    """An object that tells the latest restore when it gains a child, so that it is restored."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != _ON_CHANGE}
@@ -70,7 +70,7 @@ def slots_of(holder: object) -> list[LiveSlot]:
 
 
 def children_of(holder: object) -> dict[str, object]:
-    """Its items or attributes that are variables or can hold some. Settings are not among them."""
+    """An object's items or attributes that are variables or can hold some, but no settings."""
     if isinstance(holder, AnyVariable):
         return {}
     pairs: Iterable[tuple[Any, Any]] | None = containers.children(holder)

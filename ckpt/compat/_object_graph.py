@@ -27,7 +27,7 @@ def graph_of(tops: Sequence[object]) -> tuple[Node, dict[str, AnyVariable]]:
         node.attributes.append(Attribute(VARIABLE_VALUE, variable.name or "Variable", key))
         variables[key] = variable
 
-    for holder in holders:  # which grows, breadth first
+    for holder in holders:  # the list grows, so the walk is breadth first
         node, route = nodes[id(holder)]
         if isinstance(holder, AnyVariable):
             add(node, variable_key(route), holder)

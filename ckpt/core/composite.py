@@ -35,7 +35,7 @@ class Composite(Source):
 
     @classmethod
     def joining(cls, about: SourceInfo, inputs: Sequence[Source]) -> Composite:
-        """All their tensors under their own keys. Of two with one key, the later counts."""
+        """All the sources' tensors under their own keys. Of two with one key, the later counts."""
         homes = {key: (source, key) for source in inputs for key in source.infos()}
         return cls(about, inputs, homes)
 

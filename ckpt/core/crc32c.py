@@ -34,7 +34,7 @@ def _fastest() -> tuple[_Checksum, _Checksum]:
     return iscsi, iso_hdlc
 
 
-#: The second is zip's CRC-32, which zlib computes several times more slowly.
+#: `crc32` is zip's checksum, which zlib computes several times more slowly.
 crc32c, crc32 = _fastest()
 
 

@@ -56,7 +56,7 @@ def bounds_of(region: Region) -> Box:
 
 
 def last_of(box: Box) -> Shape:
-    """The index of its last element in C order."""
+    """The index of a box's last element in C order."""
     return tuple(at + size - 1 for at, size in zip(*box, strict=True))
 
 
@@ -76,7 +76,7 @@ def fits(box: Box, shape: Shape) -> bool:
 
 
 def overlap(region: Region, box: Box) -> tuple[Region, Region] | None:
-    """What they share, as positions within the box and within the region's result."""
+    """What a region and a box share, as positions in the box and in the region's result."""
     in_box, in_result = [], []
     for axis, at, size in zip(region, *box, strict=True):
         first = max(0, -((axis.start - at) // axis.step))

@@ -13,7 +13,7 @@ MAX_CUT_AXES = 8  # TensorFlow joins slices up to rank 8; checking a cover costs
 MAX_CORNERS = 1 << 20  # that cost, over all the slices of one tensor
 
 MAX_ENTRIES = 1 << 22  # tensors and slices in an index
-MAX_BLOCK_ENTRIES = 1 << 17  # of a table; the one that lists the others has an entry for each
+MAX_BLOCK_ENTRIES = 1 << 17  # of a table's block; its index block has an entry for each other
 MAX_INDEX_BYTES = 512 << 20  # once decompressed
 MAX_HEADER_BYTES = 128 << 20  # one block of an index, a list of tensors, or a zip directory
 MAX_SHARED_BYTES = 256 << 20  # stored once, but named again by tensors that are not tied

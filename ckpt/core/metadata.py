@@ -6,7 +6,7 @@ from ckpt.errors import InvalidArgumentError
 
 
 def checked_metadata(metadata: Mapping[str, str] | None) -> dict[str, str]:
-    """A copy, refused unless every format could store it."""
+    """A copy of the metadata, refused unless every format could store it."""
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping):

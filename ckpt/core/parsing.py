@@ -22,7 +22,7 @@ _SPARE_BYTES = 16 << 20
 
 @contextmanager
 def malformed_as(explain: Callable[[ValueError], Error]) -> Iterator[None]:
-    """Around a parser, which raises a bare ValueError since it does not know its file's name.
+    """Add the file's name to a parser's bare ValueError, as the parser does not know it.
 
     Some of ckpt's own errors are ValueErrors too. They are explained already, and pass.
     """
@@ -35,7 +35,7 @@ def malformed_as(explain: Callable[[ValueError], Error]) -> Iterator[None]:
 
 
 def require_room(size: int) -> None:
-    """After a library has failed that reports lack of memory just as it reports damage.
+    """Tell lack of memory from damage, after a library that reports both alike has failed.
 
     Raises MemoryError unless the `size` bytes that it may have needed are to be had.
     """
@@ -57,7 +57,7 @@ def dump_json(value: object, what: str) -> str:
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises ValueError."""
+    """The value of JSON text. Raises ValueError if it is malformed or over the limit."""
     if fault := json_fault(text):
         raise ValueError(fault)
     try:
@@ -67,7 +67,7 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def message_fault(data: bytes, tags: bytes) -> str | None:
-    """`tags` has the first byte of each repeated field, at any depth."""
+    """Why a message is too large, if so. `tags` has the first byte of each repeated field."""
     if len(data) > MAX_MESSAGE_FIELDS:
         padded = {tag | 0x80 for tag in tags}  # a varint may be longer than it needs to be
         if _has_more(data, padded.union(tags), MAX_MESSAGE_FIELDS):
@@ -76,7 +76,7 @@ def message_fault(data: bytes, tags: bytes) -> str | None:
 
 
 def parse_message(kind: Any, data: bytes, tags: bytes) -> Any:
-    """Raises ValueError."""
+    """A message of class `kind`. Raises ValueError if it is malformed or over the limit."""
     if fault := message_fault(data, tags):
         raise ValueError(fault)
     try:

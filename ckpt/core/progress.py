@@ -38,7 +38,7 @@ def reporting(progress: Progress, label: str, total: int) -> Iterator[Advance]:
 def reporting_totals(
     progress: Progress, label: str
 ) -> Iterator[Callable[[int, int], object] | None]:
-    """Give what takes the bytes done and their total, or None if nobody watches."""
+    """Give the callback for the bytes done and their total, or None if nobody watches."""
     if callable(progress):
         yield progress
         return

@@ -59,7 +59,7 @@ def listed(patterns: Patterns) -> list[Pattern]:
 
 
 def reusable(patterns: Patterns) -> list[Pattern] | None:
-    """For more than one selection, of which the first would use up a generator."""
+    """The patterns as a list, since the first selection would use up a generator."""
     return None if patterns is None else listed(patterns)
 
 

@@ -36,7 +36,7 @@ from ckpt.errors import Error, ResourceExhaustedError, UnimplementedError
 
 CHUNK_BYTES = 16 << 20
 
-#: Told of each further so many bytes done, from any thread.
+#: A callback for progress. It gets each further count of bytes done, from any thread.
 Advance = Callable[[int], object]
 #: Where a chunk of a tensor starts, and its values.
 Chunk = tuple[Shape, Array]
@@ -52,10 +52,10 @@ class TensorInfo:
 
     dtype: DType
     shape: Shape
-    #: The slices it is stored as; none if it is stored whole.
+    #: The slices that the tensor is stored as; none if it is stored whole.
     slices: tuple[Box, ...] = ()
     _object_bytes: int = field(default=0, compare=False, repr=False)
-    #: Why ckpt cannot read it, if so. It is listed all the same, so that it can be left out.
+    #: Why ckpt cannot read the tensor, if so. It is still listed, so that it can be left out.
     unreadable: str | None = field(default=None, repr=False)
 
     @cached_property
@@ -64,7 +64,7 @@ class TensorInfo:
 
     @cached_property
     def nbytes(self) -> int:
-        """For strings and variants: as stored, which depends on the format."""
+        """The size in bytes. For strings and variants it is as stored, so it varies by format."""
         return self.size * self.dtype.itemsize if self.dtype.is_numeric else self._object_bytes
 
 
@@ -112,7 +112,7 @@ class Source(ABC):
     about: SourceInfo
     #: The sources that this one reads from, if it is a view.
     inputs: Sequence[Source] = ()
-    #: How to open it again in another process, if it was opened from a path.
+    #: How to open the source again in another process, if it was opened from a path.
     origin: object = None
 
     @property
@@ -228,7 +228,7 @@ class Source(ABC):
 
 
 def _cropped(chunks: Iterable[Chunk], box: Box, dtype: DType, max_elements: int) -> Iterator[Chunk]:
-    """What a pass over a whole tensor has of a box, cut anew. The pass is taken to its end."""
+    """The chunks of a box, cut from those of the whole tensor, which are all read."""
     parts = (
         array[index_of(shared[0])].reshape(-1)
         for start, array in chunks
@@ -258,7 +258,7 @@ def require_readable(source: Source, keys: Iterable[str]) -> None:
 
 
 def ties_among(identities: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
-    """`Source.ties` for keys that each come with what tells their values from all others."""
+    """`Source.ties`, given each key with an identity that is equal only for tied values."""
     firsts: dict[Hashable, str] = {}
     return {
         key: first
@@ -268,7 +268,7 @@ def ties_among(identities: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
 
 
 def has_object_graph(source: Source) -> bool:
-    """Any other tensor under the graph's key is an ordinary one."""
+    """Whether the graph's key holds one string. Any other tensor there is an ordinary one."""
     info = source.info(OBJECT_GRAPH_KEY)
     return info is not None and info.dtype == STRING and not info.shape
 

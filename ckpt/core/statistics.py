@@ -15,13 +15,13 @@ _BINS = 8
 _SAMPLE = 1 << 16
 #: Outside this range a sum of float32 squares may have overflowed, or lost its terms.
 _TRUSTED = 1e-24, 1e36
-#: All are set in a NaN or an infinity. NumPy's own test takes these types one value at a time.
+#: The exponent's bits, all set in a NaN or an infinity. NumPy's own test is slow on these types.
 _EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """The first four are over the finite values, and None if there are none.
+    """`min`, `max`, `mean` and `std` are over the finite values, and None if there are none.
 
     Complex numbers count by their magnitude.
     """
@@ -75,7 +75,7 @@ def reals(values: Array) -> Array:
 
 
 def norm_of(values: Array) -> float:
-    """Of `reals`. It is NaN or infinite if a value is."""
+    """The Euclidean norm of what `reals` gives. It is NaN or infinite if a value is."""
     with np.errstate(all="ignore"):
         squares = float(np.dot(values, values))
         if _TRUSTED[0] < squares < _TRUSTED[1]:
@@ -87,7 +87,7 @@ def norm_of(values: Array) -> float:
 
 
 def relative_change(distance: float, norm_before: float, norm_after: float) -> float:
-    """What starts from zero counts as having changed by its whole size."""
+    """The distance over the earlier norm, or over the later one if the earlier is zero."""
     return distance / (norm_before or norm_after or 1)
 
 
@@ -101,7 +101,7 @@ def is_finite(array: Array) -> bool:
 
 
 class _Moments:
-    """Joins each block's mean and spread to the rest, which a sum of squares would round away."""
+    """The mean and spread, joined block by block: one sum of squares would round them away."""
 
     count, mean, squares = 0, 0.0, 0.0
 

@@ -15,7 +15,7 @@ from ckpt.core.limits import MAX_CORNERS, MAX_CUT_AXES
 
 
 class Gap(str):
-    """The one fault of a cover that more slices can mend."""
+    """The description of elements that no slice covers: the one fault that more slices mend."""
 
 
 def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
@@ -57,7 +57,7 @@ def cover_fault(boxes: Sequence[Box], target: Box) -> str | None:
 
 
 def is_grid(boxes: Sequence[Box], shape: Shape) -> bool:
-    """Whether they are equal cells that cover the shape once: a quick test of the usual tiling."""
+    """Whether the boxes are equal cells that cover the shape once: the usual tiling."""
     if not boxes or not all(cell := boxes[0].shape):
         return False
     axes = [range(0, size, step) for size, step in zip(shape, cell, strict=True)]

@@ -103,7 +103,7 @@ Quantization = Linear | Blocks
 def dequantized(
     source: Source, quantized: Mapping[str, Quantization], parameters: Collection[str]
 ) -> Source:
-    """Those of `parameters` that it applies are left out."""
+    """The source with floats for its quantized tensors, less the `parameters` that were applied."""
     used = {key for how in quantized.values() for key in how.inputs}
     return without(_Dequantized(source, quantized), used.intersection(parameters))
 

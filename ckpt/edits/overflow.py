@@ -38,7 +38,7 @@ def _overflow(before: Array, after: Array, limit: float) -> Loss | None:
         return None
     outside = ~(np.abs(before.astype(np.float64)) <= limit)
     before, after = before[outside].astype(np.float64), after[outside].real.astype(np.float64)
-    # By type, too large a value becomes infinity, NaN or the largest there is. Rounding down
+    # Too large a value becomes infinity, NaN or the largest value, by the type. Rounding down
     # to the largest is no overflow, and moves a value by a seventh at most (in float4).
     return _first(~np.isclose(after, before, rtol=1 / 7, atol=0, equal_nan=True), before, after)
 

@@ -68,7 +68,7 @@ def _moves(order: Axes) -> bool:
 
 
 def _following(source: Source, orders: Mapping[str, Axes], kept: Iterable[str]) -> dict[str, Axes]:
-    """The orders for slots. Warns of the state that may need one, but does not say whose it is."""
+    """The axis orders for slots. Warns of state that may need one, but names no variable."""
     turned = {key for key, order in orders.items() if _moves(order)}
     following, behind = slots_of(source.infos(), turned, [key for key in kept if key not in orders])
     if behind:

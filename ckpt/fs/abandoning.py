@@ -38,7 +38,7 @@ def stop_if_abandoned() -> None:
 
 
 def until_abandoned(data: memoryview) -> Iterator[memoryview]:
-    """The bytes, in pieces that even a slow link soon takes, if the write can be abandoned."""
+    """`data` in pieces that even a slow link sends soon, if the write can be abandoned."""
     if _abandoned.get() is None:
         yield data
         return

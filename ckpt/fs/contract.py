@@ -258,7 +258,7 @@ class FileSystem(ABC):
         raise UnimplementedError("this filesystem has no locks")
 
     def copy_permissions(self, source: str, target: str) -> None:
-        """Let those who may use `source`, and no others, use the file that is to replace it."""
+        """Give `target`, which is to replace `source`, the permissions of `source`."""
         return
 
     def sync(self, path: str) -> None:

@@ -34,7 +34,7 @@ def hold_marker(make: Callable[[], Location], held: ExitStack, *, wait: bool = T
 
 def hold_name(place: Location, held: ExitStack, *, wait: bool = True) -> bool:
     """Lock a name, which need not be a file's, until `held` closes. False if there are no locks."""
-    if not place.fs.capabilities.atomic_rename:  # writers that claim take no lock
+    if not place.fs.capabilities.atomic_rename:  # a commit by claim takes no lock
         return False
     marker = place.parent / lock_name(place.name)
 

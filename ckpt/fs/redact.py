@@ -16,7 +16,7 @@ _SECRET_NAME = r"secret|passw|passphrase|token|key|cred|sig|auth|cookie|connecti
 _PARAMETERS = re.compile(rf"([?&;][\w-]*(?:{_SECRET_NAME})[\w-]*=)([^&;\s'\"]+)", re.I)
 _SHORTEST = 4
 _HARMLESS = {"anon", "cloud", "cache", "browser", "google_default", "Bearer", "Basic"}
-#: These only look like the names of secrets. Their values are plain words, such as `host`.
+#: Names that only look like those of secrets. Their values are plain words, such as `host`.
 _NO_SECRET = re.compile(r"host_key_policy|signedheaders", re.I)
 
 _seen: set[str] = set()

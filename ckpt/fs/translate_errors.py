@@ -31,9 +31,9 @@ _BY_ERRNO: dict[int | None, _Kind] = {
         [errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE], errors.ResourceExhaustedError
     ),
 }
-# These tell of a mistake in code, so trying again is no help. No subclass of `Error` fits them.
+# Errors that tell of a mistake in code, so no retry helps. No subclass of `Error` fits them.
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, RecursionError)
-# By name, because importing the clients to name their classes would be slow.
+# The errors of a refused login, by name: importing the clients for their classes is slow.
 _REFUSED_LOGINS = {
     "AuthenticationException",
     "BadHostKeyException",

@@ -9,7 +9,7 @@ from ckpt.fs.contract import FileSystem, FileWriter, Reader, Stat, WriteOptions
 
 
 class _Wrapper(FileSystem):
-    """Its names are private, since the public `WatchedFileSystem` inherits them."""
+    """A wrapper's own members are private, since the public `WatchedFileSystem` inherits them."""
 
     @property
     @abstractmethod
@@ -99,7 +99,7 @@ class _Wrapper(FileSystem):
 
 
 class WrappedReader(Reader):
-    """It does not pass on `map`, whose reads the hook would not see."""
+    """A reader that does not pass on `map`, whose reads the hook would not see."""
 
     def __init__(self, wrapper: _Wrapper, path: str) -> None:
         self._wrapper, self._path, self._around = wrapper, path, wrapper._around
@@ -124,7 +124,7 @@ class WrappedReader(Reader):
 
 
 class _WrappedWriter:
-    """It has no `write_at`, so the file is written in order."""
+    """A writer without `write_at`, so that the file is written in order."""
 
     def __init__(self, wrapper: _Wrapper, path: str, writer: FileWriter) -> None:
         self._around, self._path, self._writer = wrapper._around, path, writer

@@ -30,7 +30,7 @@ _MOST_IN_MEMORY = 16 << 20
 
 class Member(NamedTuple):
     name: str
-    #: Where its header starts, and where the next thing in the file does.
+    #: Where the member's header starts, and where the next thing in the file does.
     start: int
     stop: int
     size: int
@@ -44,7 +44,7 @@ class Member(NamedTuple):
 
     @property
     def is_stored(self) -> bool:
-        """Whether its bytes lie in the file as they are."""
+        """Whether the member's bytes lie in the file uncompressed."""
         return self.entry.compress_type == zipfile.ZIP_STORED and not self.is_encrypted
 
     @property
@@ -52,10 +52,10 @@ class Member(NamedTuple):
         return self.entry.compress_type == zipfile.ZIP_DEFLATED and not self.is_encrypted
 
     def check(self) -> None:
-        """Raise ValueError unless its sizes are ones that its part of the file can hold."""
+        """Raise ValueError unless the member's sizes fit its part of the file."""
         if not 0 <= self.start <= self.stop - _LOCAL_HEADER.size - self.stored_size:
             raise ValueError("it overlaps another member, or lies outside the file")
-        if self.size and self.entry.external_attr & _FOLDER:  # PyTorch would leave it unread
+        if self.size and self.entry.external_attr & _FOLDER:  # PyTorch skips such a member
             raise ValueError("it is marked as a folder")
         if self.size > self.stored_size and (
             self.is_stored
@@ -64,7 +64,7 @@ class Member(NamedTuple):
             raise ValueError(f"{self.stored_size} stored bytes cannot hold its {self.size}")
 
     def data_offset(self, read: Callable[[int, int], bytes]) -> int:
-        """Where its stored bytes start. `read(offset, size)` reads the zip file, and is called
+        """Where the member's stored bytes start.
         once. Raises ValueError."""
         self.check()
         is_utf8 = self.name.isascii() or self.entry.flag_bits & _UTF8_NAME
@@ -92,7 +92,7 @@ class ZipDirectory:
         size = end + _END_RECORD.size + len(self.comment)
         entries = sorted(self._archive.infolist(), key=lambda entry: entry.header_offset)
         stops = [*(min(entry.header_offset, size) for entry in entries[1:]), size]
-        #: In the order of the file.
+        #: The members, in the order of the file.
         self.members = [
             Member(
                 entry.orig_filename,
@@ -109,7 +109,7 @@ class ZipDirectory:
         self.complete = signature == b"PK\x05\x06" and count in (len(entries) & 0xFFFF, 0xFFFF)
 
     def open(self, member: Member) -> IO[bytes]:
-        """Its bytes from the start, by any method of `zipfile`. The last read checks the CRC."""
+        """A member as a stream, in any compression of `zipfile`. The last read checks the CRC."""
         if member.is_encrypted:
             raise UnimplementedError("the zip file is encrypted; unpack it first")
         return self._archive.open(member.entry)

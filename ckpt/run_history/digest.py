@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 
 
 def findings(suspects: Sequence[Suspect], most: int) -> list[Finding]:
-    """Earliest first. A NaN spreads and fills any list, so each kind gets its turn."""
+    """The findings, earliest first. Each kind gets its turn, or a NaN would fill the list."""
     alike = defaultdict(list)
     for suspect in suspects:
         alike[suspect.step, suspect.kind].append(suspect)

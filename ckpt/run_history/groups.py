@@ -40,7 +40,7 @@ def _by_prefix(names: Sequence[str], depth: int) -> list[Group]:
 
 
 def _joined(groups: list[Group], most: int) -> list[Group]:
-    """Neighbours together, as for a hundred layers side by side."""
+    """Neighbouring groups joined into fewer, as for a hundred layers side by side."""
     size = -(-len(groups) // most)
     parts = [groups[at : at + size] for at in range(0, len(groups), size)]
     return [

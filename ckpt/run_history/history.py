@@ -37,7 +37,7 @@ from ckpt.threads import cores, for_each
 
 #: What is wrong with one step alone. A run that is still going also deletes and replaces steps.
 _STEP_PROBLEMS = (DataLossError, PathNotFoundError, AbortedError, FailedPreconditionError)
-#: Each holds a chunk or two.
+#: The most threads that read, since each holds a chunk or two in memory.
 _MOST_THREADS = 4
 
 

@@ -37,7 +37,7 @@ _LOSSES = ("val_loss", "eval_loss", "valid_loss", "validation_loss", "loss", "tr
 
 
 class Scores:
-    """Gathers them a step at a time, oldest first. The latest word on what is best counts."""
+    """A run's metrics, gathered oldest step first. The latest rule for the best step counts."""
 
     def __init__(self) -> None:
         self._rule: BestRule | None = None
@@ -45,7 +45,7 @@ class Scores:
         self._last_step = -1
 
     def of(self, step: int, location: Location, source: Source | None) -> dict[str, float]:
-        """`source` is None if the step does not open."""
+        """The metrics of one step. `source` is None if the step does not open."""
         found = {name: float(value) for name, value in _IN_FILE_NAME.findall(location.name)}
         found.pop("step", None)
         found |= self._inside(source) if source else {}
@@ -86,7 +86,7 @@ class Scores:
         return without_marks(folder.read_metrics(step) or {})
 
     def _of_trainer(self, step: int, folder: Location) -> dict[str, float]:
-        """The last of each that was logged since the step before."""
+        """The last value of each metric that Trainer logged since the step before."""
         found: dict[str, float] = {}
         with _if_there(file := folder / "trainer_state.json"):
             state = parse_json(file.read_bytes(_MAX_JSON_BYTES))

@@ -14,11 +14,11 @@ class HistoryStep:
     step: int
     path: str
     metrics: Mapping[str, float]
-    #: The size of its tensors; None if it cannot be opened.
+    #: The size of the step's tensors; None if it cannot be opened.
     nbytes: int | None
-    #: Why it was passed over, if it was.
+    #: Why the step was passed over, if it was.
     problem: str | None = None
-    #: It does not lead to the latest step, as after a rollback.
+    #: The step does not lead to the latest one, as after a rollback.
     abandoned: bool = False
 
 
@@ -30,10 +30,10 @@ class TensorHistory:
     """
 
     key: str
-    #: As in `ckpt.inspect`.
+    #: The name and the role are those that `ckpt.inspect` gives.
     name: str
     role: str
-    #: In the last step that has the tensor.
+    #: The tensor's description in the last step that has it.
     info: TensorInfo
     #: The Euclidean norm of the finite values.
     norms: Array

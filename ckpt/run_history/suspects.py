@@ -22,8 +22,8 @@ _AT_REST = math.log(1.05)
 #: The norm of fewer values than this may pass through zero by chance.
 _FEW = 16
 
-#: What follows the data or the gradients, and so has no size to keep.
-_FOLLOWER = re.compile(
+#: The names of tensors that follow the data or the gradients, and so have no size to keep.
+_RUNNING_STATE = re.compile(
     r"(?:running|moving)_(?:mean|var)|(?:^|[/.])(?:batch_stats|mu|nu|trace|callbacks|loops)[/.]"
 )
 _BUFFER = re.compile(
@@ -33,12 +33,12 @@ _ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)
 
 
 def is_trained(tensor: TensorHistory) -> bool:
-    """Whether it is a weight that training should move, and keep at about its size."""
+    """Whether a tensor is a weight that training should move, and keep at about its size."""
     return (
         tensor.role == "weight"
         and bool(tensor.info.shape and tensor.info.size)
         and not np.isnan(tensor.norms).all()
-        and not _FOLLOWER.search(tensor.name)
+        and not _RUNNING_STATE.search(tensor.name)
         and not (_BUFFER.search(tensor.name) and _never_changes(tensor))
     )
 
@@ -90,9 +90,9 @@ def _not_finite(tensor: TensorHistory, steps: Array) -> Iterator[Suspect]:
     if not (tensor.nans.any() or tensor.infs.any()):
         return
     first = np.flatnonzero(~np.isnan(tensor.norms))[0]
-    # Masks and running extremes are born with their infinities.
-    is_born_so = not is_trained(tensor) or _never_changes(tensor)
-    bad = tensor.nans + tensor.infs * (tensor.infs > tensor.infs[first] * is_born_so)
+    # Masks and running extremes hold infinities from the first step.
+    starts_infinite = not is_trained(tensor) or _never_changes(tensor)
+    bad = tensor.nans + tensor.infs * (tensor.infs > tensor.infs[first] * starts_infinite)
     if bad.any():
         at = np.flatnonzero(bad)[0]
         kind, count = ("nan", tensor.nans[at]) if tensor.nans[at] else ("infinity", tensor.infs[at])
@@ -119,9 +119,9 @@ def _drifts(tensor: TensorHistory, steps: Array, on: Array, typical: float) -> I
     is_few = tensor.info.size < _FEW
     for start, end in _rises(levels):
         # A weight that starts near zero grows at first, with a warm-up as the square of the step.
-        is_young = is_few or start == 0 or norms[start] == 0
-        floored = np.maximum(levels, usual if is_young else tiny)
-        if (at := _onset(floored, times * (2 if is_young else 1), start, end)) is not None:
+        starts_small = is_few or start == 0 or norms[start] == 0
+        floored = np.maximum(levels, usual if starts_small else tiny)
+        if (at := _onset(floored, times * (2 if starts_small else 1), start, end)) is not None:
             yield _drift("explodes", tensor, norms[at - 1], norms[end], steps[at], steps[end])
             break
     for start, end in () if is_few else _rises(-levels):
@@ -161,7 +161,7 @@ def _never_changes(tensor: TensorHistory) -> bool:
 
 
 def _frozen_on_purpose(weights: Sequence[TensorHistory]) -> list[str]:
-    """Most of a model, while the rest of it trains: that is fine-tuning."""
+    """The weights that never change, if they are most of a model that trains: fine-tuning."""
     still = [t for t in weights if _never_changes(t) and not _ADAPTER.search(t.name)]
     share = sum(t.info.size for t in still) / (sum(t.info.size for t in weights) or 1)
     is_training = not all(map(_never_changes, weights))

@@ -46,8 +46,8 @@ def _sample(*gone: str, **changed: bytes) -> dict[str, bytes]:
     return {name: data for name, data in SAMPLE_FILES.items() if name not in gone} | changed
 
 
-class _WitnessedFolder(Folder):
-    """A plugin whose reads undo the mistakes of its writes would pass for right by itself."""
+class _CrossCheckedFolder(Folder):
+    """A folder that is also read without the plugin, whose reads could hide its bad writes."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Conformance(ReadOnlyConformance):
         put_directly: Callable[[str, bytes], object] | None,
         read_directly: Callable[[], Mapping[str, bytes]] | None,
     ) -> Folder:
-        folder = _WitnessedFolder(url, storage_options, read_directly)
+        folder = _CrossCheckedFolder(url, storage_options, read_directly)
         for name, data in SAMPLE_FILES.items():
             (put_directly or folder.put)(name, data)
         return folder

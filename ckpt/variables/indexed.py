@@ -30,7 +30,7 @@ def indexed(picked: Any, assign: Assign) -> Any:
 
 
 class IndexedArray(np.ndarray[Any, Any]):
-    """In `v[0][1] = 5` the write goes to such a copy, and so warns. Results are plain arrays."""
+    """A copy that warns when written to, as in `v[0][1] = 5`. Its results are plain arrays."""
 
     _assign: Assign | None = None
     _is_indexed = False

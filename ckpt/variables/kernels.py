@@ -47,7 +47,7 @@ SUB = Rule("subtract", np.subtract, _NUMBERS)
 MUL = Rule("multiply", np.multiply, _NUMBERS)
 DIV = Rule("divide", _divide, _NUMBERS)
 DESCEND = Rule("descend on", np.subtract, frozenset(n for n in _NUMBERS if "int" not in n))
-# Unlike NumPy's own, these keep a NaN that is there and ignore one that comes.
+# Unlike NumPy's, MIN and MAX keep a NaN in the variable and ignore one in the update.
 MIN = Rule("compare", lambda old, new: np.where(new < old, new, old), _REAL)
 MAX = Rule("compare", lambda old, new: np.where(new > old, new, old), _REAL)
 

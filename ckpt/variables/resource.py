@@ -29,7 +29,7 @@ class _Lease:
 
 
 def _read_only_interface(array: Array) -> dict[str, object]:
-    # It cannot spell ml_dtypes' types, so numbers cross it as raw bytes.
+    # The array interface cannot spell ml_dtypes' types, so numbers cross it as raw bytes.
     return {
         "version": 3,
         "shape": array.shape,
@@ -85,7 +85,7 @@ class Resource:
     def snapshot(self, dtype: DType | None = None) -> Array:
         self._require_dtype(dtype)
         with self._lock:
-            # Only a signal handler finds it busy. The update that it cut into may write in place.
+            # Only a signal handler finds the variable busy, in an update that may write in place.
             return (_Memory(self._array.copy()) if self._busy else self._memory).lend()
 
     def assign(self, value: Operand, same_shape: bool) -> None:
@@ -138,7 +138,7 @@ class Resource:
     def scatter_nd(self, rule: Rule, indices: Array, updates: Operand, skip_bad: bool) -> None:
         with self._lock, self._checked(updates.dtype):
             rule.check(updates.dtype)
-            if indices.ndim == 1:  # several rows, as TensorFlow checks it; to a gather, one point
+            if indices.ndim == 1:  # TensorFlow takes a flat list as rows, but in a gather as a point
                 indices = indices[:, None]
             bad, values = kernels.outside(indices, self.shape), updates.array
             if not (depth := indices.shape[-1]):

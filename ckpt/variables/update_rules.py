@@ -227,7 +227,7 @@ def ftrl(
     before = accum**-lr_power
     accum += grad * grad
     after = accum**-lr_power
-    # With the flag, `linear` is kept multiplied by the rate, and so is all that it meets.
+    # With the flag, `linear` is stored multiplied by the rate, so the other terms are too.
     factor, divisor = (lr, 1) if multiply_linear_by_lr else (1, lr)
     linear += (grad + 2 * l2_shrinkage * var) * factor - (after - before) / divisor * var
     pull = _shrunk(linear, l1 * factor)
@@ -242,7 +242,7 @@ def _decay(average: Array, values: Array, rate: Scalar) -> None:
 
 
 def _decay_square(average: Array, values: Array, rate: Scalar) -> None:
-    """`_decay` toward their squares, in a single temporary."""
+    """`_decay` toward the squares of `values`, in a single temporary."""
     change = values * values
     change -= average
     change *= 1 - rate
@@ -258,6 +258,6 @@ def _adam_step(var: Array, direction: Array, squares: Array, rate: Scalar, epsil
 
 
 def _shrunk(values: Array, by: Scalar) -> Array:
-    """Moved toward zero, and no further."""
+    """`values` moved toward zero by `by`, and never past it."""
     shrunk: Array = np.sign(values) * np.maximum(np.abs(values) - by, 0)
     return shrunk

@@ -63,7 +63,7 @@ def apply(rule: UpdateRule, arguments: Mapping[str, Any]) -> None:
 
 @cache
 def _parameters(rule: UpdateRule) -> tuple[list[str], dict[str, bool]]:
-    """The names of its arrays, and of its settings with whether each is a flag."""
+    """The names of a rule's arrays, and of its settings with whether each is a flag."""
     parameters = inspect.signature(rule).parameters.values()
     settings = {p.name: p.annotation == "bool" for p in parameters if p.kind is p.KEYWORD_ONLY}
     return [p.name for p in parameters if p.name not in settings], settings

@@ -46,7 +46,7 @@ def info_json(info: ckpt.TensorInfo) -> dict[str, Any]:
 
 
 def terminal_width(stream: TextIO | None = None) -> int | None:
-    """None in a pipe, where a line is never broken."""
+    """The terminal's columns; None in a pipe, where a line is never broken."""
     import shutil
 
     return shutil.get_terminal_size().columns if (stream or sys.stdout).isatty() else None

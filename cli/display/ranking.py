@@ -15,7 +15,7 @@ Score = Callable[[Sequence[_Item]], float]
 
 @dataclass(frozen=True)
 class Ranking(Generic[_Item]):
-    #: None keeps the order of the names.
+    #: What the rows are sorted by. None keeps the order of the names.
     score: Score[_Item] | None
     top: int | None
 

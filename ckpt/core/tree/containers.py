@@ -33,7 +33,7 @@ class Place:
     types: tuple[str, ...] = ()
 
 
-#: Sees each place before the walk does, and may put something else in as its value.
+#: A hook that sees each place before the walk does, and may replace its value.
 Unwrap = Callable[[Place], None]
 
 

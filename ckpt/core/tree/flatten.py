@@ -56,7 +56,7 @@ def flatten(nested: object, unwrap: Unwrap | None = None) -> tuple[dict[str, Any
 
 
 def _says_nothing(root: Branch) -> bool:
-    """Whether it is a flat dict of arrays, for which no tree is stored."""
+    """Whether the root is a flat dict of arrays, for which no tree is stored."""
     if root.kind != "dict" or root.versions:
         return False
     return all(
@@ -68,7 +68,7 @@ def _says_nothing(root: Branch) -> bool:
 
 
 def _is_flat(nested: dict[Any, object]) -> bool:
-    """Whether it maps text to arrays and variables. Each type is looked at only once."""
+    """Whether a dict maps text to arrays and variables. Each type is looked at only once."""
     return set(map(type, nested)) <= {str} and all(
         kind is np.ndarray or hasattr(kind, "__ckpt_value__")
         for kind in set(map(type, nested.values()))

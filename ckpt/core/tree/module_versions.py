@@ -17,7 +17,7 @@ ModuleVersions = dict[str, Any]
 
 
 def versions_of(container: object) -> ModuleVersions | None:
-    """Those of a state dict, less any that are not plain data."""
+    """The module versions of a state dict, less any that are not plain data."""
     found = getattr(container, "_metadata", None) if isinstance(container, dict) else None
     if not isinstance(found, Mapping):
         return None
@@ -72,7 +72,7 @@ def _module_moves(old: list[str], new: list[str]) -> Iterator[tuple[tuple[str, s
 
 
 def modules_above(name: str) -> Iterator[str]:
-    """The nearest first."""
+    """The modules that hold a dotted name, the nearest first."""
     while name:
         name = name.rpartition(".")[0]
         yield name

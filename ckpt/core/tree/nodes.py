@@ -25,16 +25,16 @@ from ckpt.core.tree.module_versions import ModuleVersions
 Name = str | int | float | bool | None
 
 
-# Neither is changed once it is in a tree. They are not frozen, which would make them slow to build.
+# No node is changed once it is in a tree. The classes are not frozen, as that slows building them.
 @dataclass(slots=True)
 class Leaf:
     """Leaves with one key are tied: the tensor is stored once."""
 
     #: "array" for a tensor. For a setting, such as a learning rate: "none" or its Python type.
     kind: str
-    #: None for None, which no tensor stores.
+    #: The tensor's key. A leaf that is None has none, since no tensor stores it.
     key: str | None
-    #: What it was before it was taken apart, such as "path". `frameworks/state.py` knows the names.
+    #: What the leaf was before it was taken apart, such as "path". See `frameworks/state.py`.
     types: tuple[str, ...] = ()
 
 
@@ -42,7 +42,7 @@ class Leaf:
 class Branch:
     #: "dict", "list" or "tuple".
     kind: str
-    #: Those of a list or tuple are named by position, and have no gaps.
+    #: The children of a list or tuple are named by position, and have no gaps.
     children: dict[Name, Node]
     #: The `_metadata` attribute of a PyTorch state dict.
     versions: ModuleVersions | None = None
@@ -51,12 +51,12 @@ class Branch:
 
 Node = Leaf | Branch
 NONE = Leaf("none", None)
-#: The type of a NumPy scalar. It alone is not worth giving notes to a file that has none.
+#: The type of a NumPy scalar. A file that needs no tree gets none just to record this type.
 SCALAR = "scalar"
 
 
 class Reviver:
-    """Makes what was saved from what a node's types say. This one leaves all as it is stored."""
+    """Rebuilds saved objects from their nodes' types. This base leaves all values as stored."""
 
     def within(self, types: tuple[str, ...]) -> Reviver:
         """The reviver for the children of a node."""
@@ -75,7 +75,7 @@ def leaves_of(branch: Branch, route: Route = ()) -> Iterator[tuple[Route, Leaf]]
 
 
 def settings_of(root: Branch) -> dict[str, str]:
-    """It spells no routes, which would take most of the time."""
+    """The settings' keys with their kinds. No route is built, which would take most of the time."""
     settings, branches = {}, [root]
     for branch in branches:
         for child in branch.children.values():
@@ -98,7 +98,7 @@ def encode(node: Node) -> Any:
 
 
 def decode(stored: Any, depth: int = 0) -> Node:
-    """Raises ValueError or TypeError."""
+    """A node from its stored form. Raises ValueError or TypeError."""
     kind, content, *rest = stored
     if (types := tuple(rest)) and not all(isinstance(name, str) for name in types):
         raise ValueError("the name of a type is not text")

@@ -13,7 +13,7 @@ from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node
 
 
 class _Step(NamedTuple):
-    """From a container of some kind to one of its children."""
+    """One step of a path: from a container of some kind to one of its children."""
 
     container: str
     name: Name
@@ -43,7 +43,7 @@ class _Draft:
         self.kind, self.length = kind, 0
         self.versions: ModuleVersions = {}
         self.types: tuple[str, ...] = ()
-        #: By their spelling, in which 0 and "0" are one name.
+        #: The children by the spelling of their names, in which 0 and "0" are one name.
         self.children: dict[str, tuple[Name, Node | _Draft]] = {}
 
     def finish(self) -> Branch:
@@ -51,7 +51,7 @@ class _Draft:
             name: child.finish() if isinstance(child, _Draft) else child
             for name, child in self.children.values()
         }
-        # A list may grow, but not by a gap of any size that a new key cares to name.
+        # A list may grow, but a new key with a huge position must not fill it with gaps.
         room = self.length + len(children)
         items = {_number(str(name)): child for name, child in children.items()}
         positions = [at for at in items if at is not None and at < room]
@@ -81,7 +81,7 @@ class _Renaming:
         self._types: dict[_Path, tuple[str, ...]] = {}
 
     def carry(self, branch: Branch, path: _Path) -> _Path | None:
-        """Plan the moves of all below a container, and give its own new path, if it has one."""
+        """Plan the moves of all that a container holds, and give its own new path, if any."""
         homes, keyless, arrivals = [], [], {}
         for name, child in branch.children.items():
             step = _Step(branch.kind, name)
@@ -157,7 +157,7 @@ class _Renaming:
         return self._root.finish()
 
     def _put(self, path: _Path, node: Node) -> None:
-        """What has a key takes the place of what has none, and never the reverse."""
+        """Place a node. One with a tensor replaces one without, and never the reverse."""
         draft, has_key = self._root, _has_keys(node)
         for depth, (_, name) in enumerate(path, 1):
             _, there = draft.children.get(str(name), (name, None))

@@ -79,13 +79,13 @@ class Tree:
         return Tree, (self._origin, self._renames)
 
     def listing(self, keys: Iterable[str]) -> Tree:
-        """The same tree, but a flat one, which does not know its keys, now has these as leaves."""
+        """This tree. If it is flat, and so does not know its keys, `keys` become its leaves."""
         if self._origin is not None:
             return self
         return Tree(Branch("dict", {key: Leaf("array", key) for key in keys}))
 
     def leaves(self, where: str) -> list[tuple[Route, Leaf]]:
-        """In the order that they were saved. A flat tree has none: see `listing`."""
+        """The leaves, in the order that they were saved. A flat tree has none: see `listing`."""
         root = self.root(where)
         return [] if root is None else list(leaves_of(root))
 
@@ -127,7 +127,7 @@ class Tree:
         return Tree(renamed(root, firsts, {old: new[1:] for old, new in new_keys.items()}))
 
     def with_leaves(self, kinds: Mapping[str, str], where: str) -> Tree:
-        """With leaves of these kinds for these keys. A new one goes beside the key most like it."""
+        """The tree with a leaf of each kind at its key. A new one goes beside the nearest key."""
         if (root := self.root(where)) is None:
             return self
         known = sorted({leaf.key for _, leaf in leaves_of(root) if leaf.key is not None})

@@ -24,7 +24,7 @@ _BOOKKEEPING = re.compile(
     r"(?:^|[/._])(?:steps?|epochs?|iter|iterations?|count|counter|lr|learning_rate|eps|epsilon"
     r"|loss|loss_scale|score|num_batches_tracked|num_updates|n_averaged)(?::0)?$"
 )
-# Keras in graph mode puts it under the optimizer's name.
+# Keras in graph mode puts a slot under the optimizer's name.
 _GRAPH_MODE = re.compile(rf"(training(?:_\d+)?/)?{_OPTIMIZER}/(.+)", re.S)
 _SETTINGS = re.compile(r"iter(ations?)?|lr|learning_rate|decay|beta_[12]|momentum|rho|epsilon")
 # Names that no weight has.
@@ -34,7 +34,7 @@ _CERTAIN = re.compile(
     r"|(?:^|[/.])(?:optimizer(?:s|_\d+|_weights|_state|_states|_state_dict)?|opt_state)[/.]"
     r"|[/.]state[/.].+[/.](?:exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)$"
 )
-# What gives away an optimizer that is saved under any other name: Keras's old and new, PyTorch's.
+# Pairs of keys that show an optimizer under any other name: Keras's old and new, PyTorch's.
 _TELLTALES = [
     ("/iter", "/decay"),
     ("/iter", "/learning_rate"),
@@ -103,7 +103,7 @@ def slots_of(
 
 
 def bookkeeping(scalars: Collection[str], keys: Collection[str]) -> set[str]:
-    """Those of the scalars that count steps or steer the training, and so are not weights."""
+    """The scalars that count steps or steer the training, and so are not weights."""
     if not scalars:
         return set()
     state, slots = optimizer_state(keys), followers(keys)

@@ -21,7 +21,7 @@ _NAMELESS = re.compile(r"([Vv]ariable(_\d+)?)?")
 
 
 def real_names(source: Source) -> dict[str, str]:
-    """By key, where the name says more than the key. A graph that cannot be read names nothing."""
+    """The real names that say more than their keys, by key. An unreadable graph gives none."""
     if not has_object_graph(source):
         return {}
     from ckpt.tensorflow.object_graph import variable_names

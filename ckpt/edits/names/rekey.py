@@ -25,7 +25,7 @@ def selected(source: Source, include: Patterns, exclude: Patterns) -> Source:
 
 
 def orphans(source: Source, include: Patterns, exclude: Patterns) -> dict[str, str]:
-    """The slots and moving averages that pass although `exclude` takes their variable, with it."""
+    """The slots and moving averages that stay though their variable is excluded, each with it."""
     keys = source.infos()
     if exclude is None or not (variables := followers(keys)):
         return {}

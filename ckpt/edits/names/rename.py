@@ -38,7 +38,7 @@ class Renaming:
         self._uses_real_names = False
 
     def edit(self, rename: Rename) -> None:
-        """`apply`, and slots and moving averages that it leaves alone follow their variable."""
+        """Apply a rename. Slots and moving averages that it leaves alone follow their variable."""
         before = dict(self.names)
         self.apply(rename)
         named = rename if isinstance(rename, Mapping) else ()
@@ -79,7 +79,7 @@ class Renaming:
         warn_of_shared_names(self._source, self.names)
 
     def finish(self, rename: Rename | None, strip_suffixes: bool) -> None:
-        """Regexes act on stripped names, as they are shown; mappings and functions on stored."""
+        """Rename and strip. Regexes act on stripped names, mappings and functions on stored."""
         are_regexes = isinstance(rename, list | tuple)
         if rename is not None and not are_regexes:
             self.edit(rename)

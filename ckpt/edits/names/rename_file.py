@@ -146,7 +146,7 @@ def _count_titles(rows: list[_Row], names: set[str]) -> int:
 
 
 def _is_surely_header(cells: list[str], names: set[str]) -> bool:
-    """`old name,new name` is. `input_1,output_1` may be a pair with a slip in it."""
+    """Whether a row must be a header: `old name,new name`, but not `input_1,output_1`."""
     titles = [cells[at] for at in _named_columns(cells) or ()]
     is_plain = bool(titles) and all(_words(title) <= _HEADER_WORDS for title in titles)
     return is_plain and not _is_near(titles[0], names)

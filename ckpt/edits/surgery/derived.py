@@ -33,10 +33,10 @@ class Derived(ABC):
 
     @abstractmethod
     def fill(self, region: Region, out: Array) -> None:
-        """The region is not empty."""
+        """Put the values of a region, which is never empty, in `out`."""
 
     def arrays(self, max_elements: int) -> Iterator[Array]:
-        """Its elements in C order, in borrowed arrays of about that size, or less."""
+        """The tensor's elements in C order, in borrowed arrays of about `max_elements` or less."""
         for box in runs(self.info.shape, max_elements):
             out = np.empty(box.shape, self.info.dtype.dtype)
             self.fill(region_of(box), out)

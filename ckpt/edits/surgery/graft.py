@@ -1,4 +1,4 @@
-"""Putting new tensors in the place of old ones, with all that hangs on those.
+"""Putting new tensors in the place of old ones, with all that depends on the old ones.
 
 An operation says what it makes of some variables. Their slots and moving averages get the same,
 partitions and ties are kept, and the tree and the object graph are rewritten.
@@ -30,7 +30,7 @@ Make = Callable[[Sequence[Stored]], Sequence[Derived]]
 class Operation(NamedTuple):
     old: Sequence[str]
     new: Sequence[str]
-    #: From the tensors under the old keys, those for the new ones.
+    #: Makes the tensors for the new keys from those under the old keys.
     make: Make
     #: For each axis of a new tensor, the old axis whose partition it gets. By default the same.
     axes: Sequence[int | None] | None = None
@@ -156,7 +156,7 @@ def _grafted(
 
 
 def with_variables(source: Source, keys: Iterable[str]) -> Source:
-    """With these of its keys added to its object graph, if it has one."""
+    """The source with these keys added to its object graph, if it has one."""
     keys = list(filter(in_graph, keys))
     if not keys or not has_object_graph(source):
         return source

@@ -161,7 +161,7 @@ def as_axis(axis: int, rank: int) -> int:
 
 @contextmanager
 def explained(source: Source, action: str, keys: Sequence[str]) -> Iterator[None]:
-    """Around checks of arguments, whose errors do not know the checkpoint or the tensor."""
+    """Add the names of the checkpoint and the tensors to the error of an argument's check."""
     try:
         yield
     except (ValueError, TypeError, LookupError, OverflowError, OutOfRangeError) as error:
@@ -185,6 +185,6 @@ def _in_order(source: Source, patterns: Patterns) -> list[str]:
 
 
 def _variables(source: Source, keys: Sequence[str]) -> list[str]:
-    """Without the slots that a pattern matched beside their variable, as those follow anyway."""
+    """The keys, less the slots that a pattern matched beside their variable: those follow it."""
     owners, chosen = followers(source.infos()) if len(keys) > 1 else {}, set(keys)
     return [key for key in keys if owners.get(key) not in chosen]

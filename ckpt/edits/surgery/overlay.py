@@ -84,7 +84,7 @@ def _tree_of_both(under: Source, over: Source) -> Tree:
     if ours == theirs == Tree():
         return ours
     old, new, stored = ours.settings(under.name), theirs.settings(over.name), under.infos()
-    # A setting stays one while its dtype does. Else 0.5 would be read back as the integer 0.
+    # A setting stays a setting only if its dtype stays. Else 0.5 would be read as the integer 0.
     kinds = {
         key: new.get(key, "array")
         for key, info in over.infos().items()
@@ -103,7 +103,7 @@ def replaced(source: Source, rules: Rules[Any]) -> Source:
     for key, value in chosen.items():
         alike = id(value), ties.get(key, key)
         if alike not in results and callable(value) and not hasattr(value, "__ckpt_value__"):
-            # Only calling it tells the shape and dtype of its result.
+            # Only calling the function tells the shape and dtype of its result.
             result = _result_of(stored := Stored(source, key), value)
             room -= result.info.nbytes
             results[alike] = result if room >= 0 else _Computed(stored, value, result.info)

@@ -72,7 +72,7 @@ def _one_of(parts: Sequence[Stored], cut: Cut) -> Derived:
 
 
 class _Replicated(Derived):
-    """What all ranks should have alike. If they do not, the first is only a part of it."""
+    """A tensor that all ranks should have alike. If they differ, it was cut, and reads raise."""
 
     def __init__(self, copies: Sequence[Stored]) -> None:
         super().__init__(copies, copies[0].info.shape)

@@ -23,7 +23,7 @@ _WINDOW_BYTES = 256 << 10
 
 
 def as_rows(rows: Any, count: int, least: int) -> Array:
-    """A copy, in as small a type as will do: a large vocabulary's list is itself large."""
+    """A copy of the row numbers, in the smallest type: a large vocabulary's list is large."""
     try:
         array = np.asarray(rows)
     except (TypeError, ValueError):
@@ -144,7 +144,7 @@ class _RowSpool:
                     self._file.write(bytes_of(array[wanted[low:high] - first]))
 
     def chunks(self) -> Iterator[Array]:
-        """New rows are left unset."""
+        """The wanted rows, a chunk at a time. New rows are left unset."""
         for number, area in enumerate(self._areas):
             order = np.argsort(area, kind="stable")[np.count_nonzero(area == NEW) :]
             self._file.seek(number * self._area_bytes)

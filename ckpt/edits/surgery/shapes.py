@@ -56,7 +56,7 @@ class Reshaped(Derived):
             self._fill_from_cover(region, out)
 
     def _fill_from_cover(self, region: Region, out: Array) -> None:
-        """Reads the old rows from its first element to its last, in halves if they are many."""
+        """Read the old rows from the region's first element to its last, in halves if many."""
         old, new = self._inner.info.shape, self.info.shape
         first, last = (position([axis[end] for axis in region], new) for end in (0, -1))
         if last - first > self.chunk_elements:

@@ -1,4 +1,4 @@
-"""`Form`: all that ckpt needs to know of a kind of object that is no tensor or plain container."""
+"""`Form`: how to save and restore one kind of object that is no tensor or plain container."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ OBJECT = "object"
 
 
 class Form(ABC):
-    """An object is saved as its content: tensors, plain values and containers, or more objects."""
+    """The handler for one kind of Python object, such as a path, an enum or an optimizer.
+
+    It takes such an object apart into its content, which is what a checkpoint stores: tensors,
+    plain values, containers or more objects. On a restore it puts the content back.
+    """
 
     #: Whether the content is restored as it was saved, whatever it holds now. If not, it must fit.
     takes_saved = True
@@ -39,13 +43,13 @@ class Form(ABC):
         raise NotImplementedError
 
     def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
-        """The content, with tensors added where the object knows how the saved ones should lie."""
+        """The content, with empty tensors added for saved ones that the object lacks so far."""
         return content
 
 
 @dataclass(frozen=True)
 class Conversion(Form):
-    """A value that can be made again from its content alone."""
+    """The form of a value that can be made again from its content alone."""
 
     type_name: str | None
     to_state: Callable[[Any], Any]
@@ -62,7 +66,7 @@ class Conversion(Form):
 
 
 class Stateful(Form):
-    """An object that gives and takes its own state. In place of a new one, its state serves."""
+    """The form of an object with `state_dict`. It cannot be built anew, so its state stands in."""
 
     def name(self, value: Any) -> str:
         return OBJECT
@@ -82,7 +86,7 @@ class Stateful(Form):
 
 @dataclass(frozen=True)
 class Accessed(Stateful):
-    """The same for a class whose two methods have other names."""
+    """`Stateful`, for a class whose two methods have other names."""
 
     get_state: Callable[[Any], Any]
     set_state: Callable[[Any, Any], object]

@@ -12,7 +12,7 @@ KEY = "jax.key"
 
 
 class _Node(Form):
-    """Its children by their keys. Static fields are not saved: they come from the target."""
+    """A pytree node, saved as its children by key. Static fields come from the target."""
 
     takes_saved = False
 
@@ -27,7 +27,7 @@ class _Node(Form):
         return _one_level(value)[1].unflatten(content.values())
 
     def is_mutable(self, value: Any) -> bool:
-        """A mapping or a mutable dataclass is, if its pytree's keys are its own."""
+        """A node is mutable if it is a mapping or mutable dataclass with its pytree's keys."""
         own = {name for name, _ in children(value) or ()}
         return is_mutable(value) and own.issuperset(self.content(value))
 

@@ -59,7 +59,7 @@ def registered_as(name: str) -> Conversion | None:
 
 
 def form_of(value: object) -> Form | None:
-    """None for a tensor, a plain value or a plain container, and for what cannot be saved."""
+    """A value's form. None for a tensor, a plain value or container, and what cannot be saved."""
     kind: type = type(value)
     if kind in PLAIN:
         return None

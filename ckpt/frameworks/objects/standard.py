@@ -33,7 +33,7 @@ class EnumForm(Form):
 
 
 def enum_named(name: str) -> type[enum.Enum] | None:
-    """Among those that the program has defined, since a file must never make it import a module."""
+    """The enum of this name, if the program has defined it: a file must never cause an import."""
     return next((kind for kind in _subclasses(enum.Enum) if _full_name(kind) == name), None)
 
 
@@ -49,7 +49,7 @@ def _full_name(kind: type) -> str:
 
 
 def _in_order(items: Any) -> list[Any]:
-    """So that equal sets give equal files."""
+    """A set's items in order, so that equal sets give equal files."""
     return sorted(items) if set(map(type, items)) == {int} else sorted(items, key=repr)
 
 

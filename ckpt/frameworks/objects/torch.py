@@ -13,14 +13,14 @@ from ckpt.core.tree.containers import Route
 from ckpt.frameworks.objects.form import Accessed, Conversion, Form, Stateful
 
 
-class _Unforeseen(NamedTuple):
+class _UnknownShape(NamedTuple):
     """An entry of a module's state whose shape only the checkpoint knows."""
 
     value: Any
 
 
 class _Module(Stateful):
-    """Its weights must fit, which is known before any is written."""
+    """A PyTorch module. Its weights are checked to fit before any is written."""
 
     takes_saved = False
 
@@ -31,12 +31,12 @@ class _Module(Stateful):
         for name, entry in content.items():
             is_sized = isinstance(entry, torch.Tensor) and not torch.nn.parameter.is_lazy(entry)
             if not is_sized or not entry.numel() or name.endswith("_extra_state"):
-                content[name] = _Unforeseen(entry)
+                content[name] = _UnknownShape(entry)
         return content
 
     def rebuilt(self, value: Any, content: Any) -> Any:
         for name, entry in content.items():
-            if isinstance(entry, _Unforeseen):  # nothing was restored for it
+            if isinstance(entry, _UnknownShape):  # nothing was restored for it
                 content[name] = entry.value
         return content
 
@@ -93,12 +93,12 @@ _DTYPE = Conversion("torch.dtype", str, _dtype_named)
 _DEVICE = Conversion("torch.device", str, lambda text: import_module("torch").device(text))
 _SIZE = Conversion("torch.Size", tuple, lambda sizes: import_module("torch").Size(sizes))
 _GENERATOR = Accessed(lambda each: each.get_state(), lambda each, state: each.set_state(state))
-_UNFORESEEN = Conversion(None, lambda entry: entry.value, lambda value: value)
+_UNKNOWN_SHAPE = Conversion(None, lambda entry: entry.value, lambda value: value)
 BY_TYPE_NAME = {form.type_name: form for form in (_DTYPE, _DEVICE, _SIZE)}
 
 
 def is_copied_state(state: dict[Any, Any]) -> bool:
-    """Whether it is the `state_dict()` of an optimizer, a scheduler or a gradient scaler."""
+    """Whether a dict is the `state_dict()` of an optimizer, a scheduler or a gradient scaler."""
     marks = (("state", "param_groups"), ("last_epoch", "_last_lr"), ("scale", "_growth_tracker"))
     return any(all(name in state for name in names) for names in marks)
 
@@ -114,6 +114,6 @@ def torch_form(value: object) -> Form | None:
         torch.dtype: _DTYPE,
         torch.device: _DEVICE,
         torch.Size: _SIZE,
-        _Unforeseen: _UNFORESEEN,
+        _UnknownShape: _UNKNOWN_SHAPE,
     }
     return next((forms[base] for base in type(value).__mro__ if base in forms), None)

@@ -31,7 +31,7 @@ class _File:
     """A member of either kind of archive that is not a folder."""
 
     size: int
-    #: Gives the offset of its bytes in the archive. None if they have to be unpacked.
+    #: Gives the member's offset in the archive. None if the member has to be unpacked.
     locate: Callable[[], int] | None
     unpack: Callable[[], Any]
 

@@ -53,14 +53,14 @@ def new_client_like(client: Any) -> Any:
 
 
 class FsspecFileSystem(FileSystem):
-    #: It serves only the site of its URL, even over a user's own client.
+    #: Whether the adapter serves only the site of its URL, even over a user's own client.
     needs_url = False
 
     def __init__(self, kind: Any, connect: Callable[[], Any], url: Url | None = None) -> None:
         """`kind` is the client's class, or the user's own client. `connect` runs on first use."""
         self._kind, self._connect, self._url = kind, connect, url
         self._client: Any = None
-        self._connecting = threading.RLock()  # a signal handler may come for it too
+        self._connecting = threading.RLock()  # a signal handler may ask for the client too
         if type(self) is FsspecFileSystem:
             names = [kind.protocol] if isinstance(kind.protocol, str) else kind.protocol
             self.capabilities = Capabilities(directories=bool(_WITH_DIRECTORIES & set(names)))

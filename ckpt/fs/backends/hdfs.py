@@ -18,7 +18,7 @@ class Arrow(FsspecFileSystem):
         return ArrowHdfs if kind.protocol == "hdfs" else cls
 
     def _read_range(self, path: str, offset: int, count: int) -> bytes:
-        """By the version of fsspec, its `cat_file` fails at offset 0 or fetches the whole file."""
+        """fsspec's `cat_file` fails at offset 0 or fetches the whole file, by its version."""
         with self.client.open(path, "rb") as file:
             file.seek(offset)
             return bytes(file.read(count))
@@ -75,7 +75,7 @@ class WebHdfs(_Hdfs):
         return fsspec_private.webhdfs_read(self.client, path, offset, count)
 
     def delete_dir(self, path: str) -> None:
-        self.client.rm(path)  # its `rmdir` does nothing, and this refuses a folder with files
+        self.client.rm(path)  # the client's `rmdir` does nothing; `rm` refuses a full folder
 
     def _move(self, source: str, target: str) -> None:
         self._names.settle(source)

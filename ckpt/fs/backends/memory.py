@@ -34,7 +34,7 @@ class _Node:
     entries: dict[str, _Node] | None = None
     version: int = field(default_factory=lambda: next(_versions))
     mtime_ns: int = field(default_factory=time.time_ns)
-    #: One for each process, since a forked child has none of the threads that held its parent's.
+    #: The node's lock in each process: a forked child could never free its parent's.
     locks: dict[int, threading.Lock] = field(default_factory=dict)
 
     def stat(self) -> Stat:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Request(Generic[T]):
-    #: Set on the client's thread, before whatever is started there after this request.
+    #: The request's task. The client's thread sets it before it starts any later request.
     task: asyncio.Task[T]
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> None:
@@ -53,5 +53,5 @@ class Request(Generic[T]):
 
     def _end(self, task: asyncio.Task[T]) -> None:
         if not task.cancelled():
-            task.exception()  # or asyncio would log one that no caller came for
+            task.exception()  # or asyncio would log an error that no caller asked for
         self.ended.set()

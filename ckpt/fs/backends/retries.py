@@ -63,7 +63,7 @@ def _tell_of_long_wait(state: tenacity.RetryCallState) -> None:
 
 
 def _asked(error: BaseException) -> float:
-    """The seconds for which the answer behind `error` asked to be left alone."""
+    """The seconds that the server asked to wait, in the answer behind `error`."""
     headers: Mapping[str, str] = getattr(getattr(error, "response", error), "headers", None) or {}
     after = headers.get("Retry-After", "").strip()
     if after.isdecimal():

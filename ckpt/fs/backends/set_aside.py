@@ -29,7 +29,7 @@ _LONGEST_NAME = 255
 
 
 def _aside_of(path: str) -> str | None:
-    """None for the files that are never set aside: drafts, and those with the longest names."""
+    """The name that a file is set aside under. None for drafts, and for the longest names."""
     folder, name = posixpath.split(path)
     aside = f".{name}.ckpt-aside"
     if not name or marker_of(name) or len(os.fsencode(aside)) > _LONGEST_NAME:
@@ -61,7 +61,7 @@ class SetAside:
     remove: Callable[[str], object]
 
     def rename(self, source: str, target: str) -> None:
-        """In the three steps, if the target exists."""
+        """Rename a file, in the three steps above if the target exists."""
         self.settle(source)
         self.settle(target)
         if not self.exists(target):
@@ -75,7 +75,7 @@ class SetAside:
             self._checked_move(target, aside)
             self._checked_move(source, target)
         finally:
-            with suppress(Exception):  # or the next change to the name does it
+            with suppress(Exception):  # on failure, the next change to the name settles it
                 self.settle(target)
 
     def settle(self, path: str) -> None:

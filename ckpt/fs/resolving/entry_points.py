@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class EntryPoints:
-    """One group of them. For messages, `subject` spells a name, and `register` is the way round."""
+    """One group of entry points. In messages, `subject` spells a name and `register` the cure."""
 
     def __init__(self, group: str, *, subject: str, register: str) -> None:
         self._group, self._subject, self._register = group, subject, register

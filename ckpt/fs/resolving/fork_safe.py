@@ -13,7 +13,7 @@ from ckpt.fs.contract import Capabilities, FileSystem, FileWriter, Reader, Stat
 from ckpt.fs.resolving.duck_typed import original_of
 from ckpt.fs.wrapper import WrappedReader, _Wrapper
 
-# What a child got from its parent. Collecting it would close connections that the parent uses.
+# The backends and readers from before a fork. Collecting them would close the parent's sockets.
 _inherited: list[object] = []
 
 

@@ -22,7 +22,7 @@ BUILT_IN = frozenset(
 
 
 class Plugin:
-    """One registration. Filesystems are reused for as long as theirs stands."""
+    """One registration. The filesystems that it built are reused until it is replaced."""
 
     def __init__(self, factory: Callable[..., Any]) -> None:
         self.factory = factory

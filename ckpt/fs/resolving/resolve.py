@@ -21,7 +21,7 @@ from ckpt.fs.translate_errors import Translated
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
-# Clients read these once, so a change to them calls for a new client.
+# Clients read these environment variables once, so a change to them calls for a new client.
 _CLIENT_SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "HF_ENDPOINT", "STORAGE_EMULATOR_")
 
 _filesystems: dict[Hashable, SharedFileSystem] = {}

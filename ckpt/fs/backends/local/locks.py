@@ -32,7 +32,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
 
 
 def lock(path: str, *, wait: bool) -> ExitStack:
-    """Waits by trying again, since a blocked call could not tell of a long wait."""
+    """Lock a file or a folder, by polling: a blocked call could not warn of a long wait."""
     if system.fcntl is None:
         raise UnimplementedError("this system has no locks")
     take = _take_folder if stat.S_ISDIR(os.stat(path).st_mode) else _take_file
@@ -75,7 +75,7 @@ def _take_file(path: str) -> ExitStack:
 
 
 def _take_folder(folder: str) -> ExitStack:
-    """Its holder is brief, so signals wait. A handler that saves then finds the folder free."""
+    """A folder's lock is held briefly, so signals wait: a handler that saves finds it free."""
     path = os.path.join(folder, FOLDER_LOCK)
     with ExitStack() as held:
         held.enter_context(HeldSignals())
@@ -92,7 +92,7 @@ def _take_folder(folder: str) -> ExitStack:
 
 
 class _LockFile(io.FileIO):
-    """Closing it frees the lock, and so does dropping it."""
+    """An open lock file. Closing or dropping the file frees the lock."""
 
     #: Which file the thread has locked, or is about to.
     _claim: tuple[int, int, int] | None = None
@@ -104,7 +104,7 @@ class _LockFile(io.FileIO):
                 return os.open(path, os.O_RDWR | flags | (os.O_NOFOLLOW if flags else 0), 0o666)
             except PermissionError as refusal:
                 try:
-                    return os.open(path, os.O_RDONLY)  # another user's; enough on a local disk
+                    return os.open(path, os.O_RDONLY)  # another user's file; enough on a local disk
                 except FileNotFoundError:
                     raise refusal from None
 
@@ -145,13 +145,13 @@ class _LockFile(io.FileIO):
             raise BlockingIOError from None  # SMB's word for a lock that another machine holds
 
     def delete(self) -> None:
-        if not self.closed:  # as it is in a forked child
+        if not self.closed:  # a forked child has closed its copy already
             with suppress(OSError):  # left to the next holder
                 os.unlink(self.name)
 
     def __exit__(self, *exception: object) -> None:
         if not self.closed:
-            with suppress(OSError):  # a child that is only starting still has its copy
+            with suppress(OSError):  # a newly forked child may still have its copy
                 system.fcntl.flock(self.fileno(), system.fcntl.LOCK_UN)
         self.close()
 
@@ -160,7 +160,7 @@ class _LockFile(io.FileIO):
 
 
 class _OpenFiles:
-    """A child shares its parent's locks until it closes its copies, even if the parent dies."""
+    """The open lock files. A forked child closes them, or would hold its parent's locks."""
 
     def __init__(self) -> None:
         self._files: set[weakref.ref[_LockFile]] = set()
@@ -178,7 +178,7 @@ class _OpenFiles:
         self._files.add(weakref.ref(file, self._files.discard))
 
     def __iter__(self) -> Iterator[_LockFile]:
-        files = (reference() for reference in self._files.copy())  # other threads add to it
+        files = (reference() for reference in self._files.copy())  # other threads add files
         return (file for file in files if file and not file.closed)
 
     def forked_since(self, forks: int) -> bool:

@@ -28,7 +28,7 @@ class LocalReader(Reader):
         self._seeking = threading.Lock()
         self._close = weakref.finalize(self, self._file.close)
         self._close.atexit = False  # a background save may still be reading
-        if not self._file.seekable():  # its size is 0, so it would pass for an empty file
+        if not self._file.seekable():  # a pipe's size is 0, so it would pass for an empty file
             self._close()
             raise FailedPreconditionError("it is a pipe or a terminal; save its bytes to a file")
 
@@ -77,7 +77,7 @@ class LocalReader(Reader):
 
 
 def _raise_if_stale(error: OSError) -> None:
-    """NFS keeps an open file only from the machine that has it open."""
+    """On NFS, an open file goes stale when another machine replaces or deletes it."""
     if error.errno == errno.ESTALE:
         raise AbortedError(f"{_REPLACED} ({error.strerror})") from error
 

@@ -56,7 +56,7 @@ def reserve(descriptor: int, size: int) -> None:
 
 @functools.cache
 def _fallocate() -> Callable[[int, int], int]:
-    """Gives an error's number, or 0.
+    """The C library's `fallocate`, as a function that gives an error's number or 0.
 
     `os.posix_fallocate` will not do: on a mount without the call, glibc writes to every block.
     """
@@ -85,7 +85,7 @@ def unlink(path: str) -> None:
 
 
 def _when_closed(change: Callable[[], None], path: str) -> None:
-    """Where an open file stays, give its readers time to finish the read that they are at."""
+    """Retry `change` where an open file blocks it, so that readers can finish their read."""
     if not OPEN_FILES_STAY:
         return change()
     deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -99,7 +99,7 @@ def _when_closed(change: Callable[[], None], path: str) -> None:
 def copy_permissions(source: str, target: str) -> None:
     old = os.stat(source)
     if hasattr(os, "chown"):
-        with suppress(OSError):  # only its members may give a file to a group
+        with suppress(OSError):  # only a group's members may give a file to it
             os.chown(target, -1, old.st_gid)
-    with suppress(OSError):  # some mounts have none
+    with suppress(OSError):  # some mounts have no permissions
         os.chmod(target, old.st_mode & 0o777)

@@ -18,7 +18,7 @@ _WRITEBACK_BYTES = 8 << 20
 
 
 def _is_file(path: str) -> bool:
-    """False if nothing is there. Anything else must not be replaced."""
+    """Whether a regular file is there. A folder or a device raises: it must not be replaced."""
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:

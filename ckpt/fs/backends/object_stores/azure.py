@@ -29,7 +29,7 @@ class Azure(ObjectStore):
 
     @property
     def _timeouts(self) -> dict[str, Any]:
-        """adlfs keeps these out of the service client, and adds them to each of its own calls."""
+        """The timeouts, which adlfs adds to each of its own calls and not to the client."""
         given = self._client.storage_options
         return {name: given[name] for name in _TIMEOUTS if given.get(name) is not None}
 

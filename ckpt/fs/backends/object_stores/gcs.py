@@ -55,7 +55,7 @@ class Gcs(ObjectStore):
         wanted = {"Range": range_header(offset, len(buffer))}
         headers, body = await self._call("GET", address, headers=wanted)
         encodings = headers.get("x-goog-stored-content-encoding"), headers.get("Content-Encoding")
-        if "gzip" in encodings:  # its size counts the compressed bytes, and its body the others
+        if "gzip" in encodings:  # the size counts compressed bytes, but the body is unpacked
             raise UnimplementedError(
                 "the object is stored with Content-Encoding: gzip, so it cannot be read in ranges; "
                 "download it, or upload it again without that"

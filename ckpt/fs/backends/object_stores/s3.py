@@ -74,7 +74,7 @@ class S3(ObjectStore):
         return await self._retried(partial(self._call_once, method, **arguments))
 
     async def _retried(self, request: Callable[[], Awaitable[T]]) -> T:
-        """With the retries and the errors that s3fs gives its own requests."""
+        """One request, with the retries and the errors that s3fs gives its own."""
         try:
             return await retried_like_s3fs(request, _may_pass, self._client.retries)
         except ClientError as error:
@@ -139,7 +139,7 @@ class S3(ObjectStore):
         return _S3Upload(self, bucket, key, options)
 
     def copy(self, source: str, target: str) -> None:
-        """On the server. s3fs's own copy runs out of parts, and leaves a failed upload open."""
+        """Copy on the server. s3fs's copy runs out of parts, and leaves a failed upload open."""
         found = self._stat_file(source)
         origin = dict(zip(("Bucket", "Key"), self._object(source), strict=True))
         bucket, key = self._object(target)
@@ -230,9 +230,9 @@ class _S3Upload:
             if code == _CONFLICT:
                 raise AbortedError("another request on the file got in the way") from error
             if self._conditions and (status == 501 or code == "NotImplemented"):
-                await request()  # it has no conditional writes. They were checked a moment ago
+                await request()  # the store takes no conditions; they were checked a moment ago
             elif status == 412 and etag and (await self._head()).version == etag:
-                await request(IfMatch=etag.strip('"'))  # Ceph compares it without its quotes
+                await request(IfMatch=etag.strip('"'))  # Ceph compares the ETag without quotes
             else:
                 raise
 

@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 
 MIB = 1 << 20
 _ABORT_SECONDS = 5
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _MOST_PARTS = 10_000
 _EQUAL_PART_BYTES = 32 * MIB  # for a file of unknown size, which may then reach 335 GB
 
@@ -136,7 +136,7 @@ class PartWriter:
 
     def abort(self) -> None:
         self._part = io.BytesIO()
-        while is_abandoned() and self._in_flight:  # the next save needs the link
+        while is_abandoned() and self._in_flight:  # free the bandwidth for the next save
             self._in_flight.pop().cancel()
         if self._begun is not None:
             cancelled = self._store.start(self._cancel(self._begun))
@@ -174,8 +174,8 @@ class PartWriter:
         """Take the receipts of finished parts, and wait until at most `keep` are in flight."""
         parts = self._in_flight
         while len(parts) > keep or (parts and parts[0].ended.is_set):
-            # Only parts are given up half way: they show nowhere if they arrive after all.
-            while not parts[0].ended.wait(_GLANCE_SECONDS):
+            # Only a part's request may be abandoned: a part that arrives after all shows nowhere.
+            while not parts[0].ended.wait(_POLL_SECONDS):
                 stop_if_abandoned()
             self._receipts.append(parts[0].result())
             parts.popleft()

@@ -17,7 +17,7 @@ _NOT_PARAMIKOS = ("temppath", "skip_instance_cache", "use_listings_cache")
 
 
 class Connection:
-    """It takes the options of fsspec's client, and has the same `client` and `ftp`."""
+    """A stand-in for fsspec's SFTP client, with the same options, `client` and `ftp`."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Connection:
             raise
 
     def invalidate_cache(self) -> None:
-        """There is none."""
+        """The connection has no cache."""
 
 
 def _preferring(known: KnownKeys, transport: Any) -> Any:

@@ -52,5 +52,5 @@ def _names(patterns: str, host: str) -> bool:
 
 
 def _matches(pattern: str, host: str) -> bool:
-    """Not `fnmatch`, since the brackets around a name with a port mean themselves."""
+    """Match by hand, since `fnmatch` would take the brackets in `[name]:port` for a class."""
     return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), host))

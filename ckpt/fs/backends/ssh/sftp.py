@@ -108,8 +108,8 @@ class Sftp(ReaderBacked, FsspecFileSystem):
             try:
                 ftp.posix_rename(source, target)
             except OSError as error:
-                # paramiko has no code for a server that lacks this extension. The other way
-                # loses nothing, so it is safe to try whatever went wrong.
+                # paramiko has no code for a server that lacks this extension. Setting the
+                # target aside loses nothing, so it is safe to try whatever went wrong.
                 if error.errno is not None:
                     raise
             if source != target and names.exists(source):

@@ -54,7 +54,7 @@ class _StatusError(OSError):
 
 
 class _Request(aiohttp.ClientRequest):
-    """Redirects are followed as they are, but a bare space would end the line of the request."""
+    """A request with its spaces escaped: a bare one in a redirect would end the request line."""
 
     def __init__(self, method: str, url: URL, **options: Any) -> None:
         super().__init__(method, URL(str(url).replace(" ", "%20"), encoded=True), **options)
@@ -244,7 +244,7 @@ class _HttpReader(VersionedReader):
                     self._redirected = answer.url
                 if answer.status == 416 and offset >= (self._size or 0):
                     return Fetched()
-                # The compressed bytes of a file end before its own do.
+                # A range of a compressed file counts the wrong bytes, so ask for the whole file.
                 if wanted and (answer.status == 416 or _is_packed_range(answer)):
                     return await self._get_from(redirected, None, offset, buffer)
                 version, size = self._http._version(answer), _size(answer)
@@ -299,7 +299,7 @@ def _size(answer: Any) -> int | None:
 
 
 def _modified(answer: Any, version_headers: str) -> int:
-    """0 where the time is not to tell versions apart, since a `Stat` would use it for that."""
+    """The file's time, or 0 if versions are not checked: `Stat` would use it as the version."""
     if version_headers:
         with suppress(TypeError, ValueError):
             return nanoseconds(parsedate_to_datetime(answer.headers.get("Last-Modified")))

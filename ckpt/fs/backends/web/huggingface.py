@@ -89,7 +89,7 @@ class HuggingFace(Tuned, ReaderBacked, FsspecFileSystem):
         return _parse(url)[1]
 
     def stat(self, path: str) -> Stat:
-        """Each read is followed by a look at its file, so a file that was just seen will do."""
+        """A `stat` follows each read, so a commit that was just looked up is reused."""
         if (head := self._head) and time.monotonic() - head[1] < _RECENT_SECONDS:
             with suppress(FileNotFoundError):
                 return self._stat_at(head[0], path)
@@ -166,7 +166,7 @@ class HuggingFace(Tuned, ReaderBacked, FsspecFileSystem):
             if error.response.status_code != 404:
                 raise
             commit = error.response.headers.get("X-Repo-Commit")
-        # A mirror may not, and then the API also tells what it was that the 404 missed.
+        # A mirror may name no commit. The API then does, or tells what the 404 did not find.
         return commit or str(self._api.repo_info(name, repo_type=kind, revision=revision).sha)
 
     def _stat_at(self, commit: str, path: str) -> Stat:
