@@ -138,7 +138,7 @@ class Resource:
     def scatter_nd(self, rule: Rule, indices: Array, updates: Operand, skip_bad: bool) -> None:
         with self._lock, self._checked(updates.dtype):
             rule.check(updates.dtype)
-            if indices.ndim == 1:  # TensorFlow takes a flat list as rows, but in a gather as a point
+            if indices.ndim == 1:  # as in TensorFlow: rows here, but one point in a gather
                 indices = indices[:, None]
             bad, values = kernels.outside(indices, self.shape), updates.array
             if not (depth := indices.shape[-1]):
