@@ -21,7 +21,8 @@ def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list
     if not given:
         return []
     path = given if isinstance(given, str) else given[0]
-    format, options = context.params.get("src_format"), context.params.get("storage_options")
+    format = None if _writes(context) else context.params.get("format")
+    options = context.params.get("storage_options")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # warnings would land in the line being typed
@@ -34,14 +35,11 @@ def keys(context: click.Context, parameter: click.Parameter, typed: str) -> list
     return sorted(_starting(shown, typed), key=natural_order)
 
 
-def read_formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    return _starting(ckpt.formats.names(), typed)
-
-
-def written_formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+def formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from ckpt.formats.registry import drivers
 
-    return _starting((driver.name for driver in drivers() if driver.writer), typed)
+    usable = (driver for driver in drivers() if driver.writer or not _writes(context))
+    return _starting((driver.name for driver in usable), typed)
 
 
 def float_dtypes(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -50,6 +48,11 @@ def float_dtypes(context: click.Context, parameter: click.Parameter, typed: str)
 
     glob = typed[: typed.rfind("=") + 1]
     return _starting((glob + name for name, each in BY_NAME.items() if each.kind == "float"), typed)
+
+
+def _writes(context: click.Context) -> bool:
+    """Whether the command has a destination, whose format is then what `--format` names."""
+    return any(parameter.name == "dst" for parameter in context.command.params)
 
 
 def _starting(words: Iterable[str], typed: str) -> list[str]:

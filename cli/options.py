@@ -96,16 +96,22 @@ def repeatable(
     )
 
 
-def input_format(command: _Command) -> _Command:
-    """Gives `src_format`, for a command that only reads."""
+def format_option(*, written: bool) -> Callable[[_Command], _Command]:
+    """Gives `format`: that of the destination, or for a command that only reads, of the source."""
+
+    def checked(name: str) -> str:
+        from ckpt.formats import registry
+
+        return (registry.for_writing("any", name) if written else registry.named(name)).name
+
+    listed, default = (" as written", "suffix") if written else ("", "content")
     return click.option(
         "--format",
-        "src_format",
-        callback=parsed(_read_format),
-        metavar="NAME",
-        shell_complete=completion.read_formats,
-        help="Read it as this one of `ckpt formats`. The default goes by the content.",
-    )(command)
+        callback=parsed(checked),
+        metavar="FORMAT",
+        shell_complete=completion.formats,
+        help=f"One that `ckpt formats` lists{listed}. The default goes by the {default}.",
+    )
 
 
 def output_path(command: _Command) -> _Command:
@@ -119,13 +125,7 @@ def output_path(command: _Command) -> _Command:
 def output_options(command: _Command) -> _Command:
     """Gives the library's arguments for how to write: `format`, `overwrite` and the like."""
     options = [
-        click.option(
-            "--format",
-            callback=parsed(_written_format),
-            metavar="FORMAT",
-            shell_complete=completion.written_formats,
-            help="One that `ckpt formats` lists as written. The default goes by the suffix.",
-        ),
+        format_option(written=True),
         click.option(
             "--max-shard-size",
             callback=parsed(parse_size),
@@ -220,15 +220,3 @@ def pattern(text: str) -> str | re.Pattern[str]:
         return re.compile(text.removeprefix("re:"))
     except re.error as error:
         raise ValueError(f"{text!r} is not a valid regex: {error}") from None
-
-
-def _read_format(name: str) -> str:
-    from ckpt.formats.registry import named
-
-    return named(name).name
-
-
-def _written_format(name: str) -> str:
-    from ckpt.formats.registry import for_writing
-
-    return for_writing("any", name).name

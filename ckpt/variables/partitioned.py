@@ -15,10 +15,9 @@ from ckpt.frameworks.adapter import LocalSlice
 from ckpt.frameworks.tensor import Value
 from ckpt.frameworks.values import ADAPTERS
 from ckpt.signals import HeldSignals
-from ckpt.variables.adapter import SnapshotAdapter
 from ckpt.variables.locks import new_lock
 from ckpt.variables.operands import as_operand
-from ckpt.variables.variable import Variable, initial_value, sliced_value
+from ckpt.variables.variable import SnapshotAdapter, Variable, initial_value, sliced_value
 
 
 class PartitionedVariable:

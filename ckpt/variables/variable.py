@@ -15,10 +15,10 @@ from ckpt.core.dtypes import Array, DType, as_dtype
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.adapter import Adapter
 from ckpt.frameworks.tensor import SlicedTensor, Value
-from ckpt.frameworks.values import ADAPTERS
+from ckpt.frameworks.values import ADAPTERS, as_value
 from ckpt.variables import kernels
-from ckpt.variables.adapter import SnapshotAdapter
 from ckpt.variables.handles import Handle, handle_to
 from ckpt.variables.indexed import indexed
 from ckpt.variables.kernels import Rule
@@ -210,6 +210,22 @@ class Variable(NDArrayOperatorsMixin):
 
     def __index__(self) -> int:
         return operator.index(self.numpy())
+
+
+class SnapshotAdapter(Adapter):
+    """An adapter with no sink: snapshots may share a variable's memory, so a restore swaps it."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def accepts(self, kind: type) -> bool:
+        return issubclass(kind, self._kind)
+
+    def describe(self, leaf: Any) -> tuple[DType, Shape]:
+        return leaf.dtype, leaf.shape
+
+    def read(self, data: Any) -> Value:
+        return as_value("the variable", data.__ckpt_value__())
 
 
 class _VariableAdapter(SnapshotAdapter):

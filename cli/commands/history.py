@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import ckpt
-from ckpt import History
+from ckpt import AlreadyExistsError, History
 from ckpt.core.sizes import format_size
-from ckpt.fs.resolving.resolve import StorageOptions, options_for, resolve
+from ckpt.fs.resolving.resolve import options_for, resolve
 from ckpt.run_history.digest import Finding, findings, metric_names, remarks
 
 from .. import options
@@ -47,34 +47,22 @@ def command(
       ckpt history run/
       ckpt history s3://bucket/run --exclude 'optimizer/*' --html run.html
     """
-    page_options = options_for(html, None, run[0], settings["storage_options"])
-    write_page = _page_writer(html, page_options) if html is not None else None
+    if html is not None:  # checked now, before the whole run has been read
+        from ckpt.run_history import page  # noqa: F401  # raises without the `report` extra
+
+        file = resolve(html, options_for(html, None, run[0], settings["storage_options"]))
+        if file.exists() and not file.name.lower().endswith((".html", ".htm")):
+            raise AlreadyExistsError(f"{file} exists, and is not named like a page; choose another")
     found = ckpt.history(run if len(run) > 1 else run[0], progress=True, **settings)
     if as_json:
         say_json(_as_json(found))
     else:
         _show_steps(found, everything)
         _show_suspects(found, everything)
-    if write_page:
-        write_page(found)
-
-
-def _page_writer(path: str, storage_options: StorageOptions) -> Callable[[History], None]:
-    """The page's path and libraries are checked now, before the whole run has been read."""
-    from ckpt.run_history import page  # noqa: F401  # raises without the `report` extra
-
-    file = resolve(path, storage_options)
-    if file.exists() and not file.name.lower().endswith((".html", ".htm")):
-        raise ckpt.AlreadyExistsError(
-            f"{file} exists, and is not named like a page; choose another"
-        )
-
-    def write(found: History) -> None:
+    if html is not None:
         file.parent.make_dirs()
         file.write_bytes(found.to_html().encode())
         note(f"wrote {file}")
-
-    return write
 
 
 def _as_json(found: History) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class _Inspect(click.Command):
 @click.command(cls=_Inspect)
 @click.argument("path", required=False, type=click.Path(readable=False), metavar="PATH")
 @click.argument("keys", nargs=-1, metavar="[KEY]...", shell_complete=completion.keys)
-@options.input_format
+@options.format_option(written=False)
 @options.filters
 @options.model_options
 @click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
@@ -59,7 +59,6 @@ class _Inspect(click.Command):
 def command(
     path: str | None,
     keys: tuple[str, ...],
-    src_format: str | None,
     include: Any,
     exclude: Any,
     tree: bool,
@@ -95,29 +94,29 @@ def command(
         raise click.UsageError("Missing argument 'PATH'.")
     path, *wanted = words
     tree = tree or depth is not None
-    if tree and slices:
-        raise click.UsageError("--tree cannot be combined with --slices.")
-    prints_values = all_tensors or bool(wanted and not (tree or stats or slices or sort or top))
-    _refuse_ignored_flags(bool(wanted), all_tensors, prints_values, as_json)
+    if tree:
+        options.refuse_beside("--tree", "--slices")
+    if as_json:
+        options.refuse_beside("--json", "--tree", "--depth")
+    if all_tensors and wanted:
+        raise click.UsageError("--all_tensors cannot be combined with a KEY.")
     ranking = Ranking(listing.SCORES.get(sort or ("size" if top else "name")), top)
     stats = stats or sort not in (None, "name", "size")
 
-    if prints_values:
-        with ckpt.open(path, format=src_format, **how) as checkpoint:
+    if all_tensors or (wanted and not (tree or stats or slices or sort or top)):
+        if all_tensors:
+            options.refuse_beside("--all_tensors", *_LISTING_FLAGS, "--real-names")
+        else:
+            options.refuse_beside("Printing a KEY", "--include", "--exclude", *_NAMING_FLAGS)
+        with ckpt.open(path, **how) as checkpoint:
             if all_tensors:
                 found = ckpt.inspect(checkpoint, include=include, exclude=exclude)
                 wanted = [tensor.key for tensor in found.tensors]
             values.show(checkpoint, wanted, full, as_json)
         return
-    summary = ckpt.inspect(
-        path,
-        format=src_format,
-        include=[*wanted, *(include or ())] or None,
-        exclude=exclude,
-        stats=stats,
-        progress=True,
-        **how,
-    )
+    options.refuse_beside("A listing, which prints no values,", "--full")
+    chosen = [*wanted, *(include or ())] or None
+    summary = ckpt.inspect(path, include=chosen, exclude=exclude, stats=stats, progress=True, **how)
     if raw or all_tensor_names:
         summary = replace(summary, tensors=tuple(replace(t, name=t.key) for t in summary.tensors))
     if real_names:
@@ -135,18 +134,3 @@ def command(
     listing.show_totals(summary)
     for fault in summary.faults:
         warn(fault)
-
-
-def _refuse_ignored_flags(
-    has_keys: bool, all_tensors: bool, prints_values: bool, as_json: bool
-) -> None:
-    if all_tensors and has_keys:
-        raise click.UsageError("--all_tensors cannot be combined with a KEY.")
-    if all_tensors:
-        options.refuse_beside("--all_tensors", *_LISTING_FLAGS, "--real-names")
-    elif prints_values:
-        options.refuse_beside("Printing a KEY", "--include", "--exclude", *_NAMING_FLAGS)
-    else:
-        options.refuse_beside("A listing, which prints no values,", "--full")
-    if as_json:
-        options.refuse_beside("--json", "--tree", "--depth")

@@ -22,14 +22,12 @@ from ..display.table import steps_text
 @click.argument("path", nargs=-1, required=True, type=click.Path(readable=False), metavar="PATH...")
 @click.option("--all-steps", is_flag=True, help="Check every step of a training folder.")
 @click.option("--finite", is_flag=True, help="NaN and infinity in a tensor are faults too.")
-@options.input_format
+@options.format_option(written=False)
 @options.filters
 @options.scheduler_option
 @options.json_option
 @options.storage_options
-def command(
-    path: tuple[str, ...], all_steps: bool, src_format: str | None, as_json: bool, **settings: Any
-) -> None:
+def command(path: tuple[str, ...], all_steps: bool, as_json: bool, **settings: Any) -> None:
     """Read all of a checkpoint and report every fault.
 
     Checks each checksum and size, and that slices cover their tensor. Exits with 1 on any fault.
@@ -42,7 +40,7 @@ def command(
     """
     several = all_steps or len(path) > 1
     reports = []
-    for report in verify_each(path, all_steps, format=src_format, progress=True, **settings):
+    for report in verify_each(path, all_steps, progress=True, **settings):
         reports.append(report)
         if not as_json:
             _show(report)

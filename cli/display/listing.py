@@ -94,19 +94,7 @@ def by_real_names(summary: Summary) -> Summary:
 
 def show_stats(tensors: Sequence[TensorSummary]) -> None:
     on_terminal = terminal_width() is not None
-    header = [
-        "key",
-        "dtype",
-        "shape",
-        ">min",
-        ">max",
-        ">mean",
-        ">std",
-        ">zeros",
-        ">NaNs",
-        ">infs",
-        ">norm",
-    ]
+    figures = [">min", ">max", ">mean", ">std", ">zeros", ">NaNs", ">infs", ">norm"]
     rows = []
     for tensor in tensors:
         cells, stats = [""] * 9, tensor.stats
@@ -124,7 +112,7 @@ def show_stats(tensors: Sequence[TensorSummary]) -> None:
         else:
             dtype, shape = tensor.info.dtype.name, shape_text(tensor.info.shape)
             rows.append([tensor.name, dtype, shape, *cells])
-    say_table([*header, ""], rows)
+    say_table(["key", "dtype", "shape", *figures, ""], rows)
 
 
 def _bars(counts: Sequence[int]) -> str:

@@ -13,9 +13,8 @@ from functools import partial
 from typing import Any
 
 from ckpt.errors import InvalidArgumentError
-from ckpt.fs.backends.fsspec import FsspecFileSystem
 from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
-from ckpt.fs.backends.object_stores.uploads import MIB, PartWriter, Upload, conflict
+from ckpt.fs.backends.object_stores.uploads import MIB, PartWriter, Upload, UploadingStore, conflict
 from ckpt.fs.backends.tuning import Tuned
 from ckpt.fs.contract import (
     Capabilities,
@@ -29,14 +28,12 @@ from ckpt.fs.contract import (
 from ckpt.fs.translate_errors import status_of
 
 
-class ObjectStore(Tuned, ReaderBacked, FsspecFileSystem):
+class ObjectStore(Tuned, ReaderBacked, UploadingStore):
     option_help = {  # noqa: RUF012
         **Tuned.option_help,
         "part_bytes": "The least size of one part of an upload",
         "upload_bytes": "The memory that the parts of one upload may take",
     }
-    part_bytes = 8 * MIB
-    upload_bytes = 64 * MIB
     _largest_part = 5120 * MIB
 
     def __setattr__(self, name: str, value: Any) -> None:

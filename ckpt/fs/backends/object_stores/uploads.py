@@ -7,7 +7,7 @@ import io
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from ckpt.errors import (
     AbortedError,
@@ -17,11 +17,10 @@ from ckpt.errors import (
     ResourceExhaustedError,
 )
 from ckpt.fs.abandoning import is_abandoned, stop_if_abandoned
+from ckpt.fs.backends.fsspec import FsspecFileSystem
 from ckpt.fs.backends.request import Request
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.translate_errors import status_of
-
-_Result = TypeVar("_Result")
 
 MIB = 1 << 20
 _ABORT_SECONDS = 5
@@ -61,20 +60,11 @@ class Upload(Protocol):
     async def cancel(self) -> None: ...
 
 
-class Store(Protocol):
-    """What a `PartWriter` needs of its object store."""
+class UploadingStore(FsspecFileSystem):
+    """A store whose files a `PartWriter` writes, with the options that size the parts."""
 
-    part_bytes: int
-    upload_bytes: int
-
-    @property
-    def client(self) -> Any: ...
-
-    def start(self, coroutine: Coroutine[Any, Any, _Result]) -> Request[_Result]: ...
-
-    def run(self, coroutine: Coroutine[Any, Any, _Result]) -> _Result: ...
-
-    def check_conditions(self, path: str, options: WriteOptions) -> None: ...
+    part_bytes = 8 * MIB
+    upload_bytes = 64 * MIB
 
 
 def conflict(options: WriteOptions) -> Exception:
@@ -93,7 +83,9 @@ def _is_running_on(loop: asyncio.AbstractEventLoop) -> bool:
 class PartWriter:
     """Fills one part while others are on their way. A file of one part takes one request."""
 
-    def __init__(self, store: Store, path: str, upload: Upload, options: WriteOptions) -> None:
+    def __init__(
+        self, store: UploadingStore, path: str, upload: Upload, options: WriteOptions
+    ) -> None:
         # Some S3-like services ignore the conditions that they get, so they are also checked here.
         self._check_conditions = partial(store.check_conditions, path, options)
         self._store, self._upload, self._options = store, upload, options
