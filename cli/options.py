@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
+import ckpt
 from ckpt.core.keys import printable
 from ckpt.core.sizes import parse_size
 
@@ -40,7 +41,7 @@ def _storage_settings(
         name, equals, text = pair.partition("=")
         if not name.strip() or not equals:
             raise click.BadParameter("write it as KEY=VALUE")  # not echoed: it may be a secret
-        # Python's spelling, which as text would count as true.
+        # Accept Python's spellings too, since the text "False" would count as true.
         text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
         settings[name.strip()] = _storage_value(name.strip(), text)
     return settings or None
@@ -95,6 +96,24 @@ def repeatable(
     )
 
 
+def format_option(*, written: bool) -> Callable[[_Command], _Command]:
+    """Gives `format`: that of the destination, or for a command that only reads, of the source."""
+
+    def checked(name: str) -> str:
+        from ckpt.formats import registry
+
+        return (registry.for_writing("any", name) if written else registry.named(name)).name
+
+    listed, default = (" as written", "suffix") if written else ("", "content")
+    return click.option(
+        "--format",
+        callback=parsed(checked),
+        metavar="FORMAT",
+        shell_complete=completion.formats,
+        help=f"One that `ckpt formats` lists{listed}. The default goes by the {default}.",
+    )
+
+
 def output_path(command: _Command) -> _Command:
     """Gives `dst`, for a command with several sources."""
     path = click.Path(readable=False)
@@ -106,13 +125,7 @@ def output_path(command: _Command) -> _Command:
 def output_options(command: _Command) -> _Command:
     """Gives the library's arguments for how to write: `format`, `overwrite` and the like."""
     options = [
-        click.option(
-            "--format",
-            callback=parsed(_format),
-            metavar="FORMAT",
-            shell_complete=completion.formats,
-            help="One that `ckpt formats` lists as written. The default goes by the suffix.",
-        ),
+        format_option(written=True),
         click.option(
             "--max-shard-size",
             callback=parsed(parse_size),
@@ -142,6 +155,50 @@ def strip_optimizer_option(command: _Command) -> _Command:
     return click.option("--strip-optimizer", is_flag=True, help=help)(command)
 
 
+def ranking_options(scores: Sequence[str], default: str) -> Callable[[_Command], _Command]:
+    """Gives `sort` and `top`."""
+    sort = click.option("--sort", type=click.Choice(["name", *scores]), help="Largest first.")
+    help = f"Only the first N; {default} unless --sort is given."
+    top = click.option("--top", type=click.IntRange(1), metavar="N", help=help)
+    return lambda command: sort(top(command))
+
+
+def scheduler_option(command: _Command) -> _Command:
+    """Gives `executor`: one for the cluster, or None."""
+    help = "Run on the Dask cluster at this address, whose workers must reach the same paths."
+    return click.option("--scheduler", "executor", metavar="ADDRESS", callback=_connect, help=help)(
+        command
+    )
+
+
+def _connect(context: click.Context, option: click.Parameter, address: str | None) -> object:
+    if address is None or context.resilient_parsing:
+        return None
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ckpt.UnimplementedError(
+            "--scheduler needs Dask: pip install dask distributed"
+        ) from None
+    if not address.strip():  # as from a variable that is not set
+        raise click.BadParameter("it is empty; write it as tcp://HOST:PORT")
+    try:
+        client = context.with_resource(Client(address, set_as_default=False))
+    except ValueError as error:
+        raise click.BadParameter(f"{error}; write it as tcp://HOST:PORT") from None
+    except OSError as error:
+        raise ckpt.UnavailableError(f"cannot reach the Dask scheduler: {error}") from None
+    return client.get_executor(pure=False)
+
+
+def refuse_beside(what: str, *flags: str) -> None:
+    """Refuse as misuse any of `flags` that was given: it would do nothing beside `what`."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.opts[-1] in flags and context.params[str(option.name)]:
+            context.fail(f"{what} cannot be combined with {option.opts[-1]}.")
+
+
 def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """A callback under which a value that `parse` refuses is misuse. No value gives None."""
 
@@ -163,9 +220,3 @@ def pattern(text: str) -> str | re.Pattern[str]:
         return re.compile(text.removeprefix("re:"))
     except re.error as error:
         raise ValueError(f"{text!r} is not a valid regex: {error}") from None
-
-
-def _format(name: str) -> str:
-    from ckpt.formats.registry import for_writing
-
-    return for_writing("any", name).name

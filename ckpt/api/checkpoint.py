@@ -29,8 +29,6 @@ from ckpt.edits.surgery.rows import Taken, as_rows
 from ckpt.edits.transpose import transposed
 from ckpt.edits.view import View
 from ckpt.errors import Error, InvalidArgumentError
-from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.state import flatten_state
 
 
 class Checkpoint(Mapping[str, Array]):
@@ -292,6 +290,9 @@ def as_source(
     if isinstance(tensors, Checkpoint):
         source = source_of(tensors)
     else:
+        from ckpt.frameworks.in_memory import InMemory
+        from ckpt.frameworks.state import flatten_state
+
         leaves, tree = flatten_state(tensors, group)
         source = InMemory(leaves, tree)
     if object_graph:

@@ -32,7 +32,7 @@ class TensorSummary:
     info: TensorInfo
     #: "weight", "optimizer", "moving average" or "bookkeeping", judged by the name.
     role: str
-    #: If asked for, and the tensor holds numbers that ckpt can read.
+    #: The statistics, if they were asked for and the tensor holds numbers that ckpt can read.
     stats: Statistics | None = None
     #: The key of an earlier tensor whose stored bytes are also this one's.
     tied_to: str | None = None
@@ -51,13 +51,13 @@ class Summary:
     tensors: tuple[TensorSummary, ...]
     #: If the path is a training folder, all its steps, oldest first.
     steps: tuple[int, ...]
-    #: Those of them that do not lead to the latest, as after a rollback.
+    #: The steps that do not lead to the latest, as after a rollback.
     abandoned: tuple[int, ...] = ()
     #: The damage that shows without reading any data: a file that is missing or cut short.
     faults: tuple[str, ...] = ()
     #: How much of all the tensors' data an incremental save took over from its base.
     shared_bytes: int = 0
-    #: How much came along with that and belongs to no tensor.
+    #: How much of the data that it took over belongs to no tensor.
     dead_bytes: int = 0
 
     @property
@@ -75,6 +75,7 @@ class Summary:
 def inspect(
     path: Readable,
     *,
+    format: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     stats: bool = False,
@@ -85,10 +86,15 @@ def inspect(
 ) -> Summary:
     """Describe a checkpoint. Only `stats` reads the tensors' values: once, in bounded memory.
 
+    `format`, `dequantize` and `constants` are those of `open`.
     An object graph is read, for the real names of its variables.
     """
     with opened(
-        path, dequantize=dequantize, constants=constants, storage_options=storage_options
+        path,
+        format=format,
+        dequantize=dequantize,
+        constants=constants,
+        storage_options=storage_options,
     ) as source:
         infos = source.infos()
         keys = select_in(source, include, exclude)

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ckpt.core.progress import Progress, reporting_totals, total_bytes
 from ckpt.core.selection import Patterns, listed, reusable, select
 from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, batches, stream
 from ckpt.edits.names.optimizer_keys import roles_of
+from ckpt.edits.names.real_names import real_names, select_in
 from ckpt.errors import (
     AbortedError,
     DataLossError,
@@ -28,15 +30,39 @@ from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.run_history.measure import Measure, measure
 from ckpt.run_history.metrics import Scores
-from ckpt.run_history.report import History, HistoryStep, TensorHistory
+from ckpt.run_history.records import HistoryStep, Suspect, TensorHistory
 from ckpt.run_history.suspects import suspects_in
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.threads import cores, for_each
 
 #: What is wrong with one step alone. A run that is still going also deletes and replaces steps.
 _STEP_PROBLEMS = (DataLossError, PathNotFoundError, AbortedError, FailedPreconditionError)
-#: Each holds a chunk or two.
+#: The most threads that read, since each holds a chunk or two in memory.
 _MOST_THREADS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """What `history` found."""
+
+    path: str
+    steps: tuple[HistoryStep, ...]
+    #: The best step, and in words what made it so.
+    best: int | None
+    best_by: str | None
+    #: The earliest first.
+    suspects: tuple[Suspect, ...]
+    tensors: tuple[TensorHistory, ...]
+    #: Where most weights never change, as under LoRA, their names. They are then no suspects.
+    frozen: tuple[str, ...]
+
+    def to_html(self) -> str:
+        """One page that needs no other file. It takes the `report` extra to draw it."""
+        from ckpt.run_history.page import page_of
+
+        return page_of(
+            self.path, self.steps, self.best, self.best_by, self.suspects, self.tensors, self.frozen
+        )
 
 
 def history(
@@ -112,6 +138,7 @@ class _Table:
         self._infos: dict[str, TensorInfo] = {}
         self._all_keys: set[str] = set()
         self._settings: set[str] = set()
+        self._real_names: dict[str, str] = {}
         #: For each tensor four rows: norms, update ratios, NaNs and infinities.
         self._rows: dict[str, np.ndarray] = {}
         self._last: dict[str, Measure] = {}
@@ -122,9 +149,10 @@ class _Table:
     def add(self, column: int, source: Source, abandoned: bool) -> None:
         """Nothing is kept of a step that turns out to be damaged."""
         infos = source.infos()
-        chosen = set(select(infos, None, self._exclude))
+        chosen = set(select_in(source, None, self._exclude))
         if self._include is not None:  # a pattern need not match in every step
-            chosen.difference_update(select(infos, None, self._include))
+            chosen.difference_update(select_in(source, None, self._include))
+            self._real_names |= real_names(source)
         keys = [key for key in source.order() if key in chosen and not infos[key].unreadable]
         self._total = self._done + sum(infos[key].nbytes for key in keys) * (self._steps - column)
         measures = self._measured(source, keys)
@@ -145,7 +173,7 @@ class _Table:
 
     def tensors(self, where: str) -> tuple[TensorHistory, ...]:
         if self._all_keys:
-            select(self._all_keys, self._include, None, where)
+            select(self._all_keys, self._include, None, where, self._real_names.copy)
         names, roles = readable_names(self._all_keys), roles_of(self._all_keys)
         tensors = []
         for key, info in self._infos.items():

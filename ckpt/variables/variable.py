@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,10 @@ from ckpt.core.dtypes import Array, DType, as_dtype
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.adapter import Adapter
 from ckpt.frameworks.tensor import SlicedTensor, Value
-from ckpt.frameworks.values import ADAPTERS
+from ckpt.frameworks.values import ADAPTERS, as_value
 from ckpt.variables import kernels
-from ckpt.variables.adapter import VariableAdapter
 from ckpt.variables.handles import Handle, handle_to
 from ckpt.variables.indexed import indexed
 from ckpt.variables.kernels import Rule
@@ -211,7 +212,32 @@ class Variable(NDArrayOperatorsMixin):
         return operator.index(self.numpy())
 
 
-ADAPTERS.append(VariableAdapter(Variable))
+class SnapshotAdapter(Adapter):
+    """An adapter with no sink: snapshots may share a variable's memory, so a restore swaps it."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def accepts(self, kind: type) -> bool:
+        return issubclass(kind, self._kind)
+
+    def describe(self, leaf: Any) -> tuple[DType, Shape]:
+        return leaf.dtype, leaf.shape
+
+    def read(self, data: Any) -> Value:
+        return as_value("the variable", data.__ckpt_value__())
+
+
+class _VariableAdapter(SnapshotAdapter):
+    def slice_of(self, leaf: Variable) -> tuple[Shape, Box] | None:
+        return leaf._part
+
+    def rebuild(self, leaf: Variable, arrays: Sequence[Array]) -> Variable:
+        leaf._resource.adopt(arrays[0])
+        return leaf
+
+
+ADAPTERS.append(_VariableAdapter(Variable))
 
 
 def initial_value(value: Any, dtype: Any) -> Operand:

@@ -7,7 +7,7 @@ import io
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ckpt.errors import (
     AbortedError,
@@ -17,16 +17,14 @@ from ckpt.errors import (
     ResourceExhaustedError,
 )
 from ckpt.fs.abandoning import is_abandoned, stop_if_abandoned
+from ckpt.fs.backends.fsspec import FsspecFileSystem
 from ckpt.fs.backends.request import Request
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.translate_errors import status_of
 
-if TYPE_CHECKING:
-    from ckpt.fs.backends.object_stores.base import ObjectStore
-
 MIB = 1 << 20
 _ABORT_SECONDS = 5
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _MOST_PARTS = 10_000
 _EQUAL_PART_BYTES = 32 * MIB  # for a file of unknown size, which may then reach 335 GB
 
@@ -62,6 +60,13 @@ class Upload(Protocol):
     async def cancel(self) -> None: ...
 
 
+class UploadingStore(FsspecFileSystem):
+    """A store whose files a `PartWriter` writes, with the options that size the parts."""
+
+    part_bytes = 8 * MIB
+    upload_bytes = 64 * MIB
+
+
 def conflict(options: WriteOptions) -> Exception:
     if options.exclusive:
         return AlreadyExistsError("the file already exists")
@@ -79,7 +84,7 @@ class PartWriter:
     """Fills one part while others are on their way. A file of one part takes one request."""
 
     def __init__(
-        self, store: ObjectStore, path: str, upload: Upload, options: WriteOptions
+        self, store: UploadingStore, path: str, upload: Upload, options: WriteOptions
     ) -> None:
         # Some S3-like services ignore the conditions that they get, so they are also checked here.
         self._check_conditions = partial(store.check_conditions, path, options)
@@ -123,7 +128,7 @@ class PartWriter:
 
     def abort(self) -> None:
         self._part = io.BytesIO()
-        while is_abandoned() and self._in_flight:  # the next save needs the link
+        while is_abandoned() and self._in_flight:  # free the bandwidth for the next save
             self._in_flight.pop().cancel()
         if self._begun is not None:
             cancelled = self._store.start(self._cancel(self._begun))
@@ -161,8 +166,8 @@ class PartWriter:
         """Take the receipts of finished parts, and wait until at most `keep` are in flight."""
         parts = self._in_flight
         while len(parts) > keep or (parts and parts[0].ended.is_set):
-            # Only parts are given up half way: they show nowhere if they arrive after all.
-            while not parts[0].ended.wait(_GLANCE_SECONDS):
+            # Only a part's request may be abandoned: a part that arrives after all shows nowhere.
+            while not parts[0].ended.wait(_POLL_SECONDS):
                 stop_if_abandoned()
             self._receipts.append(parts[0].result())
             parts.popleft()

@@ -9,24 +9,18 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from ckpt.api.inspect import Summary, TensorSummary
+from ckpt import Summary, TensorInfo
+from ckpt.api.inspect import TensorSummary
 from ckpt.core.keys import natural_order, printable, readable_name, some
 from ckpt.core.sizes import format_size
-from ckpt.core.source import TensorInfo
 
-from .output import count, say, say_wrapped, terminal_width
+from .output import count, info_json, say, say_wrapped, terminal_width
 from .ranking import Ranking, Score
-from .table import number_text, say_table, shape_text, type_text
+from .table import number_text, say_table, shape_text, steps_text, type_text
 from .tree import tree_rows
 
 _ROLES = {"weight": "weights", "optimizer": "optimizer state", "moving average": "moving averages"}
-_MOST_STEPS = 12
 _LONGEST_NOTE = 200
-
-
-def info_json(info: TensorInfo) -> dict[str, Any]:
-    fields = {"dtype": info.dtype.name, "shape": info.shape, "nbytes": info.nbytes}
-    return fields | ({"unreadable": info.unreadable} if info.unreadable else {})
 
 
 def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
@@ -53,11 +47,6 @@ def as_json(summary: Summary, shown: Sequence[TensorSummary]) -> dict[str, Any]:
     }
 
 
-def steps_text(steps: Sequence[int]) -> str:
-    shown = [*steps[:3], "...", *steps[-6:]] if len(steps) > _MOST_STEPS else steps
-    return ", ".join(map(str, shown))
-
-
 def show_heading(summary: Summary) -> None:
     say(f"{summary.path} ({summary.format})")
     if summary.steps:
@@ -77,7 +66,7 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
         count_of_slices, mark = str(len(info.slices) or ""), "unreadable" * bool(info.unreadable)
         if tensor.tied_to and not mark:
             mark = f"tied to {names.get(tensor.tied_to, tensor.tied_to)}"
-        real = _news_in_real_name(tensor)
+        real = _real_name_cell(tensor)
         rows.append([tensor.name, info.dtype.name, shape, size, count_of_slices, real, mark])
         for box in info.slices if slices else ():
             nbytes = TensorInfo(info.dtype, box.shape).nbytes
@@ -86,19 +75,18 @@ def show_tensors(tensors: Sequence[TensorSummary], slices: bool) -> None:
     say_table(["key", "dtype", "shape", ">size", ">slices", "real name", ""], rows)
 
 
-def _news_in_real_name(tensor: TensorSummary) -> str:
+def _real_name_cell(tensor: TensorSummary) -> str:
     """Beside `net/dense/kernel`, the real name `dense/kernel` is not worth a column."""
     real = tensor.real_name or ""
-    return "" if f"/{readable_name(tensor.key)}".endswith(f"/{real}") else printable(real)
+    is_shown = real == tensor.name or f"/{readable_name(tensor.key)}".endswith(f"/{real}")
+    return "" if is_shown else printable(real)
 
 
 def by_real_names(summary: Summary) -> Summary:
-    """With each name changed for the real one, unless several tensors would then share that."""
+    """The summary with each tensor under its real name, unless several would then share a name."""
     uses = Counter(name for each in summary.tensors for name in (each.name, each.real_name))
     tensors = [
-        replace(each, name=each.real_name, real_name=None)
-        if each.real_name and uses[each.real_name] == 1
-        else each
+        replace(each, name=each.real_name) if each.real_name and uses[each.real_name] == 1 else each
         for each in summary.tensors
     ]
     return replace(summary, tensors=tuple(sorted(tensors, key=lambda t: natural_order(t.name))))
@@ -106,19 +94,7 @@ def by_real_names(summary: Summary) -> Summary:
 
 def show_stats(tensors: Sequence[TensorSummary]) -> None:
     on_terminal = terminal_width() is not None
-    header = [
-        "key",
-        "dtype",
-        "shape",
-        ">min",
-        ">max",
-        ">mean",
-        ">std",
-        ">zeros",
-        ">NaNs",
-        ">infs",
-        ">norm",
-    ]
+    figures = [">min", ">max", ">mean", ">std", ">zeros", ">NaNs", ">infs", ">norm"]
     rows = []
     for tensor in tensors:
         cells, stats = [""] * 9, tensor.stats
@@ -136,7 +112,7 @@ def show_stats(tensors: Sequence[TensorSummary]) -> None:
         else:
             dtype, shape = tensor.info.dtype.name, shape_text(tensor.info.shape)
             rows.append([tensor.name, dtype, shape, *cells])
-    say_table([*header, ""], rows)
+    say_table(["key", "dtype", "shape", *figures, ""], rows)
 
 
 def _bars(counts: Sequence[int]) -> str:
@@ -187,7 +163,7 @@ def _not_finite(tensors: Sequence[TensorSummary]) -> int:
     return sum(tensor.stats.nans + tensor.stats.infs for tensor in tensors if tensor.stats)
 
 
-#: What `--sort` takes. All but the size need the statistics.
+#: What `--sort` takes. All scores but the size need the statistics.
 SCORES: dict[str, Score[TensorSummary]] = {
     "size": _size,
     "norm": _norm,

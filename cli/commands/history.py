@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
+import ckpt
+from ckpt import AlreadyExistsError, History
 from ckpt.core.sizes import format_size
-from ckpt.errors import AlreadyExistsError
-from ckpt.fs.resolving.resolve import resolve
+from ckpt.fs.resolving.resolve import options_for, resolve
 from ckpt.run_history.digest import Finding, findings, metric_names, remarks
-from ckpt.run_history.groups import grouped
-from ckpt.run_history.history import history
-from ckpt.run_history.report import History, TensorHistory
 
-from . import options
-from .listing import info_json
-from .output import count, note, say, say_json, say_wrapped
-from .table import say_table
+from .. import options
+from ..display.output import count, info_json, note, say, say_json, say_wrapped
+from ..display.table import say_table
 
-# Together these fill a screen of 24 lines.
+# A report within these limits fills a screen of 24 lines.
 _MOST_STEPS = 10
 _MOST_SUSPECTS = 8
 _MOST_METRICS = 4
+
+_MEASURES = ("norms", "update_ratios", "nans", "infs")
 
 
 @click.command()
@@ -48,52 +47,41 @@ def command(
       ckpt history run/
       ckpt history s3://bucket/run --exclude 'optimizer/*' --html run.html
     """
-    write_page = _page_writer(html) if html is not None else None
-    found = history(run if len(run) > 1 else run[0], progress=True, **settings)
+    if html is not None:  # checked now, before the whole run has been read
+        from ckpt.run_history import page  # noqa: F401  # raises without the `report` extra
+
+        file = resolve(html, options_for(html, None, run[0], settings["storage_options"]))
+        if file.exists() and not file.name.lower().endswith((".html", ".htm")):
+            raise AlreadyExistsError(f"{file} exists, and is not named like a page; choose another")
+    found = ckpt.history(run if len(run) > 1 else run[0], progress=True, **settings)
     if as_json:
         say_json(_as_json(found))
     else:
         _show_steps(found, everything)
         _show_suspects(found, everything)
-    if write_page:
-        write_page(found)
-
-
-def _page_writer(path: str) -> Callable[[History], None]:
-    """Fails now if it is going to, and not after the whole run has been read."""
-    from ckpt.run_history.page import page_of
-
-    file = resolve(path, None)
-    if file.exists() and not file.name.lower().endswith((".html", ".htm")):
-        raise AlreadyExistsError(f"{file} exists, and is not named like a page; choose another")
-
-    def write(found: History) -> None:
+    if html is not None:
         file.parent.make_dirs()
-        file.write_bytes(page_of(found).encode())
+        file.write_bytes(found.to_html().encode())
         note(f"wrote {file}")
-
-    return write
 
 
 def _as_json(found: History) -> dict[str, Any]:
-    return vars(found) | {
-        "steps": list(map(vars, found.steps)),
-        "suspects": list(map(vars, found.suspects)),
-        "tensors": list(map(_tensor_json, found.tensors)),
-    }
+    tensors = [
+        {"key": tensor.key, "name": tensor.name, "role": tensor.role, **info_json(tensor.info)}
+        | {name: _without_nans(getattr(tensor, name).tolist()) for name in _MEASURES}
+        for tensor in found.tensors
+    ]
+    steps, suspects = list(map(vars, found.steps)), list(map(vars, found.suspects))
+    return vars(found) | {"steps": steps, "suspects": suspects, "tensors": tensors}
 
 
-def _tensor_json(tensor: TensorHistory) -> dict[str, Any]:
-    named = {"key": tensor.key, "name": tensor.name, "role": tensor.role, **info_json(tensor.info)}
-    return named | {
-        name: [None if math.isnan(value) else value for value in getattr(tensor, name).tolist()]
-        for name in ("norms", "update_ratios", "nans", "infs")
-    }
+def _without_nans(values: list[float]) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values]
 
 
 def _show_steps(found: History, everything: bool) -> None:
     shown = {step.step for step in found.steps} if everything else _notable_steps(found)
-    metrics = metric_names(found)[: None if everything else _MOST_METRICS]
+    metrics = metric_names(found.steps, found.best_by)[: None if everything else _MOST_METRICS]
     some = f" ({len(shown)} shown)" * (len(shown) < len(found.steps))
     counts = f"{count(len(found.steps), 'step')}{some}, {count(len(found.tensors), 'tensor')}"
     say_wrapped(f"{found.path}: {counts}")
@@ -102,7 +90,7 @@ def _show_steps(found: History, everything: bool) -> None:
             str(step.step),
             "" if step.nbytes is None else format_size(step.nbytes),
             *(f"{step.metrics[name]:.4g}" if name in step.metrics else "" for name in metrics),
-            remarks(found, step),
+            remarks(step, found.best, found.best_by),
         ]
         for step in found.steps
         if step.step in shown
@@ -113,7 +101,7 @@ def _show_steps(found: History, everything: bool) -> None:
 def _notable_steps(found: History) -> set[int]:
     steps = [step.step for step in found.steps]
     wanted = [steps[0], steps[-1], *([] if found.best is None else [found.best])]
-    wanted += [finding.step for finding in findings(found, _MOST_SUSPECTS)]
+    wanted += [finding.step for finding in findings(found.suspects, _MOST_SUSPECTS)]
     wanted += [steps[len(steps) * at // _MOST_STEPS] for at in range(_MOST_STEPS)]
     return set(list(dict.fromkeys(wanted))[:_MOST_STEPS])
 
@@ -125,7 +113,7 @@ def _show_suspects(found: History, everything: bool) -> None:
     if not found.suspects:
         say("No suspects.")
         return
-    shown = findings(found, len(found.suspects) if everything else _MOST_SUSPECTS)
+    shown = findings(found.suspects, len(found.suspects) if everything else _MOST_SUSPECTS)
     spare = math.inf if everything else _MOST_SUSPECTS - len(shown)
     lines: list[str] = []
     for finding in shown:
@@ -144,6 +132,4 @@ def _lines(finding: Finding, one_by_one: bool) -> Iterator[str]:
         for suspect in finding.suspects:
             yield start + (f"{suspect.name} ({suspect.detail})" if suspect.name else suspect.detail)
     else:
-        names = [suspect.name or "" for suspect in finding.suspects]
-        groups = ", ".join(group.label for group in grouped(names, 2 if len(names) == 2 else 1))
-        yield f"{start}{groups} ({len(names):,} in all)"
+        yield f"{start}{finding.label} ({len(finding.suspects):,} in all)"
