@@ -27,7 +27,7 @@ def command() -> None:
 @command.command()
 @options.json_option
 @options.storage_options
-def schemes(as_json: bool, storage_options: StorageOptions) -> None:
+def schemes(as_json: bool, storage_options: object) -> None:
     """List the URL schemes, and who serves each."""
     served = {scheme: provider(scheme) for scheme in ckpt.fs.schemes()}
     if as_json:
