@@ -302,7 +302,7 @@ from ckpt.formats.hdf5.session import Window
 path, kept = ckpt.save(sys.argv[1], {{"w": 1}}), []
 def fail(*arguments):
     raise {error}
-Window.read_cached = fail
+Window.read_into = fail
 try:
     ckpt.load(path)
 except (OSError, KeyboardInterrupt) as error:

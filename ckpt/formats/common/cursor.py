@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any, TypeVar
 
+from ckpt.storage.pages import Pages
 from ckpt.storage.ranges import Read, reader_in
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.varint import decode_varint
@@ -18,19 +19,19 @@ _TOO_SOON = "it ends too soon"
 class Cursor:
     """Running past `stop` raises ValueError. Each fetch brings at least `ahead` bytes."""
 
-    def __init__(self, fetch: Read, start: int, stop: int, ahead: int = _AHEAD_BYTES) -> None:
-        self._fetch, self.at, self.stop, self._ahead = fetch, start, stop, ahead
-        self._held_at, self._held = start, b""
+    def __init__(
+        self, fetch: Read, start: int, stop: int, ahead: int = _AHEAD_BYTES, head: bytes = b""
+    ) -> None:
+        self.at, self.stop = start, stop
+        self._peek = Pages(fetch, stop, ahead, forward=True, head=head).peek
 
     @classmethod
     def of_bytes(cls: type[_Kind], data: bytes) -> _Kind:
-        return cls(reader_in(data), 0, len(data), len(data))
+        return cls(reader_in(data), 0, len(data), head=data)
 
     @classmethod
     def of_file(cls, file: VersionedFile, ahead: int) -> Cursor:
-        cursor = cls(file.file.read, 0, file.size, ahead)
-        cursor._held = file.head
-        return cursor
+        return cls(file.file.read, 0, file.size, ahead, file.head)
 
     @property
     def left(self) -> int:
@@ -38,13 +39,7 @@ class Cursor:
 
     def peek(self, size: int) -> bytes:
         """Fewer bytes at the end of the range."""
-        size, skipped = min(size, self.stop - self.at), self.at - self._held_at
-        if skipped + size > len(self._held):
-            kept = self._held[skipped:]
-            wanted = min(max(size, self._ahead), self.left) - len(kept)
-            self._held = kept + self._fetch(self.at + len(kept), wanted)
-            self._held_at, skipped = self.at, 0
-        return self._held[skipped : skipped + size]
+        return self._peek(self.at, min(size, self.stop - self.at))
 
     def skip(self, size: int) -> None:
         if size > self.left:
@@ -52,7 +47,7 @@ class Cursor:
         self.at += size
 
     def read(self, size: int) -> bytes:
-        if size > self.stop - self.at or len(data := self.peek(size)) < size:
+        if size > self.stop - self.at or len(data := self._peek(self.at, size)) < size:
             raise ValueError(_TOO_SOON)
         self.at += size
         return data
@@ -61,6 +56,8 @@ class Cursor:
         return struct.unpack(form, self.read(struct.calcsize(form)))
 
     def varint(self) -> int:
-        value, size = decode_varint(self.peek(_MAX_VARINT_BYTES), 0)
+        value, size = decode_varint(self._peek(self.at, _MAX_VARINT_BYTES), 0)
+        if size > self.stop - self.at:
+            raise ValueError(_TOO_SOON)
         self.at += size
         return value

@@ -13,7 +13,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 
-from ckpt.formats.common.pages import Pages
+from ckpt.storage.pages import Pages
 
 
 class Table:

@@ -14,7 +14,6 @@ from ckpt.core.dtypes import BY_NAME, STRING, DType
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import Source, TensorInfo
 from ckpt.formats.common.packed_bits import NARROW, packed_extent, packed_size
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.listing import Listing, Stored, described, dtype_numbered, unreadable
 from ckpt.formats.exported.onnx_quantization import Scope, note_quantization
 from ckpt.formats.exported.value_lists import ValueList
@@ -22,6 +21,7 @@ from ckpt.formats.exported.wire import Field, whole_file
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.pages import Pages
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import VersionedFile
 

@@ -18,12 +18,12 @@ from typing import NamedTuple
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_RANK
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.listing import Listing, dtype_numbered
 from ckpt.formats.exported.tf_graph import attribute_of, value_of
 from ckpt.formats.exported.wire import Field, whole_file
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.pages import Pages
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE
 

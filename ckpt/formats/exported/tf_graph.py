@@ -23,13 +23,13 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.listing import Listing, Stored, described, dtype_numbered, unreadable
 from ckpt.formats.exported.value_lists import ValueList
 from ckpt.formats.exported.wire import Field, whole_file
 from ckpt.formats.tf_v1.values import FIELDS, PLAIN_FIELDS
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.pages import Pages
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE, CODES

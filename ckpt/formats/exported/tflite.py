@@ -20,10 +20,10 @@ from ckpt.core.limits import MAX_RANK
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.dequantize import Linear
 from ckpt.formats.common.packed_bits import packed_extent, packed_size
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.flatbuffer import Table
 from ckpt.formats.exported.listing import Listing, Stored, described, dtype_numbered, unreadable
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.pages import Pages
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import VersionedFile
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ckpt.core.dtypes import STRING, Array, DType, bytes_of, object_array
 from ckpt.formats.common.packed_bits import NARROW, unpack
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.wire import Field
+from ckpt.storage.pages import REMOTE_PAGE_BYTES, Pages
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.tensorflow.varint import decode_varints
 
@@ -51,7 +51,8 @@ class ValueList:
         return sum(map(len, self._batches(message)))
 
     def _begin(self, stored: StoredBytes) -> Elements:
-        return _Elements(self, self._batches(Field(Pages.of_piece(stored), 0, 0, stored.size)))
+        pages = Pages(stored.read, stored.size, REMOTE_PAGE_BYTES)
+        return _Elements(self, self._batches(Field(pages, 0, 0, stored.size)))
 
     def _batches(self, message: Field) -> Iterator[Array]:
         fields = message.fields(self.number)

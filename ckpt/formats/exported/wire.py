@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckpt.core.limits import MAX_RANK
-from ckpt.formats.common.pages import Pages
+from ckpt.storage.pages import Pages
 from ckpt.tensorflow.varint import decode_varint
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import os
 import re
@@ -10,7 +9,6 @@ import struct
 import threading
 import time
 import traceback
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +17,7 @@ from ckpt.core.limits import MAX_TENSOR_BYTES
 from ckpt.core.parsing import require_room
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
 from ckpt.fs.backends.local import LOCAL
+from ckpt.storage.pages import REMOTE_PAGE_BYTES, Pages
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -29,8 +28,6 @@ if hasattr(os, "register_at_fork"):
         before=LIBRARY.acquire, after_in_parent=LIBRARY.release, after_in_child=LIBRARY.release
     )
 
-_LARGEST_PAGE = 256 << 10
-_PAGES = 64
 _COLLECTOR_WAITS = 500  # bounded, since this thread may be the one that is collecting
 _CHUNK_CACHE_BYTES = 96 << 20  # a whole row of compressed tiles, so that none is fetched twice
 _HEAP_FIRST_READ = 4096
@@ -69,48 +66,30 @@ def _collector_is_idle() -> bool:
 class Window:
     """The range of a file that holds one HDF5 file: all of it, or a member of an archive."""
 
-    def __init__(self, snapshot: VersionedFile, name: str) -> None:
-        self.snapshot, self.file, self.name = snapshot, snapshot.file, name
-        self.start, self.size = 0, snapshot.size
+    def __init__(
+        self, snapshot: VersionedFile, name: str, start: int = 0, size: int | None = None
+    ) -> None:
+        self.snapshot, self.name = snapshot, name
+        self.start, self.size = start, snapshot.size if size is None else size
         #: HDF5 opens no file that is shorter than its header says. If set, it is told a larger
         #: size, and only the reads past the true end fail.
         self.hides_cut = False
-        self.capabilities = snapshot.location.fs.capabilities
-        self._page_bytes = max(4 << 10, min(self.capabilities.gap_bytes, _LARGEST_PAGE))
-        self._pages: OrderedDict[int, bytes] = OrderedDict()
-
-    def part(self, start: int, size: int) -> Window:
-        part = copy.copy(self)
-        part.start, part.size, part._pages = self.start + start, size, OrderedDict()
-        return part
+        gap_bytes = snapshot.location.fs.capabilities.gap_bytes
+        #: For HDF5's many small reads, under `LIBRARY`.
+        self._pages = Pages(
+            lambda offset, count: snapshot.file.read(start + offset, count),
+            self.size,
+            max(4 << 10, min(gap_bytes, REMOTE_PAGE_BYTES)),
+        )
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
+        if len(buffer) < self._pages.page_bytes:
+            data = self._pages.peek(offset, len(buffer))
+            buffer[: len(data)] = data
+            return len(data)
         if offset >= self.size:  # a damaged address may be too large for the filesystem
             return 0
-        return self.file.read_into(self.start + offset, buffer[: self.size - offset])
-
-    def read_cached(self, offset: int, buffer: memoryview) -> int:
-        """For HDF5's many small reads, under `LIBRARY`."""
-        if len(buffer) >= self._page_bytes:
-            return self.read_into(offset, buffer)
-        done = 0
-        while done < len(buffer):
-            number, within = divmod(offset + done, self._page_bytes)
-            data = self._page(number)[within : within + len(buffer) - done]
-            if not data:
-                break
-            buffer[done : done + len(data)] = data
-            done += len(data)
-        return done
-
-    def _page(self, number: int) -> bytes:
-        if number not in self._pages:
-            page = memoryview(bytearray(self._page_bytes))
-            self._pages[number] = bytes(page[: self.read_into(number * len(page), page)])
-            if len(self._pages) > _PAGES:
-                self._pages.popitem(last=False)
-        self._pages.move_to_end(number)
-        return self._pages[number]
+        return self.snapshot.file.read_into(self.start + offset, buffer[: self.size - offset])
 
 
 class _Stream:
@@ -132,7 +111,7 @@ class _Stream:
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
         try:
-            if self._window.read_cached(self._at, view) < len(view):
+            if self._window.read_into(self._at, view) < len(view):
                 raise DataLossError(
                     f"{self._window.name} is cut short or damaged: it refers to byte "
                     f"{self._at + len(view)} of {self._window.size}; restore it from a copy"
@@ -156,10 +135,10 @@ def _check_heap(window: Window, start: int) -> None:
     Object 0 is the free space, and its size includes its header.
     """
     header = memoryview(bytearray(_HEAP_HEADER.size))
-    window.read_cached(start, header)
+    window.read_into(start, header)
     at, end = start + len(header), start + _HEAP_HEADER.unpack(header)[1]
     while at + len(header) <= end:
-        complete = window.read_cached(at, header) == len(header)
+        complete = window.read_into(at, header) == len(header)
         number, size = _HEAP_HEADER.unpack(header)
         step = len(header) + -(-size // 8) * 8 if number else size
         if not complete or not 0 < step <= end - at:

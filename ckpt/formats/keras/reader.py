@@ -38,7 +38,7 @@ def _open_archive(file: VersionedFile, options: ReadOptions) -> Source:
     if not member.is_stored:  # only if another tool packed it again
         with closing(file):
             return _open_packed(file, member, options.verify)
-    window = Window(file, str(file.location)).part(start, member.size)
+    window = Window(file, str(file.location), start, member.size)
     return _Archived(window, options.verify, unchecked=member if options.verify else None)
 
 
