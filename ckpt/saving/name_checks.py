@@ -9,7 +9,7 @@ from ckpt.core.source import Source, has_object_graph
 from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE, HDF5, TORCH
 from ckpt.formats.driver import Driver
-from ckpt.formats.keras.naming import name_fault
+from ckpt.formats.hdf5.keras3_layout import name_fault
 from ckpt.formats.unsupported import MISLEADING_SUFFIXES
 from ckpt.fs.location import Location
 

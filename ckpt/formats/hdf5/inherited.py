@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from ckpt.core.source import Source
 from ckpt.errors import DataLossError
+from ckpt.formats.hdf5 import keras2_layout
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.reader import Hdf5Source
-from ckpt.formats.keras import edited
 
 
 def inherited(source: Source, paths: Mapping[str, str]) -> tuple[Skeleton, list[str]]:
@@ -26,12 +26,12 @@ def inherited(source: Source, paths: Mapping[str, str]) -> tuple[Skeleton, list[
     old_keys = {key: old for key, (origin, old) in origins.items() if origin is file}
     moves = {file.path_of(old): paths[key] for key, old in old_keys.items()}
     homes = skeleton.homes(moves)
-    lost = edited.relist(skeleton, homes, moves)
+    lost = keras2_layout.relist(skeleton, homes, moves)
     result = skeleton.moved(moves, homes)
-    weights = set(edited.listed_weights(result))
+    weights = set(keras2_layout.listed_weights(result))
     changes = {
         key: (file.infos()[old], source.infos()[key])
         for key, old in old_keys.items()
         if paths[key] in weights
     }
-    return result, edited.faults(lost, changes)
+    return result, keras2_layout.faults(lost, changes)

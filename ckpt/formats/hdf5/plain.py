@@ -6,9 +6,9 @@ import warnings
 from typing import Any
 
 from ckpt.core.source import Source
+from ckpt.formats.hdf5.keras3_layout import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.formats.hdf5.names import RootNotes, paths_for
 from ckpt.formats.hdf5.session import Window
-from ckpt.formats.keras.naming import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions, SaveOptions
 from ckpt.storage.versioned_files import VersionedFile

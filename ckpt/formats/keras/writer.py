@@ -25,12 +25,12 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.dtype_codes import stored_as
 from ckpt.formats.hdf5.inherited import inherited
+from ckpt.formats.hdf5.keras2_layout import listed_weights
+from ckpt.formats.hdf5.keras3_layout import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.formats.hdf5.names import RootNotes, paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
 from ckpt.formats.hdf5.writer import write_file
-from ckpt.formats.keras.edited import listed_weights
 from ckpt.formats.keras.layers import Graph, key_of
-from ckpt.formats.keras.naming import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.formats.keras.weight_order import Order
 from ckpt.fs.location import Location
 from ckpt.storage.options import SaveOptions
