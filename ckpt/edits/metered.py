@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Box
 from ckpt.core.source import Advance, Chunk, Source
 from ckpt.edits.view import View
 
@@ -22,6 +23,12 @@ class Metered(View):
         return arrays
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        for start, array in self.inner.chunks(key, max_elements):
+        return self._counted(self.inner.chunks(key, max_elements))
+
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        return self._counted(self.inner.chunks_of(key, box, max_elements))
+
+    def _counted(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        for start, array in chunks:
             yield start, array
             self._advance(array.nbytes)

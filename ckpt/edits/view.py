@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Box
 from ckpt.core.source import (
     Advance,
     Chunk,
@@ -19,7 +20,7 @@ from ckpt.core.source import (
 
 
 class View(Source):
-    """Another source, unchanged. An edit overrides what it changes."""
+    """Another source, unchanged. An edit overrides each read that it changes, as `Edited` does."""
 
     def __init__(self, inner: Source, about: SourceInfo | None = None) -> None:
         self.inner, self.inputs, self.about = inner, [inner], about or inner.about
@@ -53,6 +54,12 @@ class View(Source):
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         return self.inner.chunks(key, max_elements)
+
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        return self.inner.chunks_of(key, box, max_elements)
+
+    def checked_boxes(self, key: str) -> Sequence[Box]:
+        return self.inner.checked_boxes(key)
 
     def map(self, key: str) -> Array | None:
         return self.inner.map(key)
@@ -105,6 +112,16 @@ class Edited(View):
         if key in self.changed:
             return self.chunks_of_changed(key, max_elements)
         return self.inner.chunks(key, max_elements)
+
+    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
+        if key in self.changed:
+            return Source.chunks_of(self, key, box, max_elements)
+        return self.inner.chunks_of(key, box, max_elements)
+
+    def checked_boxes(self, key: str) -> Sequence[Box]:
+        if key in self.changed:
+            return Source.checked_boxes(self, key)
+        return self.inner.checked_boxes(key)
 
     def map(self, key: str) -> Array | None:
         return None if key in self.changed else self.inner.map(key)

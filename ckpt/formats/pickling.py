@@ -5,12 +5,11 @@ from __future__ import annotations
 import io
 import pickle
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckpt.core.geometry import Box
-from ckpt.core.source import Chunk, Source, SourceInfo, TensorInfo
+from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.edits.view import View
 from ckpt.formats.origins import Origin
 
@@ -67,9 +66,6 @@ class Shipped(View):
 
     def info(self, key: str) -> TensorInfo | None:
         return self.inner.info(key)
-
-    def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
-        return self.inner.chunks_of(key, box, max_elements)
 
     def close(self) -> None:
         if self._opened is not None:

@@ -37,6 +37,10 @@ class Counting(View):
         for start, array in super().chunks(key, max_elements):
             yield start, self._note([array])[0]
 
+    def chunks_of(self, key, box, max_elements):
+        for start, array in super().chunks_of(key, box, max_elements):
+            yield start, self._note([array])[0]
+
 
 def flip(prefix, needle):
     """Damage the place in a bundle's data where these bytes are."""

@@ -10,8 +10,9 @@ from hypothesis.extra import numpy as npst
 
 import ckpt
 from ckpt.api.checkpoint import source_of
-from ckpt.core.geometry import index_of, region_of, runs
+from ckpt.core.geometry import Box, index_of, region_of, runs, whole
 from ckpt.edits.average import averaged
+from ckpt.edits.metered import Metered
 from tests.edits.helpers import Counting, flip, in_memory
 from tests.support import assert_same
 
@@ -40,6 +41,29 @@ def assert_shows(view, key, expected, data):
     for (start, array), box in zip(chunks, runs(expected.shape, elements), strict=True):
         assert start == box.start
         assert_same(array, expected[index_of(region_of(box))])
+    if expected.size:
+        start = tuple(data.draw(st.integers(0, size - 1)) for size in expected.shape)
+        corner = Box(start, tuple(map(int.__sub__, expected.shape, start)))
+        chunks = source_of(view).chunks_of(key, corner, elements)
+        values = np.concatenate([array.flatten() for _, array in chunks])
+        assert_same(values, expected[index_of(region_of(corner))].flatten())
+
+
+def test_a_tensor_that_an_edit_passes_through_is_still_verified_by_block(tmp_path):
+    table = ramp((4, 200_000))
+    path = ckpt.save(tmp_path / "m", {"kept": table, "cast": -table})
+    flip(tmp_path / "m", table[3].tobytes())
+    view, row = source_of(ckpt.open(path).cast({"cast": "float64"})), Box((0, 0), (1, 200_000))
+    assert (view.checked_boxes("kept"), view.checked_boxes("cast")) == ([], [whole(table.shape)])
+    ((_, values),) = view.chunks_of("kept", row, table.size)
+    assert_same(values, table[:1])
+
+
+def test_a_meter_counts_a_box():
+    counts = []
+    metered = Metered(source_of(in_memory({"w": ramp((4, 4))})), counts.append)
+    list(metered.chunks_of("w", Box((1, 1), (2, 3)), 3))
+    assert counts == [12, 12]
 
 
 @given(shapes, st.data())
