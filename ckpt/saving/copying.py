@@ -13,6 +13,7 @@ from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 from ckpt.fs.operations import checks
+from ckpt.fs.operations.trees import entries_below
 from ckpt.fs.temp_names import marker_of
 
 
@@ -37,11 +38,7 @@ def parts_of(place: Location) -> list[Location]:
 
 
 def below(folder: Location, recursive: bool) -> dict[str, Stat]:
-    entries = folder.scan()
-    for name, found in list(entries.items()) if recursive else []:
-        if found.is_dir and not (folder / name).is_link():
-            entries |= {f"{name}/{rest}": stat for rest, stat in below(folder / name, True).items()}
-    return entries
+    return entries_below(folder) if recursive else folder.scan()
 
 
 def refuse_taken(targets: list[Location], force: bool) -> None:

@@ -4,6 +4,7 @@ from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Lazy, Match
 from ckpt.formats.flax import is_msgpack
 from ckpt.fs.location import Location
+from ckpt.fs.operations.trees import entries_below
 from ckpt.storage.versioned_files import VersionedFile
 
 #: A tree's nesting, a step's list of items, and the msgpack file that came before both.
@@ -31,13 +32,7 @@ def _detect(file: Probe) -> Match:
 
 
 def files_below(folder: Location) -> list[Location]:
-    files = []
-    for name, stat in sorted(folder.scan().items()):
-        if not stat.is_dir:
-            files.append(folder / name)
-        elif not (folder / name).is_link():
-            files += files_below(folder / name)
-    return files
+    return [folder / path for path, stat in entries_below(folder).items() if not stat.is_dir]
 
 
 def folder_files(manifest: VersionedFile) -> list[Location]:

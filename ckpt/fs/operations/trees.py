@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from ckpt import errors
@@ -62,14 +63,24 @@ def _walk(top: Location, shown: str) -> Iterator[tuple[str, list[str], list[str]
         pending += [pair for pair in below if not pair[0].is_link()]
 
 
+def entries_below(
+    top: Location, enters: Callable[[Location], bool] = lambda folder: not folder.is_link()
+) -> dict[str, Stat]:
+    """Files and folders by their paths from `top`, sorted, with each folder before its content."""
+    entries = {}
+    for name, stat in sorted(_entries(top).items()):
+        entries[name] = stat
+        if stat.is_dir and enters(top / name):
+            inside = entries_below(top / name, enters)
+            entries |= {f"{name}/{path}": found for path, found in inside.items()}
+    return entries
+
+
 def files_below(top: Location, subfolder: str = "") -> list[str]:
-    """Their names from `top` on, without temporary files. Links to folders are followed."""
-    names = []
-    for name, stat in sorted(_entries(top / subfolder if subfolder else top).items()):
-        path = f"{subfolder}/{name}" if subfolder else name
-        if not marker_of(name):
-            names += files_below(top, path) if stat.is_dir else [path]
-    return names
+    """The files' paths from `top`, without temporary files. Links to folders are followed."""
+    entries = entries_below(top / subfolder if subfolder else top, lambda f: not marker_of(f.name))
+    files = (posixpath.join(subfolder, path) for path, stat in entries.items() if not stat.is_dir)
+    return [path for path in files if not marker_of(posixpath.basename(path))]
 
 
 def glob(pattern: PathLike, *, storage_options: StorageOptions = None) -> list[str]:
