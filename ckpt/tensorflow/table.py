@@ -166,9 +166,9 @@ class Table:
         return DataLossError(f"{self.file.location} is damaged: {cause}; copy it again{hint}")
 
 
-def block_contents(stored: bytes, limit: int) -> bytes:
+def block_contents(stored: bytes, limit: int, verify: bool = True) -> bytes:
     """From a block with its trailer. Raises ValueError."""
-    if mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
+    if verify and mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
         raise ValueError("the checksum does not match")
     contents, kind = stored[:-TRAILER_BYTES], stored[-TRAILER_BYTES]
     if kind not in (_PLAIN, _SNAPPY):

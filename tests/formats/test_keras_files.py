@@ -103,7 +103,7 @@ def shards(tmp_path):
 
 def test_a_missing_shard_is_named(shards):
     shards.with_name("sharded_00001.weights.h5").unlink()
-    with pytest.raises(ckpt.DataLossError, match=r"'sharded_00001\.weights\.h5' is missing"):
+    with pytest.raises(ckpt.DataLossError, match=r"sharded_00001\.weights\.h5 is missing"):
         ckpt.open(shards)
 
 

@@ -269,7 +269,7 @@ def test_trailing_bytes_cost_nothing(tmp_path, name):
 def test_salvage_of_listed_shards(tmp_path):
     ckpt.save(tmp_path / "a.pt", {"a": GRID})
     listing = written(tmp_path / "m.bin.index.json", b'{"weight_map": {"a": "a.pt", "b": "b.pt"}}')
-    refuses(listing, errors.DataLossError, "'b.pt' is missing")
+    refuses(listing, errors.DataLossError, "b.pt is missing, with 'b'")
     assert_same(salvaged(listing, tmp_path), {"a": GRID})
 
 

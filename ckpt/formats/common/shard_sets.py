@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
@@ -17,8 +17,12 @@ from ckpt.core.source import Source, SourceInfo
 from ckpt.errors import DataLossError, Error, PathNotFoundError
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import require_inside
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.threads import each
 from ckpt.storage.versioned_files import FileSet, VersionedFile, confirm_unchanged
+
+#: Each shard, with the names that are known to be in it.
+Shards = Mapping[Location, Sequence[str]]
 
 _Found = TypeVar("_Found")
 _MAX_LIST_BYTES = 100_000_000  # as for the header of a safetensors file
@@ -65,19 +69,26 @@ def read_shard_list(listing: VersionedFile) -> dict[str, str]:
     return {name: file for file, names in read_weight_map(listing).items() for name in names}
 
 
+def listed_shards(listing: VersionedFile) -> Shards:
+    shards: dict[Location, list[str]] = {}
+    for file, names in read_weight_map(listing).items():  # a file may be spelled in two ways
+        shards.setdefault(listing.location.parent / file, []).extend(names)
+    return shards
+
+
 def listed_files(listing: VersionedFile) -> list[Location]:
-    return [listing.location.parent / name for name in read_weight_map(listing)]
+    return list(listed_shards(listing))
 
 
 def examine_shards(
     manifest: VersionedFile,
-    shards: Mapping[Location, Sequence[str]],
+    shards: Shards,
     examine: Callable[[VersionedFile], _Found],
-    salvage: bool,
+    options: ReadOptions,
 ) -> tuple[FileSet, list[_Found], list[Error]]:
-    """Read the header of each shard, given with the names that are known to be in it.
+    """Read each shard's header, for a format that makes one source of all its shards.
 
-    Returns the sound ones as data files, what was found in each, and the others' faults.
+    Returns the sound shards as data files, what was found in each, and the others' faults.
     """
 
     def attempt(location: Location) -> tuple[Location, str, _Found] | Error:
@@ -87,7 +98,7 @@ def examine_shards(
             with closing(_open_shard(manifest.location, location, shards[location])) as shard:
                 return location, shard.version, examine(shard)
         except DataLossError as fault:
-            if salvage:
+            if options.salvage:
                 return fault
             raise
 
@@ -101,7 +112,7 @@ def examine_shards(
     return files, [found for _, _, found in sound], faults
 
 
-def _open_shard(manifest: Location, shard: Location, names: Sequence[str] = ()) -> VersionedFile:
+def _open_shard(manifest: Location, shard: Location, names: Sequence[str]) -> VersionedFile:
     try:
         return VersionedFile(shard)
     except PathNotFoundError:
@@ -112,39 +123,30 @@ def _open_shard(manifest: Location, shard: Location, names: Sequence[str] = ()) 
 
 
 def open_shards(
-    listing: Location,
+    manifest: VersionedFile,
+    shards: Shards,
+    open_one: Callable[[VersionedFile, ReadOptions], Source],
+    options: ReadOptions,
     format: str,
-    names: Iterable[str],
-    open_one: Callable[[VersionedFile], Source],
-    salvage: bool = False,
 ) -> Source:
-    """The files that `listing` names, each opened as a source of its own."""
+    """Open each shard as a source of its own, and join them. The manifest stays the caller's."""
     with ExitStack() as on_failure:
-        shards, faults = [], list[Error]()
-        for name in sorted(set(names), key=natural_order):
+        sources, faults = [], list[Error]()
+        for location in sorted(shards, key=lambda shard: natural_order(shard.path)):
             try:
-                file = on_failure.enter_context(closing(_open_listed(listing, name)))
-                shards.append(open_one(file))
+                file = _open_shard(manifest.location, location, shards[location])
+                on_failure.callback(file.close)
+                sources.append(open_one(file, options))
             except DataLossError as fault:
-                if not salvage:
+                if not options.salvage:
                     raise
                 faults.append(fault)
             else:
-                on_failure.callback(shards[-1].close)
-                faults += shards[-1].about.faults
-        source = _joined(str(listing), format, shards, faults)
+                on_failure.callback(sources[-1].close)
+                faults += sources[-1].about.faults
+        source = _joined(str(manifest.location), format, sources, faults)
         on_failure.pop_all()
     return source
-
-
-def _open_listed(listing: Location, name: str) -> VersionedFile:
-    try:
-        return VersionedFile(listing.parent / name)
-    except PathNotFoundError:
-        raise DataLossError(
-            f"{listing}: its shard {name!r} is missing; put it beside this file, or open "
-            "the other shards one by one"
-        ) from None
 
 
 def _joined(name: str, format: str, shards: Sequence[Source], faults: list[Error]) -> Source:

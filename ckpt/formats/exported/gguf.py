@@ -116,7 +116,7 @@ def open_gguf(file: VersionedFile, options: ReadOptions) -> Source:
         return first if part is file else _read_header(part)
 
     parts = dict.fromkeys([file.location, *_other_parts(file, first)], ())
-    files, headers, faults = examine_shards(file, parts, examine, options.salvage)
+    files, headers, faults = examine_shards(file, parts, examine, options)
     listing.faults |= {str(fault): fault for fault in faults}
     listing.metadata = {name: _as_text(value) for name, value in first.settings.items()}
     for number, header in enumerate(headers):

@@ -18,7 +18,7 @@ def open_hdf5(file: VersionedFile, options: ReadOptions) -> Source:
     """Every dataset of the file, under its path."""
     from ckpt.formats.hdf5.reader import Hdf5Source
 
-    return Hdf5Source(Window(file, str(file.location)), options.verify, options.salvage)
+    return Hdf5Source(Window(file, str(file.location)), options)
 
 
 def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:

@@ -38,6 +38,7 @@ from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
 from ckpt.formats.hdf5.session import Session, Window
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import Checksum
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Extent
@@ -54,17 +55,17 @@ class Hdf5Source(ExtentSource):
     whole process shares. Every read begins with `check`, which finds out which are which.
     """
 
-    def __init__(self, window: Window, verify: bool, salvage: bool = False) -> None:
-        self._window = window
+    def __init__(self, window: Window, options: ReadOptions) -> None:
+        self._window, verify = window, options.verify
         faults: list[Error] = []
-        if salvage:
+        if options.salvage:
             try:
                 Session(window).close()
             except DataLossError as fault:
                 faults.append(DataLossError(str(fault)))
                 window.hides_cut = True
         with self._session() as session, session.calling("its list of datasets"):
-            attempt = partial(session.salvaging, faults) if salvage else nullcontext
+            attempt = partial(session.salvaging, faults) if options.salvage else nullcontext
             self._datasets, manifest = list_file(session.file, window.name, attempt)
         self._paths = {key: path for path, key in manifest.keys.items()}
         tree = Tree.from_json(manifest.structure)

@@ -12,7 +12,7 @@ from functools import partial
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source
 from ckpt.errors import DataLossError, UnimplementedError
-from ckpt.formats.common.shard_sets import open_shards, read_weight_map
+from ckpt.formats.common.shard_sets import listed_shards, open_shards
 from ckpt.formats.hdf5.plain import open_hdf5
 from ckpt.formats.hdf5.reader import Hdf5Source
 from ckpt.formats.hdf5.session import Window
@@ -37,9 +37,9 @@ def _open_archive(file: VersionedFile, options: ReadOptions) -> Source:
         start = member.data_offset(file.file.read)
     if not member.is_stored:  # only if another tool packed it again
         with closing(file):
-            return _open_packed(file, member, options.verify)
+            return _open_packed(file, member, options)
     window = Window(file, str(file.location), start, member.size)
-    return _Archived(window, options.verify, unchecked=member if options.verify else None)
+    return _Archived(window, options, unchecked=member if options.verify else None)
 
 
 def _weights_of(file: VersionedFile) -> Member:
@@ -54,13 +54,13 @@ def _weights_of(file: VersionedFile) -> Member:
     return members[_WEIGHTS]
 
 
-def _open_packed(file: VersionedFile, member: Member, verify: bool) -> Source:
+def _open_packed(file: VersionedFile, member: Member, options: ReadOptions) -> Source:
     """HDF5 needs to seek, so it reads the temporary copy that the zip filesystem makes."""
     with ExitStack() as on_failure, file.reading():
         weights = VersionedFile(inside_archive(file.location, "zip") / _WEIGHTS)
         on_failure.callback(weights.close)
         weights.file.read(max(member.size - 1, 0), 1)  # unpacks all, and so checks the CRC
-        source = _Archived(Window(weights, str(file.location)), verify, unchecked=None)
+        source = _Archived(Window(weights, str(file.location)), options, unchecked=None)
         on_failure.pop_all()
     return source
 
@@ -68,9 +68,9 @@ def _open_packed(file: VersionedFile, member: Member, verify: bool) -> Source:
 class _Archived(Hdf5Source):
     """The zip has one CRC for all weights, so the first read checks all of `unchecked`."""
 
-    def __init__(self, window: Window, verify: bool, unchecked: Member | None) -> None:
-        super().__init__(window, verify)
-        self.about = replace(self.about, format="keras", checksummed=verify)
+    def __init__(self, window: Window, options: ReadOptions, unchecked: Member | None) -> None:
+        super().__init__(window, options)
+        self.about = replace(self.about, format="keras", checksummed=options.verify)
         self._unchecked, self._intact = unchecked, True
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
 
@@ -91,5 +91,4 @@ class _Archived(Hdf5Source):
 def open_keras_shards(listing: VersionedFile, options: ReadOptions) -> Source:
     """`X.weights.json` and the files `X_00000.weights.h5`... beside it."""
     with closing(listing):
-        names = read_weight_map(listing)
-    return open_shards(listing.location, "keras", names, partial(open_hdf5, options=options))
+        return open_shards(listing, listed_shards(listing), open_hdf5, options, "keras")

@@ -14,9 +14,8 @@ from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.notes import with_noted_values
 from ckpt.formats.common.packed_bits import NARROW, packed_extent, unpack
-from ckpt.formats.common.shard_sets import examine_shards, read_weight_map
+from ckpt.formats.common.shard_sets import examine_shards, listed_shards
 from ckpt.formats.safetensors.header import Header, read_header
-from ckpt.fs.location import Location
 from ckpt.storage.block_sums import unpack_crcs
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import CRC32C, Checksum
@@ -34,14 +33,12 @@ def open_safetensors(file: VersionedFile, options: ReadOptions) -> Source:
 
 
 def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Source:
-    listed: dict[Location, list[str]] = {}
-    for file, names in read_weight_map(listing).items():  # a file may be spelled in two ways
-        listed.setdefault(listing.location.parent / file, []).extend(names)
+    listed = listed_shards(listing)
 
     def examine(shard: VersionedFile) -> tuple[Header, set[str]]:
         return _listed_part(read_header(shard), listed[shard.location])
 
-    files, parts, faults = examine_shards(listing, listed, examine, options.salvage)
+    files, parts, faults = examine_shards(listing, listed, examine, options)
     for number, (_, absent) in enumerate(parts):
         if absent:
             faults.append(
@@ -58,9 +55,8 @@ def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]
     wanted = {header.notes.keys.get(name, name) for name in names}
     kept = np.array([key in wanted for key in header.keys], bool)
     keys, infos = list(compress(header.keys, kept)), list(compress(header.infos, kept))
-    return header._replace(keys=keys, infos=infos, places=header.places[kept]), wanted.difference(
-        keys
-    )
+    part = header._replace(keys=keys, infos=infos, places=header.places[kept])
+    return part, wanted.difference(keys)
 
 
 def _assemble(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -95,8 +95,8 @@ def open_v1(file: VersionedFile, options: ReadOptions) -> Source:
             return table, _listing(table)
 
     shards = dict.fromkeys(_whole_set(file.location), ())
-    salvage = options.salvage and len(shards) > 1
-    files, listings, faults = examine_shards(file, shards, examine, salvage)
+    options = replace(options, salvage=options.salvage and len(shards) > 1)
+    files, listings, faults = examine_shards(file, shards, examine, options)
     catalog = _Catalog()
     for number, (table, listing) in enumerate(listings):
         try:
@@ -104,7 +104,7 @@ def open_v1(file: VersionedFile, options: ReadOptions) -> Source:
                 for message in listing.tensors:
                     catalog.add(message, number, table)
         except DataLossError as fault:
-            if not salvage:
+            if not options.salvage:
                 raise
             faults.append(fault)
     about = SourceInfo(str(file.location), "v1", checksummed=options.verify, faults=faults)

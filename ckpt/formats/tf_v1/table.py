@@ -76,7 +76,8 @@ class V1Table(Table):
                 raise ValueError(f"its block is over the limit of {self.most_block_bytes} bytes")
             if len(self._small) >= _CACHED_BLOCKS:
                 self._small.clear()
-            contents = block_contents(read(0, size + TRAILER_BYTES), self.most_block_bytes)
+            stored = read(0, size + TRAILER_BYTES)
+            contents = block_contents(stored, self.most_block_bytes, self._verify)
             values = self._small[number] = dict(zip(*decode_block(contents), strict=True))
         return values
 

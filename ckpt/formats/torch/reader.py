@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.common.notes import Notes
-from ckpt.formats.common.shard_sets import open_shards, read_shard_list
+from ckpt.formats.common.shard_sets import listed_shards, open_shards
 from ckpt.formats.torch.archive import Archive
 from ckpt.formats.torch.legacy import read_legacy
 from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
@@ -74,12 +74,12 @@ def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
 def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
     """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
     with closing(listing):
-        location, files = listing.location, read_shard_list(listing)
-    open_one = partial(open_torch, options=options)
-    source = open_shards(location, "torch", files.values(), open_one, options.salvage)
-    if (absent := files.keys() - source.infos().keys()) and not source.about.faults:
+        shards = listed_shards(listing)
+        source = open_shards(listing, shards, open_torch, options, "torch")
+    listed = {key for keys in shards.values() for key in keys}
+    if (absent := listed - source.infos().keys()) and not source.about.faults:
         raise DataLossError(
-            f"{location} lists {some(sorted(absent))}, which its shards lack; "
+            f"{source.name} lists {some(sorted(absent))}, which its shards lack; "
             "the files may come from different saves"
         )
     return source
