@@ -199,8 +199,8 @@ def test_a_short_file_gives_both_sizes_and_the_survivors(model):
 
 
 def test_a_missing_shard_is_not_a_missing_key(model):
-    model.with_name(f"m{DATA}").rename(model.with_name(f"m{DATA} (1)"))
-    with pytest.raises(ckpt.DataLossError, match=r"is missing; .* \(1\)' looks like it"):
+    model.with_name(f"m{DATA}").unlink()
+    with pytest.raises(ckpt.DataLossError, match="is missing; put it back"):
         ckpt.open(model).get("global_step")
 
 

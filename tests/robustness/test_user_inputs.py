@@ -184,12 +184,6 @@ DAMAGE = {
         ckpt.DataLossError,
         f"{SHARD} is missing; put it back",
     ),
-    "shard renamed": (
-        "run",
-        sharded(lambda: os.rename(SHARD, f"{SHARD} (1)")),
-        ckpt.DataLossError,
-        rf"{SHARD} is missing.*\(1\).*rename",
-    ),
     "flipped data": (
         "run",
         lambda: flip(DATA, 20),
@@ -245,7 +239,7 @@ def test_damage(command, name):
     assert_refused(command, path, kind, message)
 
 
-@pytest.mark.parametrize("name", ["cut short", "shard missing", "shard renamed", "flipped data"])
+@pytest.mark.parametrize("name", ["cut short", "shard missing", "flipped data"])
 def test_the_rest_still_reads(command, name):
     DAMAGE[name][1]()
     assert_same(ckpt.open("run")["a"], RIGHT["a"])

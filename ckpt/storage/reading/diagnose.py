@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import heapq
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ckpt.core.keys import some
-from ckpt.errors import DataLossError, Error, PathNotFoundError
+from ckpt.errors import DataLossError, PathNotFoundError
 from ckpt.fs.location import Location
 from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
-from ckpt.storage.reading.checksums import MISMATCH, Checksum
+from ckpt.storage.reading.checksums import MISMATCH
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
 
-#: How a message ends. A report of all the damage leaves it off.
+#: The end of a message about one fault. A report that lists all faults leaves it off.
 ADVICE = "; `ckpt verify` lists all damage, and `ckpt convert --salvage` keeps the intact tensors"
-#: How many pieces are tried to see whether anything in a file matches, and the largest of them.
-_SAMPLES, _SAMPLE_BYTES = 8, 4 << 20
-_COPY_MARK = re.compile(r" ?\(\d+\)| - Copy| copy|\.(txt|bin|download|crdownload|part)$")
+_PUT_BACK = "put it back beside the index. Tensors in other files still read"
 
 
 class Damage:
@@ -28,7 +24,6 @@ class Damage:
     ):
         self._files, self._contents, self._hint = files, contents, hint
         self._verdicts: dict[int, tuple[int, str | None]] = {}
-        self._strangers: dict[int, bool] = {}
         self._ends: dict[int, dict[str, int]] = {}
 
     def error(self, key: str, extent: Extent, problem: str) -> DataLossError:
@@ -39,38 +34,11 @@ class Damage:
         file = _name(self._files.parts(extent.file))
         sound_bytes, verdict = self._verdicts[extent.file]
         if verdict and extent.offset + extent.size > sound_bytes:
-            return _shared(f"cannot read {key!r}: {file} is {verdict}", f"{file} is {verdict}")
+            error = DataLossError(f"cannot read {key!r}: {file} is {verdict}")
+            error._shared_cause = f"{file} is {verdict}"
+            return error
         found = f"{file}: tensor {key!r}, {extent.size} bytes at offset {extent.offset}, {problem}"
-        if problem == MISMATCH and self._hint:
-            return DataLossError(found + self._hint)
-        if problem == MISMATCH and self._is_stranger(extent.file):
-            return _shared(
-                f"{found}, like all others that were tried. So the file may be from another save "
-                f"than {self._files.location.name}; copy both again",
-                f"{file} matches nothing",
-            )
-        return DataLossError(found + ADVICE)
-
-    def _is_stranger(self, number: int) -> bool:
-        """Whether no sample of a data file matches its manifest."""
-        if number not in self._strangers:
-            samples = self._samples(number)
-            self._strangers[number] = len(samples) > 2 and not any(
-                checksum.matches(memoryview(self._files.read(number, offset, size)))
-                for offset, size, checksum in samples
-            )
-        return self._strangers[number]
-
-    def _samples(self, number: int) -> list[tuple[int, int, Checksum]]:
-        """Large pieces, since counters and biases are often the same in two saves."""
-        if self._files.parts(number) == (self._files.location,):
-            return []
-        pieces = {}
-        with suppress(DataLossError):
-            for _, each in self._contents():
-                if each.file == number and each.checksum and 0 < each.size <= _SAMPLE_BYTES:
-                    pieces[each.offset] = each.offset, each.size, each.checksum
-        return heapq.nlargest(_SAMPLES, pieces.values(), key=lambda piece: piece[1])
+        return DataLossError(found + (self._hint if self._hint and problem == MISMATCH else ADVICE))
 
     def _examine(self, number: int) -> tuple[int, str | None]:
         """How much of the file may be sound, and what is wrong with it as a whole."""
@@ -79,9 +47,9 @@ class Damage:
         except PathNotFoundError:
             parts = self._files.parts(number)
             if len(parts) == 1:
-                return 0, f"missing; {_find_again(parts[0])}"
+                return 0, f"missing; {_PUT_BACK}"
             lost = next((part for part in parts if not part.exists()), parts[0])
-            return 0, f"missing its part {lost.name}; {_find_again(lost)}"
+            return 0, f"missing its part {lost.name}; {_PUT_BACK}"
         impostor = what_is(head)
         if impostor and set(head) != {0}:  # honest tensors may well begin with zeros
             return 0, impostor
@@ -117,19 +85,5 @@ class Damage:
         return not any(self._files.read(number, offset, sample).strip(b"\0") for offset in offsets)
 
 
-def _shared(message: str, cause: str) -> DataLossError:
-    error = DataLossError(message)
-    error._shared_cause = cause
-    return error
-
-
 def _name(parts: tuple[Location, ...]) -> str:
     return str(parts[0]) if len(parts) == 1 else f"{parts[0]} ... {parts[-1].name}, joined,"
-
-
-def _find_again(file: Location) -> str:
-    with suppress(Error):
-        for name in file.parent.children():
-            if name != file.name and _COPY_MARK.sub("", name) == file.name:
-                return f"{name!r} looks like it, so rename that"
-    return "put it back beside the index. Tensors in other files still read"
