@@ -17,9 +17,10 @@ from dataclasses import dataclass, replace
 from google.protobuf import text_format
 
 from ckpt.core.text import decode_text
-from ckpt.errors import DataLossError
+from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
+from ckpt.tensorflow import plain_state
 from ckpt.tensorflow.protos import define
 
 STATE_FILE = "checkpoint"
@@ -38,23 +39,11 @@ _Message = define(
 ).CheckpointState
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://")
-_QUOTED_FIELD = re.compile(r'(\s*\w+\s*:\s*)["\u201c\u201d]([^"\u201c\u201d]*)["\u201c\u201d]\s*')
+_QUOTED_FIELD = re.compile(r'(\s*\w+\s*:\s*)"([^"]*)"\s*')
 #: Protobuf's escapes, less those that are likelier to start a Windows name, as in `models\run`.
 _ESCAPE = re.compile(r"""\\(?:[\\'"nt]|[0-3][0-7]{2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U0{3}\w{5})""")
 #: `C:\`, `.\` or `..\`, with a backslash that is not doubled.
 _WINDOWS_START = re.compile(r"(?:[A-Za-z]:|\.\.?)\\[^\\]")
-
-# Protobuf's text format is coded in Python, and takes a third of a second for 10,000 steps. So
-# files with only plain names are read and written here; a test holds the two ways together.
-_MOST_SPELLINGS = 200_000
-_PLAIN_BYTES = bytes(byte for byte in range(32, 127) if byte not in b"\"'\\")
-_NAME, _TIME = r'"([ !#-&(-\[\]-~]+)"', r"([1-9][0-9]*\.[0-9]+)"
-_PLAIN_LINES = [
-    re.compile(rf"\nmodel_checkpoint_path: {_NAME}(?=\n)"),
-    re.compile(rf"\nall_model_checkpoint_paths: {_NAME}(?=\n)"),
-    re.compile(rf"\nall_model_checkpoint_timestamps: {_TIME}(?=\n)"),
-    re.compile(rf"\nlast_preserved_timestamp: {_TIME}(?=\n)"),
-]
 
 
 @dataclass(frozen=True)
@@ -76,14 +65,16 @@ def parse_state(data: bytes, where: str) -> State:
     if len(data) > MAX_STATE_BYTES:
         raise _unusable(where, f"it is over the limit of {MAX_STATE_BYTES} bytes")
     text = decode_text(data, "replace")  # only the end of a path is needed to find its files
-    if plain := _parse_plain(text):
-        return plain
+    if fields := plain_state.parse(text):
+        return State(*fields)
     if "\0" in text:
         raise _unusable(where, "it is not text" if text.strip("\0") else "it holds only zeros")
     message = _Message()
     try:
         text_format.MergeLines(map(_as_protobuf, re.split(r"\r\n?|\n", text)), message)
     except (text_format.ParseError, ValueError) as error:
+        if "\u201c" in text or "\u201d" in text:  # typed, not damaged: no other step will do
+            raise InvalidArgumentError(f'{where} has curly quotes; replace each with "') from None
         raise _unusable(where, f"at {str(error)[:200]!r}") from None
     names = [message.model_checkpoint_path, *message.all_model_checkpoint_paths]
     if not names[0]:
@@ -101,12 +92,10 @@ def write_state(file: Location, state: State, *, durable: bool = True) -> None:
 
 
 def encode_state(state: State) -> bytes:
-    spelled = "".join((state.latest, *state.paths)).encode("utf-8", "surrogateescape")
-    if state.paths and not spelled.translate(None, _PLAIN_BYTES):
-        return _encode_plain(state)
-    latest, *paths = (
-        name.encode("utf-8", "surrogateescape") for name in (state.latest, *state.paths)
-    )
+    names = (state.latest, *state.paths)
+    if state.paths and (data := plain_state.encode(names, state.timestamps, state.last_preserved)):
+        return data
+    latest, *paths = (name.encode("utf-8", "surrogateescape") for name in names)
     message = _Message(
         model_checkpoint_path=latest,
         all_model_checkpoint_paths=paths,
@@ -114,45 +103,6 @@ def encode_state(state: State) -> bytes:
         last_preserved_timestamp=state.last_preserved,
     )
     return re.sub(r"\\.", _return_in_octal, text_format.MessageToString(message)).encode()
-
-
-def _parse_plain(text: str) -> State | None:
-    """None unless every line is as a manager writes it, with no escapes."""
-    fields = [pattern.findall(f"\n{text}") for pattern in _PLAIN_LINES]
-    latest, paths, timestamps, preserved = fields
-    if sum(map(len, fields)) != text.count("\n") or not text.endswith("\n"):
-        return None
-    if len(latest) != 1 or len(preserved) > 1:
-        return None
-    last_preserved = float(preserved[0]) if preserved else 0.0
-    times = tuple(map(float, timestamps))
-    _SPELLINGS.trim()
-    _SPELLINGS.update(zip(times, timestamps, strict=True))
-    return State(latest[0], tuple(paths), times, last_preserved)
-
-
-def _encode_plain(state: State) -> bytes:
-    paths = '"\nall_model_checkpoint_paths: "'.join((state.latest, *state.paths))
-    _SPELLINGS.trim()
-    spelled = map(_SPELLINGS.__getitem__, state.timestamps)
-    timestamps = "\nall_model_checkpoint_timestamps: ".join(["", *spelled])
-    preserved = float(state.last_preserved)
-    last = f"last_preserved_timestamp: {preserved!r}\n" if preserved else ""
-    return f'model_checkpoint_path: "{paths}"{timestamps}\n{last}'.encode()
-
-
-class _Spellings(dict[float, str]):
-    """Each save writes all the earlier times again, and spelling a float is slow."""
-
-    def __missing__(self, timestamp: float) -> str:
-        return self.setdefault(timestamp, repr(float(timestamp)))
-
-    def trim(self) -> None:
-        if len(self) > _MOST_SPELLINGS:
-            self.clear()
-
-
-_SPELLINGS = _Spellings()
 
 
 def _return_in_octal(escape: re.Match[str]) -> str:
@@ -190,7 +140,7 @@ def _joined(folder: Location, path: str) -> Location:
 
 
 def _as_protobuf(line: str) -> str:
-    """Mend a path that was typed in curly quotes, or pasted with Windows' bare backslashes."""
+    """Mend a path that was pasted with Windows' bare backslashes."""
     if not (match := _QUOTED_FIELD.fullmatch(line)):
         return line
     field, path = match.groups()

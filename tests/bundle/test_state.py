@@ -5,6 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import ckpt
+from ckpt.compat.train import latest_checkpoint
 from ckpt.tensorflow.state_file import (
     MAX_STATE_BYTES,
     State,
@@ -33,11 +34,10 @@ SAVED_AS = {
     "octal": TEXT.replace("é", r"\303\251").encode(),
     "hex": TEXT.replace("é", r"\xc3\xa9").encode(),
     "single quotes": TEXT.replace('"', "'").encode(),
-    "curly quotes": TEXT.replace(' "', " \u201c").replace('"', "\u201d").encode(),
     "latest twice": ('model_checkpoint_path: "old"\n' + TEXT).encode(),
     **{
         encoding: TEXT.encode(encoding)
-        for encoding in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+        for encoding in ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
     },
 }
 
@@ -69,6 +69,22 @@ def test_windows_paths_read_escaped_or_pasted(path, slash):
 def test_says_why_a_file_is_unusable(data, cause):
     with pytest.raises(ckpt.DataLossError, match=f"run/checkpoint .*{cause}"):
         parse_state(data, "run/checkpoint")
+
+
+def test_a_code_page_in_the_folders_of_a_path_does_no_harm():
+    line = 'model_checkpoint_path: "C:/Jos\u00e9/m-2"'.encode("cp1252")
+    assert parse_state(line, "state").latest.endswith("/m-2")
+
+
+@pytest.mark.parametrize("name", ["\u201cckpt-1\u201d", '"ckpt-1\u201d'])
+def test_curly_quotes_never_lead_to_another_step(tmp_path, name):
+    manager = ckpt.CheckpointManager(tmp_path)
+    for step in 1, 2:
+        manager.save(step, {"step": step})
+    (tmp_path / "checkpoint").write_text(f"model_checkpoint_path: {name}\n", "utf-8")
+    for read in ckpt.load, latest_checkpoint, lambda _: manager.restore({"step": 0}):
+        with pytest.raises(ckpt.InvalidArgumentError, match="checkpoint has curly quotes"):
+            read(tmp_path)
 
 
 def test_a_huge_file_is_refused(tmp_path):

@@ -85,7 +85,7 @@ def test_odd_names(read):
     assert read('"a,b",c\nx,y\n') == {"a,b": "c", "x": "y"}
     assert read('{"a,b": "//#,}"}') == {"a,b": "//#,}"}
     assert read("a,b;c\n") == {"a,b": "c"}
-    assert read("café,thé\n".encode("cp1252")) == {"café": "thé"}
+    assert read("café,thé\n") == {"café": "thé"}
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,8 @@ def test_odd_names(read):
         ('{"b" "c"}', "not valid JSON"),
         ('{"b": null}', "expected two names"),
         ("", "names no tensor"),
-        (b"b,\x81\n", "save it as UTF-8"),
+        ("b,thé\n".encode("cp1252"), "save it as UTF-8"),
+        ("b,вес\n".encode("cp1251"), "save it as UTF-8"),
         (PLAIN.encode("utf-16")[:-1], "save it as UTF-8"),
         (b"PK\x03\x04", "save it as CSV"),
     ],

@@ -50,10 +50,10 @@ def assert_shows(view, key, expected, data):
 
 
 def test_a_tensor_that_an_edit_passes_through_is_still_verified_by_block(tmp_path):
-    table = ramp((4, 200_000))
+    table = ramp((4, 600_000))
     path = ckpt.save(tmp_path / "m", {"kept": table, "cast": -table})
     flip(tmp_path / "m", table[3].tobytes())
-    view, row = source_of(ckpt.open(path).cast({"cast": "float64"})), Box((0, 0), (1, 200_000))
+    view, row = source_of(ckpt.open(path).cast({"cast": "float64"})), Box((0, 0), (1, 600_000))
     assert (view.checked_boxes("kept"), view.checked_boxes("cast")) == ([], [whole(table.shape)])
     ((_, values),) = view.chunks_of("kept", row, table.size)
     assert_same(values, table[:1])

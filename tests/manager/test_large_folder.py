@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ckpt import CheckpointManager
 from ckpt.fs.location import Location
-from ckpt.tensorflow import state_file
+from ckpt.tensorflow import plain_state
 from ckpt.tensorflow.state_file import State, encode_state, parse_state
 from tests.manager.helpers import files, listing, state
 from tests.robustness.places import Disk, Model
@@ -100,7 +100,7 @@ def test_the_quick_coding_of_the_state_file_is_protobufs(latest, paths, times, p
     variants = [data, data[:-1], data + b"# note\n", data + data, data.replace(b"\n", b"\r\n")]
     quick = [parse_state(each, "file") for each in variants]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(state_file, "_PLAIN_BYTES", b"")
-        patch.setattr(state_file, "_parse_plain", lambda text: None)
+        patch.setattr(plain_state, "encode", lambda *fields: None)
+        patch.setattr(plain_state, "parse", lambda text: None)
         assert data == encode_state(value)
         assert quick == [parse_state(each, "file") for each in variants]
