@@ -17,8 +17,9 @@ from ckpt.edits.names.rename import Rename
 from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.origins import origins_of
 from ckpt.restoring.fill import Filling
-from ckpt.restoring.fitting import Contents, Fitting
+from ckpt.restoring.fitting import Fitting
 from ckpt.restoring.match import Matching, RestoreReport, problems
+from ckpt.restoring.shaping import Contents
 from ckpt.restoring.targets import BulkTarget, Target, TensorTarget, bullets
 
 #: The files that a rank opened, and how they fit its tree.

@@ -16,7 +16,8 @@ from ckpt.core.tree.nodes import Branch, Node, leaves_of
 from ckpt.frameworks.adapter import Adapter, Sink
 from ckpt.frameworks.values import adapter_for
 
-_PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
+#: The types of the Python values that a restore replaces.
+SCALARS = (type(None), int, float, complex, str, bytes, np.generic)
 _MANY = 256
 #: The boxes of a leaf that is one array.
 WHOLE: Sequence[Box | None] = (None,)
@@ -121,7 +122,7 @@ def target_at(place: Place, *, like: bool, alone: bool) -> Target:
     leaf = place.value
     kind: type = type(leaf)
     if (adapter := adapter_for(kind)) is None:
-        if isinstance(leaf, _PLAIN):
+        if isinstance(leaf, SCALARS):
             return Target(place, place)
         raise TypeError(
             f"a value of type {kind.__name__} cannot be restored; give it state_dict() and "
