@@ -119,7 +119,7 @@ class Matching:
         return bool(self.root and any(leaf.types for _, leaf in leaves_of(self.root)))
 
     def info(self, key: str | None) -> TensorInfo | None:
-        """Of a key in `root`."""
+        """The stored tensor behind a key in `root`."""
         return self._stored.infos()[self._origins[key]] if key in self._origins else None
 
     def fits(self, target: TensorTarget, key: str | None) -> bool:
@@ -198,7 +198,7 @@ class Matching:
         return {"/".join(route) for route, leaf in leaves if leaf.key is None}
 
     def filtered_out(self, routes: list[Route]) -> set[Route]:
-        """Those whose tensor the filters removed, or would have removed if it were there."""
+        """The routes whose tensor the filters removed, or would have removed if it were there."""
         if not self.filters:
             return set()
         names = list(map("/".join, routes))

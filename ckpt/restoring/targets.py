@@ -36,7 +36,7 @@ class Target:
         return "/".join(self.place.route)
 
     def names(self) -> list[str]:
-        """Those of the leaves that it stands for."""
+        """The names of the leaves that the target stands for."""
         return [self.name]
 
 
@@ -45,14 +45,14 @@ class SavedTarget(Target):
     """A place for all that was saved under its name, which is made anew."""
 
     node: Node
-    #: For tensors whose framework the checkpoint does not note.
+    #: The adapter for tensors whose framework the checkpoint does not note.
     adapter: Adapter | None = None
 
     def names(self) -> list[str]:
         return [name for name, _ in self.leaves()]
 
     def leaves(self) -> list[tuple[str, str | None]]:
-        """The name and the key of each."""
+        """The name and the key of each saved leaf."""
         if not isinstance(self.node, Branch):
             return [(self.name, self.node.key)]
         return [("/".join(at), leaf.key) for at, leaf in leaves_of(self.node, self.place.route)]
@@ -62,7 +62,7 @@ class SavedTarget(Target):
 class BulkTarget(Target):
     """A dict of many arrays that fit as they are. A target each would cost more than the read."""
 
-    #: Those of the arrays in the dict's order, which are also their names.
+    #: The arrays' keys in the dict's order, which are also their names.
     keys: list[str]
     arrays: list[Array]
 
@@ -75,13 +75,13 @@ class TensorTarget(Target):
     adapter: Adapter
     dtype: DType
     shape: Shape
-    #: Those of the slices that this process holds.
+    #: The boxes of the slices that this process holds.
     boxes: Sequence[Box | None]
     #: One for each slice, or none if the leaf is rebuilt.
     sinks: Sequence[Sink]
     #: Whether the slices make up the whole tensor.
     is_whole: bool
-    #: Whether it is part of an object's state that another checkpoint would replace altogether.
+    #: Whether the tensor is in an object's state, which another checkpoint would replace whole.
     is_free: bool = False
 
     def boxes_in(self, stored: Shape) -> Sequence[Box | None] | None:
@@ -93,7 +93,7 @@ class TensorTarget(Target):
 
 
 def bulk_target(place: Place, infos: Mapping[str, TensorInfo]) -> BulkTarget | None:
-    """Only if each array has its memory to itself, and is just like the tensor of its name."""
+    """One target for a dict, if each array owns its memory and is just like the stored tensor."""
     held = place.value
     if len(held) < _MANY or set(map(type, held)) != {str}:
         return None

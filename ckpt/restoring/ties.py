@@ -14,7 +14,7 @@ from ckpt.restoring.match import Match
 
 
 def choose_among_tied(matches: list[Match]) -> tuple[list[Match], list[tuple[Match, Match]]]:
-    """Of tied leaves the last is read, as PyTorch ends up doing. Each other is paired with it."""
+    """The matches to read, and each other tied leaf with the one read: the last, as in PyTorch."""
     chosen = {match.target.identity: match for match in matches}
     if len(chosen) == len(matches):
         return matches, []

@@ -21,7 +21,7 @@ class Incremental:
     base: Location | None = None
     #: Whether the base's data is believed to match its hashes. If not, it is read and compared.
     trusted: bool = True
-    #: Share nothing, where that many saves in a row would otherwise have done so.
+    #: A save is written in full where this many in a row would otherwise have shared data.
     full_every: int | None = None
     #: Whether large tensors are cut into slices.
     slicing: bool = True

@@ -43,7 +43,7 @@ def examine_heads(
 
 
 def reader_of(files: FileSet, number: int = 0, start: int = 0, stop: int = 0) -> Read:
-    """For one of the files. What lies from `start` to `stop` is fetched at once."""
+    """A `Read` of one file. The bytes from `start` to `stop` are fetched at once."""
     held = files.read(number, start, stop - start) if stop > start else b""
 
     def read(offset: int, size: int) -> bytes:

@@ -10,13 +10,16 @@ import copy
 import itertools
 import math
 import os
+import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from ckpt.caching import cached_property
+from ckpt.core.parsing import malformed_as
 from ckpt.errors import (
     AbortedError,
     DataLossError,
@@ -95,7 +98,7 @@ class VersionedFile:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """What is read inside is of this version, and damage is not just a sign of another."""
+        """Around reads: raises `AbortedError` if the file was replaced, even if they failed."""
         if self._closed:
             raise FailedPreconditionError(f"{self.location} was closed; open it again to read")
         try:
@@ -106,6 +109,12 @@ class VersionedFile:
         except MemoryError:
             raise ResourceExhaustedError(f"{self.location}: out of memory") from None
         self.confirm()
+
+    @contextmanager
+    def parsing(self, what: str) -> Iterator[None]:
+        """`reading`, where a ValueError means damage. `what` finishes "the file is ..."."""
+        with self.reading(), malformed_as(partial(self._damaged, what)):
+            yield
 
     @contextmanager
     def lend(self, what: str, most_at_once: float = math.inf) -> Iterator[ReadStream]:
@@ -122,10 +131,13 @@ class VersionedFile:
                     raise
                 if isinstance(error, MemoryError):
                     raise
-                raise DataLossError(
-                    f"{self.location} is {what} that is damaged or cut short ({str(error)[:200]}); "
-                    "copy or download it again"
-                ) from error
+                raise self._damaged(what, error) from error
+
+    def _damaged(self, what: str, cause: Exception) -> DataLossError:
+        return DataLossError(
+            f"{self.location} is {what} that is damaged or cut short ({str(cause)[:300]}); "
+            "copy or download it again"
+        )
 
 
 class _LentStream(ReadStream):
@@ -152,6 +164,20 @@ class _LentStream(ReadStream):
         except Error as error:
             self.failure = error
             raise
+
+
+class FileNumbers:
+    """Numbers a checkpoint's files as a reader comes across them. The manifest is 0."""
+
+    def __init__(self, manifest: Location) -> None:
+        self.locations, self._numbers, self._lock = [manifest], {manifest.path: 0}, threading.Lock()
+
+    def number_of(self, file: Location) -> int:
+        with self._lock:
+            if file.path not in self._numbers:
+                self._numbers[file.path] = len(self.locations)
+                self.locations.append(file)
+            return self._numbers[file.path]
 
 
 class FileSet:
@@ -232,7 +258,7 @@ class FileSet:
         confirm_unchanged(self.location, self.version)
 
     def confirm_reads(self, numbers: Collection[int]) -> None:
-        """For bytes from these files that no checksum has vouched for."""
+        """Raise `AbortedError` if unchecksummed reads of these files may be of another save."""
         if numbers and not self.pinned:
             self.confirm()
         for number in numbers:
@@ -286,6 +312,6 @@ class FileSet:
 
 
 def _closed_when_dropped(file: VersionedFile) -> VersionedFile:
-    """And no sooner, so that a set never closes a file under a thread that is reading it."""
+    """A set never closes a file itself, since a thread may still be reading it."""
     weakref.finalize(file, file.file.close).atexit = False
     return file

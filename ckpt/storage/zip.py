@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _HEAD_BYTES = 1024  # beside the name: enough for a member's own header and for its content's
 _STEP_BYTES = 1 << 20
 
-#: Parsed to tell what the file is, and kept for the reader that then opens it.
+#: Directories that were parsed to identify a file, kept for the reader that then opens it.
 _identified: weakref.WeakKeyDictionary[VersionedFile, ZipDirectory] = weakref.WeakKeyDictionary()
 
 
@@ -47,7 +47,7 @@ def member_names(file: VersionedFile) -> list[str]:
 
 
 def members_from_tail(tail: bytes, start: int) -> list[Member]:
-    """Of a zip within another file, from its bytes from `start` on. Raises ValueError."""
+    """A zip's members, given only its bytes from `start` on. Raises ValueError."""
     try:
         return ZipDirectory(_Tail(tail, start)).members
     except (zipfile.BadZipFile, NotImplementedError, OverflowError, struct.error) as error:
@@ -93,7 +93,7 @@ class MemberStream:
         self._at, self._stop = offset, offset + member.stored_size
         self._inflater = None if member.is_stored else zlib.decompressobj(-zlib.MAX_WBITS)
         self._input = b""
-        #: That of the bytes so far, if it verifies.
+        #: The CRC of the bytes so far, if the stream verifies.
         self.crc = 0
         self.left = member.size
 

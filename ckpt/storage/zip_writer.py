@@ -20,7 +20,7 @@ from collections.abc import Iterable
 from ckpt.core.crc32c import crc32
 from ckpt.fs.location import NewFile
 
-#: Of the comment, or of a member's name.
+#: The most bytes in the comment, or in a member's name.
 MAX_FIELD_BYTES = 0xFFFF
 
 _FIELDS = struct.Struct("<5H3I2H")

@@ -56,7 +56,7 @@ class Table:
     """Reads blocks as they are needed. The file stays the caller's to close."""
 
     most_block_bytes = 1 << 32  # a block of V1 holds a whole tensor
-    #: Where each request is dear, one takes in all but the very largest tables.
+    #: The first read of a remote table, which takes in all but the very largest.
     remote_tail_bytes = 64 << 20
 
     def __init__(self, file: OpenFile, cached_blocks: int = 1) -> None:
@@ -167,7 +167,7 @@ class Table:
 
 
 def block_contents(stored: bytes, limit: int, verify: bool = True) -> bytes:
-    """From a block with its trailer. Raises ValueError."""
+    """The contents of a block, given with its trailer. Raises ValueError."""
     if verify and mask(crc32c(memoryview(stored)[:-4])).to_bytes(4, "little") != stored[-4:]:
         raise ValueError("the checksum does not match")
     contents, kind = stored[:-TRAILER_BYTES], stored[-TRAILER_BYTES]
@@ -177,7 +177,7 @@ def block_contents(stored: bytes, limit: int, verify: bool = True) -> bytes:
 
 
 def most_entries(block: bytes) -> int:
-    """Going by its count of restart points, if it was written as TensorFlow does."""
+    """The most entries that a block's restart points allow, at TensorFlow's interval."""
     return RESTART_INTERVAL * int.from_bytes(block[-4:], "little")
 
 

@@ -67,7 +67,7 @@ class Header:
     structure: str | None = None
     #: How much of the data the save took over from its base.
     shared_bytes: int = 0
-    #: How many saves in a row have done so, counting this one.
+    #: How many saves in a row have shared data, counting this one.
     depth: int = 0
 
 

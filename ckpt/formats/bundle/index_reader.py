@@ -40,9 +40,9 @@ class _Listing:
         self.keys, self.rows, self.others = keys, rows, others
         #: By key, slices included.
         self.stored: dict[str, TensorInfo] = {}
-        #: What users see.
+        #: The entries that users see, which leave out the slices.
         self.visible = self.stored
-        #: Of the ordinary entries that have one.
+        #: The digest of each ordinary entry that has one.
         self.digests: dict[str, bytes] = {}
         self.ties: dict[str, str] = {}
 
@@ -80,7 +80,7 @@ class Index:
         return self._listed().ties
 
     def digests(self) -> Mapping[str, bytes]:
-        """Those of the ordinary entries: numeric pieces without block checksums."""
+        """The digests of the ordinary entries: numeric pieces without block checksums."""
         return self._listed().digests
 
     def info(self, key: str) -> TensorInfo | None:

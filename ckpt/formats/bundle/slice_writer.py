@@ -76,7 +76,7 @@ def are_consecutive(boxes: Sequence[Box], shape: Shape) -> bool:
 def _scattered(
     overlaps: Iterable[_Overlap], offsets: Sequence[int]
 ) -> Iterator[tuple[int, int, memoryview]]:
-    """Each overlap's slice number, its place given those of the slices, and a copy of its bytes."""
+    """Each overlap's slice number, offset, and copied bytes. `offsets` are where slices start."""
     cursors = list(offsets)
     for number, array in overlaps:
         yield number, cursors[number], bytes_of(array.copy())

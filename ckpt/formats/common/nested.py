@@ -17,12 +17,11 @@ from ckpt.core.source import SourceInfo, TensorInfo, shape_fault
 from ckpt.core.tree.nodes import NONE, Branch, Leaf, Node
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
-from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.threads import each
-from ckpt.storage.versioned_files import FileSet, VersionedFile
+from ckpt.storage.versioned_files import FileNumbers, FileSet, VersionedFile
 
 #: Stands in for what salvage leaves out.
 LOST = object()
@@ -57,11 +56,10 @@ def unreadable(why: str) -> StoredArray:
 
 
 class NestedSource(ExtentSource):
-    """A reader makes one, numbers its files with it, and ends with `holding`."""
+    """A reader makes this source, numbers its files with it, and ends with `holding`."""
 
     def __init__(self, manifest: VersionedFile, format: str, options: ReadOptions) -> None:
-        locations, numbers = [manifest.location], {manifest.location.path: 0}
-        lock = threading.Lock()
+        numbers, lock = FileNumbers(manifest.location), threading.Lock()
         self._arrays: dict[str, StoredArray] = {}
         self._located: dict[str, Sequence[Extent]] = {}
         faults: list[Error] = []
@@ -69,15 +67,8 @@ class NestedSource(ExtentSource):
         self._faults = faults
         self.salvage = options.salvage
         about = SourceInfo(str(manifest.location), format)
-        files = FileSet(manifest, locations.__getitem__)
+        files = FileSet(manifest, numbers.locations.__getitem__)
         super().__init__(about, files, verify=options.verify)
-
-        def number_of(location: Location) -> int:
-            with lock:
-                if location.path not in numbers:
-                    numbers[location.path] = len(locations)
-                    locations.append(location)
-                return numbers[location.path]
 
         def note_trailing(file: object) -> None:
             """Raises ValueError, except under salvage."""
@@ -91,8 +82,8 @@ class NestedSource(ExtentSource):
                     noted.add(message)
                     faults.append(fault)
 
-        #: Not methods, since the arrays keep them, and a cycle would keep the files open.
-        self.number_of, self.note_trailing = number_of, note_trailing
+        #: These two are not methods: the arrays keep them, and a cycle would keep the files open.
+        self.number_of, self.note_trailing = numbers.number_of, note_trailing
 
     @contextmanager
     def parsing(self, what: object) -> Iterator[None]:

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from ckpt.core.dtypes import Array, DType
-from ckpt.storage.reading.extents import Extent, StoredBytes, Streamed
+from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 
 #: The bits of each type that has less than a byte.
 NARROW = {
@@ -74,7 +74,7 @@ def _group(bits: int) -> tuple[int, int]:
     return total // 8, total // bits
 
 
-class _PackedElements:
+class _PackedElements(Elements):
     def __init__(self, bits: int, stored: StoredBytes) -> None:
         self._bits, self._stored, self._position = bits, stored, 0
 
@@ -90,6 +90,3 @@ class _PackedElements:
 
     def skip(self, count: int) -> None:
         self._position += count
-
-    def finish(self) -> None:
-        """There is no checksum."""

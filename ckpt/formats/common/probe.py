@@ -28,7 +28,7 @@ class Probe:
 
     @cached_property
     def impostor(self) -> str | None:
-        """What the file is, if it is what a failed download leaves."""
+        """What the file is, if a failed download left it."""
         return what_is(self.head[:HEAD_BYTES])
 
     @property
@@ -37,7 +37,7 @@ class Probe:
 
     @cached_property
     def zip_names(self) -> list[str]:
-        """The names of its members. Any other file than a zip has none."""
+        """The names of a zip's members. Any other file has none."""
         if not self.is_zip:
             return []
         from ckpt.storage.zip import member_names

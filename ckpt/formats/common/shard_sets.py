@@ -64,11 +64,6 @@ def _by_file(fields: object) -> dict[str, list[str]]:
     return dict(sorted(names.items()))
 
 
-def read_shard_list(listing: VersionedFile) -> dict[str, str]:
-    """The file of each tensor."""
-    return {name: file for file, names in read_weight_map(listing).items() for name in names}
-
-
 def listed_shards(listing: VersionedFile) -> Shards:
     shards: dict[Location, list[str]] = {}
     for file, names in read_weight_map(listing).items():  # a file may be spelled in two ways

@@ -26,7 +26,7 @@ from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import FileSet
 from ckpt.storage.zip import MemberStream
 
-#: A shorter piece is fetched whole to be looked into. Of any other, this much has its pickle.
+#: The start of a piece that is fetched to look into it, which is enough for its pickle.
 _HEAD_BYTES = 4096
 #: What follows a member of a zip that was streamed, before its CRC.
 _DESCRIPTOR = b"PK\x07\x08"
@@ -46,7 +46,7 @@ class ChunkedTensors(PermutedSource):
         self._forms: dict[tuple[Any, ...], tuple[bytes, Extent]] = {}
 
     def has_crcs(self) -> bool:
-        """Judged by one chunk. PyTorch can be told to leave them out."""
+        """Whether the chunks have CRCs, which PyTorch can leave out. One chunk decides."""
         for key in (key for key, info in self.infos().items() if info.size and not info.unreadable):
             with suppress(DataLossError, IndexError):
                 extent = self.extent(key, 0)
@@ -79,7 +79,7 @@ class ChunkedTensors(PermutedSource):
         return super().chunks_of(key, box, max_elements)
 
     def _contents(self, keys: Iterable[str]) -> Iterator[tuple[str, Extent]]:
-        """The whole zips, which are known without a read."""
+        """The chunks' whole zips, whose places are known without a read."""
         return ((key, Extent(*piece[:3])) for key in keys for _, piece in self._chunks[key])
 
     def _near(self, key: str, region: Region) -> Iterable[tuple[str, int]]:
@@ -89,7 +89,7 @@ class ChunkedTensors(PermutedSource):
         return ((key, number) for number in self._tiling(key, info).index.near(region))
 
     def _locate(self, chunks: Iterable[tuple[str, int]]) -> None:
-        """Many at once, so that neighbours share a request and the others overlap."""
+        """Find many chunks at once, so that neighbours share a request and the rest overlap."""
         wanted = sorted(
             (self._chunks[key][number][1], key, number)
             for key, number in chunks
@@ -143,7 +143,7 @@ class ChunkedTensors(PermutedSource):
 
 
 class _Extents(Sequence[Extent]):
-    """Those of one tensor. A rank that reads a slice touches only the files that hold it."""
+    """A tensor's extents, found on use, so a rank touches only the files of its own slice."""
 
     def __init__(self, source: ChunkedTensors, key: str, count: int) -> None:
         self._source, self._key, self._count = source, key, count

@@ -109,7 +109,7 @@ class Metadata:
         return tuple(route)
 
     def _boxes(self, chunks: list[Any], info: TensorInfo) -> list[Box]:
-        """Less those of ranks that held nothing of the tensor."""
+        """The chunks' boxes, without the empty ones of ranks that held nothing of the tensor."""
         self._room -= len(chunks)
         if len(chunks) > MAX_SLICES or self._room < 0:
             raise Unsupported(f"it is over the limit of {MAX_ENTRIES} chunks, or {MAX_SLICES} each")
@@ -162,7 +162,7 @@ def _info(fields: dict[str, Any]) -> TensorInfo:
 
 
 def _size(record: Any) -> Shape:
-    """Of a `torch.Size`."""
+    """The shape in a pickled `torch.Size`."""
     sizes = record if type(record) in (tuple, list) else record.args[0]
     if len(sizes) > MAX_RANK or not are_counts(sizes):
         raise ValueError(f"a size is not a list of at most {MAX_RANK} whole numbers")

@@ -9,7 +9,7 @@ from ckpt.formats.torch.archive import Archive
 from ckpt.storage.ranges import Read
 from ckpt.storage.zip import members_from_tail
 
-#: Fewer than a file of its own may unfold to, since a folder has many pieces.
+#: The values that a piece may unfold to: fewer than a whole file, as a folder has many pieces.
 _FREE_VALUES = 1 << 14
 
 

@@ -20,7 +20,7 @@ from ckpt.storage.options import ReadOptions
 from ckpt.storage.ranges import Read, examine_heads, reader_in
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
-#: Of a value that is no tensor, so much is fetched at once, and may be its zip's directory.
+#: For a value that is no tensor: the bytes fetched at once, and the most for its zip's directory.
 _VALUE_BYTES = 1 << 20
 #: How many positions of all lists together may be empty.
 _MOST_GAPS = 1 << 16
@@ -59,7 +59,7 @@ def open_dcp(manifest: VersionedFile, options: ReadOptions) -> Source:
 
 
 def _read_values(files: FileSet, entries: list[Entry], verify: bool) -> dict[Entry, Any]:
-    """What is no tensor is read at once, since it may be a container of further keys."""
+    """Values that are not tensors are read on opening, since they may hold further keys."""
     entries = sorted(entries, key=lambda entry: entry.pieces[None])
 
     def value_of(number: int, read: Read) -> Any:

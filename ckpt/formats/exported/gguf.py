@@ -28,10 +28,9 @@ from ckpt.core.limits import (
     MAX_RANK,
     MAX_SHARDS,
 )
-from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source
 from ckpt.edits.dequantize import Blocks
-from ckpt.errors import DataLossError, FailedPreconditionError, UnimplementedError
+from ckpt.errors import FailedPreconditionError, UnimplementedError
 from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.common.shard_sets import examine_shards
 from ckpt.formats.exported import FIRST_GGUF
@@ -199,13 +198,7 @@ def _blocks(file: VersionedFile, code: int, big_endian: bool) -> Blocks | str:
 
 
 def _read_header(file: VersionedFile) -> _Header:
-    def damaged(cause: ValueError) -> DataLossError:
-        return DataLossError(
-            f"{file.location} is {_WHAT} whose header is damaged or cut short: {cause}; "
-            "copy or download it again"
-        )
-
-    with file.reading(), malformed_as(damaged):
+    with file.parsing(_WHAT):
         return _Parser(file).header()
 
 

@@ -14,17 +14,16 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo, shape_fault
 from ckpt.edits.dequantize import Quantization, dequantized
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
-from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Extent
-from ckpt.storage.versioned_files import FileSet, VersionedFile
+from ckpt.storage.versioned_files import FileNumbers, FileSet, VersionedFile
 
 #: A tensor's description, and where it lies unless it is unreadable.
 Stored = tuple[TensorInfo, Extent | None]
 
-#: Enough for any report, where a ruined file could have one for every few bytes.
+#: The faults that are kept. A ruined file could have one for every few bytes.
 _MOST_FAULTS = 1000
 
 
@@ -56,13 +55,12 @@ class Listing:
         self.faults: dict[str, Error] = {}
         self._file, self._format, self._what, self._options = file, format, what, options
         self._extents: dict[str, list[Extent]] = {}
-        self._numbers = {file.location.path: 0}
-        self._locations = [file.location]
+        self.files = FileNumbers(file.location)
         self._repeats: Counter[str] = Counter()
         self._name_bytes = 0
 
     def add(self, name: str, tensor: Stored) -> str:
-        """Returns its key: the name, with `#2`, `#3` and so on where that repeats."""
+        """Returns the tensor's key: the name, with `#2`, `#3` and so on where that repeats."""
         self._name_bytes += len(name)
         if len(self.infos) >= MAX_ENTRIES or self._name_bytes > MAX_HEADER_BYTES:
             raise ResourceExhaustedError(
@@ -76,16 +74,6 @@ class Listing:
         self.infos[key], extent = tensor
         self._extents[key] = [extent] if extent else []
         return key
-
-    @property
-    def data_files(self) -> list[Location]:
-        return self._locations[1:]
-
-    def number_of(self, data_file: Location) -> int:
-        if data_file.path not in self._numbers:
-            self._numbers[data_file.path] = len(self._locations)
-            self._locations.append(data_file)
-        return self._numbers[data_file.path]
 
     @contextmanager
     def parsing(self, name: str | None = None) -> Iterator[None]:
@@ -122,6 +110,6 @@ class Listing:
                 known[key] = how
         faults = list(self.faults.values())
         about = SourceInfo(str(self._file.location), self._format, self.metadata, faults=faults)
-        files = files or FileSet(self._file, self._locations)
+        files = files or FileSet(self._file, self.files.locations)
         source = ExtentSource(about, files, self.infos, self._extents)
         return dequantized(source, known, self.parameters) if known else source

@@ -52,7 +52,7 @@ def open_onnx(file: VersionedFile, options: ReadOptions) -> Source:
 
 
 def onnx_files(file: VersionedFile) -> list[Location]:
-    return _Walk(file, ReadOptions()).listing.data_files
+    return _Walk(file, ReadOptions()).listing.files.locations[1:]
 
 
 class _Walk:
@@ -147,7 +147,7 @@ class _Walk:
 
     def _external(self, tensor: Field, info: TensorInfo) -> Extent:
         place = {entry.text_of(1): entry.text_of(2) for entry in tensor.fields(13)}
-        file = self.listing.number_of(file_inside(self._folder, place.get("location", "")))
+        file = self.listing.files.number_of(file_inside(self._folder, place.get("location", "")))
         offset = int(place.get("offset") or 0)
         if not 0 <= offset < 1 << 62:
             raise ValueError(f"its data cannot lie at offset {offset}")

@@ -22,7 +22,7 @@ _LINEAR = {
     "QLinearMul": {0: 0, 3: 0},
     "DynamicQuantizeMatMul": {1: -1},
 }
-#: These take no scale. ONNX Runtime's quantizer names it after the weight.
+#: The ops that take no scale. ONNX Runtime's quantizer names it after the weight.
 _INTEGER = {"MatMulInteger": -1, "ConvInteger": 0, "Gather": 0}
 #: The other ops that take quantized weights, and which of their inputs those are.
 _OTHERS = {

@@ -95,7 +95,7 @@ class _Walk:
             else:
                 self._graph(top)
         for asset, size in _assets(file).items() if self._in_saved_model else ():
-            extent = Extent(self.listing.number_of(asset), 0, size)
+            extent = Extent(self.listing.files.number_of(asset), 0, size)
             self.listing.add(ASSETS + asset.name, (TensorInfo(BY_NAME["uint8"], (size,)), extent))
 
     def _saved_model(self, model: Field) -> None:

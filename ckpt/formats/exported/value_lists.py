@@ -102,7 +102,7 @@ def _strings(fields: Iterator[Field]) -> Iterator[Array]:
         yield object_array(items, (len(items),))
 
 
-class _Elements:
+class _Elements(Elements):
     def __init__(self, values: ValueList, batches: Iterator[Array]) -> None:
         self._values, self._batches = values, (batch for batch in batches if len(batch))
         self._left = values.count
@@ -119,9 +119,6 @@ class _Elements:
     def skip(self, count: int) -> None:
         for _ in self._next(count):
             pass
-
-    def finish(self) -> None:
-        """There is no checksum."""
 
     def _next(self, count: int) -> Iterator[Array]:
         self._left -= count

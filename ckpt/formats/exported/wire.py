@@ -39,7 +39,7 @@ class Field(NamedTuple):
         return self.pages.text(self.start, self.size)
 
     def integers(self, most: int = MAX_RANK + 1) -> list[int]:
-        """The first few of its varints, signed."""
+        """The field's first few varints, signed."""
         data = self.pages.read(self.start, min(self.size, 10 * most))
         at, values = 0, list[int]()
         while at < len(data) and len(values) < most:
@@ -51,7 +51,7 @@ class Field(NamedTuple):
         return sum(self.integers(1))
 
     def fields(self, *numbers: int) -> Iterator[Field]:
-        """Those of the message that it holds: all, or those with these numbers.
+        """The fields of the message in this one: all, or only the given numbers.
 
         A field that the end of the file cuts is given too, so that its first part can be salvaged.
         The ValueError follows.

@@ -22,7 +22,7 @@ from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_NESTING
 from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described, unreadable
-from ckpt.storage.reading.extents import Extent, StoredBytes, Streamed
+from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import VersionedFile
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
@@ -194,8 +194,8 @@ def _numbered(entries: object) -> list[Any]:
     return [entries[str(position)] for position in range(len(entries))]
 
 
-class _Runs:
-    """The `Elements` of an array whose bytes lie in several runs, cut at any element."""
+class _Runs(Elements):
+    """An array whose bytes lie in several runs, cut at any element."""
 
     def __init__(self, runs: Sequence[tuple[int, int]], count: int, stored: StoredBytes) -> None:
         self._runs, self._stored, self._position = runs, stored, 0
@@ -211,6 +211,3 @@ class _Runs:
 
     def skip(self, count: int) -> None:
         self._position += count
-
-    def finish(self) -> None:
-        """There is no checksum."""

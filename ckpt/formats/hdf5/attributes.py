@@ -27,7 +27,7 @@ class Skeleton:
 
     @classmethod
     def of(cls, file: h5py.File) -> Skeleton:
-        """It follows only hard links, and so stays in the file."""
+        """The walk follows only hard links, and so stays in the file."""
         skeleton = cls({"": _attributes(file, MANIFEST, MANIFEST_CRC)})
 
         def visit(path: str | bytes, item: Any) -> None:
@@ -69,7 +69,7 @@ class Skeleton:
         return result
 
     def attach(self, file: h5py.File) -> None:
-        """Store it in a file that has its datasets."""
+        """Store the groups and attributes in a file that has the datasets already."""
         for path, attributes in self.groups.items():
             if self.datasets.keys().isdisjoint([path, *_groups_above(path)]):
                 file.require_group(path or "/").attrs.update(attributes)
@@ -84,7 +84,7 @@ def _groups_above(path: str) -> Iterator[str]:
 
 
 def _attributes(item: Any, *but: str) -> dict[str, Any]:
-    """Less references, which are addresses in the old file."""
+    """An item's attributes, without references, which are addresses in the old file."""
     names = (name for name in item.attrs if name not in but)
     return {name: item.attrs[name] for name in names if _is_plain(item.attrs.get_id(name).dtype)}
 

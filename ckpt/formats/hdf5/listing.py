@@ -28,7 +28,7 @@ _MAX_SOFT_LINKS = 16  # for one path; HDF5's own limit
 
 @dataclass(frozen=True)
 class Dataset:
-    #: Of hard links alone, so that opening it follows no other kind.
+    #: A path of hard links alone, so that opening it follows no other kind.
     path: bytes
     address: int
     info: TensorInfo

@@ -52,7 +52,7 @@ class Hdf5Source(ExtentSource):
     """h5py lists the file, and decodes strings and what is compressed.
 
     Plain numbers are extents, since h5py would fetch them one at a time, under a lock that the
-    whole process shares. Every read begins with `check`, which finds out which are which.
+    whole process shares. Every read begins with `check`, which sorts the datasets into the two.
     """
 
     def __init__(self, window: Window, options: ReadOptions) -> None:
@@ -153,7 +153,7 @@ class Hdf5Source(ExtentSource):
         return [e._replace(offset=start + e.offset, big_endian=big_endian) for e in extents]
 
     def _decoded_chunks(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
-        """With one handle for the whole pass, since it holds the cache of decoded HDF5 chunks."""
+        """One handle serves the whole pass, since it holds the cache of decoded HDF5 chunks."""
         with self._session() as session:
             with session.calling(repr(key)):
                 handle = session.file[self._datasets[key].path]

@@ -75,7 +75,7 @@ class Window:
         #: size, and only the reads past the true end fail.
         self.hides_cut = False
         gap_bytes = snapshot.location.fs.capabilities.gap_bytes
-        #: For HDF5's many small reads, under `LIBRARY`.
+        #: The cache for HDF5's many small reads, used under `LIBRARY`.
         self._pages = Pages(
             lambda offset, count: snapshot.file.read(start + offset, count),
             self.size,
@@ -174,7 +174,7 @@ class Session:
             with LIBRARY if self._is_local else _library_without_collector():
                 yield
         except BaseException as error:
-            # Its frames hold h5py's objects, which hold the stream where the collector cannot see.
+            # The error's frames hold h5py's objects, which hide the stream from the collector.
             # HDF5 crashes the interpreter's exit if one of them is left.
             traceback.clear_frames(error.__traceback__)
             if isinstance(error, Error) or not isinstance(error, Exception):

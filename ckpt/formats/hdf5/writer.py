@@ -200,7 +200,7 @@ class _Image:
 
 
 def _spans(offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-    """For each page in a range: its number, where the range starts in it, bytes before, bytes."""
+    """Each page's share of a range: (page number, offset in page, offset in range, size)."""
     done = 0
     while done < size:
         number, within = divmod(offset + done, _PAGE_BYTES)

@@ -100,7 +100,7 @@ class Order:
         for at, weight in enumerate(first):
             if weight.trainable:
                 continue
-            # Were it not trainable, one of these would move up into its place.
+            # If this weight is not trainable, one of these later ones moves up into its place.
             replacements = []
             for later in first[at + 1 :]:
                 replacements.append(later)

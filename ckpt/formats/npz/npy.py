@@ -133,7 +133,7 @@ def _dtype_of(stored: np.dtype[Any]) -> DType | None:
 
 
 def stored_dtype(dtype: DType) -> np.dtype[Any]:
-    """For a numeric dtype."""
+    """The dtype that a numeric tensor is stored as."""
     if not _NUMPY_LACKS.match(dtype.name):
         return dtype.dtype
     bits = dtype.dtype if dtype.kind == "quantized" else f"<u{dtype.itemsize}"

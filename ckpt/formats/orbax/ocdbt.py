@@ -134,7 +134,7 @@ class _Walk:
         return _Body.of_bytes(body)
 
     def _files(self, body: _Body, base: bytes) -> list[tuple[Location, bytes]]:
-        """Each with the base of the paths in it. An empty database names one with no path."""
+        """The data files, each with the base of its paths. An empty database's has no path."""
         lengths = body.name_lengths(count := body.varint())
         bases = body.column(count)
         return [

@@ -23,7 +23,7 @@ class FileRange(NamedTuple):
 Value = FileRange | bytes
 #: Finds a value by its name. Raises ValueError.
 Store = Callable[[str], Value | None]
-#: Is told of a file with bytes after its end. Raises ValueError, unless they are to be passed over.
+#: The callback for a file with bytes after its end. Raises ValueError, except under salvage.
 NoteTrailing = Callable[[Location], None]
 
 
@@ -50,7 +50,7 @@ def part_of(value: Value, offset: int, size: int) -> Value:
 
 
 def read(value: Value) -> bytes:
-    """For metadata. Raises ValueError."""
+    """All of a small value, such as metadata. Raises ValueError."""
     if isinstance(value, bytes):
         return value
     if value.size > MAX_HEADER_BYTES:

@@ -282,8 +282,8 @@ def _fill(layout: _Layout) -> Array:
         raise ValueError(f"its fill value {layout.fill!r:.40} does not fit its dtype") from None
 
 
-class _Fill:
-    """The `Elements` of a zarr chunk that is not stored."""
+class _Fill(Elements):
+    """A zarr chunk that is not stored."""
 
     def __init__(self, value: Array, stored: StoredBytes) -> None:
         self._value = value
@@ -292,7 +292,4 @@ class _Fill:
         out[...] = self._value
 
     def skip(self, count: int) -> None:
-        """All are alike."""
-
-    def finish(self) -> None:
-        """There is nothing to check."""
+        """All elements are alike."""

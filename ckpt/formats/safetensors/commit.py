@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from ckpt.errors import Error
 from ckpt.formats.common.probe import LIST_ENDING
-from ckpt.formats.common.shard_sets import read_shard_list
+from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.safetensors.header import shard_owner
 from ckpt.fs.location import Location
 from ckpt.storage.commit.claim import is_mark
@@ -34,7 +34,7 @@ class SafetensorsLayout(NumberedLayout):
         self.single = single
 
     def named(self, manifest: VersionedFile) -> Iterable[str]:
-        names = map(posixpath.normpath, set(read_shard_list(manifest).values()))
+        names = map(posixpath.normpath, read_weight_map(manifest))
         return filter(self.first_of_group, names)
 
     def is_own(self, file: Location) -> bool:

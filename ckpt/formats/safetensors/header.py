@@ -22,7 +22,7 @@ import numpy as np
 from ckpt.core.dtypes import BY_NAME, Array, DType, unknown_dtype
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_TENSOR_BYTES
-from ckpt.core.parsing import dump_json, json_fault, malformed_as, parse_json
+from ckpt.core.parsing import dump_json, json_fault, parse_json
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.common.notes import Notes
@@ -66,7 +66,7 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 class Header(NamedTuple):
-    """Its tensors in columns, in the order of their data, since there may be millions."""
+    """A file's tensors in columns, in the order of their data, since there may be millions."""
 
     keys: list[str]
     infos: list[TensorInfo]
@@ -87,7 +87,7 @@ def stored_size(info: TensorInfo) -> int:
 
 
 def ends_inside_a_byte(info: TensorInfo) -> bool:
-    """Which the format does not allow."""
+    """The format allows no tensor that ends inside a byte."""
     return info.dtype.name in NARROW and info.size * NARROW[info.dtype.name] % 8 > 0
 
 
@@ -115,13 +115,7 @@ def _size_fault(size: int) -> str | None:
 
 
 def read_header(file: VersionedFile) -> Header:
-    def damaged(cause: ValueError) -> DataLossError:
-        return DataLossError(
-            f"{file.location} is a damaged safetensors file: {str(cause)[:300]}; "
-            "copy or download it again"
-        )
-
-    with file.reading(), malformed_as(damaged):
+    with file.parsing("a safetensors file"):
         if impostor := what_is(file.head[:HEAD_BYTES]):
             raise DataLossError(f"{file.location} is {impostor}")
         return _parse(file, file.head)
@@ -162,7 +156,7 @@ def _split(text: bytes) -> dict[str, msgspec.Raw]:
     try:
         return msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
-        # It refuses metadata with a lone surrogate, which ckpt has written.
+        # msgspec refuses metadata with a lone surrogate, which ckpt has written.
         fields = parse_json(text.decode())
     if not isinstance(fields, dict):
         raise ValueError("its header is not a JSON object")

@@ -51,7 +51,7 @@ def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Sou
 
 
 def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]]:
-    """Just the tensors that the list looks for in a shard, and those of them that it lacks."""
+    """A shard's header with only the listed tensors, and the listed keys that it lacks."""
     wanted = {header.notes.keys.get(name, name) for name in names}
     kept = np.array([key in wanted for key in header.keys], bool)
     keys, infos = list(compress(header.keys, kept)), list(compress(header.infos, kept))
@@ -115,7 +115,7 @@ class _Safetensors(ExtentSource):
 
 
 class _Checksummed(_Safetensors):
-    """With block checksums in its notes."""
+    """A checkpoint whose notes hold block checksums."""
 
     mismatch_hint = (
         ". Another tool may have changed the tensor and copied ckpt's checksums along with the "

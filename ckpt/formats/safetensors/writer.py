@@ -151,7 +151,7 @@ def _as_stored(source: Source, keys: list[str]) -> Iterator[tuple[str, Iterable[
 
 
 def _checksums(chunks: Iterable[Chunk], file: NewFile | None = None) -> str:
-    """Of a tensor, as the notes have them. `file` gets the very bytes that were summed."""
+    """A tensor's checksums, as the notes have them. `file` gets the very bytes summed."""
     summer = BlockSummer()
     for _, array in chunks:
         summer.update(data := bytes_of(array.copy() if file else array))

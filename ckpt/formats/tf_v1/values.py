@@ -32,7 +32,7 @@ _STEP_VARINTS = 1 << 18
 
 
 def least_bytes(dtype: DType) -> int:
-    """Of one stored element."""
+    """The fewest bytes that one stored element takes."""
     return dtype.itemsize if dtype.name in PLAIN_FIELDS else 1
 
 
@@ -100,7 +100,7 @@ class SliceElements:
         raise ValueError("its values are missing or malformed")
 
     def _varints(self, most: int) -> Array:
-        """At least one."""
+        """The next varints: at least one, and at most `most`."""
         numbers, size = decode_varints(self._value.peek(2 * most + 10), most)
         if not size:
             raise ValueError("it has fewer elements than its shape")

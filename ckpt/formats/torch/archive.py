@@ -31,10 +31,10 @@ class Archive:
         self, members: Sequence[Member], read: Read, verify: bool, free: int = FREE_VALUES
     ) -> None:
         self._members = {_name_of(member): member for member in members}
-        #: PyTorch can be told to leave them out.
+        #: PyTorch can be told to leave the CRCs out.
         self.has_crcs = any(member.crc for member in members)
         self._verify, self._free = verify and self.has_crcs, free
-        #: By the name of the member that should hold them.
+        #: The storages, by the name of the member that should hold them.
         self.storages: dict[str, list[Storage]] = {}
         order = self._content("byteorder", read) if "byteorder" in self._members else b"little"
         if order not in (b"little", b"big"):

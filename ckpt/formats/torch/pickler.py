@@ -43,7 +43,7 @@ class Numbers:
 
 
 def pickled(nested: Any) -> bytes:
-    """Of dicts, lists and tuples. A dict with attributes is written as an `OrderedDict`."""
+    """The pickle of dicts, lists and tuples. A dict with attributes becomes an `OrderedDict`."""
     return pickle.PROTO + b"\x02" + _Pickler().value(nested) + pickle.STOP
 
 

@@ -69,7 +69,7 @@ class Storage:
 
 
 class Storages(list[Storage]):
-    """All that a pickle has named."""
+    """The storages that a pickle has named."""
 
     def named(self, name: Any) -> Any:
         """What stands for a persistent id."""
@@ -86,7 +86,7 @@ class Storages(list[Storage]):
 
 
 class StoredTensor:
-    """A view of a storage. One that is unreadable has none."""
+    """A view of a storage. An unreadable tensor has no storage."""
 
     __slots__ = ("first", "info", "signs", "storage", "strides")
 
@@ -119,7 +119,7 @@ class StoredTensor:
 def view_of(
     storage: Any, first: Any, shape: Any, strides: Any, flags: Any = None, dtype: str | None = None
 ) -> StoredTensor:
-    """From what a pickle says. Raises ValueError."""
+    """The tensor that a pickle describes. Raises ValueError."""
     if type(storage) is not Storage or not are_counts((first, *strides)):
         raise ValueError("a tensor has no storage, or no place in it")
     info = described(dtype or storage.dtype, shape)

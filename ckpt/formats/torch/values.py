@@ -142,7 +142,7 @@ class _Values:
         return items
 
     def _instance(self, record: Record, args: tuple[Any, ...]) -> Any:
-        """Of a class that ckpt does not know: whatever it holds."""
+        """Whatever an instance of an unknown class holds."""
         attributes = _attributes(record.state)
         if all(part in attributes for part in _MODULE_PARTS):
             return self._module(attributes)

@@ -20,10 +20,10 @@ Sum = tuple[int, int, int]
 class Algorithm:
     #: The checksum of a buffer, carrying on from that of the bytes before it.
     update: Callable[[Any, int], int]
-    #: That of two ranges joined, from each one's and the second's size. Without it, a piece is
+    #: Joins the checksums of two ranges, given the second's size. Without it, a piece is
     #: held in memory to be checked, and `update` only ever carries on from a seed.
     combine: Callable[[int, int, int], int] | None = None
-    #: The form in which it is stored. Takes an int or an array of them.
+    #: The form in which a checksum is stored. Takes an int or an array of them.
     stored: Callable[[Any], Any] = lambda value: value
 
 
@@ -39,12 +39,12 @@ class Checksum(NamedTuple):
     values: tuple[int, ...] = ()
     #: The size of every block but the last. By default the piece is one block.
     block_bytes: int = 0
-    #: What the first block's carries on from: the checksum of a header that precedes the piece.
+    #: The checksum of a header that precedes the piece, from which the first block's carries on.
     seed: int = 0
 
     @property
     def in_parts(self) -> bool:
-        """Whether it can be checked without all of the piece in memory."""
+        """Whether the piece can be checked without all of it in memory."""
         return bool(self.values) and self.algorithm.combine is not None
 
     @property
@@ -53,7 +53,7 @@ class Checksum(NamedTuple):
         return self.in_parts and self.block_bytes > 0
 
     def matches(self, piece: memoryview) -> bool:
-        """For all the bytes of a piece at once."""
+        """Whether a piece that is all in memory is intact."""
         if not self.values:
             stored = int.from_bytes(piece[-TRAILER_BYTES:], "little")
             return self._replace(values=(stored,)).matches(piece[:-TRAILER_BYTES])

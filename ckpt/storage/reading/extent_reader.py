@@ -93,7 +93,7 @@ class ExtentSource(Source):
         return self._extents.get(key, ())
 
     def boxes(self, key: str) -> Sequence[Box]:
-        """Those of `extents`, which a format may know at less cost."""
+        """The boxes of `extents`, which a format may know at less cost."""
         everything = whole(self._readable(key).shape)
         return [extent.box or everything for extent in self.extents(key)]
 
@@ -222,7 +222,7 @@ class ExtentSource(Source):
             return None
         columns = self.columns(keys)
         small = (columns.rows[:, 2] > 0) & (columns.rows[:, 2] <= SMALL_BYTES)
-        # With fewer, the others' reads take them in on their way.
+        # If fewer tensors are small, the large ones' reads take them in on the way.
         return (columns, small) if small.mean() >= 0.9 else None
 
     def _load_small(
@@ -391,7 +391,7 @@ class ExtentSource(Source):
         return self._tilings[key]
 
     def _furthest(self, keys: Sequence[str]) -> Sequence[str]:
-        """Of many tensors, the last in each file, and those that take more than a row to place."""
+        """The keys whose ends need checking: each file's last tensor, and any without a row."""
         if len(keys) < _MANY:
             return keys
         files, offsets, sizes, _ = self.columns(keys).rows.T
@@ -428,7 +428,7 @@ def _has_all_of(region: Region, box: Box) -> bool:
 
 
 def _lasts(job: Job, unfinished: Mapping[int, Job]) -> bool:
-    """Whether a pass keeps the job for its next chunk, beside those that it keeps already."""
+    """Whether a pass keeps the job for its next chunk, beside the `unfinished` jobs."""
     if isinstance(job, WholeJob):
         size = math.prod(job.shape) * job.dtype.itemsize
         return not unfinished or (len(unfinished) + 1) * size <= _KEPT_BYTES

@@ -32,6 +32,7 @@ class Elements(Protocol):
 
     def finish(self) -> None:
         """Make whatever check needs the whole piece, of which some may not have been read."""
+        return  # a piece without a checksum has none
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Extent(NamedTuple):
     #: For each axis of the box, the count of stored elements from one index to the next: C order
     #: by default. A piece with strides is a view, and other views may lie in the same bytes.
     strides: Shape | None = None
-    #: Of the bytes as they are stored, before any codec.
+    #: The checksum covers the bytes as they are stored, before any codec.
     checksum: Checksum | None = None
     codec: Decoded | Streamed | None = None
     big_endian: bool = False
@@ -81,7 +82,7 @@ class Columns(NamedTuple):
     #: Each tensor's (file, offset, size, checksum). The size is -1 unless the tensor is numeric
     #: and is one piece of plain little-endian bytes in C order, with at most one block.
     rows: Array
-    #: None if they have no checksums.
+    #: None if the tensors have no checksums.
     algorithm: Algorithm | None = None
     #: Each checksum's `seed`, unless all are 0.
     seeds: Array | None = None

@@ -19,7 +19,7 @@ from ckpt.storage.versioned_files import FileSet
 from ckpt.threads import for_each
 
 CUT_SHORT = "could not be read in full"
-#: Less than this is read from a local file before a thread has started.
+#: A local read of fewer bytes is over before a thread has started.
 _THREADED_BYTES = 2 << 20
 
 

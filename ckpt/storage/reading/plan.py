@@ -67,7 +67,7 @@ def span(shape: Shape, strides: Shape) -> int:
 
 
 def target_in(extent: Extent, shape: Shape, region: Region, out: Array) -> Target:
-    """For a region of a piece that has this shape."""
+    """The target for a region of a piece that has this shape."""
     strides = c_strides(shape) if extent.strides is None else extent.strides
     if out.shape == shape:
         return Target(extent.first, strides, out)

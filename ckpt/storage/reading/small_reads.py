@@ -22,7 +22,7 @@ _NO_ROW = (0, 0, -1, 0, 0)
 
 
 def columns_of(tensors: Iterable[tuple[TensorInfo, Sequence[Extent]]]) -> Columns:
-    """Of the plain tensors, those get a row whose kind of checksum is that of the first."""
+    """A plain tensor gets a row if it has the same kind of checksum as the first plain one."""
     rows, kinds = [], list[Algorithm | None]()
     for info, extents in tensors:
         row = _NO_ROW

@@ -51,7 +51,7 @@ class Candidate(NamedTuple):
 
 
 class Base:
-    """For one thread."""
+    """The bundle that an incremental save is compared with. Only one thread may use it."""
 
     def __init__(self, bundle: Bundle, trusted: bool) -> None:
         self.bundle, self._trusted = bundle, trusted
@@ -141,7 +141,7 @@ class Base:
 
 @contextmanager
 def open_base(wanted: Incremental, folder: Location) -> Iterator[Base | None]:
-    """None if a save to this folder is to be written in full."""
+    """The base, or None if a save to this folder is to be written in full."""
     with ExitStack() as held:
         base = None
         if wanted.base is not None and can_share(wanted.base, folder):
@@ -154,7 +154,7 @@ def open_base(wanted: Incremental, folder: Location) -> Iterator[Base | None]:
 
 
 def _part_of(piece: Piece, outer: Box, box: Box, itemsize: int) -> Candidate | None:
-    """Where the piece that holds `outer` has `box`, if it has all of it in one run."""
+    """The bytes of `box` within the piece that holds `outer`, if they lie there in one run."""
     inner = moved(box, tuple(-at for at in outer.start))
     if not fits(inner, outer.shape) or not is_run(inner, outer.shape):
         return None

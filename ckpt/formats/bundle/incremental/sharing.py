@@ -47,7 +47,7 @@ def same_bytes(a: Source, b: Source, keys: Iterable[str]) -> Iterator[str]:
 
 
 def _identity(base: Base, key: str) -> Hashable:
-    """Equal for two tensors on one store only if their bytes are. None if nothing tells."""
+    """A value that two tensors on one store share only if their bytes are equal, or else None."""
     bundle = base.bundle
     info, stored = bundle.infos()[key], bundle.index.stored(key)
     form = info.dtype, info.shape, bundle.index.header.big_endian
@@ -70,5 +70,5 @@ def _identity(base: Base, key: str) -> Hashable:
 
 
 def _tells_files_apart(stat: Stat) -> bool:
-    """Whether the version is more than a time and a size, as that of a disk's inode is."""
+    """Whether the version holds more than a time and a size, such as an inode."""
     return bool(stat.mtime_ns) and stat != Stat(stat.size, mtime_ns=stat.mtime_ns)

@@ -82,7 +82,7 @@ class _Tensor:
         self._candidates: list[Candidate | None] = []
 
     def as_in_base(self, home: Source, there: str, base: Base) -> list[Unchanged] | None:
-        """Its pieces, if it is a tensor of the base itself, under any key. Nothing is read."""
+        """The tensor's pieces, if it comes from the base itself, under any key. Reads nothing."""
         if not base.is_same_as(home) or home.info(there) != self._form:
             return None
         stored = base.bundle.index.stored(there)
