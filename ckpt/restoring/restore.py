@@ -17,8 +17,9 @@ from ckpt.edits.names.rename import Rename
 from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.origins import origins_of
 from ckpt.restoring.fill import Filling
-from ckpt.restoring.fitting import Contents, Fitting
+from ckpt.restoring.fitting import Fitting
 from ckpt.restoring.match import Matching, RestoreReport, problems
+from ckpt.restoring.shaping import Contents
 from ckpt.restoring.targets import BulkTarget, Target, TensorTarget, bullets
 
 _USERS_FRAME = 5
@@ -94,8 +95,7 @@ class Restoring:
 
     def _match(self, source: Source) -> _Finding:
         matching = Matching(source, self.include, self.exclude, self.rename, self.cast)
-        named = None if self.group.alone else self.group
-        fitting = Fitting(self.into, matching, self._contents, named, like=self.like)
+        fitting = Fitting(self.into, matching, self._contents, self.group, self.like)
         matches, report = matching.pair(
             fitting.targets, fitting.can_replace, fitting.own_rank.others
         )

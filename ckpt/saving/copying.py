@@ -14,7 +14,7 @@ from ckpt.formats.bundle.file_names import delete_bundle, index_file, prefix_of
 from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 from ckpt.fs.operations import checks
-from ckpt.fs.operations.trees import delete_tree
+from ckpt.fs.operations.trees import delete_tree, entries_below
 from ckpt.fs.resolving.resolve import StorageOptions, resolve, resolve_pair
 from ckpt.fs.temp_names import marker_of
 from ckpt.tensorflow.state_file import STATE_FILE
@@ -29,7 +29,9 @@ def listing(path: str, recursive: bool, storage_options: StorageOptions) -> dict
     if parts := parts_of(place):
         return {part.name: found for part in parts if (found := part.find())}
     found = checks.existing(place)
-    return below(place, recursive) if found.is_dir else {place.name: found}
+    if not found.is_dir:
+        return {place.name: found}
+    return entries_below(place) if recursive else place.scan()
 
 
 def copy(
@@ -107,14 +109,6 @@ def parts_of(place: Location) -> list[Location]:
     return []
 
 
-def below(folder: Location, recursive: bool) -> dict[str, Stat]:
-    entries = folder.scan()
-    for name, found in list(entries.items()) if recursive else []:
-        if found.is_dir and not (folder / name).is_link():
-            entries |= {f"{name}/{rest}": stat for rest, stat in below(folder / name, True).items()}
-    return entries
-
-
 def refuse_taken(targets: list[Location], force: bool) -> None:
     for target in [] if force else targets:
         if target.exists():
@@ -158,7 +152,7 @@ def copy_folder(old: Location, new: Location, force: bool) -> None:
     """Checkpoints go before the other files, among which is the state file that names them."""
     if old.same_store(new) and (new.path + "/").startswith(old.path.rstrip("/") + "/"):
         raise errors.InvalidArgumentError(f"cannot copy {old} into itself")
-    entries = below(old, recursive=True)
+    entries = entries_below(old)
     files = sorted(name for name, found in entries.items() if not found.is_dir)
     files = [name for name in files if not marker_of((old / name).name)]
     refuse_taken([new / name for name in files], force)

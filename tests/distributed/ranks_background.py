@@ -92,6 +92,15 @@ class BackgroundChecks:
         with pytest.raises(ckpt.UnimplementedError, match="without staging_dir"):
             save_step_async(ckpt.CheckpointManager(self.folder / "far", staging_dir=stage), 1, {})
 
+    def a_bad_call_costs_no_save_in_flight(self):
+        odd = {"odd": object()} if self.rank == 2 else {}
+        with ckpt.CheckpointManager(self.folder / "bad-call") as manager, _stalled(1) as stall:
+            save_step_async(manager, 1, _state(self.line, 1), progress=stall)
+            for save in save_step, save_step_async:
+                with pytest.raises(ckpt.InvalidArgumentError, match="not an array"):
+                    save(manager, 2, _state(self.line, 2) | odd, if_busy="replace")
+        assert manager.steps == [1]
+
     def bad_and_incremental_steps_in_the_background(self):
         frozen = distribute_tensor(torch.rand(4000, 1000), self.line, [Shard(0)])
         manager = ckpt.CheckpointManager(self.folder / "nan", 1, keep_finite=1, incremental=True)

@@ -201,7 +201,7 @@ def an_error_in_one_process_is_raised_in_all(folder):
     state = {"w": placed(TABLE, sharding((2, 2), "a")), "odd": abs if jax.process_index() else 0}
     with pytest.raises(ckpt.InvalidArgumentError, match="cannot save 'odd'"):
         ckpt.save(folder / "refused", state)
-    with pytest.raises(ckpt.UnimplementedError, match="convert it"):
+    with pytest.raises(ckpt.UnimplementedError, match="without the format npz"):
         ckpt.save(folder / "refused.npz", state)
     assert not list(folder.glob("refused*"))
 
@@ -214,6 +214,26 @@ def replicas_alone_need_no_other_process(folder):
     assert ckpt.diff(folder / "alone", together).equal
 
 
+def background_saves_beside_collectives(folder):
+    how = sharding((2, 2), "a")
+    bump = jax.jit(lambda x: x + 1 + 0 * x.sum(), donate_argnums=0)
+    x = placed(TABLE, how)
+    with ckpt.CheckpointManager(folder / "behind", None) as manager:
+        for step in range(8):
+            manager.save_async(step, {"x": x})
+            x = bump(x)
+            sync_global_devices(f"step {step}")
+    for step in range(8):
+        assert ckpt.load(manager.path(step))["x"].tolist() == (TABLE + step).tolist()
+
+
+def each_process_gets_its_own_value(folder):
+    own = jax.process_index()
+    path = ckpt.save(folder / "own", {"n": ckpt.distributed.PerRank(10 + own)})
+    ckpt.restore(path, state := {"n": ckpt.distributed.PerRank(0)})
+    assert state["n"].value == ckpt.load_tree(path, like=state)["n"].value == 10 + own
+
+
 ALONE = [
     train_states_and_other_pytrees,
     nnx_objects,
@@ -222,7 +242,12 @@ ALONE = [
     donation,
     eval_shape_under_a_mesh,
 ]
-TOGETHER = [an_error_in_one_process_is_raised_in_all, replicas_alone_need_no_other_process]
+TOGETHER = [
+    an_error_in_one_process_is_raised_in_all,
+    replicas_alone_need_no_other_process,
+    background_saves_beside_collectives,
+    each_process_gets_its_own_value,
+]
 EITHER = [
     shards_are_written_once_and_read_onto_any_mesh,
     a_process_reads_only_its_shards,

@@ -23,13 +23,13 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.listing import Listing, Stored, described, dtype_numbered, unreadable
 from ckpt.formats.exported.value_lists import ValueList
 from ckpt.formats.exported.wire import Field, whole_file
 from ckpt.formats.tf_v1.values import FIELDS, PLAIN_FIELDS
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.pages import Pages
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE, CODES
@@ -95,7 +95,7 @@ class _Walk:
             else:
                 self._graph(top)
         for asset, size in _assets(file).items() if self._in_saved_model else ():
-            extent = Extent(self.listing.number_of(asset), 0, size)
+            extent = Extent(self.listing.files.number_of(asset), 0, size)
             self.listing.add(ASSETS + asset.name, (TensorInfo(BY_NAME["uint8"], (size,)), extent))
 
     def _saved_model(self, model: Field) -> None:

@@ -38,6 +38,7 @@ from ckpt.formats.hdf5 import dtype_codes, fletcher32
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.listing import Dataset, chunk_offsets, list_file
 from ckpt.formats.hdf5.session import Session, Window
+from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import Checksum
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Extent
@@ -51,20 +52,20 @@ class Hdf5Source(ExtentSource):
     """h5py lists the file, and decodes strings and what is compressed.
 
     Plain numbers are extents, since h5py would fetch them one at a time, under a lock that the
-    whole process shares. Every read begins with `check`, which finds out which are which.
+    whole process shares. Every read begins with `check`, which sorts the datasets into the two.
     """
 
-    def __init__(self, window: Window, verify: bool, salvage: bool = False) -> None:
-        self._window = window
+    def __init__(self, window: Window, options: ReadOptions) -> None:
+        self._window, verify = window, options.verify
         faults: list[Error] = []
-        if salvage:
+        if options.salvage:
             try:
                 Session(window).close()
             except DataLossError as fault:
                 faults.append(DataLossError(str(fault)))
                 window.hides_cut = True
         with self._session() as session, session.calling("its list of datasets"):
-            attempt = partial(session.salvaging, faults) if salvage else nullcontext
+            attempt = partial(session.salvaging, faults) if options.salvage else nullcontext
             self._datasets, manifest = list_file(session.file, window.name, attempt)
         self._paths = {key: path for path, key in manifest.keys.items()}
         tree = Tree.from_json(manifest.structure)
@@ -152,7 +153,7 @@ class Hdf5Source(ExtentSource):
         return [e._replace(offset=start + e.offset, big_endian=big_endian) for e in extents]
 
     def _decoded_chunks(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
-        """With one handle for the whole pass, since it holds the cache of decoded HDF5 chunks."""
+        """One handle serves the whole pass, since it holds the cache of decoded HDF5 chunks."""
         with self._session() as session:
             with session.calling(repr(key)):
                 handle = session.file[self._datasets[key].path]
