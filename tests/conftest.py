@@ -24,6 +24,7 @@ settings.register_profile("long", max_examples=2000, **_SEEDED)
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="more examples, and the tests marked long")
+    parser.addoption("--gpu", action="store_true", help="also the tests marked gpu")
     parser.addoption(
         "--fail-skips",
         choices=["plain", "all"],
@@ -36,9 +37,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for mark in "long", "gpu":
+        if not config.getoption(f"--{mark}"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 def _fail_if_skipped(report, config, heavy):

@@ -44,10 +44,11 @@ class Group:
         assert values is not None
         return values[0]
 
-    def behind(self) -> Group:
+    def behind(self, wait_for_saves: Callable[[], None]) -> Group:
         """The same ranks for one background save, whose messages mix with no others.
 
-        Every rank must ask at the same point of its program.
+        Every rank must ask at the same point of its program. A group whose connections end with
+        its job calls `wait_for_saves` before they do.
         """
         return Group()
 

@@ -24,6 +24,7 @@ from ckpt.fs.abandoning import abandoned_by, stop_if_abandoned
 from ckpt.fs.location import Location
 from ckpt.saving.capture import Buffer, capture
 from ckpt.saving.save import Save
+from ckpt.saving.save_queue import wait_for_all
 from ckpt.signals import HeldSignals
 from ckpt.threads import Latch
 
@@ -188,7 +189,7 @@ class SaveSlot:
         self, group: Group, prepare: Callable[[], Save], if_busy: IfBusy
     ) -> BackgroundSave | None:
         """Capture a save's values and queue its write. If any rank skips it or fails, all do."""
-        behind, prepared = group.behind(), list[Save]()
+        behind, prepared = group.behind(wait_for_all), list[Save]()
 
         def skip_or_prepare() -> bool:
             if not self.skips(if_busy):

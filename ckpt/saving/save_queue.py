@@ -118,12 +118,15 @@ class _Queue:
     def _finish(self) -> None:
         with HeldSignals(), self._changing:
             self._exiting = True
+        self.wait_for_all()
+
+    def wait_for_all(self) -> None:
         for job in self._jobs:
             job.ended.wait()
 
 
 _QUEUE = _Queue()
-submit, wait_for = _QUEUE.submit, _QUEUE.wait_for
+submit, wait_for, wait_for_all = _QUEUE.submit, _QUEUE.wait_for, _QUEUE.wait_for_all
 
 if hasattr(os, "register_at_fork"):  # a child has none of the threads, so none of their work
     os.register_at_fork(after_in_child=_QUEUE.reset)

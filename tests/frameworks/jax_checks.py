@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -234,6 +235,13 @@ def each_process_gets_its_own_value(folder):
     assert state["n"].value == ckpt.load_tree(path, like=state)["n"].value == 10 + own
 
 
+def the_end_of_the_job_waits_for_a_background_save(folder):
+    state = {"x": placed(TABLE, sharding((2, 2), "a"))}
+    saving = ckpt.save_async(folder / "last", state, progress=lambda *_: time.sleep(0.3))
+    jax.distributed.shutdown()
+    assert ckpt.load(saving.result())["x"].tolist() == TABLE.tolist()
+
+
 ALONE = [
     train_states_and_other_pytrees,
     nnx_objects,
@@ -252,6 +260,7 @@ EITHER = [
     shards_are_written_once_and_read_onto_any_mesh,
     a_process_reads_only_its_shards,
     all_go_back_from_a_damaged_step,
+    the_end_of_the_job_waits_for_a_background_save,
 ]
 
 if __name__ == "__main__":

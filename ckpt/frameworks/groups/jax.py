@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,16 +19,14 @@ _PATIENCE_MS = 30 * 60_000  # as torch.distributed's
 _COLLECTIVES = itertools.count()
 
 
-def _coordinator() -> Any:
-    """The client of the job's key-value store. It is the one private name of JAX's that ckpt uses.
+def _job() -> Any:
+    """The job's state, with its key-value store: the one private name of JAX's that ckpt uses.
 
     JAX's public collectives run on the devices, and compile a program for each size of message.
     """
     from jax._src.distributed import global_state
 
-    if global_state.client is None:
-        raise RuntimeError("jax.distributed.shutdown() was called before the save had ended")
-    return global_state.client
+    return global_state
 
 
 class JaxGroup(Group):
@@ -58,7 +56,11 @@ class JaxGroup(Group):
             self._put(f"{name}/{rank}", value)
         return values[0]
 
-    def behind(self) -> Group:
+    def behind(self, wait_for_saves: Callable[[], None]) -> Group:
+        """`jax.distributed.shutdown` would cut the save off from the store, so it is made to wait."""
+        if self.size > 1 and "shutdown" not in vars(job := _job()):
+            shutdown = job.shutdown
+            job.shutdown = lambda: (wait_for_saves(), shutdown())
         return JaxGroup(self._next_name(), itertools.count())
 
     def _next_name(self) -> str:
@@ -66,12 +68,12 @@ class JaxGroup(Group):
 
     def _put(self, key: str, value: Any) -> None:
         with self._reaching():
-            _coordinator().key_value_set_bytes(key, pickle.dumps(value))
+            _job().client.key_value_set_bytes(key, pickle.dumps(value))
 
     def _take(self, key: str) -> Any:
         with self._reaching():
-            data = _coordinator().blocking_key_value_get_bytes(key, _PATIENCE_MS)
-            _coordinator().key_value_delete(key)
+            data = _job().client.blocking_key_value_get_bytes(key, _PATIENCE_MS)
+            _job().client.key_value_delete(key)
         return pickle.loads(data)
 
     @contextmanager
