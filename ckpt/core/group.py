@@ -44,7 +44,7 @@ class Group:
         assert values is not None
         return values[0]
 
-    def behind(self, wait_for_saves: Callable[[], None]) -> Group:
+    def behind(self, wait_for_saves: Callable[[], object]) -> Group:
         """The same ranks for one background save, whose messages mix with no others.
 
         Every rank must ask at the same point of its program. A group whose connections end with

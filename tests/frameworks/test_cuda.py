@@ -79,5 +79,6 @@ def test_training_resumes_to_the_same_bits(torch, tmp_path, nccl, sharded):
         train(state := job())
         ckpt.distributed.torch.save_step_async(manager, 3, state)
         expected = train(state)
-        assert ckpt.distributed.torch.restore_step(manager, state := job()) == 3
+        state = job()
+        assert ckpt.distributed.torch.restore_step(manager, state) == 3
     assert_equal(torch, train(state), expected)

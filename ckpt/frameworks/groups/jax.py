@@ -56,8 +56,8 @@ class JaxGroup(Group):
             self._put(f"{name}/{rank}", value)
         return values[0]
 
-    def behind(self, wait_for_saves: Callable[[], None]) -> Group:
-        """`jax.distributed.shutdown` would cut the save off from the store, so it is made to wait."""
+    def behind(self, wait_for_saves: Callable[[], object]) -> Group:
+        """JAX's `shutdown` would cut the save off from the store, so it is made to wait."""
         if self.size > 1 and "shutdown" not in vars(job := _job()):
             shutdown = job.shutdown
             job.shutdown = lambda: (wait_for_saves(), shutdown())

@@ -44,7 +44,7 @@ class TorchGroup(Group):
         self._collective(dist.scatter_object_list, received, values)
         return received[0]
 
-    def behind(self, wait_for_saves: Callable[[], None]) -> Group:
+    def behind(self, wait_for_saves: Callable[[], object]) -> Group:
         return _BackgroundGroup(self._group)
 
     def _collective(self, call: Callable[..., object], *lists: object) -> None:
