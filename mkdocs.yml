@@ -44,7 +44,6 @@ nav:
       - reference/guarantees.md
       - performance.md
       - reference/glossary.md
-      - reference/upgrading.md
       - architecture.md
   - API:
       - reference/api/checkpoints.md

@@ -16,8 +16,7 @@ import pytest
 
 from tests.support import FIXTURES, ROOT
 
-README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(?:^<!-- ([^\n]*) -->\n+)?^```(python|sh|console)\n(.*?)^```", re.M | re.S)
 #: Commands run inside the page's process, since an interpreter for each would take much longer.
 PRELUDE = """

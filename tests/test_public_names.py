@@ -1,7 +1,7 @@
 """Every public name, argument, command, flag, report field and JSON key is a promise.
 
-`public_names.txt` lists them, and `python -m tests.test_public_names` adds new ones to it. No line
-is ever changed or removed.
+`public_names.txt` lists them, and `python -m tests.test_public_names` adds new ones to it. A line
+is changed or removed only with a step in `CHANGELOG.md`.
 """
 
 import dataclasses

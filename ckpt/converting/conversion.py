@@ -24,13 +24,13 @@ from ckpt.storage.reading.faults import Fault, faults_in, listing_faults
 
 
 class Conversion:
-    """Its methods are steps, taken in the order in which they stand. Some may be skipped."""
+    """The methods are steps, taken in the order in which they stand. Some may be skipped."""
 
     def __init__(self, stored: Source) -> None:
         self._stored = stored
         #: What the filters and the other edits act on.
         self.source = stored
-        #: The new name of each of its keys that is kept, and why each other is not.
+        #: The new name of each key that is kept, and the reason for each that is dropped.
         self.names: dict[str, str] = {}
         self._dropped: dict[str, str] = {}
         #: The stored key behind each key that has another name in a subtree.

@@ -24,9 +24,9 @@ class PlannedTensor:
     info: TensorInfo
     source_key: str
     source_info: TensorInfo
-    #: Its axes are in a new order, which a square matrix would not show.
+    #: Whether the axes are in a new order, which a square matrix would not show.
     transposed: bool = False
-    #: Its values come from an overlay.
+    #: Whether the values come from an overlay.
     overlaid: bool = False
 
 

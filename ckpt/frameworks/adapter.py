@@ -46,7 +46,7 @@ class Sink:
 
 
 class Adapter(ABC):
-    """Has no state. Refusals are TypeErrors, to which the caller adds the leaf's name.
+    """An adapter has no state. Refusals are TypeErrors, to which the caller adds the leaf's name.
 
     A leaf is restored through `sink` if it can be written in place, and else through `rebuild`.
     """
@@ -64,7 +64,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def describe(self, leaf: Any) -> tuple[DType, Shape]:
-        """Those of the whole tensor, wherever its slices are."""
+        """The dtype and shape of the whole tensor, wherever its slices are."""
 
     def slices(self, leaf: Any) -> Sequence[LocalSlice] | None:
         """The slices that this process holds, which may be none. None if the leaf is one array."""

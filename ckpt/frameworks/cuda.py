@@ -1,6 +1,6 @@
 """Copying PyTorch's tensors off a GPU: into pinned memory, on a stream beside the program's own.
 
-No test runs this on a GPU. PyTorch is imported only once there is such a tensor.
+PyTorch is imported only once there is such a tensor.
 """
 
 from __future__ import annotations

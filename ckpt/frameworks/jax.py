@@ -37,7 +37,7 @@ class JaxAdapter(Adapter):
         return dtype, tuple(leaf.shape)
 
     def slices(self, leaf: Any) -> list[LocalSlice] | None:
-        """One for each box, however many devices hold it."""
+        """One slice for each box, however many devices hold it."""
         if (sharding := _sharding_of(leaf)) is None:
             return None
         return [LocalSlice(_Shard(leaf, on[0]), box) for box, on in _boxes(leaf, sharding).items()]
@@ -95,7 +95,7 @@ def is_job_of_many() -> bool:
 
 
 def spans_processes(leaf: Any) -> bool:
-    """Whether it is split among the devices of several processes. All of them answer alike."""
+    """Whether the leaf is split among several processes. All of them answer alike."""
     if not JaxAdapter().accepts(type(leaf)) or (sharding := _sharding_of(leaf)) is None:
         return False
     return not (sharding.is_fully_addressable or sharding.is_fully_replicated)

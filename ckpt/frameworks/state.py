@@ -107,7 +107,7 @@ def _packed(items: list[Any] | tuple[Any, ...]) -> Array | None:
 
 @dataclass(frozen=True)
 class StateReviver(Reviver):
-    """Only with `native` are tensors a framework's, and is a type that the program lacks an error.
+    """With `native`, tensors are a framework's, and a type that the program lacks is an error.
 
     No module is imported because a file names it, other than PyTorch and JAX under `native`.
     """

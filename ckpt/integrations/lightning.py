@@ -72,7 +72,7 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         self._is_due = False
         #: The step and the metrics of the last validation or epoch's end, which the trainer keeps.
         self._scored: tuple[int, dict[str, Any]] = -1, {}
-        #: Those of them that were from an earlier step even then.
+        #: The scores that were from an earlier step even when they were noted.
         self._stale: dict[str, Any] = {}
         self._validated: int | None = None
         self._random_state: dict[str, Any] | None = None
@@ -195,7 +195,7 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         return self._stale if step == trainer.global_step else scores
 
     def _metrics(self, trainer: Any) -> dict[str, float]:
-        """Only those of this step: an earlier validation's score is not that of these weights."""
+        """The metrics of this step alone: an earlier validation scored other weights."""
         stale = self._stale_scores(trainer)
         metrics = {
             name: float(value)

@@ -32,5 +32,5 @@ class Lineage:
         self._own = prefix
 
     def doubt(self) -> None:
-        """Some step is damaged, and the last one may share the file."""
+        """Stop believing this manager's last step, which may share a damaged step's file."""
         self._own = None

@@ -60,7 +60,7 @@ class RecordedSteps:
         return self._best
 
     def known_best(self) -> Best:
-        """As it was last read, for a caller that should not wait for the store."""
+        """The rule for the best step as last read, for a caller that must not wait for storage."""
         return self._best or self.best()
 
     def scored(self, survey: Survey) -> list[Step]:
@@ -84,7 +84,7 @@ class RecordedSteps:
         return self._verdict(steps, survey.state, alone)
 
     def judge_from_memory(self, step: int, saved_at: float, alone: bool) -> Verdict | None:
-        """None if the folder has to be listed. No step is doomed on the word of memory alone."""
+        """The verdict without a listing, or None. A step is looked at again before it is doomed."""
         recorded = self._recorded
         if not recorded or not self.is_large or recorded.damaged != self.damaged:
             return None

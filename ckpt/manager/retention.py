@@ -20,7 +20,7 @@ def is_bad(metrics: Mapping[str, float]) -> bool:
 class Step(NamedTuple):
     number: int
     saved_at: float
-    #: None if they were stored but cannot be read.
+    #: None if the metrics were stored but cannot be read.
     metrics: Mapping[str, float] | None
     damaged: bool = False
 
@@ -32,7 +32,7 @@ class Last:
     count: int | None
 
     def start(self, steps: Sequence[Step]) -> int:
-        """The position of the first that it keeps."""
+        """The position of the first step that this policy keeps."""
         if self.count is None:
             return 0
         good = [position for position, step in enumerate(steps) if not step.damaged]
@@ -57,7 +57,7 @@ class Best:
         return self.ranked(steps)[: self.count] + unknown
 
     def ranked(self, steps: Sequence[Step]) -> list[Step]:
-        """Best first, and of equals the earlier. NaN is no score, and bad tensors come last."""
+        """The steps, best first and then by age. NaN is no score, and bad tensors come last."""
         sign = -1 if self.higher_is_better else 1
         scored = [
             (bool(step.metrics.get(BAD_TENSORS)), sign * score, position)
@@ -70,7 +70,7 @@ class Best:
 
 @dataclass(frozen=True)
 class Finite:
-    """The last `count` that are not bad. One that was never checked stays, but does not count."""
+    """The last `count` steps that are not bad. An unchecked step stays, but does not count."""
 
     count: int
 
@@ -123,7 +123,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Retention:
-    """The first three keep a step for now. The others preserve for ever what those let go."""
+    """`last`, `best` and `finite` keep a step for now; the other two policies keep it for good."""
 
     last: Last
     best: Best | None

@@ -28,7 +28,7 @@ _NAME = re.compile(r"([0-9]+)-([0-9]+)\.(?:json|index|data-.*)")
 
 
 class Staged(NamedTuple):
-    #: Rises with each save.
+    #: The serial number rises with each save.
     serial: int
     step: int
     prefix: Location
@@ -43,7 +43,7 @@ class StagedSteps:
         self._durable = durable
 
     def listed(self) -> list[Staged]:
-        """The whole ones, oldest first."""
+        """The steps that are whole, oldest first."""
         staged = []
         for serial, step, prefix in self._begun():
             with suppress(PathNotFoundError):

@@ -128,7 +128,7 @@ class Recorder:
     ) -> set[int]:
         """Mark the doomed steps and no others, swap the state file, and return those steps."""
         doomed = {old.number for old in verdict.doomed}
-        # Left by a kill; it would condemn a step that is about to be preserved.
+        # A marker that a kill left would condemn a step that is about to be preserved.
         stale = marked - doomed
         for old in stale:
             self._marker(old).delete(missing_ok=True)
@@ -142,7 +142,7 @@ class Recorder:
         return doomed
 
     def _take_over(self, step: int, held: ExitStack, sign: str | None = PENDING) -> bool:
-        """Lock a step unless its writer is alive. Without locks, its `sign` must be old."""
+        """Lock a step unless its writer is alive. Without locks, its `sign` file must be old."""
         prefix = self.folder.prefix(step)
         try:
             locked = hold_name(prefix, held, wait=False)

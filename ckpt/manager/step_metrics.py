@@ -19,7 +19,7 @@ from ckpt.manager.step_choice import read_step
 from ckpt.manager.step_folder import INDEX, METRICS, Folder, warn
 from ckpt.storage.commit.base import locked
 
-#: As a user gives them. None stands for one that `add_metrics` will bring.
+#: Metrics as a user gives them. None stands for a value that `add_metrics` will bring.
 Metrics = Mapping[str, float | None]
 Scores = dict[str, float]
 
@@ -92,7 +92,7 @@ def add_metrics(folder: Folder, step: int, scores: Scores, durable: bool) -> Non
 
 
 def _merge(folder: Folder, step: int, scores: Scores, durable: bool) -> None:
-    """On an object store it raises if another process has added some meanwhile."""
+    """On an object store the write raises if another process has added metrics meanwhile."""
     file = folder.prefix(step).with_ending(METRICS)
     found, options = file.find(), WriteOptions(durable=durable)
     if (stored := folder.read_metrics(step)) is None:

@@ -1,4 +1,4 @@
-"""`StepStore`: a manager's steps, as those who write and read them see them."""
+"""`StepStore`: where a manager's steps are written and read, whatever the group."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class StepStore:
     recorder: Recorder
     #: Whether the user asked for an object graph.
     object_graph: bool
-    #: For an incremental manager.
+    #: What the next step builds on, if the manager is incremental.
     lineage: Lineage | None = None
 
     @property

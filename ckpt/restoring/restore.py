@@ -125,7 +125,7 @@ class Restoring:
         )
 
     def _judge(self, findings: list[_Finding]) -> list[RestoreReport]:
-        """What misfits on one rank does so for all. A tensor that any rank takes is expected."""
+        """A misfit on one rank counts for all. A tensor that any rank takes is expected."""
         if other := next((names for names, _ in findings if names != findings[0][0]), None):
             raise AbortedError(
                 f"one rank opened {self._source.name} and another {', '.join(other)}; "
@@ -141,7 +141,7 @@ class Restoring:
         ]
 
     def _confirm(self) -> None:
-        """All have opened it by now. If each finds its file still in place, all have one save."""
+        """If each rank finds its files in place after all have opened them, all read one save."""
         for origin in origins_of(self._source):
             origin.confirm()
 

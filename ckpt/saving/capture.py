@@ -30,7 +30,7 @@ class Buffer:
         self._pinned = False
 
     def take(self, size: int, *, pinned: bool) -> Array:
-        """Whatever was captured here before is lost."""
+        """The memory for a new capture, which overwrites the last."""
         if not size <= len(self._memory) <= 2 * size:
             self._memory, self._pinned = np.empty(0, np.uint8), False  # never two at a time
             self._memory = np.empty(size, np.uint8)
@@ -109,7 +109,7 @@ class _Copier:
             for_each(lambda chunk: np.copyto(*chunk), self._chunks, _THREADS if large else 1)
 
     def _tensor(self, tensor: Tensor) -> Value:
-        """One that is on a device, or that only its framework can read."""
+        """Copy a tensor that is on a device, or that only its framework can read."""
         info, arrays = tensor.info, []
         for box in info.slices or [whole(info.shape)]:
             if not info.dtype.is_numeric:
@@ -128,7 +128,7 @@ class _Copier:
         if array.flags.c_contiguous:
             self._plan(copy := self._empty(array.shape, array.dtype), array)
             return copy
-        # In the same layout: transposing is left to the write.
+        # The copy keeps the layout, since transposing is left to the write.
         axes = np.argsort(-np.abs(array.strides), kind="stable")
         old = array.transpose(axes)
         self._plan(new := self._empty(old.shape, old.dtype), old)

@@ -59,7 +59,7 @@ def write_with(executor: Executor, source: Source, target: Destination, progress
                 reader = unverified  # to verify a slice would cost a pass over its whole tensor
                 unchecked |= dict.fromkeys(each.key for each in slices)
             tasks.append((partial(_write, plan, number, reader, slices), size))
-        # Those tensors get one task each that only checks them, ahead of the writing.
+        # A tensor that is written unverified gets a task that only checks it, ahead of the writing.
         tasks[:0] = [(partial(read_through, shipped, [key]), 0) for key in unchecked]
         with reporting(progress, "writing", total_bytes(source)) as advance:
             return plan.commit(filter(None, _run(executor, tasks, advance)))

@@ -57,7 +57,7 @@ class _Queue:
 
     def reset(self) -> None:
         self._changing = threading.Lock()
-        #: In call order. It is replaced whole, so reading it needs no lock.
+        #: The jobs in call order. The tuple is replaced whole, so reading it needs no lock.
         self._jobs: tuple[_Job, ...] = ()
         self._exit_waits = False
         self._exiting = False
@@ -98,7 +98,7 @@ class _Queue:
             job = self._end(job)
 
     def _end(self, ended: _Job) -> _Job | None:
-        """Gives its worker the first job that no longer has to wait."""
+        """Give the ended job's worker the first job that no longer has to wait."""
         with self._changing:
             self._jobs = tuple(job for job in self._jobs if job is not ended)
             ended.ended.set()

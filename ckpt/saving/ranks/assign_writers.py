@@ -21,16 +21,16 @@ class Holding(NamedTuple):
     tensors: dict[str, tuple[TensorInfo, list[Box]]]
     tree: Tree
     ties: Mapping[str, str] = {}
-    #: Of each slice, to compare it with its replicas.
+    #: A hash of each slice, to compare the slice with its replicas.
     fingerprints: Mapping[tuple[str, Box], int] = {}
 
 
 def share_out(
     holdings: Sequence[Holding], where: str, tied: Container[str] = (), unequal: Container[str] = ()
 ) -> list[set[tuple[str, Box]]]:
-    """The slices for each rank to write. One that several hold goes to the least busy.
+    """The slices for each rank to write. A replicated slice goes to the least busy rank.
 
-    Of the keys whose replicas are `unequal`, it goes to the first that holds it.
+    A slice of a key whose replicas are `unequal` goes to the first rank that holds it.
     """
     infos: dict[str, tuple[TensorInfo, int]] = {}
     holders: dict[str, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))

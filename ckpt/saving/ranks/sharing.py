@@ -66,7 +66,7 @@ class Comparison(NamedTuple):
 
 class Findings(NamedTuple):
     unchanged: list[Unchanged]
-    #: Of the rank's whole share.
+    #: The number of pieces in the rank's whole share, and their size.
     pieces: int
     nbytes: int
 

@@ -28,7 +28,7 @@ class Found(NamedTuple):
     """A file under a shard's name."""
 
     stat: Stat
-    #: Whether it ends with the name of the save that was asked about.
+    #: Whether the file ends with the name of the save that was asked about.
     ours: bool
     #: The part's index. Empty unless it is ours, and more than a claim on the name.
     table: bytes = b""
