@@ -31,8 +31,8 @@ from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.driver import Feature
-from ckpt.formats.exported.saved_model import is_variables, warn_of_constants
 from ckpt.formats.finding.locate import names_a_folder
+from ckpt.formats.model_folders.saved_model_graph import is_variables, warn_of_constants
 from ckpt.formats.origins import origins_of
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
 from ckpt.saving.destination import Destination, canonical, refuse_if_emptied

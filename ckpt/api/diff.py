@@ -26,7 +26,7 @@ from ckpt.edits.names.real_names import real_names as real_names_in
 from ckpt.edits.names.rekey import rekeyed, without
 from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import same_bytes
-from ckpt.formats.exported.saved_model import (
+from ckpt.formats.model_folders.saved_model_graph import (
     constants_of,
     graph_of,
     is_variables,

@@ -71,7 +71,7 @@ def _open_path(
     location = resolve(path, storage_options)
     source = open_source(location, as_folder=names_a_folder(path), dequantize=dequantize, **how)
     if constants:
-        from ckpt.formats.exported.saved_model import with_constants
+        from ckpt.formats.model_folders.saved_model_graph import with_constants
 
         source = with_constants(source)
     if dequantize:

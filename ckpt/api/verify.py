@@ -20,7 +20,7 @@ from ckpt.core.source import (
 )
 from ckpt.edits.names.rekey import selected
 from ckpt.errors import DataLossError, PermissionDeniedError, UnimplementedError
-from ckpt.formats.exported.saved_model import expected_variables, graph_of, misfits
+from ckpt.formats.model_folders.saved_model_graph import expected_variables, graph_of, misfits
 from ckpt.fs.resolving.resolve import StorageOptions, resolve
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.faults import Fault, as_damage, faults_in, listing_faults

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ckpt.core.source import Source
+from ckpt.formats.bundle.detection import BUNDLE_TAG, V1_TAG, first_tag, is_index
 from ckpt.formats.common.probe import LIST_ENDING, Probe
 from ckpt.formats.dcp import DCP
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Lazy, Match
@@ -27,9 +28,6 @@ _OLD_TORCH = re.compile(
 )
 #: The first member of a zip from PyTorch, which tells even if the directory is lost.
 _TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]{1,255}/(data\.pkl|data/0|version)FB", re.DOTALL)
-#: A table's first entry has the empty key. Its value's first tag tells V1 from a bundle.
-_FIRST_ENTRY = re.compile(rb"\x00\x00[\x80-\xff]{0,9}[\x00-\x7f]([\x08\x0a])")
-_BUNDLE_TAG, _V1_TAG = b"\x08", b"\x0a"
 _SAFETENSORS_START = re.compile(rb"....\x00{4}[ \t\r\n]*\{", re.DOTALL)
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?[\s\x00]*\{")
 _TORCH_SHARD = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|pth?)"')
@@ -69,11 +67,6 @@ def _listed_files(manifest: VersionedFile) -> list[Location]:
     return files
 
 
-def _first_tag(file: Probe) -> bytes | None:
-    entry = _FIRST_ENTRY.match(file.head)
-    return entry[1] if entry else None
-
-
 def _is_safetensors(file: Probe) -> Match:
     return _certain(_SAFETENSORS_START.match(file.head) or _format_of_listed(file) == "safetensors")
 
@@ -109,14 +102,10 @@ def _is_hdf5(file: Probe) -> Match:
     return Match.LIKELY if any(file.has_at(at, _HDF5_MAGIC) for at in starts) else Match.NO
 
 
-def _is_bundle(file: Probe) -> Match:
-    return _certain(_first_tag(file) == _BUNDLE_TAG and file.ends_with(TABLE_MAGIC))
-
-
 def _is_v1(file: Probe) -> Match:
-    if _first_tag(file) != _BUNDLE_TAG and file.ends_with(TABLE_MAGIC):
+    if first_tag(file) != BUNDLE_TAG and file.ends_with(TABLE_MAGIC):
         return Match.CERTAIN
-    return Match.LIKELY if _first_tag(file) == _V1_TAG else Match.NO  # cut short
+    return Match.LIKELY if first_tag(file) == V1_TAG else Match.NO  # cut short
 
 
 SAFETENSORS = Driver(
@@ -198,7 +187,7 @@ HDF5 = Driver(
 BUNDLE = Driver(
     "bundle",
     "TensorFlow's checkpoints, and the variables of a SavedModel",
-    _is_bundle,
+    lambda file: _certain(is_index(file)),
     _lazy("bundle.reader", "open_bundle"),
     _lazy("bundle.reader", "bundle_files"),
     manifest_ending=".index",

@@ -24,8 +24,8 @@ def parts_of(place: Location) -> list[Location]:
     """The files of a name that stands for listed shards, with the list last, or for V1 shards."""
     if place.exists():
         return []
-    from ckpt.formats.common.probe import LIST_ENDING
-    from ckpt.formats.finding.folders import is_file, v1_files
+    from ckpt.formats.common.probe import LIST_ENDING, is_file
+    from ckpt.formats.finding.folders import v1_files
     from ckpt.formats.finding.locate import files_of
 
     if is_file(listing := place.with_ending(LIST_ENDING)):

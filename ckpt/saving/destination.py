@@ -22,9 +22,11 @@ from ckpt.edits.names.rekey import without
 from ckpt.errors import InvalidArgumentError, PermissionDeniedError
 from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE
+from ckpt.formats.bundle.detection import refuse_foreign_index
 from ckpt.formats.bundle.file_names import delete_bundle, index_file
+from ckpt.formats.common.probe import is_file
 from ckpt.formats.driver import Driver, Feature, FormatWriter
-from ckpt.formats.finding.folders import is_bundle, is_file, refuse_foreign_index
+from ckpt.formats.finding.folders import is_bundle
 from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.origins import origins_of
 from ckpt.fs.backends.local import LOCAL

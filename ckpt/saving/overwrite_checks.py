@@ -19,14 +19,14 @@ from ckpt.errors import (
 from ckpt.formats.builtin import BUNDLE, KERAS, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.common.notes import tensor_keys
-from ckpt.formats.common.probe import LIST_ENDING, Probe
+from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver, Feature
-from ckpt.formats.exported.saved_model import graph_beside, refuse_misfits
 from ckpt.formats.finding import folders
-from ckpt.formats.finding.folders import is_file, is_prefix
+from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import identify
 from ckpt.formats.finding.locate import open_source
+from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from ckpt.core.limits import MAX_SHARDS
 from ckpt.core.source import CHUNK_BYTES
 from ckpt.errors import UnimplementedError
+from ckpt.formats.bundle.detection import refuse_foreign_index
 from ckpt.formats.bundle.file_names import index_file, shard_count, shard_name
 from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.index_reader import Index
-from ckpt.formats.finding.folders import refuse_foreign_index
 from ckpt.fs.location import Location
 from ckpt.storage.commit.base import Commit, WideningManifest
 from ckpt.storage.commit.layout import Layout

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ckpt.caching import cached_property
-from ckpt.errors import DataLossError
+from ckpt.errors import DataLossError, InvalidArgumentError
+from ckpt.fs.location import Location
 from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -11,6 +12,14 @@ from ckpt.storage.versioned_files import VersionedFile
 LIST_ENDING = ".index.json"
 
 _PEEK_BYTES = 8192
+
+
+def is_file(location: Location) -> bool:
+    try:
+        stat = location.find()
+    except InvalidArgumentError:  # a name with an added ending may be too long to exist
+        return False
+    return stat is not None and not stat.is_dir
 
 
 class Probe:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ckpt.formats.common.probe import Probe
 from ckpt.formats.driver import Driver, Lazy, Match
 
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 #: The first file of a split GGUF model, which stands for them all.
 FIRST_GGUF = re.compile(r"(.*)-00001(-of-(\d{5})\.gguf)", re.DOTALL)
 

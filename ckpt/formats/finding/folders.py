@@ -10,28 +10,25 @@ from ckpt.core.keys import natural_order
 from ckpt.errors import (
     DataLossError,
     FailedPreconditionError,
-    InvalidArgumentError,
     PathNotFoundError,
     PermissionDeniedError,
     UnimplementedError,
 )
 from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE, SAFETENSORS, TORCH
-from ckpt.formats.bundle.file_names import index_file, prefix_of, shards_by_count
-from ckpt.formats.common.probe import LIST_ENDING, Probe
+from ckpt.formats.bundle.detection import owns_index
+from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
 from ckpt.formats.dcp import has_dcp_shards
-from ckpt.formats.driver import Driver, Match
+from ckpt.formats.driver import Driver
+from ckpt.formats.exported import SAVED_MODEL_FILES
 from ckpt.formats.finding import naming
 from ckpt.formats.finding.identify import identify
 from ckpt.formats.orbax import ORBAX_FILES
+from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE
-
-#: One file of a V1 set, or a pattern for them all.
-V1_SHARD = re.compile(r"(.*)-(\d{5}|\?{5}|\*)-of-(\d{5}|\?{5}|\*)", re.DOTALL)
-
-SAVED_MODEL_FILES = {"saved_model.pb", "saved_model.pbtxt"}
 
 _LISTED_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors|\.bin|\.pth?)", re.I)
 _SPLIT_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
@@ -50,14 +47,6 @@ _MOST_FOLDERS_ENTERED = 8
 _DEEPEST = 3
 
 
-def is_file(location: Location) -> bool:
-    try:
-        stat = location.find()
-    except InvalidArgumentError:  # a name with an added ending may be too long to exist
-        return False
-    return stat is not None and not stat.is_dir
-
-
 def is_prefix(location: Location) -> bool:
     try:
         return is_file(index_file(location))
@@ -70,26 +59,7 @@ def is_prefix(location: Location) -> bool:
 
 def is_bundle(prefix: Location) -> bool:
     """`is_prefix`, unless the index is another program's."""
-    return bool(is_bundles_index(prefix))
-
-
-def is_bundles_index(prefix: Location) -> bool | None:
-    """None if the prefix has no index, or has just lost it. A damaged one is told by its shards."""
-    if not is_prefix(prefix):
-        return None
-    with suppress(PathNotFoundError), closing(VersionedFile(index_file(prefix))) as index:
-        if not index.size or BUNDLE.detect(Probe(index)) is not Match.NO:
-            return True
-        return bool(shards_by_count(prefix, prefix.parent.children()))
-    return None
-
-
-def refuse_foreign_index(prefix: Location) -> None:
-    if is_bundles_index(prefix) is False:
-        raise FailedPreconditionError(
-            f"{index_file(prefix)} is not a checkpoint's index, and a bundle with this prefix "
-            "would replace it; move it, or choose another name"
-        )
+    return is_prefix(prefix) and bool(owns_index(prefix))
 
 
 def named_in(listing: Iterable[str], wanted: Driver | None = None) -> list[str]:

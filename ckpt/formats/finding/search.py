@@ -18,15 +18,16 @@ from ckpt.errors import (
 )
 from ckpt.formats.builtin import BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
-from ckpt.formats.common.probe import LIST_ENDING, Probe
+from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
 from ckpt.formats.dcp import SHARD_ENDING, has_dcp_shards
 from ckpt.formats.driver import Driver
-from ckpt.formats.exported import FIRST_GGUF, GRAPH
+from ckpt.formats.exported import FIRST_GGUF, GRAPH, SAVED_MODEL_FILES
 from ckpt.formats.finding import folders, naming
-from ckpt.formats.finding.folders import SAVED_MODEL_FILES, is_file, is_prefix
+from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import Redirect, identify
 from ckpt.formats.orbax import ORBAX_FILES, TREE_FILE
 from ckpt.formats.origins import open_with
+from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -80,7 +81,7 @@ class Search:
         if stat is None:
             return self._without_a_file(location, hops + 1)
         count = naming.shard_count(location.name)
-        is_whole = folders.V1_SHARD.fullmatch(location.name) or FIRST_GGUF.fullmatch(location.name)
+        is_whole = V1_SHARD.fullmatch(location.name) or FIRST_GGUF.fullmatch(location.name)
         if count > 1 and not is_whole:
             note(f"{location} is one of {count} shards; name its folder for the whole")
         return self._in_file(location, hops + 1)
@@ -145,7 +146,7 @@ class Search:
         for name in (STATE_FILE, f"{STATE_FILE}.txt"):
             if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
                 return self._follow(folder / name, hops)
-        if SAVED_MODEL_FILES.intersection(listing):
+        if any(name in listing for name in SAVED_MODEL_FILES):
             return _in_saved_model(folder, self.wanted)
         state = sorted(filter(naming.is_training_state, listing))
         files = folders.checkpoints_in(folder, listing)

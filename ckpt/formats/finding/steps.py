@@ -13,8 +13,8 @@ from ckpt.errors import (
     PathNotFoundError,
 )
 from ckpt.formats.bundle.file_names import prefix_of
+from ckpt.formats.exported import SAVED_MODEL_FILES
 from ckpt.formats.finding import folders, naming
-from ckpt.formats.finding.folders import SAVED_MODEL_FILES
 from ckpt.formats.finding.search import MOST_HOPS, Search
 from ckpt.fs.location import Location
 from ckpt.tensorflow.state_file import STATE_FILE, locate, read_state
@@ -39,7 +39,7 @@ def run_in(folder: Location, hops: int = 0) -> Run:
     if hops > MOST_HOPS or not (stat := folder.find()) or not stat.is_dir:
         return Run([])
     listing = folder.children()
-    if folders.manifest_in(listing) or SAVED_MODEL_FILES.intersection(listing):
+    if folders.manifest_in(listing) or any(name in listing for name in SAVED_MODEL_FILES):
         return Run([])
     files = folders.checkpoints_in(folder, listing)
     names = files if _runs_among(files) else folders.subfolders(folder)

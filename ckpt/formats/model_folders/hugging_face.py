@@ -20,10 +20,9 @@ from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats import registry
 from ckpt.formats.builtin import SAFETENSORS, TORCH
-from ckpt.formats.common.probe import LIST_ENDING
+from ckpt.formats.common.probe import LIST_ENDING, is_file
 from ckpt.formats.driver import Driver, Feature
 from ckpt.formats.finding import naming
-from ckpt.formats.finding.folders import is_file
 from ckpt.formats.model_folders.folder import ModelFolder
 from ckpt.formats.origins import Origin
 from ckpt.fs.location import Location

@@ -16,9 +16,9 @@ from ckpt.core.source import Source, has_object_graph
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.file_names import prefix_of
 from ckpt.formats.driver import Driver
-from ckpt.formats.exported.saved_model import graph_beside, refuse_misfits
-from ckpt.formats.finding.folders import SAVED_MODEL_FILES
+from ckpt.formats.exported import SAVED_MODEL_FILES
 from ckpt.formats.model_folders.folder import ModelFolder
+from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
 from ckpt.formats.origins import Origin
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location

@@ -19,7 +19,7 @@ from ckpt.core.parsing import malformed_as, parse_message
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats.common.shard_sets import examine_shards
-from ckpt.formats.finding.folders import V1_SHARD
+from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.formats.tf_v1.table import V1Table
 from ckpt.formats.tf_v1.values import FIELDS, SliceElements, least_bytes
 from ckpt.fs.location import Location

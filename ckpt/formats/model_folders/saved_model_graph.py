@@ -11,9 +11,9 @@ from ckpt.core.composite import Composite
 from ckpt.core.keys import some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
-from ckpt.formats.exported import GRAPH
+from ckpt.formats.common.probe import is_file
+from ckpt.formats.exported import GRAPH, SAVED_MODEL_FILES
 from ckpt.formats.exported.restore_op import Expected, expected_by
-from ckpt.formats.finding.folders import SAVED_MODEL_FILES, is_file
 from ckpt.formats.origins import open_with, origins_of
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -69,7 +69,7 @@ def graph_beside(variables: Location) -> Location | None:
     """The graph of the SavedModel, if any, whose variables have this prefix or index."""
     if not is_variables(variables):
         return None
-    files = (variables.parent.parent / name for name in sorted(SAVED_MODEL_FILES))
+    files = (variables.parent.parent / name for name in SAVED_MODEL_FILES)
     return next(filter(is_file, files), None)
 
 
