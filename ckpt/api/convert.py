@@ -84,7 +84,8 @@ def convert(
     """Write `src` to `dst` in any format, with edits, in bounded memory; return `dst`.
 
     `dst` appears whole or not at all, and with `overwrite` it may be `src`, which keeps its format.
-    With a trailing slash it is a folder like the source's: a SavedModel, or Hugging Face's.
+    With a trailing slash it is a folder like the source's: a SavedModel, Hugging Face's, or
+    one of a format whose checkpoints are folders, which `format` may also name.
     `subtree` makes that part of the tree the top, and the other edits go by the names in it.
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ckpt.formats.plugins.interface import (
         Contents,
         File,
+        Folder,
+        FolderClaim,
         Format,
         Sharded,
         StoredTensor,
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Contents",
     "File",
+    "Folder",
+    "FolderClaim",
     "Format",
     "Sharded",
     "StoredTensor",
@@ -31,7 +35,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """They load on first use, since `ckpt fs` needs a bundle's file names but not NumPy."""
+    """The names load on first use, since `ckpt fs` needs a bundle's file names but not NumPy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = "registry" if name.islower() else "plugins.interface"

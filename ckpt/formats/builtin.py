@@ -11,7 +11,7 @@ from ckpt.formats.bundle.detection import BUNDLE_TAG, V1_TAG, first_tag, is_inde
 from ckpt.formats.common.probe import LIST_ENDING, Probe
 from ckpt.formats.dcp import DCP
 from ckpt.formats.driver import Driver, Feature, FormatWriter, Lazy, Match
-from ckpt.formats.exported import GGUF, GRAPH, ONNX, TFLITE
+from ckpt.formats.exported import GGUF, GRAPH, ONNX, TFLITE, claim_variables
 from ckpt.formats.flax import FLAX
 from ckpt.formats.orbax import ORBAX
 from ckpt.formats.t5x import T5X
@@ -191,6 +191,7 @@ BUNDLE = Driver(
     _lazy("bundle.reader", "open_bundle"),
     _lazy("bundle.reader", "bundle_files"),
     manifest_ending=".index",
+    claim=claim_variables,
     writer=FormatWriter(
         _lazy("bundle.save", "write_bundle"),
         rejects=_lazy("bundle.writer", "unsupported"),
@@ -210,7 +211,8 @@ V1 = Driver(
     _lazy("tf_v1.reader", "v1_files"),
 )
 
-#: In the order in which they are asked. The last two may need a second read, at the file's end.
+#: The formats in the order in which they are asked. A bundle and V1 may need a second read, at the
+#: file's end. A SavedModel's graph comes after its variables.
 BUILT_IN = (
     SAFETENSORS,
     TORCH,
@@ -222,10 +224,10 @@ BUILT_IN = (
     T5X,
     ORBAX,
     FLAX,
-    GRAPH,
     ONNX,
     TFLITE,
     GGUF,
     BUNDLE,
     V1,
+    GRAPH,
 )

@@ -50,7 +50,7 @@ class Origin:
 
 
 def open_with(driver: Driver, manifest: VersionedFile, options: ReadOptions) -> Source:
-    """The source, which knows its origin. After a failure the manifest is closed."""
+    """Open a source that knows its origin. A failure closes the manifest."""
     with ExitStack() as on_failure:
         on_failure.callback(manifest.close)
         source = driver.open(manifest, options)
@@ -62,7 +62,7 @@ def open_with(driver: Driver, manifest: VersionedFile, options: ReadOptions) -> 
 
 
 def origins_of(source: Source) -> list[Origin]:
-    """Those of the stored checkpoints under any views."""
+    """The origins of the stored checkpoints under any views."""
     if isinstance(source.origin, Origin):
         return [source.origin]
     return [origin for each in source.inputs for origin in origins_of(each)]

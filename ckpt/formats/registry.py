@@ -20,9 +20,9 @@ from ckpt.errors import (
     KeyNotFoundError,
 )
 from ckpt.formats.builtin import BUILT_IN, BUNDLE
-from ckpt.formats.common.probe import Probe
-from ckpt.formats.driver import Driver, Match
-from ckpt.formats.unsupported import UNWRITABLE_SUFFIXES
+from ckpt.formats.common.probe import FolderProbe, Probe
+from ckpt.formats.driver import Driver, Feature, Match
+from ckpt.formats.unsupported import unwritable_suffix
 from ckpt.fs.resolving.entry_points import EntryPoints
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 #: How the names of a plugin's files end. A bundle's prefix mostly has no such ending.
 _PLUGIN_SUFFIX = re.compile(r"\.(?!ckpt$)[a-z][a-z0-9_]*$")
+_ONLY_READ = ", which ckpt only reads; try .safetensors"
 
 _installed = EntryPoints("ckpt.formats", subject="the format {}", register="ckpt.formats.register")
 _registered: dict[str, Driver] = {}
@@ -73,7 +74,7 @@ def built_in() -> list[Driver]:
 
 
 def plugins() -> list[Driver]:
-    """An installed one that fails to load is warned of once, and keeps no other from working."""
+    """The plugins' drivers. One that fails to load is warned of once, and left out."""
     taken = {*_built_in_names(), *_registered}
     installed = [_load(name) for name in _installed.by_name if name not in taken]
     return [*_registered.values(), *(each for each in installed if isinstance(each, Driver))]
@@ -98,27 +99,22 @@ def named(name: str) -> Driver:
 
 
 def for_writing(path: str, format: str | None = None) -> Driver:
-    """The format that was asked for, or else the one that the path, as typed, promises."""
-    name = posixpath.basename(path.replace("\\", "/")).lower()
-    if name in ("", ".", ".."):  # the path is not shown: as typed, it may hold a password
-        raise InvalidArgumentError(
+    """The format that was asked for, or else the one that the path, as typed, stands for."""
+    path = path.replace("\\", "/").lower()
+    name = posixpath.basename(path.rstrip("/"))
+    driver = writer_by_suffix(name) if format is None else _writable(format)
+    is_folder = posixpath.basename(path) in ("", ".", "..")
+    if is_folder and not (driver and driver.can(Feature.FOLDER)):
+        raise InvalidArgumentError(  # the path is not shown: as typed, it may hold a password
             "the destination names a folder; add a name, such as model.ckpt or model.safetensors"
         )
-    if format is not None:
-        return _writable(format)
-    if writer := writer_by_suffix(name):
-        return writer
-    for suffix, promise in UNWRITABLE_SUFFIXES.items():
-        if name.endswith(suffix):
-            raise InvalidArgumentError(
-                f"a name that ends in {suffix} stands for {promise}. To keep the name, choose a "
-                f"format with format= (--format): {_writable_names()}"
-            )
-    # A built-in reader's suffix stays a bundle's prefix, as it was before there was that reader.
-    if (found := by_suffix(name)) and found[0].writer is None and found[0] not in BUILT_IN:
+    if driver:
+        return driver
+    read = _by_suffix(name, lambda each: (*each.suffixes, *each.export_suffixes))
+    if found := unwritable_suffix(name) or (read and (read[1], read[0].name + _ONLY_READ)):
         raise InvalidArgumentError(
-            f"a name that ends in {found[1]} stands for {found[0].name}, which ckpt only reads. To "
-            f"keep the name, choose a format with format= (--format): {_writable_names()}"
+            f"a name that ends in {found[0]} stands for {found[1]}. To keep the name, choose a "
+            f"format with format= (--format): {_writable_names()}"
         )
     return BUNDLE
 
@@ -136,11 +132,20 @@ def by_suffix(name: str) -> tuple[Driver, str] | None:
 def certain_of(file: Probe) -> Driver | None:
     """The built-in format whose signature the file has, or else the plugin that claims it."""
     found = next((each for each in built_in() if each.detect(file) is Match.CERTAIN), None)
-    return found or _only([each for each in plugins() if each.detect(file) is not Match.NO], file)
+    return found or only([each for each in plugins() if each.detect(file) is not Match.NO], file)
 
 
 def likely_of(file: Probe) -> Driver | None:
-    return _only([each for each in built_in() if each.detect(file) is Match.LIKELY], file)
+    return only([each for each in built_in() if each.detect(file) is Match.LIKELY], file)
+
+
+def only(matches: list[Driver], subject: Probe | FolderProbe) -> Driver | None:
+    if len(matches) > 1:
+        raise FailedPreconditionError(
+            f"{subject} fits the formats {_names(matches)}; "
+            "open it with format= to say which is meant"
+        )
+    return matches[0] if matches else None
 
 
 def _built_in_names() -> list[str]:
@@ -168,6 +173,8 @@ def _driver_for(format: Format) -> Driver:
         raise InvalidArgumentError(f"expected a ckpt.formats.Format, not {type(format).__name__}")
     if not isinstance(format.name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]*", format.name):
         raise InvalidArgumentError(f"{format.name!r} cannot name a format; use one like 'tfjs'")
+    if format.write_folder and (format.write or not format.claim):
+        raise InvalidArgumentError(f"{format.name} has write_folder, so needs claim and no write")
     for suffix in format.suffixes:
         if suffix != suffix.lower() or not _PLUGIN_SUFFIX.search(suffix):
             raise InvalidArgumentError(
@@ -175,15 +182,6 @@ def _driver_for(format: Format) -> Driver:
                 "endings in lower case, such as ['.abc'], and leave .ckpt to the bundle"
             )
     return driver_for(format)
-
-
-def _only(matches: list[Driver], file: Probe) -> Driver | None:
-    if len(matches) > 1:
-        raise FailedPreconditionError(
-            f"{file.file.location} fits the formats {_names(matches)}; "
-            "open it with format= to say which is meant"
-        )
-    return matches[0] if matches else None
 
 
 def _by_suffix(

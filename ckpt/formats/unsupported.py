@@ -17,32 +17,30 @@ _UNSUPPORTED = {
     "supported; write it with as_text=False",
 }
 
-#: Suffixes that promise something other than a bundle, and what to do instead.
-UNWRITABLE_SUFFIXES = {
-    ".keras": "a whole Keras model, which ckpt cannot write; for weights that Keras loads, "
+#: What a suffix stands for, and what to do instead. Those of the formats that ckpt only reads are
+#: refused as well, and need an entry only for advice of their own.
+_UNWRITABLE = {
+    "keras": "a whole Keras model, which ckpt cannot write; for weights that Keras loads, "
     "end the name in .h5 and pass format='keras' (--format keras)",
-    ".bin": "no one format; for a PyTorch state dict pass format='torch' (--format torch)",
-    ".npy": "a single NumPy array; end the name in .npz",
-    ".gguf": "GGUF, which ckpt cannot write; try .safetensors",
-    ".onnx": "an ONNX model, which ckpt cannot write; try .safetensors",
-    ".zarr": "Zarr, which ckpt cannot write; try .h5",
-    ".pb": "a TensorFlow graph, which ckpt cannot write; drop the suffix to write a bundle",
-    ".index": "one file of a bundle; drop the suffix to name the bundle's prefix",
-}
-
-#: What else a bundle's name may suggest. Such names are only warned of, as 0.1 wrote them.
-MISLEADING_SUFFIXES = {
-    "a PyTorch file": (".pth.tar", ".pt.tar", ".torch", ".pytorch", ".ptl", ".pte", ".pt2"),
-    "safetensors": (".safetensor", ".safetenors", ".safetensers", ".sft", ".st"),
-    "HDF5": (".hdf", ".hd5", ".he5", ".h5py"),
-    "a pickle": (".pkl", ".pickle", ".joblib"),
-    "an archive": (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst"),
-    "a text file": (".json", ".txt", ".csv", ".yaml", ".pbtxt"),
-    "another tool's model": (
-        *(".tflite", ".lite", ".msgpack", ".flax", ".ggml", ".engine", ".mlmodel", ".mat"),
-        *(".nemo", ".pdparams", ".caffemodel", ".t7", ".distcp"),
+    "bin": "no one format; for a PyTorch state dict pass format='torch' (--format torch)",
+    "npy": "a single NumPy array; end the name in .npz",
+    "index": "one file of a bundle; drop the suffix to name the bundle's prefix",
+    r"pth?\.tar|(py)?torch|pt[le2]": "a PyTorch file; end the name in .pt",
+    r"safeten\w*|sft": "safetensors; end the name in .safetensors",
+    "hdf|h[de]5|h5py": "HDF5; end the name in .h5",
+    "pkl|pickle|joblib": "a pickle, which ckpt cannot write",
+    "zip|tar|t?gz|bz2|xz|zst": "an archive, which ckpt cannot write",
+    "json|txt|csv|yaml|pbtxt": "a text file, which ckpt cannot write",
+    "zarr|lite|msgpack|flax|ggml|engine|mlmodel|mat|nemo|pdparams|caffemodel|t7|distcp": (
+        "another tool's model, which ckpt cannot write; try .safetensors"
     ),
 }
+
+
+def unwritable_suffix(name: str) -> tuple[str, str] | None:
+    """The suffix of a name in lower case, and what it stands for, if that is in the table."""
+    found = ((re.search(rf"\.({ending})$", name), text) for ending, text in _UNWRITABLE.items())
+    return next(((match[0], text) for match, text in found if match), None)
 
 
 def unsupported_format(head: bytes) -> str | None:

@@ -8,10 +8,8 @@ from typing import TypeVar
 
 from ckpt.core.keys import some
 from ckpt.errors import AbortedError, DataLossError, Error, PathNotFoundError
-from ckpt.formats.finding.folders import checkpoints_in
-from ckpt.formats.finding.locate import files_of
-from ckpt.formats.finding.steps import steps_in
-from ckpt.formats.orbax import ORBAX_FILES
+from ckpt.formats.finding.classify import classify
+from ckpt.formats.finding.naming import runs_of
 from ckpt.fs.location import Location
 from ckpt.manager.step_folder import INDEX, PENDING, Folder, Survey, warn
 
@@ -64,36 +62,27 @@ def read_newest(
         raise DataLossError(
             f"{problem}. The folder has no other step; to start afresh, delete that file"
         )
-    if strangers := folder.strangers(survey.names):
-        warn(
-            f"{folder.location} has no step named like {folder.prefix(5).name!r}, but it has "
-            f"{some(strangers)}; to resume from one, set the manager's name or use ckpt.restore"
-        )
-    elif unrecorded := folder.having(INDEX, survey.names):
-        prefix = folder.prefix(max(unrecorded))
+    if written := folder.having(INDEX, survey.names):
+        prefix = folder.prefix(max(written))
         warn(
             f"{prefix} was written but never recorded, so the run starts from nothing; if its "
             f"writer has ended, delete {prefix.name}{PENDING} to resume from it"
         )
     elif theirs := _other_checkpoints(folder, survey):
         warn(
-            f"{folder.location} has no step of this manager's, so the run starts from nothing, but "
-            f"it has {some(theirs)}; to resume from one, use ckpt.restore"
+            f"{folder.location} has no step named like {folder.name_of(5)!r}, so the run starts "
+            f"from nothing, but it has {some(theirs)}; to resume from one, set the manager's name "
+            "or use ckpt.restore"
         )
     return None
 
 
 def _other_checkpoints(folder: Folder, survey: Survey) -> list[str]:
-    """What another tool may have saved here, newest first."""
-    place = folder.location
-    if not survey.names:
-        return []
+    """What another tool, or a manager of another name, has saved here: its steps, if it has any."""
     with suppress(Error):
-        if steps := steps_in(place):
-            return [step.name for _, step in reversed(steps)]
-    with suppress(Error):
-        return checkpoints_in(place, survey.names)[::-1] or [files_of(place)[-1].name]
-    return sorted(survey.names & {*ORBAX_FILES, ".metadata"})
+        names = classify(folder.location, survey.names).contents() if survey.names else []
+        return [name for run in runs_of(names).values() for _, name in reversed(run)] or names
+    return []
 
 
 def _state_problem(folder: Folder, survey: Survey) -> str | None:

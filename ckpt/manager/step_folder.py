@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckpt.errors import DataLossError, PathNotFoundError
+from ckpt.formats.finding.pending import PENDING as PENDING
+from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.tensorflow.state_file import (
@@ -31,7 +33,7 @@ from ckpt.tensorflow.state_file import (
     parse_state,
 )
 
-INDEX, METRICS, PENDING, REPLACING = ".index", ".metrics", ".pending", ".replacing"
+INDEX, METRICS, REPLACING = ".index", ".metrics", ".replacing"
 
 _NUMBERED = re.compile(r".*-([0-9]{1,30})", re.DOTALL)
 _MAX_METRICS_BYTES = 1 << 20
@@ -44,7 +46,7 @@ class BestRule(NamedTuple):
 
 
 class Prefixes(Mapping[int, Location]):
-    """Each is made when it is asked for, as a folder may have very many steps."""
+    """The prefix of each step, made when it is asked for, as a folder may have very many."""
 
     def __init__(self, folder: Folder, here: set[int], elsewhere: dict[int, Location]) -> None:
         """`here` are the steps that lie where the manager would write them."""
@@ -81,7 +83,7 @@ class Survey:
 
     @property
     def newest_first(self) -> list[int]:
-        """The latest, those before it, then any left over from a run that had got further."""
+        """The latest step, those before it, then any left by a run that had got further."""
         ordered = sorted(self.steps, reverse=True)
         if not self.recorded:
             return ordered
@@ -103,7 +105,7 @@ class Folder:
         return f"{self._name}-{step}"
 
     def prefix(self, step: int) -> Location:
-        """Every write and delete starts here, so no name from a file can steer one."""
+        """A step's place. Every write and delete starts here, so no name in a file steers one."""
         return self.location / self.name_of(step)
 
     def step_of(self, named: str) -> int | None:
@@ -124,7 +126,7 @@ class Folder:
         return numbered[1]
 
     def _bare_steps(self, state: State) -> list[int | None]:
-        """The same in bulk, if all the paths are spelled as this manager spells them."""
+        """A fast path for `steps_of`. Empty unless every path is spelled as this manager does."""
         found = self._numbers_in(state.paths, "")
         return [*found] if len(found) == len(state.paths) else []
 
@@ -133,7 +135,7 @@ class Folder:
         return [*map(int, re.findall(pattern, "\0".join(["", *names, ""])))]
 
     def read_state(self) -> tuple[State | None, DataLossError | None]:
-        """The very same object for as long as the file is unchanged; or else what is wrong."""
+        """The state, or else its fault. The state is the same object until the file changes."""
         try:
             data, seen = self.state_file.read_bytes(MAX_STATE_BYTES + 1), self._seen
             if seen is None or seen[0] != data:
@@ -150,21 +152,13 @@ class Folder:
         self._seen = data, state
 
     def is_recorded(self, step: int, state: State) -> bool:
-        if self.name_of(step) in state.paths or self.step_of(state.latest) == step:
-            return True
-        return f"-{step}\0" in "\0".join([*state.paths, ""]) and step in self.steps_of(state)
+        return not unrecorded(self.location, {self.name_of(step)}, state)
 
     def having(self, ending: str, names: Iterable[str]) -> set[int]:
         return set(self._numbers_in(names, ending))
 
-    def strangers(self, names: frozenset[str]) -> list[str]:
-        """The finished, numbered bundles that are not named as this manager's steps are."""
-        stems = (name.removesuffix(INDEX) for name in names if name.endswith(INDEX))
-        numbered = (stem for stem in stems if _NUMBERED.fullmatch(stem))
-        return sorted(s for s in numbered if self.step_of(s) is None and s + PENDING not in names)
-
     def survey(self) -> Survey:
-        """Any failure of the storage is raised: it must never pass for an empty folder."""
+        """The folder now. A failure of the storage is raised, never taken for an empty folder."""
         survey = self._survey()
         while survey.recorded and survey.recorded[-1] not in survey.steps:
             # A save may have come between reading the state and the listing.
@@ -182,16 +176,16 @@ class Folder:
                 raise
         notes = [name for name in names if name.endswith((PENDING, REPLACING))]
         indexed, pending = self.having(INDEX, names), self.having(PENDING, notes)
-        here, elsewhere = indexed - pending, dict[int, Location]()
+        here = indexed - self.having("", unrecorded(self.location, marked_steps(notes), state))
+        elsewhere: dict[int, Location] = {}
         named = [*state.paths, state.latest] if state else []
         steps = [*self.steps_of(state), self.step_of(state.latest)] if state else []
         # As TensorFlow's does, a manager with no steps yet starts from those of another name.
         own_only = here or any(step is not None for step in steps)
         recorded = []
         for name, step in zip(named, steps, strict=True):
-            if step in indexed and "/" not in name and "\\" not in name:
+            if step in indexed and "/" not in name and "\\" not in name:  # the fast path
                 recorded.append(step)
-                here.add(step)
             elif step is None and own_only:
                 continue
             elif match := _NUMBERED.fullmatch(locate(self.location, name)[0].name):
@@ -241,7 +235,7 @@ class Folder:
             note.delete(missing_ok=True)
 
     def read_metrics(self, step: int, survey: Survey | None = None) -> dict[str, float] | None:
-        """Empty if the step has none; None, with a warning, if they are damaged.
+        """A step's metrics: empty if it has none, and None with a warning if they are damaged.
 
         With a survey, files that it does not list are not asked for.
         """
@@ -275,7 +269,7 @@ class Folder:
             return None
 
     def best_rule(self, metric: str | None = None, mode: str | None = None) -> BestRule:
-        """The folder's rule fills in whatever is not given."""
+        """The rule for the best step. The folder's own fills in whatever is not given."""
         if metric is not None and mode is not None:
             return BestRule(metric, mode)
         stored = self._stored_rule()
@@ -293,7 +287,7 @@ class Folder:
             self._rule_file.write_bytes(text.encode(), WriteOptions(durable=durable))
 
     def _stored_rule(self) -> BestRule | None:
-        """None if it is damaged."""
+        """The rule in the folder's file, or None if that is damaged."""
         try:
             rule = BestRule(**json.loads(self._rule_file.read_bytes(_MAX_METRICS_BYTES)))
         except PathNotFoundError:

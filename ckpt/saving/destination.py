@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ckpt.core.keys import OBJECT_GRAPH_KEY
@@ -33,6 +34,7 @@ from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.saving import overwrite_checks, save_queue
+from ckpt.saving.folder_write import old_files, write_folder
 from ckpt.saving.name_checks import broken_promise, warn_of_short_names
 from ckpt.saving.outline import Outline
 from ckpt.storage.commit.single_file import taken
@@ -98,10 +100,10 @@ class Destination:
         options = SaveOptions(overwrite, durable, shard_size, block_checksums)
         wary, kept = strict or location.fs is LOCAL, None
         is_open = not (registry.writer_by_suffix(location.name) or object_graph or shard_size)
-        keeps_format = in_place or (wary and is_open and overwrite)
-        if format is None and keeps_format and not names_a_folder(typed):
+        as_folder = names_a_folder(typed)
+        if format is None and (in_place or as_folder or (wary and is_open and overwrite)):
             with suppress(PermissionDeniedError):
-                kept = overwrite_checks.format_to_keep(location, in_place)
+                kept = overwrite_checks.format_to_keep(location, in_place, as_folder)
         driver = kept or registry.for_writing(typed, format)
         target = cls(typed, location, driver, options, strict, format is not None, wary, in_place)
         if object_graph:
@@ -150,6 +152,11 @@ class Destination:
         save_queue.wait_for(self._checkpoint)
         if self.strict and self.path == "-":
             raise InvalidArgumentError("a checkpoint cannot be written to stdout; name a file")
+        if self.format.can(Feature.FOLDER):
+            if not names_a_folder(self.path) and is_bundle(self.location):
+                raise InvalidArgumentError(f"{self.location} is a bundle; for a folder add a slash")
+            old_files(self.location, self.format, self.options.overwrite)
+            return self.location
         if self.wary:
             with suppress(PermissionDeniedError):  # a grant to write need not allow looking
                 self._protect_occupants()
@@ -222,7 +229,11 @@ class Destination:
 
     def write(self, source: Source, progress: Progress = False) -> str:
         """Write all of a source, and return the path."""
-        self._write_at(self.location, self.admit(source), progress)
+        write_at = partial(self._write_at, source=self.admit(source), progress=progress)
+        if self.format.can(Feature.FOLDER):
+            write_folder(self.location, self.format, write_at, self.options)
+        else:
+            write_at(self.location)
         return self.path
 
     def _write_at(self, place: Location, source: Source, progress: Progress) -> None:
@@ -257,7 +268,7 @@ class Destination:
         return place
 
     def _manifests_at_risk(self) -> list[Location]:
-        """Whatever this name opens, in any format, would be replaced or hidden."""
+        """The manifests that this name opens, in any format. A write replaces or hides them."""
         place = self.location
         endings = dict.fromkeys(each.manifest_ending for each in registry.drivers())
         files = [place.with_ending(ending) for ending in endings if ending]
@@ -280,7 +291,7 @@ class Destination:
 
 
 def refuse_if_emptied(source: Source, result: Source) -> None:
-    """With `overwrite`, writing nothing would destroy the destination."""
+    """Refuse a result with no tensors, which with `overwrite` would destroy the destination."""
     if source.infos() and not result.infos():
         raise InvalidArgumentError(f"{source.name}: every tensor is left out; loosen the filters")
 
@@ -297,7 +308,7 @@ def _listed(lead: str, reasons: Mapping[str, str]) -> str:
 
 
 def canonical(place: Location) -> Location:
-    """Only the folder's links are followed: a write replaces a link that has the name itself."""
+    """The place with its folder's links followed. A write replaces a link of the name itself."""
     if place.fs is not LOCAL:
         return place
     return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name

@@ -29,7 +29,7 @@ from ckpt.storage.commit.whole_folder import copy_in, new_folder
 
 @dataclass(frozen=True)
 class ModelDestination(Destination):
-    """Its `location` is that of the weights."""
+    """A model folder to write. `location` is that of its weights."""
 
     folder: Location = field(kw_only=True)
     model: ModelFolder = field(kw_only=True)
@@ -43,8 +43,11 @@ class ModelDestination(Destination):
         *,
         format: str | None,
         **settings: Any,
-    ) -> ModelDestination:
-        """`settings` are those of `Destination.of`."""
+    ) -> Destination:
+        """The destination for a folder like the source's. `settings` go to `Destination.of`."""
+        own = format or next((origin.format for origin in origins_of(source)), None)
+        if own and registry.named(own).can(Feature.FOLDER):
+            return Destination.of(path, storage_options, format=own, **settings)
         model, folder = _model_of(source), resolve(path, storage_options)
         driver = model.formats[0] if format is None else registry.named(format)
         if driver not in model.formats:
@@ -103,7 +106,7 @@ class ModelDestination(Destination):
         return self.path
 
     def _companions(self) -> list[str]:
-        """Less the destination itself, which may lie inside the source's folder."""
+        """The files to take along, less the destination, which may lie in the source's folder."""
         names = self.model.companions()
         if self.folder.parent == self.model.folder:
             return [name for name in names if not name.startswith(f"{self.folder.name}/")]
@@ -128,12 +131,12 @@ class ModelDestination(Destination):
 
 
 def _model_of(source: Source) -> ModelFolder:
-    """Of several checkpoints under a view, the first is the one that the others were laid over."""
+    """The model folder of the first checkpoint under a view, which any others were laid over."""
     for origin in origins_of(source)[:1]:
         if model := SavedModel.around(origin) or HuggingFaceFolder.around(origin):
             return model
     raise InvalidArgumentError(
         "the destination names a folder; add a name, such as model.ckpt or model.safetensors. "
-        "A folder is written only from a SavedModel's variables, or from PyTorch weights beside "
-        f"a Hugging Face config.json, and {source.name} is neither"
+        "A folder is written only in a format of folders, from a SavedModel's variables, or from "
+        f"PyTorch weights beside a Hugging Face config.json, and {source.name} is neither"
     )

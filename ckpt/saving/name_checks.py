@@ -6,11 +6,9 @@ import warnings
 
 from ckpt.core.keys import VALUE_SUFFIX, readable_name, some
 from ckpt.core.source import Source, has_object_graph
-from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE, HDF5, TORCH
 from ckpt.formats.driver import Driver
 from ckpt.formats.keras.naming import name_fault
-from ckpt.formats.unsupported import MISLEADING_SUFFIXES
 from ckpt.fs.location import Location
 
 
@@ -18,10 +16,11 @@ def broken_promise(place: Location, format: Driver, source: Source) -> str | Non
     """How the result is not what the names say, where the caller did not name the format."""
     if format is HDF5 and (fault := name_fault(place.name, source)):
         return f"{place}: {fault}. For just the tensors, pass format='hdf5' (--format hdf5)"
-    if format is BUNDLE and (promise := _promised(place.name.lower(), source)):
+    is_lightnings = source.about.format == TORCH.name and source.name.endswith(".ckpt")
+    if format is BUNDLE and is_lightnings and place.name.lower().endswith(".ckpt"):
         return (
-            f"{place} is written as a TensorFlow bundle, although its name suggests {promise}; "
-            "choose with format= (--format), such as 'bundle', 'torch' or 'safetensors'"
+            f"{place} is written as a TensorFlow bundle, although its name suggests a PyTorch file "
+            "like its source; choose with format= (--format), 'bundle' or 'torch'"
         )
     if format is BUNDLE and _lacks_its_graph(source):
         return (
@@ -50,11 +49,3 @@ def warn_of_short_names(source: Source) -> None:
 def _lacks_its_graph(source: Source) -> bool:
     keys = source.infos()
     return not has_object_graph(source) and any(key.endswith(VALUE_SUFFIX) for key in keys)
-
-
-def _promised(name: str, source: Source) -> str | None:
-    if found := registry.by_suffix(name):
-        return found[0].name
-    if name.endswith(".ckpt") and source.about.format == TORCH.name:
-        return "a PyTorch file like its source" if source.name.endswith(".ckpt") else None
-    return next((what for what, ends in MISLEADING_SUFFIXES.items() if name.endswith(ends)), None)

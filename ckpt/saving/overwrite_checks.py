@@ -16,13 +16,14 @@ from ckpt.errors import (
     PathNotFoundError,
     UnimplementedError,
 )
-from ckpt.formats.builtin import BUNDLE, KERAS, V1
+from ckpt.formats.builtin import BUNDLE, KERAS, TORCH, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.common.notes import tensor_keys
 from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver, Feature
 from ckpt.formats.finding import folders
+from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import identify
 from ckpt.formats.finding.locate import open_source
@@ -35,19 +36,17 @@ _SAY_BUNDLE = "pass format='bundle' (--format bundle)"
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?:-[0-9a-f]+)?(?=\.\w+$)")
 
 
-def format_to_keep(place: Location, in_place: bool) -> Driver | None:
+def format_to_keep(place: Location, in_place: bool, as_folder: bool) -> Driver | None:
     """The format of the checkpoint that has this very name, if ckpt can write its like.
 
     An edit in place is refused if it cannot, as the file's own library would never see the edit.
     """
-    if folders.is_bundle(place):
+    if not as_folder and folders.is_bundle(place):
         return BUNDLE if in_place else None
-    if (
-        not is_file(place)
-        or not place.stat().size
-        or place.name == STATE_FILE
-        or prefix_of(place.name)
-    ):
+    if (stat := place.find()) and stat.is_dir:
+        owner = classify(place).claimant
+        return owner if owner and owner.can(Feature.FOLDER) else None
+    if as_folder or not stat or not stat.size or place.name == STATE_FILE or prefix_of(place.name):
         return None
     with suppress(DataLossError, UnimplementedError), closing(VersionedFile(place)) as file:
         found = identify(Probe(file))
@@ -57,8 +56,10 @@ def format_to_keep(place: Location, in_place: bool) -> Driver | None:
             return None
         elif found.writer is None or found is KERAS:
             kind = f"is a {found.name} file, which ckpt cannot write"
-        elif found.files(file) and not found.can(Feature.SHARDS):
-            kind = f"lists {found.name} shards, which ckpt cannot write"
+        elif found is TORCH and found.files(file):
+            kind = "lists torch shards, which ckpt cannot write"
+        elif found.can(Feature.FOLDER):
+            kind = f"is one file of a {found.name} folder"
         else:
             return found
         if in_place:
@@ -85,10 +86,10 @@ def refuse_folder(prefix: Location) -> None:
 
 
 def warn_of_hidden(prefix: Location) -> None:
-    """Readers take the name for the bundle, and whoever opens the file or folder sees no change."""
+    """Warn if a file or folder has the bundle's name, since its own readers will see no change."""
     if prefix.name == STATE_FILE or not (found := prefix.find()):
         return
-    if found.is_dir and folders.leads_to_checkpoint(prefix):
+    if found.is_dir and classify(prefix).leads_to_checkpoint():
         hidden = "folder"
     elif not found.is_dir and found.size:
         hidden = "file"
@@ -103,7 +104,7 @@ def warn_of_hidden(prefix: Location) -> None:
 
 
 def refuse_breaking_saved_model(prefix: Location, source: Source) -> None:
-    """Its graph asks for each variable by key, dtype and shape."""
+    """A SavedModel's graph asks for each variable by key, dtype and shape."""
     if prefix.name != "variables" or (graph := graph_beside(prefix)) is None:
         return
     old: Mapping[str, TensorInfo] = {}

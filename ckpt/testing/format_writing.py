@@ -50,12 +50,13 @@ class _Place:
 
     def holds_only(self, tensors: Mapping[str, Array]) -> None:
         assert_same(self.load(), tensors)
-        own = {file.name for file in files_of(resolve(self.url, self.options))}
-        assert set(resolve(self.folder, self.options).children()) == own
+        own = [file.name for file in files_of(resolve(self.url, self.options))]
+        walked = ckpt.fs.walk(self.folder, storage_options=self.options)
+        assert sorted(name for _, _, names in walked for name in names) == sorted(own)
 
 
 class FormatConformance(ReadOnlyFormatConformance):
-    """Subclass as `Test...`, with the name of the `format` and a `file_name` for it.
+    """Subclass as `Test...`, with the name of the `format` and a `file_name`, or a folder's.
 
     `dtypes` names those that it must hold; any other it may refuse, but not change. Without a
     fixture `sample`, the tests of reading use a file that the format wrote itself.

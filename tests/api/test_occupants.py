@@ -113,12 +113,39 @@ def test_the_name_of_an_empty_temporary_file_is_a_prefix():
     assert os.path.exists(f"{ckpt.save('tmp', W)}.index")
 
 
-@pytest.mark.parametrize("name", ["a.pth.tar", "a.safetensor", "a.tflite", "a.msgpack", "a.PKL"])
-def test_a_name_that_suggests_another_format_warns(name):
-    with pytest.warns(RuntimeWarning, match="TensorFlow bundle, although.*format="):
-        ckpt.save(name, W)
-    assert ckpt.open(name).format == "bundle"
+OTHERS_NAMES = ["a.pth.tar", "a.safetenors", "a.tflite", "a.msgpack", "a.PKL", "a.weights.json"]
+
+
+@pytest.mark.parametrize("name", OTHERS_NAMES)
+def test_a_name_that_stands_for_another_format_is_refused(name):
+    ckpt.save("m", W)
+    before = sorted(os.listdir())
+    for write in (
+        lambda: ckpt.save(name, W),
+        lambda: ckpt.save_async(name, W),
+        lambda: ckpt.convert("m", name),
+        lambda: ckpt.Writer(name),
+        lambda: ckpt.merge(["m"], name),
+    ):
+        with pytest.raises(ckpt.InvalidArgumentError, match=r"stands for.*format="):
+            write()
+    assert sorted(os.listdir()) == before
+
+
+@pytest.mark.parametrize("name", OTHERS_NAMES)
+def test_a_bundle_that_an_earlier_version_wrote_under_such_a_name_opens(name):
+    for file in FIXTURES.glob("tf/model.ckpt.*"):
+        shutil.copy(file, file.name.replace("model.ckpt", name))
+    for path in name, ".":
+        assert_same(ckpt.load(path), ckpt.load(FIXTURES / "tf/model.ckpt"))
     ckpt.save(name, W, format="bundle")
+    ckpt.convert(name, name, cast="half", overwrite=True)
+    assert_same(ckpt.load(name, format="bundle"), HALF)
+
+
+@pytest.mark.parametrize("name", ["m.ckpt", "m.ckpt-5", "resnet.v2", "loss-0.5", "m.best"])
+def test_any_other_name_is_a_prefix(name):
+    assert os.path.exists(f"{ckpt.save(name, W)}.index")
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

@@ -89,6 +89,8 @@ def test_a_taken_name_needs_replace(register, tmp_path):
         {"suffixes": ".x"},
         {"suffixes": [".ckpt"]},
         {"dtypes": ["f"]},
+        {"write": None, "write_folder": dict},
+        {"write_folder": dict, "claim": lambda folder: None},
     ],
 )
 def test_a_faulty_format_is_refused(register, change):
@@ -123,6 +125,14 @@ def test_a_name_for_a_format_that_is_only_read_gets_no_bundle(register, tmp_path
     register(write=None)
     with pytest.raises(errors.InvalidArgumentError, match="only reads"):
         ckpt.save(tmp_path / "m.listed", W)
+
+
+@pytest.mark.parametrize("name", ["m.listed", "m.weights"])
+def test_a_checkpoint_with_side_files_is_edited_in_place(tmp_path, name):
+    path = ckpt.save(tmp_path / name, W | {"v": W["w"]}, format="listed")
+    ckpt.convert(path, path, cast="float16", exclude="v", overwrite=True)
+    assert_same(ckpt.load(path, format="listed"), {"w": W["w"].astype("f2")})
+    assert len(os.listdir(tmp_path)) == 2
 
 
 def test_a_bundle_comes_back_whole(tmp_path):

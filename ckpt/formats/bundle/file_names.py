@@ -38,6 +38,10 @@ def prefix_of(name: str) -> str | None:
     return match[1] if match else None
 
 
+def is_shard(name: str) -> bool:
+    return _SHARD.fullmatch(name) is not None
+
+
 def shard_count(prefix: str, name: str) -> int | None:
     """The count in `name`, if that is the name of one of the prefix's shards."""
     match = _SHARD.fullmatch(name) if name.startswith(prefix) else None

@@ -1,17 +1,21 @@
-"""`Probe`: a look into a file, shared by all who ask what it is."""
+"""A look into a file or a folder, shared by all who ask what it is."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from ckpt.caching import cached_property
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.fs.location import Location
 from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
+from ckpt.storage.inner_names import file_inside
 from ckpt.storage.versioned_files import VersionedFile
 
 #: Added to a checkpoint's name, it names the list of its shards.
 LIST_ENDING = ".index.json"
 
 _PEEK_BYTES = 8192
+_SMALL_FILE_BYTES = 1 << 20
 
 
 def is_file(location: Location) -> bool:
@@ -29,6 +33,9 @@ class Probe:
         self.file = file
         self.name = file.location.name.lower()
         self.head = file.head[:_PEEK_BYTES]
+
+    def __str__(self) -> str:
+        return str(self.file.location)
 
     @cached_property
     def text(self) -> bytes:
@@ -69,3 +76,24 @@ class Probe:
 
     def ends_with(self, magic: bytes) -> bool:
         return self.has_at(self.file.size - len(magic), magic)
+
+
+class FolderProbe:
+    """A folder and its listing. Plugins see it as the published `Folder`."""
+
+    def __init__(self, location: Location, names: Iterable[str] | None = None) -> None:
+        self.location = location
+        self.names = list(location.children() if names is None else names)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @cached_property
+    def subfolders(self) -> list[str]:
+        return sorted(name for name, stat in self.location.scan().items() if stat.is_dir)
+
+    def below(self, name: str) -> FolderProbe:
+        return FolderProbe(file_inside(self.location, name))
+
+    def read(self, name: str) -> bytes:
+        return file_inside(self.location, name).read_bytes(_SMALL_FILE_BYTES)

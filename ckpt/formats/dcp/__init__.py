@@ -1,10 +1,9 @@
 """The folders of `torch.distributed.checkpoint`: chunks of tensors, each a `torch.save` file."""
 
 import re
-from collections.abc import Iterable
 
-from ckpt.formats.common.probe import Probe
-from ckpt.formats.driver import Driver, Lazy, Match
+from ckpt.formats.common.probe import FolderProbe, Probe, is_file
+from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match, lacking
 
 METADATA, SHARD_ENDING = ".metadata", ".distcp"
 #: Ranks that save without collectives each write their own.
@@ -15,16 +14,15 @@ _METADATA_PICKLE = re.compile(
 )
 
 
-def has_dcp_shards(listing: Iterable[str]) -> bool:
-    return any(name.endswith(SHARD_ENDING) for name in listing)
-
-
-def _manifest_in(listing: list[str]) -> str | None:
-    if not has_dcp_shards(listing):
+def _claim(folder: FolderProbe) -> FolderClaim | None:
+    if not any(name.endswith(SHARD_ENDING) for name in folder.names):
         return None
-    if METADATA in listing:
-        return METADATA
-    return min(filter(RANK_METADATA.fullmatch, listing), default=None)
+    listed = (name for name in folder.names if name == METADATA or RANK_METADATA.fullmatch(name))
+    # A shard that is named directly comes with no listing.
+    unlisted = (name for name in (METADATA, "__0.metadata") if is_file(folder.location / name))
+    if manifest := min(listed, default=None) or next(unlisted, None):
+        return FolderClaim(manifest)
+    return lacking(folder, "torch.distributed.checkpoint", f"hidden file {METADATA}")
 
 
 def _detect(file: Probe) -> Match:
@@ -37,5 +35,6 @@ DCP = Driver(
     _detect,
     Lazy(f"{__name__}.reader", "open_dcp"),
     Lazy(f"{__name__}.metadata", "dcp_files"),
-    manifest_in=_manifest_in,
+    claim=_claim,
+    member_suffixes=(SHARD_ENDING,),
 )

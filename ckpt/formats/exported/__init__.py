@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable
 
-from ckpt.formats.common.probe import Probe
-from ckpt.formats.driver import Driver, Lazy, Match
+from ckpt.errors import PathNotFoundError
+from ckpt.formats.common.probe import FolderProbe, Probe, is_file
+from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match
+from ckpt.tensorflow.state_file import STATE_FILE
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_GRAPH_FILE, _VARIABLES_INDEX = "saved_model.pb", "variables/variables.index"
+SAVED_MODEL_FILES = (_GRAPH_FILE, "saved_model.pbtxt")
 #: The first file of a split GGUF model, which stands for them all.
 FIRST_GGUF = re.compile(r"(.*)-00001(-of-(\d{5})\.gguf)", re.DOTALL)
 
@@ -21,6 +24,29 @@ def _starts_with(pattern: bytes, match: Match) -> Callable[[Probe], Match]:
     return lambda file: match if re.match(pattern, file.head, re.DOTALL) else Match.NO
 
 
+def claim_variables(folder: FolderProbe) -> FolderClaim | None:
+    """A SavedModel means its variables, which are a bundle. A frozen one is left to `GRAPH`."""
+    if not _is_saved_model(folder):
+        return None
+    if is_file(index := folder.location / _VARIABLES_INDEX):
+        return FolderClaim(_VARIABLES_INDEX)
+    is_frozen = Lazy(f"{__name__}.tf_graph", "is_frozen")
+    if is_file(graph := folder.location / _GRAPH_FILE) and is_frozen(graph):
+        return None
+    fault = PathNotFoundError(f"{folder} is a SavedModel without {index}; copy all of its folder")
+    return FolderClaim(fault=fault)
+
+
+def _claim_graph(folder: FolderProbe) -> FolderClaim | None:
+    return FolderClaim(_GRAPH_FILE) if _is_saved_model(folder) else None
+
+
+def _is_saved_model(folder: FolderProbe) -> bool:
+    """A run that exports its model into its own folder still means its latest step."""
+    has_graph = any(name in folder.names for name in SAVED_MODEL_FILES)
+    return has_graph and not (STATE_FILE in folder.names and is_file(folder.location / STATE_FILE))
+
+
 GRAPH = Driver(
     "graph",
     "TensorFlow's frozen graphs, and the constants of a SavedModel",
@@ -28,6 +54,8 @@ GRAPH = Driver(
     Lazy(f"{__name__}.tf_graph", "open_graph"),
     Lazy(f"{__name__}.tf_graph", "graph_files"),
     export_suffixes=(".pb",),
+    claim=_claim_graph,
+    member_suffixes=SAVED_MODEL_FILES,
 )
 ONNX = Driver(
     "onnx",

@@ -17,7 +17,7 @@ from ckpt.errors import (
 )
 from ckpt.formats import registry
 from ckpt.formats.bundle.file_names import index_file
-from ckpt.formats.finding import folders
+from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.search import (
     Found,
     Search,
@@ -93,6 +93,10 @@ def _open(search: Search, location: Location, options: ReadOptions) -> Source:
     try:
         source = open_with(*_find_wanted(search, location), options)
     except DataLossError as error:
+        if search.unfinished and not options.salvage:
+            raise FailedPreconditionError(
+                f"{search.unfinished} is a save that has not finished; open another step ({error})"
+            ) from None
         if others := _passed_over(search):
             raise DataLossError(f"{error}{offer(others, 'also has')}") from None
         raise
@@ -113,7 +117,7 @@ def _find_wanted(search: Search, location: Location) -> Found:
 
 
 def _passed_over(search: Search) -> list[str]:
-    """The other steps, for when the chosen one is damaged."""
+    """The other steps of the run, to offer when the chosen one is damaged."""
     if search.choice:
         folder, chosen = search.choice
         with suppress(Error):
@@ -122,11 +126,11 @@ def _passed_over(search: Search) -> list[str]:
 
 
 def _warn_if_hiding(prefix: Location) -> None:
-    """Only on a local disk: elsewhere the look would cost every open two more requests."""
+    """Warn of a local file or folder that the bundle hides. A remote look costs two requests."""
     with suppress(Error):
         if prefix.root or prefix.name == STATE_FILE or not (stat := prefix.find()):
             return
         if not stat.is_dir:
             warn(f"{prefix} means the bundle {index_file(prefix)}, not the file of that name")
-        elif folders.leads_to_checkpoint(prefix):
+        elif classify(prefix).leads_to_checkpoint():
             warn(f"{prefix} means the bundle {index_file(prefix)}; for the folder write {prefix}/")

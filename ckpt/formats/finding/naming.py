@@ -59,7 +59,7 @@ def runs_of(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
 
 
 def _step_and_form(name: str) -> tuple[int, str] | None:
-    """The form leaves out all that varies in a run, as in `epoch=2-step=60-val_loss=0.31`."""
+    """A name's step, and the name less all that varies in a run: step, epoch and scores."""
     labelled = list(_LABELLED_STEP.finditer(name))
     if not (numbers := labelled or list(_WHOLE_NUMBER.finditer(name))):
         return None
@@ -72,7 +72,7 @@ def _step_and_form(name: str) -> tuple[int, str] | None:
 
 
 def newest(names: Collection[str]) -> str | None:
-    """The one name, or the last if all are of one run. Otherwise there is no telling."""
+    """The only name, or the last step if all are of one run. None if the names do not tell."""
     if len(names) == 1:
         return next(iter(names))
     if _LIGHTNING_LAST in names and all(
@@ -118,7 +118,7 @@ def shard_count(name: str) -> int:
 
 
 def bare_count_from(names: Collection[str]) -> int | None:
-    """0 or 1, if the names count up from there with no word to say that they are steps."""
+    """The first number, if the names count up from 0 or 1 with no word that calls them steps."""
     numbers = [step for steps in runs_of(names).values() for step, _ in steps]
     if len(numbers) < 2 or any(map(_STEP_WORD.search, names)):
         return None

@@ -16,16 +16,16 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
-from ckpt.formats.builtin import BUNDLE, V1
+from ckpt.formats.builtin import BUILT_IN, BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
-from ckpt.formats.dcp import SHARD_ENDING, has_dcp_shards
 from ckpt.formats.driver import Driver
-from ckpt.formats.exported import FIRST_GGUF, GRAPH, SAVED_MODEL_FILES
+from ckpt.formats.exported import FIRST_GGUF
 from ckpt.formats.finding import folders, naming
+from ckpt.formats.finding.classify import Meaning, classify
 from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import Redirect, identify
-from ckpt.formats.orbax import ORBAX_FILES, TREE_FILE
+from ckpt.formats.finding.pending import marked_steps
 from ckpt.formats.origins import open_with
 from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.fs.location import Location
@@ -38,7 +38,7 @@ MOST_HOPS = 16  # folders, state files and archives may form a loop
 
 class Found(NamedTuple):
     driver: Driver
-    #: Already open, so that the file which is read is the one that was identified.
+    #: The manifest is open already, so the file that is read is the one that was identified.
     manifest: VersionedFile
 
 
@@ -51,9 +51,11 @@ class Search:
         self.reasons: list[str] = []
         #: The folder of the last choice, and the name that was chosen in it.
         self.choice: tuple[Location, str] | None = None
+        #: The folder that was found, if its format says that the save has not finished.
+        self.unfinished: Location | None = None
 
     def takes_prefix(self, location: Location) -> bool:
-        """False where adding `.index` would ask for another bucket or host."""
+        """Whether a path may be a prefix. Adding `.index` to a bucket would name another bucket."""
         if not location.name or self.wanted not in (None, BUNDLE):
             return False
         if location.root and "/" not in location.path.strip("/"):
@@ -65,17 +67,17 @@ class Search:
         if hops > MOST_HOPS:
             raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
         if self._as_folder and not hops and (stat := location.find()) and stat.is_dir:
-            return self._in_folder(location, hops + 1)
+            return self._in_folder(self._classified(location), hops + 1)
         is_bundle = self.takes_prefix(location) and is_prefix(location)
         if is_bundle and (hops or not has_foreign_index(location)):
             return bundle_at(location)
         stat = location.find()
         if stat and stat.is_dir:
-            return self._in_folder(location, hops + 1)
-        if stat and location.name in SAVED_MODEL_FILES:
-            return _in_saved_model(location.parent, self.wanted)
-        if stat and location.name.endswith(SHARD_ENDING):
-            return self._in_folder(location.parent, hops + 1)
+            return self._in_folder(self._classified(location), hops + 1)
+        if stat and any(location.name.endswith(each.member_suffixes) for each in BUILT_IN):
+            around = classify(location.parent, [location.name], self.wanted)
+            if around.claim:
+                return self._as_claimed(around, hops + 1)
         if (name := prefix_of(location.name)) and self.wanted in (None, BUNDLE, V1):
             return self.find(location.parent / name, hops + 1)
         if stat is None:
@@ -102,10 +104,10 @@ class Search:
         from ckpt.fs.resolving.resolve import inside_archive
 
         inside = inside_archive(location, "zip" if found is Redirect.ZIP else "tar")
-        return self._in_folder(inside, hops)
+        return self._in_folder(self._classified(inside), hops)
 
     def _without_a_file(self, location: Location, hops: int) -> Found:
-        """A name that stands for several files, or for nothing."""
+        """Find a checkpoint whose name is no file's, but stands for several."""
         if is_file(shard_list := location.with_ending(LIST_ENDING)):
             return self._in_file(shard_list, hops)
         if self.wanted and is_prefix(location):
@@ -126,49 +128,76 @@ class Search:
         others = folders.named_in(listing)
         raise PathNotFoundError(f"there is no checkpoint at {location}{offer(others)}")
 
-    def _in_folder(self, folder: Location, hops: int) -> Found:
+    def _classified(self, folder: Location) -> Meaning:
         try:
             listing = folder.children()
         except (UnimplementedError, PermissionDeniedError):  # a web server, or a read-only grant
             if not is_file(folder / STATE_FILE):
                 raise
             listing = [STATE_FILE]
-        if self.wanted not in (None, BUNDLE) and (names := folders.named_in(listing, self.wanted)):
-            return self._choose(folder, names, listing, hops)
-        if self.wanted and (exports := folders.exports_in(listing, self.wanted)):
-            return self._only_export(folder, exports, hops)
-        if whole := folders.manifest_in(listing):
-            return Found(whole[0], VersionedFile(folder / whole[1]))
-        if has_dcp_shards(listing):
-            raise _without_manifest(folder, "torch.distributed.checkpoint", "hidden file .metadata")
-        if ORBAX_FILES.intersection(listing):
-            raise _without_manifest(folder, "Orbax", f"file {TREE_FILE}")
-        for name in (STATE_FILE, f"{STATE_FILE}.txt"):
-            if name in listing and is_file(folder / name) and _is_state(folder / name, listing):
-                return self._follow(folder / name, hops)
-        if any(name in listing for name in SAVED_MODEL_FILES):
-            return _in_saved_model(folder, self.wanted)
-        state = sorted(filter(naming.is_training_state, listing))
-        files = folders.checkpoints_in(folder, listing)
-        names = files or folders.subfolders(folder)
-        remains = files or state or any(map(prefix_of, listing))
-        exports = [] if remains else folders.exports_in(listing)
-        if exports and not any(folders.leads_to_checkpoint(folder / name) for name in names):
+        return classify(folder, listing, self.wanted)
+
+    def _in_folder(self, meaning: Meaning, hops: int) -> Found:
+        folder, wanted = meaning.folder, self.wanted
+        if wanted and wanted is not meaning.claimant:
+            if wanted is not BUNDLE and (names := folders.named_in(meaning.names, wanted)):
+                return self._choose(meaning, names, hops)
+            if exports := folders.exports_in(meaning.names, wanted):
+                return self._only_export(folder, exports, hops)
+        if meaning.claim:
+            return self._as_claimed(meaning, hops)
+        try:
+            state_file = meaning.state_file()
+        except DataLossError as error:
+            raise DataLossError(f"{error}{offer(folders.named_in(meaning.names))}") from None
+        return self._follow(state_file, hops) if state_file else self._by_names(meaning, hops)
+
+    def _as_claimed(self, meaning: Meaning, hops: int) -> Found:
+        folder, claim = meaning.folder, meaning.claim
+        assert claim and meaning.claimant
+        if claim.fault:
+            raise claim.fault
+        if claim.committed is False:
+            self.unfinished = folder
+        if claim.latest:
+            self.reasons.append(f"the latest in {folder.name or folder}")
+            self.choice = folder, claim.latest
+            return self.find(folder / claim.latest, hops)
+        if claim.manifest:
+            if claim.parts:
+                self.reasons.append(f"not its other parts, {some(claim.parts)}")
+            return Found(meaning.claimant, VersionedFile(folder / claim.manifest))
+        raise FailedPreconditionError(
+            f"{folder} has no part that is plainly the model; "
+            f"add one of these names to the path: {some(claim.parts.values(), 20)}"
+        )
+
+    def _by_names(self, meaning: Meaning, hops: int) -> Found:
+        """A checkpoint or a step. Failing those, an exported model or a lone optimizer's file."""
+        folder, names = meaning.folder, meaning.files or meaning.subfolders
+        state = sorted(filter(naming.is_training_state, meaning.names))
+        prefix = min(filter(None, map(prefix_of, meaning.names)), default=None)
+        exports = [] if meaning.files or state or prefix else folders.exports_in(meaning.names)
+        if exports and not any(map(meaning.leads_on, names)):
             return self._only_export(folder, exports, hops)
         if names:
             if state:
                 self.reasons.append(f"not the training state in {some(state)}")
-            return self._choose(folder, names, listing, hops)
+            if meaning.unfinished:
+                self.reasons.append(f"not the unfinished {some(meaning.unfinished)}")
+            return self._choose(meaning, names, hops)
         if len(state) == 1:
             return self.find(folder / state[0], hops)
-        if prefix := min(filter(None, map(prefix_of, listing)), default=None):
+        if prefix:
             return self.find(folder / prefix, hops)  # which says what is missing
-        held = some(sorted(listing)) or "nothing"
+        held = some(sorted(meaning.listing)) or "nothing"
         lacking = "model" if state else "checkpoint"
+        if meaning.unfinished or marked_steps(meaning.listing):
+            lacking = "finished checkpoint"
         raise PathNotFoundError(f"there is no {lacking} in {folder}, which holds {held}")
 
     def _only_export(self, folder: Location, names: list[str], hops: int) -> Found:
-        """Numbered ones are no steps: `layer_1.npy` and `layer_2.npy` are parts of a model."""
+        """Numbered exports are no steps: `layer_1.npy` and `layer_2.npy` are parts of a model."""
         if len(names) > 1:
             raise FailedPreconditionError(
                 f"{folder} holds no checkpoint, but several files that ckpt reads; "
@@ -176,8 +205,8 @@ class Search:
             )
         return self.find(folder / names[0], hops)
 
-    def _choose(self, folder: Location, names: list[str], listing: list[str], hops: int) -> Found:
-        model = naming.model_among(names, listing)
+    def _choose(self, meaning: Meaning, names: list[str], hops: int) -> Found:
+        folder, model = meaning.folder, naming.model_among(names, meaning.listing)
         chosen = model or naming.newest(names)
         for parts in naming.parts_among(names):
             if chosen is None or chosen in parts:
@@ -193,6 +222,9 @@ class Search:
             _check_that_they_are_steps(folder, names)
             self.reasons.append(f"the last of {len(names)} in {folder.name or folder}")
             self.choice = folder, chosen
+        # A subfolder that was looked into needs no second listing, unless a format is wanted.
+        if not self.wanted and hops < MOST_HOPS and (inner := meaning.seen.get(chosen)):
+            return self._in_folder(inner, hops + 1)
         return self.find(folder / chosen, hops)
 
     def _follow(self, state_file: Location, hops: int) -> Found:
@@ -208,17 +240,17 @@ class Search:
                 break
         others: list[str] = []
         with suppress(Error):
-            others = folders.named_in(folder.children())
+            others = folders.named_in((meaning := classify(folder)).names)
         problem = f"{state_file} names {latest!r} as the latest checkpoint, which is missing"
         # Published folders often keep one step and the state file of all. A writer changes it.
         if len(others) == 1 and not half_copied and read_state(state_file).latest == latest:
             warn(f"{problem}; opening {others[0]!r}, the only one in the folder")
-            return self._choose(folder, others, [], hops)
+            return self._choose(meaning, others, hops)
         raise PathNotFoundError(f"{problem}{offer(others)}")
 
 
 def _overtaken(location: Location) -> Error:
-    """Not "there is no checkpoint", on which a program may start afresh."""
+    """A race must not read as "there is no checkpoint", on which a program may start afresh."""
     return AbortedError(f"{location} was replaced or deleted while it was being opened; try again")
 
 
@@ -227,7 +259,7 @@ def bundle_at(prefix: Location) -> Found:
 
 
 def has_foreign_index(location: Location) -> bool:
-    """Such as a search index, `emb.npz.index`, beside the checkpoint `emb.npz`."""
+    """Whether a file has another program's index beside it, as `emb.npz` has `emb.npz.index`."""
     with suppress(Error):
         return is_file(location) and not folders.is_bundle(location)
     return False
@@ -271,36 +303,6 @@ def _only_parts(folder: Location, parts: list[str]) -> Error:
     )
 
 
-def _without_manifest(folder: Location, tool: str, manifest: str) -> Error:
-    return DataLossError(
-        f"{folder} is a folder of {tool} without its {manifest}; "
-        "copy that too. If it never existed, the save did not finish"
-    )
-
-
-def _is_state(location: Location, listing: list[str]) -> bool:
-    try:
-        with closing(VersionedFile(location)) as file:
-            return identify(Probe(file)) is Redirect.STATE_FILE
-    except DataLossError as error:
-        raise DataLossError(f"{error}{offer(folders.named_in(listing))}") from None
-
-
-def _in_saved_model(folder: Location, wanted: Driver | None = None) -> Found:
-    """Its variables. Its constants only if they are wanted, or if it is frozen."""
-    prefix, graph = folder / "variables" / "variables", folder / "saved_model.pb"
-    if wanted is not GRAPH and is_file(index_file(prefix)):
-        return bundle_at(prefix)
-    from ckpt.formats.exported.tf_graph import is_frozen
-
-    if is_file(graph) and (wanted is GRAPH or is_frozen(graph)):
-        return Found(GRAPH, VersionedFile(graph))
-    raise PathNotFoundError(
-        f"{folder} is a SavedModel without {graph if wanted is GRAPH else index_file(prefix)}; "
-        "copy all of its folder"
-    )
-
-
 def _has_remains(prefix: Location) -> bool:
     try:
         return prefix.name in map(prefix_of, prefix.parent.children())
@@ -317,7 +319,7 @@ def warn(message: str) -> None:
 
 
 def note(message: str) -> None:
-    """For a choice that is sound, but that a user should be able to see. The commands print it."""
+    """Log a choice that is sound, but that a user should be able to see. The commands print it."""
     import logging
 
     logging.getLogger("ckpt").info("%s", message)

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 
-from ckpt.errors import (
-    DataLossError,
-    FailedPreconditionError,
-    PathNotFoundError,
-)
 from ckpt.formats.bundle.file_names import prefix_of
-from ckpt.formats.exported import SAVED_MODEL_FILES
-from ckpt.formats.finding import folders, naming
+from ckpt.formats.finding import naming
+from ckpt.formats.finding.classify import Meaning, classify
 from ckpt.formats.finding.search import MOST_HOPS, Search
 from ckpt.fs.location import Location
-from ckpt.tensorflow.state_file import STATE_FILE, locate, read_state
+from ckpt.tensorflow.state_file import locate
 
 
 class Run(NamedTuple):
     """The numbered checkpoints of a training folder."""
 
-    #: By rising step.
+    #: The steps and their paths, by rising step.
     steps: list[tuple[int, Location]]
     #: The steps that do not lead to the latest, as after a rollback. Only a state file tells.
     abandoned: frozenset[int] = frozenset()
@@ -34,20 +29,22 @@ def steps_in(folder: Location) -> list[tuple[int, Location]]:
     return run_in(folder).steps
 
 
-def run_in(folder: Location, hops: int = 0) -> Run:
+def run_in(folder: Location) -> Run:
     """The steps in the folder, or in the only subfolder that leads to checkpoints."""
-    if hops > MOST_HOPS or not (stat := folder.find()) or not stat.is_dir:
+    stat = folder.find()
+    return _run_of(classify(folder), 0) if stat and stat.is_dir else Run([])
+
+
+def _run_of(meaning: Meaning | None, hops: int) -> Run:
+    if meaning is None or hops > MOST_HOPS or (meaning.claim and not meaning.claim.latest):
         return Run([])
-    listing = folder.children()
-    if folders.manifest_in(listing) or any(name in listing for name in SAVED_MODEL_FILES):
-        return Run([])
-    files = folders.checkpoints_in(folder, listing)
-    names = files if _runs_among(files) else folders.subfolders(folder)
+    files = [] if meaning.claim else meaning.files
+    names = files if _runs_among(files) else meaning.subfolders
     if names and all(map(naming.VERSION.fullmatch, names)):
         names = names[-1:]
     elif runs := _runs_among(names):
-        return _one_run(folder, runs, listing)
-    return run_in(folder / names[0], hops + 1) if len(names) == 1 and not files else Run([])
+        return _one_run(meaning, runs, are_folders=names is not files)
+    return _run_of(meaning.below(names[0]), hops + 1) if len(names) == 1 and not files else Run([])
 
 
 def _runs_among(names: list[str]) -> dict[str, list[tuple[int, str]]]:
@@ -55,22 +52,27 @@ def _runs_among(names: list[str]) -> dict[str, list[tuple[int, str]]]:
     return naming.runs_of(name for name in names if name not in parts)
 
 
-def _one_run(folder: Location, runs: dict[str, list[tuple[int, str]]], listing: list[str]) -> Run:
-    saved: list[str] = []
-    if STATE_FILE in listing:
-        with suppress(DataLossError, FailedPreconditionError, PathNotFoundError):
-            state = read_state(folder / STATE_FILE)
-            saved = [locate(folder, name)[0].name for name in (*state.paths, state.latest)]
+def _one_run(meaning: Meaning, runs: dict[str, list[tuple[int, str]]], are_folders: bool) -> Run:
+    folder, latest = meaning.folder, meaning.claim.latest if meaning.claim else None
+    saved = [latest] if latest else []
+    if state := meaning.state:
+        saved = [locate(folder, name)[0].name for name in (*state.paths, state.latest)]
     if len(runs) > 1:  # what the folder means tells which run is meant
-        with closing(Search(as_folder=True).find(folder).manifest) as manifest:
-            name = manifest.location.name
-        meant = naming.runs_of([prefix_of(name) or name])
+        meant = naming.runs_of([latest or _name_meant_by(folder)])
         runs = {form: steps for form, steps in runs.items() if form in meant}
     if not runs:
         return Run([])
     ((form, steps),) = runs.items()
+    # A look into each step costs a request, so it is taken only where the format marks its commits.
+    if are_folders and meaning.is_committed(steps[-1][1]):
+        steps = [(step, name) for step, name in steps if meaning.is_committed(name) is not False]
     order = [step for name in saved for step, _ in naming.runs_of([name]).get(form, ())]
     return Run([(step, folder / name) for step, name in steps], _abandoned(dict(steps), order))
+
+
+def _name_meant_by(folder: Location) -> str:
+    with closing(Search(as_folder=True).find(folder).manifest) as manifest:
+        return prefix_of(manifest.location.name) or manifest.location.name
 
 
 def _abandoned(steps: Iterable[int], order: list[int]) -> frozenset[int]:

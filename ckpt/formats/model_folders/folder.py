@@ -13,9 +13,9 @@ from ckpt.storage.options import SaveOptions
 
 
 class ModelFolder(ABC):
-    """Names are relative to the folder. Hidden files and folders are no part of a model."""
+    """A kind of model folder. Names are relative to it, and hidden files are no part of it."""
 
-    #: For messages.
+    #: What messages call such a folder.
     kind: ClassVar[str]
     #: The formats that its library loads weights from, the usual one first.
     formats: ClassVar[tuple[Driver, ...]]

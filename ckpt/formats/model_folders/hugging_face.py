@@ -47,9 +47,9 @@ _PARTS = re.compile(
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|modules|chat_template)\.(json|txt|jinja)"
     r"|(tokenizer|spiece|sentencepiece(\.bpe)?)\.model|additional_chat_templates/.*"
 )
-#: transformers 5 reads the first, and earlier versions the second.
+#: The config's fields for the dtype: that of transformers 5, and that of earlier versions.
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
-#: PyTorch can build a model in these alone.
+#: The only dtypes in which PyTorch can build a model.
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -136,7 +136,7 @@ class HuggingFaceFolder(ModelFolder):
             return stored.infos()
 
     def _sorted_out(self) -> tuple[list[str], list[str]]:
-        """The files to take along, and what is left out although it may be more than a copy."""
+        """The files to take along, and those left out because they hold other tensors."""
         entries = self.folder.scan()
         # sentence-transformers keeps its last layers in subfolders, which this file lists.
         modules = _read_json(self.folder / _MODULES, list) if _MODULES in entries else []
@@ -156,7 +156,7 @@ class HuggingFaceFolder(ModelFolder):
 
 
 def _main_dtype(infos: Mapping[str, TensorInfo]) -> str | None:
-    """The one that most values have."""
+    """The float dtype that most values have."""
     sizes = Counter[str]()
     for info in infos.values():
         if info.dtype.name in _MODEL_DTYPES:
@@ -165,7 +165,7 @@ def _main_dtype(infos: Mapping[str, TensorInfo]) -> str | None:
 
 
 def _set_dtype(config: dict[str, Any], dtype: str | None) -> None:
-    """Also in the configs of a model's parts, such as `text_config`."""
+    """Set the dtype in a config, and in those of the model's parts, such as `text_config`."""
     for name, value in config.items():
         if name in _DTYPE_FIELDS and (value is None or value in _MODEL_DTYPES):
             config[name] = dtype

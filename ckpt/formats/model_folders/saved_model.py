@@ -25,7 +25,7 @@ from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
 
 _VARIABLES = "variables/variables"
-#: TensorFlow loads a model without one, and a copy would pass the edited model off as the old.
+#: The fingerprint is optional, and a copy of it would pass the edited model off as the old.
 _FINGERPRINT = "fingerprint.pb"
 _PARTS = {*SAVED_MODEL_FILES, _FINGERPRINT, "keras_metadata.pb", "tfhub_module.pb"}
 
@@ -71,7 +71,7 @@ class SavedModel(ModelFolder):
             refuse_misfits(self._graph, stored.infos(), source.infos(), advice, exact=True)
 
     def as_weights(self, source: Source) -> Source:
-        """With the old object graph: like `saved_model.pb`, it must not follow a swap of keys."""
+        """The source with the old object graph, which must stay as `saved_model.pb` has it."""
         with closing(self.weights.reopen()) as stored:
             if not has_object_graph(stored):
                 return source

@@ -41,7 +41,7 @@ def constants_of(source: Source) -> Source | None:
 
 
 def warn_of_constants(source: Source, fate: str) -> None:
-    """For a job that takes only the variables. `fate` finishes "the constants are ..."."""
+    """Warn that a job takes only the variables. `fate` finishes "the constants are ..."."""
     graph_file = None
     try:
         if (graph_file := graph_of(source)) is None:
@@ -104,7 +104,7 @@ def refuse_misfits(
     *,
     exact: bool = False,
 ) -> None:
-    """What the graph does not tell, the `old` variables do. With `exact`, none may be added."""
+    """Refuse variables that do not fit the graph, or `old`. With `exact`, none may be added."""
     expected: dict[str, Expected] = {}
     with suppress(UnimplementedError, DataLossError):
         expected = expected_variables(graph_file)

@@ -1,7 +1,9 @@
 """Orbax's folders: trees of zarr arrays, in plain files or in an OCDBT database."""
 
-from ckpt.formats.common.probe import Probe
-from ckpt.formats.driver import Driver, Lazy, Match
+import re
+
+from ckpt.formats.common.probe import FolderProbe, Probe, is_file
+from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match, lacking
 from ckpt.formats.flax import is_msgpack
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
@@ -12,16 +14,44 @@ OCDBT_FILE, STRINGS_FILE = "manifest.ocdbt", "_strings.json"
 UNFINISHED = ".orbax-checkpoint-tmp"
 
 #: Any one of these shows that Orbax wrote a folder.
-ORBAX_FILES = {TREE_FILE, STEP_FILE, OCDBT_FILE, "_sharding"}
-_OWN_FILES = {*ORBAX_FILES, AGGREGATE_FILE, STRINGS_FILE, "commit_success.txt", "orbax.checkpoint"}
+_SIGNS = {TREE_FILE, STEP_FILE, OCDBT_FILE, "_sharding"}
+_COMMIT_FILE = "commit_success.txt"
+_OWN_FILES = {*_SIGNS, AGGREGATE_FILE, STRINGS_FILE, _COMMIT_FILE, "orbax.checkpoint"}
+_NO_COMMIT_TIME = re.compile(rb'"commit_timestamp_nsecs":\s*null')
 
 
-def manifest_in(listing: list[str]) -> str | None:
-    if TREE_FILE in listing:
-        return TREE_FILE
-    if AGGREGATE_FILE in listing and (OCDBT_FILE in listing or "_sharding" in listing):
-        return AGGREGATE_FILE
-    return STEP_FILE if STEP_FILE in listing else None
+def _claim(folder: FolderProbe) -> FolderClaim | None:
+    if not (signs := _SIGNS.intersection(folder.names)):
+        return None
+    if TREE_FILE in signs:
+        manifest = TREE_FILE
+    elif AGGREGATE_FILE in folder.names and signs != {STEP_FILE}:
+        manifest = AGGREGATE_FILE
+    elif STEP_FILE in signs:
+        manifest = STEP_FILE
+    else:
+        return lacking(folder, "Orbax", f"file {TREE_FILE}")
+    return FolderClaim(manifest, committed=_is_committed(folder))
+
+
+def _is_committed(step: FolderProbe) -> bool | None:
+    """Orbax merges its processes' databases, sets the commit time, and last writes the commit file.
+
+    Where it renames the folder instead, older versions write no such file. So its absence counts
+    only along with another sign.
+    """
+    if _COMMIT_FILE in step.names:
+        return True
+    if STEP_FILE not in step.names:
+        return None
+    if _NO_COMMIT_TIME.search(step.read(STEP_FILE)):
+        return False
+    for item in [step] if TREE_FILE in step.names else map(step.below, step.subfolders):
+        if "ocdbt.process_0" in item.names and OCDBT_FILE not in item.names:
+            run = FolderProbe(step.location.parent)
+            marks = (run.location / name / _COMMIT_FILE for name in run.subfolders)
+            return False if any(map(is_file, marks)) else None
+    return None
 
 
 def _detect(file: Probe) -> Match:
@@ -53,5 +83,5 @@ ORBAX = Driver(
     _detect,
     Lazy(f"{__name__}.reader", "open_orbax"),
     folder_files,
-    manifest_in=manifest_in,
+    claim=_claim,
 )

@@ -6,7 +6,7 @@ from functools import partial
 
 from ckpt.core.dtypes import BY_NAME
 from ckpt.errors import InvalidArgumentError
-from ckpt.formats.driver import Driver, FormatWriter
+from ckpt.formats.driver import Driver, Feature, FormatWriter
 from ckpt.formats.plugins import reading, writing
 from ckpt.formats.plugins.interface import Format
 
@@ -23,6 +23,7 @@ def driver_for(format: Format) -> Driver:
         partial(writing.write, format),
         tuple(format.suffixes),
         partial(writing.rejects, dtypes),
+        features=Feature.FOLDER if format.write_folder else Feature.NONE,
     )
     return Driver(
         format.name,
@@ -31,5 +32,6 @@ def driver_for(format: Format) -> Driver:
         partial(reading.open_source, format),
         partial(reading.other_files, format),
         suffixes=tuple(format.suffixes),
-        writer=writer if format.write else None,
+        claim=partial(reading.claim, format),
+        writer=writer if format.write or format.write_folder else None,
     )

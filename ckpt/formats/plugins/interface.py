@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ckpt.core.dtypes import Array
 from ckpt.core.source import TensorInfo
+from ckpt.formats.driver import FolderClaim as FolderClaim
 
 #: The bytes of a file, a run at a time. An array stands for its elements in C order.
 Data = Iterable[bytes | memoryview | Array]
@@ -18,7 +19,7 @@ class File(Protocol):
 
     @property
     def name(self) -> str:
-        """Without its folder."""
+        """The file's name, without its folder."""
 
     @property
     def size(self) -> int: ...
@@ -31,6 +32,20 @@ class File(Protocol):
 
         Several names stand for those files joined end to end.
         """
+
+
+class Folder(Protocol):
+    """A folder on any storage, as `Format.claim` sees it. `str` gives its path, for messages."""
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Its files and subfolders, in no order. They cost no further request."""
+
+    def below(self, name: str) -> Folder:
+        """List a subfolder."""
+
+    def read(self, name: str) -> bytes:
+        """The first MiB of a file in it or below it."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +78,11 @@ class Tensors(Protocol):
 
     @property
     def infos(self) -> Mapping[str, TensorInfo]:
-        """By key, in the order in which they read fastest."""
+        """The tensors by key, in the order in which they read fastest."""
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """The user's, and one entry of ckpt's if there is a tree or an object graph to keep."""
+        """The user's metadata, and one entry of ckpt's for any tree or object graph."""
 
     def chunks(self, keys: Iterable[str]) -> Iterator[Array]:
         """The values of these tensors, one after another in C order, in bounded memory."""
@@ -96,5 +111,9 @@ class Format:
     open: Callable[[File], Contents]
     #: Gives the bytes to store. ckpt writes them, and commits them whole or not at all.
     write: Callable[[Tensors], Data | Sharded] | None = None
-    #: The names of the dtypes that `write` takes. The default is all but strings and variants.
+    #: Says whether a folder has this format, and which file in it to `open`.
+    claim: Callable[[Folder], FolderClaim | None] | None = None
+    #: Gives a folder's files by name, in place of `write`. They are written in that order.
+    write_folder: Callable[[Tensors], Mapping[str, Data]] | None = None
+    #: The names of the dtypes that it writes. The default is all but strings and variants.
     dtypes: Collection[str] | None = None

@@ -26,14 +26,15 @@ from ckpt.errors import (
     UnimplementedError,
 )
 from ckpt.formats.common.notes import Notes, with_noted_values
-from ckpt.formats.common.probe import Probe
-from ckpt.formats.driver import Match
+from ckpt.formats.common.probe import FolderProbe, Probe
+from ckpt.formats.driver import FolderClaim, Match
 from ckpt.formats.plugins.interface import Contents, Format, StoredTensor
 from ckpt.fs.location import Location
-from ckpt.storage.inner_names import file_inside
+from ckpt.storage.inner_names import file_inside, require_inside
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Decoded, Extent
+from ckpt.storage.threads import each
 from ckpt.storage.versioned_files import DataFile, FileSet, VersionedFile
 
 #: The metadata entry that holds ckpt's notes.
@@ -80,8 +81,12 @@ class _File:
         known = self._known.get(parts[0] if len(parts) == 1 else parts)
         return known or _File(self._manifest, parts, self._known)
 
+    def version(self) -> str:
+        stat = self._parts[0].find() if self._parts else None
+        return stat.version if stat else ""
+
     def all_files(self) -> list[_File]:
-        """This one and those that were named beside it, by number."""
+        """The manifest and the files that were named beside it, by number."""
         return list(self._known.values())
 
     def other_locations(self) -> list[Location]:
@@ -94,16 +99,31 @@ class _File:
 
 
 def detect(format: Format, probe: Probe) -> Match:
-    try:
+    with _passed_over_on_failure(format, probe):
         return Match.LIKELY if format.detect(_File.of(probe.file)) else Match.NO
+    return Match.NO
+
+
+def claim(format: Format, folder: FolderProbe) -> FolderClaim | None:
+    with _passed_over_on_failure(format, folder):
+        if format.claim and (found := format.claim(folder)):
+            for name in filter(None, [found.manifest, found.latest]):
+                require_inside(name)
+            return found
+    return None
+
+
+@contextmanager
+def _passed_over_on_failure(format: Format, subject: Probe | FolderProbe) -> Iterator[None]:
+    """A plugin is asked about files and folders that may well be another's."""
+    try:
+        yield
     except (Error, MemoryError):
         raise
-    except Exception as error:  # it was asked about a file that may well be another's
+    except Exception as error:
         warnings.warn(
-            f"{probe.file.location}: the plugin {format.name} failed to look at it: {error!r}",
-            stacklevel=2,
+            f"{subject}: the plugin {format.name} failed to look at it: {error!r}", stacklevel=2
         )
-        return Match.NO
 
 
 def open_source(format: Format, manifest: VersionedFile, options: ReadOptions) -> Source:
@@ -113,10 +133,13 @@ def open_source(format: Format, manifest: VersionedFile, options: ReadOptions) -
             encode_key(key)
             infos[key], extents[key] = _describe(key, stored, manifest.location)
         metadata = checked_metadata(contents.metadata)
+        # Two saves of a folder may have the same manifest, and so the same version on a store.
+        is_unsure = format.write_folder and not manifest.file.pinned
+        versions = each(_File.version, file.all_files(), manifest.location) if is_unsure else None
     notes = Notes.decode(metadata.pop(NOTES), manifest.location) if NOTES in metadata else Notes()
     tree = Tree.from_json(notes.structure)
     about = SourceInfo(str(manifest.location), format.name, metadata | notes.metadata, tree)
-    files = FileSet(manifest, [each.data_file for each in file.all_files()])
+    files = FileSet(manifest, [one.data_file for one in file.all_files()], versions)
     return with_noted_values(ExtentSource(about, files, infos, extents), [notes])
 
 
@@ -127,7 +150,7 @@ def other_files(format: Format, manifest: VersionedFile) -> list[Location]:
 
 @contextmanager
 def _listing(format: Format, manifest: VersionedFile) -> Iterator[tuple[_File, Contents]]:
-    """What the plugin finds. Whatever goes wrong with that is told as a fault of the file."""
+    """What the plugin finds in a file. Any failure of the plugin is told as the file's fault."""
     file, where = _File.of(manifest), manifest.location
     with manifest.reading():
         try:
@@ -169,7 +192,7 @@ def _describe(key: str, stored: StoredTensor, where: Location) -> tuple[TensorIn
 
 
 def _decoded(decode: Callable[[bytes], Array], info: TensorInfo, what: str, data: bytes) -> Array:
-    """Raises ValueError, which the reader tells as damage."""
+    """The array that a plugin decodes. A failure is a ValueError, which the reader calls damage."""
     try:
         array = np.asarray(decode(data))
     except (Error, MemoryError):

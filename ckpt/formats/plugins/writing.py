@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,7 @@ from ckpt.formats.plugins.reading import NOTES, detect, other_files
 from ckpt.fs.location import Location, NewFile
 from ckpt.storage.commit.numbered_shards import commit_numbered
 from ckpt.storage.commit.single_file import new_file
+from ckpt.storage.inner_names import file_inside
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -57,8 +59,13 @@ def rejects(dtypes: Collection[str], source: Source) -> dict[str, str]:
 
 
 def write(format: Format, source: Source, target: Location, options: SaveOptions) -> None:
-    assert format.write
     with malformed_as(lambda cause: InvalidArgumentError(f"{target} was not saved: {cause}")):
+        if format.write_folder:
+            for name, data in format.write_folder(_Tensors(source)).items():
+                with new_file(file_inside(target, name), replace(options, tidy=False)) as file:
+                    _put(data, file)
+            return
+        assert format.write
         content = format.write(_Tensors(source))
         if isinstance(content, Sharded):
             shards = [(None, partial(_put, data)) for data in content.shards]

@@ -2,8 +2,8 @@
 
 import re
 
-from ckpt.formats.common.probe import Probe
-from ckpt.formats.driver import Driver, Lazy, Match
+from ckpt.formats.common.probe import FolderProbe, Probe
+from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match
 from ckpt.formats.orbax import folder_files
 
 #: A msgpack map of these two names, in either order.
@@ -20,11 +20,12 @@ def _detect(file: Probe) -> Match:
     return Match.CERTAIN if is_ours else Match.NO
 
 
-def _manifest_in(listing: list[str]) -> str | None:
+def _claim(folder: FolderProbe) -> FolderClaim | None:
     """TensorFlow's state file has the same name, but lies beside bundles."""
-    if "checkpoint" not in listing or any(name.endswith((".index", ".meta")) for name in listing):
+    names = folder.names
+    if "checkpoint" not in names or any(name.endswith((".index", ".meta")) for name in names):
         return None
-    return "checkpoint" if any(map(_ARRAY_FOLDER.match, listing)) else None
+    return FolderClaim("checkpoint") if any(map(_ARRAY_FOLDER.match, names)) else None
 
 
 T5X = Driver(
@@ -33,5 +34,5 @@ T5X = Driver(
     _detect,
     Lazy(f"{__name__}.reader", "open_t5x"),
     folder_files,
-    manifest_in=_manifest_in,
+    claim=_claim,
 )

@@ -132,7 +132,7 @@ class Commit(ABC):
             self._finish_shard()
 
     def _delete_single(self) -> None:
-        """Until the single file is gone, readers do not see the new manifest."""
+        """Delete the single file, which hides the new manifest from readers."""
         if self.layout.single and self.layout.is_hidden():
             self.layout.single.delete(missing_ok=True)
             self._sync()

@@ -32,7 +32,7 @@ class RenameCommit(Commit):
         self.staging = Staging(self.folder)
 
     def adopt(self, file: Location, *, may_link: bool) -> None:
-        """The file is never moved: a crash after that would lose the only copy."""
+        """Link or copy a file, and never move it: a crash would then lose the only copy."""
         self._finish_shard()
         staged = self.staging.new_file()
         if not (may_link and try_to_link(file, staged)):
@@ -78,7 +78,7 @@ class RenameCommit(Commit):
         return self._writing
 
     def _files_replaced(self) -> tuple[Location | None, Location | None]:
-        """Those whose permissions the new manifest and the new shards take."""
+        """The old files whose permissions the new manifest and the new shards take."""
         if self.layout.is_hidden():
             return self.layout.single, self.layout.single
         if not self.layout.manifest.exists():
@@ -157,7 +157,7 @@ class RenameCommit(Commit):
 
 
 def inherit_permissions(old: Location | None, new: Location) -> None:
-    """A private checkpoint stays private."""
+    """Give a new file the old one's permissions, so that a private checkpoint stays private."""
     if old:
         with suppress(PathNotFoundError):
             old.copy_permissions(new)

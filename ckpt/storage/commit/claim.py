@@ -18,7 +18,7 @@ from ckpt.storage.commit.temp_files import LITTER_AGE_SECONDS, is_litter
 from ckpt.storage.threads import thread_count
 from ckpt.threads import for_each
 
-#: An hour short of the age at which others may sweep the files, to allow for their clocks.
+#: A claim ends an hour before others may sweep its files, to allow for their clocks.
 CLAIM_SECONDS = LITTER_AGE_SECONDS - 3600
 
 #: What a first file begins with until its data replaces it.
@@ -29,7 +29,7 @@ _UNSURE = (UnavailableError, AbortedError, AlreadyExistsError)
 
 
 class Claim:
-    """Raises `AlreadyExistsError` if the names are another's."""
+    """A writer's hold on a group of names. Raises `AlreadyExistsError` if another has them."""
 
     def __init__(self, files: Sequence[Location]) -> None:
         self.files = files
@@ -39,7 +39,7 @@ class Claim:
         self._may_delete = True
 
     def confirm(self) -> None:
-        """Call before a file is committed."""
+        """Raise if the claim has expired. Call it before a file is committed."""
         if self.files and self._has_expired():
             raise AbortedError(
                 f"{self.files[0]}: the save took so long that it lost its names; save again"
@@ -107,7 +107,7 @@ def delete_group(files: Sequence[Location]) -> None:
 
 
 def delete_all(files: Sequence[Location]) -> None:
-    """Side by side on an object store, where each is a request. A disk gains nothing from that."""
+    """Delete files: side by side on an object store, where each is a request."""
     if files:
         threads = 1 if files[0].fs.capabilities.atomic_rename else thread_count(files[0])
         for_each(lambda file: file.delete(missing_ok=True), files, threads)
@@ -127,7 +127,7 @@ def _take_and_delete(files: Sequence[Location], seen: Stat | None) -> None:
 
 
 def _mark(first: Location, seen: Stat | None) -> None:
-    """Each mark differs, as a version may be a hash of the contents."""
+    """Take a first file by writing a mark to it. Marks differ, as a version may be a hash."""
     conditions = WriteOptions(None, False, seen is None, seen.version if seen else None)
     mark = _MARK + os.urandom(8).hex().encode()
     try:

@@ -24,11 +24,11 @@ from ckpt.storage.versioned_files import VersionedFile
 class Live(NamedTuple):
     """The manifest that is in place."""
 
-    #: None if there is no manifest.
+    #: The manifest's version, or None if there is no manifest.
     version: str | None
     #: The files that it names.
     names: frozenset[str] = frozenset()
-    #: If not, it may name any file.
+    #: A manifest that is not readable may name any file.
     readable: bool = True
 
 

@@ -103,10 +103,14 @@ class _NamedAfterManifest(NumberedLayout):
 
     def _is_beside_manifest(self, name: str) -> bool:
         """Whether it is another file in the manifest's folder or below."""
-        try:
-            steps = require_inside(name).split("/")
-        except ValueError:
-            return False
-        folders = itertools.accumulate(steps[:-1], posixpath.join)
-        leads_out = any((self.folder / folder).is_link() for folder in folders)
-        return not leads_out and name.casefold() != self.manifest.name.casefold()
+        return lies_inside(self.folder, name) and name.casefold() != self.manifest.name.casefold()
+
+
+def lies_inside(folder: Location, name: str) -> bool:
+    """Whether a file is in the folder or below it, and is not reached through a linked folder."""
+    try:
+        steps = require_inside(name).split("/")
+    except ValueError:
+        return False
+    parents = itertools.accumulate(steps[:-1], posixpath.join)
+    return not any((folder / parent).is_link() for parent in parents)

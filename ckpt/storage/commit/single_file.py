@@ -30,7 +30,7 @@ def prepare(target: Location, options: SaveOptions) -> None:
     if target.fs.capabilities.directories:
         target.parent.make_dirs(durable=options.durable)
         with suppress(Error):  # a folder may allow writing but not listing
-            sweep(target.parent)
+            sweep(target.parent, None if options.tidy else ())
 
 
 def check_replaceable(

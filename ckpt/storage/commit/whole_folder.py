@@ -33,30 +33,52 @@ def new_folder(
 
     `replaced` lists the files in `folder` that must go. All others are left alone.
     """
-    is_new = not folder.exists()
-    folder.make_dirs(durable=options.durable)
-    with ExitStack() as held:
-        if is_new:
-            held.callback(_delete_if_empty, folder)
-        hold_name(folder / "model", held)
+    with held_folder(folder, options):
         if not (old := replaced()):
             with _undone_on_failure(lambda: _delete_unfinished(folder, replaced(), manifests)):
                 yield folder
         elif not options.overwrite:
             raise taken(folder / min(old))
         else:
-            draft = folder / draft_folder_name()
-            with _undone_on_failure(lambda: delete_tree(draft)):
+            with new_draft(folder) as draft:
                 yield draft
-            try:
-                _swap(draft, folder, old, manifests, options.durable)
-            except Error as error:
-                raise type(error)(f"{error}. The new model is whole in {draft}") from error
+            swap(draft, folder, old, manifests, options.durable)
+
+
+@contextmanager
+def held_folder(folder: Location, options: SaveOptions) -> Iterator[None]:
+    """Make the folder, keep other writers out, and tidy up after a write that succeeds."""
+    is_new = not folder.exists()
+    folder.make_dirs(durable=options.durable)
+    with ExitStack() as held:
+        if is_new:
+            held.callback(delete_if_empty, folder)
+        hold_name(folder / "model", held)
+        yield
         with suppress(Error):  # the next write tries again
             sweep(folder, listing := folder.children())
             # A dead writer's draft may be the only copy of its model.
             for name in filter(is_draft_folder, listing if options.overwrite else ()):
                 delete_tree(folder / name)
+
+
+@contextmanager
+def new_draft(folder: Location) -> Iterator[Location]:
+    draft = folder / draft_folder_name()
+    with _undone_on_failure(lambda: delete_tree(draft)):
+        yield draft
+
+
+def swap(
+    draft: Location, folder: Location, old: Collection[str], manifests: Sequence[str], durable: bool
+) -> None:
+    """Put a draft's files in place of the `old` ones, and delete the draft."""
+    try:
+        _swap(draft, folder, old, manifests, durable)
+    except Error as error:
+        raise type(error)(f"{error}. The new model is whole in {draft}") from error
+    with suppress(Error):  # the next write tries again
+        delete_tree(draft)
 
 
 @contextmanager
@@ -75,7 +97,7 @@ def _delete_unfinished(folder: Location, names: Collection[str], manifests: Sequ
             (folder / name).delete(missing_ok=True)
 
 
-def _delete_if_empty(folder: Location) -> None:
+def delete_if_empty(folder: Location) -> None:
     with suppress(Error):
         if not files_below(folder):
             delete_tree(folder)

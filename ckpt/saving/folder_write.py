@@ -1,0 +1,93 @@
+"""Writing a checkpoint that is a folder.
+
+The format's writer fills an empty draft. Its files then replace those of the old checkpoint, with
+the manifest that the format claims last. Every other file in the folder is left alone.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from ckpt.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PathNotFoundError,
+    UnimplementedError,
+)
+from ckpt.formats.common.probe import FolderProbe
+from ckpt.formats.driver import Driver
+from ckpt.formats.finding.classify import classify
+from ckpt.formats.finding.folders import is_built_in
+from ckpt.fs.location import Location
+from ckpt.fs.operations.trees import files_below
+from ckpt.fs.temp_names import is_draft_folder
+from ckpt.storage.commit.numbered_shards import lies_inside
+from ckpt.storage.commit.single_file import taken
+from ckpt.storage.commit.whole_folder import delete_if_empty, held_folder, new_draft, swap
+from ckpt.storage.options import SaveOptions
+from ckpt.storage.versioned_files import VersionedFile
+
+
+def old_files(folder: Location, format: Driver, overwrite: bool) -> list[str] | None:
+    """The files of the format's checkpoint in the folder, manifest first. None if it has none.
+
+    Raises if the folder may not be written.
+    """
+    folder.require_no_file()
+    try:
+        meaning = classify(folder, wanted=format)
+    except PathNotFoundError:
+        return None
+    claim = meaning.claim
+    if not overwrite and meaning.leads_to_checkpoint():
+        raise taken(folder)
+    if claim is None and not is_built_in(meaning.listing):
+        # A draft shows that a write was killed, and so that the files in the way are its own.
+        return [] if any(map(is_draft_folder, meaning.listing)) else None
+    if claim is None or claim.latest or meaning.claimant is not format:
+        raise FailedPreconditionError(
+            f"{folder} holds a run, or a checkpoint that is not {format.name}; name another folder"
+        )
+    if not claim.manifest:
+        return []
+    files = []
+    with (
+        suppress(DataLossError, UnimplementedError, PathNotFoundError),
+        closing(VersionedFile(folder / claim.manifest)) as manifest,
+    ):
+        files = [posixpath.relpath(file.path, folder.path) for file in format.files(manifest)]
+    return [name for name in (claim.manifest, *files) if lies_inside(folder, name)]
+
+
+def write_folder(
+    folder: Location, format: Driver, fill: Callable[[Location], None], options: SaveOptions
+) -> None:
+    with held_folder(folder, options):
+        old = old_files(folder, format, options.overwrite)
+        with new_draft(folder) as draft:
+            fill(draft)
+            claim = format.claim(FolderProbe(draft))
+            if not claim or not claim.manifest:
+                raise InvalidArgumentError(f"{format.name} finds no manifest in what it wrote")
+            in_the_way = [name for name in files_below(draft) if _is_in_the_way(folder, name)]
+            if in_the_way and (old is None or not options.overwrite):
+                raise FailedPreconditionError(
+                    f"{folder / in_the_way[0]} is no file of a {format.name} checkpoint, and this "
+                    "one would replace it; move it, or name another folder"
+                )
+        manifests = list(dict.fromkeys([*(old or [])[:1], claim.manifest]))
+        swap(draft, folder, {*(old or []), *in_the_way}, manifests, options.durable)
+        for parent in sorted({posixpath.dirname(name) for name in old or []} - {""}, reverse=True):
+            delete_if_empty(folder / parent)
+
+
+def _is_in_the_way(folder: Location, name: str) -> bool:
+    """Whether a file has the name. Raises if no file can take its place."""
+    (folder / name).parent.require_no_file()
+    found = (folder / name).find()
+    if (found and found.is_dir) or not lies_inside(folder, name):
+        raise FailedPreconditionError(f"{folder / name} is a folder, or lies in a linked one")
+    return found is not None
