@@ -42,7 +42,7 @@ BUILT_BY_USERS = {
     *("CheckpointReader", "GFile", "WatchedFileSystem"),
     "Module",
     *("Capabilities", "Reader", "Stat", "WriteOptions"),
-    *("Contents", "Format", "Sharded", "StoredTensor"),
+    *("Contents", "Format", "FolderClaim", "Sharded", "StoredTensor"),
 }
 #: For each form of `--json` output, words that give it. `{}` is the folder of `samples`.
 JSON_RUNS = {
