@@ -16,7 +16,8 @@ from ckpt.core.tree.nodes import Branch, Node, leaves_of
 from ckpt.frameworks.adapter import Adapter, Sink
 from ckpt.frameworks.values import adapter_for
 
-_PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
+#: The types of the Python values that a restore replaces.
+SCALARS = (type(None), int, float, complex, str, bytes, np.generic)
 _MANY = 256
 #: The boxes of a leaf that is one array.
 WHOLE: Sequence[Box | None] = (None,)
@@ -35,7 +36,7 @@ class Target:
         return "/".join(self.place.route)
 
     def names(self) -> list[str]:
-        """Those of the leaves that it stands for."""
+        """The names of the leaves that the target stands for."""
         return [self.name]
 
 
@@ -44,14 +45,14 @@ class SavedTarget(Target):
     """A place for all that was saved under its name, which is made anew."""
 
     node: Node
-    #: For tensors whose framework the checkpoint does not note.
+    #: The adapter for tensors whose framework the checkpoint does not note.
     adapter: Adapter | None = None
 
     def names(self) -> list[str]:
         return [name for name, _ in self.leaves()]
 
     def leaves(self) -> list[tuple[str, str | None]]:
-        """The name and the key of each."""
+        """The name and the key of each saved leaf."""
         if not isinstance(self.node, Branch):
             return [(self.name, self.node.key)]
         return [("/".join(at), leaf.key) for at, leaf in leaves_of(self.node, self.place.route)]
@@ -61,7 +62,7 @@ class SavedTarget(Target):
 class BulkTarget(Target):
     """A dict of many arrays that fit as they are. A target each would cost more than the read."""
 
-    #: Those of the arrays in the dict's order, which are also their names.
+    #: The arrays' keys in the dict's order, which are also their names.
     keys: list[str]
     arrays: list[Array]
 
@@ -74,13 +75,13 @@ class TensorTarget(Target):
     adapter: Adapter
     dtype: DType
     shape: Shape
-    #: Those of the slices that this process holds.
+    #: The boxes of the slices that this process holds.
     boxes: Sequence[Box | None]
     #: One for each slice, or none if the leaf is rebuilt.
     sinks: Sequence[Sink]
     #: Whether the slices make up the whole tensor.
     is_whole: bool
-    #: Whether it is part of an object's state that another checkpoint would replace altogether.
+    #: Whether the tensor is in an object's state, which another checkpoint would replace whole.
     is_free: bool = False
 
     def boxes_in(self, stored: Shape) -> Sequence[Box | None] | None:
@@ -92,7 +93,7 @@ class TensorTarget(Target):
 
 
 def bulk_target(place: Place, infos: Mapping[str, TensorInfo]) -> BulkTarget | None:
-    """Only if each array has its memory to itself, and is just like the tensor of its name."""
+    """One target for a dict, if each array owns its memory and is just like the stored tensor."""
     held = place.value
     if len(held) < _MANY or set(map(type, held)) != {str}:
         return None
@@ -121,7 +122,7 @@ def target_at(place: Place, *, like: bool, alone: bool) -> Target:
     leaf = place.value
     kind: type = type(leaf)
     if (adapter := adapter_for(kind)) is None:
-        if isinstance(leaf, _PLAIN):
+        if isinstance(leaf, SCALARS):
             return Target(place, place)
         raise TypeError(
             f"a value of type {kind.__name__} cannot be restored; give it state_dict() and "

@@ -1,19 +1,92 @@
-"""The files that a checkpoint's name stands for, and copying them so that it appears whole.
+"""Listing, copying and deleting the files that a name stands for, which may be a checkpoint's.
 
 The formats and NumPy load only where they are needed, so that `ckpt fs` starts quickly.
 """
 
 from __future__ import annotations
 
+import os
 import warnings
 from contextlib import suppress
 
 from ckpt import errors
-from ckpt.formats.bundle.file_names import index_file, prefix_of
+from ckpt.formats.bundle.file_names import delete_bundle, index_file, prefix_of
 from ckpt.fs.contract import Stat
 from ckpt.fs.location import Location
 from ckpt.fs.operations import checks
+from ckpt.fs.operations.trees import delete_tree, entries_below
+from ckpt.fs.resolving.resolve import StorageOptions, resolve, resolve_pair
 from ckpt.fs.temp_names import marker_of
+from ckpt.tensorflow.state_file import STATE_FILE
+
+
+def listing(path: str, recursive: bool, storage_options: StorageOptions) -> dict[str, Stat]:
+    """What a folder holds, or the files of a checkpoint, or one file."""
+    place = resolve(path, storage_options)
+    if is_bare_prefix(place):
+        beside = place.parent.scan()
+        return {name: found for name, found in beside.items() if prefix_of(name) == place.name}
+    if parts := parts_of(place):
+        return {part.name: found for part in parts if (found := part.find())}
+    found = checks.existing(place)
+    if not found.is_dir:
+        return {place.name: found}
+    return entries_below(place) if recursive else place.scan()
+
+
+def copy(
+    source: str,
+    target: str,
+    *,
+    recursive: bool,
+    force: bool,
+    storage_options: StorageOptions,
+    dst_storage_options: StorageOptions,
+) -> None:
+    """Copy a file, a folder, or a checkpoint so that it appears whole or not at all."""
+    old, new = resolve_pair(source, target, storage_options, dst_storage_options)
+    prefix = is_bare_prefix(old)
+    parts = [] if prefix else parts_of(old)
+    if not prefix and not parts and checks.existing(old).is_dir:
+        if not recursive:
+            raise errors.FailedPreconditionError(f"{old} is a folder; add -r to copy all it holds")
+        copy_folder(old, new, force)
+        return
+    if target.endswith(("/", os.sep)) or (new.find() or Stat()).is_dir:
+        new /= old.name
+    if parts:
+        copy_parts(old, parts, new)
+        return
+    if prefix and prefix_of(new.name):
+        raise errors.InvalidArgumentError(f"{new} names one file of a bundle; give just the prefix")
+    # A prefix hides a file of its name, except for a training folder's state file.
+    hidden = [] if prefix and new.name == STATE_FILE else [new]
+    refuse_taken([index_file(new)] * prefix + hidden, force)
+    new.parent.make_dirs()
+    (copy_checkpoint if prefix else copy_file)(old, new, force)
+
+
+def delete(path: str, *, recursive: bool, force: bool, storage_options: StorageOptions) -> None:
+    """Delete a file, a folder, or a checkpoint with its manifest first."""
+    place = resolve(path, storage_options)
+    if is_bare_prefix(place):
+        delete_bundle(place)
+        if (graph := place.with_ending(".meta")).exists():
+            graph.delete()
+    elif parts := parts_of(place):
+        for part in reversed(parts):
+            part.delete(missing_ok=True)
+    elif place.is_link():
+        place.delete()
+    elif force and not place.exists():
+        return
+    elif not checks.existing(place).is_dir:
+        place.delete()
+    elif recursive and place.parent != place:
+        delete_tree(place)
+    else:
+        advice = "name the folders inside it" if recursive else "add -r to delete all it holds"
+        raise errors.FailedPreconditionError(f"{place} is a folder; {advice}")
 
 
 def is_bare_prefix(place: Location) -> bool:
@@ -34,14 +107,6 @@ def parts_of(place: Location) -> list[Location]:
         files = v1_files(place, place.parent.children())
         return [file for file in files if file.name.startswith(f"{place.name}-")]
     return []
-
-
-def below(folder: Location, recursive: bool) -> dict[str, Stat]:
-    entries = folder.scan()
-    for name, found in list(entries.items()) if recursive else []:
-        if found.is_dir and not (folder / name).is_link():
-            entries |= {f"{name}/{rest}": stat for rest, stat in below(folder / name, True).items()}
-    return entries
 
 
 def refuse_taken(targets: list[Location], force: bool) -> None:
@@ -68,7 +133,7 @@ def copy_checkpoint(old: Location, new: Location, force: bool) -> None:
 
 
 def copy_parts(old: Location, parts: list[Location], new: Location) -> None:
-    """Only to free names: shards that are replaced one by one could be read as a mixture."""
+    """Shards go only to unused names: if replaced one by one, they could be read as a mixture."""
     targets = [new.parent / part.name for part in parts]
     moves = new.name != old.name or any(part.parent != old.parent for part in parts)
     if moves or any(map(Location.exists, [new, *targets])):
@@ -87,7 +152,7 @@ def copy_folder(old: Location, new: Location, force: bool) -> None:
     """Checkpoints go before the other files, among which is the state file that names them."""
     if old.same_store(new) and (new.path + "/").startswith(old.path.rstrip("/") + "/"):
         raise errors.InvalidArgumentError(f"cannot copy {old} into itself")
-    entries = below(old, recursive=True)
+    entries = entries_below(old)
     files = sorted(name for name, found in entries.items() if not found.is_dir)
     files = [name for name in files if not marker_of((old / name).name)]
     refuse_taken([new / name for name in files], force)

@@ -8,7 +8,7 @@ from ckpt.core.keys import VALUE_SUFFIX, readable_name, some
 from ckpt.core.source import Source, has_object_graph
 from ckpt.formats.builtin import BUNDLE, HDF5, TORCH
 from ckpt.formats.driver import Driver
-from ckpt.formats.keras.naming import name_fault
+from ckpt.formats.hdf5.keras3_layout import name_fault
 from ckpt.fs.location import Location
 
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,13 +22,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ckpt
+from ckpt.distributed import PerRank
 from ckpt.distributed.torch import restore, restore_step, save, save_step
 from ckpt.formats.bundle.reader import Bundle
 from ckpt.fs.location import OpenFile
+from ckpt.fs.resolving.resolve import resolve
 from tests.distributed.launching import join
 from tests.distributed.ranks_background import BackgroundChecks
 from tests.distributed.ranks_objects import ObjectChecks, ResizedChecks
-from tests.internals import resolve
 
 
 def reference(seed=0):
@@ -199,6 +201,60 @@ class Four(BackgroundChecks, ObjectChecks):
         state = sharded(self.line, Shard(0), seed=9)
         assert restore_step(manager, state) == 2
         assert_equal(state, sharded(self.line, Shard(0), seed=2))
+
+    def a_call_by_one_rank_refuses_what_needs_all(self):
+        manager = ckpt.CheckpointManager(self.folder / "needs-all")
+        state = {"n": PerRank(self.rank), "rng": ckpt.RandomState()}
+        save_step(manager, 1, state)
+        calls = [manager.restore, lambda state: manager.load_tree(like=state)]
+        for call in calls:
+            for name in state:
+                with pytest.raises(ckpt.InvalidArgumentError, match="restore_step"):
+                    call({name: state[name]})
+        calls = [partial(ckpt.save, self.folder / "m"), partial(manager.save_async, 2)]
+        for call in *calls, partial(ckpt.save_async, self.folder / "m"), partial(manager.save, 2):
+            for own in PerRank(1), sharded(self.line, Shard(0))["model"]["even"]:
+                with pytest.raises(ckpt.InvalidArgumentError, match=r"ckpt\.distributed\.torch"):
+                    call({"own": own})
+        assert manager.restore({"n": PerRank(0)}, exclude="*", strict=False) == 1
+        assert (manager.steps, state["n"].value) == ([1], self.rank)
+
+    def a_staged_step_is_resumed_from(self):
+        def manager():
+            return ckpt.CheckpointManager(run, staging_dir=self.folder / f"scratch-{self.rank}")
+
+        run = self.folder / "store/run"
+        if self.rank == 0:
+            with (alone := manager()):
+                alone.save(1, {"step": 1})
+            run.parent.rename(away := self.folder / "away")
+            run.parent.touch()
+            with pytest.raises(ckpt.Error), alone:
+                alone.save(2, {"step": 2})
+            run.parent.unlink()
+            away.rename(run.parent)
+        dist.barrier()
+        assert restore_step(manager(), state := {"step": 0}) == 2 and state == {"step": 2}
+
+    def a_partial_restore_passes_over_damage(self):
+        manager = ckpt.CheckpointManager(self.folder / "partial")
+        table = partial(distribute_tensor, device_mesh=self.line, placements=[Shard(0)])
+        save_step(manager, 1, {"old": table(torch.ones(8))})
+        self.damage(
+            Path(
+                save_step(manager, 2, {"old": table(torch.zeros(8)), "new": table(torch.zeros(8))})
+            )
+        )
+        state = {"old": table(torch.full((8,), 9.0)), "new": table(torch.full((8,), 9.0))}
+        assert restore_step(manager, state, strict=False) == 1
+        assert (state["old"].to_local() == 1).all() and (state["new"].to_local() == 9).all()
+
+    def a_failure_in_a_rank_s_own_code_ends_the_restore(self):
+        manager = ckpt.CheckpointManager(self.folder / "own-failure")
+        save_step(manager, 1, state := {"w": torch.ones(4)})
+        with pytest.raises(ZeroDivisionError if self.rank == 2 else ckpt.AbortedError):
+            restore_step(manager, state, progress=lambda done, total: 1 / (self.rank != 2))
+        assert restore_step(manager, state) == 1
 
     def incremental_steps(self):
         def state(step):

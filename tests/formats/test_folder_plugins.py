@@ -13,8 +13,8 @@ import pytest
 import ckpt
 from ckpt import errors
 from ckpt.formats import Contents, FolderClaim, Format, StoredTensor
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.testing import FormatConformance
-from tests.internals import resolve
 from tests.support import Store, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -14,7 +14,7 @@ import pytest
 import ckpt
 from ckpt.formats.finding.locate import open_source
 from ckpt.formats.keras.writer import unused
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.support import FIXTURES, assert_same
 
 KERAS = FIXTURES / "keras"
@@ -103,7 +103,7 @@ def shards(tmp_path):
 
 def test_a_missing_shard_is_named(shards):
     shards.with_name("sharded_00001.weights.h5").unlink()
-    with pytest.raises(ckpt.DataLossError, match=r"'sharded_00001\.weights\.h5' is missing"):
+    with pytest.raises(ckpt.DataLossError, match=r"sharded_00001\.weights\.h5 is missing"):
         ckpt.open(shards)
 
 

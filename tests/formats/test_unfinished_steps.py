@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import ckpt
 from ckpt import errors
-from tests.internals import resolve
+from ckpt.fs.resolving.resolve import resolve
 from tests.support import FIXTURES, Store
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,8 +10,8 @@ import numpy as np
 
 from ckpt.core.dtypes import STRING, Array, DType, bytes_of, object_array
 from ckpt.formats.common.packed_bits import NARROW, unpack
-from ckpt.formats.common.pages import Pages
 from ckpt.formats.exported.wire import Field
+from ckpt.storage.pages import REMOTE_PAGE_BYTES, Pages
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.tensorflow.varint import decode_varints
 
@@ -51,7 +51,8 @@ class ValueList:
         return sum(map(len, self._batches(message)))
 
     def _begin(self, stored: StoredBytes) -> Elements:
-        return _Elements(self, self._batches(Field(Pages.of_piece(stored), 0, 0, stored.size)))
+        pages = Pages(stored.read, stored.size, REMOTE_PAGE_BYTES)
+        return _Elements(self, self._batches(Field(pages, 0, 0, stored.size)))
 
     def _batches(self, message: Field) -> Iterator[Array]:
         fields = message.fields(self.number)
@@ -101,7 +102,7 @@ def _strings(fields: Iterator[Field]) -> Iterator[Array]:
         yield object_array(items, (len(items),))
 
 
-class _Elements:
+class _Elements(Elements):
     def __init__(self, values: ValueList, batches: Iterator[Array]) -> None:
         self._values, self._batches = values, (batch for batch in batches if len(batch))
         self._left = values.count
@@ -118,9 +119,6 @@ class _Elements:
     def skip(self, count: int) -> None:
         for _ in self._next(count):
             pass
-
-    def finish(self) -> None:
-        """There is no checksum."""
 
     def _next(self, count: int) -> Iterator[Array]:
         self._left -= count

@@ -174,7 +174,8 @@ class Search:
 
     def _by_names(self, meaning: Meaning, hops: int) -> Found:
         """A checkpoint or a step. Failing those, an exported model or a lone optimizer's file."""
-        folder, names = meaning.folder, meaning.files or meaning.subfolders
+        bundles = folders.named_in(meaning.names, BUNDLE) if self.wanted is BUNDLE else []
+        folder, names = meaning.folder, bundles or meaning.files or meaning.subfolders
         state = sorted(filter(naming.is_training_state, meaning.names))
         prefix = min(filter(None, map(prefix_of, meaning.names)), default=None)
         exports = [] if meaning.files or state or prefix else folders.exports_in(meaning.names)

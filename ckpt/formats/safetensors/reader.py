@@ -14,9 +14,8 @@ from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.notes import with_noted_values
 from ckpt.formats.common.packed_bits import NARROW, packed_extent, unpack
-from ckpt.formats.common.shard_sets import examine_shards, read_weight_map
+from ckpt.formats.common.shard_sets import examine_shards, listed_shards
 from ckpt.formats.safetensors.header import Header, read_header
-from ckpt.fs.location import Location
 from ckpt.storage.block_sums import unpack_crcs
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import CRC32C, Checksum
@@ -34,14 +33,12 @@ def open_safetensors(file: VersionedFile, options: ReadOptions) -> Source:
 
 
 def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Source:
-    listed: dict[Location, list[str]] = {}
-    for file, names in read_weight_map(listing).items():  # a file may be spelled in two ways
-        listed.setdefault(listing.location.parent / file, []).extend(names)
+    listed = listed_shards(listing)
 
     def examine(shard: VersionedFile) -> tuple[Header, set[str]]:
         return _listed_part(read_header(shard), listed[shard.location])
 
-    files, parts, faults = examine_shards(listing, listed, examine, options.salvage)
+    files, parts, faults = examine_shards(listing, listed, examine, options)
     for number, (_, absent) in enumerate(parts):
         if absent:
             faults.append(
@@ -54,13 +51,12 @@ def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Sou
 
 
 def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]]:
-    """Just the tensors that the list looks for in a shard, and those of them that it lacks."""
+    """A shard's header with only the listed tensors, and the listed keys that it lacks."""
     wanted = {header.notes.keys.get(name, name) for name in names}
     kept = np.array([key in wanted for key in header.keys], bool)
     keys, infos = list(compress(header.keys, kept)), list(compress(header.infos, kept))
-    return header._replace(keys=keys, infos=infos, places=header.places[kept]), wanted.difference(
-        keys
-    )
+    part = header._replace(keys=keys, infos=infos, places=header.places[kept])
+    return part, wanted.difference(keys)
 
 
 def _assemble(
@@ -119,7 +115,7 @@ class _Safetensors(ExtentSource):
 
 
 class _Checksummed(_Safetensors):
-    """With block checksums in its notes."""
+    """A checkpoint whose notes hold block checksums."""
 
     mismatch_hint = (
         ". Another tool may have changed the tensor and copied ckpt's checksums along with the "

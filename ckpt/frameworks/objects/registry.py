@@ -11,8 +11,8 @@ import numpy as np
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import Conversion, Form, Stateful
 from ckpt.frameworks.objects.jax import jax_form
+from ckpt.frameworks.objects.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.objects.torch import torch_form
-from ckpt.frameworks.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.values import adapter_for
 
 _Value = TypeVar("_Value")
@@ -59,7 +59,7 @@ def registered_as(name: str) -> Conversion | None:
 
 
 def form_of(value: object) -> Form | None:
-    """None for a tensor, a plain value or a plain container, and for what cannot be saved."""
+    """A value's form. None for a tensor, a plain value or container, and what cannot be saved."""
     kind: type = type(value)
     if kind in PLAIN:
         return None

@@ -8,14 +8,16 @@ from typing import Any
 
 import click
 
-from ckpt.api import load
-from ckpt.api.inspect import inspect
+import ckpt
 
-from . import completion, listing, options, values
-from .output import say_json, warn
-from .ranking import Ranking, ranking_options
+from .. import completion, options
+from ..display import listing, values
+from ..display.output import say_json, warn
+from ..display.ranking import Ranking
 
 _TENSORFLOW_SWITCH = re.compile(r"(--all_tensors|--all_tensor_names)(?:=(.*))?")
+_LISTING_FLAGS = ("--tree", "--depth", "--stats", "--sort", "--top", "--slices")
+_NAMING_FLAGS = ("--raw", "--all_tensor_names", "--real-names")
 
 
 class _Inspect(click.Command):
@@ -37,12 +39,13 @@ class _Inspect(click.Command):
 @click.command(cls=_Inspect)
 @click.argument("path", required=False, type=click.Path(readable=False), metavar="PATH")
 @click.argument("keys", nargs=-1, metavar="[KEY]...", shell_complete=completion.keys)
+@options.format_option(written=False)
 @options.filters
 @options.model_options
 @click.option("--tree", is_flag=True, help="Show the keys as a tree, with sizes rolled up.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="A tree of only N levels.")
 @click.option("--stats", is_flag=True, help="Read the data: range, mean, std, NaNs and norm.")
-@ranking_options(list(listing.SCORES), "the largest")
+@options.ranking_options(list(listing.SCORES), "the largest")
 @click.option("--slices", is_flag=True, help="List the slices of partitioned tensors.")
 @click.option("--raw", is_flag=True, help="Show TF2 keys as stored, with /.ATTRIBUTES/...")
 @click.option("--real-names", is_flag=True, help="List TF2 variables under their own names.")
@@ -68,7 +71,6 @@ def command(
     real_names: bool,
     full: bool,
     as_json: bool,
-    storage_options: dict[str, Any] | None,
     file_name: str | None,
     tensor_name: str | None,
     all_tensors: bool,
@@ -92,34 +94,36 @@ def command(
         raise click.UsageError("Missing argument 'PATH'.")
     path, *wanted = words
     tree = tree or depth is not None
-    if tree and slices:
-        raise click.UsageError("--tree cannot be combined with --slices.")
+    if tree:
+        options.refuse_beside("--tree", "--slices")
+    if as_json:
+        options.refuse_beside("--json", "--tree", "--depth")
+    if all_tensors and wanted:
+        raise click.UsageError("--all_tensors cannot be combined with a KEY.")
     ranking = Ranking(listing.SCORES.get(sort or ("size" if top else "name")), top)
     stats = stats or sort not in (None, "name", "size")
 
     if all_tensors or (wanted and not (tree or stats or slices or sort or top)):
-        with load.open(path, storage_options=storage_options, **how) as checkpoint:
+        if all_tensors:
+            options.refuse_beside("--all_tensors", *_LISTING_FLAGS, "--real-names")
+        else:
+            options.refuse_beside("Printing a KEY", "--include", "--exclude", *_NAMING_FLAGS)
+        with ckpt.open(path, **how) as checkpoint:
             if all_tensors:
-                found = inspect(checkpoint, include=include, exclude=exclude)
+                found = ckpt.inspect(checkpoint, include=include, exclude=exclude)
                 wanted = [tensor.key for tensor in found.tensors]
             values.show(checkpoint, wanted, full, as_json)
         return
-    summary = inspect(
-        path,
-        include=[*wanted, *(include or ())] or None,
-        exclude=exclude,
-        stats=stats,
-        progress=True,
-        storage_options=storage_options,
-        **how,
-    )
-    if as_json:
-        say_json(listing.as_json(summary, ranking.of(summary.tensors)))
-        return
+    options.refuse_beside("A listing, which prints no values,", "--full")
+    chosen = [*wanted, *(include or ())] or None
+    summary = ckpt.inspect(path, include=chosen, exclude=exclude, stats=stats, progress=True, **how)
     if raw or all_tensor_names:
         summary = replace(summary, tensors=tuple(replace(t, name=t.key) for t in summary.tensors))
     if real_names:
         summary = listing.by_real_names(summary)
+    if as_json:
+        say_json(listing.as_json(summary, ranking.of(summary.tensors)))
+        return
     listing.show_heading(summary)
     if tree:
         listing.show_tree(summary.tensors, depth, ranking)

@@ -1,4 +1,4 @@
-"""What `history` finds."""
+"""What `history` finds of each step, tensor and suspect."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ class HistoryStep:
     step: int
     path: str
     metrics: Mapping[str, float]
-    #: The size of its tensors; None if it cannot be opened.
+    #: The size of the step's tensors; None if it cannot be opened.
     nbytes: int | None
-    #: Why it was passed over, if it was.
+    #: Why the step was passed over, if it was.
     problem: str | None = None
-    #: It does not lead to the latest step, as after a rollback.
+    #: The step does not lead to the latest one, as after a rollback.
     abandoned: bool = False
 
 
@@ -30,10 +30,10 @@ class TensorHistory:
     """
 
     key: str
-    #: As in `ckpt.inspect`.
+    #: The name and the role are those that `ckpt.inspect` gives.
     name: str
     role: str
-    #: In the last step that has the tensor.
+    #: The tensor's description in the last step that has it.
     info: TensorInfo
     #: The Euclidean norm of the finite values.
     norms: Array
@@ -53,25 +53,3 @@ class Suspect:
     #: The name of the tensor or the metric; None for a damaged step.
     name: str | None
     detail: str
-
-
-@dataclass(frozen=True, eq=False)
-class History:
-    """What `history` found."""
-
-    path: str
-    steps: tuple[HistoryStep, ...]
-    #: The best step, and in words what made it so.
-    best: int | None
-    best_by: str | None
-    #: The earliest first.
-    suspects: tuple[Suspect, ...]
-    tensors: tuple[TensorHistory, ...]
-    #: Where most weights never change, as under LoRA, their names. They are then no suspects.
-    frozen: tuple[str, ...]
-
-    def to_html(self) -> str:
-        """One page that needs no other file. It takes the `report` extra to draw it."""
-        from ckpt.run_history.page import page_of
-
-        return page_of(self)
