@@ -55,7 +55,7 @@ def source_at(
         as_folder=names_a_folder(path),
     )
     if constants:
-        from ckpt.formats.exported.saved_model import with_constants
+        from ckpt.formats.model_folders.saved_model_graph import with_constants
 
         source = with_constants(source)
     if dequantize:

@@ -18,8 +18,8 @@ from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, unobserved
 from ckpt.edits.names.rekey import selected
 from ckpt.errors import DataLossError, Error, PermissionDeniedError, UnimplementedError
-from ckpt.formats.exported.saved_model import expected_variables, graph_of, misfits
 from ckpt.formats.finding.steps import steps_in
+from ckpt.formats.model_folders.saved_model_graph import expected_variables, graph_of, misfits
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.storage.reading.diagnose import ADVICE

@@ -16,16 +16,16 @@ from ckpt.core.source import Source, has_object_graph
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.file_names import prefix_of
 from ckpt.formats.driver import Driver
-from ckpt.formats.exported.saved_model import graph_beside, refuse_misfits
-from ckpt.formats.finding.folders import SAVED_MODEL_FILES
+from ckpt.formats.exported import SAVED_MODEL_FILES
 from ckpt.formats.model_folders.folder import ModelFolder
+from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
 from ckpt.formats.origins import Origin
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
 
 _VARIABLES = "variables/variables"
-#: TensorFlow loads a model without one, and a copy would pass the edited model off as the old.
+#: The fingerprint is optional, and a copy of it would pass the edited model off as the old.
 _FINGERPRINT = "fingerprint.pb"
 _PARTS = {*SAVED_MODEL_FILES, _FINGERPRINT, "keras_metadata.pb", "tfhub_module.pb"}
 
@@ -71,7 +71,7 @@ class SavedModel(ModelFolder):
             refuse_misfits(self._graph, stored.infos(), source.infos(), advice, exact=True)
 
     def as_weights(self, source: Source) -> Source:
-        """With the old object graph: like `saved_model.pb`, it must not follow a swap of keys."""
+        """The source with the old object graph, which must stay as `saved_model.pb` has it."""
         with closing(self.weights.reopen()) as stored:
             if not has_object_graph(stored):
                 return source
