@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from ckpt.errors import AbortedError, Error
+from ckpt.errors import AbortedError, Error, UnavailableError
 
 _Result = TypeVar("_Result")
 _Answer = TypeVar("_Answer")
@@ -104,6 +104,17 @@ class Group:
             raise received.kind(received.message)
         answer: _Answer = pickle.loads(received)
         return answer
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """Around a collective. PyTorch and JAX both raise RuntimeError if it fails."""
+        try:
+            yield
+        except RuntimeError as error:
+            self.connected = False
+            raise UnavailableError(
+                f"a rank died or did not call in time, so the checkpoint was given up: {error}"
+            ) from error
 
     def _unwind(self, error: BaseException) -> None:
         self.held.__exit__(type(error), error, error.__traceback__)

@@ -308,10 +308,3 @@ def _listed(lead: str, reasons: Mapping[str, str]) -> str:
     count = "1 tensor" if len(reasons) == 1 else f"{len(reasons)} tensors"
     lines = "".join(f"\n  {key!r}: {why}" for key, why in sorted(reasons.items()))
     return f"{lead} {count}:{lines}"
-
-
-def canonical(place: Location) -> Location:
-    """The place with its folder's links followed. A write replaces a link of the name itself."""
-    if place.fs is not LOCAL:
-        return place
-    return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name

@@ -34,11 +34,17 @@ def _call_before_pools_stop(hook: Callable[[], None]) -> bool:
     return True
 
 
+def canonical(place: Location) -> Location:
+    """The place with its folder's links followed. A write replaces a link of the name itself."""
+    if place.fs is not LOCAL:
+        return place
+    return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name
+
+
 def _key(place: Location) -> str:
     """One name for every spelling of a place. If two places share one, they only take turns."""
     if place.fs is LOCAL:
-        # Only the folder's links are followed: a write replaces a link that has the name itself.
-        return os.path.join(os.path.realpath(place.parent.path), place.name).casefold()
+        return canonical(place).path.casefold()
     return posixpath.normpath(place.path).strip("/")
 
 

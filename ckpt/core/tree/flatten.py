@@ -9,14 +9,7 @@ import numpy as np
 
 from ckpt.core.tree.containers import Place, Unwrap, children, walk
 from ckpt.core.tree.module_versions import versions_of
-from ckpt.core.tree.nodes import (
-    NONE,
-    SCALAR,
-    Branch,
-    Leaf,
-    Name,
-    Node,
-)
+from ckpt.core.tree.nodes import NONE, SCALAR, Branch, Leaf, Name, Node
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError
 

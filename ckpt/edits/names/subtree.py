@@ -8,12 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckpt.core.keys import (
-    OBJECT_GRAPH_KEY,
-    OPTIMIZER_SLOT,
-    VALUE_SUFFIX,
-    missing_key,
-)
+from ckpt.core.keys import OBJECT_GRAPH_KEY, OPTIMIZER_SLOT, VALUE_SUFFIX, missing_key
 from ckpt.core.source import Source
 from ckpt.core.tree.value import Tree
 from ckpt.edits.names.rekey import in_graph, rekeyed

@@ -6,10 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from ckpt.core.keys import natural_order
-from ckpt.errors import (
-    FailedPreconditionError,
-    PermissionDeniedError,
-)
+from ckpt.errors import FailedPreconditionError, PermissionDeniedError
 from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE, SAFETENSORS, TORCH
 from ckpt.formats.bundle.detection import owns_index

@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import jax
 
 from ckpt.core.group import Group
-from ckpt.errors import UnavailableError
 from ckpt.frameworks.jax import is_job_of_many
 
 _PATIENCE_MS = 30 * 60_000  # as torch.distributed's
@@ -75,13 +73,3 @@ class JaxGroup(Group):
             data = _job().client.blocking_key_value_get_bytes(key, _PATIENCE_MS)
             _job().client.key_value_delete(key)
         return pickle.loads(data)
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            self.connected = False
-            raise UnavailableError(
-                f"a process died or did not call in time, so the checkpoint was given up: {error}"
-            ) from error

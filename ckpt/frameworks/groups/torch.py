@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ckpt.core.group import Group
-from ckpt.errors import InvalidArgumentError, UnavailableError
+from ckpt.errors import InvalidArgumentError
 
 #: For each process group: the connections for its background saves, and a count of those saves.
 _LINKS: WeakKeyDictionary[Any, tuple[Any, Iterator[int]]] = WeakKeyDictionary()
@@ -50,16 +49,6 @@ class TorchGroup(Group):
     def _collective(self, call: Callable[..., object], *lists: object) -> None:
         with self._reaching():
             call(*lists, self._leader, self._group)
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            self.connected = False
-            raise UnavailableError(
-                f"a rank died or did not call in time, so the checkpoint was given up: {error}"
-            ) from error
 
 
 class _BackgroundGroup(TorchGroup):

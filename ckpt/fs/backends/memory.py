@@ -13,14 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt.errors import AbortedError
-from ckpt.fs.contract import (
-    Capabilities,
-    FileWriter,
-    Reader,
-    ReaderBacked,
-    Stat,
-    WriteOptions,
-)
+from ckpt.fs.contract import Capabilities, FileWriter, Reader, ReaderBacked, Stat, WriteOptions
 from ckpt.signals import HeldSignals
 
 _versions = itertools.count(1)

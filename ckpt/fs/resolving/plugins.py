@@ -6,11 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ckpt.errors import (
-    AlreadyExistsError,
-    InvalidArgumentError,
-    KeyNotFoundError,
-)
+from ckpt.errors import AlreadyExistsError, InvalidArgumentError, KeyNotFoundError
 from ckpt.fs.resolving.duck_typed import lacks
 from ckpt.fs.resolving.entry_points import EntryPoints
 from ckpt.fs.urls import SCHEME
