@@ -20,7 +20,7 @@ from ckpt.saving.destination import Destination
 from ckpt.saving.save import Save, refuse_for_ranks
 
 if TYPE_CHECKING:
-    from ckpt.saving.ranks.local_state import LocalState
+    from ckpt.saving.ranks import LocalState
 
 
 def save(
@@ -108,7 +108,7 @@ def values_of(
     """This process's share of what is to be saved."""
     if group.size == 1:
         return as_source(tensors, metadata, object_graph, group)
-    from ckpt.saving.ranks.local_state import LocalState
+    from ckpt.saving.ranks import LocalState
 
     if not isinstance(tensors, Checkpoint):
         return LocalState(*flatten_state(tensors, group), checked_metadata(metadata))

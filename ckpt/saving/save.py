@@ -15,7 +15,7 @@ from ckpt.saving.destination import Destination
 from ckpt.saving.finite import not_finite
 
 if TYPE_CHECKING:  # one process has no use for the ranks' code, which is slow to import
-    from ckpt.saving.ranks.local_state import LocalState
+    from ckpt.saving.ranks import LocalState
 
 
 def refuse_for_ranks(
@@ -60,7 +60,7 @@ class Save:
         if isinstance(values, Source):
             with self.writing(not_finite(values) if checks else []) as target:
                 return target.write(values, self._progress)
-        from ckpt.saving.ranks.rank_saving import RankSaving
+        from ckpt.saving.ranks import RankSaving
 
         RankSaving(group, self.target, values, self.writing, checks, self._progress).run()
         return self.target.path

@@ -97,7 +97,7 @@ def test_the_shards_that_transformers_writes(tmp_path, torch):
     torch.save({"c.w": torch.ones(1)}, tmp_path / files["b.w"])
     refuses(listing, errors.DataLossError, "'b.w', which its shards lack")
     (tmp_path / files["b.w"]).unlink()
-    refuses(listing, errors.DataLossError, "00002-of-00002.bin' is missing")
+    refuses(listing, errors.DataLossError, "00002-of-00002.bin is missing")
 
 
 def variety(torch):
