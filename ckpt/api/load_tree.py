@@ -36,14 +36,15 @@ def load_tree(
 ) -> Any:
     """Read a checkpoint with the nesting and the Python values that it was saved with.
 
-    Tensors are NumPy arrays, or with `native` those of the framework that they came from. A
+    Tensors are NumPy arrays, or with `native` those of the framework that ckpt saved them from. A
     dataclass comes back as a dict, a named tuple as a tuple, and an object as its state. `rename`
     and `cast`, which is a float type, are those of `open`.
 
     With `like`, the result has that tree's classes, static fields, devices and shardings instead.
     It must fit as for `restore`, whose `rename` and `cast` these then are. `like` stays as it is,
     and may describe its tensors as `ShapeDtypeStruct`s. What `include` or `exclude` leaves out is
-    taken from it.
+    taken from it. A `RandomState` in it sets the generators. Any other object with a `state_dict`
+    cannot be made anew, and comes back as its state.
     """
     read = tree_reader(Group(), like, native, include, exclude, rename, cast, progress)
     return read(path, format=format, verify=verify, storage_options=storage_options)

@@ -22,15 +22,11 @@ from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks import values
 from ckpt.frameworks.jax import is_job_of_many, spans_processes
+from ckpt.frameworks.objects import per_rank
 from ckpt.frameworks.objects import torch as torch_forms
 from ckpt.frameworks.objects.form import OBJECT
 from ckpt.frameworks.objects.jax import KEY, key_from
-from ckpt.frameworks.objects.per_rank import (
-    PerRank,
-    RankLevel,
-    needs_level,
-    refuse_one_rank_of_many,
-)
+from ckpt.frameworks.objects.per_rank import PerRank, RankLevel
 from ckpt.frameworks.objects.registry import CUSTOM, form_of, registered_as
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
@@ -74,9 +70,9 @@ def _unwrap(group: Group, place: Place) -> None:
     for _ in range(MAX_NESTING):
         if (form := form_of(place.value)) is None:
             break
-        if needs_level(place, group):
-            if group.alone:
-                refuse_one_rank_of_many(place, "save")
+        if group.alone and per_rank.differs_by_rank(place):
+            per_rank.refuse_one_rank_of_many(place, "save")
+        if per_rank.needs_level(place, group):
             place.value = RankLevel(group.rank).content(place.value)
             return
         try:

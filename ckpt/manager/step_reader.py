@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ckpt.core.group import Group
-from ckpt.errors import Error
+from ckpt.errors import Error, InvalidArgumentError
 from ckpt.fs.location import Location
 from ckpt.manager.step_metrics import warn_if_bad
 from ckpt.manager.step_saver import StepSaver
@@ -23,6 +23,8 @@ def read_with(
 ) -> tuple[int, _Result] | None:
     """Read the given step, or else the newest that is sound on all ranks. Also gives its number."""
     folder = saver.store.folder.location
+    if len(asked := group.agree(lambda: None if step is None else step_number(step), set)) > 1:
+        raise InvalidArgumentError(f"{folder}: the ranks ask for different steps, {asked}")
     if group.rank:
         return _follow(group, folder, read)
 

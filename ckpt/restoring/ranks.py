@@ -9,7 +9,6 @@ from ckpt.core.keys import some
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node, leaves_of
 from ckpt.frameworks.objects.per_rank import (
-    PerRank,
     RankLevel,
     needs_level,
     refuse_one_rank_of_many,
@@ -38,7 +37,7 @@ class OwnRank:
         if saved is None:
             return (RankLevel(self._group.rank), None) if needs_level(place, self._group) else None
         ranks, name = saved_ranks(saved), "/".join(place.route) or "the state"
-        if self._group.alone and (ranks or isinstance(place.value, PerRank)):
+        if self._group.alone:
             refuse_one_rank_of_many(place, "restore")
             self._group = jax_processes()  # each takes its own value, and needs no other for that
         if not ranks and not self._group.rank:

@@ -34,7 +34,7 @@ from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.saving import overwrite_checks, save_queue
-from ckpt.saving.folder_write import old_files, write_folder
+from ckpt.saving.folder_write import occupant_of, write_folder
 from ckpt.saving.name_checks import broken_promise, warn_of_short_names
 from ckpt.saving.outline import Outline
 from ckpt.storage.commit.single_file import taken
@@ -43,7 +43,7 @@ from ckpt.tensorflow.state_file import STATE_FILE
 
 #: What to say when a format lacks a feature. `able` stands for the formats that have it.
 _LACKS = {
-    Feature.SHARDS: "{format} keeps all tensors in one file; "
+    Feature.SHARDS: "{format} is written as one file or one folder, without shards; "
     "drop max_shard_size (--max-shard-size), or write {able}",
     Feature.SLICES: "only {able} can store partitions, and not {format}",
     Feature.OBJECT_GRAPH: "TensorFlow reads an object graph only from {able}, not {format}; "
@@ -158,7 +158,7 @@ class Destination:
         if self.format.can(Feature.FOLDER):
             if not names_a_folder(self.path) and is_bundle(self.location):
                 raise InvalidArgumentError(f"{self.location} is a bundle; for a folder add a slash")
-            old_files(self.location, self.format, self.options.overwrite)
+            occupant_of(self.location, self.format, self.options.overwrite)
             return self.location
         if self.wary:
             with suppress(PermissionDeniedError):  # a grant to write need not allow looking
@@ -213,7 +213,7 @@ class Destination:
         if self.deliberate:
             return
         with suppress(PermissionDeniedError):
-            overwrite_checks.refuse_breaking_saved_model(place, source)
+            overwrite_checks.refuse_breaking_saved_model(save_queue.canonical(place), source)
             overwrite_checks.refuse_breaking_shard_list(place, source)
             if self._is_prefix and (self.wary or self._holds(source)):
                 overwrite_checks.warn_of_hidden(place)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
+from typing import NamedTuple
 
 from ckpt.errors import (
     DataLossError,
@@ -17,8 +18,8 @@ from ckpt.errors import (
     PathNotFoundError,
     UnimplementedError,
 )
-from ckpt.formats.common.probe import FolderProbe
-from ckpt.formats.driver import Driver
+from ckpt.formats.common.probe import FolderProbe, Probe
+from ckpt.formats.driver import Driver, Match
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.folders import is_built_in
 from ckpt.fs.location import Location
@@ -31,56 +32,67 @@ from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
 
-def old_files(folder: Location, format: Driver, overwrite: bool) -> list[str] | None:
-    """The files of the format's checkpoint in the folder, manifest first. None if it has none.
+class Occupant(NamedTuple):
+    """The checkpoint that a write to a folder replaces."""
 
-    Raises if the folder may not be written.
-    """
+    #: Its files, manifest first.
+    files: list[str]
+    #: Whether damage or a killed write has left files that no manifest names.
+    has_strays: bool
+
+
+def occupant_of(folder: Location, format: Driver, overwrite: bool) -> Occupant:
+    """Raises if a write would replace or hide anything but a checkpoint of this format."""
     folder.require_no_file()
     try:
         meaning = classify(folder, wanted=format)
     except PathNotFoundError:
-        return None
-    claim = meaning.claim
+        return Occupant([], False)
+    claim, was_killed = meaning.claim, any(map(is_draft_folder, meaning.listing))
     if not overwrite and meaning.leads_to_checkpoint():
         raise taken(folder)
-    if claim is None and not is_built_in(meaning.listing):
-        # A draft shows that a write was killed, and so that the files in the way are its own.
-        return [] if any(map(is_draft_folder, meaning.listing)) else None
+    if (
+        claim is None
+        and not is_built_in(meaning.listing)
+        and (was_killed or not meaning.contents())
+    ):
+        return Occupant([], was_killed)
     if claim is None or claim.latest or meaning.claimant is not format:
         raise FailedPreconditionError(
             f"{folder} holds a run, or a checkpoint that is not {format.name}; name another folder"
         )
     if not claim.manifest:
-        return []
-    files = []
-    with (
-        suppress(DataLossError, UnimplementedError, PathNotFoundError),
-        closing(VersionedFile(folder / claim.manifest)) as manifest,
-    ):
-        files = [posixpath.relpath(file.path, folder.path) for file in format.files(manifest)]
-    return [name for name in (claim.manifest, *files) if lies_inside(folder, name)]
+        return Occupant([], True)
+    with closing(VersionedFile(folder / claim.manifest)) as manifest:
+        try:
+            files = [posixpath.relpath(file.path, folder.path) for file in format.files(manifest)]
+        except (DataLossError, UnimplementedError, PathNotFoundError):
+            is_own = format.detect(Probe(manifest)) is not Match.NO
+            return Occupant([claim.manifest] if is_own else [], is_own)
+    return Occupant([n for n in (claim.manifest, *files) if lies_inside(folder, n)], was_killed)
 
 
 def write_folder(
     folder: Location, format: Driver, fill: Callable[[Location], None], options: SaveOptions
 ) -> None:
     with held_folder(folder, options):
-        old = old_files(folder, format, options.overwrite)
+        old, has_strays = occupant_of(folder, format, options.overwrite)
         with new_draft(folder) as draft:
             fill(draft)
             claim = format.claim(FolderProbe(draft))
             if not claim or not claim.manifest:
                 raise InvalidArgumentError(f"{format.name} finds no manifest in what it wrote")
             in_the_way = [name for name in files_below(draft) if _is_in_the_way(folder, name)]
-            if in_the_way and (old is None or not options.overwrite):
+            if (others := sorted({*in_the_way} - {*old})) and not (
+                has_strays and options.overwrite
+            ):
                 raise FailedPreconditionError(
-                    f"{folder / in_the_way[0]} is no file of a {format.name} checkpoint, and this "
+                    f"{folder / others[0]} is no file of a {format.name} checkpoint, and this "
                     "one would replace it; move it, or name another folder"
                 )
-        manifests = list(dict.fromkeys([*(old or [])[:1], claim.manifest]))
-        swap(draft, folder, {*(old or []), *in_the_way}, manifests, options.durable)
-        for parent in sorted({posixpath.dirname(name) for name in old or []} - {""}, reverse=True):
+        manifests = list(dict.fromkeys([*old[:1], claim.manifest]))
+        swap(draft, folder, {*old, *in_the_way}, manifests, options.durable)
+        for parent in sorted({posixpath.dirname(name) for name in old} - {""}, reverse=True):
             delete_if_empty(folder / parent)
 
 

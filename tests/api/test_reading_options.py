@@ -83,3 +83,10 @@ def test_an_open_checkpoint_cannot_be_opened_in_another_way(read, path):
             with pytest.raises(ckpt.InvalidArgumentError, match="open already"):
                 read(checkpoint, **options)
         assert_same(read(checkpoint, format="bundle"), {"w": W})
+
+
+def test_like_sets_the_generators_and_keeps_their_object(tmp_path):
+    path = ckpt.save(tmp_path / "m", state := {"rng": ckpt.RandomState()})
+    expected = np.random.rand()
+    assert ckpt.load_tree(path, like=state)["rng"] is state["rng"]
+    assert np.random.rand() == expected

@@ -157,3 +157,10 @@ heavy = {"tensorflow", "torch", "fsspec", "h5py", "ml_dtypes", "rich"} & set(sys
 assert not heavy, heavy
 """
     subprocess.run([sys.executable, "-c", program, FIXTURES / "tf/dtypes"], check=True)
+
+
+def test_a_merge_keeps_the_nesting_of_every_part(tmp_path):
+    trees = {"opt": {"name": "adam", "fused": None}}, {"opt": {"betas": (0.9, 0.99)}, "step": 3}
+    parts = [ckpt.save(tmp_path / f"part-{at}", tree) for at, tree in enumerate(trees)]
+    merged = ckpt.load_tree(ckpt.merge(parts, tmp_path / "m"))
+    assert merged == {"opt": {"name": "adam", "fused": None, "betas": (0.9, 0.99)}, "step": 3}

@@ -213,9 +213,11 @@ class Four(BackgroundChecks, ObjectChecks):
                     call({name: state[name]})
         calls = [partial(ckpt.save, self.folder / "m"), partial(manager.save_async, 2)]
         for call in *calls, partial(ckpt.save_async, self.folder / "m"), partial(manager.save, 2):
-            for own in PerRank(1), sharded(self.line, Shard(0))["model"]["even"]:
+            for own in PerRank(1), state["rng"], sharded(self.line, Shard(0))["model"]["even"]:
                 with pytest.raises(ckpt.InvalidArgumentError, match=r"ckpt\.distributed\.torch"):
                     call({"own": own})
+        with pytest.raises(ckpt.InvalidArgumentError, match="different steps"):
+            restore_step(manager, state, 1 if self.rank else None)
         assert manager.restore({"n": PerRank(0)}, exclude="*", strict=False) == 1
         assert (manager.steps, state["n"].value) == ([1], self.rank)
 

@@ -14,6 +14,7 @@ import ckpt
 from ckpt import errors
 from ckpt.formats import Contents, FolderClaim, Format, StoredTensor
 from ckpt.fs.resolving.resolve import resolve
+from ckpt.fs.temp_names import draft_folder_name
 from ckpt.testing import FormatConformance
 from tests.support import Store, assert_same
 
@@ -256,6 +257,7 @@ def test_the_format_comes_from_the_suffix_the_source_or_the_old_folder(top):
         ["arrays/0/data"],
         ["arrays"],
         ["TREE/inside"],
+        ["TREE", "arrays/0/data"],
         [".metadata", "__0_0.distcp"],
         ["model.safetensors", "config.json"],
         ["m.index", "m.data-00000-of-00001"],
@@ -291,7 +293,7 @@ def test_a_bundle_of_the_same_name_stays(top):
 
 def test_a_damaged_checkpoint_is_replaced(top):
     ckpt.save(f"{top}/step/", OLD, format="tree")
-    put(f"{top}/step/TREE", b"garbage")
+    put(f"{top}/step/TREE", b"TREE garbage")
     assert_same(ckpt.load(ckpt.save(f"{top}/step/", NEW, format="tree")), NEW)
 
 
@@ -361,3 +363,31 @@ def test_a_reader_notices_a_save_with_the_very_same_manifest():
         ckpt.save(path, {key: array + 1 for key, array in OLD.items()})
         with pytest.raises(errors.AbortedError):
             opened["b"]
+
+
+@pytest.mark.parametrize("step", ["step-1/", "step-1/model.safetensors", "step-1.pt"])
+def test_a_write_hides_no_run(top, step):
+    ckpt.save(f"{top}/run/{step}", OLD, format="tree" if step.endswith("/") else None)
+    with pytest.raises(ckpt.FailedPreconditionError, match="holds a run"):
+        ckpt.save(f"{top}/run/", NEW, format="tree")
+    assert_same(ckpt.load(f"{top}/run"), OLD)
+
+
+def test_a_checkpoint_that_grows_replaces_no_file_of_the_users(tmp_path):
+    ckpt.save(f"{tmp_path}/large/", OLD, format="tree")
+    ckpt.save(f"{tmp_path}/m/", NEW, format="tree")
+    (name,) = contents(f"{tmp_path}/large").keys() - contents(f"{tmp_path}/m").keys()
+    put(f"{tmp_path}/m/{name}")
+    before = contents(f"{tmp_path}/m")
+    with pytest.raises(ckpt.FailedPreconditionError, match="is no file of a tree"):
+        ckpt.save(f"{tmp_path}/m/", OLD, format="tree")
+    assert contents(f"{tmp_path}/m") == before
+
+
+def test_a_part_that_a_killed_write_left_is_not_taken_for_the_whole(tmp_path):
+    ckpt.save(f"{tmp_path}/new/", NEW, format="tree")
+    ckpt.save(tmp_path / "m/part.npz", OLD)
+    draft = (tmp_path / "new").rename(tmp_path / "m" / draft_folder_name())
+    with pytest.raises(ckpt.DataLossError, match=draft.name):
+        ckpt.load(tmp_path / "m")
+    assert_same(ckpt.load(ckpt.convert(draft, f"{tmp_path}/m/", overwrite=True)), NEW)

@@ -1,6 +1,7 @@
 """What the folders of other tools mean."""
 
 import logging
+import shutil
 import warnings
 
 import h5py
@@ -12,6 +13,7 @@ from ckpt import errors
 from ckpt.formats.finding.steps import run_in, steps_in
 from ckpt.fs.resolving.resolve import resolve
 from tests.formats.support import refuses
+from tests.support import FIXTURES
 
 
 def put(folder, files):
@@ -258,3 +260,20 @@ def test_the_folders_of_lightning(tmp_path):
         weight = ckpt.load(tmp_path / path, include="state_dict/*")["state_dict/layer.weight"]
         np.testing.assert_equal(weight, model.layer.weight.detach().numpy())
         assert numbers(tmp_path / path) == [4, 8, 12]
+
+
+@pytest.mark.parametrize("lost", [2, 3])
+def test_a_recorded_step_that_has_lost_its_index_is_not_passed_over(tmp_path, lost):
+    manager = ckpt.CheckpointManager(tmp_path / "run")
+    for step in 1, 2, 3:
+        manager.save(step, {"w": np.full(2, float(step))})
+    (tmp_path / f"run/ckpt-{lost}.index").unlink()
+    with pytest.raises(ckpt.PathNotFoundError, match=f"ckpt-{lost}.index is missing"):
+        ckpt.average(tmp_path / "run", tmp_path / "mean", last=2)
+    assert [each.step for each in ckpt.history(tmp_path / "run").steps] == [1, 2, 3]
+
+
+def test_a_dcp_folder_that_has_lost_every_shard_is_damaged(tmp_path):
+    shutil.copy(FIXTURES / "torch/dcp/.metadata", tmp_path)
+    with pytest.raises(ckpt.DataLossError, match="distcp"):
+        ckpt.load(tmp_path)

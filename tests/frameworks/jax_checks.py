@@ -235,6 +235,17 @@ def each_process_gets_its_own_value(folder):
     assert state["n"].value == ckpt.load_tree(path, like=state)["n"].value == 10 + own
 
 
+def a_process_takes_no_others_generators(folder):
+    np.random.seed(own := jax.process_index())
+    if not own:
+        ckpt.save(folder / "generators", {"rng": ckpt.RandomState()})
+    sync_global_devices("saved")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ckpt.restore(folder / "generators", {"rng": ckpt.RandomState()})
+    assert np.random.rand() == np.random.RandomState(own).rand()
+
+
 def the_end_of_the_job_waits_for_a_background_save(folder):
     state = {"x": placed(TABLE, sharding((2, 2), "a"))}
     saving = ckpt.save_async(folder / "last", state, progress=lambda *_: time.sleep(0.3))
@@ -255,6 +266,7 @@ TOGETHER = [
     replicas_alone_need_no_other_process,
     background_saves_beside_collectives,
     each_process_gets_its_own_value,
+    a_process_takes_no_others_generators,
 ]
 EITHER = [
     shards_are_written_once_and_read_onto_any_mesh,

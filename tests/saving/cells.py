@@ -159,8 +159,10 @@ def checksums_by_block(trial):
 def saved_model(trial):
     trial.first(lambda: shutil.copytree(FIXTURES / "models/saved_model", "run"))
     prefix = "run/variables/variables"
-    with trial.refusal(ckpt.InvalidArgumentError, match="could no longer load"):
-        trial.write(prefix=prefix)
+    trial.first(lambda: os.symlink("run/variables", "link"))
+    for spelling in prefix, "link/variables":
+        with trial.refusal(ckpt.InvalidArgumentError, match="could no longer load"):
+            trial.write(prefix=spelling)
     if "format" in trial.road.options:
         trial.write(prefix=prefix, format="bundle")
         assert_same(ckpt.load(prefix), STATE)

@@ -6,7 +6,9 @@ import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import reduce
 
+from ckpt.core.tree.value import Tree
 from ckpt.errors import Error, InvalidArgumentError
 from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
@@ -97,8 +99,8 @@ def _joined(headers: Sequence[Header], prefix: Location) -> Header:
                 raise InvalidArgumentError(
                     f"{prefix}: the parts give metadata {name!r} as {metadata[name]!r} and {text!r}"
                 )
-    structures = {header.structure for header in headers} - {None}
-    structure = structures.pop() if len(structures) == 1 else None
+    trees = map(Tree.from_json, dict.fromkeys(header.structure for header in headers))
+    structure = reduce(lambda joint, tree: joint.merge(tree, str(prefix)), trees).to_json()
     return Header(big_endian=headers[0].big_endian, metadata=metadata, structure=structure)
 
 

@@ -16,7 +16,9 @@ _METADATA_PICKLE = re.compile(
 
 def _claim(folder: FolderProbe) -> FolderClaim | None:
     if not any(name.endswith(SHARD_ENDING) for name in folder.names):
-        return None
+        is_listed = METADATA in folder.names and is_file(folder.location / METADATA)
+        is_ours = is_listed and _METADATA_PICKLE.match(folder.read(METADATA))
+        return FolderClaim(METADATA) if is_ours else None
     listed = (name for name in folder.names if name == METADATA or RANK_METADATA.fullmatch(name))
     # A shard that is named directly comes with no listing.
     unlisted = (name for name in (METADATA, "__0.metadata") if is_file(folder.location / name))

@@ -108,6 +108,9 @@ class Meaning:
         """
         names = {name for name in self.names if not naming.is_training_state(name)}
         found = set(folders.named_in(names))
+        # A step that the state file names and that has lost its index is damaged, and not absent.
+        if (unindexed := set(filter(None, map(prefix_of, names))) - found) and self.state:
+            found |= unindexed - unrecorded(self.folder, unindexed, self.state)
         # Some files have no suffix of their own, so the likely ones are looked into.
         unknown = [
             name

@@ -27,7 +27,8 @@ class PerRank(Generic[_Value]):
     a change of the world size, new ranks keep what they have, and what the ranks that are gone
     saved is left unread. Either gives a warning.
 
-    Under torch.distributed, only the calls of `ckpt.distributed.torch` take a state that has one.
+    Under torch.distributed, only the calls of `ckpt.distributed.torch` take a state that has one,
+    or a `RandomState`.
     """
 
     def __init__(self, value: _Value) -> None:

@@ -13,6 +13,7 @@ from ckpt.frameworks.objects.form import Conversion, Form, Stateful
 from ckpt.frameworks.objects.jax import jax_form
 from ckpt.frameworks.objects.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.objects.torch import torch_form
+from ckpt.frameworks.random_state import RandomState
 from ckpt.frameworks.values import adapter_for
 
 _Value = TypeVar("_Value")
@@ -25,6 +26,14 @@ PLAIN = frozenset(
 )
 _BY_CLASS: dict[type, Conversion] = {}
 _BY_NAME: dict[str, Conversion] = {}
+
+
+class _GlobalState(Stateful):
+    """A `RandomState` holds nothing, so a new tree has the same one, and the generators are set."""
+
+    def rebuilt(self, value: Any, content: Any) -> Any:
+        self.update(value, content)
+        return value
 
 
 def register_type(
@@ -71,6 +80,8 @@ def form_of(value: object) -> Form | None:
         return None
     if isinstance(value, PerRank):
         return PerRankForm()
+    if isinstance(value, RandomState):
+        return _GlobalState()
     if form := torch_form(value):
         return form
     if all(callable(getattr(kind, name, None)) for name in ("state_dict", "load_state_dict")):
