@@ -101,11 +101,11 @@ class _TensorSink(Sink):
             self._tensor.detach()[index].copy_(array_as_torch(values))
 
 
-def is_job_of_many() -> bool:
+def rank_among_many() -> int | None:
+    """This process's rank, if torch.distributed has several."""
     dist = sys.modules.get("torch.distributed")
-    return bool(
-        dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    )
+    is_set_up = dist and dist.is_available() and dist.is_initialized()
+    return dist.get_rank() if dist and is_set_up and dist.get_world_size() > 1 else None
 
 
 def torch_as_array(tensor: Any) -> Array:

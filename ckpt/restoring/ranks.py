@@ -38,7 +38,7 @@ class OwnRank:
             return (RankLevel(self._group.rank), None) if needs_level(place, self._group) else None
         ranks, name = saved_ranks(saved), "/".join(place.route) or "the state"
         if self._group.alone:
-            refuse_one_rank_of_many(place, "restore")
+            refuse_one_rank_of_many(place, "restore", has_level=bool(ranks))
             self._group = jax_processes()  # each takes its own value, and needs no other for that
         if not ranks and not self._group.rank:
             return None

@@ -211,15 +211,28 @@ class Four(BackgroundChecks, ObjectChecks):
             for name in state:
                 with pytest.raises(ckpt.InvalidArgumentError, match="restore_step"):
                     call({name: state[name]})
+        needing_all = [PerRank(1), sharded(self.line, Shard(0))["model"]["even"]]
+        needing_all += [state["rng"]] if self.rank else []
         calls = [partial(ckpt.save, self.folder / "m"), partial(manager.save_async, 2)]
         for call in *calls, partial(ckpt.save_async, self.folder / "m"), partial(manager.save, 2):
-            for own in PerRank(1), state["rng"], sharded(self.line, Shard(0))["model"]["even"]:
+            for own in needing_all:
                 with pytest.raises(ckpt.InvalidArgumentError, match=r"ckpt\.distributed\.torch"):
                     call({"own": own})
         with pytest.raises(ckpt.InvalidArgumentError, match="different steps"):
             restore_step(manager, state, 1 if self.rank else None)
         assert manager.restore({"n": PerRank(0)}, exclude="*", strict=False) == 1
         assert (manager.steps, state["n"].value) == ([1], self.rank)
+
+    def generators_that_the_first_rank_saved_alone_are_its_own(self):
+        path, state = self.folder / "firsts-generators", {"rng": ckpt.RandomState()}
+        if self.rank == 0:
+            ckpt.save(path, state)
+        dist.barrier()
+        if self.rank == 0:
+            assert ckpt.restore(path, state).ok
+        else:
+            with pytest.raises(ckpt.InvalidArgumentError, match="restore_step"):
+                ckpt.restore(path, state)
 
     def a_staged_step_is_resumed_from(self):
         def manager():

@@ -48,6 +48,7 @@ def expected(torch):
         (4, "objects_under_ddp_and_fsdp"),
         (4, "values_per_rank"),
         (4, "a_call_by_one_rank_refuses_what_needs_all"),
+        (4, "generators_that_the_first_rank_saved_alone_are_its_own"),
         (4, "a_staged_step_is_resumed_from"),
         (4, "a_partial_restore_passes_over_damage"),
         (4, "a_failure_in_a_rank_s_own_code_ends_the_restore"),

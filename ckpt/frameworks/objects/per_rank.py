@@ -14,7 +14,7 @@ from ckpt.core.tree.nodes import Branch, Node
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import Form
 from ckpt.frameworks.random_state import RandomState
-from ckpt.frameworks.torch import is_job_of_many
+from ckpt.frameworks.torch import rank_among_many
 
 _Value = TypeVar("_Value")
 _RANK = re.compile(r"rank_([0-9]{1,9})")
@@ -27,8 +27,7 @@ class PerRank(Generic[_Value]):
     a change of the world size, new ranks keep what they have, and what the ranks that are gone
     saved is left unread. Either gives a warning.
 
-    Under torch.distributed, only the calls of `ckpt.distributed.torch` take a state that has one,
-    or a `RandomState`.
+    Under torch.distributed, only the calls of `ckpt.distributed.torch` take a state that has one.
     """
 
     def __init__(self, value: _Value) -> None:
@@ -94,9 +93,13 @@ def needs_level(place: Place, group: Group) -> bool:
     return differs_by_rank(place) and (group.size > 1 or isinstance(place.value, PerRank))
 
 
-def refuse_one_rank_of_many(place: Place, action: str) -> None:
-    """PyTorch's group is never guessed, since a call by the first rank alone would then hang."""
-    if is_job_of_many():
+def refuse_one_rank_of_many(place: Place, action: str, has_level: bool = False) -> None:
+    """PyTorch's group is never guessed, since a call by the first rank alone would then hang.
+
+    Generators with no level are the first rank's, so that rank alone may save and restore them.
+    """
+    rank = rank_among_many()
+    if rank or (rank == 0 and (has_level or isinstance(place.value, PerRank))):
         raise InvalidArgumentError(
             f"cannot {action} {'/'.join(place.route) or 'the state'!r}: it differs by rank, and "
             f"this call has only one rank; have all call {action}_step or {action} from "
