@@ -21,6 +21,8 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 _TEXTUAL = re.compile(
     r"secret|pass|token|key|credential|signature|user|account|project|name$|(^|_)(id|pin)$", re.I
 )
+# The first `=` that is not escaped, and not part of a lookahead or a lookbehind.
+_RENAME = re.compile(r"((?:\\.|\(\?<?=|\(\?P=|[^=\\])+)=(.*)", re.S)
 
 
 def _storage_value(name: str, text: str) -> object:
@@ -143,11 +145,26 @@ def output_options(command: _Command) -> _Command:
 
 
 def model_options(command: _Command) -> _Command:
-    """Gives `dequantize` and `constants`."""
+    """Gives `dequantize`, `constants` and `parts`."""
+    help = "Take every part of a folder, such as an adapter or an optimizer, under its name."
+    command = click.option("--parts", is_flag=True, help=help)(command)
     help = "Take a SavedModel's constants and tables too."
     command = click.option("--constants", is_flag=True, help=help)(command)
-    help = "Take the quantized tensors of GGUF, ONNX and TFLite as floats."
+    help = "Take the quantized tensors of FP8 models, GGUF, ONNX and TFLite as floats."
     return click.option("--dequantize", is_flag=True, help=help)(command)
+
+
+def _rename(text: str) -> tuple[re.Pattern[str], str]:
+    from ckpt.edits.names.rename import substitution
+
+    if not (match := _RENAME.fullmatch(text)):
+        raise ValueError(f"write {text!r} as OLD=NEW, such as '^encoder/=enc/'")
+    return substitution(match[1], match[2]), match[2]
+
+
+def rename_option(command: _Command) -> _Command:
+    help = r"Replace a regex in the keys; NEW may use \1."
+    return repeatable("--rename", "OLD=NEW", _rename, help)(command)
 
 
 def strip_optimizer_option(command: _Command) -> _Command:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.opening import Readable, opened
@@ -16,12 +16,16 @@ from ckpt.core.source import Source
 from ckpt.edits.average import averaged
 from ckpt.edits.names.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.finding.locate import open_source
+from ckpt.formats.finding.joined import MODEL, Choice
+from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.finding.naming import runs_of
+from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.steps import run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
-from ckpt.saving.destination import Destination, refuse_if_emptied, unreadable_in
+from ckpt.saving.destination import refuse_if_emptied, unreadable_in
+from ckpt.saving.folder_edit import Intent
+from ckpt.saving.model_destination import destination_for
 
 _STEP = "global_step"
 
@@ -51,6 +55,7 @@ def average(
     from the newest: the one with the highest `global_step`, or the highest number in its name, or
     else the last given. Quantized weights, matrices of integers and the indices of sparse tensors
     must be the same in all.
+    With a trailing slash, `dst` is a folder like the newest, with the mean of each part's weights.
     `last` passes over the steps that a rollback abandoned, where a state file shows them.
     `weights` say how much each counts, in the order given, or with `last` oldest first. They are
     divided by their sum.
@@ -59,27 +64,28 @@ def average(
     paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
     if not paths:
         raise InvalidArgumentError("there is nothing to average: give at least one checkpoint")
-    target = Destination.of(
+    dst_options = options_for(dst, dst_storage_options, paths[0], storage_options)
+    destination = destination_for(
         dst,
-        options_for(dst, dst_storage_options, paths[0], storage_options),
+        dst_options,
         format=format,
         overwrite=overwrite,
         durable=durable,
         max_shard_size=max_shard_size,
         strict=True,
     )
-    target.begin()
+    parts = Choice(Kind.WEIGHTS) if names_a_folder(dst) else MODEL
     include, exclude = reusable(include), listed(exclude)
     with ExitStack() as held:
-        if last is None:
-            sources = [
-                held.enter_context(opened(path, storage_options=storage_options)) for path in paths
-            ]
-        else:
-            sources = _last_steps(paths, last, storage_options, held)
+        chosen = paths if last is None else _last_steps(paths, last, storage_options)
+        sources = [
+            held.enter_context(opened(path, parts=parts, storage_options=storage_options))
+            for path in chosen
+        ]
         shares = _shares(weights, len(sources))
         order = _newest_last(sources) if last is None else range(len(sources))
         sources, shares = [sources[at] for at in order], [shares[at] for at in order]
+        target = destination(sources[-1], Intent(strips_optimizer=strip_optimizer))
         views = [
             without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
         ]
@@ -95,8 +101,8 @@ def average(
 
 
 def _last_steps(
-    paths: Sequence[Readable], last: int, storage_options: StorageOptions, held: ExitStack
-) -> list[Source]:
+    paths: Sequence[Readable], last: int, storage_options: StorageOptions
+) -> list[Readable]:
     if len(paths) > 1 or isinstance(paths[0], Checkpoint) or last < 1:
         raise InvalidArgumentError("`last` takes a count of 1 or more, and one training folder")
     folder = resolve(paths[0], storage_options)
@@ -112,7 +118,7 @@ def _last_steps(
         raise FailedPreconditionError(
             f"{folder} does not hold {last} numbered steps to average; its steps are: {found}"
         )
-    return [held.enter_context(closing(open_source(prefix))) for _, prefix in steps[-last:]]
+    return [step for _, step in steps[-last:]]
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from ckpt.converting.conversion import Conversion
 from ckpt.converting.like import check_like
 from ckpt.converting.plan import ConversionPlan
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
-from ckpt.core.metadata import checked_metadata
+from ckpt.core.metadata import checked_metadata, edited_metadata
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Source, has_object_graph
@@ -39,12 +39,18 @@ from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.driver import Feature
+from ckpt.formats.finding.joined import Choice
 from ckpt.formats.finding.locate import names_a_folder
-from ckpt.formats.model_folders.saved_model_graph import is_variables, warn_of_constants
+from ckpt.formats.finding.parts import Kind
+from ckpt.formats.finding.search import note
+from ckpt.formats.model_folders.saved_model_graph import constants_beside, is_variables
 from ckpt.formats.origins import origins_of
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, options_for, resolve
 from ckpt.saving.destination import Destination, refuse_if_emptied
+from ckpt.saving.folder_edit import Intent
+from ckpt.saving.model_destination import destination_for
 
+_COMPONENTS = Choice(Kind.COMPONENT)
 _NO_GRAPH = (
     "the new names cost the object graph, which needs keys that end in /.ATTRIBUTES/..., so "
     "tf.train.Checkpoint would restore nothing; rename by the short names, or pass "
@@ -76,7 +82,7 @@ def convert(
     transpose: Rules[Sequence[int]] | None = None,
     partition: Rules[Partitioning] | None = None,
     unpartition: bool = False,
-    metadata: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str | None] | None = None,
     like: object = None,
     max_shard_size: int | str | None = None,
     block_checksums: bool | None = None,
@@ -85,6 +91,7 @@ def convert(
     salvage: bool = False,
     dequantize: bool = False,
     constants: bool = False,
+    parts: bool = False,
     overwrite: bool = False,
     durable: bool = True,
     dry_run: bool = False,
@@ -115,34 +122,34 @@ def convert(
     With `executor`, its workers read the tensors and write the shards of a bundle.
     """
     dst_options = options_for(dst, dst_storage_options, src, storage_options)
-    added_metadata = checked_metadata(metadata)
+    new_metadata = checked_metadata(metadata, removals=True)
     include, exclude = asked_once(include), asked_once(exclude) or []
     if ties not in (None, "keep", "break"):
         raise InvalidArgumentError(f"ties= must be 'keep' or 'break', not {ties!r}")
     if (ties or allow_new) and not _paths(overlay):
         raise InvalidArgumentError("ties= (--ties) and allow_new= (--allow-new) need an overlay")
+    destination = destination_for(
+        dst,
+        dst_options,
+        format=format,
+        overwrite=overwrite,
+        durable=durable,
+        max_shard_size=max_shard_size,
+        block_checksums=block_checksums,
+        strict=True,
+        dry_run=dry_run,
+        in_place=_is_in_place(src, storage_options, dst, dst_options),
+    )
     opening = opened(
         src,
         salvage=salvage,
         dequantize=dequantize,
         constants=constants,
+        parts=parts or (_COMPONENTS if names_a_folder(dst) else False),
         storage_options=storage_options,
     )
-    with (
-        _both_ends(
-            opening,
-            dst,
-            dst_options,
-            format=format,
-            overwrite=overwrite,
-            durable=durable,
-            max_shard_size=max_shard_size,
-            block_checksums=block_checksums,
-            strict=True,
-            in_place=_is_in_place(src, storage_options, dst, dst_options),
-        ) as (stored, target),
-        ExitStack() as overlays,
-    ):
+    with opening as stored, ExitStack() as overlays:
+        target = destination(stored, Intent(strips_optimizer=strip_optimizer))
         _require_features(target, executor, incremental, bool(partition))
         keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
         target = editing(target, stored) if incremental else target
@@ -186,14 +193,16 @@ def convert(
         turned = transposed(edited, transpose or {}, names)
         edited = partitioned(turned, partition or {}, names)
         renamed = conversion.renamed(edited)
-        about = replace(renamed.about, metadata={**renamed.about.metadata, **added_metadata})
-        result, misfits = target.fit(View(renamed, about), skip_unsupported)
+        notes = edited_metadata(renamed.about.metadata, new_metadata, stored.name)
+        noted = View(renamed, replace(renamed.about, metadata=notes))
+        result, misfits = target.fit(noted, skip_unsupported)
 
         unwritten = {**misfits, **target.ignores(result)}
         plan = conversion.plan(target, result, unwritten, turned.changed)
         _report_losses(plan)
-        if not is_variables(target.location):  # a SavedModel's graph keeps its constants
-            warn_of_constants(stored, "not converted")
+        has_graph = names_a_folder(dst) or is_variables(target.location)
+        if not (has_graph or constants or parts) and (kept_out := constants_beside(stored)):
+            note(f"{stored.name}: not converted: {some(kept_out)}; --constants takes them too")
         refuse_if_emptied(stored, result)
         if target.format.can(Feature.SLICES):
             left_out = source.infos().keys() - names
@@ -215,24 +224,6 @@ def convert(
 
             return write_with(executor, result, target, progress)
         return target.write(result, progress)
-
-
-@contextmanager
-def _both_ends(
-    opening: AbstractContextManager[Source], dst: PathLike, options: StorageOptions, **settings: Any
-) -> Iterator[tuple[Source, Destination]]:
-    """The destination is checked first, unless it is a folder: the source tells what that holds."""
-    target: Destination | None = None
-    if not names_a_folder(dst):
-        target = Destination.of(dst, options, **settings)
-        target.begin()
-    with opening as stored:
-        if target is None:
-            from ckpt.saving.model_destination import ModelDestination
-
-            target = ModelDestination.like(stored, dst, options, **settings)
-            target.begin()
-        yield stored, target
 
 
 def _is_in_place(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,19 +19,28 @@ from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Advance, Source, TensorInfo
 from ckpt.core.statistics import norm_of, reals, relative_change
 from ckpt.edits.lockstep import ChunksInStep, in_step
+from ckpt.edits.names.lining_up import lined_up
 from ckpt.edits.names.real_names import real_aliases, select_in, warn_of_shared_names
 from ckpt.edits.names.real_names import real_names as real_names_in
 from ckpt.edits.names.rekey import rekeyed
+from ckpt.edits.names.rename import Rename
 from ckpt.edits.names.roles import strippable
 from ckpt.edits.names.rules import asked_once
-from ckpt.errors import Error, InvalidArgumentError
+from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import same_bytes
-from ckpt.formats.model_folders.saved_model_graph import (
-    constants_of,
-    graph_of,
-    is_variables,
-    warn_of_constants,
+from ckpt.formats.finding.joined import Choice
+from ckpt.formats.finding.parts import Kind
+from ckpt.formats.model_folders.around import whole_model
+from ckpt.formats.model_folders.comparing import (
+    differing_files,
+    files_to_compare,
+    left_aside,
+    paired_models,
 )
+from ckpt.formats.model_folders.folder import ModelFolder
+from ckpt.formats.model_folders.hugging_face_config import DTYPE_FIELDS
+from ckpt.formats.model_folders.saved_model import SavedModel
+from ckpt.formats.model_folders.saved_model_graph import constants_of, is_variables
 from ckpt.fs.resolving.resolve import StorageOptions, options_for, resolve
 
 
@@ -79,10 +88,14 @@ class DiffReport:
     max_rel: float
     #: For the keys above, what their program called TF2 variables.
     real_names: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    #: The other files of two models that are not alike: "differs", "only in A" or "only in B".
+    files: Mapping[str, str] = field(default_factory=dict)
+    #: The parts, files and constants of a model that had nothing to be compared with.
+    not_compared: tuple[str, ...] = ()
 
     @property
     def equal(self) -> bool:
-        return not (self.only_in_a or self.only_in_b or self.differences)
+        return not (self.only_in_a or self.only_in_b or self.differences or self.files)
 
 
 def diff(
@@ -91,6 +104,8 @@ def diff(
     *,
     rtol: float = 0,
     atol: float = 0,
+    subtree: str | None = None,
+    rename: Rename | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     strip_optimizer: bool = False,
@@ -99,6 +114,7 @@ def diff(
     ignore_dtypes: bool = False,
     dequantize: bool = False,
     constants: bool = False,
+    parts: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
@@ -108,34 +124,52 @@ def diff(
     Values agree if `|a - b| <= atol + rtol * |b|`, or both are NaN. Slices, metadata, the object
     graph and the nesting, with its Nones and empty containers, are not compared.
     `dst_storage_options` are for `b`, if that is on another store.
-    `dequantize` and `constants` are those of `open`.
+    `dequantize`, `constants` and `parts` are those of `open`.
+    `subtree` and then `rename` line a step up with its base. Each is applied to the side, or the
+    two, where it pairs the most keys. The filters go by the new names.
     `real_names` pairs TF2 variables by the names that their program gave them.
-    Two SavedModels also differ if their constants or assets do.
+    Two folders or Keras archives are compared whole: every part, and each other file. The filters
+    take a file by its name.
     A tensor that two bundles share is not read. With no tensor to compare, it raises.
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
     b_options = options_for(b, dst_storage_options, a, storage_options)
-    with (
-        opened(
-            a, dequantize=dequantize, constants=constants, storage_options=storage_options
-        ) as left,
-        opened(b, dequantize=dequantize, constants=constants, storage_options=b_options) as right,
-        ExitStack() as held,
-    ):
+    wanted, unwanted = asked_once(include), asked_once(exclude)
+    with ExitStack() as held:
+
+        def both(kinds: Kind) -> list[Source]:
+            how = {
+                "dequantize": dequantize,
+                "constants": constants,
+                "parts": parts or Choice(kinds),
+            }
+            sides = (a, storage_options), (b, b_options)
+            return [held.enter_context(opened(p, storage_options=o, **how)) for p, o in sides]
+
+        left, right = both(Kind.COMPONENT)
+        models = _model_at(a, left, storage_options), _model_at(b, right, b_options)
+        pair = None if subtree is not None or rename is not None else paired_models(*models)
+        if pair and any(part.kind is not Kind.COMPONENT for m in pair for part in m.parts.all):
+            left, right = both(Kind.WEIGHTS if strip_optimizer else Kind.ALL)
+        not_compared = [] if pair else [*left_aside(left, models[0]), *left_aside(right, models[1])]
         variables = left.infos().keys() | right.infos().keys()
-        are_whole = _is_whole(a, left, storage_options) and _is_whole(b, right, b_options)
-        left, right = whole = _with_constants(left, right, are_whole, held)
+        if pair and isinstance(pair[0], SavedModel) and not (constants or parts):
+            left, right = _joined(left, held), _joined(right, held)
         # A graph's many small constants count as compared only if they were asked for, or differ.
         unasked = (left.infos().keys() | right.infos().keys()) - variables
-        wanted, unwanted = asked_once(include), asked_once(exclude)
-        _check_patterns(wanted, left, right)
+        left, right = whole = lined_up(left, right, subtree, rename)
+        ignored = [*DTYPE_FIELDS * ignore_dtypes, *["quantization_config"] * dequantize]
+        names = files_to_compare(pair, left, right, strip_optimizer) if pair else []
+        _check_patterns(wanted, left, right, names)
+        names = _chosen(names, wanted, unwanted)
+        files = differing_files(pair, names, ignored) if pair else {}
         left, right = (
             _narrowed(source, wanted, unwanted, strip_optimizer, strip_suffixes, real_names)
             for source in (left, right)
         )
         ours, theirs = left.infos(), right.infos()
-        if not ours and not theirs:
+        if not (ours or theirs or names):
             cause = "the filters leave none" if variables else "neither has any"
             raise InvalidArgumentError(
                 f"{left.name} and {right.name}: there is no tensor to compare, as {cause}"
@@ -167,30 +201,21 @@ def diff(
         max_abs=_largest(found.max_abs for found in results.values()),
         max_rel=_largest(found.max_rel for found in results.values()),
         real_names={key: name for key, name in named.items() if key in reported},
+        files=files,
+        not_compared=tuple(dict.fromkeys(not_compared)),
     )
 
 
-def _is_whole(path: Readable, source: Source, options: StorageOptions) -> bool:
-    """Whether a whole model was given: not a view, nor the prefix of a SavedModel's variables."""
+def _model_at(path: Readable, source: Source, options: StorageOptions) -> ModelFolder | None:
+    """The whole model, if that was given, and not a view or a SavedModel's variables."""
     if isinstance(path, Checkpoint):
-        return source.origin is not None
-    return not is_variables(resolve(path, options))
+        return whole_model(source)
+    return None if is_variables(resolve(path, options)) else whole_model(source, as_opened=True)
 
 
-def _with_constants(
-    a: Source, b: Source, are_whole: bool, held: ExitStack
-) -> tuple[Source, Source]:
-    """Both with their constants, if they are whole SavedModels. Else warns of any constants."""
-    graphs: Sequence[object] = [None]
-    with suppress(Error):  # the warning below covers a graph that cannot be looked for
-        graphs = graph_of(a), graph_of(b)
-        if graphs[0] == graphs[1]:
-            return a, b
-    if are_whole and all(graphs):
-        return _joined(a, held), _joined(b, held)
-    for source in a, b:
-        warn_of_constants(source, "not compared")
-    return a, b
+def _chosen(names: list[str], include: Patterns, exclude: Patterns) -> list[str]:
+    unwanted = set() if include is None else set(select(names, None, include))
+    return [name for name in select(names, None, exclude) if name not in unwanted]
 
 
 def _joined(variables: Source, held: ExitStack) -> Source:
@@ -200,11 +225,11 @@ def _joined(variables: Source, held: ExitStack) -> Source:
     return Composite.joining(variables.about, [graph, variables])
 
 
-def _check_patterns(include: Patterns, a: Source, b: Source) -> None:
+def _check_patterns(include: Patterns, a: Source, b: Source, files: list[str]) -> None:
     """Each pattern of `include` has to match on one side, at least."""
     if include is None:
         return
-    keys = dict.fromkeys([*a.infos(), *b.infos()])
+    keys = dict.fromkeys([*a.infos(), *b.infos(), *files])
     # One key may have another real name on each side.
     real = {name: name for source in (a, b) for name in real_names_in(source).values()}
     select(keys, include, None, f"{a.name} and {b.name}", real.copy)

@@ -81,12 +81,13 @@ def inspect(
     stats: bool = False,
     dequantize: bool = False,
     constants: bool = False,
+    parts: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Summary:
     """Describe a checkpoint. Only `stats` reads the tensors' values: once, in bounded memory.
 
-    `format`, `dequantize` and `constants` are those of `open`.
+    `format`, `dequantize`, `constants` and `parts` are those of `open`.
     An object graph is read, for the real names of its variables.
     """
     with opened(
@@ -94,6 +95,7 @@ def inspect(
         format=format,
         dequantize=dequantize,
         constants=constants,
+        parts=parts,
         storage_options=storage_options,
     ) as source:
         infos = source.infos()

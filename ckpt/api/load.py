@@ -27,6 +27,7 @@ def open(
     verify: bool = True,
     dequantize: bool = False,
     constants: bool = False,
+    parts: bool = False,
     storage_options: StorageOptions = None,
 ) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
@@ -36,7 +37,8 @@ def open(
     and take what the `Checkpoint` methods of those names take. With `verify`, all that is read is
     checksummed: by block where the file has block checksums, and else a whole stored piece once.
     `dequantize` gives a model's quantized tensors as floats. `constants` adds the constants and
-    tables of a SavedModel to its variables.
+    tables of a SavedModel to its variables. `parts` gives every part of a folder, such as an
+    adapter or an optimizer, under its name: the default where no part is plainly the model.
     """
     source = source_at(
         path,
@@ -44,6 +46,7 @@ def open(
         verify=verify,
         dequantize=dequantize,
         constants=constants,
+        parts=parts,
         storage_options=storage_options,
     )
     try:
@@ -66,6 +69,7 @@ def load(
     mmap: bool = False,
     dequantize: bool = False,
     constants: bool = False,
+    parts: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Array]:
@@ -84,6 +88,7 @@ def load(
         lambda source: load_all(edited(source, *filters, rename, cast), mmap, progress, tied=mmap),
         dequantize=dequantize,
         constants=constants,
+        parts=parts,
         format=format,
         verify=verify,
         storage_options=storage_options,

@@ -11,6 +11,7 @@ from ckpt.core.source import Source
 from ckpt.edits.dequantize import refuse_unscaled
 from ckpt.errors import AbortedError, InvalidArgumentError
 from ckpt.formats import registry
+from ckpt.formats.finding.joined import EVERY_PART, MODEL, Choice
 from ckpt.formats.finding.locate import names_a_folder, open_source
 from ckpt.formats.finding.steps import Run, run_in
 from ckpt.fs.location import Location
@@ -30,8 +31,10 @@ def source_at(
     salvage: bool = False,
     dequantize: bool = False,
     constants: bool = False,
+    parts: bool | Choice = False,
     storage_options: StorageOptions = None,
 ) -> Source:
+    """`parts` is the user's switch, or else the parts that a job takes of any folder."""
     if isinstance(path, Checkpoint):
         source = source_of(path)
         asked = {
@@ -39,6 +42,7 @@ def source_at(
             "verify": not verify and source.about.checksummed,
             "dequantize": dequantize,
             "constants": constants,
+            "parts": parts is True,
         }
         if name := next(filter(asked.get, asked), None):
             raise InvalidArgumentError(
@@ -54,10 +58,11 @@ def source_at(
         dequantize=dequantize,
         as_folder=names_a_folder(path),
         as_typed=not isinstance(path, Location),
+        parts=parts if isinstance(parts, Choice) else EVERY_PART if parts else MODEL,
     )
     with ExitStack() as on_failure:
         on_failure.callback(lambda: source.close())
-        if constants:
+        if constants or parts is True:
             from ckpt.formats.model_folders.saved_model_graph import with_constants
 
             source = with_constants(source)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,11 @@ from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, unobserved
 from ckpt.edits.names.rekey import selected
 from ckpt.errors import DataLossError, Error, PermissionDeniedError, UnimplementedError
+from ckpt.formats.finding.joined import Choice
+from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.steps import steps_in
+from ckpt.formats.model_folders.around import whole_model
+from ckpt.formats.model_folders.folder import ModelFolder
 from ckpt.formats.model_folders.saved_model_graph import expected_variables, graph_of, misfits
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
@@ -43,6 +47,10 @@ class VerifyReport:
     left_out: int = 0
     #: If the path is a training folder, all its steps. Only the one at `path` was checked.
     steps: tuple[int, ...] = ()
+    #: For a folder with several parts, their names.
+    parts: tuple[str, ...] = ()
+    #: The model's other files in which nothing could show damage, such as a README.
+    unread: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -62,19 +70,28 @@ def verify(
 ) -> VerifyReport:
     """Read every tensor and report all damage: checksums, sizes and the cover of slices.
 
-    A SavedModel's variables are checked against its graph.
+    A folder means all its parts, with its configs and any other checkpoints in it. A SavedModel's
+    variables are checked against its graph.
     With `finite`, NaN and infinity are faults too, except in Python values such as a best loss
     that starts out infinite. Damage is reported, not raised. A file that is over one of
     ckpt's limits raises `ResourceExhaustedError`.
     With `executor`, its workers do the reading. `format` is that of `open`.
     """
     try:
-        with opened(path, format=format, salvage=True, storage_options=storage_options) as whole:
+        how = {"format": format, "parts": Choice(Kind.ALL), "storage_options": storage_options}
+        with opened(path, salvage=True, **how) as whole:
             source = selected(whole, include, exclude)
             total = total_bytes(source)
             with reporting(progress, "verifying", total) as advance:
                 found = listing_faults(whole) + _all_faults(source, finite, executor, advance)
             found = _without_settings(found, whole) + _graph_faults(whole, source)
+            model = (
+                whole_model(whole) if source is whole and not isinstance(path, Checkpoint) else None
+            )
+            in_files, unread = _faults_in_files(model, finite, progress) if model else ([], [])
+            told = {fault.message for fault in found}
+            found += [fault for fault in in_files if fault.message not in told]
+            parts = model.parts.all if model else ()
             unchecked = tuple(fault for fault in found if fault.kind == "unreadable")
             return VerifyReport(
                 source.name,
@@ -86,6 +103,8 @@ def verify(
                 unchecked,
                 left_out=len(whole.infos().keys() - source.infos().keys()),
                 steps=tuple(step for step, _ in run_at(path, source.name, storage_options).steps),
+                parts=tuple(part.name for part in parts) if len(parts) > 1 else (),
+                unread=tuple(unread),
             )
     except DataLossError as error:
         if isinstance(path, Checkpoint):
@@ -121,6 +140,25 @@ def by_cause(faults: Iterable[Fault]) -> Iterator[tuple[str, list[str]]]:
         alike[fault._shared_cause or fault].append(fault)
     for first, *others in alike.values():
         yield first.message, [fault.key for fault in others if fault.key is not None]
+
+
+def _faults_in_files(
+    model: ModelFolder, finite: bool, progress: Progress
+) -> tuple[list[Fault], list[str]]:
+    """The faults in a model's carried files, and the files that nothing can check."""
+    faults, unread = list[Fault](), []
+    for name in model.carried:
+        try:
+            if model.holds_tensors(name):
+                report = verify(model.folder / name, finite=finite, progress=progress)
+                faults += [replace(fault, key=None) for fault in report.faults]
+            elif not model.check(name):
+                unread.append(name)
+        except DataLossError as error:
+            faults.append(as_damage(None, error))
+        except (UnimplementedError, PermissionDeniedError):
+            unread.append(name)
+    return faults, unread
 
 
 def _without_settings(faults: list[Fault], source: Source) -> list[Fault]:

@@ -132,6 +132,7 @@ class Conversion:
             lost=self._lost(),
             unlisted=self._unlisted(),
             source_bytes=total_bytes(self._stored),
+            files_left_out=target.left_out(result),
             _faults=(*self._faults, *listing_faults(self._stored)),
         )
 

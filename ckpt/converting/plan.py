@@ -45,6 +45,8 @@ class ConversionPlan:
     #: Damage to the listing itself, which may have cost tensors whose names are unknown.
     unlisted: tuple[str, ...]
     source_bytes: int
+    #: The files of a model's folder that the result lacks, each with the reason.
+    files_left_out: Mapping[str, str] = field(default_factory=dict)
     #: What `lost` and `unlisted` tell of, with the causes.
     _faults: tuple[Fault, ...] = field(default=(), compare=False, repr=False)
 

@@ -73,6 +73,14 @@ def cast(
     return view
 
 
+def home_before_casts(source: Source, key: str) -> tuple[Source, str]:
+    """`Source.home`, for which a cast is no change of the values."""
+    home, key = source.home(key)
+    while isinstance(home, _Cast):
+        home, key = home.inner.home(key)
+    return home, key
+
+
 class _Cast(Elementwise):
     allow_overflow = False
     moments: Collection[str] = ()

@@ -198,6 +198,10 @@ class Destination:
         """What the format's writer is given but does not store, each with the reason."""
         return self._writer.ignores(source)
 
+    def left_out(self, source: Source) -> Mapping[str, str]:
+        """The files of the source's model that the result will lack, each with the reason."""
+        return {}
+
     def review(self, source: Source) -> None:
         """Raise if another tool would not get this source from here."""
         place = self.location

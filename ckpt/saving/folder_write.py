@@ -25,9 +25,11 @@ from ckpt.formats.finding.folders import is_built_in
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
 from ckpt.fs.temp_names import is_draft_folder
+from ckpt.storage.commit.by_rename import inherit_permissions
 from ckpt.storage.commit.numbered_shards import lies_inside
 from ckpt.storage.commit.single_file import taken
-from ckpt.storage.commit.whole_folder import delete_if_empty, held_folder, new_draft, swap
+from ckpt.storage.commit.swap import Swap
+from ckpt.storage.commit.whole_folder import delete_if_empty, held_folder, new_draft
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -48,6 +50,7 @@ def occupant_of(folder: Location, format: Driver, overwrite: bool) -> Occupant:
         meaning = classify(folder, wanted=format)
     except PathNotFoundError:
         return Occupant([], False)
+    folder = meaning.folder  # which counts a write that was killed after its commit
     claim, was_killed = meaning.claim, any(map(is_draft_folder, meaning.listing))
     if not overwrite and meaning.leads_to_checkpoint():
         raise taken(folder)
@@ -82,7 +85,7 @@ def write_folder(
             claim = format.claim(FolderProbe(draft))
             if not claim or not claim.manifest:
                 raise InvalidArgumentError(f"{format.name} finds no manifest in what it wrote")
-            in_the_way = [name for name in files_below(draft) if _is_in_the_way(folder, name)]
+            in_the_way = [name for name in files_below(draft) if is_in_the_way(folder, name)]
             if (others := sorted({*in_the_way} - {*old})) and not (
                 has_strays and options.overwrite
             ):
@@ -90,13 +93,18 @@ def write_folder(
                     f"{folder / others[0]} is no file of a {format.name} checkpoint, and this "
                     "one would replace it; move it, or name another folder"
                 )
-        manifests = list(dict.fromkeys([*old[:1], claim.manifest]))
-        swap(draft, folder, {*old, *in_the_way}, manifests, options.durable)
+            manifests = list(dict.fromkeys([*old[:1], claim.manifest]))
+            swap = Swap(draft, files_below(draft), sorted({*old, *in_the_way}), manifests)
+            for name in swap.new:  # a private checkpoint stays private
+                like = name if name in swap.old else next(iter(old), name)
+                inherit_permissions(folder / like, draft / name)
+            swap.commit(options.durable)
+        swap.finish(options.durable)
         for parent in sorted({posixpath.dirname(name) for name in old} - {""}, reverse=True):
             delete_if_empty(folder / parent)
 
 
-def _is_in_the_way(folder: Location, name: str) -> bool:
+def is_in_the_way(folder: Location, name: str) -> bool:
     """Whether a file has the name. Raises if no file can take its place."""
     (folder / name).parent.require_no_file()
     found = (folder / name).find()

@@ -11,10 +11,9 @@ import click
 import ckpt
 from ckpt import ConversionPlan
 from ckpt.api.verify import by_cause
-from ckpt.core.keys import natural_order, readable_name
+from ckpt.core.keys import natural_order, readable_name, some
 from ckpt.core.sizes import format_size
 from ckpt.edits.cast import float_dtype
-from ckpt.edits.names.rename import substitution
 from ckpt.edits.transpose import permutation
 
 from .. import completion, options
@@ -29,15 +28,6 @@ from ..display.output import (
 )
 from ..display.table import shape_text
 from ..options import pattern
-
-# The first `=` that is not escaped, and not part of a lookahead or a lookbehind.
-_RENAME = re.compile(r"((?:\\.|\(\?<?=|\(\?P=|[^=\\])+)=(.*)", re.S)
-
-
-def _rename(text: str) -> tuple[re.Pattern[str], str]:
-    if not (match := _RENAME.fullmatch(text)):
-        raise ValueError(f"write {text!r} as OLD=NEW, such as '^encoder/=enc/'")
-    return substitution(match[1], match[2]), match[2]
 
 
 def _cast(text: str) -> tuple[object, object]:
@@ -85,7 +75,7 @@ def _metadata(text: str) -> tuple[str, str]:
 @options.model_options
 @options.strip_optimizer_option
 @click.option("--use-ema", is_flag=True, help="Replace each weight by its moving average.")
-@options.repeatable("--rename", "OLD=NEW", _rename, r"Replace a regex in the keys; NEW may use \1.")
+@options.rename_option
 @click.option(
     "--rename-map",
     type=click.Path(readable=False),
@@ -110,6 +100,12 @@ def _metadata(text: str) -> tuple[str, str]:
 )
 @click.option("--unpartition", is_flag=True, help="Store partitioned tensors whole.")
 @options.repeatable("--metadata", "KEY=VALUE", _metadata, "Add an entry to the metadata.")
+@click.option(
+    "--remove-metadata",
+    multiple=True,
+    metavar="KEY",
+    help="Drop an entry of the metadata. Repeatable.",
+)
 @click.option(
     "--block-checksums/--no-block-checksums",
     default=None,
@@ -152,7 +148,9 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
       ckpt convert keras2.ckpt model.h5 --format keras
     """
     plans: list[ConversionPlan] = []
-    settings["metadata"] = dict(settings["metadata"] or ())
+    settings["metadata"] = dict.fromkeys(settings.pop("remove_metadata")) | dict(
+        settings["metadata"] or ()
+    )
     ckpt.convert(src, dst, dry_run=dry_run, on_plan=plans.append, progress=True, **settings)
     if as_json:
         say_json(_as_json(plans[0]) | {"written": not dry_run})
@@ -178,6 +176,7 @@ def _as_json(plan: ConversionPlan) -> dict[str, Any]:
         "bytes_saved": plan.bytes_saved,
         "tensors": tensors,
         "dropped": plan.dropped,
+        "files_left_out": plan.files_left_out,
         "lost": plan.lost,
         "unlisted": plan.unlisted,
     }
@@ -227,6 +226,9 @@ def _show_result(plan: ConversionPlan, dry_run: bool) -> None:
     if not dry_run:
         for reason, number in Counter(plan.dropped.values()).items():
             say_wrapped(f"left out {count(number, 'tensor')}: {reason}")
+    for reason in dict.fromkeys(plan.files_left_out.values()):
+        names = [name for name, why in plan.files_left_out.items() if why == reason]
+        say_wrapped(f"left out {some(names)}: {reason}")
     content = f"{count(len(plan.tensors), 'tensor')}, {format_size(plan.nbytes)}"
     verb = "would write" if dry_run else "wrote"
     say_wrapped(f"{verb} {content}, to {plan.destination} ({plan.format})")

@@ -10,7 +10,7 @@ import click
 import ckpt
 from ckpt import DiffReport
 from ckpt.api.diff import Difference, change_of
-from ckpt.core.keys import readable_names
+from ckpt.core.keys import readable_names, some
 
 from .. import options
 from ..display.output import FAILURE, count, info_json, say, say_json, say_wrapped
@@ -34,6 +34,8 @@ _SCORES: dict[str, Score[Difference]] = {
 @click.option("--rtol", **_TOLERANCE, help="The difference allowed, as a share of the value in B.")
 @click.option("--atol", **_TOLERANCE, help="The difference allowed on top of that.")
 @click.option("--ignore-dtypes", is_flag=True, help="Go by the values alone, as after a cast.")
+@click.option("--subtree", metavar="PATH", help="Only this part of a step, as the top.")
+@options.rename_option
 @options.filters
 @options.model_options
 @options.strip_optimizer_option
@@ -57,13 +59,14 @@ def command(
 ) -> None:
     """Compare the keys, dtypes, shapes and values of A and B.
 
-    They may be of different formats; B counts as the destination for storage options. Exits with 1
-    if they differ.
+    They may be of different formats; B counts as the destination for storage options. Two folders
+    are compared whole, with every part and file. Exits with 1 if they differ.
 
     \b
     Examples:
       ckpt diff run/ckpt-400 run/ckpt-500 --strip-optimizer --top 10
       ckpt diff model.ckpt half.safetensors --ignore-dtypes --rtol 1e-3
+      ckpt diff run/ base/ --subtree model --rename '^module[.]='
     """
     if as_json:
         options.refuse_beside("--json", "--tree", "--depth")
@@ -94,6 +97,12 @@ def _show(report: DiffReport, ranking: Ranking[Difference], tree: bool, depth: i
         names |= {key: f"{names.get(key, key)} ({real})" for key, real in report.real_names.items()}
     for side, keys in (("A", report.only_in_a), ("B", report.only_in_b)):
         say(*(f"only in {side}: {names.get(key, key)}" for key in keys))
+    say(
+        *(
+            f"the file {name} {how if how == 'differs' else f'is {how}'}"
+            for name, how in report.files.items()
+        )
+    )
     for each in report.differences:
         if type_text(each.a) != type_text(each.b):
             types = f"{type_text(each.a)} in A, {type_text(each.b)} in B"
@@ -114,7 +123,10 @@ def _show(report: DiffReport, ranking: Ranking[Difference], tree: bool, depth: i
         found = [f"{len(differing):,} of {count(report.compared, 'shared tensor')} differ"]
         found += [f"{len(report.only_in_a):,} only in A"] * bool(report.only_in_a)
         found += [f"{len(report.only_in_b):,} only in B"] * bool(report.only_in_b)
+        found += [f"{count(len(report.files), 'other file')} not alike"] * bool(report.files)
         say("", ", ".join(found))
+    if report.not_compared:
+        say_wrapped(f"not compared: {some(report.not_compared)}")
     if report.max_abs:
         say(f"largest difference: {report.max_abs:.6g} absolute, {report.max_rel:.6g} relative")
     if _differ_in_suffix(report):

@@ -11,6 +11,7 @@ import click
 
 from ckpt import VerifyReport
 from ckpt.api.verify import by_cause, verify_each
+from ckpt.core.keys import some
 from ckpt.core.sizes import format_size
 
 from .. import options
@@ -31,7 +32,8 @@ def command(path: tuple[str, ...], all_steps: bool, as_json: bool, **settings: A
     """Read all of a checkpoint and report every fault.
 
     Checks each checksum and size, and that slices cover their tensor. Exits with 1 on any fault.
-    A training folder means its latest step. With several paths or --all-steps, the JSON is a list.
+    A model's folder means all its parts, and a training folder its latest step. With several paths
+    or --all-steps, the JSON is a list.
 
     \b
     Examples:
@@ -76,6 +78,10 @@ def _show(report: VerifyReport) -> None:
         damaged = [fault for fault in report.faults if fault.kind == "damage"]
         if damaged and sum(fault.key is not None for fault in damaged) < report.tensors:
             say("Keep the intact tensors with: ckpt convert --salvage SRC DST")
+    if report.parts:
+        say_wrapped(f"Its parts: {', '.join(report.parts)}")
+    if report.unread:
+        say_wrapped(f"Nothing could show damage in {some(report.unread)}.")
     if report.left_out:
         say_wrapped(f"The filters left {count(report.left_out, 'tensor')} unchecked.")
     if undecoded := sum(fault.key is not None for fault in report.unchecked):

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import ckpt
+from tests.api.folders import CONFIG, files_in, weights, write
 from tests.support import FIXTURES
 
 BIAS = "bias/.ATTRIBUTES/VARIABLE_VALUE"
-WEIGHTS = {"a": np.arange(64, dtype="f4"), "b": np.ones(64, "f4"), "steps": np.arange(3)}
-CONFIG = {"model_type": "m", "torch_dtype": "float32", "text": {"model_type": "t", "dtype": None}}
+WEIGHTS = weights(1)
 
 
 @pytest.fixture(autouse=True)
@@ -23,17 +23,6 @@ def _in_a_folder(tmp_path, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         yield
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-
-
-def files_in(folder):
-    paths = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 @pytest.fixture
@@ -113,53 +102,6 @@ def test_verify_tells_of_a_graph_that_it_cannot_read(saved_model):
     graph.rename("sm/saved_model.pbtxt")
     report = ckpt.verify("sm")
     assert report.ok and "not checked against the graph" in report.unchecked[0].message
-
-
-def test_a_hugging_face_folder_gets_its_new_dtype_and_no_stale_files(hub_model):
-    stale = ["pytorch_model.bin", "tf_model.h5", "model.fp16.safetensors", ".git/HEAD"]
-    state = ["optimizer.pt", "rng_state_0.pth", "trainer_state.json", "checkpoint-5/config.json"]
-    write({f"hf/{name}": "old" for name in stale + state})
-    ckpt.convert("hf", "out/", cast="bfloat16", max_shard_size=160)
-    shards = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
-    kept = ["config.json", "vocab.txt", "README.md", "model.safetensors.index.json"]
-    assert files_in("out").keys() == {*shards, *kept}
-    config = json.loads(Path("out/config.json").read_text())
-    assert (config["torch_dtype"], config["text"]["dtype"]) == ("bfloat16", "bfloat16")
-    assert ckpt.diff("hf", "out", ignore_dtypes=True).equal
-    with ckpt.open("out") as result:
-        assert result.metadata == {"format": "pt"}
-
-
-def test_shards_stay_shards_and_an_unchanged_config_stays_as_it_is(hub_model):
-    ckpt.save("hf/model.safetensors", {key: np.ones(999) for key in "ab"}, max_shard_size=8000)
-    assert files_in(ckpt.convert("hf", "out/")).keys() == files_in("hf").keys()
-    assert files_in("out")["config.json"] == files_in("hf")["config.json"]
-    ckpt.convert("out", "out/", format="torch", overwrite=True)
-    assert files_in("out").keys() == {"config.json", "vocab.txt", "README.md", "pytorch_model.bin"}
-
-
-def test_what_the_folder_cannot_follow_is_told(hub_model):
-    write({"hf/onnx/model.onnx": "", "hf/2_Dense/model.safetensors": "", "hf/1_Pool/c.json": ""})
-    write({"hf/modules.json": '[{"path": ""}, {"path": "2_Dense"}]'})
-    with pytest.warns(RuntimeWarning) as told:
-        ckpt.convert("hf", "out/", exclude="b")
-    reshaped, left_out = (str(each.message) for each in told)
-    assert "drops or reshapes 'b'" in reshaped
-    assert left_out.startswith("'onnx' in")
-    assert {"2_Dense/model.safetensors", "1_Pool/c.json"} < files_in("out").keys()
-
-
-def test_replacing_takes_the_old_model_and_nothing_else(hub_model):
-    old = ["pytorch_model.bin", "tokenizer.json", "adapter_config.json", "config.json"]
-    write({f"out/{name}": "old" for name in [*old, "notes.txt", "optimizer.pt", "data/x.npz"]})
-    before = files_in("out")
-    with pytest.raises(ckpt.AlreadyExistsError):
-        ckpt.convert("hf", "out/")
-    assert files_in("out") == before
-    Path("out/pytorch_model.bin").chmod(0o600)
-    ckpt.convert("hf", "out/", overwrite=True)
-    assert files_in("out").keys() == {*files_in("hf"), "notes.txt", "optimizer.pt", "data/x.npz"}
-    assert Path("out/model.safetensors").stat().st_mode & 0o777 == 0o600
 
 
 def test_files_that_only_look_like_parts_of_a_model_stay(saved_model):

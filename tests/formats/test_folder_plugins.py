@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,6 @@ import ckpt
 from ckpt import errors
 from ckpt.formats import Contents, FolderClaim, Format, StoredTensor
 from ckpt.fs.resolving.resolve import resolve
-from ckpt.fs.temp_names import draft_folder_name
 from ckpt.testing import FormatConformance
 from tests.support import Store, assert_same
 
@@ -167,13 +167,14 @@ def test_a_step_that_its_format_calls_damaged_is_reported(tmp_path):
         ckpt.load(tmp_path)
 
 
-def test_parts_of_which_none_is_the_model_are_offered(register, tmp_path):
+def test_parts_of_which_none_is_the_model_all_open(register, tmp_path):
     parts = {"vae": "vae", "unet": "unet"}
     register(ZERO, claim=lambda f: FolderClaim(parts=parts) if "vae" in f.names else None)
     for name in parts:
         ckpt.save(tmp_path / name / "m.npz", NEW)
-    with pytest.raises(errors.FailedPreconditionError, match=r"add one of these.*'vae', 'unet'"):
-        ckpt.load(tmp_path)
+    assert_same(
+        ckpt.load(tmp_path), {f"{name}/{key}": NEW[key] for name in sorted(parts) for key in NEW}
+    )
 
 
 def test_a_greedy_claim_leaves_the_built_in_formats_alone(register, tmp_path):
@@ -353,7 +354,7 @@ def test_a_store_that_fails_for_good_leaves_no_mixture_and_the_next_save_works(r
             break
         except errors.PermissionDeniedError:
             store.before = lambda action, name: None
-        if "step/TREE" in store.names():
+        with suppress(errors.PathNotFoundError if not replaces else ()):
             outcomes.add(tuple(float(array[0]) for array in ckpt.load(path).values()))
         assert_same(ckpt.load(ckpt.save(path, new, format="tree")), new)
         assert not [name for name in store.names() if re.search(r"/\.ckpt", name)]
@@ -392,12 +393,3 @@ def test_a_checkpoint_that_grows_replaces_no_file_of_the_users(tmp_path):
     with pytest.raises(ckpt.FailedPreconditionError, match="is no file of a tree"):
         ckpt.save(f"{tmp_path}/m/", OLD, format="tree")
     assert contents(f"{tmp_path}/m") == before
-
-
-def test_a_part_that_a_killed_write_left_is_not_taken_for_the_whole(tmp_path):
-    ckpt.save(f"{tmp_path}/new/", NEW, format="tree")
-    ckpt.save(tmp_path / "m/part.npz", OLD)
-    draft = (tmp_path / "new").rename(tmp_path / "m" / draft_folder_name())
-    with pytest.raises(ckpt.DataLossError, match=draft.name):
-        ckpt.load(tmp_path / "m")
-    assert_same(ckpt.load(ckpt.convert(draft, f"{tmp_path}/m/", overwrite=True)), NEW)

@@ -97,16 +97,18 @@ def test_a_saved_model_keeps_its_keys_and_gives_its_constants_on_request():
     assert set(ckpt.open(SAVED, format="graph")) == {k for k in found if k.startswith("constants/")}
 
 
-def test_diff_and_convert_say_what_they_leave_out(tmp_path):
+def test_diff_and_convert_say_what_they_leave_out(tmp_path, caplog):
     other = shutil.copytree(SAVED, tmp_path / "other")
     graph = (other / "saved_model.pb").read_bytes()
     written(other / "saved_model.pb", graph.replace(v.KERNEL.tobytes(), bytes(v.KERNEL.nbytes)))
     (other / "assets").mkdir(exist_ok=True)
     written(other / "assets/words.txt", b"a\n")
-    with pytest.warns(UserWarning, match=r"not compared.*constants/.*--constants"):
-        assert ckpt.diff(SAVED / "variables/variables", other).equal
-    with pytest.warns(UserWarning, match=r"not converted.*constants/.*--constants"):
+    report = ckpt.diff(SAVED / "variables/variables", other)
+    assert report.equal and {"assets/words.txt", "saved_model.pb"} < set(report.not_compared)
+    assert any(name.startswith("constants/") for name in report.not_compared)
+    with caplog.at_level("INFO", "ckpt"):
         ckpt.convert(other, tmp_path / "m.npz")
+    assert "not converted: 'constants/" in caplog.text
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         report = ckpt.diff(SAVED, other, constants=True)
@@ -117,8 +119,8 @@ def test_diff_and_convert_say_what_they_leave_out(tmp_path):
         ckpt.convert(other, tmp_path / "all.npz", constants=True)
     assert ckpt.load(tmp_path / "all.npz")["assets/words.txt"].tobytes() == b"a\n"
     written(other / "saved_model.pb", graph[:100])
-    with pytest.warns(UserWarning, match=r"any constants are not compared.*cut short"):
-        assert ckpt.diff(tmp_path / "m.npz", other).equal
+    report = ckpt.diff(tmp_path / "m.npz", other)
+    assert report.equal and "cannot be read" in report.not_compared[0]
     with pytest.raises(ckpt.DataLossError, match="cut short"):
         ckpt.diff(SAVED, other)
 

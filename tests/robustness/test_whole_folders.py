@@ -1,28 +1,32 @@
-"""Stopping the write of a SavedModel or a Hugging Face folder at every step.
+"""Stopping the write of a model's folder at every step.
 
-Such a folder has no one manifest, so for a while it may not load. But it never loads as a mixture,
-and the old model or the new one is always whole, if only in the hidden draft.
+ckpt always reads the old model or the new, and the next write puts its files in place. Another
+library may find no model for a while, but never a mixture.
 """
 
 import itertools
 import json
+import os
 import shutil
-from contextlib import suppress
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import ckpt
+from ckpt.formats.finding.classify import classify
 from ckpt.fs.location import Location
+from ckpt.fs.operations.trees import files_below
+from ckpt.fs.resolving.resolve import resolve
 from ckpt.fs.temp_names import is_draft_folder, marker_of
+from tests.api.folders import files_in, pipeline, trainer_step, values_in, write
 from tests.robustness.power import Recording
 from tests.robustness.scenarios import NEW, OLD, save
 from tests.robustness.test_crashes import without_links
-from tests.support import FIXTURES
-
-#: With any of these in a folder, its library tries to load it.
-_LOADED_BY = {"saved_model.pb", "model.safetensors", "model.safetensors.index.json"}
+from tests.support import FIXTURES, Store
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class SavedModel:
 
     def edit(self, model):
         return model.replace({"bias": [7, 8, 9]})
+
+    def loads(self, names):
+        """Whether its library would try to load a folder with these files."""
+        return {"saved_model.pb", "variables/variables.index"} <= set(names)
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,25 @@ class HuggingFace:
         """The config changes with it."""
         return model.cast(np.float32)
 
+    def loads(self, names):
+        return "model.safetensors" in names or "model.safetensors.index.json" in names
 
-def model_in(files, folder):
-    """The files below `folder`, less the hidden ones."""
-    inside = {n.removeprefix(f"{folder}/"): files[n] for n in files if n.startswith(f"{folder}/")}
+
+@dataclass(frozen=True)
+class Pipeline:
+    def make(self, disk, name, version):
+        pipeline(disk.root / name, int(version))
+
+    def edit(self, model):
+        return model.cast(np.float16)
+
+    def loads(self, names):
+        return sum(name.endswith(".safetensors") for name in names) == 2
+
+
+def model_in(files):
+    """The model's files, less the hidden ones."""
+    inside = {n.removeprefix("model/"): files[n] for n in files if n.startswith("model/")}
     return {
         name: data
         for name, data in inside.items()
@@ -66,12 +89,26 @@ def model_in(files, folder):
     }
 
 
+def plant(disk, state):
+    """A state of the disk. Its files all get one time, as no other program has written since."""
+    disk.plant(dict(state))
+    for path in disk.root.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+
+
+def as_ckpt_reads_it(disk):
+    if not (folder := resolve(disk / "model")).exists():
+        return {}
+    folder = classify(folder).folder
+    return model_in({f"model/{name}": (folder / name).read_bytes() for name in files_below(folder)})
+
+
 def record(kind, how, disk):
     """The recording, the old model and the new, and what a power cut could leave afterwards."""
     kind.make(disk, "source", NEW)
     if how != "first":
         kind.make(disk, "model", OLD)
-    old = model_in(disk.files(), "model")
+    old = model_in(disk.files())
     with (
         ckpt.open(disk / ("model" if how == "in place" else "source")) as source,
         Recording(disk) as recording,
@@ -79,20 +116,17 @@ def record(kind, how, disk):
     ):
         edited = kind.edit(source) if how == "in place" else source
         ckpt.convert(edited, disk / "model/", overwrite=True)
-    new = model_in(disk.files(), "model")
+    new = model_in(disk.files())
     assert new != old
     return recording, old, new, recording.cuts_now()
 
 
-def check_states(states, old, new):
+def check_states(kind, disk, states, old, new):
     for state, step in states.items():
-        files = dict(state)
-        live = model_in(files, "model")
-        where = f"stopped after {step}: {sorted(files)}"
-        assert live in (old, new) or _LOADED_BY.isdisjoint(live), f"a mixture, {where}"
-        drafts = {name.split("/")[1] for name in files if name.startswith("model/")}
-        copies = [model_in(files, f"model/{name}") for name in filter(is_draft_folder, drafts)]
-        assert not old or live in (old, new) or new in copies, f"no whole model, {where}"
+        live, where = model_in(dict(state)), f"stopped after {step}: {sorted(dict(state))}"
+        assert live in (old, new) or not kind.loads(live), f"a mixture, {where}"
+        plant(disk, state)
+        assert as_ckpt_reads_it(disk) in (old, new), f"no whole model, {where}"
 
 
 KINDS = {
@@ -101,8 +135,13 @@ KINDS = {
     "shards": HuggingFace(2, 2),
     "file to shards": HuggingFace(1, 2),
     "shards to file": HuggingFace(2, 1),
+    "pipeline": Pipeline(),
 }
-_QUICK = [("SavedModel", "in place", True), ("shards", "replace", True)]
+_QUICK = [
+    ("SavedModel", "in place", True),
+    ("shards", "replace", True),
+    ("pipeline", "in place", True),
+]
 _CASES = [
     pytest.param(*case, marks=[] if case in _QUICK else [pytest.mark.long])
     for case in itertools.product(KINDS, ["first", "replace", "in place"], [True, False])
@@ -114,39 +153,91 @@ def test_kill_or_power_cut(name, how, links, disk, tally, monkeypatch):
     if not links:
         without_links(monkeypatch)
     recording, old, new, afterwards = record(KINDS[name], how, disk)
-    check_states(recording.kills | recording.cuts, old, new)
+    check_states(KINDS[name], disk, recording.kills | recording.cuts, old, new)
     for state in afterwards:
-        assert model_in(dict(state), "model") == new, "a write that had returned was lost"
+        assert model_in(dict(state)) == new, "a write that had returned was lost"
     tally["kills, disk"] += len(recording.kills)
     tally["power cuts, disk"] += len(recording.cuts)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", KINDS)
-def test_an_edit_in_place_that_is_run_again_after_a_kill_keeps_a_whole_model(name, disk):
-    recording, old, new, _ = record(KINDS[name], "in place", disk)
+@pytest.mark.parametrize(("name", "how", "links"), [case for case in _CASES if case.values[2]])
+def test_the_same_command_after_a_kill_leaves_only_the_new_model(name, how, links, disk):
+    recording, _, new, _ = record(KINDS[name], how, disk)
     for state, step in recording.kills.items():
-        disk.plant(dict(state))
-        with suppress(ckpt.Error), ckpt.open(disk / "model") as source:
-            ckpt.convert(KINDS[name].edit(source), disk / "model/", overwrite=True)
-        check_states({frozenset(disk.files().items()): step}, old, new)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", KINDS)
-def test_converting_again_after_a_kill_leaves_only_the_new_model(name, disk):
-    recording, _, new, _ = record(KINDS[name], "replace", disk)
-    for state, step in recording.kills.items():
-        disk.plant(dict(state))
-        ckpt.convert(disk / "source", disk / "model/", overwrite=True)
+        plant(disk, state)
+        with ckpt.open(disk / ("model" if how == "in place" else "source")) as source:
+            edited = KINDS[name].edit(source) if how == "in place" else source
+            ckpt.convert(edited, disk / "model/", overwrite=True, durable=False)
         left = {name for name in disk.files() if name.startswith("model/")}
         assert left == {f"model/{name}" for name in new}, f"stopped after {step}"
-        assert model_in(disk.files(), "model") == new
+        assert model_in(disk.files()) == new
 
 
 def test_the_harness_catches_folders_that_are_not_synced(disk, monkeypatch):
     monkeypatch.setattr(Location, "sync", lambda location: None)
-    recording, old, new, _ = record(HuggingFace(), "in place", disk)
-    check_states(recording.kills, old, new)
+    recording, old, new, _ = record(kind := HuggingFace(), "in place", disk)
+    check_states(kind, disk, recording.kills, old, new)
     with pytest.raises(AssertionError, match="stopped after"):
-        check_states(recording.cuts, old, new)
+        check_states(kind, disk, recording.cuts, old, new)
+
+
+def test_a_store_that_fails_at_any_request_holds_the_old_model_or_the_new(tmp_path):
+    for value in 1, 5:
+        pipeline(tmp_path / str(value), value)
+    old, new, seen = values_in(tmp_path / "1"), values_in(tmp_path / "5"), []
+    for allowed in itertools.count():
+        store, writes = Store(), itertools.count()
+        path = ckpt.convert(tmp_path / "1", f"{store.url}/m/")
+        whole = store.names()
+
+        def fail(action, name, writes=writes, allowed=allowed):
+            if action in ("put", "delete") and next(writes) >= allowed:
+                raise PermissionError(13, "denied")
+
+        store.before = fail
+        try:
+            ckpt.convert(tmp_path / "5", path, overwrite=True)
+            break
+        except ckpt.PermissionDeniedError:
+            store.before = lambda action, name: None
+        seen.append(values_in(path))
+        ckpt.convert(path, path, cast="half", overwrite=True)
+        assert (values_in(path), store.names()) == (seen[-1], whole)
+    assert old in seen and new in seen and all(each in (old, new) for each in seen)
+
+
+#: Sends itself a signal as the first file is put in place, when the old weights have gone.
+_SIGNALLED = """
+import os, sys, ckpt
+def hook(event, args):
+    if event == "os.rename" and not os.path.exists(f"{sys.argv[1]}/model.safetensors"):
+        os.kill(os.getpid(), int(sys.argv[2]))
+sys.addaudithook(hook)
+ckpt.convert(sys.argv[1], sys.argv[1] + "/", cast="half", overwrite=True)
+"""
+
+
+def signalled(folder, number):
+    trainer_step(folder, 1)
+    done = subprocess.run(
+        [sys.executable, "-c", _SIGNALLED, folder, str(int(number))],
+        capture_output=True,
+        check=False,
+    )
+    assert done.returncode == -number
+
+
+def test_ctrl_c_waits_until_the_files_are_in_place(tmp_path):
+    signalled(tmp_path, signal.SIGINT)
+    assert ckpt.load(tmp_path / "model.safetensors")["b"].dtype == np.float16
+
+
+def test_a_killed_edit_is_read_as_finished_until_another_program_writes_there(tmp_path):
+    signalled(tmp_path, signal.SIGKILL)
+    assert "model.safetensors" not in files_in(tmp_path)
+    assert ckpt.load(tmp_path)["b"].dtype == np.float16 and ckpt.verify(tmp_path).ok
+    write({f"{tmp_path}/model.safetensors": 7, f"{tmp_path}/config.json": {}})
+    assert values_in(tmp_path) == {"": 7}
+    with pytest.warns(UserWarning, match="another program has overtaken"):
+        ckpt.convert(tmp_path, f"{tmp_path}/", cast="bfloat16", overwrite=True)
+    assert values_in(tmp_path) == {"": 7}

@@ -12,19 +12,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from typing import NamedTuple
 
 from ckpt.core.dtypes import DType
 from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_RANK
-from ckpt.formats.exported.listing import Listing, dtype_numbered
+from ckpt.formats.exported.graph_outline import meta_graphs
+from ckpt.formats.exported.listing import dtype_numbered
 from ckpt.formats.exported.tf_graph import attribute_of, value_of
-from ckpt.formats.exported.wire import Field, whole_file
+from ckpt.formats.exported.wire import Field
 from ckpt.fs.location import Location
-from ckpt.storage.options import ReadOptions
-from ckpt.storage.pages import Pages
-from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.dtype_codes import BY_CODE
 
 _NAME, _OP, _INPUT = 1, 2, 3
@@ -46,14 +43,9 @@ class Expected(NamedTuple):
 
 def expected_by(graph_file: Location) -> dict[str, Expected]:
     """By key. Only the first graph counts, since the variables were saved with that."""
-    with closing(VersionedFile(graph_file)) as file:
-        found: dict[str, Expected] = {}
-        with Listing(file, "graph", "a SavedModel", ReadOptions()).parsing():
-            for meta_graph in list(whole_file(Pages.of_file(file)).fields(2))[:1]:
-                graph, saver = meta_graph.first(2), meta_graph.first(3)
-                if graph and saver:
-                    found = dict(_in_graph(graph, saver.text_of(3)))
-        return found
+    with meta_graphs(graph_file) as found:
+        graph, saver = (found[0].first(2), found[0].first(3)) if found else (None, None)
+        return dict(_in_graph(graph, saver.text_of(3))) if graph and saver else {}
 
 
 def _in_graph(graph: Field, restore_op: str) -> Iterator[tuple[str, Expected]]:

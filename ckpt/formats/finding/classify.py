@@ -4,10 +4,12 @@ A folder means the first of these that it has:
 
 1. a format's claim, such as Orbax's to a folder with its metadata
 2. a state file, which names the latest checkpoint
-3. checkpoints that lie directly in it
-4. subfolders that lead to checkpoints
+3. the parts of a model, as Hugging Face's libraries lay them out
+4. checkpoints that lie directly in it
+5. subfolders that lead to checkpoints
 
-A step whose save has not finished is none of these.
+A step whose save has not finished is none of these. A folder whose edit was killed after its
+commit means what it will once that edit is finished.
 """
 
 from __future__ import annotations
@@ -31,10 +33,12 @@ from ckpt.formats.common.probe import FolderProbe, Probe, is_file
 from ckpt.formats.driver import Driver, FolderClaim
 from ckpt.formats.finding import folders, naming
 from ckpt.formats.finding.identify import Redirect, identify
+from ckpt.formats.finding.parts import Parts, parts_in
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import is_draft_folder, marker_of
+from ckpt.storage.commit.swap import unfinished_swap
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE, State, read_state
 
@@ -53,6 +57,8 @@ def classify(
 ) -> Meaning:
     """What a folder holds. The `wanted` format is asked first, and the plugins last."""
     probe = FolderProbe(folder, listing)
+    if swap := unfinished_swap(folder, probe.names):
+        probe = FolderProbe(swap.outcome())
     for driver in filter(None, [wanted, *registry.built_in()]):
         if claim := driver.claim(probe):
             return Meaning(probe, driver, claim)
@@ -99,6 +105,10 @@ class Meaning:
                     if identify(Probe(file)) is Redirect.STATE_FILE:
                         return file.location
         return None
+
+    @cached_property
+    def parts(self) -> Parts | None:
+        return parts_in(self._probe)
 
     @cached_property
     def files(self) -> list[str]:
@@ -153,13 +163,6 @@ class Meaning:
         if self.claim:
             return list(filter(None, [self.claim.latest or self.claim.manifest])) or self.names
         return self.files or list(filter(self.leads_on, self.subfolders))
-
-    def draft_being_swapped(self) -> Location | None:
-        """A whole checkpoint in a draft, of which the folder's own files may be only a part."""
-        for name in filter(is_draft_folder, self.listing if self.names else ()):
-            if (draft := self.below(name)) and draft.claim and draft.claim.manifest:
-                return draft.folder
-        return None
 
     def is_committed(self, subfolder: str) -> bool | None:
         """Whether the save of a step has finished. None if its format leaves no sign of that."""

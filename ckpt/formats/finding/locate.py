@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 from ckpt.core.source import Source
 from ckpt.errors import (
@@ -21,6 +21,8 @@ from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.common.probe import Probe
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.identify import Redirect, identify
+from ckpt.formats.finding.joined import EVERY_PART, MODEL, Choice, Joined
+from ckpt.formats.finding.parts import Kind, Parts
 from ckpt.formats.finding.search import (
     Found,
     Search,
@@ -54,11 +56,13 @@ def open_source(
     as_folder: bool = False,
     as_typed: bool = False,
     dequantize: bool = False,
+    parts: Choice = MODEL,
 ) -> Source:
     """Open a checkpoint of any format. `salvage` skips damaged parts, listing them in `faults`.
 
     With `as_folder`, a folder comes before a bundle of the same name. A path that is `as_typed`
-    by a user is refused if it means both a bundle and another checkpoint.
+    by a user is refused if it means both a bundle and another checkpoint. A folder with parts
+    opens as `Joined`, unless only its model is asked for and one part is plainly that.
     """
     options = ReadOptions(verify, salvage, dequantize)
     wanted = None if format is None else registry.named(format)
@@ -80,8 +84,8 @@ def open_source(
             return source
     for _ in range(_ATTEMPTS - 1):  # a writer may retire or replace what is being looked at
         with suppress(PathNotFoundError, AbortedError):
-            return _open(Search(wanted, as_folder), location, options)
-    return _open(Search(wanted, as_folder), location, options)
+            return _open(Search(wanted, as_folder), location, options, parts)
+    return _open(Search(wanted, as_folder), location, options, parts)
 
 
 def names_a_folder(path: object) -> bool:
@@ -98,9 +102,14 @@ def files_of(location: Location) -> list[Location]:
         return [*driver.files(manifest), manifest.location]
 
 
-def _open(search: Search, location: Location, options: ReadOptions) -> Source:
+def _open(search: Search, location: Location, options: ReadOptions, choice: Choice) -> Source:
     try:
-        source = open_with(*_find_wanted(search, location), options)
+        found = search.reach(location)
+        if isinstance(found, Parts) and (choice.kinds or found.model is None):
+            source: Source = _open_parts(search, found, options, choice)
+        else:
+            found = search.model_of(found) if isinstance(found, Parts) else found
+            source = open_with(*_if_wanted(search, found), options)
     except DataLossError as error:
         if search.unfinished and not options.salvage:
             raise FailedPreconditionError(
@@ -114,8 +123,33 @@ def _open(search: Search, location: Location, options: ReadOptions) -> Source:
     return source
 
 
-def _find_wanted(search: Search, location: Location) -> Found:
-    driver, manifest = found = search.find(location)
+def _open_parts(search: Search, parts: Parts, options: ReadOptions, choice: Choice) -> Joined:
+    kinds, named = choice if choice.kinds else EVERY_PART
+    sources = {}
+    faults: list[Error] = [
+        DataLossError(f"{parts.folder / name} has a config but no weights; copy them too")
+        for name in parts.hollow
+    ]
+    with ExitStack() as on_failure:
+        for part in (part for part in parts.all if part.kind & kinds):
+            finder = search if part.kind is Kind.COMPONENT else Search()
+            try:
+                sources[part] = open_with(*_if_wanted(finder, finder.part(parts, part)), options)
+            except DataLossError as fault:
+                faults.append(fault)
+            else:
+                on_failure.callback(sources[part].close)
+        if faults and not (options.salvage and sources):
+            raise faults[0]
+        if not sources:
+            raise PathNotFoundError(f"{parts.folder} has no parts")
+        joined = Joined(parts, sources, named, faults)
+        on_failure.pop_all()
+    return joined
+
+
+def _if_wanted(search: Search, found: Found) -> Found:
+    driver, manifest = found
     if search.wanted and driver is not search.wanted:
         manifest.close()
         raise InvalidArgumentError(

@@ -24,6 +24,7 @@ from ckpt.formats.finding import folders, naming
 from ckpt.formats.finding.classify import Meaning, classify
 from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import Redirect, identify
+from ckpt.formats.finding.parts import Part, Parts, parts_claimed
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.origins import open_with
 from ckpt.formats.tf_v1 import V1_SHARD
@@ -62,7 +63,31 @@ class Search:
             return not (stat and stat.is_dir)
         return True
 
-    def find(self, location: Location, hops: int = 0) -> Found:
+    def find(self, location: Location) -> Found:
+        found = self.reach(location)
+        return self.model_of(found) if isinstance(found, Parts) else found
+
+    def model_of(self, parts: Parts) -> Found:
+        if parts.model is None:
+            raise FailedPreconditionError(
+                f"{parts.folder} has no part that is plainly the model; add one of these names "
+                f"to the path: {some((part.manifest for part in parts.all), 20)}"
+            )
+        others = [p.name if parts.driver else p.manifest for p in parts.all if p != parts.model]
+        if others:
+            self.reasons.append(f"not its other parts, {some(others)}")
+        return self.part(parts, parts.model)
+
+    def part(self, parts: Parts, part: Part) -> Found:
+        location = parts.folder / part.manifest
+        if parts.driver and part == parts.model:
+            return Found(parts.driver, VersionedFile(location))
+        if not (parts.driver or location.exists()):
+            raise DataLossError(f"{location} is missing, though the config names it; copy it too")
+        return self.find(location)
+
+    def reach(self, location: Location, hops: int = 0) -> Found | Parts:
+        """`find`, which stops at a folder that has parts."""
         if hops > MOST_HOPS:
             raise FailedPreconditionError(f"{location} leads on and on; name the checkpoint itself")
         if self._as_folder and not hops and (stat := location.find()) and stat.is_dir:
@@ -78,7 +103,7 @@ class Search:
             if around.claim:
                 return self._as_claimed(around, hops + 1)
         if (name := prefix_of(location.name)) and self.wanted in (None, BUNDLE, V1):
-            return self.find(location.parent / name, hops + 1)
+            return self.reach(location.parent / name, hops + 1)
         if stat is None:
             return self._without_a_file(location, hops + 1)
         count = naming.shard_count(location.name)
@@ -87,7 +112,7 @@ class Search:
             note(f"{location} is one of {count} shards; name its folder for the whole")
         return self._in_file(location, hops + 1)
 
-    def _in_file(self, location: Location, hops: int) -> Found:
+    def _in_file(self, location: Location, hops: int) -> Found | Parts:
         try:
             file = VersionedFile(location)
         except PathNotFoundError:  # it was there a moment ago
@@ -105,7 +130,7 @@ class Search:
         inside = inside_archive(location, "zip" if found is Redirect.ZIP else "tar")
         return self._in_folder(self._classified(inside), hops)
 
-    def _without_a_file(self, location: Location, hops: int) -> Found:
+    def _without_a_file(self, location: Location, hops: int) -> Found | Parts:
         """Find a checkpoint whose name is no file's, but stands for several."""
         if is_file(shard_list := location.with_ending(LIST_ENDING)):
             return self._in_file(shard_list, hops)
@@ -138,27 +163,22 @@ class Search:
             listing = [STATE_FILE]
         return classify(folder, listing, self.wanted)
 
-    def _in_folder(self, meaning: Meaning, hops: int) -> Found:
+    def _in_folder(self, meaning: Meaning, hops: int) -> Found | Parts:
         folder, wanted = meaning.folder, self.wanted
-        if wanted and wanted is not meaning.claimant:
+        if wanted and wanted is not meaning.claimant and not _holds_model_in(meaning, wanted):
             if wanted is not BUNDLE and (names := folders.named_in(meaning.names, wanted)):
                 return self._choose(meaning, names, hops)
             if exports := folders.exports_in(meaning.names, wanted):
                 return self._only_export(folder, exports, hops)
         if meaning.claim:
             return self._as_claimed(meaning, hops)
-        if draft := meaning.draft_being_swapped():
-            raise DataLossError(
-                f"{folder} is only part of a checkpoint, whose write is under way or was "
-                f"killed; if it was, convert {draft} to {folder}/ with --force"
-            )
         try:
             state_file = meaning.state_file()
         except DataLossError as error:
             raise DataLossError(f"{error}{offer(folders.named_in(meaning.names))}") from None
         return self._follow(state_file, hops) if state_file else self._by_names(meaning, hops)
 
-    def _as_claimed(self, meaning: Meaning, hops: int) -> Found:
+    def _as_claimed(self, meaning: Meaning, hops: int) -> Found | Parts:
         folder, claim = meaning.folder, meaning.claim
         assert claim and meaning.claimant
         if claim.fault:
@@ -168,19 +188,16 @@ class Search:
         if claim.latest:
             self.reasons.append(f"the latest in {folder.name or folder}")
             self.choice = folder, claim.latest
-            return self.find(folder / claim.latest, hops)
-        if claim.manifest:
-            if claim.parts:
-                self.reasons.append(f"not its other parts, {some(claim.parts)}")
+            return self.reach(folder / claim.latest, hops)
+        if claim.manifest and not claim.parts:
             return Found(meaning.claimant, VersionedFile(folder / claim.manifest))
-        raise FailedPreconditionError(
-            f"{folder} has no part that is plainly the model; "
-            f"add one of these names to the path: {some(claim.parts.values(), 20)}"
-        )
+        return parts_claimed(folder, meaning.claimant, claim)
 
-    def _by_names(self, meaning: Meaning, hops: int) -> Found:
+    def _by_names(self, meaning: Meaning, hops: int) -> Found | Parts:
         """A checkpoint or a step. Failing those, an exported model or a lone optimizer's file."""
         bundles = folders.named_in(meaning.names, BUNDLE) if self.wanted is BUNDLE else []
+        if not bundles and meaning.parts:
+            return meaning.parts
         folder, names = meaning.folder, bundles or meaning.files or meaning.subfolders
         state = sorted(filter(naming.is_training_state, meaning.names))
         prefix = min(filter(None, map(prefix_of, meaning.names)), default=None)
@@ -194,25 +211,25 @@ class Search:
                 self.reasons.append(f"not the unfinished {some(meaning.unfinished)}")
             return self._choose(meaning, names, hops)
         if len(state) == 1:
-            return self.find(folder / state[0], hops)
+            return self.reach(folder / state[0], hops)
         if prefix:
-            return self.find(folder / prefix, hops)  # which says what is missing
+            return self.reach(folder / prefix, hops)  # which says what is missing
         held = some(sorted(meaning.listing)) or "nothing"
         lacking = "model" if state else "checkpoint"
         if meaning.unfinished or marked_steps(meaning.listing):
             lacking = "finished checkpoint"
         raise PathNotFoundError(f"there is no {lacking} in {folder}, which holds {held}")
 
-    def _only_export(self, folder: Location, names: list[str], hops: int) -> Found:
+    def _only_export(self, folder: Location, names: list[str], hops: int) -> Found | Parts:
         """Numbered exports are no steps: `layer_1.npy` and `layer_2.npy` are parts of a model."""
         if len(names) > 1:
             raise FailedPreconditionError(
                 f"{folder} holds no checkpoint, but several files that ckpt reads; "
                 f"add one of these names to the path: {some(names, 20)}"
             )
-        return self.find(folder / names[0], hops)
+        return self.reach(folder / names[0], hops)
 
-    def _choose(self, meaning: Meaning, names: list[str], hops: int) -> Found:
+    def _choose(self, meaning: Meaning, names: list[str], hops: int) -> Found | Parts:
         folder, model = meaning.folder, naming.model_among(names, meaning.listing)
         chosen = model or naming.newest(names)
         for parts in naming.parts_among(names):
@@ -232,14 +249,14 @@ class Search:
         # A subfolder that was looked into needs no second listing, unless a format is wanted.
         if not self.wanted and hops < MOST_HOPS and (inner := meaning.seen.get(chosen)):
             return self._in_folder(inner, hops + 1)
-        return self.find(folder / chosen, hops)
+        return self.reach(folder / chosen, hops)
 
-    def _follow(self, state_file: Location, hops: int) -> Found:
+    def _follow(self, state_file: Location, hops: int) -> Found | Parts:
         folder, latest = state_file.parent, read_state(state_file).latest
         for candidate in locate(folder, latest):
             self.choice = folder, candidate.name
             with suppress(PathNotFoundError):
-                found = self.find(candidate, hops)
+                found = self.reach(candidate, hops)
                 self.reasons.append("the latest in the state file")
                 return found
             if _has_remains(candidate):  # never fall through to the original
@@ -254,6 +271,12 @@ class Search:
             f"{state_file} names {latest!r} as the latest checkpoint, which is missing; copy it "
             f"too, or add another's name to the path{offer(others)}"
         )
+
+
+def _holds_model_in(meaning: Meaning, format: Driver) -> bool:
+    """Whether the weights that the folder's library would load have this format."""
+    model = meaning.parts.model if meaning.parts and not meaning.claim else None
+    return model is not None and f".{format.name}" in model.manifest
 
 
 def _overtaken(location: Location) -> Error:

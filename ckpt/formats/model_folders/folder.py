@@ -1,58 +1,152 @@
-"""`ModelFolder`: what it takes to write a folder like one that exists, with other weights."""
+"""`ModelFolder`: all the files of a model. Each belongs to a part, or is carried as it is."""
 
 from __future__ import annotations
 
+import posixpath
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+from ckpt.caching import cached_property
 from ckpt.core.source import Source
+from ckpt.formats import registry
 from ckpt.formats.driver import Driver
-from ckpt.formats.origins import Origin
+from ckpt.formats.finding.locate import files_of
+from ckpt.formats.finding.naming import MODEL_FILES
+from ckpt.formats.finding.parts import Kind, Part, Parts, is_step
 from ckpt.fs.location import Location
+from ckpt.fs.operations.compare import same_content
+from ckpt.fs.operations.trees import entries_below
 from ckpt.storage.options import SaveOptions
 
 
-class ModelFolder(ABC):
-    """A kind of model folder. Names are relative to it, and hidden files are no part of it."""
+class ModelFolder:
+    """Names are relative to the folder. Hidden files, such as `.git`, are no part of a model."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.folder = parts, parts.folder
+
+    def files_of(self, part: Part) -> list[str]:
+        files = files_of(self.folder / part.manifest)
+        return [posixpath.relpath(file.path, self.folder.path) for file in files]
+
+    @property
+    def carried(self) -> list[str]:
+        """The files that belong to no part."""
+        return self._sorted_out[0]
+
+    @property
+    def outside(self) -> Mapping[str, str]:
+        """What lies in the folder and yet is not of this model, each with the reason."""
+        return self._sorted_out[1]
+
+    def is_state(self, name: str) -> bool:
+        """Whether a carried file serves only to resume the training."""
+        return False
+
+    def is_copy(self, name: str) -> bool:
+        """Whether a carried file holds the model once more, as for another framework."""
+        return False
+
+    def holds_tensors(self, name: str) -> bool:
+        """Whether its name gives a carried file away as a checkpoint that opens by itself."""
+        name = posixpath.basename(name)
+        is_named = registry.by_suffix(name) or name.endswith((".onnx", ".gguf", ".tflite"))
+        return bool(is_named or name in MODEL_FILES)
+
+    def is_same(self, name: str, other: ModelFolder, ignored: Collection[str]) -> bool:
+        """Whether a carried file means the same in both. A config's `ignored` fields may differ."""
+        return same_content(self.folder / name, other.folder / name)
+
+    def check(self, name: str) -> bool:
+        """Raise `DataLossError` if a carried file is damaged. False if nothing could show that."""
+        return False
+
+    @cached_property
+    def _sorted_out(self) -> tuple[list[str], dict[str, str]]:
+        outside, needed = {}, {self.folder / part.subfolder for part in self.parts.all}
+
+        def enters(place: Location) -> bool:
+            name = posixpath.relpath(place.path or ".", self.folder.path or ".")
+            if place in needed or place.name.startswith("."):
+                return place in needed
+            if is_step(name) or place.is_link():
+                outside[name] = "another step" if is_step(name) else "a link to a folder"
+            return name not in outside
+
+        owned = {name for part in self.parts.all for name in self.files_of(part)}
+        carried = []
+        for name, stat in entries_below(self.folder, enters).items():
+            if stat.is_dir or name in owned or posixpath.basename(name).startswith("."):
+                continue
+            if stat.size or (self.folder / name).exists():
+                carried.append(name)
+            else:
+                outside[name] = "a broken link"
+        return carried, outside
+
+
+class Placement(NamedTuple):
+    """Where and how a part is written."""
+
+    name: str
+    format: Driver
+    options: SaveOptions
+
+
+class Edit(NamedTuple):
+    """A part's new tensors, and those that its folder has now."""
+
+    new: Source
+    old: Source
+    #: Whether the caller vouches that the other files fit any names and shapes.
+    is_meant: bool
+    #: The fields to set in its config.
+    settings: Mapping[str, Any]
+
+
+class WritableFolder(ModelFolder, ABC):
+    """A kind of folder that ckpt can write with other weights."""
 
     #: What messages call such a folder.
     kind: ClassVar[str]
     #: The formats that its library loads weights from, the usual one first.
     formats: ClassVar[tuple[Driver, ...]]
-    #: The files that make such a folder load, in the order in which they may appear.
-    manifests: ClassVar[tuple[str, ...]]
-    #: The subfolders that hold nothing but parts of the model.
-    subfolders: ClassVar[tuple[str, ...]]
-
-    def __init__(self, folder: Location, weights: Origin) -> None:
-        self.folder, self.weights = folder, weights
 
     @abstractmethod
-    def weights_name(self, format: Driver) -> str: ...
+    def place(
+        self, part: Part, format: Driver | None, options: SaveOptions, in_place: bool
+    ) -> Placement: ...
 
     @abstractmethod
-    def companions(self) -> list[str]:
-        """The files that go along with the weights."""
+    def manifests(self, part: Part) -> Sequence[str]:
+        """The names that make a library load the part, in the order in which they may appear."""
 
     @abstractmethod
-    def is_weights(self, name: str) -> bool:
-        """Whether a file of this name, in any such folder, holds or lists its weights."""
+    def replaced(self, part: Part, name: str, folder: Location) -> list[str]:
+        """The files in any such folder that go when the part is written there under this name."""
 
     @abstractmethod
-    def is_part(self, name: str) -> bool:
-        """Whether its library would take a file of this name for another part of the model."""
+    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes]:
+        """The carried files that change with a part. Raises if they cannot be made to fit it."""
 
     @abstractmethod
-    def review(self, source: Source) -> None:
-        """Raise or warn if the other files do not fit these weights."""
+    def as_weights(self, part: Part, edit: Edit) -> Source:
+        """The new tensors as the library wants them stored."""
 
-    @abstractmethod
-    def as_weights(self, source: Source) -> Source:
-        """The source as its library wants it stored."""
+    def config_name(self, part: Part) -> str:
+        """The carried file that describes a part, if there is such a thing."""
+        return ""
 
-    def rewritten(self, source: Source) -> dict[str, bytes]:
-        """The companions that change with these weights."""
-        return {}
+    def name_files(self, part: Part, draft: Location) -> None:
+        """Give the files that a format's writer has made the names that the library looks for."""
+        return
 
-    def save_options(self, format: Driver, asked: SaveOptions) -> SaveOptions:
-        return asked
+    def refuse_mixture(self, folder: Location, copied: Collection[str]) -> None:
+        """Raise if a file that stays in `folder` would be loaded in place of one that is copied."""
+        return
+
+
+def only_part(folder: Location, manifest: str) -> Parts:
+    model = Part("model", Kind.COMPONENT, manifest)
+    return Parts(folder, [model], model)

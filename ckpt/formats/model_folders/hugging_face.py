@@ -1,187 +1,185 @@
-"""A folder of transformers, diffusers or PEFT: a config, weights, and a tokenizer's files."""
+"""A folder of transformers, diffusers, sentence-transformers, PEFT, the Trainer or accelerate."""
 
 from __future__ import annotations
 
 import json
+import posixpath
 import re
-import warnings
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from ckpt.core.keys import some
-from ckpt.core.limits import MAX_HEADER_BYTES
-from ckpt.core.parsing import parse_json
-from ckpt.core.source import Source, TensorInfo
-from ckpt.core.text import decode_text
+from ckpt.core.source import Source
 from ckpt.edits.view import View
-from ckpt.errors import DataLossError, InvalidArgumentError
-from ckpt.formats import registry
+from ckpt.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    PathNotFoundError,
+)
 from ckpt.formats.builtin import SAFETENSORS, TORCH
+from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import LIST_ENDING, is_file
-from ckpt.formats.driver import Driver, Feature
-from ckpt.formats.finding import naming
-from ckpt.formats.model_folders.folder import ModelFolder
-from ckpt.formats.origins import Origin
+from ckpt.formats.common.shard_sets import read_weight_map
+from ckpt.formats.driver import Driver
+from ckpt.formats.finding import weight_names
+from ckpt.formats.finding.parts import ADAPTER_CONFIG, CONFIG, PIPELINE, TRAINER_STATE, Kind, Part
+from ckpt.formats.finding.weight_names import ADAPTER, BIN, suffix_of
+from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
+from ckpt.formats.model_folders.hugging_face_config import following, without_fields
 from ckpt.fs.location import Location
-from ckpt.fs.operations.trees import files_below
+from ckpt.fs.operations.compare import same_content
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
-_CONFIG, _MODULES = "config.json", "modules.json"
-_ADAPTER = "adapter_model"
-#: The model's weights in any framework: one file, a shard or their list, maybe of a variant.
-_WEIGHTS = re.compile(
-    r"(?:(?P<stem>adapter_model|diffusion_pytorch_model)|(?:pytorch_|tf_|flax_)?model)"
-    r"(\.\w+)?(-\d+-of-\d+(-[0-9a-f]+)?)?(\.\w+)?\.(safetensors|bin|h5|msgpack)"
-    r"(\.index(\.\w+)?\.json)?"
+_STATE = re.compile(
+    rf"{TRAINER_STATE}|training_args\.bin|custom_checkpoint_\d+\.pkl|latest|zero_to_fp32\.py"
+    r"|(global_step\d+|optimizer_\d+)/.*"
 )
-_ANY_TENSORS = re.compile(
-    r"\.(safetensors|bin|pth?|ckpt|h5|keras|msgpack|npz|ot|onnx(_data)?|gguf|tflite|pb|distcp"
-    r"|index|data-\d+-of-\d+|index\.json)$"
+_COPY = re.compile(
+    r"(.*/)?(onnx|openvino|coreml|original)/.*"
+    r"|(.*/)?(\w*model|consolidated)\b[^/]*\.(safetensors|bin|pth|h5|msgpack|ot|xml)(\.index.*)?"
+    r"|.*\.(gguf|tflite|onnx(.data)?)"
 )
-_PARTS = re.compile(
-    r"((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|merges\.txt"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|modules|chat_template)\.(json|txt|jinja)"
-    r"|(tokenizer|spiece|sentencepiece(\.bpe)?)\.model|additional_chat_templates/.*"
+#: The JSON files that the libraries cannot load without.
+_PARSED = re.compile(
+    rf"(.*/)?(\w*config\.json|(tokenizer|vocab|modules|special_tokens_map)\.json|{PIPELINE}"
+    rf"|{TRAINER_STATE})"
 )
-#: The config's fields for the dtype: that of transformers 5, and that of earlier versions.
-_DTYPE_FIELDS = ("dtype", "torch_dtype")
-#: The only dtypes in which PyTorch can build a model.
-_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+#: The first is loaded in place of the others.
+_VOCABULARIES = "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"
 
 
-class HuggingFaceFolder(ModelFolder):
+class HuggingFaceFolder(WritableFolder):
     kind = "a Hugging Face folder"
     formats = (SAFETENSORS, TORCH)
-    # The weights come last, as transformers takes a default in place of a missing config.
-    manifests = tuple(name + ending for name in naming.MODEL_FILES for ending in ("", LIST_ENDING))
-    subfolders = ("additional_chat_templates",)
 
-    def __init__(self, weights: Origin, stem: str | None) -> None:
-        super().__init__(weights.location.parent, weights)
-        self._stem = stem
+    def files_of(self, part: Part) -> list[str]:
+        return self._files(part, self.folder, [part.manifest])
 
-    @classmethod
-    def around(cls, weights: Origin) -> HuggingFaceFolder | None:
-        match = _WEIGHTS.fullmatch(weights.location.name)
-        if not match or weights.format not in (each.name for each in cls.formats):
-            return None
-        configs = (weights.location.parent / name for name in naming.MODEL_CONFIGS)
-        is_whole = naming.shard_count(weights.location.name) < 2
-        return cls(weights, match["stem"]) if is_whole and any(map(is_file, configs)) else None
+    def is_state(self, name: str) -> bool:
+        return _STATE.fullmatch(name) is not None
 
-    def weights_name(self, format: Driver) -> str:
-        if format is TORCH:
-            return f"{self._stem or 'pytorch_model'}.bin"
-        return f"{self._stem or 'model'}.safetensors"
+    def is_copy(self, name: str) -> bool:
+        is_one_file = "/" not in name and name.endswith((".safetensors", ".ckpt"))
+        return bool(_COPY.fullmatch(name)) or (is_one_file and PIPELINE in self.carried)
 
-    def companions(self) -> list[str]:
-        return self._sorted_out()[0]
+    def is_same(self, name: str, other: ModelFolder, ignored: Collection[str]) -> bool:
+        if super().is_same(name, other, ignored):
+            return True
+        with suppress(DataLossError):
+            files = [each.folder / name for each in (self, other) if _PARSED.fullmatch(name)]
+            values = [without_fields(read_json(file, object), ignored) for file in files]
+            return bool(values) and values[0] == values[1]
+        return False
 
-    def is_weights(self, name: str) -> bool:
-        return _WEIGHTS.fullmatch(name) is not None
+    def check(self, name: str) -> bool:
+        if is_parsed := bool(_PARSED.fullmatch(name)):
+            read_json(self.folder / name, object)
+        if name == ADAPTER_CONFIG and not any(map(_is_adapter, self.parts.all)):
+            raise DataLossError(f"{self.folder / name} has no adapter's weights beside it")
+        return is_parsed
 
-    def is_part(self, name: str) -> bool:
-        return _PARTS.fullmatch(name) is not None
+    def config_name(self, part: Part) -> str:
+        name = ADAPTER_CONFIG if _is_adapter(part) else CONFIG
+        return posixpath.join(part.subfolder, name) if part.weights else ""
 
-    def review(self, source: Source) -> None:
-        old, new = self._stored_infos(), source.infos()
-        differing = old.keys() ^ new.keys()
-        differing |= {key for key in old.keys() & new.keys() if old[key].shape != new[key].shape}
-        if differing:
-            _warn(
-                f"the config of {self.folder} is kept although the edit adds, drops or reshapes "
-                f"{some(sorted(differing), 3)}; change it to match"
-            )
-        if left_out := self._sorted_out()[1]:
-            _warn(
-                f"{some(left_out)} in {self.folder} are left out, as they hold tensors that the "
-                "edit does not reach; copy any that the model needs"
-            )
+    def config_of(self, part: Part) -> dict[str, Any]:
+        name = self.config_name(part)
+        return read_json(self.folder / name) if name and is_file(self.folder / name) else {}
 
-    def as_weights(self, source: Source) -> Source:
-        """transformers 4 refuses metadata that does not name the framework."""
-        metadata = {"format": "pt", **source.about.metadata}
-        return View(source, replace(source.about, metadata=metadata))
-
-    def rewritten(self, source: Source) -> dict[str, bytes]:
-        dtype, file = _main_dtype(source.infos()), self.folder / _CONFIG
-        if dtype in (None, _main_dtype(self._stored_infos())) or not is_file(file):
-            return {}
-        config = _read_json(file, dict)
-        if "model_type" in config and config.keys().isdisjoint(_DTYPE_FIELDS):
-            config |= dict.fromkeys(_DTYPE_FIELDS, dtype)
-        _set_dtype(config, dtype)
-        return {_CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
-
-    def save_options(self, format: Driver, asked: SaveOptions) -> SaveOptions:
-        """Shards stay as large as they were, unless another size is asked for."""
-        if asked.max_shard_size and self._stem == _ADAPTER:
+    def place(
+        self, part: Part, format: Driver | None, options: SaveOptions, in_place: bool
+    ) -> Placement:
+        if part.kind in (Kind.STATE, Kind.ADAPTER):  # the size is meant for the model
+            options = replace(options, max_shard_size=None)
+        if part.weights is None:
+            return Placement(part.manifest, TORCH, options)
+        shards = self._listed(self.folder, part.manifest)
+        is_own_name = posixpath.basename(part.manifest) not in part.weights.manifests()
+        if options.max_shard_size and (_is_adapter(part) or (is_own_name and not shards)):
             raise InvalidArgumentError(
-                f"{self.folder} holds an adapter, which PEFT loads only from one file; "
+                f"{self.folder / part.manifest} is loaded only as one file; "
                 "drop max_shard_size (--max-shard-size)"
             )
-        if asked.max_shard_size or not format.can(Feature.SHARDS):
-            return asked
-        with closing(VersionedFile(self.weights.location)) as manifest:
-            shards = registry.named(self.weights.format).files(manifest)
-        sizes = [stat.size for stat in map(Location.find, shards) if stat]
-        return replace(asked, max_shard_size=max(sizes, default=None))
+        is_one_file = not (shards or options.max_shard_size)
+        stays = in_place and is_one_file and suffix_of(part.manifest) == BIN
+        format = format or (TORCH if stays else SAFETENSORS)
+        if format is SAFETENSORS and not options.max_shard_size:  # as large as they were
+            sizes = [stat.size for name in shards if (stat := (self.folder / name).find())]
+            options = replace(options, max_shard_size=max(sizes, default=None))
+        if is_own_name and format is TORCH:
+            raise InvalidArgumentError(f"{self.folder / CONFIG} names safetensors; drop format=")
+        name = part.weights.file(BIN if format is TORCH else weight_names.SAFETENSORS)
+        name = part.manifest if is_own_name else posixpath.join(part.subfolder, name)
+        return Placement(name, format, options)
 
-    def _stored_infos(self) -> Mapping[str, TensorInfo]:
-        with closing(self.weights.reopen()) as stored:
-            return stored.infos()
+    def manifests(self, part: Part) -> list[str]:
+        usual = part.weights.manifests() if part.weights else []
+        names = [posixpath.join(part.subfolder, name) for name in usual]
+        return names if part.manifest in names else [part.manifest]
 
-    def _sorted_out(self) -> tuple[list[str], list[str]]:
-        """The files to take along, and those left out because they hold other tensors."""
-        entries = self.folder.scan()
-        # sentence-transformers keeps its last layers in subfolders, which this file lists.
-        modules = _read_json(self.folder / _MODULES, list) if _MODULES in entries else []
-        needed = [each.get("path") for each in modules if isinstance(each, dict)]
-        kept, left_out = [], []
-        for name, stat in sorted(entries.items()):
-            is_state = naming.is_training_state(name) or name == "trainer_state.json"
-            is_step = stat.is_dir and re.fullmatch(r"(checkpoint-|global_step)\d+", name)
-            if name.startswith(".") or self.is_weights(name) or is_state or is_step:
-                continue
-            files = files_below(self.folder, name) if stat.is_dir else [name]
-            if name in needed or not any(map(_ANY_TENSORS.search, files)):
-                kept += files
-            else:
-                left_out.append(name)
-        return kept, left_out
+    def replaced(self, part: Part, name: str, folder: Location) -> list[str]:
+        """What the library now loads there, and whatever it would take before the new files."""
+        there = [each for each in self.manifests(part) if is_file(folder / each)]
+        suffixes = weight_names.SAFETENSORS, suffix_of(name)
+        ahead = [each for each in there if suffix_of(each) in suffixes]
+        return self._files(part, folder, ahead or there)
+
+    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes]:
+        if not (old := self.config_of(part)):
+            return {}
+        new = following(old, edit, self.folder / self.config_name(part))
+        if new == old or part.kind is Kind.VARIANT or _is_adapter(part):
+            return {}
+        return {self.config_name(part): (json.dumps(new, indent=2) + "\n").encode()}
+
+    def as_weights(self, part: Part, edit: Edit) -> Source:
+        """transformers 4 refuses metadata that does not name the framework."""
+        metadata = {"format": "pt"} if part.weights else {}
+        about = replace(edit.new.about, metadata={**metadata, **edit.new.about.metadata})
+        return View(edit.new, about)
+
+    def name_files(self, part: Part, draft: Location) -> None:
+        if part.weights and part.weights.variant:
+            folder, suffix = draft / part.subfolder, weight_names.SAFETENSORS
+            if is_file(listing := folder / (part.weights.file(suffix) + LIST_ENDING)):
+                listing.rename(folder / part.weights.shard_list(suffix))
+
+    def refuse_mixture(self, folder: Location, copied: Collection[str]) -> None:
+        first, *others = _VOCABULARIES
+        if first in self.carried or not is_file(folder / first):
+            return
+        for name in set(others).intersection(copied):
+            if not (is_file(folder / name) and same_content(self.folder / name, folder / name)):
+                raise FailedPreconditionError(
+                    f"{folder / first} would be loaded in place of this model's {name}; "
+                    "move it away, or name another folder"
+                )
+
+    def _files(self, part: Part, folder: Location, manifests: list[str]) -> list[str]:
+        """The files that a folder has under these manifests, with any that an older save left."""
+        files = [file for name in manifests for file in (*self._listed(folder, name), name)]
+        if (weights := part.weights) and len(self.manifests(part)) > 1:
+            with suppress(PathNotFoundError, FailedPreconditionError):
+                listing = (folder / part.subfolder).children()
+                for suffix in set(map(suffix_of, manifests)):
+                    found = weights.files_among(listing, suffix)
+                    files += (posixpath.join(part.subfolder, name) for name in found)
+        return sorted(set(files))
+
+    @staticmethod
+    def _listed(folder: Location, manifest: str) -> list[str]:
+        """The shards that exist of those that a list names. Only weights can be among them."""
+        if not manifest.endswith(".json"):
+            return []
+        with suppress(DataLossError), closing(VersionedFile(folder / manifest)) as listing:
+            home = posixpath.dirname(manifest)
+            names = (posixpath.normpath(posixpath.join(home, n)) for n in read_weight_map(listing))
+            return [n for n in names if n.endswith(suffix_of(manifest)) and is_file(folder / n)]
+        return []
 
 
-def _main_dtype(infos: Mapping[str, TensorInfo]) -> str | None:
-    """The float dtype that most values have."""
-    sizes = Counter[str]()
-    for info in infos.values():
-        if info.dtype.name in _MODEL_DTYPES:
-            sizes[info.dtype.name] += info.size
-    return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def _set_dtype(config: dict[str, Any], dtype: str | None) -> None:
-    """Set the dtype in a config, and in those of the model's parts, such as `text_config`."""
-    for name, value in config.items():
-        if name in _DTYPE_FIELDS and (value is None or value in _MODEL_DTYPES):
-            config[name] = dtype
-        elif isinstance(value, dict) and "model_type" in value:
-            _set_dtype(value, dtype)
-
-
-def _read_json(file: Location, kind: type) -> Any:
-    try:
-        value = parse_json(decode_text(file.read_bytes(MAX_HEADER_BYTES)))
-    except ValueError as error:
-        raise DataLossError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise DataLossError(f"{file} does not hold a JSON {'list' if kind is list else 'object'}")
-    return value
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+def _is_adapter(part: Part) -> bool:
+    return part.weights is not None and part.weights.stem == ADAPTER

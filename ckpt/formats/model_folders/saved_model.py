@@ -8,72 +8,87 @@ fingerprint.pb        hashes that identify the graph and these very variables
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Collection
 
 from ckpt.core.composite import Composite
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source, has_object_graph
+from ckpt.errors import DataLossError
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.file_names import prefix_of
+from ckpt.formats.common.probe import is_file
 from ckpt.formats.driver import Driver
 from ckpt.formats.exported import SAVED_MODEL_FILES
-from ckpt.formats.model_folders.folder import ModelFolder
-from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
-from ckpt.formats.origins import Origin
+from ckpt.formats.exported.graph_outline import assets_of, ops_of
+from ckpt.formats.finding.parts import Part
+from ckpt.formats.model_folders.folder import (
+    Edit,
+    ModelFolder,
+    Placement,
+    WritableFolder,
+    only_part,
+)
+from ckpt.formats.model_folders.saved_model_graph import refuse_misfits
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
+from ckpt.storage.options import SaveOptions
 
-_VARIABLES = "variables/variables"
+_VARIABLES, _GRAPH = "variables/variables", SAVED_MODEL_FILES[0]
 #: The fingerprint is optional, and a copy of it would pass the edited model off as the old.
 _FINGERPRINT = "fingerprint.pb"
-_PARTS = {*SAVED_MODEL_FILES, _FINGERPRINT, "keras_metadata.pb", "tfhub_module.pb"}
+#: The files that describe one graph, and so go with it.
+_OF_THE_GRAPH = (*SAVED_MODEL_FILES, "keras_metadata.pb", "tfhub_module.pb")
 
 
-class SavedModel(ModelFolder):
+class SavedModel(WritableFolder):
     kind = "a SavedModel"
     formats = (BUNDLE,)
-    manifests = (f"{_VARIABLES}.index", "saved_model.pbtxt", "saved_model.pb")
-    subfolders = ("variables", "assets", "assets.extra", "debug")
 
-    def __init__(self, graph: Location, weights: Origin) -> None:
-        super().__init__(graph.parent, weights)
+    def __init__(self, graph: Location) -> None:
+        super().__init__(only_part(graph.parent, f"{_VARIABLES}.index"))
         self._graph = graph
 
-    @classmethod
-    def around(cls, weights: Origin) -> SavedModel | None:
-        graph = graph_beside(weights.location)
-        return cls(graph, weights) if graph else None
+    def files_of(self, part: Part) -> list[str]:
+        return _files_in(self.folder, [_FINGERPRINT])
 
-    def weights_name(self, format: Driver) -> str:
-        return _VARIABLES
+    def is_same(self, name: str, other: ModelFolder, ignored: Collection[str]) -> bool:
+        """Two exports of one model differ in the numbers in their functions' names."""
+        if name.startswith("debug/") or super().is_same(name, other, ignored):
+            return True
+        return name == _GRAPH and ops_of(self.folder / name) == ops_of(other.folder / name)
 
-    def companions(self) -> list[str]:
-        names = []
-        for name, stat in self.folder.scan().items():
-            if name.startswith(".") or name in ("variables", _FINGERPRINT):
-                continue
-            if not stat.is_dir:
-                names.append(name)
-            elif name in self.subfolders:
-                names += files_below(self.folder, name)
-        return names
+    def check(self, name: str) -> bool:
+        for asset in assets_of(self._graph) if name == _GRAPH else ():
+            if f"assets/{asset}" not in self.carried:
+                raise DataLossError(f"{self._graph} reads assets/{asset}, which is missing")
+        return name == _GRAPH
 
-    def is_weights(self, name: str) -> bool:
-        return prefix_of(name) == _VARIABLES
+    def place(
+        self, part: Part, format: Driver | None, options: SaveOptions, in_place: bool
+    ) -> Placement:
+        return Placement(_VARIABLES, BUNDLE, options)
 
-    def is_part(self, name: str) -> bool:
-        return name in _PARTS or name.partition("/")[0] in self.subfolders[1:]
+    def manifests(self, part: Part) -> list[str]:
+        return [part.manifest, *reversed(SAVED_MODEL_FILES)]
 
-    def review(self, source: Source) -> None:
+    def replaced(self, part: Part, name: str, folder: Location) -> list[str]:
+        stale = [name for name in _OF_THE_GRAPH if not is_file(self.folder / name)]
+        return _files_in(folder, [_FINGERPRINT, *stale])
+
+    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes]:
         advice = "for the tensors alone, name a file or a prefix in place of the folder"
-        with closing(self.weights.reopen()) as stored:
-            refuse_misfits(self._graph, stored.infos(), source.infos(), advice, exact=True)
+        refuse_misfits(self._graph, edit.old.infos(), edit.new.infos(), advice, exact=True)
+        return {}
 
-    def as_weights(self, source: Source) -> Source:
+    def as_weights(self, part: Part, edit: Edit) -> Source:
         """The source with the old object graph, which must stay as `saved_model.pb` has it."""
-        with closing(self.weights.reopen()) as stored:
-            if not has_object_graph(stored):
-                return source
-            graph = InMemory({OBJECT_GRAPH_KEY: stored.load([OBJECT_GRAPH_KEY])[0].item()})
-        return Composite.joining(source.about, [source, graph])
+        if not has_object_graph(edit.old):
+            return edit.new
+        graph = InMemory({OBJECT_GRAPH_KEY: edit.old.load([OBJECT_GRAPH_KEY])[0].item()})
+        return Composite.joining(edit.new.about, [edit.new, graph])
+
+
+def _files_in(folder: Location, others: list[str]) -> list[str]:
+    bundle = [name for name in files_below(folder, "variables") if prefix_of(name) == _VARIABLES]
+    return bundle + [name for name in others if is_file(folder / name)]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from ckpt.core.composite import Composite
-from ckpt.core.keys import some
 from ckpt.core.source import Source, TensorInfo
-from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
+from ckpt.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
 from ckpt.formats.common.probe import is_file
 from ckpt.formats.exported import GRAPH, SAVED_MODEL_FILES
 from ckpt.formats.exported.restore_op import Expected, expected_by
@@ -40,24 +43,17 @@ def constants_of(source: Source) -> Source | None:
     return _open(graph_file, origins_of(source)[0].options) if graph_file else None
 
 
-def warn_of_constants(source: Source, fate: str) -> None:
-    """Warn that a job takes only the variables. `fate` finishes "the constants are ..."."""
-    graph_file = None
+def constants_beside(source: Source) -> list[str]:
+    """The constants and tables, if any, that a job leaves out if it takes only these variables."""
     try:
-        if (graph_file := graph_of(source)) is None:
-            return
-        with closing(_open(graph_file, ReadOptions())) as graph:
-            keys = [key for key, info in graph.infos().items() if _may_be_data(info)]
-    except Error as error:
-        if graph_file:
-            warnings.warn(f"any constants are {fate}, only the variables: {error}", stacklevel=3)
-        return
-    if keys:
-        warnings.warn(
-            f"{graph_file.parent} also has constants or tables that are {fate}: {some(keys)}; "
-            "take them in with --constants (constants=True)",
-            stacklevel=3,
-        )
+        if (graph := constants_of(source)) is None:
+            return []
+        with closing(graph):
+            return [key for key, info in graph.infos().items() if _may_be_data(info)]
+    except (DataLossError, UnimplementedError):
+        return ["any constants of its graph, which cannot be read"]
+    except PermissionDeniedError:  # a grant for the variables alone
+        return []
 
 
 def is_variables(prefix: Location) -> bool:
@@ -136,7 +132,7 @@ def _binary(graph_file: Location) -> Location:
 
 
 def _may_be_data(info: TensorInfo) -> bool:
-    """Every graph has axes, shapes, switches and messages, which are not worth a warning."""
+    """Every graph has axes, shapes, switches and messages, which are not worth a word."""
     if info.dtype.name == "int32":
         return info.size > _LONGEST_SHAPE
     return info.size > (0 if info.dtype.kind in ("float", "complex") else 1)

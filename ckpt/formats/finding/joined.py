@@ -1,0 +1,109 @@
+"""`Joined`: several parts of a folder as one source, and the way back to each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckpt.core.composite import Composite, Home
+from ckpt.core.source import Source, SourceInfo
+from ckpt.core.tree.nodes import Branch, Name, Node
+from ckpt.core.tree.value import Tree
+from ckpt.edits.names.rekey import rekeyed
+from ckpt.edits.view import View
+from ckpt.errors import DataLossError, Error
+from ckpt.formats.finding.parts import Kind, Part, Parts
+
+
+class Choice(NamedTuple):
+    """The parts to open beside the model. Their keys begin with their names."""
+
+    kinds: Kind = Kind.NONE
+    #: Whether the model's keys begin with its name too.
+    named: bool = False
+
+
+MODEL, EVERY_PART = Choice(), Choice(Kind.ALL, named=True)
+
+
+class Joined(Composite):
+    def __init__(
+        self, parts: Parts, sources: Mapping[Part, Source], named: bool, faults: list[Error]
+    ) -> None:
+        """`faults` tell of the parts that could not be opened."""
+        self.parts, self.sources, self._named, self._faults = parts, sources, named, faults
+        #: The part whose keys are as it stores them, if any.
+        self.bare = None if named else parts.model
+        model = sources.get(self.bare) if self.bare else None
+        first = model or next(iter(sources.values()))
+        homes, metadata = dict[str, Home](), dict[str, str]()
+        for part, source in sources.items():
+            start = self.start_of(part)
+            homes |= {start + key: (source, key) for key in source.infos()}
+            metadata |= {start + name: text for name, text in source.about.metadata.items()}
+        about = SourceInfo(
+            model.name if model else str(parts.folder),
+            first.about.format,
+            metadata,
+            self._tree(),
+            all(source.about.checksummed for source in sources.values()),
+        )
+        super().__init__(about, list(sources.values()), homes)
+        found = [fault for source in self.inputs for fault in source.about.faults]
+        self.about = replace(about, faults=[*faults, *found])
+
+    def start_of(self, part: Part) -> str:
+        return "" if part == self.bare else f"{part.name}/"
+
+    def with_each(self, edit: Callable[[Source], Source]) -> Joined:
+        sources = {part: edit(source) for part, source in self.sources.items()}
+        return Joined(self.parts, sources, self._named, self._faults)
+
+    def split(self, view: Source) -> dict[Part | None, Source]:
+        """An edit of this source as the parts that it has. None has the keys that fit no part."""
+        owners = {part.name: part for part in self.sources if part != self.bare}
+
+        def owner_of(key: str) -> tuple[Part | None, str]:
+            name, slash, rest = key.partition("/")
+            return (owners[name], rest) if slash and name in owners else (self.bare, key)
+
+        keys: dict[Part | None, dict[str, str]] = defaultdict(dict)
+        for key in view.infos():
+            part, keys[part][key] = owner_of(key)
+        pieces = {}
+        notes = [(*owner_of(name), text) for name, text in view.about.metadata.items()]
+        for part, names in keys.items():
+            metadata = {name: text for owner, name, text in notes if owner in (part, None)}
+            piece = rekeyed(view, names)
+            about = replace(piece.about, metadata=metadata)
+            if part and self.sources[part].about.tree == Tree():
+                about = replace(about, tree=Tree())
+            elif part and part != self.bare:
+                tree = view.about.tree.below(part.name, view.name) or Tree()
+                about = replace(about, tree=tree.relabel(names, view.name))
+            pieces[part] = View(piece, about)
+        return dict(pieces)
+
+    def _tree(self) -> Tree:
+        if list(self.sources) == [self.bare]:
+            return next(iter(self.sources.values())).about.tree
+        children: dict[Name, Node] = {}
+        for part, source in self.sources.items():
+            keys = {key: self.start_of(part) + key for key in source.infos()}
+            tree = Tree().listing(keys)
+            with suppress(DataLossError):  # as in one file, the tensors still load
+                tree = source.about.tree.listing(keys).relabel({}, source.name)
+            root = tree.relabel(keys, source.name).root(source.name)
+            assert root is not None
+            children |= root.children if part == self.bare else {part.name: root}
+        return Tree(Branch("dict", children))
+
+
+def joined_under(source: Source) -> Joined | None:
+    """The folder's parts that a view begins with, and that any other tensors were laid over."""
+    while source.inputs and not isinstance(source, Joined):
+        source = source.inputs[0]
+    return source if isinstance(source, Joined) else None

@@ -1,0 +1,61 @@
+"""From an open source to the model's folder that it was read from."""
+
+from __future__ import annotations
+
+from contextlib import closing, suppress
+
+from ckpt.core.source import Source
+from ckpt.errors import PermissionDeniedError, UnimplementedError
+from ckpt.formats.builtin import KERAS
+from ckpt.formats.common.probe import Probe
+from ckpt.formats.finding.classify import classify
+from ckpt.formats.finding.joined import Joined, joined_under
+from ckpt.formats.model_folders.folder import ModelFolder
+from ckpt.formats.model_folders.hugging_face import HuggingFaceFolder
+from ckpt.formats.model_folders.keras_archive import KerasArchive
+from ckpt.formats.model_folders.saved_model import SavedModel
+from ckpt.formats.model_folders.saved_model_graph import graph_beside
+from ckpt.formats.origins import Origin, origins_of
+from ckpt.storage.versioned_files import VersionedFile
+
+
+def whole_model(source: Source, *, as_opened: bool = False) -> ModelFolder | None:
+    """The folder or archive that a source stands for. A file of weights stands only for itself.
+
+    A view stands for nothing, unless it is `as_opened`: with its constants, or dequantized.
+    """
+    if isinstance(source, Joined):
+        return (ModelFolder if source.parts.driver else HuggingFaceFolder)(source.parts)
+    origin = origins_of(source)[-1] if as_opened else source.origin
+    if not isinstance(origin, Origin):
+        return None
+    if origin.format == KERAS.name:
+        with closing(VersionedFile(origin.location)) as file:
+            return KerasArchive(origin.location) if Probe(file).is_zip else None
+    with suppress(PermissionDeniedError):  # a grant for the variables alone
+        return SavedModel(graph) if (graph := graph_beside(origin.location)) else None
+    return None
+
+
+def model_around(view: Source) -> tuple[ModelFolder, Joined] | None:
+    """The model of the first checkpoint under a view, with the parts of it that the view reads."""
+    stored = joined_under(view) or _first_stored(view)
+    if isinstance(stored, Joined):
+        return (model, stored) if (model := whole_model(stored)) else None
+    if not isinstance(origin := stored.origin, Origin):
+        return None
+    if model := whole_model(stored):
+        return model, Joined(model.parts, {model.parts.all[0]: stored}, False, [])
+    with suppress(PermissionDeniedError, UnimplementedError):  # a store that lists nothing
+        parts = classify(origin.location.parent).parts
+        for part in parts.all if parts else ():
+            if parts and part.weights and part.manifest == origin.location.name:
+                alone = Joined(parts._replace(model=part), {part: stored}, False, [])
+                return HuggingFaceFolder(parts), alone
+    return None
+
+
+def _first_stored(view: Source) -> Source:
+    while view.inputs and view.origin is None:
+        view = view.inputs[0]
+    return view

@@ -1,0 +1,79 @@
+"""Making a config follow an edit of its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ckpt.core.keys import some
+from ckpt.core.source import TensorInfo
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.model_folders.folder import Edit
+from ckpt.fs.location import Location
+
+#: The config's fields for the dtype: that of transformers 5, and that of earlier versions.
+DTYPE_FIELDS = ("dtype", "torch_dtype")
+#: The only dtypes in which PyTorch can build a model.
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+_Infos = Mapping[str, TensorInfo]
+
+
+def following(config: dict[str, Any], edit: Edit, file: Location) -> dict[str, Any]:
+    """The config for the new weights. Raises if it would describe another model than they are."""
+    old, new = edit.old.infos(), edit.new.infos()
+    config = {**config, **edit.settings}
+    ties = edit.old.ties()
+    kept = {ties.get(key, key) for key in new}
+    misfits = {key for key in old if ties.get(key, key) not in kept} | (new.keys() - old.keys())
+    reshaped = {key for key in old.keys() & new.keys() if old[key].shape != new[key].shape}
+    if size := _new_vocabulary_size(config.get("vocab_size"), old, new, reshaped):
+        config["vocab_size"], reshaped = size, set()
+    if (misfits := misfits | reshaped) and not edit.is_meant:
+        raise InvalidArgumentError(
+            f"{file} would no longer describe the weights, as the edit adds, drops or reshapes "
+            f"{some(sorted(misfits), 3)}. Name a folder with the right config in like= (--like), "
+            "or pass format='safetensors' (--format safetensors) and then mend the config"
+        )
+    if (dtype := _main_dtype(new)) in (None, _main_dtype(old)):
+        return config
+    if "model_type" in config and config.keys().isdisjoint(DTYPE_FIELDS):
+        config |= dict.fromkeys(DTYPE_FIELDS)
+    return _with_dtype(config, dtype)
+
+
+def without_fields(value: object, fields: Collection[str]) -> object:
+    """JSON less the fields of these names, at any depth."""
+    if isinstance(value, dict):
+        return {name: without_fields(v, fields) for name, v in value.items() if name not in fields}
+    return [without_fields(each, fields) for each in value] if isinstance(value, list) else value
+
+
+def _new_vocabulary_size(size: object, old: _Infos, new: _Infos, reshaped: set[str]) -> int | None:
+    """The one size that all tensors with a row for each token now have, if only that changes."""
+    by_token = {key for key in old.keys() & new.keys() if old[key].shape[:1] == (size,)}
+    if reshaped != by_token or any(old[key].shape[1:] != new[key].shape[1:] for key in by_token):
+        return None
+    sizes = {rows for key in by_token for rows in new[key].shape[:1]}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _main_dtype(infos: _Infos) -> str | None:
+    """The float dtype that most values have."""
+    sizes = Counter[str]()
+    for info in infos.values():
+        if info.dtype.name in _MODEL_DTYPES:
+            sizes[info.dtype.name] += info.size
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
+    """The config with this dtype, also in those of the model's parts, such as `text_config`."""
+    changed = dict(config)
+    for name, value in config.items():
+        if name in DTYPE_FIELDS and (value is None or value in _MODEL_DTYPES):
+            changed[name] = dtype
+        elif isinstance(value, dict) and "model_type" in value:
+            changed[name] = _with_dtype(value, dtype)
+    return changed

@@ -1,0 +1,162 @@
+"""What becomes of each file when a model's folder is written with other tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpt.core.keys import some
+from ckpt.core.source import Source
+from ckpt.edits.cast import home_before_casts
+from ckpt.errors import InvalidArgumentError
+from ckpt.formats.finding.joined import Joined
+from ckpt.formats.finding.parts import Kind, Part
+from ckpt.formats.model_folders.folder import Edit, WritableFolder
+from ckpt.fs.location import Location
+
+_STALE, _STATE = "it would still hold the old weights", "training state"
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What the caller has said of the folder, beyond the tensors."""
+
+    #: The folder only lends its other files to tensors from elsewhere.
+    as_template: bool = False
+    #: An adapter is merged into the tensors, so none must lie beside them.
+    merges_adapter: bool = False
+    strips_optimizer: bool = False
+    #: The fields to set in the model's config.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    #: The files to take from elsewhere, by name.
+    files: Mapping[str, Location] = field(default_factory=dict)
+
+
+class FolderEdit:
+    """Every file of `model` ends up in one of the attributes, or in place stays as it is."""
+
+    def __init__(
+        self,
+        model: WritableFolder,
+        stored: Joined,
+        source: Source,
+        intent: Intent,
+        *,
+        in_place: bool,
+        is_meant: bool,
+        reformats: bool,
+    ) -> None:
+        """`source` is an edit of `stored`. With `reformats`, even unchanged weights are written."""
+        self._model, self._intent = model, intent
+        #: The parts to write, and those to copy.
+        self.written: dict[Part, Edit] = {}
+        self.copied: list[Part] = []
+        #: The carried files: those that change, and those to copy, each with its place.
+        self.rewritten: dict[str, bytes] = {}
+        self.carried: dict[str, Location] = dict(intent.files)
+        #: In place, the files that go. Elsewhere, those that are not taken along. With the reasons.
+        self.left_out: dict[str, str] = {}
+
+        is_meant |= intent.as_template or intent.merges_adapter
+        pieces = _pieces(stored, source)
+        for part, new in pieces.items():
+            old = stored.sources[part]
+            is_due = part.kind is Kind.COMPONENT and (reformats or part == stored.bare)
+            if is_due or not _is_same(new, old):
+                settings = intent.settings if part == stored.parts.model else {}
+                self.written[part] = edit = Edit(new, old, is_meant, settings)
+                self.rewritten |= model.rewritten(part, edit)
+        absent = {part for part, old in stored.sources.items() if old.infos()} - pieces.keys()
+        self._sort_out_parts(stored, set() if intent.as_template else absent, in_place)
+        if not in_place:
+            self._sort_out_files()
+
+    def _sort_out_parts(self, stored: Joined, excluded: set[Part], in_place: bool) -> None:
+        model, intent = self._model, self._intent
+        # A variant or an adapter that is named by itself is all that is asked for.
+        is_alone = stored.bare is not None and stored.bare != model.parts.model
+        reasons = {}
+        for part in (part for part in model.parts.all if part not in self.written):
+            if part in excluded and part.kind is Kind.COMPONENT:
+                raise InvalidArgumentError(
+                    f"{model.folder} would not load without its part {part.name!r}; keep it, or "
+                    "name the folder of one part as the source"
+                )
+            reason = "not selected" if part in excluded else None
+            if in_place:
+                is_stripped = intent.strips_optimizer and part.name.startswith("optim")
+                reason = _STATE if is_stripped and part.kind is Kind.STATE else reason
+            elif is_alone and (part.kind is not Kind.COMPONENT or not part.subfolder):
+                reason = "another part than the one that was named"
+            else:
+                reason = reason or self._reason_against(part)
+            if reason:
+                reasons[part] = reason
+            elif not in_place:
+                self.copied.append(part)
+        in_use = {model.config_name(part) for part in model.parts.all if part not in reasons}
+        for part, reason in reasons.items():
+            config = {model.config_name(part)}.intersection(model.carried) - in_use
+            self.left_out |= dict.fromkeys([*model.files_of(part), *config], reason)
+
+    def _reason_against(self, part: Part) -> str | None:
+        intent = self._intent
+        if part.kind is Kind.STATE:
+            return _STATE if self._drops_state() else None
+        if part.kind is Kind.ADAPTER and (intent.as_template or intent.merges_adapter):
+            return "an adapter for the old weights"
+        is_stale = any(
+            each.kind is Kind.COMPONENT
+            and each.subfolder == part.subfolder
+            and _changes_values(edit)
+            for each, edit in (self.written.items() if part.kind is Kind.VARIANT else ())
+        )
+        return _STALE if is_stale else None
+
+    def _sort_out_files(self) -> None:
+        model, drops_state = self._model, self._drops_state()
+        is_stale = any(map(_changes_values, self.written.values()))
+        for name in model.carried:
+            if model.is_state(name) and drops_state:
+                self.left_out[name] = _STATE
+            elif model.is_copy(name) and is_stale:
+                self.left_out[name] = _STALE
+            elif name not in self.left_out and name not in self.rewritten:
+                self.carried.setdefault(name, model.folder / name)
+        self.left_out |= model.outside
+
+    def _drops_state(self) -> bool:
+        """An optimizer's state is of no use for other tensors than it was kept for."""
+        intent = self._intent
+        if intent.strips_optimizer or intent.as_template or intent.merges_adapter:
+            return True
+        return any(_shapes(edit.new) != _shapes(edit.old) for edit in self.written.values())
+
+
+def _pieces(stored: Joined, source: Source) -> dict[Part, Source]:
+    pieces = stored.split(source)
+    if strays := pieces.get(None):
+        names = some(stored.start_of(part) for part in stored.sources)
+        raise InvalidArgumentError(
+            f"{stored.name}: {some(sorted(strays.infos()), 3)} would be in none of its parts, "
+            f"whose keys begin with {names}; for one part alone, name its folder as the source"
+        )
+    return {part: piece for part, piece in pieces.items() if part}
+
+
+def _is_same(new: Source, old: Source) -> bool:
+    is_alike = new.infos() == old.infos() and new.about.metadata == old.about.metadata
+    return is_alike and all(new.home(key) == old.home(key) for key in old.infos())
+
+
+def _changes_values(edit: Edit) -> bool:
+    """Whether the edit makes another model of it, which a cast does not."""
+    new, old = edit.new, edit.old
+    if new.infos().keys() != old.infos().keys():
+        return True
+    return any(home_before_casts(new, key) != old.home(key) for key in old.infos())
+
+
+def _shapes(source: Source) -> dict[str, tuple[int, ...]]:
+    return {key: info.shape for key, info in source.infos().items()}

@@ -1,0 +1,349 @@
+"""Writing a Hugging Face folder: each file is rewritten, copied, left alone or named as left out."""
+
+import json
+import os
+import random
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ckpt
+from tests.api.folders import (
+    CONFIG,
+    files_in,
+    identities,
+    pipeline,
+    sentence_model,
+    trainer_step,
+    values_in,
+    weights,
+    write,
+    write_shards,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old = os.umask(0o022)
+    yield
+    os.umask(old)
+
+
+def left_out_by(*paths, **how):
+    plans = []
+    ckpt.convert(*paths, on_plan=plans.append, **how)
+    return set(plans[0].files_left_out)
+
+
+def dtypes_in(path):
+    loaded = ckpt.load(path, parts=True, include="*/b")
+    return {key[:-2]: value.dtype.name for key, value in loaded.items()}
+
+
+def mode(path):
+    return Path(path).stat().st_mode & 0o777
+
+
+def test_a_cast_reaches_the_model_and_its_config_and_all_else_is_copied():
+    trainer_step("m")
+    write({"m/model.fp16.safetensors": 1, "m/tf_model.h5": "x", "m/checkpoint-5/config.json": {}})
+    write({"m/.git/HEAD": "", "m/logs/.env": ""})
+    assert left_out_by("m", "out/", cast="bfloat16", max_shard_size=160) == {"checkpoint-5"}
+    before, after = files_in("m"), files_in("out")
+    shards = {f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
+    changed = {name for name in after if after[name] != before.get(name)}
+    assert changed == {*shards, "model.safetensors.index.json", "config.json"}
+    gone = {"model.safetensors", ".git/HEAD", "logs/.env", "checkpoint-5/config.json"}
+    assert before.keys() - after.keys() == gone
+    config = json.loads(after["config.json"])
+    assert (config["torch_dtype"], config["text"]["dtype"]) == ("bfloat16", "bfloat16")
+    assert ckpt.diff("m", "out", ignore_dtypes=True).equal
+    with ckpt.open("out") as result:
+        assert result.metadata == {"format": "pt"}
+
+
+def test_strip_optimizer_leaves_out_the_training_state_and_in_place_only_the_optimizer():
+    trainer_step("m")
+    state = {"optimizer.pt", "scheduler.pt", "trainer_state.json"}
+    assert left_out_by("m", "out/", strip_optimizer=True) == state
+    assert files_in("out").keys() == files_in("m").keys() - state
+    before = files_in("m").keys()
+    ckpt.convert("m", "m/", strip_optimizer=True, overwrite=True)
+    assert files_in("m").keys() == before - {"optimizer.pt"}
+
+
+def test_other_values_take_no_copy_of_the_old_ones_along():
+    trainer_step("m")
+    copies = {"model.fp16.safetensors": 0, "pytorch_model.bin": 0, "onnx/model.onnx": "x"}
+    write({f"m/{name}": content for name, content in (copies | {"voices/a.pt": 1}).items()})
+    write({"new.npz": 5})
+    assert left_out_by("m", "out/", overlay="new.npz") == copies.keys()
+    assert files_in("out").keys() == files_in("m").keys() - copies.keys()
+
+
+@pytest.mark.parametrize("dst", ["out/", "m/"])
+@pytest.mark.parametrize("make", [pipeline, sentence_model])
+def test_a_cast_reaches_every_component(make, dst):
+    make("m")
+    names, values = files_in("m").keys(), values_in("m", parts=True)
+    ckpt.convert("m", dst, cast="half", overwrite=True)
+    assert (files_in(dst).keys(), values_in(dst, parts=True)) == (names, values)
+    assert set(dtypes_in(dst).values()) == {"float16"}
+
+
+def test_an_edit_of_one_part_leaves_the_others_to_the_inode():
+    pipeline("m")
+    before = identities("m")
+    with ckpt.open("m") as whole:
+        ckpt.convert(whole.replace({"vae/b": np.full(64, 7, "f4")}), "m/", overwrite=True)
+    assert values_in("m") == {"unet": 0, "vae": 7}
+    after = identities("m")
+    assert [n for n in before if before[n] != after[n]] == [
+        "vae/diffusion_pytorch_model.safetensors"
+    ]
+
+
+def test_parts_lets_an_edit_reach_a_variant_or_the_optimizer():
+    trainer_step("m")
+    write_shards("m", 1, variant="ema")
+    rules = {"model.ema/*": "half", "optimizer/state/*": "bfloat16"}
+    ckpt.convert("m", "out/", parts=True, cast=rules)
+    assert files_in("out").keys() >= {"model.ema.safetensors", "optimizer.pt"}
+    assert dtypes_in("out") == {"model": "float32", "model.ema": "float16"}
+    state = ckpt.load_tree("out/optimizer.pt")
+    assert (state["state"][0]["exp_avg"].dtype, state["param_groups"]) == (
+        "bfloat16",
+        [{"lr": 0.1}],
+    )
+    assert left_out_by("m", "less/", parts=True, exclude="model.ema/*") == {
+        name for name in files_in("m") if "ema" in name
+    }
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.fp16.json", "adapter_model.safetensors"])
+def test_a_part_that_is_named_is_written_under_its_own_name(name):
+    write({"m/config.json": CONFIG, "m/model.safetensors": 1, "m/adapter_config.json": {"r": 1}})
+    write({"m/adapter_model.safetensors": 2})
+    write_shards("m", 2, variant="fp16")
+    with ckpt.open(f"m/{name}") as part:
+        edited = part.replace({"b": np.full(64, 7, "f4")})
+        ckpt.convert(edited, "alone/", max_shard_size=256 if "index" in name else None)
+        ckpt.convert(edited, "m/", overwrite=True)
+    assert sorted(values_in("m", parts=True).values()) == [1, 2, 7]
+    assert name in files_in("alone") and list(values_in("alone", parts=True).values()) == [7]
+    assert len([each for each in files_in("alone") if "config" in each]) == 1
+
+
+def test_the_form_of_the_weights_stays_unless_another_is_asked_for():
+    write({"m/config.json": CONFIG})
+    ckpt.save("m/model.safetensors", {key: np.ones(999) for key in "ab"}, max_shard_size=8000)
+    assert files_in(ckpt.convert("m", "out/")).keys() == files_in("m").keys()
+    assert files_in("out")["config.json"] == files_in("m")["config.json"]
+    for how in {"format": "torch"}, {"cast": "half"}:
+        ckpt.convert("out", "out/", overwrite=True, **how)
+        assert files_in("out").keys() == {"config.json", "pytorch_model.bin"}
+    write({"n/config.json": {"transformers_weights": "own.safetensors"}, "n/own.safetensors": 2})
+    assert files_in(ckpt.convert("n", "n2/", cast="half")).keys() == files_in("n").keys()
+
+
+@pytest.mark.parametrize(
+    "edit", [{"exclude": "b"}, {"rename": {"b": "c"}}, {"overlay": "more.npz", "allow_new": True}]
+)
+def test_an_edit_that_the_config_would_not_describe_is_refused(edit):
+    trainer_step("m")
+    ckpt.save("more.npz", {"z": np.ones(1)})
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"config\.json would no longer describe"):
+        ckpt.convert("m", "out/", **edit)
+    assert not Path("out").exists()
+    assert "optimizer.pt" in left_out_by("m", "out/", format="safetensors", **edit)
+
+
+def test_the_config_follows_a_new_vocabulary():
+    write({"m/config.json": {"vocab_size": 64}, "m/model.safetensors": 1})
+    with ckpt.open("m") as model:
+        with pytest.raises(ckpt.InvalidArgumentError, match="reshapes 'a'"):
+            ckpt.convert(model.take("a", [0, 1]), "out/")
+        ckpt.convert(model.take(["a", "b"], [0, 1]), "out/")
+    assert json.loads(files_in("out")["config.json"]) == {"vocab_size": 2}
+
+
+def test_a_pipeline_keeps_its_components():
+    pipeline("m")
+    with pytest.raises(ckpt.InvalidArgumentError, match="without its part 'vae'"):
+        ckpt.convert("m", "out/", exclude="vae/*")
+    with pytest.raises(ckpt.InvalidArgumentError, match="in none of its parts"):
+        ckpt.convert("m", "out/", subtree="vae")
+
+
+def test_another_export_replaces_the_model_and_deletes_nothing_else():
+    trainer_step("m", 1)
+    write_shards("out", 9)
+    write({"out/config.json": {}, "out/chat_template.jinja": "x", "out/model.fp16.safetensors": 9})
+    write({"out/vocab.txt": "a", "out/tokenizer.json": "{}"})
+    before = identities("out")
+    with pytest.raises(ckpt.AlreadyExistsError):
+        ckpt.convert("m", "out/")
+    assert identities("out") == before
+    ckpt.convert("m", "out/", overwrite=True)
+    assert values_in("out", parts=True) == {"model": 1, "model.fp16": 9}
+    stayed = {name for name, _ in before.items() & identities("out").items()}
+    assert stayed == {
+        "chat_template.jinja",
+        "model.fp16.safetensors",
+        "vocab.txt",
+        "tokenizer.json",
+    }
+    assert not [name for name in files_in("out") if "-of-" in name or "index" in name]
+    write({"m/vocab.txt": "b"})
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"tokenizer\.json would be loaded"):
+        ckpt.convert("m", "out/", overwrite=True)
+
+
+def test_nothing_is_more_readable_than_it_was():
+    trainer_step("m")
+    write({"m/secret.env": "x", "m/logs/a.txt": "x", "m/run.sh": "x"})
+    modes = {"secret.env": 0o600, "logs": 0o700, "run.sh": 0o775, "model.safetensors": 0o640}
+    modes |= {"config.json": 0o600, "": 0o750}
+    for name, each in modes.items():
+        Path("m", name).chmod(each)
+    ckpt.convert("m", "out/", cast="half")
+    assert {name: mode(f"out/{name}") for name in modes} == modes
+    Path("out/vocab.txt").write_text("old")
+    for name in "model.safetensors", "vocab.txt":
+        Path("out", name).chmod(0o600)
+    ckpt.convert("m", "out/", max_shard_size=256, overwrite=True)
+    assert {mode(path) for path in [*Path("out").glob("model*"), "out/vocab.txt"]} == {0o600}
+
+
+def test_links_are_not_written_through():
+    pipeline("shared")
+    pipeline("m", components=["unet"])
+    write({"m/model_index.json": {"unet": [], "vae": []}})
+    os.symlink("../shared/vae", "m/vae")
+    os.symlink("../shared", "m/data")
+    os.symlink("nowhere", "m/broken")
+    os.mkfifo("m/pipe")
+    before = identities(".")
+    with pytest.raises(ckpt.FailedPreconditionError, match="lies in a linked one"):
+        ckpt.convert("m", "m/", cast="half", overwrite=True)
+    assert identities(".") == before
+    assert left_out_by("m", "out/", cast="half") == {"data", "broken"}
+    assert values_in("out") == {"unet": 0, "vae": 1}
+
+
+def test_an_edit_does_not_undo_one_that_came_first():
+    trainer_step("m")
+    with ckpt.open("m") as first:
+        ckpt.convert("m", "m/", cast="half", overwrite=True)
+        with pytest.raises(ckpt.AbortedError):
+            ckpt.convert(first, "m/", overwrite=True)
+
+
+@pytest.mark.parametrize("make", [trainer_step, pipeline, sentence_model])
+def test_the_mean_of_folders_is_a_folder(make):
+    for step, value in (9, 2), (10, 6):
+        make(f"run/checkpoint-{step}", value)
+    ckpt.average("run", "mean/", last=2)
+    newest = values_in("run", parts=True)
+    assert values_in("mean", parts=True) == {name: value - 2 for name, value in newest.items()}
+    assert files_in("mean").keys() == files_in("run/checkpoint-10").keys()
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.ckpt", "m.h5", "m.npz", "m.pt"])
+def test_a_metadata_entry_is_removed(name):
+    ckpt.save(name, weights(), metadata={"secret": "hunter2", "kept": "x"})
+    with pytest.raises(ckpt.KeyNotFoundError, match="no metadata 'secrte'"):
+        ckpt.convert(name, name, metadata={"secrte": None}, overwrite=True)
+    ckpt.convert(name, name, metadata={"secret": None}, overwrite=True)
+    assert ckpt.inspect(name).metadata.keys() - {"format"} == {"kept"}
+    assert b"hunter2" not in b"".join(files_in(".").values())
+
+
+def test_metadata_is_set_and_removed_in_every_component():
+    pipeline("m")
+    ckpt.convert("m", "m/", metadata={"by": "me", "vae/only": "x"}, overwrite=True)
+    assert ckpt.inspect("m/vae").metadata == {"format": "pt", "by": "me", "only": "x"}
+    ckpt.convert("m", "m/", metadata={"by": None}, overwrite=True)
+    assert ckpt.inspect("m").metadata.keys() == {"unet/format", "vae/format", "vae/only"}
+
+
+STRAYS = ["README.md", "tokenizer.json", "train.log", "runs/a/events", "data/x.npz", "latest"]
+STRAYS += ["notes.bin", ".git/HEAD", "logs/.env", "onnx/model.onnx", "checkpoint-5/optimizer.pt"]
+
+
+def random_folder(chance, folder):
+    """Gives the start of the names of the files of the components, which a conversion may write."""
+    make = chance.choice([trainer_step, pipeline, sentence_model])
+    make(folder, chance.randrange(10))
+    starts = []
+    for file in sorted(Path(folder).rglob("*model.safetensors")):
+        home, stem = file.parent, file.name.partition(".")[0]
+        name = file.relative_to(folder).as_posix()
+        starts += [name, name.replace(".safetensors", "-"), name.replace(file.name, "config.json")]
+        if chance.random() < 0.3:
+            file.unlink()
+            write_shards(home, chance.randrange(10), stem)
+        if chance.random() < 0.3:
+            write({f"{home}/{stem}.fp16.safetensors": chance.randrange(10)})
+        if chance.random() < 0.3:
+            write_shards(home, chance.randrange(10), stem, "ema")
+    if make is not pipeline and chance.random() < 0.4:
+        write({f"{folder}/adapter_config.json": {}, f"{folder}/adapter_model.safetensors": 3})
+    for name in chance.sample(STRAYS, chance.randrange(6)):
+        write({f"{folder}/{name}": {"any": chance.random()}})
+        Path(folder, name).chmod(chance.choice([0o600, 0o640, 0o644, 0o755]))
+    return tuple(starts)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(40), *(pytest.param(n, marks=pytest.mark.long) for n in range(40, 600))]
+)
+def test_every_file_is_rewritten_from_what_was_read_or_untouched(seed):
+    chance = random.Random(seed)
+    starts, dst = random_folder(chance, "m"), chance.choice(["m", "new", "earlier"])
+    starts_there = random_folder(chance, dst) if dst == "earlier" else ()
+    dtype, added = chance.choice([None, "float16", "bfloat16"]), chance.choice([0, 0, 20])
+    how = {"cast": dtype, "max_shard_size": chance.choice([None, None, 256]), "overwrite": True}
+    source, there = identities("m"), identities(dst)
+    content, parts = files_in("m"), values_in("m", parts=True)
+
+    def is_written(name):
+        return name.startswith(starts) and ".ema." not in name
+
+    with ckpt.open("m", parts=True) as whole:
+        edited = [name for name in parts if "." not in name and name != "adapter"]
+        view = (
+            whole.replace({f"{name}/b": lambda b: b + added for name in edited}) if added else "m"
+        )
+        left_out = None
+        with suppress(ckpt.FailedPreconditionError):  # an earlier tokenizer may be in the way
+            left_out = left_out_by(
+                view, f"{dst}/", durable=False, **how | {"cast": None if added else dtype}
+            )
+    if left_out is None:
+        assert dst == "earlier" and "tokenizer.json" in there and identities(dst) == there
+        return
+
+    now, values = identities(dst), values_in(dst, parts=True)
+    assert not [name for name in now if ".ckpt-" in name]
+    if dst != "earlier" or starts_there == starts:
+        assert {name: values[name] for name in edited} == {n: parts[n] + added for n in edited}
+    if dst == "m":
+        assert {n: v for n, v in now.items() if not is_written(n) and ".ema" not in n} == {
+            n: v for n, v in source.items() if not is_written(n) and ".ema" not in n
+        }
+        assert values == {n: value + added * (n in edited) for n, value in parts.items()}
+        return
+    assert identities("m") == source
+    written = files_in(dst)
+    for name in source.keys() - left_out:
+        if not (is_written(name) or "/." in f"/{name}" or name.startswith("checkpoint-")):
+            assert written[name] == content[name] or (added and ".ema" in name), name
+            assert name in there or now[name][3] == source[name][3], name
+    for name in there.keys() - source.keys():
+        assert now.get(name) == there[name] or is_written(name) or ".fp16" in name or ".ema" in name
