@@ -1,4 +1,4 @@
-"""Writing a Hugging Face folder: each file is rewritten, copied, left alone or named as left out."""
+"""Writing a Hugging Face folder: each file is rewritten, copied, left alone or left out."""
 
 import json
 import os
