@@ -252,7 +252,8 @@ def test_a_bad_shard_is_named_and_the_rest_salvaged(shards, fate):
         second.write_text("version https://git-lfs.github.com/spec/v1\n")
     refuses(shards, errors.DataLossError, f"{second.name}.*{fate}")
     salvaged = open_source(resolve(shards), salvage=True)
-    assert (sorted(salvaged.infos()), len(salvaged.about.faults)) == (["a", "c"], 1)
+    assert sorted(salvaged.infos()) == ["a", "c"]
+    assert len(salvaged.about.faults) == 1 + (fate == "lacks")  # then two shards hold "a"
 
 
 def test_a_file_cut_short_says_what_survives(tmp_path):

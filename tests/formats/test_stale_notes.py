@@ -138,13 +138,11 @@ def test_equal_values_give_equal_shards_on_any_storage(tmp_path):
         assert resolve(f"{store.url}/{shard.name}").read_bytes() == shard.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("size", "key", "message"), [(8, "w0", "2 of the 3"), (8, "w2", "2 of the 3"), (16, "w1", "w1")]
-)
-def test_a_list_that_lost_an_entry(tmp_path, size, key, message):
-    sharded(tmp_path, size=size)
+@pytest.mark.parametrize("key", ["w0", "w2"])
+def test_a_list_that_lost_a_shard(tmp_path, key):
+    sharded(tmp_path)
     edit_list(tmp_path, lambda files: files.pop(key))
-    refuses(tmp_path, ckpt.DataLossError, message)
+    refuses(tmp_path, ckpt.DataLossError, "2 of the 3")
     assert not ckpt.verify(tmp_path).ok
 
 

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
@@ -84,6 +84,52 @@ def listed_files(listing: VersionedFile) -> list[Location]:
     return list(listed_shards(listing))
 
 
+def homes_of(
+    listing: Location, listed: Shards, held: Mapping[Location, Iterable[str]], options: ReadOptions
+) -> tuple[dict[str, Location], list[Error]]:
+    """The shard to read each tensor from, given what each holds, and where the list misfits them.
+
+    transformers loads whole shards in the order of their names, so it also takes what the list
+    omits, and of two copies the last. Only a salvage goes on where the list wants another copy.
+    """
+    named = {key: shard for shard, keys in listed.items() for key in keys}
+    holders, misfits = defaultdict(list), defaultdict(list)
+    for shard in listed:
+        for key in held.get(shard, ()):
+            holders[key].append(shard)
+    homes, faults = {}, list[Error]()
+    for key, shards in holders.items():
+        homes[key] = named[key] if named.get(key) in shards else shards[-1]
+        if len(shards) > 1 or key not in named:
+            misfits[tuple(shards), named.get(key)].append(key)
+    for (places, wanted), keys in misfits.items():
+        fault = DataLossError(f"{listing}: {_misfit(some(keys), places, wanted)}")
+        fault._loses_nothing = len(places) == 1 or wanted == places[-1]
+        if not (fault._loses_nothing or options.salvage):
+            raise fault
+        faults.append(fault)
+    return homes, faults
+
+
+def _misfit(keys: str, shards: Sequence[Location], wanted: Location | None) -> str:
+    last = shards[-1].name
+    if len(shards) == 1:
+        return (
+            f"it omits {keys}, which {last} holds. ckpt, transformers and vLLM load whole shards, "
+            "but a loader that goes by the list would miss that"
+        )
+    both = f"{' and '.join(shard.name for shard in shards)} each hold {keys}"
+    if wanted == shards[-1]:
+        return (
+            f"{both}. ckpt and transformers take the listed copy in {last}, but vLLM takes "
+            "whichever it reads last"
+        )
+    return (
+        f"{both}. transformers takes the copy in {last}, which the list does not name; name it "
+        "there if it is meant, or keep the listed one with `ckpt convert --salvage`"
+    )
+
+
 def examine_shards(
     manifest: VersionedFile,
     shards: Shards,
@@ -132,36 +178,44 @@ def open_shards(
     open_one: Callable[[VersionedFile, ReadOptions], Source],
     options: ReadOptions,
     format: str,
+    *,
+    lists_tensors: bool = False,
 ) -> Source:
     """Open each shard as a source of its own, and join them. The manifest stays the caller's."""
     with ExitStack() as on_failure:
-        sources, faults = [], list[Error]()
+        sources, faults = {}, list[Error]()
         for location in sorted(shards, key=lambda shard: natural_order(shard.path)):
             try:
                 file = _open_shard(manifest.location, location, shards[location])
                 on_failure.callback(file.close)
-                sources.append(open_one(file, options))
+                sources[location] = open_one(file, options)
             except DataLossError as fault:
                 if not options.salvage:
                     raise
                 faults.append(fault)
             else:
-                on_failure.callback(sources[-1].close)
-                faults += sources[-1].about.faults
-        source = _joined(str(manifest.location), format, sources, faults)
+                on_failure.callback(sources[location].close)
+                faults += sources[location].about.faults
+        held = {location: source.infos() for location, source in sources.items()}
+        if lists_tensors:
+            homes, misfits = homes_of(manifest.location, shards, held, options)
+        else:
+            homes, misfits = _only_homes(manifest.location, held), []
+        checksummed = all(source.about.checksummed for source in sources.values())
+        name = str(manifest.location)
+        about = SourceInfo(name, format, checksummed=checksummed, faults=faults + misfits)
+        homed = {key: (sources[homes[key]], key) for keys in held.values() for key in keys}
         on_failure.pop_all()
-    return source
+    return Composite(about, list(sources.values()), homed)
 
 
-def _joined(name: str, format: str, shards: Sequence[Source], faults: list[Error]) -> Source:
-    homes: dict[str, Source] = {}
-    for shard in shards:
-        for key in shard.infos():
-            if (other := homes.setdefault(key, shard)) is not shard:
+def _only_homes(listing: Location, held: Mapping[Location, Iterable[str]]) -> dict[str, Location]:
+    homes: dict[str, Location] = {}
+    for shard, keys in held.items():
+        for key in keys:
+            if (other := homes.setdefault(key, shard)) != shard:
                 raise DataLossError(
-                    f"{name}: {key!r} is in both {other.name} and {shard.name}, so they are "
+                    f"{listing}: {key!r} is in both {other} and {shard}, so they are "
                     "from different saves; copy them again"
                 )
-    checksummed = all(shard.about.checksummed for shard in shards)
-    about = SourceInfo(name, format, checksummed=checksummed, faults=faults)
-    return Composite.joining(about, shards)
+    return homes

@@ -15,7 +15,7 @@ from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.notes import believed_ties, with_noted_values
 from ckpt.formats.common.packed_bits import NARROW, packed_extent
-from ckpt.formats.common.shard_sets import examine_shards, listed_shards
+from ckpt.formats.common.shard_sets import examine_shards, homes_of, listed_shards
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.fs.location import Location
 from ckpt.storage.block_sums import unpack_crcs
@@ -46,24 +46,30 @@ def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Sou
         listing, listed, lambda shard: read_header(shard, options.verify), options
     )
     places = [files.parts(number)[0] for number in range(len(headers))]
-    parts = [_listed_part(each, listed[place]) for each, place in zip(headers, places, strict=True)]
-    for number, (_, absent) in enumerate(parts):
-        if absent:
+    held = dict(zip(places, headers, strict=True))
+    keys = dict(listed)
+    for place, header in held.items():
+        keys[place] = [header.notes.keys.get(name, name) for name in listed[place]]
+        if absent := set(keys[place]).difference(header.keys):
             faults.append(
                 DataLossError(
-                    f"{places[number]} lacks {some(sorted(absent))}, which the list of "
+                    f"{place} lacks {some(sorted(absent))}, which the list of "
                     "shards puts in it; the files may come from different saves"
                 )
             )
-    kept = [header for header, _ in parts]
-    if misfit := _two_saves(places, headers) or (not faults and _unlisted(headers, kept)):
+    if misfit := _two_saves(places, headers) or (not faults and _unlisted(headers)):
         faults.append(
             DataLossError(
                 f"{listing.location}: {misfit}; copy the list and all its shards again, or read "
                 "them as they are with verify=False"
             )
         )
-    return _assemble(files, kept, faults, options)
+    if faults and not options.salvage:
+        raise faults[0]
+    tensors = {place: header.keys for place, header in held.items()}
+    homes, misfits = homes_of(listing.location, keys, tensors, options)
+    kept = [_part(each, [homes[key] == at for key in each.keys]) for at, each in held.items()]
+    return _assemble(files, kept, faults + misfits, options)
 
 
 def _two_saves(places: Sequence[Location], headers: Sequence[Header]) -> str | None:
@@ -79,26 +85,19 @@ def _two_saves(places: Sequence[Location], headers: Sequence[Header]) -> str | N
     return None
 
 
-def _unlisted(headers: Sequence[Header], kept: Sequence[Header]) -> str | None:
+def _unlisted(headers: Sequence[Header]) -> str | None:
     """What the list has lost, if all its shards are as ckpt wrote them."""
     counts = [header.notes.shard[1] for header in headers if header.seal and header.notes.shard]
-    if len(counts) < len(headers):
-        return None
-    if len(counts) < max(counts, default=0):
+    if len(headers) == len(counts) < max(counts, default=0):
         return f"it names only {len(counts)} of the {max(counts)} shards that were saved"
-    cut = (each.keys for each, part in zip(headers, kept, strict=True) if each.keys != part.keys)
-    lost = set(chain(*cut)).difference(*(part.keys for part in kept))
-    return f"it lacks {some(sorted(lost))}" if lost else None
+    return None
 
 
-def _listed_part(header: Header, names: Sequence[str]) -> tuple[Header, set[str]]:
-    """A shard's header with only the listed tensors, and the listed keys that it lacks."""
-    wanted = {header.notes.keys.get(name, name) for name in names}
-    kept = np.array([key in wanted for key in header.keys], bool)
+def _part(header: Header, chosen: Sequence[bool]) -> Header:
+    kept = np.array(chosen, bool)
     keys, infos = list(compress(header.keys, kept)), list(compress(header.infos, kept))
     crcs = header.crcs and list(compress(header.crcs, kept))
-    part = header._replace(keys=keys, infos=infos, places=header.places[kept], crcs=crcs)
-    return part, wanted.difference(keys)
+    return header._replace(keys=keys, infos=infos, places=header.places[kept], crcs=crcs)
 
 
 def _assemble(
@@ -111,9 +110,9 @@ def _assemble(
                 f"which the format does not allow{ADVICE}"
             )
             fault._loses_nothing = True
+            if not options.salvage:
+                raise fault
             faults.append(fault)
-    if faults and not options.salvage:
-        raise faults[0]
     notes = [header.notes for header in headers]
     metadata = {name: text for kept in notes for name, text in kept.metadata.items()}
     tree = Tree.from_json(next((kept.structure for kept in notes if kept.structure), None))

@@ -29,6 +29,7 @@ from ckpt.frameworks.tensor import SlicedTensor
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.ranges import Read, reader_of
+from ckpt.storage.reading.faults import listing_faults
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 from ckpt.storage.zip import examine_members, read_directory
 from ckpt.storage.zip_recovery import recover_members
@@ -77,9 +78,9 @@ def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
     """`pytorch_model.bin.index.json`, which has the form of safetensors' list."""
     with closing(listing):
         shards = listed_shards(listing)
-        source = open_shards(listing, shards, open_torch, options, "torch")
+        source = open_shards(listing, shards, open_torch, options, "torch", lists_tensors=True)
     listed = {key for keys in shards.values() for key in keys}
-    if (absent := listed - source.infos().keys()) and not source.about.faults:
+    if (absent := listed - source.infos().keys()) and not listing_faults(source, only_losses=True):
         raise DataLossError(
             f"{source.name} lists {some(sorted(absent))}, which its shards lack; "
             "the files may come from different saves"

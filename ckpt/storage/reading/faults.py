@@ -33,7 +33,8 @@ class Fault:
     key: str | None
     message: str
     #: "damage"; "not finite" for an intact tensor that holds NaN or infinity; "unreadable" for
-    #: one that ckpt cannot decode; or "graph" for what keeps a SavedModel's graph from loading it.
+    #: one that ckpt cannot decode; "empty" for a weight that was saved without its values; or
+    #: "graph" for what keeps a SavedModel's graph from loading it.
     kind: str = "damage"
     #: Equal in the faults that have one cause, so that a report can tell it once.
     _shared_cause: str | None = field(default=None, compare=False, repr=False)
