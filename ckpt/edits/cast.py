@@ -10,6 +10,7 @@ from typing import Any
 from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
 from ckpt.core.source import Source
 from ckpt.core.tree.role import Role
+from ckpt.edits.dequantize import unrounded
 from ckpt.edits.elementwise import Elementwise
 from ckpt.edits.lockstep import ChunksInStep
 from ckpt.edits.names.dependents import refuse_broken_ties, tied_to
@@ -68,7 +69,7 @@ def cast(
         dropped = () if new_names is None else infos.keys() - new_names.keys()
         left = tied_to(source, {*targets, *spared, *dropped}, narrowed)
         refuse_broken_ties(source, left, "add a rule for each, which may give its present dtype")
-    view = _Cast([source], changed)
+    view = _Cast([unrounded(source, changed)], changed)
     view.allow_overflow, view.moments = allow_overflow, roles.having(Role.OPTIMIZER_STATE)
     return view
 

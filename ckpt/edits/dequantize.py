@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, Array, DType
-from ckpt.core.geometry import Region, Shape, index_of, region_of, runs, whole
-from ckpt.core.keys import some
-from ckpt.core.source import Chunk, Request, Source, TensorInfo, require_readable
+from ckpt.core.geometry import (
+    Box,
+    Region,
+    Shape,
+    index_of,
+    region_of,
+    runs,
+    shape_of,
+    shifted,
+    whole_region,
+)
+from ckpt.core.source import Chunk, Request, Source, TensorInfo, cut, require_readable
 from ckpt.edits.names.rekey import without
 from ckpt.edits.view import Edited
-from ckpt.errors import UnimplementedError
+from ckpt.threads import cores, for_each
 
 FLOAT32 = BY_NAME["float32"]
 
-_STEP = 1 << 20
+_STEP = 1 << 22
+#: A thread computes this many values at a time, which stay in its cache.
+_PIECE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,8 @@ class Linear:
     #: A block's length on each axis. Those at the edges may be shorter.
     block: Shape
     dtype: DType = FLOAT32
+    #: Whether the scales are E8M0 floats that are stored as plain bytes.
+    exponents: bool = False
 
     def grid(self, shape: Shape) -> Shape:
         """The count of blocks along each axis."""
@@ -41,30 +56,59 @@ class Linear:
     def info(self, stored: TensorInfo) -> TensorInfo:
         return TensorInfo(self.dtype, stored.shape)
 
-    def values(self, source: Source, key: str, region: Region) -> Array:
-        values = _read(source, key, region).astype(np.float32)
-        grid = self.grid(source.infos()[key].shape)
-        with np.errstate(all="ignore"):
-            if self.zero_point is not None:
-                values -= self._spread(source, self.zero_point, grid, region)
-            values *= self._spread(source, self.scale, grid, region)
-            return values.astype(self.dtype.dtype, copy=False)
+    def chunks(self, source: Source, key: str, region: Region, most: int) -> Iterator[Chunk]:
+        """The region's floats, cut as `Source.chunks` cuts a tensor."""
+        shape = source.infos()[key].shape
+        stored = (
+            source.chunks(key, most)
+            if shape_of(region) == shape
+            else (
+                (run.start, _read(source, key, _part(region, run)))
+                for run in runs(shape_of(region), most)
+            )
+        )
+        for start, codes in stored:
+            part = _part(region, Box(start, codes.shape))
+            yield start, self._decoded(source, self.grid(shape), part, codes)
 
-    def _spread(self, source: Source, key: str, grid: Shape, region: Region) -> Array:
-        """A parameter's value for each element of the region, in a shape that broadcasts."""
-        blocks = [
-            range(axis[0] // length, axis[-1] // length + 1)
-            for axis, length in zip(region, self.block, strict=True)
-        ]
+    def _decoded(self, source: Source, grid: Shape, region: Region, codes: Array) -> Array:
+        out, blocks = np.empty(codes.shape, self.dtype.dtype), self._blocks_of(region)
+        scales, *zero_points = (self._parameter(source, key, grid, blocks) for key in self.inputs)
+
+        def decode(piece: Box) -> None:
+            index, part = index_of(region_of(piece)), _part(region, piece)
+            values = _widened(codes[index])
+            with np.errstate(all="ignore"):
+                for each in zero_points:
+                    values -= self._spread(each, blocks, part)
+                values *= self._spread(scales, blocks, part)
+                out[index] = values
+
+        for_each(decode, list(runs(codes.shape, _PIECE)), cores())
+        return out
+
+    def _blocks_of(self, region: Region) -> Region:
+        pairs = zip(region, self.block, strict=True)
+        return tuple(range(axis[0] // length, axis[-1] // length + 1) for axis, length in pairs)
+
+    def _parameter(self, source: Source, key: str, grid: Shape, blocks: Region) -> Array:
         if source.infos()[key].shape == grid:
-            values = _read(source, key, tuple(blocks))
+            values = _read(source, key, blocks)
         else:  # a value for each channel, so there are few
-            values = source.borrow([key])[0].reshape(grid)[index_of(tuple(blocks))]
-        values = values.astype(np.float32)
-        for number, (axis, length) in enumerate(zip(region, self.block, strict=True)):
-            if len(blocks[number]) > 1:
-                picked = np.arange(axis.start, axis.stop, axis.step) // length
-                values = values.take(picked - blocks[number].start, number)
+            values = source.borrow([key])[0].reshape(grid)[index_of(blocks)]
+        if self.exponents and key == self.scale:
+            values = values.view(BY_NAME["float8_e8m0fnu"].dtype)
+        return _widened(values)
+
+    def _spread(self, values: Array, blocks: Region, region: Region) -> Array:
+        """From a value for each of the blocks, one for each element in a shape that broadcasts."""
+        own = self._blocks_of(region)
+        values = values[index_of(shifted(own, tuple(-axis.start for axis in blocks)))]
+        for number in reversed(range(len(region))):
+            if len(own[number]) > 1:
+                axis = region[number]
+                picked = np.arange(axis.start, axis.stop, axis.step) // self.block[number]
+                values = values.take(picked - own[number].start, number)
         return values
 
 
@@ -85,7 +129,11 @@ class Blocks:
         *rows, size = stored.shape
         return TensorInfo(FLOAT32, (*rows, size // self.block_bytes * self.block_values))
 
-    def values(self, source: Source, key: str, region: Region) -> Array:
+    def chunks(self, source: Source, key: str, region: Region, most: int) -> Iterator[Chunk]:
+        for run in runs(shape_of(region), most):
+            yield run.start, self._values(source, key, _part(region, run))
+
+    def _values(self, source: Source, key: str, region: Region) -> Array:
         *rows, columns = region
         first, stop = columns[0] // self.block_values, columns[-1] // self.block_values + 1
         stored = _read(
@@ -103,42 +151,78 @@ Quantization = Linear | Blocks
 def dequantized(
     source: Source, quantized: Mapping[str, Quantization], parameters: Collection[str]
 ) -> Source:
-    """The source with floats for its quantized tensors, less the `parameters` that were applied."""
-    used = {key for how in quantized.values() for key in how.inputs}
-    return without(_Dequantized(source, quantized), used.intersection(parameters))
+    """The source with floats for its quantized tensors, less the `parameters` that served them."""
+    return without(_Dequantized(source, quantized), parameters)
 
 
-def refuse_unscaled(source: Source) -> None:
-    """TensorFlow's quantized types carry no scale, so nothing could dequantize them."""
-    if keys := [key for key, info in source.infos().items() if info.dtype.kind == "quantized"]:
-        raise UnimplementedError(
-            f"{source.name}: cannot dequantize {some(keys)}, as ckpt does not know their scales; "
-            "to get the stored integers, drop dequantize= (--dequantize)"
-        )
+def unrounded(source: Source, keys: Iterable[str]) -> Source:
+    """With float32 for those of the tensors that were dequantized to less, for a cast to round."""
+    wider = {}
+    for key in keys:
+        home, there = source.home(key)
+        if isinstance(home, _Dequantized) and isinstance(how := home.quantized[there], Linear):
+            wider[key] = replace(how, dtype=FLOAT32)
+    return _Unrounded(source, wider) if wider else source
 
 
 class _Dequantized(Edited):
     def __init__(self, inner: Source, quantized: Mapping[str, Quantization]) -> None:
         infos = inner.infos()
         super().__init__(inner, {key: how.info(infos[key]) for key, how in quantized.items()})
-        self._quantized = quantized
+        self.quantized = quantized
+
+    def codes_of(self, key: str) -> tuple[Source, str]:
+        return self.inner, key
 
     def check(self, keys: Sequence[str]) -> None:
         inputs = [
-            each for key in keys if key in self.changed for each in self._quantized[key].inputs
+            each for key in keys if key in self.changed for each in self.quantized[key].inputs
         ]
         self.inner.check([*keys, *inputs])
 
     def fill_changed(self, requests: Sequence[Request]) -> None:
         for key, region, out in requests:
-            require_readable(self.inner, self._quantized[key].inputs)
-            for run in runs(out.shape, _STEP) if out.size else ():
-                spans = zip(region, run.start, run.shape, strict=True)
-                part = tuple(axis[start : start + size] for axis, start, size in spans)
-                out[index_of(region_of(run))] = self._quantized[key].values(self.inner, key, part)
+            for start, values in self._chunks(key, region, _STEP):
+                out[index_of(region_of(Box(start, values.shape)))] = values
 
     def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return self._chunk_by_chunk(key, whole(self.changed[key].shape), max_elements)
+        return self._chunks(key, whole_region(self.changed[key].shape), max_elements)
+
+    def _chunks(self, key: str, region: Region, most: int) -> Iterator[Chunk]:
+        (source, there), how = self.codes_of(key), self.quantized[key]
+        require_readable(source, how.inputs)
+        if not all(region):
+            return cut(self.allocate(key, region).out, most)
+        return how.chunks(source, there, region, most)
+
+
+class _Unrounded(_Dequantized):
+    """Dequantizes afresh what a view below has dequantized."""
+
+    def codes_of(self, key: str) -> tuple[Source, str]:
+        home, there = self.inner.home(key)
+        assert isinstance(home, _Dequantized)
+        return home.codes_of(there)
+
+    def check(self, keys: Sequence[str]) -> None:
+        self.inner.check(keys)
+
+
+def _part(region: Region, box: Box) -> Region:
+    return tuple(axis[at : at + size] for axis, at, size in zip(region, *box, strict=True))
+
+
+def _widened(stored: Array) -> Array:
+    """A new array of float32. A table converts small floats four times as fast as NumPy does."""
+    if stored.itemsize == 1 and stored.dtype.kind not in "iu" and stored.ndim:
+        return _table(stored.dtype).take(stored.view(np.uint8), mode="wrap")
+    return stored.astype(np.float32)
+
+
+@cache
+def _table(dtype: np.dtype[Any]) -> Array:
+    with np.errstate(all="ignore"):
+        return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
 
 
 def _read(source: Source, key: str, region: Region) -> Array:

@@ -1,4 +1,4 @@
-"""How checkpoints lay out buffers, quantized weights and averaged models, for `roles_of`."""
+"""How checkpoints lay out buffers and averaged models, for `roles_of`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ckpt.core.dtypes import BY_NAME
 from ckpt.core.keys import readable_name
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import TensorInfo
 from ckpt.core.tree.role import Role
 
 _BUFFER_ENDINGS = (
@@ -22,15 +21,6 @@ _BUFFER_PLACE = re.compile(
     r"|batch_normalization(?:_\d+)?/vars/[23]$)"
 )
 _LIGHTNING_STATE = "callbacks/", "loops/", "hyper_parameters/"
-_SCALE = re.compile(
-    r"(?:^|[/._]+)(?:(?:input|output|global|nested)_)*"
-    r"(?:scales?(?:_inv|_2|_weight|_input)?|zero_points?|q?zeros?|biases|absmax|quant_map|SCB)$"
-)
-_CODE_DTYPES = {name for name, dtype in BY_NAME.items() if dtype.itemsize == 1} - {"bool"}
-_CODE_DTYPES |= {"int32", "uint32"}  # with several codes packed in each
-_GGUF_BLOCKS = "gguf", "uint8"
-_PACKING = re.compile(r"(?:_quantized|_blocks|_packed|_q|\._data)$")
-_CODES = re.compile(r"(?:^|[/._])(?:q?weight|W|kernel|q?values?|codes|(?:_packed_params[./]){2}0)$")
 #: The word comes before the check of what precedes it, which makes a search much faster.
 _AVERAGED_MODEL = re.compile(r"(?:ema|EMA|swa)(?<![^/._]...)(?<!non....)(?<!no_...)(?:_\w+)?[/.]")
 #: With more, `ema` is the name of a layer. Each copy costs a pass over the keys.
@@ -45,25 +35,6 @@ def is_buffer(key: str, info: TensorInfo) -> bool:
         or (len(info.shape) == 4 and name.endswith(".bias"))  # a causal mask, as GPT-2 has
         or bool(_BUFFER_PLACE.search(f"/{name}"))
     )
-
-
-def quantized_parts(source: Source) -> set[str]:
-    """The tensors of integers or small floats that have scales named after them, and the scales."""
-    infos, parts, codes = source.infos(), set(), defaultdict(list)
-    for key, info in infos.items():
-        # GGUF's blocks hold their own scales.
-        if info.dtype.kind == "quantized" or (source.about.format, info.dtype.name) == _GGUF_BLOCKS:
-            parts.add(key)
-        if info.shape and info.dtype.name in _CODE_DTYPES:
-            stem = _PACKING.sub("", readable_name(key))
-            for _ in range(3):  # a scale may be named after the codes, the weight or the layer
-                codes[stem].append(key)
-                stem = _CODES.sub("", stem)
-    for key in infos if codes else ():
-        name = readable_name(key)
-        if (scale := _SCALE.search(name)) and (stem := name[: scale.start()]) in codes:
-            parts.update([key, *codes[stem]])
-    return parts
 
 
 def averaged_copies(infos: Mapping[str, TensorInfo], roles: Mapping[str, Role]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from ckpt.core.keys import ATTRIBUTES, readable_name, some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree.nodes import Leaf, stored_leaves
 from ckpt.core.tree.role import Role
-from ckpt.edits.names.model_keys import averaged_copies, is_buffer, quantized_parts
+from ckpt.edits.names.model_keys import averaged_copies, is_buffer
 from ckpt.edits.names.optimizer_keys import (
     MOMENT,
     containers_above,
@@ -23,6 +23,7 @@ from ckpt.edits.names.optimizer_keys import (
     optimizer_state,
     schedules,
 )
+from ckpt.edits.names.quantized_keys import quantized_parts
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 _COUNTER = re.compile(

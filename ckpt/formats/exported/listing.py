@@ -112,4 +112,5 @@ class Listing:
         about = SourceInfo(str(self._file.location), self._format, self.metadata, faults=faults)
         files = files or FileSet(self._file, self.files.locations)
         source = ExtentSource(about, files, self.infos, self._extents)
-        return dequantized(source, known, self.parameters) if known else source
+        applied = self.parameters.intersection(key for how in known.values() for key in how.inputs)
+        return dequantized(source, known, applied) if known else source
