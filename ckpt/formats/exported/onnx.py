@@ -1,21 +1,24 @@
 """An ONNX model's initializers and constants.
 
 ModelProto { 7: GraphProto, 14: metadata { 1: key, 2: value }, 20: training, 25: function }
-GraphProto { 1: NodeProto, 5: TensorProto, 15: sparse { 1: values, 2: indices, 3: shape } }
+GraphProto { 1: NodeProto, 5: TensorProto, 12: output { 1: name },
+             15: sparse { 1: values, 2: indices, 3: shape } }
 NodeProto { 1: input, 2: output, 4: op, 5: attribute { 1: name, 5: tensor, 6, 11: graphs } }
 TensorProto { 1: shape, 2: dtype, 8: name, 9: bytes, 13: external data, or N: a list }
 """
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter
+from collections import ChainMap
+
+import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, STRING, DType
-from ckpt.core.limits import MAX_NESTING
+from ckpt.core.limits import MAX_NESTING, MAX_RANK
 from ckpt.core.source import Source, TensorInfo
 from ckpt.formats.common.packed_bits import NARROW, packed_extent, packed_size
 from ckpt.formats.exported.listing import Listing, Stored, described, dtype_numbered, unreadable
-from ckpt.formats.exported.onnx_quantization import Scope, note_quantization
+from ckpt.formats.exported.onnx_quantization import Quantizations, Scope
 from ckpt.formats.exported.value_lists import ValueList
 from ckpt.formats.exported.wire import Field, whole_file
 from ckpt.fs.location import Location
@@ -59,11 +62,10 @@ class _Walk:
     def __init__(self, file: VersionedFile, options: ReadOptions) -> None:
         self.listing = Listing(file, "onnx", "an ONNX model", options)
         self._folder, self._dequantize = file.location.parent, options.dequantize
-        #: How often each tensor is an input of a node, other than as a scale or a zero point.
-        self._other_uses: Counter[str] = Counter()
+        self._quantizations = Quantizations(self.listing, _DTYPES)
         with self.listing.parsing():
             self._model(whole_file(Pages.of_file(file)))
-        self.listing.parameters -= set(+self._other_uses)
+        self._quantizations.finish()
 
     def _model(self, model: Field) -> None:
         main: Scope = ChainMap()
@@ -90,7 +92,7 @@ class _Walk:
                     name = values.text_of(8) if values else ""
                     with self.listing.parsing(name):
                         if field.number == 5:
-                            scope[name] = self.listing.add(prefix + name, self._tensor(field))
+                            self._add(name, self._tensor(field), field, 7, scope, prefix)
                         else:
                             self._sparse(prefix + name, field)
         self._body(graph, 1, scope, prefix)
@@ -107,21 +109,38 @@ class _Walk:
                         if op == "Constant":
                             self._constant(node.text_of(2), attribute, scope, prefix)
                     if self._dequantize:
-                        self._other_uses.update(note_quantization(self.listing, node, scope))
+                        self._quantizations.note(node, scope)
         for graph in subgraphs:
-            self._graph(graph, scope.new_child(), prefix)
+            self._graph(graph, inner := scope.new_child(), prefix)
+            with self.listing.parsing():
+                outputs = graph.fields(12) if self._dequantize else ()
+                self._quantizations.lose(
+                    (inner.get(o.text_of(1)) for o in outputs), "an outer graph"
+                )
 
     def _constant(self, name: str, attribute: Field, scope: Scope, prefix: str) -> None:
         with self.listing.parsing(name):
             kind = attribute.text_of(1)
             if tensor := attribute.first(5):
-                scope[name] = self.listing.add(prefix + name, self._tensor(tensor))
+                self._add(name, self._tensor(tensor), tensor, 7, scope, prefix)
             elif sparse := attribute.first(22):
                 self._sparse(prefix + name, sparse)
             elif kind in _ATTRIBUTES and not attribute.first(21):  # or the caller gives its value
                 dtype, number = _ATTRIBUTES[kind]
                 values = _listed(attribute, BY_NAME[dtype], number, kind.endswith("s"))
-                scope[name] = self.listing.add(prefix + name, values)
+                self._add(name, values, attribute, number, scope, prefix)
+
+    def _add(
+        self, name: str, stored: Stored, message: Field, numbers: int, scope: Scope, prefix: str
+    ) -> None:
+        """`numbers` is the message's field for a list of int64."""
+        scope[name] = key = self.listing.add(prefix + name, stored)
+        self._quantizations.names[key], (info, extent) = name, stored
+        is_shape = info.dtype.name == "int64" and info.size <= MAX_RANK
+        if self._dequantize and is_shape and extent and not extent.file:
+            raw = message.first(9)
+            values = np.frombuffer(raw.data(), "<i8").tolist() if raw else message.shape_of(numbers)
+            self._quantizations.integers[key] = tuple(values)
 
     def _sparse(self, name: str, sparse: Field) -> None:
         for field in sparse.fields(1, 2):
