@@ -158,6 +158,7 @@ def test_int8_where_the_config_says_so(tmp_path):
         (layer(weight=I8, scale=S), in_blocks(128, 128), "int8 codes"),
         (layer(weight=F8), in_blocks(128, 128), "no scale"),
         (FP8["fbgemm"] | {"b.weight": F8}, None, "'b.weight'.*no scale"),
+        (layer(weight=F8, odd_scale=X), None, "no scale"),
         (layer(weight=S, weight_scale_inv=X), None, "no codes"),
         (layer(weight=codes(192, 192), weight_scale=scales(2, 2)), None, "weight_block_size"),
         (layer(weight=codes(8, 8), weight_scale=scales(2, 2)), in_blocks(2, 2), "covers it"),

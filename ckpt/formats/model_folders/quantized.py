@@ -161,16 +161,18 @@ class _Model:
 
     def _refuse_halves(self) -> None:
         """Codes without a scale, and scales without codes, as one shard alone may have."""
-        is_scaled = bool(self.scheme or self.weights)
-        for key, info in self._infos.items():
-            if key in self.weights or key in self.parameters:
-                continue
-            # ComfyUI takes a missing scale for 1.
+        paired = self.parameters.union(self.weights)
+        left = {key: info for key, info in self._infos.items() if key not in paired}
+        scales = [key for key in left if "scale" in key and left[key].dtype.itemsize > 1]
+        layers = {key.rpartition(".")[0] for key in scales} - {""}
+        for key, info in left.items():
+            # FP8 may be meant as it is. ComfyUI takes a missing scale for 1.
+            is_scaled = self.scheme or self.weights or key.rpartition(".")[0] in layers
             is_fp8 = info.dtype.name.startswith("float8") and is_scaled and not self._is_comfy
-            is_integer = info.dtype.name in ("int8", "uint8") and bool(self.scheme)
+            is_integer = info.dtype.name in ("int8", "uint8") and self.scheme
             if (is_fp8 or is_integer) and len(info.shape) > 1:
                 raise _refusal(self._source, repr(key), "no scale is named after it")
-            if key.endswith(_SCALE_ENDINGS if is_scaled else "weight_scale_inv"):
+            if key.endswith(_SCALE_ENDINGS if self.scheme or self.weights else "weight_scale_inv"):
                 raise _refusal(self._source, "it", f"ckpt finds no codes for the scale {key!r}")
 
     def _unknown(self, key: str) -> UnimplementedError:
