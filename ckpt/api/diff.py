@@ -38,7 +38,11 @@ from ckpt.formats.model_folders.comparing import (
     paired_models,
 )
 from ckpt.formats.model_folders.folder import ModelFolder
-from ckpt.formats.model_folders.hugging_face_config import DTYPE_FIELDS
+from ckpt.formats.model_folders.hugging_face_config import (
+    DTYPE_FIELDS,
+    OLD_DTYPE_FIELD,
+    SCHEME_FIELDS,
+)
 from ckpt.formats.model_folders.saved_model import SavedModel
 from ckpt.formats.model_folders.saved_model_graph import constants_of, is_variables
 from ckpt.fs.resolving.resolve import StorageOptions, options_for, resolve
@@ -159,7 +163,7 @@ def diff(
         # A graph's many small constants count as compared only if they were asked for, or differ.
         unasked = (left.infos().keys() | right.infos().keys()) - variables
         left, right = whole = lined_up(left, right, subtree, rename)
-        ignored = [*DTYPE_FIELDS * ignore_dtypes, *["quantization_config"] * dequantize]
+        ignored = [*DTYPE_FIELDS * ignore_dtypes, *(*SCHEME_FIELDS, OLD_DTYPE_FIELD) * dequantize]
         names = files_to_compare(pair, left, right, strip_optimizer) if pair else []
         _check_patterns(wanted, left, right, names)
         names = _chosen(names, wanted, unwanted)

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 from ckpt.api.checkpoint import Checkpoint, source_of
 from ckpt.core.source import Source
-from ckpt.edits.dequantize import refuse_unscaled
 from ckpt.errors import AbortedError, InvalidArgumentError
 from ckpt.formats import registry
-from ckpt.formats.finding.joined import EVERY_PART, MODEL, Choice
+from ckpt.formats.finding.joined import EVERY_PART, MODEL, Choice, in_each_part
 from ckpt.formats.finding.locate import names_a_folder, open_source
 from ckpt.formats.finding.steps import Run, run_in
 from ckpt.fs.location import Location
@@ -67,7 +66,9 @@ def source_at(
 
             source = with_constants(source)
         if dequantize:
-            refuse_unscaled(source)
+            from ckpt.formats.model_folders.quantized import with_scales_applied
+
+            source = in_each_part(source, with_scales_applied)
         on_failure.pop_all()
     return source
 

@@ -15,6 +15,7 @@ from ckpt.api.opening import Readable, opened, run_at
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, unobserved
+from ckpt.edits.names.empty_weights import empty_weights
 from ckpt.edits.names.rekey import selected
 from ckpt.errors import DataLossError, Error, PermissionDeniedError, UnimplementedError
 from ckpt.formats.finding.joined import Choice
@@ -85,6 +86,7 @@ def verify(
             with reporting(progress, "verifying", total) as advance:
                 found = listing_faults(whole) + _all_faults(source, finite, executor, advance)
             found = _without_settings(found, whole) + _graph_faults(whole, source)
+            found += empty_weights(source)
             model = (
                 whole_model(whole) if source is whole and not isinstance(path, Checkpoint) else None
             )

@@ -61,6 +61,13 @@ def open_with(driver: Driver, manifest: VersionedFile, options: ReadOptions) -> 
     return source
 
 
+def first_stored(view: Source) -> Source:
+    """The checkpoint that a view begins with, and that any others were laid over."""
+    while view.inputs and view.origin is None:
+        view = view.inputs[0]
+    return view
+
+
 def origins_of(source: Source) -> list[Origin]:
     """The origins of the stored checkpoints under any views."""
     if isinstance(source.origin, Origin):

@@ -13,6 +13,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.parts import Kind, Part
 from ckpt.formats.model_folders.folder import Edit, WritableFolder
+from ckpt.formats.origins import first_stored
 from ckpt.fs.location import Location
 
 _STALE, _STATE = "it would still hold the old weights", "training state"
@@ -61,12 +62,16 @@ class FolderEdit:
         is_meant |= intent.as_template or intent.merges_adapter
         pieces = _pieces(stored, source)
         for part, new in pieces.items():
-            old = stored.sources[part]
+            old = first_stored(stored.sources[part])
             is_due = part.kind is Kind.COMPONENT and (reformats or part == stored.bare)
             if is_due or not _is_same(new, old):
                 settings = intent.settings if part == stored.parts.model else {}
                 self.written[part] = edit = Edit(new, old, is_meant, settings)
-                self.rewritten |= model.rewritten(part, edit)
+                for name, content in model.rewritten(part, edit).items():
+                    if content is None:
+                        self.left_out[name] = "it describes the old weights"
+                    else:
+                        self.rewritten[name] = content
         absent = {part for part, old in stored.sources.items() if old.infos()} - pieces.keys()
         self._sort_out_parts(stored, set() if intent.as_template else absent, in_place)
         if not in_place:

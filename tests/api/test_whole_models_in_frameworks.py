@@ -1,4 +1,7 @@
-"""The folders that `convert` writes, loaded by TensorFlow and by transformers."""
+"""The folders that `convert` writes, loaded by the libraries that they are for."""
+
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,3 +85,153 @@ def test_from_pretrained_loads_a_cast_and_resharded_folder(torch, tmp_path, monk
     assert loaded.dtype == loaded.config.dtype == torch.bfloat16
     torch.testing.assert_close(loaded.state_dict(), model.bfloat16().state_dict(), rtol=0, atol=0)
     assert transformers.AutoTokenizer.from_pretrained(out)("aba").input_ids == [2, 0]
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+
+
+def tiny_llama(torch, seed=0):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+
+
+def assert_same_weights(torch, ours, theirs):
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_transformers_loads_each_variant_after_edits_in_place(torch, offline):
+    model, half, x = tiny_llama(torch), tiny_llama(torch, 1).half(), torch.tensor([[1, 2, 3]])
+    model.save_pretrained("m")
+    half.save_pretrained("variant", variant="fp16", max_shard_size="2KB")
+    for file in Path("variant").glob("model*"):
+        file.rename(Path("m", file.name))
+    with ckpt.open("m/model.safetensors.index.fp16.json") as variant:
+        ckpt.convert(variant.replace({"lm_head.weight": lambda w: 2 * w}), "m/", overwrite=True)
+    ckpt.convert("m", "m/", cast="bfloat16", overwrite=True)
+    assert_same_weights(torch, model.from_pretrained("m", dtype="auto"), model.bfloat16())
+    edited = model.from_pretrained("m", variant="fp16", dtype=torch.float16)
+    torch.testing.assert_close(edited(x).logits, 2 * half(x).logits, atol=2e-3, rtol=0)
+
+
+def test_a_trainer_resumes_from_a_copy_of_its_step_and_loads_the_mean(torch, offline):
+    transformers = pytest.importorskip("transformers")
+    data = [{"input_ids": [n, 2, 3], "labels": [n, 2, 3]} for n in range(8)]
+
+    def train(folder, **how):
+        settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **settings)
+        trainer = transformers.Trainer(tiny_llama(torch), arguments, train_dataset=data)
+        trainer.train(**how)
+        return trainer.model
+
+    model = train("run")
+    report = ckpt.verify("run")
+    assert report.ok and {"model", "optimizer", "scheduler", "rng_state"} <= set(report.parts)
+    assert ckpt.diff("run/checkpoint-2", ckpt.convert("run/checkpoint-2", "copy/")).equal
+    assert_same_weights(torch, train("again", resume_from_checkpoint="copy"), model)
+    mean = model.from_pretrained(ckpt.average("run", "mean/", last=2, strip_optimizer=True))
+    earlier = model.from_pretrained("run/checkpoint-2")
+    torch.testing.assert_close(
+        mean.lm_head.weight, (earlier.lm_head.weight + model.lm_head.weight) / 2
+    )
+
+
+def test_accelerate_loads_a_cast_step_of_two_models(torch, offline):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    models = [torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)]
+    accelerator.prepare(*models, torch.optim.Adam(models[0].parameters()))
+    accelerator.save_state("step")
+    wanted = [model.weight.detach().half().float() for model in models]
+    assert ckpt.verify("step").ok
+    accelerator.load_state(ckpt.convert("step", "half/", cast="float16"))
+    torch.testing.assert_close([model.weight for model in models], wanted, rtol=0, atol=0)
+
+
+def tiny_pipeline(torch, seed=0):
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(seed)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    small = {"block_out_channels": [8], "norm_num_groups": 2}
+    unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, **blocks, **small)
+    return diffusers.LDMPipeline(diffusers.VQModel(**small), unet, diffusers.DDIMScheduler())
+
+
+def picture(torch, pipeline):
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
+
+
+@pytest.mark.parametrize("dst", ["out/", "p/"])
+def test_diffusers_draws_the_same_from_a_cast_pipeline(torch, offline, dst):
+    pipeline = tiny_pipeline(torch)
+    tiny_pipeline(torch, 1).save_pretrained("p")
+    pipeline.save_pretrained("p", max_shard_size="8KB")  # which leaves the older single files
+    assert ckpt.verify("p").ok
+    ckpt.convert("p", dst, cast="float16", overwrite=True)
+    loaded = pipeline.from_pretrained(dst).to(torch.float32)
+    for name in "unet", "vqvae":
+        assert_same_weights(torch, getattr(loaded, name), getattr(pipeline, name).half().float())
+    np.testing.assert_array_equal(picture(torch, loaded), picture(torch, pipeline))
+
+
+def tiny_sentence_model(torch, seed=0):
+    transformers = pytest.importorskip("transformers")
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+
+    torch.manual_seed(seed)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(f"bert-{seed}")
+    tokenizer = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)})
+    tokenizer.save_pretrained(f"bert-{seed}")
+    modules = [Transformer(f"bert-{seed}"), Pooling(8), Dense(8, 4)]
+    return library.SentenceTransformer(modules=modules, device="cpu")
+
+
+def test_sentence_transformers_embeds_with_the_mean_of_two_models(torch, offline):
+    a, b = (tiny_sentence_model(torch, seed) for seed in (0, 1))
+    a.save("a", create_model_card=False)
+    b.save("b", create_model_card=False)
+    mean = type(a)(ckpt.average(["a", "b"], "mean/"), device="cpu")
+    a.load_state_dict({key: (w + b.state_dict()[key]) / 2 for key, w in a.state_dict().items()})
+    np.testing.assert_allclose(mean.encode(["a b"]), a.encode(["a b"]), atol=1e-6)
+    half = type(a)(ckpt.convert("mean", "half/", cast="bfloat16"), device="cpu")
+    assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
+    np.testing.assert_allclose(half.encode(["a b"]), a.encode(["a b"]), atol=0.03)
+
+
+def test_diff_tells_two_keras_models_by_their_vocabulary(tf, offline):
+    import keras
+
+    words = keras.layers.TextVectorization(output_sequence_length=2)
+    words.adapt(["a b c"])
+    model = keras.Sequential(
+        [keras.Input((1,), dtype="string"), words, keras.layers.Embedding(5, 2)]
+    )
+    model.save("a.keras")
+    keras.models.load_model("a.keras").save("again.keras")
+    words.set_vocabulary(["a", "c", "b"])
+    model.save("b.keras")
+    assert ckpt.diff("a.keras", "again.keras").equal
+    ((name, how),) = ckpt.diff("a.keras", "b.keras").files.items()
+    assert (name.endswith("vocabulary.txt"), how) == (True, "differs")
+
+
+def test_a_saved_model_differs_by_an_op_and_fails_without_an_asset(tf, offline):
+    Path("words.txt").write_text("a")
+    for name, alpha in ("a", 0.1), ("again", 0.1), ("b", 0.2):
+        module = tf.Module()
+        module.w, module.words = tf.Variable([1.0]), tf.saved_model.Asset("words.txt")
+        module.f = tf.function(partial(tf.nn.leaky_relu, module.w, alpha), input_signature=[])
+        tf.saved_model.save(module, name)
+    assert ckpt.diff("a", "again").equal and ckpt.verify("a").ok
+    assert ckpt.diff("a", "b").files == {"saved_model.pb": "differs"}
+    Path("a/assets/words.txt").unlink()
+    assert "assets/words.txt" in ckpt.verify("a").faults[0].message

@@ -8,7 +8,6 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 
 import ckpt
-from ckpt.formats.model_folders.quantized import without_quantization
 from ckpt.storage.versioned_files import FileSet
 from tests.formats.support import allocating_at_most
 from tests.support import assert_same
@@ -207,10 +206,25 @@ def test_a_large_weight_is_read_once_in_bounded_memory(tmp_path, monkeypatch):
     assert stored.size <= sum(sizes) < 1.1 * stored.size
 
 
-def test_the_config_of_a_dequantized_model():
+@pytest.mark.parametrize("home", ["", "unet"])
+@pytest.mark.parametrize("dst", ["m", "out"])
+def test_the_config_of_a_dequantized_model(tmp_path, home, dst):
     scheme = {"quantization_config": in_blocks(8, 8), "dtype": "bfloat16"}
-    plain = {"dtype": "bfloat16"}
-    assert without_quantization(scheme | {"text_config": scheme}) == plain | {"text_config": plain}
+    folder, plain = tmp_path / "m" / home, {"dtype": "bfloat16"}
+    stored = {"fc.weight": codes(8, 8), "fc.weight_scale_inv": np.full((1, 1), 2, "f4")}
+    ckpt.save(folder / "model.safetensors", stored)
+    (folder / "config.json").write_text(json.dumps(scheme | {"text_config": scheme}))
+    (folder / "hf_quant_config.json").write_text("{}")
+    if home:
+        (tmp_path / "m/model_index.json").write_text('{"unet": [], "vae": []}')
+        ckpt.save(tmp_path / "m/vae/model.safetensors", {"w": np.ones(2)})
+    ckpt.convert(tmp_path / "m", f"{tmp_path / dst}/", dequantize=True, overwrite=True)
+    result = tmp_path / dst / home
+    assert json.loads((result / "config.json").read_text()) == plain | {"text_config": plain}
+    assert sorted(file.name for file in result.iterdir()) == ["config.json", "model.safetensors"]
+    assert_same(
+        ckpt.load(result), {"fc.weight": stored["fc.weight"].astype(bfloat16) * bfloat16(2)}
+    )
 
 
 @pytest.mark.heavy

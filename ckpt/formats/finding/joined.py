@@ -34,7 +34,7 @@ class Joined(Composite):
         self, parts: Parts, sources: Mapping[Part, Source], named: bool, faults: list[Error]
     ) -> None:
         """`faults` tell of the parts that could not be opened."""
-        self.parts, self.sources, self._named, self._faults = parts, sources, named, faults
+        self.parts, self.sources, self.named, self.unopened = parts, sources, named, faults
         #: The part whose keys are as it stores them, if any.
         self.bare = None if named else parts.model
         model = sources.get(self.bare) if self.bare else None
@@ -57,10 +57,6 @@ class Joined(Composite):
 
     def start_of(self, part: Part) -> str:
         return "" if part == self.bare else f"{part.name}/"
-
-    def with_each(self, edit: Callable[[Source], Source]) -> Joined:
-        sources = {part: edit(source) for part, source in self.sources.items()}
-        return Joined(self.parts, sources, self._named, self._faults)
 
     def split(self, view: Source) -> dict[Part | None, Source]:
         """An edit of this source as the parts that it has. None has the keys that fit no part."""
@@ -100,6 +96,13 @@ class Joined(Composite):
             assert root is not None
             children |= root.children if part == self.bare else {part.name: root}
         return Tree(Branch("dict", children))
+
+
+def in_each_part(source: Source, edit: Callable[[Source], Source]) -> Source:
+    if not isinstance(source, Joined):
+        return edit(source)
+    sources = {part: edit(each) for part, each in source.sources.items()}
+    return Joined(source.parts, sources, source.named, source.unopened)
 
 
 def joined_under(source: Source) -> Joined | None:

@@ -15,7 +15,7 @@ from ckpt.formats.model_folders.hugging_face import HuggingFaceFolder
 from ckpt.formats.model_folders.keras_archive import KerasArchive
 from ckpt.formats.model_folders.saved_model import SavedModel
 from ckpt.formats.model_folders.saved_model_graph import graph_beside
-from ckpt.formats.origins import Origin, origins_of
+from ckpt.formats.origins import Origin, first_stored, origins_of
 from ckpt.storage.versioned_files import VersionedFile
 
 
@@ -39,7 +39,7 @@ def whole_model(source: Source, *, as_opened: bool = False) -> ModelFolder | Non
 
 def model_around(view: Source) -> tuple[ModelFolder, Joined] | None:
     """The model of the first checkpoint under a view, with the parts of it that the view reads."""
-    stored = joined_under(view) or _first_stored(view)
+    stored = joined_under(view) or first_stored(view)
     if isinstance(stored, Joined):
         return (model, stored) if (model := whole_model(stored)) else None
     if not isinstance(origin := stored.origin, Origin):
@@ -53,9 +53,3 @@ def model_around(view: Source) -> tuple[ModelFolder, Joined] | None:
                 alone = Joined(parts._replace(model=part), {part: stored}, False, [])
                 return HuggingFaceFolder(parts), alone
     return None
-
-
-def _first_stored(view: Source) -> Source:
-    while view.inputs and view.origin is None:
-        view = view.inputs[0]
-    return view

@@ -14,6 +14,7 @@ from ckpt.formats.driver import Driver
 from ckpt.formats.finding.locate import files_of
 from ckpt.formats.finding.naming import MODEL_FILES
 from ckpt.formats.finding.parts import Kind, Part, Parts, is_step
+from ckpt.formats.origins import origins_of
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
 from ckpt.fs.operations.trees import entries_below
@@ -104,6 +105,10 @@ class Edit(NamedTuple):
     #: The fields to set in its config.
     settings: Mapping[str, Any]
 
+    @property
+    def dequantizes(self) -> bool:
+        return origins_of(self.old)[0].options.dequantize
+
 
 class WritableFolder(ModelFolder, ABC):
     """A kind of folder that ckpt can write with other weights."""
@@ -127,8 +132,8 @@ class WritableFolder(ModelFolder, ABC):
         """The files in any such folder that go when the part is written there under this name."""
 
     @abstractmethod
-    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes]:
-        """The carried files that change with a part. Raises if they cannot be made to fit it."""
+    def rewritten(self, part: Part, edit: Edit) -> Mapping[str, bytes | None]:
+        """The carried files that change with a part, or go. Raises if they cannot fit it."""
 
     @abstractmethod
     def as_weights(self, part: Part, edit: Edit) -> Source:

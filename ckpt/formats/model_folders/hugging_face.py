@@ -47,6 +47,8 @@ _PARSED = re.compile(
     rf"(.*/)?(\w*config\.json|(tokenizer|vocab|modules|special_tokens_map)\.json|{PIPELINE}"
     rf"|{TRAINER_STATE})"
 )
+#: Where modelopt describes its quantization, in place of the config.
+_SCHEME_FILE = "hf_quant_config.json"
 #: The first is loaded in place of the others.
 _VOCABULARIES = "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"
 
@@ -127,13 +129,16 @@ class HuggingFaceFolder(WritableFolder):
         ahead = [each for each in there if suffix_of(each) in suffixes]
         return self._files(part, folder, ahead or there)
 
-    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes]:
-        if not (old := self.config_of(part)):
-            return {}
-        new = following(old, edit, self.folder / self.config_name(part))
-        if new == old or part.kind is Kind.VARIANT or _is_adapter(part):
-            return {}
-        return {self.config_name(part): (json.dumps(new, indent=2) + "\n").encode()}
+    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes | None]:
+        name, old = self.config_name(part), self.config_of(part)
+        new = following(old, edit, self.folder / name) if old else old
+        files: dict[str, bytes | None] = {}
+        if new != old and part.kind is not Kind.VARIANT and not _is_adapter(part):
+            files[name] = (json.dumps(new, indent=2) + "\n").encode()
+        scheme = posixpath.join(part.subfolder, _SCHEME_FILE)
+        return files | (
+            {scheme: None} if edit.dequantizes and is_file(self.folder / scheme) else {}
+        )
 
     def as_weights(self, part: Part, edit: Edit) -> Source:
         """transformers 4 refuses metadata that does not name the framework."""

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpt.core.keys import some
-from ckpt.core.source import TensorInfo
+from ckpt.core.source import Source, TensorInfo
+from ckpt.edits.names.quantized_keys import quantized_parts
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.model_folders.folder import Edit
 from ckpt.fs.location import Location
@@ -15,7 +16,10 @@ from ckpt.fs.location import Location
 #: The config's fields for the dtype: that of transformers 5, and that of earlier versions.
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 #: The only dtypes in which PyTorch can build a model.
-_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+SCHEME_FIELDS = ("quantization_config", "compression_config")
+#: Where transformers keeps the dtype that a model had before it was quantized.
+OLD_DTYPE_FIELD = "_pre_quantization_dtype"
 
 _Infos = Mapping[str, TensorInfo]
 
@@ -24,6 +28,9 @@ def following(config: dict[str, Any], edit: Edit, file: Location) -> dict[str, A
     """The config for the new weights. Raises if it would describe another model than they are."""
     old, new = edit.old.infos(), edit.new.infos()
     config = {**config, **edit.settings}
+    if edit.dequantizes:
+        config = without_fields(config, [*SCHEME_FIELDS, OLD_DTYPE_FIELD])
+        old = {key: old[key] for key in old.keys() - (quantized_parts(edit.old) - new.keys())}
     ties = edit.old.ties()
     kept = {ties.get(key, key) for key in new}
     misfits = {key for key in old if ties.get(key, key) not in kept} | (new.keys() - old.keys())
@@ -36,14 +43,14 @@ def following(config: dict[str, Any], edit: Edit, file: Location) -> dict[str, A
             f"{some(sorted(misfits), 3)}. Name a folder with the right config in like= (--like), "
             "or pass format='safetensors' (--format safetensors) and then mend the config"
         )
-    if (dtype := _main_dtype(new)) in (None, _main_dtype(old)):
+    if (dtype := main_dtype(edit.new)) in (None, main_dtype(edit.old)):
         return config
     if "model_type" in config and config.keys().isdisjoint(DTYPE_FIELDS):
         config |= dict.fromkeys(DTYPE_FIELDS)
     return _with_dtype(config, dtype)
 
 
-def without_fields(value: object, fields: Collection[str]) -> object:
+def without_fields(value: Any, fields: Collection[str]) -> Any:
     """JSON less the fields of these names, at any depth."""
     if isinstance(value, dict):
         return {name: without_fields(v, fields) for name, v in value.items() if name not in fields}
@@ -59,11 +66,11 @@ def _new_vocabulary_size(size: object, old: _Infos, new: _Infos, reshaped: set[s
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _main_dtype(infos: _Infos) -> str | None:
-    """The float dtype that most values have."""
-    sizes = Counter[str]()
-    for info in infos.values():
-        if info.dtype.name in _MODEL_DTYPES:
+def main_dtype(source: Source) -> str | None:
+    """The float dtype that most values have, apart from the scales of quantized weights."""
+    sizes, scales = Counter[str](), quantized_parts(source)
+    for key, info in source.infos().items():
+        if info.dtype.name in MODEL_DTYPES and key not in scales:
             sizes[info.dtype.name] += info.size
     return max(sizes, key=sizes.__getitem__, default=None)
 
@@ -72,7 +79,7 @@ def _with_dtype(config: dict[str, Any], dtype: str | None) -> dict[str, Any]:
     """The config with this dtype, also in those of the model's parts, such as `text_config`."""
     changed = dict(config)
     for name, value in config.items():
-        if name in DTYPE_FIELDS and (value is None or value in _MODEL_DTYPES):
+        if name in DTYPE_FIELDS and (value is None or value in MODEL_DTYPES):
             changed[name] = dtype
         elif isinstance(value, dict) and "model_type" in value:
             changed[name] = _with_dtype(value, dtype)

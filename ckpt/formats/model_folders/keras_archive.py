@@ -34,7 +34,7 @@ class KerasArchive(ModelFolder):
             without_fields(read_json(each.folder / name), [*ignored, *_INCIDENTAL])
             for each in (self, other)
         )
-        return ours == theirs
+        return bool(ours == theirs)
 
     def check(self, name: str) -> bool:
         with closing(VersionedFile(self._archive)) as file:

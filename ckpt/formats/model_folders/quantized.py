@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,20 +11,25 @@ from ckpt.core.dtypes import BY_NAME, DType
 from ckpt.core.geometry import Shape
 from ckpt.core.keys import some
 from ckpt.core.source import Source
-from ckpt.edits.dequantize import FLOAT32, Linear, dequantized
+from ckpt.edits.dequantize import Linear, dequantized
 from ckpt.edits.names.quantized_keys import COMFY_MARKER, PACKING, quantized_weights, shared_parts
 from ckpt.edits.view import View
 from ckpt.errors import UnimplementedError
 from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import is_file
 from ckpt.formats.exported import GGUF, ONNX, TFLITE
+from ckpt.formats.finding.parts import CONFIG
+from ckpt.formats.model_folders.hugging_face_config import (
+    DTYPE_FIELDS,
+    MODEL_DTYPES,
+    OLD_DTYPE_FIELD,
+    SCHEME_FIELDS,
+    main_dtype,
+)
 from ckpt.formats.origins import origins_of
 
 #: The formats whose readers apply the scales.
 _SELF_DESCRIBING = ONNX.name, TFLITE.name, GGUF.name
-_SCHEME_FIELDS = "quantization_config", "compression_config"
-_OLD_DTYPE_FIELD = "_pre_quantization_dtype"
-_MODEL_DTYPES = "float16", "bfloat16", "float32", "float64"
 _COMFY_ENTRY = "_quantization_metadata"
 #: The values of `quant_method` that ckpt knows. With none, the tensors alone tell.
 _METHODS = None, "fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "modelopt"
@@ -67,19 +71,10 @@ def with_scales_applied(source: Source) -> Source:
     return dequantized(plain, {key: model.linear(key) for key in model.weights}, model.parameters)
 
 
-def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of a model once `with_scales_applied` has dequantized it."""
-    return {
-        name: without_quantization(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name not in (*_SCHEME_FIELDS, _OLD_DTYPE_FIELD)
-    }
-
-
 class _Model:
     def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
         self._source, self._infos = source, source.infos()
-        schemes = (each for each in _values(config, *_SCHEME_FIELDS) if isinstance(each, dict))
+        schemes = (each for each in _values(config, *SCHEME_FIELDS) if isinstance(each, dict))
         self.scheme: dict[str, Any] = next(schemes, {})
         self._method = self.scheme.get("quant_method")
         if self._method not in _METHODS:
@@ -108,7 +103,7 @@ class _Model:
             raise self._unknown(key)
         scales = self._infos[scale]
         exponents = scales.dtype == "uint8" and bool(self.scheme)
-        if not exponents and scales.dtype.name not in (*_MODEL_DTYPES, "float8_e8m0fnu"):
+        if not exponents and scales.dtype.name not in (*MODEL_DTYPES, "float8_e8m0fnu"):
             raise self._unknown(key)
         if zero_point and self._infos[zero_point].shape != scales.shape:
             raise self._unknown(key)
@@ -150,14 +145,9 @@ class _Model:
         return {(side, side) for side in sides if side.bit_count() == 1}
 
     def _float_dtype(self, config: Mapping[str, Any]) -> DType:
-        for name in _values(config, "dtype", "torch_dtype", _OLD_DTYPE_FIELD):
-            if name in _MODEL_DTYPES:
-                return BY_NAME[name]
-        sizes = Counter[DType]()
-        for key, info in self._infos.items():
-            if info.dtype.name in _MODEL_DTYPES and info.shape and key not in self.parameters:
-                sizes[info.dtype] += info.size
-        return max(sizes, key=sizes.__getitem__, default=FLOAT32)
+        stated = _values(config, *DTYPE_FIELDS, OLD_DTYPE_FIELD)
+        name = next((each for each in stated if each in MODEL_DTYPES), None)
+        return BY_NAME[name or main_dtype(self._source) or "float32"]
 
     def _refuse_halves(self) -> None:
         """Codes without a scale, and scales without codes, as one shard alone may have."""
@@ -207,7 +197,7 @@ def _values(config: Mapping[str, Any], *names: str) -> Iterator[Any]:
 
 
 def _config_beside(source: Source) -> dict[str, Any]:
-    files = [origin.location.parent / "config.json" for origin in origins_of(source)[:1]]
+    files = [origin.location.parent / CONFIG for origin in origins_of(source)[:1]]
     return next(map(read_json, filter(is_file, files)), {})
 
 
