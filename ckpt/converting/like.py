@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order
 from ckpt.core.source import Source, TensorInfo
 from ckpt.errors import FailedPreconditionError
+
+Infos = Mapping[str, TensorInfo]
 
 
 def check_like(result: Source, target: Source) -> None:
@@ -15,17 +19,26 @@ def check_like(result: Source, target: Source) -> None:
     # A file may list only one of two tied weights, where its model takes both.
     ties = result.ties()
     served = {ties.get(key, key) for key in found if key in wanted}
+    extra = {key: info for key, info in found.items() if ties.get(key, key) not in served}
+    refuse_differences(target.name, found, wanted, extra)
+
+
+def refuse_differences(
+    target: str, found: Infos, wanted: Infos, extra: Infos, advice: Iterable[str] = ()
+) -> None:
+    """`extra` has the tensors that the target has no place for."""
     lines = []
-    for key in sorted(wanted.keys() | found.keys(), key=natural_order):
+    for key in sorted(wanted, key=natural_order):
         if key not in found:
             lines.append(f"missing: {key!r}, {_described(wanted[key])}")
-        elif key not in wanted and ties.get(key, key) not in served:
-            lines.append(f"not in the target: {key!r}, {_described(found[key])}")
-        elif key in wanted and _described(found[key]) != _described(wanted[key]):
+        elif _described(found[key]) != _described(wanted[key]):
             lines.append(f"different: {key!r}, {_contrast(found[key], wanted[key])}")
+    for key in sorted(extra, key=natural_order):
+        lines.append(f"not in the target: {key!r}, {_described(extra[key])}")
     if lines:
         listing = "".join(f"\n  {line}" for line in sorted(lines, key=lambda line: line[0]))
-        raise FailedPreconditionError(f"the result would not be like {target.name}:{listing}")
+        ending = "".join(f"\n{sentence}" for sentence in advice)
+        raise FailedPreconditionError(f"the result would not be like {target}:{listing}{ending}")
 
 
 def _described(info: TensorInfo) -> str:
