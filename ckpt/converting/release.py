@@ -143,7 +143,7 @@ def fit_to(
 
 
 class _Values:
-    """Compares a source's tensors. Each is read at most once, and not if a tie was recorded."""
+    """Compares a source's tensors. Each is read at most once."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.infos, self.ties = source, source.infos(), source.ties()
@@ -223,7 +223,7 @@ def _not_weights(source: Source, keys: Iterable[str], container: str) -> dict[st
     roles, reasons = roles_of(source), {}
     for key in filter(roles.by_key.__contains__, keys):
         role, info = roles.by_key[key], source.infos()[key]
-        is_weight = info.dtype.kind == "float" and role is not Role.BUFFER
+        is_weight = info.dtype.kind == "float" and info.size > 1 and role is not Role.BUFFER
         if key in roles.optimizer:
             reasons[key] = "optimizer state"
         elif _is_constant(key, info) and roles.recorded.get(key) is not Role.WEIGHT:
@@ -323,9 +323,9 @@ def _advice(
         yield "The target is quantized, and ckpt does not quantize; give the unquantized folder."
         return
     shapes = {found[key].shape for key in _often_tied(found)}
-    if heads := [key for key in filter(_HEAD.search, extra) if extra[key].shape in shapes]:
-        yield f"{some(heads)} and the embedding differ, so they cannot be tied. {_UNTIE}"
-    if extra and found.keys() == wanted.keys():
+    if extra and all(_HEAD.search(key) and extra[key].shape in shapes for key in extra):
+        yield f"{some(extra)} and the embedding differ, so they cannot be tied. {_UNTIE}"
+    elif extra and found.keys() == wanted.keys():
         yield (
             f"If {source.name} holds several models, {_CHOOSE}. "
             "Leave out what is no part of the model with exclude= (--exclude)."
