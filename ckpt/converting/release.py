@@ -125,9 +125,10 @@ def fit_to(
     }
     infos |= {key: replace(infos[key], dtype=wanted[key].dtype) for key in {*floats, *constants}}
     lacks_codes = any(key not in infos or infos[key].dtype != wanted[key].dtype for key in codes)
+    if infos.keys() == wanted.keys():  # a few stray matches make no model
+        _refuse_other_models(values, pairs.values())
     advice = _advice(source, config, infos, wanted, extra, lacks_codes)
     refuse_differences(like.name, infos, wanted, extra, advice)
-    _refuse_other_models(values, pairs.values())
     if set_dtypes:
         by_dtype = _grouped(floats, lambda key: wanted[key].dtype)
         result = cast(result, [(set(keys).__contains__, to) for to, keys in by_dtype.items()])

@@ -92,6 +92,13 @@ def test_two_models_are_refused_unless_they_are_equal(partial):
     assert "--subtree" in refusal({"student": student, "teacher": copy}, like, partial=partial)
 
 
+def test_the_head_of_a_second_model_is_not_taken_for_an_untied_one():
+    step = {name: weights(*BODY, "wte.weight") for name in ("ema", "model")}
+    for model in step.values():
+        model["lm_head.weight"] = model["wte.weight"]
+    assert "more than one model" in refusal(step, weights(*BODY, "wte.weight"))
+
+
 def test_floats_get_the_dtypes_of_the_folder():
     like = {"a.weight": weight(dtype="f2"), "b.weight": weight(dtype="f8")}
     for set_dtypes, dtypes in (True, ["f2", "f8"]), (False, ["f4", "f4"]):
