@@ -39,10 +39,12 @@ from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.driver import Feature
-from ckpt.formats.finding.joined import Choice
+from ckpt.formats.finding.joined import Choice, Joined
 from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.search import note
+from ckpt.formats.model_folders.around import whole_model
+from ckpt.formats.model_folders.folder import WritableFolder
 from ckpt.formats.model_folders.saved_model_graph import constants_beside, is_variables
 from ckpt.formats.origins import origins_of
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, options_for, resolve
@@ -148,8 +150,14 @@ def convert(
         parts=parts or (_COMPONENTS if names_a_folder(dst) else False),
         storage_options=storage_options,
     )
-    with opening as stored, ExitStack() as overlays:
-        target = destination(stored, Intent(strips_optimizer=strip_optimizer))
+    with opening as stored, ExitStack() as held:
+        pattern = template = None
+        if like is not None:
+            pattern = held.enter_context(_pattern(like, options_for(like, None, dst, dst_options)))
+            is_model = isinstance(whole_model(pattern), WritableFolder)
+            template = pattern if is_model and names_a_folder(dst) else None
+        intent = Intent(as_template=template is not None, strips_optimizer=strip_optimizer)
+        target = destination(template or stored, intent)
         _require_features(target, executor, incremental, bool(partition))
         keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
         target = editing(target, stored) if incremental else target
@@ -162,7 +170,7 @@ def convert(
         base = conversion.source
         for path in _paths(overlay):
             options = options_for(path, None, src, storage_options)
-            over = overlays.enter_context(opened(path, storage_options=options))
+            over = held.enter_context(opened(path, storage_options=options))
             if not allow_new and like is None:
                 refuse_misses(conversion.source, over)
             over = with_tied(conversion.source, over) if ties == "keep" else over
@@ -193,6 +201,8 @@ def convert(
         turned = transposed(edited, transpose or {}, names)
         edited = partitioned(turned, partition or {}, names)
         renamed = conversion.renamed(edited)
+        if isinstance(template, Joined):
+            renamed, pattern = conversion.release(renamed, template, set_dtypes=cast is None), None
         notes = edited_metadata(renamed.about.metadata, new_metadata, stored.name)
         noted = View(renamed, replace(renamed.about, metadata=notes))
         result, misfits = target.fit(noted, skip_unsupported)
@@ -213,9 +223,8 @@ def convert(
             raise InvalidArgumentError(f"{stored.name}: {_NO_GRAPH}")
         if on_plan:
             on_plan(plan)
-        if like is not None:
-            with _pattern(like, options_for(like, None, dst, dst_options)) as pattern:
-                check_like(without(result, unwritten), pattern)
+        if pattern is not None:
+            check_like(without(result, unwritten), pattern)
         if dry_run:
             target.review(result)
             return target.path
@@ -239,7 +248,7 @@ def _is_in_place(
 
 def _pattern(like: object, storage_options: StorageOptions) -> AbstractContextManager[Source]:
     if isinstance(like, str | os.PathLike | Checkpoint):
-        return opened(like, storage_options=storage_options)
+        return opened(like, parts=_COMPONENTS, storage_options=storage_options)
     return nullcontext(as_source(like))
 
 

@@ -18,6 +18,7 @@ from ckpt.edits.names.subtree import subtree_of
 from ckpt.edits.promote import with_moving_averages
 from ckpt.edits.surgery.overlay import with_overlay
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.finding.joined import Joined
 from ckpt.fs.location import Location
 from ckpt.saving.destination import Destination
 from ckpt.storage.reading.faults import Fault, faults_in, listing_faults
@@ -40,6 +41,8 @@ class Conversion:
         self._averages: dict[str, str] = {}
         self.overlaid: set[str] = set()
         self._faults: list[Fault] = []
+        #: In a release, the key that each new name comes from.
+        self._released: dict[str, str] | None = None
 
     def use_moving_averages(self) -> None:
         self.source, self._averages = with_moving_averages(self.source)
@@ -103,6 +106,16 @@ class Conversion:
         """`edited` is a view of `source` with the same keys."""
         return rekeyed(edited, self.names, salvaged=bool(self._unlisted()))
 
+    def release(self, renamed: Source, template: Joined, *, set_dtypes: bool) -> Source:
+        """What a model's folder would store of the renamed tensors."""
+        from ckpt.converting.components import released
+
+        fitted = released(renamed, template, set_dtypes=set_dtypes)
+        keys = {name: key for key, name in self.names.items()}
+        self._released = {new: keys[name] for new, name in fitted.origins.items()}
+        self._dropped |= {keys[name]: why for name, why in fitted.dropped.items()}
+        return fitted.source
+
     def plan(
         self,
         target: Destination,
@@ -112,7 +125,11 @@ class Conversion:
     ) -> ConversionPlan:
         """`unwritten` has the new names that the target leaves out, with the reasons."""
         tensors, dropped = [], dict(self._dropped)
-        for key, name in self.names.items():
+        keys = self._released or {name: key for key, name in self.names.items()}
+        for name in result.infos().keys() - keys if self._released else ():  # the folder's own
+            info = result.infos()[name]
+            tensors.append(PlannedTensor(name, info, name, info, overlaid=True))
+        for name, key in keys.items():
             if name in unwritten or name not in result.infos():
                 dropped[key] = unwritten.get(name, "it cannot describe the new names")
                 continue

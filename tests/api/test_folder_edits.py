@@ -254,6 +254,35 @@ def test_the_mean_of_folders_is_a_folder(make):
     assert files_in("mean").keys() == files_in("run/checkpoint-10").keys()
 
 
+def test_a_release_takes_the_files_of_its_template_but_none_of_its_weights():
+    trainer_step("base")
+    write({"base/model.fp16.safetensors": 0, "base/pytorch_model.bin": 0})
+    write({"base/adapter_config.json": {}, "base/adapter_model.safetensors": 0})
+    ckpt.save("step.pt", {"model": {f"module.{k}": v for k, v in weights(3).items()}, "step": 1})
+    plans = []
+    ckpt.convert("step.pt", "out/", like="base", metadata={"by": "me"}, on_plan=plans.append)
+    assert files_in("out").keys() == {"config.json", "vocab.txt", "model.safetensors"}
+    assert (values_in("out"), ckpt.inspect("out").metadata["by"]) == ({"": 3}, "me")
+    assert {(t.key, t.source_key) for t in plans[0].tensors} == {
+        (k, f"model/module.{k}") for k in "ab"
+    }
+    assert plans[0].dropped.keys() == {"step"}
+
+
+def test_a_release_replaces_the_component_that_the_step_names():
+    pipeline("base")
+    ckpt.save("step.pt", weights(7))
+    with pytest.raises(ckpt.FailedPreconditionError, match="'unet', 'vae' alike"):
+        ckpt.convert("step.pt", "out/", like="base")
+    assert values_in(ckpt.convert("step.pt", "out/", like="base", rename=[("^", "vae.")])) == {
+        "unet": 0,
+        "vae": 7,
+    }
+    ckpt.save("more.pt", {"vae": weights(7), "critic": {"w": np.ones(3)}})
+    with pytest.raises(ckpt.FailedPreconditionError, match="has a place for 'critic/w'"):
+        ckpt.convert("more.pt", "other/", like="base")
+
+
 @pytest.mark.parametrize("name", ["m.safetensors", "m.ckpt", "m.h5", "m.npz", "m.pt"])
 def test_a_metadata_entry_is_removed(name):
     ckpt.save(name, weights(), metadata={"secret": "hunter2", "kept": "x"})

@@ -207,6 +207,23 @@ def test_sentence_transformers_embeds_with_the_mean_of_two_models(torch, offline
     np.testing.assert_allclose(half.encode(["a b"]), a.encode(["a b"]), atol=0.03)
 
 
+def test_a_step_of_a_sentence_model_becomes_a_release(torch, offline):
+    tiny_sentence_model(torch).save("base", create_model_card=False)
+    tuned = tiny_sentence_model(torch, 1)
+    ckpt.save("step", {"model": tuned, "optimizer": torch.optim.Adam(tuned.parameters())})
+    loaded = type(tuned)(ckpt.convert("step", "release/", like="base"), device="cpu")
+    np.testing.assert_array_equal(loaded.encode(["a b"]), tuned.encode(["a b"]))
+
+
+def test_a_step_of_a_unet_becomes_a_pipeline(torch, offline):
+    pipeline = tiny_pipeline(torch)
+    pipeline.save_pretrained("base")
+    pipeline.unet = tiny_pipeline(torch, 1).unet
+    ckpt.CheckpointManager("run").save(7, {"model": pipeline.unet, "step": 7})
+    loaded = pipeline.from_pretrained(ckpt.convert("run", "release/", like="base"))
+    np.testing.assert_array_equal(picture(torch, loaded), picture(torch, pipeline))
+
+
 def test_diff_tells_two_keras_models_by_their_vocabulary(tf, offline):
     import keras
 
@@ -220,8 +237,10 @@ def test_diff_tells_two_keras_models_by_their_vocabulary(tf, offline):
     words.set_vocabulary(["a", "c", "b"])
     model.save("b.keras")
     assert ckpt.diff("a.keras", "again.keras").equal
-    ((name, how),) = ckpt.diff("a.keras", "b.keras").files.items()
-    assert (name.endswith("vocabulary.txt"), how) == (True, "differs")
+    files = ckpt.diff("a.keras", "b.keras").files
+    assert {(Path(name).name, how) for name, how in files.items()} == {
+        ("vocabulary.txt", "differs")
+    }
 
 
 def test_a_saved_model_differs_by_an_op_and_fails_without_an_asset(tf, offline):
