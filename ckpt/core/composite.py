@@ -26,10 +26,17 @@ class Composite(Source):
     """Serves a selection, a renaming, a set of shards, or one source with tensors added.
 
     `homes` names only sources among `inputs`, whose order is the order of their data.
+    `base` is the one whose tensors are replaced, where it has a key that is at home elsewhere.
     """
 
-    def __init__(self, about: SourceInfo, inputs: Sequence[Source], homes: Mapping[str, Home]):
-        self.about, self.inputs, self._homes = about, inputs, homes
+    def __init__(
+        self,
+        about: SourceInfo,
+        inputs: Sequence[Source],
+        homes: Mapping[str, Home],
+        base: Source | None = None,
+    ):
+        self.about, self.inputs, self._homes, self._base = about, inputs, homes, base
         listings = {source: source.infos() for source in inputs}
         self._infos = {key: listings[source][there] for key, (source, there) in homes.items()}
 
@@ -37,7 +44,7 @@ class Composite(Source):
     def joining(cls, about: SourceInfo, inputs: Sequence[Source]) -> Composite:
         """All the sources' tensors under their own keys. Of two with one key, the later counts."""
         homes = {key: (source, key) for source in inputs for key in source.infos()}
-        return cls(about, inputs, homes)
+        return cls(about, inputs, homes, inputs[0] if inputs else None)
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
@@ -55,6 +62,8 @@ class Composite(Source):
         )
 
     def stored_as(self, key: str) -> tuple[Source, str]:
+        if self._base is not None and key in self._base.infos():
+            return self._base.stored_as(key)
         source, there = self._homes[key]
         return source.stored_as(there)
 

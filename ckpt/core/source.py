@@ -143,12 +143,19 @@ class Source(ABC):
         """
         return {}
 
+    def unnamed_averages(self) -> Mapping[str, str]:
+        """The moving averages that only a stored file can tell, each with the key of its weight.
+
+        Raises if it has some and cannot say whose they are.
+        """
+        return {}
+
     def stored_as(self, key: str) -> tuple[Source, str]:
-        """The source under all views that a tensor comes from, and its key there."""
+        """The source under all views whose tensor this is or replaces, and its key there."""
         return self, key
 
     def home(self, key: str) -> tuple[Source, str]:
-        """`stored_as`, but it stops at the last view that changed the tensor's values."""
+        """The last source or view that gave the tensor new values, and its key there."""
         return self, key
 
     def check(self, keys: Sequence[str]) -> None:

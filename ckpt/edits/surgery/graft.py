@@ -131,7 +131,7 @@ def _grafted(
         for key in new
         if key in homes or key in renamed.infos()
     }
-    return with_variables(Composite(about, [renamed, made], places), added)
+    return with_variables(Composite(about, [renamed, made], places, renamed), added)
 
 
 def with_variables(source: Source, keys: Iterable[str]) -> Source:
