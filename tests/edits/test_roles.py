@@ -140,7 +140,7 @@ def test_an_averaged_copy_replaces_its_model(tmp_path, name):
 @pytest.mark.parametrize(
     "state",
     [
-        {"g": {"w": W}, "d": {"w": W}, "ema": {"w": W}},
+        {"g": {"w": W}, "d": {"w": +W}, "ema": {"w": W}},
         {"g": {"w": W}, "ema_fast": {"w": W}, "ema_slow": {"w": W}},
         {"params": {"w": W}, "slow": {"count": N, "ema": {"w": W}}},
     ],

@@ -1,17 +1,14 @@
-"""How each framework lays out optimizer state and moving averages, for `roles_of`.
-
-Keras's own `use_ema=True` stores its averages as unnamed optimizer variables, which cannot be
-recognised.
-"""
+"""How each framework lays out optimizer state and moving averages, for `roles_of`."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
 
 from ckpt.core.keys import OBJECT_GRAPH_KEY, OPTIMIZER_SLOT, VALUE_SUFFIX
+from ckpt.core.source import TensorInfo
 
 _OPTIMIZER = (
     r"(?:Lazy|Proximal|Cond)?(?:Adam(?:W|ax|WeightDecay)?|AdaMax|Nadam|Adagrad(?:DA)?|Adadelta"
@@ -40,6 +37,7 @@ _CERTAIN = re.compile(
 # A PyTorch module may be called `optimizer` too. It has a `weight`, and none of the words below.
 _MODULE = re.compile(r"((?:.*[/.])?optimizer(?:s|_\d+)?\.)(?:[^/]+\.)?weight(?:_[ih]h\w*)?", re.S)
 _STATE_WORD = re.compile(r"\b(?:state|step|count|lr|(?:exp_avg|moment|master|param)\w*)\b")
+_KERAS_ITERATION = re.compile(r"((?:.*/)?(?:\w*_)?opt(?:im|imizer)?(?:_\w*)?/)vars/0", re.S)
 _FLAX_OPTIM = re.compile(r"((?:.*/)?state/)param_states/", re.S)
 # Pairs of keys that show an optimizer under any other name: Keras's, and those of Optax's states.
 _TELLTALES = [
@@ -121,6 +119,14 @@ def optimizer_state(keys: Collection[str]) -> set[str]:
     roots = _optimizer_roots(known)
     kept = {OBJECT_GRAPH_KEY, *moving_averages(keys), *_in_modules(keys)}
     return {key for key, path in paths.items() if key not in kept and _is_state(path, known, roots)}
+
+
+def keras_optimizers(infos: Mapping[str, TensorInfo]) -> list[str]:
+    """The variables of optimizers such as a GAN's `d_optimizer`, whose first counts the steps."""
+    firsts = (_KERAS_ITERATION.fullmatch(key) for key in infos if key.endswith("/vars/0"))
+    counts = (match for match in firsts if match and not infos[match[0]].shape)
+    roots = tuple(match[1] for match in counts if infos[match[0]].dtype.kind == "int")
+    return [key for key in infos if key.startswith(roots)] if roots else []
 
 
 def _in_modules(keys: Collection[str]) -> Iterator[str]:

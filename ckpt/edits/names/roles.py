@@ -14,11 +14,13 @@ from ckpt.core.keys import ATTRIBUTES, readable_name, some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree.nodes import Leaf, stored_leaves
 from ckpt.core.tree.role import Role
-from ckpt.edits.names.model_keys import averaged_copies, is_buffer
+from ckpt.edits.names.averaged_models import averaged_copies
+from ckpt.edits.names.model_keys import is_buffer
 from ckpt.edits.names.optimizer_keys import (
     MOMENT,
     containers_above,
     followers,
+    keras_optimizers,
     moving_averages,
     optimizer_state,
     schedules,
@@ -46,6 +48,8 @@ class Roles:
     averages: Mapping[str, str]
     #: The roles that live objects gave at the save.
     recorded: Mapping[str, Role]
+    #: What is named like an averaged copy, and matches no model or several.
+    unpaired: Collection[str]
 
     def having(self, *roles: Role) -> set[str]:
         return {key for key, role in self.by_key.items() if role in roles}
@@ -70,6 +74,7 @@ def roles_of(source: Source) -> Roles:
     roles |= {key: Role.BUFFER for key in unknown if is_buffer(key, infos[key])}
     roles |= dict.fromkeys(schedules(unknown), Role.SETTING)
     roles |= dict.fromkeys(optimizer_state(unknown), Role.OPTIMIZER_STATE)
+    roles |= dict.fromkeys(keras_optimizers(infos), Role.OPTIMIZER_STATE)
     roles |= dict.fromkeys(named_averages, Role.MOVING_AVERAGE)
     optimizer = {key for key, role in roles.items() if role is Role.OPTIMIZER_STATE}
 
@@ -78,9 +83,11 @@ def roles_of(source: Source) -> Roles:
         is_count = _COUNTER.search(readable_name(key))
         roles[key] = Role.COUNTER if is_count else Role.SETTING
     roles |= dict.fromkeys(quantized_parts(source) - optimizer, Role.QUANTIZED)
-    copies = averaged_copies(infos, roles)
-    roles |= {key: Role.MOVING_AVERAGE for key in copies if roles[key] is not Role.QUANTIZED}
-    return Roles(roles, optimizer, copies | named_averages, recorded)
+    copies, unpaired = averaged_copies(source, roles, [leaf.key for leaf in leaves if leaf.key])
+    roles |= {
+        key: Role.MOVING_AVERAGE for key in copies if roles[key] in (Role.WEIGHT, Role.BUFFER)
+    }
+    return Roles(roles, optimizer, copies | named_averages, recorded, unpaired)
 
 
 def strippable(source: Source) -> set[str]:
