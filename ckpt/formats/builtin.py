@@ -140,13 +140,14 @@ TORCH = Driver(
 )
 KERAS = Driver(
     "keras",
-    "Keras 3's archives and sharded weights; written as an .h5 for load_weights",
+    "Keras 3's archives and sharded weights; written as an archive, or an .h5 for load_weights",
     _is_keras,
     _one_or_listed("keras.reader", "open_keras", "open_keras_shards"),
     _listed_files,
     suffixes=(".keras", ".weights.json"),
     writer=FormatWriter(
         _lazy("keras.writer", "write_keras"),
+        (".keras",),
         rejects=_lazy("keras.writer", "unsupported"),
         ignores=_lazy("keras.writer", "unused"),
         features=Feature.READS_OPTIMIZER,  # the slots help to tell the order of the weights

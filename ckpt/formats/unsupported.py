@@ -20,8 +20,8 @@ _UNSUPPORTED = {
 #: What a suffix stands for, and what to do instead. Those of the formats that ckpt only reads are
 #: refused as well, and need an entry only for advice of their own.
 _UNWRITABLE = {
-    "keras": "a whole Keras model, which ckpt cannot write; for weights that Keras loads, "
-    "end the name in .h5 and pass format='keras' (--format keras)",
+    r"weights\.json": "Keras's sharded weights, which ckpt cannot write; for one file that Keras "
+    "loads, end the name in .weights.h5",
     "bin": "no one format; for a PyTorch state dict pass format='torch' (--format torch)",
     "npy": "a single NumPy array; end the name in .npz",
     "index": "one file of a bundle; drop the suffix to name the bundle's prefix",

@@ -27,7 +27,7 @@ from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import identify
 from ckpt.formats.finding.locate import open_source
 from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
-from ckpt.formats.origins import Origin
+from ckpt.formats.origins import Origin, origins_of
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import canonical
 from ckpt.storage.versioned_files import VersionedFile
@@ -52,10 +52,12 @@ def format_to_keep(place: Location, in_place: bool, as_folder: bool) -> Driver |
         found = identify(Probe(file))
         if not isinstance(found, Driver):
             kind = "only leads to a checkpoint"
-        elif found.writer is None or found is KERAS:
+        elif found.writer is None:
             kind = f"is a {found.name} file, which ckpt cannot write"
-        elif found is TORCH and found.files(file):
-            kind = "lists torch shards, which ckpt cannot write"
+        elif found in (TORCH, KERAS) and found.files(file):
+            kind = f"lists {found.name} shards, which ckpt cannot write"
+        elif found is KERAS and not place.name.endswith(".keras"):
+            kind = "is a Keras archive, which Keras loads only if its name ends in .keras"
         elif found.can(Feature.FOLDER):
             kind = f"is one file of a {found.name} folder"
         else:
@@ -76,6 +78,16 @@ def refuse_lessening(place: Location, source: Source) -> None:
         raise InvalidArgumentError(
             f"cannot edit {place} in place: ckpt reads only plain values, and cannot write back "
             f"{some(sorted(lost))}; give the result another name"
+        )
+
+
+def refuse_unpacking_archive(place: Location, format: Driver, source: Source) -> None:
+    """A Keras archive is not replaced by just its weights, even in a format that was asked for."""
+    archives = (each.location for each in origins_of(source) if each.format == KERAS.name)
+    if format is not KERAS and any(canonical(each) == canonical(place) for each in archives):
+        raise InvalidArgumentError(
+            f"cannot edit {place} in place as {format.name}, which holds only its weights; "
+            "drop format= (--format), or give the result another name"
         )
 
 

@@ -29,7 +29,7 @@ _MAX_PLAIN = (1 << 31) - 1  # some readers take 32-bit numbers as signed
 _IN_EXTRA, _MANY_MEMBERS = 0xFFFFFFFF, 0xFFFF
 _VERSION, _ZIP64_VERSION = 20, 45
 _MADE_ON_UNIX = struct.pack("<BB", _ZIP64_VERSION, 3)
-_FILE_MODE = 0o600 << 16
+_FILE_MODE = 0o600
 _DEFERRED_CRC, _UTF8_NAME = 0x8, 0x800
 _FIRST_DATE = 0x21  # 1980-01-01, so that the same tensors give the same file
 _SMALL_BYTES = 64 << 10
@@ -42,8 +42,10 @@ class ZipWriter:
         self._count = 0
         self.position = 0
 
-    def add(self, name: str, size: int, chunks: Iterable[bytes | memoryview]) -> None:
-        """A member of the `size` bytes that the chunks add up to."""
+    def add(
+        self, name: str, size: int, chunks: Iterable[bytes | memoryview], mode: int = 0
+    ) -> None:
+        """A member of the `size` bytes that the chunks add up to. `mode` is as in `os.stat`."""
         start, encoded = self.position, name.encode()
         flags = 0 if name.isascii() else _UTF8_NAME
         if size <= _SMALL_BYTES:  # held back, so that its header can have the CRC at once
@@ -64,7 +66,7 @@ class ZipWriter:
                 self.write(struct.pack(layout, b"PK\x07\x08", crc, size, size))
         if written != size:
             raise AssertionError(f"{name!r} was given {written} bytes in place of {size}")
-        self._directory += _entry(encoded, flags, crc, size, start)
+        self._directory += _entry(encoded, flags, crc, size, start, mode or _FILE_MODE)
         self._count += 1
 
     def write(self, data: bytes | memoryview) -> None:
@@ -94,10 +96,10 @@ class ZipWriter:
         return b"PK\x03\x04" + _fields(name, flags, crc, size, extra) + name + extra
 
 
-def _entry(name: bytes, flags: int, crc: int, size: int, start: int) -> bytes:
+def _entry(name: bytes, flags: int, crc: int, size: int, start: int, mode: int) -> bytes:
     extra = _extra(size, size, start)
     fields = _fields(name, flags, crc, size, extra)
-    place = struct.pack("<6xII", _FILE_MODE, _plain(start))
+    place = struct.pack("<6xII", mode << 16, _plain(start))
     return b"PK\x01\x02" + _MADE_ON_UNIX + fields + place + name + extra
 
 

@@ -165,8 +165,8 @@ def test_attributes_follow_their_groups_and_datasets():
         file.create_group("a/empty").attrs["n"] = 3
         file.attrs.update(config="é" * 70_000, link=file["a"].ref)
         file["a"].attrs["unit"], file["a/w"].attrs["axes"] = np.bytes_("m"), ["x", "y"]
-    ckpt.convert("m.h5", "m.h5", exclude="gone/*", rename=[("^a/", "b/c/")], overwrite=True)
-    with h5py.File("m.h5") as file:
+    ckpt.convert("m.h5", "new.h5", exclude="gone/*", rename=[("^a/", "b/c/")])
+    with h5py.File("new.h5") as file:
         assert (list(file), file.attrs["config"]) == (["b"], "é" * 70_000)
         assert (file["b/c"].attrs["unit"], file["b/c/empty"].attrs["n"]) == (b"m", 3)
         assert list(file["b/c/w"].attrs["axes"]) == ["x", "y"]

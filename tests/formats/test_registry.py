@@ -29,6 +29,7 @@ OLD, NEW = {"w": np.zeros(3)}, {"w": np.ones(3)}
         ("m.pth", None, "torch"),
         ("m.bin", "PyTorch", "torch"),
         ("m.h5", "keras", "keras"),
+        ("m.keras", None, "keras"),
         ("m.npz", "bundle", "bundle"),
     ],
 )
@@ -36,7 +37,7 @@ def test_the_for_writing_a_name(path, asked, format):
     assert for_writing(path, asked).name == format
 
 
-@pytest.mark.parametrize("end", ["keras", "BIN", "npy", "gguf", "onnx", "zarr", "pb", "index"])
+@pytest.mark.parametrize("end", ["BIN", "npy", "gguf", "onnx", "zarr", "pb", "index"])
 def test_names_that_promise_another_format_are_refused(end):
     with pytest.raises(errors.InvalidArgumentError, match=f"{end.lower()}.*--format"):
         for_writing(f"m.{end}")

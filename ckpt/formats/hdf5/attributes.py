@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
-import numpy as np
 
 from ckpt.formats.hdf5 import dtype_codes
 from ckpt.formats.hdf5.names import MANIFEST, MANIFEST_CRC
@@ -84,10 +83,14 @@ def _groups_above(path: str) -> Iterator[str]:
 
 
 def _attributes(item: Any, *but: str) -> dict[str, Any]:
-    """An item's attributes, without references, which are addresses in the old file."""
     names = (name for name in item.attrs if name not in but)
-    return {name: item.attrs[name] for name in names if _is_plain(item.attrs.get_id(name).dtype)}
+    return {name: item.attrs[name] for name in names if is_carried(item.attrs.get_id(name))}
 
 
-def _is_plain(dtype: np.dtype[Any]) -> bool:
+def is_carried(attribute: h5py.h5a.AttrID) -> bool:
+    """Whether an attribute holds plain values. A reference is an address in the old file."""
+    try:
+        dtype = attribute.dtype
+    except (TypeError, ValueError):  # NumPy has no such type
+        return False
     return not dtype.hasobject or h5py.check_string_dtype(dtype) is not None

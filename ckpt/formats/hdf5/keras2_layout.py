@@ -7,7 +7,7 @@ Those lists must follow the edit.
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,13 @@ def relist(skeleton: Skeleton, homes: Mapping[str, str], moves: Mapping[str, str
             if (old := _taken_list(attributes, name)) is None:
                 continue
             names, start = [], posixpath.join(homes.get(group, ""), "")
-            for path in (posixpath.join(group, each) for each in old):
+            paths = [posixpath.join(group, each) for each in old]
+            # An optimizer may go, but Keras assigns what is left of it by position.
+            may_go = group == _OPTIMIZER and not any(path in new_paths for path in paths)
+            for path in paths:
                 if path in new_paths and new_paths[path].startswith(start):
                     names.append(new_paths[path].removeprefix(start))
-                elif group != _OPTIMIZER and (name == "weight_names" or path in new_paths):
+                elif not may_go and (name == "weight_names" or path in new_paths):
                     lost.append(path)
             attributes[name] = np.array([each.encode() for each in names], "S")
     return lost
@@ -47,14 +50,25 @@ def listed_weights(skeleton: Skeleton) -> list[str]:
     ]
 
 
-def faults(lost: list[str], changes: Mapping[str, tuple[TensorInfo, TensorInfo]]) -> list[str]:
-    """Why Keras will not load the model, given its weights' old and new forms."""
+def faults(
+    lost: list[str],
+    changes: Mapping[str, tuple[TensorInfo, TensorInfo]],
+    labelled: Collection[str] = (),
+) -> list[str]:
+    """Why Keras will not load the model, given its weights' old and new forms.
+
+    `labelled` names the dtypes that HDF5 lacks and that Keras reads all the same.
+    """
     reshaped = [path for path, (old, new) in changes.items() if old.shape != new.shape]
-    opaque = [path for path, (old, new) in changes.items() if _is_opaque(new) > _is_opaque(old)]
+    retyped = {path: new for path, (old, new) in changes.items() if old.dtype != new.dtype}
+    opaque = [path for path, new in retyped.items() if _is_opaque(new, labelled)]
+    rounded = [path for path in retyped if changes[path][0].dtype.kind == "int"]
+    rounded = [path for path in rounded if retyped[path].dtype.kind != "int"]
     found = {
         "its layers lack {}": lost,
         "{} changed shape": reshaped,
         "this layout has no dtype for {}; use float16": opaque,
+        "{} must hold integers": rounded,
     }
     return [text.format(some(paths, 3)) for text, paths in found.items() if paths]
 
@@ -73,8 +87,11 @@ def _is_weight(key: str) -> bool:
     return is_marked and len(names) > 2 and names[0] == names[-2]
 
 
-def _is_opaque(info: TensorInfo) -> bool:
-    return info.dtype.kind == "float" and bool(dtype_codes.stored_as(info.dtype)[1])
+def _is_opaque(info: TensorInfo, labelled: Collection[str]) -> bool:
+    return info.dtype.kind == "float" and dtype_codes.stored_as(info.dtype)[1] not in (
+        None,
+        *labelled,
+    )
 
 
 def _taken_list(attributes: dict[str, Any], name: str) -> list[str] | None:

@@ -19,6 +19,7 @@ from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.errors import DataLossError, ResourceExhaustedError
 from ckpt.formats.hdf5 import dtype_codes, fletcher32
+from ckpt.formats.hdf5.attributes import is_carried
 from ckpt.formats.hdf5.names import MANIFEST, MANIFEST_CRC, RootNotes
 
 #: Groups may be linked from many places, so a small file can have any number of paths.
@@ -119,10 +120,15 @@ class _Tree:
         links: list[tuple[bytes, int, int]] = []
         with self._attempt(f"the group {decode_key(group.path or b'/')!r}"):
             handle.links.iterate(lambda name, to: links.append((name, to.type, to.u)), info=True)
+            self._note_attributes(handle)
         self.link_count += len(links)
         for name, kind, address in links:
             if b"/" in name or name in (b"", b"."):
                 raise ValueError(f"a link is named {name!r}")
+            if kind == h5l.TYPE_SOFT or (kind == h5l.TYPE_HARD and address in self.objects):
+                self.simplified.add("links")
+            if not name.isascii() and name.decode(errors="ignore").encode() != name:
+                self.simplified.add("names that are not UTF-8")
             if kind != h5l.TYPE_HARD:
                 group.links[name] = handle.links.get_val(name) if kind == h5l.TYPE_SOFT else None
                 continue
@@ -137,6 +143,15 @@ class _Tree:
                     self._visit(child, inner, depth + 1)
                 elif isinstance(child, h5d.DatasetID):
                     self.objects[address] = self._describe(child, path, address)
+                else:
+                    self.simplified.add("named types")
+
+    def _note_attributes(self, handle: Any) -> None:
+        names: list[bytes] = []
+        if h5a.get_num_attrs(handle):
+            h5a.iterate(handle, names.append)
+        if not all(is_carried(h5a.open(handle, name)) for name in names):
+            self.simplified.add("attributes of references or ragged arrays")
 
     def _check_depth(self, depth: int) -> None:
         if depth > MAX_NESTING:
@@ -193,6 +208,8 @@ class _Tree:
             return _no_tensor("it is a dataset with neither shape nor values", address)
         if h5a.exists(handle, b"DIMENSION_LIST"):  # it holds addresses in this file
             self.simplified.add("dimension scales")
+        else:
+            self._note_attributes(handle)
         stored, plain = self._numpy_type(handle)
         label, packed_shape = _labels(handle)
         packed = packed_shape is not None
@@ -230,6 +247,14 @@ class _Tree:
             )
         plain = plain and self._plain and dtype.is_numeric and not refusal
         tile = properties.get_chunk() if layout == h5d.CHUNKED else None
+        features = {
+            "enumerations": h5py.check_enum_dtype(stored),
+            "strings of variable length": stored.kind == "O",
+            "resizable datasets": tile and handle.get_space().get_simple_extent_dims(True) != shape,
+            f"an attribute named {dtype_codes.DTYPE}": label
+            and dtype == dtype_codes.dtype_of(stored, None, False),
+        }
+        self.simplified.update(name for name, is_used in features.items() if is_used)
         chunk = tile if plain and filters == [h5z.FILTER_FLETCHER32] else None
         grid = [-(-full // step) for full, step in zip(shape, tile or (), strict=False)]
         offsets = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ckpt.core.source import Source
@@ -23,10 +24,12 @@ def open_hdf5(file: VersionedFile, options: ReadOptions) -> Source:
 
 def refuse_breaking_keras(source: Source, target: Location) -> None:
     """Raise if the tensors are those of a Keras file, and Keras would not load them from here."""
-    from ckpt.formats.hdf5.inherited import inherited
+    from ckpt.formats.hdf5.inherited import inherited, keras3_faults
 
     _, faults = inherited(source, paths_for(source.order()))
-    if has_keras3_layout(source) and not target.name.endswith(WEIGHTS_SUFFIX):
+    if target.name.endswith(WEIGHTS_SUFFIX):
+        faults += keras3_faults(source)
+    elif has_keras3_layout(source):
         faults.append(f"it reads this layout only under a name that ends in {WEIGHTS_SUFFIX}")
     if faults:
         raise InvalidArgumentError(
@@ -36,15 +39,21 @@ def refuse_breaking_keras(source: Source, target: Location) -> None:
 
 
 def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
-    from ckpt.formats.hdf5.inherited import inherited
     from ckpt.formats.hdf5.writer import write_file
+
+    write_file(source, *layout_of(source, target.name.endswith(WEIGHTS_SUFFIX)), target, options)
+
+
+def layout_of(source: Source, for_keras3: bool) -> tuple[dict[str, str], Callable[[Any], None]]:
+    """Each key's path, and the function that adds the groups and attributes to an h5py file."""
+    from ckpt.formats.hdf5.inherited import inherited
 
     paths = paths_for(source.order())
     keys = {path: key for key, path in paths.items() if path != key}
     metadata, structure = source.about.metadata, source.about.tree.to_json()
     manifest = RootNotes([*paths.values()], keys, metadata, structure, dict(source.ties()))
     skeleton, _ = inherited(source, paths)
-    if target.name.endswith(WEIGHTS_SUFFIX):
+    if for_keras3:
         # Keras 3 compares this label with a `str`, and h5py gives one of fixed width as bytes.
         for key in (key for key in paths if source.infos()[key].dtype.name == "bfloat16"):
             skeleton.datasets.setdefault(paths[key], {})["dtype"] = "bfloat16"
@@ -53,4 +62,4 @@ def write_hdf5(source: Source, target: Location, options: SaveOptions) -> None:
         skeleton.attach(file)
         manifest.attach(file)
 
-    write_file(source, paths, annotate, target, options)
+    return paths, annotate

@@ -13,7 +13,8 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import h5py
@@ -26,7 +27,7 @@ from ckpt.core.geometry import Shape, runs
 from ckpt.core.source import Chunk, Source, stream
 from ckpt.formats.hdf5 import dtype_codes, fletcher32, trailer
 from ckpt.formats.hdf5.session import LIBRARY
-from ckpt.fs.location import Location, NewFile
+from ckpt.fs.location import Location
 from ckpt.storage.commit.single_file import new_file, prepare
 from ckpt.storage.options import SaveOptions
 from ckpt.threads import ahead
@@ -36,6 +37,8 @@ _CHUNK_BYTES = 1 << 20
 _BATCH = 12
 _PAGE_BYTES = 4 << 10
 _ZEROS = bytes(_CHUNK_BYTES + fletcher32.SIZE)
+
+Pieces = Generator[bytes | memoryview, None, None]
 
 
 class _Hole(NamedTuple):
@@ -54,6 +57,20 @@ def write_file(
 ) -> None:
     """Write each key of `paths` as a dataset. `annotate` may add attributes, groups and links."""
     prepare(target, options)
+    size, pieces = encode(source, paths, annotate, with_trailer=True)
+    with new_file(target, options, size) as output, closing(pieces):
+        for piece in pieces:
+            output.write(piece)
+
+
+def encode(
+    source: Source,
+    paths: Mapping[str, str],
+    annotate: Callable[[h5py.File], object],
+    *,
+    with_trailer: bool,
+) -> tuple[int, Pieces]:
+    """The file's size without a trailer, and its bytes. The tensors are read as those are taken."""
     infos = source.infos()
     # The layout depends on the values of strings, and a scalar is part of its header.
     early = [key for key in paths if not (infos[key].dtype.is_numeric and infos[key].shape)]
@@ -70,11 +87,15 @@ def write_file(
         front_size = file.id.get_filesize()
         holes = {key: layout.reserve(paths[key], *form) for key, form in late.items()}
 
-    with new_file(target, options, image.size) as output:
-        writer = _Filler(image, front_size, output)
+    def pieces() -> Pieces:
+        filler = _Filler(image, front_size)
         for key, _, chunks in stream(source, holes):
-            writer.fill(holes[key], chunks)
-        writer.finish()
+            yield from filler.fill(holes[key], chunks)
+        yield from filler.copy_image(image.size)
+        if with_trailer:
+            yield trailer.encode(filler.entries)
+
+    return image.size, pieces()
 
 
 def _create(image: _Image) -> h5py.File:
@@ -233,36 +254,30 @@ def _checksums(data: memoryview) -> tuple[bytes, int]:
 
 
 class _Filler:
-    """Copies the image to the output, with the tensors' values in its holes."""
+    """Gives the image's bytes, with the tensors' values in its holes."""
 
-    def __init__(self, image: _Image, front_size: int, output: NewFile) -> None:
-        self._image, self._front_size, self._output = image, front_size, output
-        self._written = 0
-        self._entries: list[trailer.Entry] = []
+    def __init__(self, image: _Image, front_size: int) -> None:
+        self._image, self._front_size = image, front_size
+        self._given = 0
+        self.entries: list[trailer.Entry] = []
 
-    def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> None:
+    def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> Pieces:
         contents, places = _contents(holes, chunks), iter(holes)
         while batch := list(itertools.islice(contents, _BATCH)):
             with ahead(_checksums, batch, _BATCH) as checksums:
                 for data in batch:
-                    self._copy_image(offset := next(places).offset)
-                    self._put(data)
+                    yield from self.copy_image(offset := next(places).offset)
+                    yield data
                     fletcher, crc = next(checksums)
-                    self._put(fletcher)
-                    self._entries.append(trailer.Entry(offset, self._written - offset, crc, True))
+                    yield fletcher
+                    self._given += len(data) + len(fletcher)
+                    self.entries.append(trailer.Entry(offset, self._given - offset, crc, True))
 
-    def finish(self) -> None:
-        self._copy_image(self._image.size)
-        self._put(trailer.encode(self._entries))
-
-    def _copy_image(self, end: int) -> None:
-        assert end >= self._written, "HDF5 placed chunks out of order"
-        while (offset := self._written) < end:
+    def copy_image(self, end: int) -> Pieces:
+        assert end >= self._given, "HDF5 placed chunks out of order"
+        while (offset := self._given) < end:
             self._image.seek(offset)
-            self._put(data := self._image.read(min(end - offset, _CHUNK_BYTES)))
+            yield (data := self._image.read(min(end - offset, _CHUNK_BYTES)))
+            self._given += len(data)
             if front := data[: max(0, self._front_size - offset)]:
-                self._entries.append(trailer.Entry(offset, len(front), crc32c(front), False))
-
-    def _put(self, data: bytes | memoryview) -> None:
-        self._written += len(data)
-        self._output.write(data)
+                self.entries.append(trailer.Entry(offset, len(front), crc32c(front), False))

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from ckpt.core.parsing import malformed_as
-from ckpt.core.source import Source
+from ckpt.core.limits import MAX_HEADER_BYTES
+from ckpt.core.parsing import malformed_as, parse_json
+from ckpt.core.source import CHUNK_BYTES, Source
 from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats.common.shard_sets import listed_shards, open_shards
 from ckpt.formats.hdf5.plain import open_hdf5
 from ckpt.formats.hdf5.reader import Hdf5Source
 from ckpt.formats.hdf5.session import Window
+from ckpt.formats.keras.averages import averages_by_position
 from ckpt.fs.resolving.resolve import inside_archive
-from ckpt.fs.zip_members import Member
+from ckpt.fs.zip_members import Member, ZipDirectory
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
-from ckpt.storage.zip import damaged_member, match_crcs, read_directory
+from ckpt.storage.zip import MemberStream, damaged_member, match_crcs, read_directory
 
 _WEIGHTS = "model.weights.h5"
 
@@ -31,19 +34,19 @@ def open_keras(file: VersionedFile, options: ReadOptions) -> Source:
 
 
 def _open_archive(file: VersionedFile, options: ReadOptions) -> Source:
-    """The weights of a `.keras` file. Its configuration, which can name code, is never read."""
-    member = _weights_of(file)
+    """The weights of a `.keras` file. Its configuration can name code, which is never run."""
+    directory = read_directory(file)
+    member = _weights_of(file, directory)
     with file.reading(), malformed_as(partial(damaged_member, file, member)):
         start = member.data_offset(file.file.read)
     if not member.is_stored:  # only if another tool packed it again
-        with closing(file):
-            return _open_packed(file, member, options)
+        return _open_packed(file, directory, member, options)
     window = Window(file, str(file.location), start, member.size)
-    return _Archived(window, options, unchecked=member if options.verify else None)
+    return Archived(file, directory, member, window, options)
 
 
-def _weights_of(file: VersionedFile) -> Member:
-    members = {member.name: member for member in read_directory(file).members}
+def _weights_of(file: VersionedFile, directory: ZipDirectory) -> Member:
+    members = {member.name: member for member in directory.members}
     if _WEIGHTS not in members:
         raise UnimplementedError(
             f"{file.location} has no {_WEIGHTS}, the only form of weights that ckpt reads from a "
@@ -54,25 +57,62 @@ def _weights_of(file: VersionedFile) -> Member:
     return members[_WEIGHTS]
 
 
-def _open_packed(file: VersionedFile, member: Member, options: ReadOptions) -> Source:
+def _open_packed(
+    file: VersionedFile, directory: ZipDirectory, member: Member, options: ReadOptions
+) -> Source:
     """HDF5 needs to seek, so it reads the temporary copy that the zip filesystem makes."""
     with ExitStack() as on_failure, file.reading():
         weights = VersionedFile(inside_archive(file.location, "zip") / _WEIGHTS)
         on_failure.callback(weights.close)
         weights.file.read(max(member.size - 1, 0), 1)  # unpacks all, and so checks the CRC
-        source = _Archived(Window(weights, str(file.location)), options, unchecked=None)
+        source = Archived(file, directory, member, Window(weights, str(file.location)), options)
         on_failure.pop_all()
     return source
 
 
-class _Archived(Hdf5Source):
-    """The zip has one CRC for all weights, so the first read checks all of `unchecked`."""
+class Archived(Hdf5Source):
+    """An archive's weights. The zip has one CRC for them, so the first read checks them all."""
 
-    def __init__(self, window: Window, options: ReadOptions, unchecked: Member | None) -> None:
+    def __init__(
+        self,
+        file: VersionedFile,
+        directory: ZipDirectory,
+        weights: Member,
+        window: Window,
+        options: ReadOptions,
+    ) -> None:
         super().__init__(window, options)
         self.about = replace(self.about, format="keras", checksummed=options.verify)
-        self._unchecked, self._intact = unchecked, True
+        self.members, self.comment, self.weights = directory.members, directory.comment, weights
+        self._file, self._verifies_members = file, options.verify
+        self._unchecked = weights if options.verify and weights.is_stored else None
+        self._intact = True
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
+
+    def content(self, member: Member) -> Iterator[bytes]:
+        """The bytes of a member that is stored or deflated. Its CRC is checked at their end."""
+        file, read = self._file, self._file.file.read
+        with file.reading(), malformed_as(partial(damaged_member, file, member)):
+            stream = MemberStream(member, read, member.data_offset(read), self._verifies_members)
+            while stream.left:
+                yield stream.read(min(stream.left, CHUNK_BYTES))
+            stream.finish()
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The JSON object in a member, or an empty one if there is none to read."""
+        found = [each for each in self.members if each.name == name]
+        if not found or found[-1].size > MAX_HEADER_BYTES:
+            return {}
+        with malformed_as(partial(damaged_member, self._file, found[-1])):
+            value = parse_json(b"".join(self.content(found[-1])))
+        return value if isinstance(value, dict) else {}
+
+    def unnamed_averages(self) -> Mapping[str, str]:
+        return averages_by_position(self, self.settings("config.json"))
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
 
     def check(self, keys: Sequence[str]) -> None:
         super().check(keys)

@@ -24,12 +24,13 @@ from ckpt.edits.cast import cast
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.dtype_codes import stored_as
-from ckpt.formats.hdf5.inherited import inherited
+from ckpt.formats.hdf5.inherited import inherited, keras3_faults
 from ckpt.formats.hdf5.keras2_layout import listed_weights
 from ckpt.formats.hdf5.keras3_layout import WEIGHTS_SUFFIX, has_keras3_layout
 from ckpt.formats.hdf5.names import RootNotes, paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
 from ckpt.formats.hdf5.writer import write_file
+from ckpt.formats.keras.archive import ARCHIVE_SUFFIX, check_archive, write_archive
 from ckpt.formats.keras.layers import Graph, key_of
 from ckpt.formats.keras.weight_order import Order
 from ckpt.fs.location import Location
@@ -46,7 +47,7 @@ def unsupported(source: Source) -> dict[str, str]:
 
     Optimizers, metrics and step counters are not part of it, and are left out unasked.
     """
-    if _is_keras_file(source):
+    if not has_object_graph(source):
         return {}
     graph, infos = _graph(source), source.infos()
     model = graph.model()
@@ -84,7 +85,7 @@ def _objects(nodes: Iterable[Node], but: Collection[str] = ()) -> set[str]:
 
 def unused(source: Source) -> dict[str, str]:
     """What `write_keras` leaves out unasked, for a plan. Raises if the order cannot be known."""
-    if _is_keras_file(source):
+    if not has_object_graph(source):
         return {}
     layers = _datasets(Order(_graph(source), source.infos(), source.name))
     written = {key for weights in layers.values() for key in weights.values()}
@@ -94,20 +95,25 @@ def unused(source: Source) -> dict[str, str]:
 def check(source: Source, target: Location) -> None:
     """Raise unless Keras would load what is written. It picks its reader by the file's name."""
     name = target.name
+    if name.endswith(ARCHIVE_SUFFIX):
+        check_archive(source, target)
+        return
     if has_keras3_layout(source):
         if not name.endswith(WEIGHTS_SUFFIX):
             raise InvalidArgumentError(
                 f"{target}: Keras 3 loads these weights only from a name that ends in "
-                f"{WEIGHTS_SUFFIX}, as in model{WEIGHTS_SUFFIX}"
+                f"{WEIGHTS_SUFFIX} or {ARCHIVE_SUFFIX}, as in model{WEIGHTS_SUFFIX}"
             )
-    elif name.endswith((WEIGHTS_SUFFIX, ".keras")):
+    elif name.endswith(WEIGHTS_SUFFIX):
         raise InvalidArgumentError(
             f"{target}: under that name Keras 3 expects its own layout, which needs the layers' "
             "classes, and a checkpoint has none; end the name in a plain .h5, as in model.h5"
         )
     elif not name.endswith((".h5", ".hdf5")):
         raise InvalidArgumentError(f"{target}: Keras loads it only if the name ends in .h5")
-    elif _is_keras_file(source) and (faults := _inherited(source)[1]):
+    if not _is_keras_file(source):
+        _graph(source)
+    elif faults := _inherited(source)[1] + keras3_faults(source):
         raise InvalidArgumentError(
             f"Keras would not load {target}: {'; '.join(faults)}. To write it anyway, use the "
             "hdf5 format"
@@ -126,9 +132,15 @@ def _inherited(source: Source) -> tuple[Skeleton, list[str]]:
 
 
 def write_keras(source: Source, target: Location, options: SaveOptions) -> None:
-    if _is_keras_file(source):
+    if target.name.endswith(ARCHIVE_SUFFIX):
+        write_archive(source, target, options)
+    elif _is_keras_file(source):
         write_hdf5(source, target, options)
-        return
+    else:
+        _export(source, target, options)
+
+
+def _export(source: Source, target: Location, options: SaveOptions) -> None:
     order = Order(_graph(source), source.infos(), source.name)
     layers = _datasets(order)
     if not any(layers.values()):

@@ -70,6 +70,8 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
             crcs[key] = member.crc, member.size
     if faults and not options.salvage:
         raise faults[0]
+    if comment and not _OURS.search(comment):
+        simplified.add("the zip's comment")
     tree = Tree.from_json(kept.structure)
     about = SourceInfo(name, "npz", kept.metadata, tree, options.verify, faults, simplified)
     source = _Npz(about, files, infos, extents, verify=options.verify)

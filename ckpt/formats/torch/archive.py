@@ -20,6 +20,12 @@ from ckpt.fs.zip_members import Member
 from ckpt.storage.ranges import Read
 from ckpt.storage.zip import OTHER_METHOD, MemberStream
 
+#: What `torch.save` writes beside the storages.
+_OWN_MEMBERS = {
+    *("data.pkl", "byteorder", "version", ".format_version", ".storage_alignment"),
+    *(".data/version", ".data/serialization_id"),
+}
+
 
 class Archive:
     """Reads the object at once. Its storages have no places until `place` is asked for them.
@@ -46,6 +52,9 @@ class Archive:
             constants = self._unpickled("constants", read)
             for number, constant in enumerate(constants if type(constants) is tuple else ()):
                 self.value[f"CONSTANTS.c{number}"] = constant  # as the code calls it
+        others = (name for name in self._members if not name.startswith("data/"))
+        files = {name[:80] for name in others if name and not name.endswith("/")}
+        self.simplified |= files - _OWN_MEMBERS
 
     def missing(self) -> list[str]:
         return [name for name in self.storages if name not in self._members]
