@@ -21,6 +21,7 @@ from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.finding.naming import runs_of
 from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.steps import run_in
+from ckpt.formats.model_folders.comparing import refuse_other_vocabularies
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
 from ckpt.saving.destination import refuse_if_emptied, unreadable_in
@@ -85,6 +86,7 @@ def average(
         shares = _shares(weights, len(sources))
         order = _newest_last(sources) if last is None else range(len(sources))
         sources, shares = [sources[at] for at in order], [shares[at] for at in order]
+        refuse_other_vocabularies(sources)
         target = destination(sources[-1], Intent(strips_optimizer=strip_optimizer))
         views = [
             without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources

@@ -25,6 +25,7 @@ from ckpt.edits.cast import cast as with_cast
 from ckpt.edits.names.near_misses import refuse_missed_excludes
 from ckpt.edits.names.rekey import without
 from ckpt.edits.names.rename import Rename
+from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import Rules, asked_once
 from ckpt.edits.partition import (
     Partitioning,
@@ -37,6 +38,7 @@ from ckpt.edits.surgery.overlay import refuse_left_behind, refuse_misses, with_t
 from ckpt.edits.transpose import transposed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
+from ckpt.formats.builtin import HDF5, KERAS
 from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.driver import Feature
 from ckpt.formats.finding.joined import Choice, Joined
@@ -203,6 +205,8 @@ def convert(
         renamed = conversion.renamed(edited)
         if isinstance(template, Joined):
             renamed, pattern = conversion.release(renamed, template, set_dtypes=cast is None), None
+        elif pattern is not None and target.format in (HDF5, KERAS):
+            renamed, pattern = _in_keras_file(renamed, pattern, target)
         notes = edited_metadata(renamed.about.metadata, new_metadata, stored.name)
         noted = View(renamed, replace(renamed.about, metadata=notes))
         result, misfits = target.fit(noted, skip_unsupported)
@@ -233,6 +237,14 @@ def convert(
 
             return write_with(executor, result, target, progress)
         return target.write(result, progress)
+
+
+def _in_keras_file(source: Source, like: Source, target: Destination) -> tuple[Source, Source]:
+    """The source with the rest of a Keras file, and what it must be like. It needs no optimizer."""
+    from ckpt.formats.keras.archive import placed_like
+
+    spare = roles_of(like).optimizer - source.infos().keys() if target.format is KERAS else ()
+    return placed_like(source, like, target.location), without(like, spare)
 
 
 def _is_in_place(

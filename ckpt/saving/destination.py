@@ -206,6 +206,7 @@ class Destination:
         """Raise if another tool would not get this source from here."""
         place = self.location
         overwrite_checks.refuse_lessening(place, source)
+        overwrite_checks.refuse_unpacking_archive(place, self.format, source)
         if self._writer.check:
             self._writer.check(source, place)
         if self._writer.check_if_guessed and not self.deliberate:

@@ -254,6 +254,14 @@ def test_the_mean_of_folders_is_a_folder(make):
     assert files_in("mean").keys() == files_in("run/checkpoint-10").keys()
 
 
+def test_models_with_other_tokens_are_not_averaged():
+    for name in "ab":
+        trainer_step(name)
+    write({"b/vocab.txt": "b"})
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"differ in 'vocab\.txt'"):
+        ckpt.average(["a", "b"], "mean.safetensors")
+
+
 def test_a_release_takes_the_files_of_its_template_but_none_of_its_weights():
     trainer_step("base")
     write({"base/model.fp16.safetensors": 0, "base/pytorch_model.bin": 0})

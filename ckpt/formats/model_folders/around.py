@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ckpt.core.source import Source
 from ckpt.errors import PermissionDeniedError, UnimplementedError
 from ckpt.formats.builtin import KERAS
-from ckpt.formats.common.probe import Probe
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined, joined_under
 from ckpt.formats.model_folders.folder import ModelFolder
 from ckpt.formats.model_folders.hugging_face import HuggingFaceFolder
-from ckpt.formats.model_folders.keras_archive import KerasArchive
 from ckpt.formats.model_folders.saved_model import SavedModel
 from ckpt.formats.model_folders.saved_model_graph import graph_beside
 from ckpt.formats.origins import Origin, first_stored, origins_of
-from ckpt.storage.versioned_files import VersionedFile
 
 
 def whole_model(source: Source, *, as_opened: bool = False) -> ModelFolder | None:
@@ -30,8 +27,11 @@ def whole_model(source: Source, *, as_opened: bool = False) -> ModelFolder | Non
     if not isinstance(origin, Origin):
         return None
     if origin.format == KERAS.name:
-        with closing(VersionedFile(origin.location)) as file:
-            return KerasArchive(origin.location) if Probe(file).is_zip else None
+        from ckpt.formats.keras.reader import Archived
+        from ckpt.formats.model_folders.keras_archive import KerasArchive
+
+        stored = first_stored(source)
+        return KerasArchive(origin.location, stored) if isinstance(stored, Archived) else None
     with suppress(PermissionDeniedError):  # a grant for the variables alone
         return SavedModel(graph) if (graph := graph_beside(origin.location)) else None
     return None

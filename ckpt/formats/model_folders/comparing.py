@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 
+from ckpt.core.keys import some
 from ckpt.core.source import Source
+from ckpt.errors import FailedPreconditionError
 from ckpt.formats.finding.joined import Joined
+from ckpt.formats.model_folders.around import model_around
 from ckpt.formats.model_folders.folder import ModelFolder
 from ckpt.formats.model_folders.saved_model_graph import constants_beside
 
 Pair = tuple[ModelFolder, ModelFolder]
+
+_VOCABULARY = re.compile(
+    r"assets/.*|(.*/)?(tokenizer\.(json|model)|vocab\.(json|txt)|spiece\.model)"
+)
 
 
 def paired_models(a: ModelFolder | None, b: ModelFolder | None) -> Pair | None:
@@ -37,6 +45,18 @@ def files_to_compare(pair: Pair, a: Source, b: Source, strip_optimizer: bool) ->
         if not (strip_optimizer and model.is_state(name))
     }
     return sorted(names - a.infos().keys() - b.infos().keys())
+
+
+def refuse_other_vocabularies(sources: Sequence[Source]) -> None:
+    """A row of one model's embedding means nothing in a model with other tokens."""
+    models = [found[0] for found in map(model_around, sources) if found]
+    for pair in filter(None, map(paired_models, models, models[1:])):
+        names = filter(_VOCABULARY.fullmatch, set(pair[0].carried).intersection(pair[1].carried))
+        if differing := differing_files(pair, sorted(names), ("padding", "truncation")):
+            raise FailedPreconditionError(
+                f"{pair[0].folder} and {pair[1].folder} differ in {some(differing)}, so their "
+                "tokens may not line up; if they do, give both the same file"
+            )
 
 
 def differing_files(pair: Pair, names: list[str], ignored: Collection[str]) -> dict[str, str]:
