@@ -1,0 +1,1 @@
+"""Merging a PEFT adapter into its base."""
