@@ -23,17 +23,18 @@ _OUTPUT = re.compile(
     r"|^(?:proj_out|vocab_projector|output_projection|embed_out|generator_lm_head|decoder))"
     r"\.(?:weight|bias)$|^final_logits_bias$"
 )
-#: A tied output layer is not stored. With these embeddings it is `lm_head`, but in `_OUTPUTS`.
+#: A tied output layer is not stored. With these embeddings it is `lm_head`, unless listed below.
 _WITH_LM_HEAD = re.compile(r"(?:embed_tokens|wte|^(?:transformer\.)?word_embeddings)\.weight$")
 _OUTPUTS = {
     **dict.fromkeys(["biogpt", "trocr"], "output_projection.weight"),
     **dict.fromkeys(["roberta", "xlm-roberta"], "lm_head.decoder.weight"),
-    **dict.fromkeys(["blt", "csm", "kosmos-2"]),
     "bert": "cls.predictions.decoder.weight",
     "distilbert": "vocab_projector.weight",
     "modernbert": "decoder.weight",
     "whisper": "proj_out.weight",
 }
+#: These have further ties, or another output layer, under the config's one switch.
+_NEVER_UNTIED = "blt", "csm", "kosmos-2", "zamba", "zamba2"
 #: Stands in a tie for the tensors whose names are not known.
 _UNKNOWN = "the other layers of the vocabulary"
 _CLASSES = {
@@ -95,7 +96,9 @@ class Model:
         if not inputs or inputs[0] not in self._infos or {*inputs, *outputs}.isdisjoint(touched):
             return []
         first, kind = inputs[0], self._config.get("model_type", "")
+        # An encoder's and a decoder's embeddings may be left out too, and T5's switch also scales.
         has_others = self._config.get("is_encoder_decoder") and kind != "whisper"
+        has_others = has_others or kind in _NEVER_UNTIED
         weights = [key for key in outputs if key.endswith(".weight")]
         if not (self._config.get(_TIE, self._text.get(_TIE, True)) or self._text.get(_TIE)):
             weights = []
