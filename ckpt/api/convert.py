@@ -71,6 +71,7 @@ def convert(
     format: str | None = None,
     subtree: str | None = None,
     overlay: Readable | Sequence[Readable] | None = None,
+    lora: Readable | None = None,
     allow_new: bool = False,
     ties: Literal["keep", "break"] | None = None,
     include: Patterns = None,
@@ -108,18 +109,20 @@ def convert(
     """Write `src` to `dst` in any format, with edits, in bounded memory; return `dst`.
 
     `dst` appears whole or not at all, and with `overwrite` it may be `src`, which keeps its format.
-    With a trailing slash it is a folder like the source's: a SavedModel, Hugging Face's, or
-    one of a format whose checkpoints are folders, which `format` may also name.
+    With a trailing slash it is a folder like the source's, with all its parts and files: a
+    SavedModel, Hugging Face's, or one of a format of folders, which `format` may also name.
     `subtree` makes that part of the tree the top, and the other edits go by the names in it.
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
-    take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own.
+    take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own, and an
+    entry that is None is removed. `lora` is a PEFT adapter's folder, to merge into the source.
     `real_names` stores TF2 variables under the names that their program gave them.
     `overlay` is a checkpoint, or several, whose tensors first replace or join the source's.
     It is refused if its names seem to miss, unless `allow_new` or `like` says that they are meant.
     Where it has only one of some tied keys, `ties` says whether to "keep" or "break" the tie.
-    `like` is a checkpoint or a state whose names, shapes and dtypes the result must have.
+    `like` is a checkpoint or a state whose names, shapes and dtypes the result must have. If it
+    and `dst` are folders, the tensors are fitted to that model or adapter, whose files go along.
     `salvage` leaves out what cannot be read. A warning and the plan's `lost` name that.
-    `dequantize` and `constants` are those of `open`.
+    `dequantize`, `constants` and `parts` are those of `open`.
     With `incremental`, a bundle verifies and shares the data files of `src` in which the edits drop
     and change nothing, and only the others are written.
     `on_plan` is given the `ConversionPlan` before writing begins; with `dry_run` it never does.
@@ -153,26 +156,33 @@ def convert(
         storage_options=storage_options,
     )
     with opening as stored, ExitStack() as held:
-        pattern = template = None
-        if like is not None:
-            pattern = held.enter_context(_pattern(like, options_for(like, None, dst, dst_options)))
-            is_model = isinstance(whole_model(pattern), WritableFolder)
-            template = pattern if is_model and names_a_folder(dst) else None
-        intent = Intent(as_template=template is not None, strips_optimizer=strip_optimizer)
-        target = destination(template or stored, intent)
-        _require_features(target, executor, incremental, bool(partition))
-        keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
-        target = editing(target, stored) if incremental else target
 
-        conversion = Conversion(stored)
+        def other(path: Readable, **how: Any) -> Source:
+            options = options_for(path, None, src, storage_options)
+            return held.enter_context(opened(path, storage_options=options, **how))
+
+        conversion, intent = Conversion(stored), Intent()
         if use_ema:
             conversion.use_moving_averages()
         if subtree is not None:
             conversion.descend(subtree, exclude)
+        if lora is not None:
+            intent = conversion.merge(other(lora, parts=Choice(Kind.COMPONENT | Kind.ADAPTER)))
+            if intent.settings and not names_a_folder(dst):
+                note(f"the merged model's config needs {dict(intent.settings)}")
+
+        pattern = template = None
+        if like is not None:
+            pattern = held.enter_context(_pattern(like, options_for(like, None, dst, dst_options)))
+            if names_a_folder(dst) and isinstance(whole_model(pattern), WritableFolder):
+                template, intent = pattern, Intent(as_template=True, merges_adapter=bool(lora))
+        target = destination(template or stored, replace(intent, strips_optimizer=strip_optimizer))
+        _require_features(target, executor, incremental, bool(partition))
+        keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
+        target = editing(target, stored) if incremental else target
+
         base = conversion.source
-        for path in _paths(overlay):
-            options = options_for(path, None, src, storage_options)
-            over = held.enter_context(opened(path, storage_options=options))
+        for over in map(other, _paths(overlay)):
             if not allow_new and like is None:
                 refuse_misses(conversion.source, over)
             over = with_tied(conversion.source, over) if ties == "keep" else over

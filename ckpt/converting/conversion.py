@@ -21,6 +21,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.formats.finding.joined import Joined
 from ckpt.fs.location import Location
 from ckpt.saving.destination import Destination
+from ckpt.saving.folder_edit import Intent
 from ckpt.storage.reading.faults import Fault, faults_in, listing_faults
 
 
@@ -39,6 +40,7 @@ class Conversion:
         #: By stored key: what is outside the subtree, and the average that replaces a weight.
         self._outside: dict[str, str] = {}
         self._averages: dict[str, str] = {}
+        self._merged: set[str] = set()
         self.overlaid: set[str] = set()
         self._faults: list[Fault] = []
         #: In a release, the key that each new name comes from.
@@ -63,6 +65,13 @@ class Conversion:
                 )
         self._outside = {key: "outside the subtree" for key in whole.infos() if key not in new_keys}
         self._stored_keys = {new: old for old, new in new_keys.items()}
+
+    def merge(self, adapter: Source) -> Intent:
+        """Merge in a LoRA adapter. Gives what that asks of a folder."""
+        from ckpt.converting.adapter import merge_adapter
+
+        (self.source, self._merged, settings), files = merge_adapter(self.source, adapter)
+        return Intent(merges_adapter=True, settings=settings, files=files)
 
     def overlay(self, over: Source) -> None:
         self.source, keys = with_overlay(self.source, over)
@@ -137,7 +146,7 @@ class Conversion:
             if stored_key in self._averages and stored_key in self._stored.infos():
                 dropped[key] = "replaced by its moving average"
             origin = self._averages.get(stored_key, stored_key), self.source.infos()[key]
-            changes = key in transposed, key in self.overlaid
+            changes = key in transposed, key in self.overlaid, key in self._merged
             tensors.append(PlannedTensor(name, result.infos()[name], *origin, *changes))
         dropped = {self._stored_keys.get(key, key): why for key, why in dropped.items()}
         return ConversionPlan(

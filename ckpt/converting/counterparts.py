@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
@@ -16,40 +16,10 @@ from ckpt.converting.like import Infos
 from ckpt.core.composite import Composite
 from ckpt.core.geometry import Box
 from ckpt.core.source import Source
+from ckpt.edits.names.spellings import PLAIN, RENAMED, Spelling, spelled, spelling_of
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
 from ckpt.edits.surgery.shapes import Cropped, Reshaped
 
-#: Replacements that give two keys of one tensor the same name. They act on "." + key.
-_Spelling = Sequence[tuple[re.Pattern[str], str]]
-
-
-def _spelling(*replacements: tuple[str, str]) -> _Spelling:
-    return [(re.compile(pattern), replacement) for pattern, replacement in replacements]
-
-
-#: What wrappers add, and the older names of PyTorch's own layers.
-_PLAIN = _spelling(
-    (r"\.(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)(?=\.)", ""),
-    (r"LayerNorm\.gamma$", "LayerNorm.weight"),
-    (r"LayerNorm\.beta$", "LayerNorm.bias"),
-    (r"\.weight_g$", ".parametrizations.weight.original0"),
-    (r"\.weight_v$", ".parametrizations.weight.original1"),
-)
-#: What transformers renames on load, in the families where no value changes with the name.
-_RENAMED = _spelling(
-    (r"\.((base|language|vision|text|timm)_)?model(?=\.)", ""),
-    (r"\.embed_out\.", ".lm_head."),
-    (r"\.block_sparse_moe\.", ".mlp."),
-    (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
-    (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
-    (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
-    (r"\.encoder\.layer\.", ".layers."),
-    (r"\.attention\.(?:attention|self)\.(?=(query|key|value)\.)(.)\w+", r".attention.\2_proj"),
-    (r"\.(self|relative_position_bias)(?=\.relative_position_)", ""),
-    (r"\.attention\.output\.dense\.", ".attention.o_proj."),
-    (r"\.intermediate\.dense\.", ".mlp.fc1."),
-    (r"\.output\.dense\.", ".mlp.fc2."),
-)
 #: The kinds of PEFT adapter whose file is a part of the state dict.
 ADAPTER_TYPES = "LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "TRAINABLE_TOKENS"
 #: A part of such an adapter. In a live model, the adapter's name follows.
@@ -57,7 +27,7 @@ ADAPTER_PART = re.compile(
     r"(\.(?:modules_to_save|trainable_tokens_delta|ia3_l|(?:lora|hada|lokr|b?oft|vera)_\w+))"
     r"(?:\.(?!(?:weight|bias)$)([^.]+))?"
 )
-_ADAPTER = _spelling(
+_ADAPTER = spelling_of(
     (ADAPTER_PART.pattern, r"\1"),
     (r"\.modules_to_save(?=\.)|\.base_layer(?=\.(weight|bias)$)", ""),
     (r"(\.lora_magnitude_vector)\.weight$", r"\1"),
@@ -75,10 +45,10 @@ class Counterparts(NamedTuple):
 
 def counterparts(found: Infos, wanted: Infos, is_adapter: bool, component: str) -> Counterparts:
     """Of prefixes that fit equally well, one with `component` in it is taken, or else all."""
-    plain = [*_PLAIN, *(_ADAPTER if is_adapter else ())]
+    plain = [*PLAIN, *(_ADAPTER if is_adapter else ())]
     best = _paired(found, wanted, plain, component)
     if len(best.keys) < len(wanted):
-        renamed = _paired(found, wanted, [*plain, *_RENAMED], component)
+        renamed = _paired(found, wanted, [*plain, *RENAMED], component)
         best = max(best, renamed, key=lambda each: len(each.keys))
     return best
 
@@ -109,7 +79,7 @@ def with_experts_apart(source: Source, wanted: Infos) -> tuple[Source, dict[str,
     return Composite(source.about, [source, apart], homes), stacks
 
 
-def _paired(found: Infos, wanted: Infos, spelling: _Spelling, component: str) -> Counterparts:
+def _paired(found: Infos, wanted: Infos, spelling: Spelling, component: str) -> Counterparts:
     ours = _by_name(found, spelling)
     # A name that several tensors share says nothing, but PEFT may store one tensor twice.
     theirs = {
@@ -152,11 +122,8 @@ def _paired(found: Infos, wanted: Infos, spelling: _Spelling, component: str) ->
     return Counterparts(pairs, inside)
 
 
-def _by_name(keys: Iterable[str], spelling: _Spelling) -> dict[str, list[str]]:
+def _by_name(keys: Iterable[str], spelling: Spelling) -> dict[str, list[str]]:
     by_name = defaultdict(list)
     for key in keys:
-        name = "." + key.replace("/", ".")
-        for pattern, replacement in spelling:
-            name = pattern.sub(replacement, name)
-        by_name[name].append(key)
+        by_name[spelled(key, spelling)].append(key)
     return by_name

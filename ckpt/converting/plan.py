@@ -28,6 +28,8 @@ class PlannedTensor:
     transposed: bool = False
     #: Whether the values come from an overlay.
     overlaid: bool = False
+    #: Whether an adapter is merged into them.
+    merged: bool = False
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ class Intent:
     strips_optimizer: bool = False
     #: The fields to set in the model's config.
     settings: Mapping[str, Any] = field(default_factory=dict)
-    #: The files to take from elsewhere, by name.
-    files: Mapping[str, Location] = field(default_factory=dict)
+    #: The files to take from elsewhere, by name. None stands for one to go without.
+    files: Mapping[str, Location | None] = field(default_factory=dict)
 
 
 class FolderEdit:
@@ -55,9 +55,13 @@ class FolderEdit:
         self.copied: list[Part] = []
         #: The carried files: those that change, and those to copy, each with its place.
         self.rewritten: dict[str, bytes] = {}
-        self.carried: dict[str, Location] = dict(intent.files)
+        self.carried = {name: file for name, file in intent.files.items() if file}
         #: In place, the files that go. Elsewhere, those that are not taken along. With the reasons.
-        self.left_out: dict[str, str] = {}
+        self.left_out = {
+            name: "the adapter has a tokenizer of its own"
+            for name, file in intent.files.items()
+            if not file and (model.folder / name).exists()
+        }
 
         is_meant |= intent.as_template or intent.merges_adapter
         pieces = _pieces(stored, source)

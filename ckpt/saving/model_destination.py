@@ -162,7 +162,7 @@ class ModelDestination(Destination):
         if (ours := _real(self.location)).same_store(theirs := _real(model.folder)):
             inside = f"{posixpath.relpath(ours.path, theirs.path)}/"  # it may lie in the source
             copies = {name: file for name, file in copies.items() if not name.startswith(inside)}
-        model.refuse_mixture(folder, copies)
+        model.refuse_mixture(folder, {} if self.in_place else copies)
         if self.intent.merges_adapter and is_file(folder / ADAPTER_CONFIG):
             raise FailedPreconditionError(
                 f"{folder} holds an adapter, which transformers would apply to the merged model; "

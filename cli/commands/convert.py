@@ -65,6 +65,9 @@ def _metadata(text: str) -> tuple[str, str]:
     type=click.Path(readable=False),
     help="A checkpoint whose tensors replace or join those of SRC. Repeatable.",
 )
+@click.option(
+    "--lora", type=click.Path(readable=False), metavar="ADAPTER", help="Merge in a PEFT adapter."
+)
 @click.option("--allow-new", is_flag=True, help="Add an overlay's tensors that seem misnamed.")
 @click.option(
     "--ties",
@@ -122,7 +125,8 @@ def _metadata(text: str) -> tuple[str, str]:
     "--like",
     type=click.Path(readable=False),
     metavar="TARGET",
-    help="Refuse a result that lacks the names, shapes and dtypes of this checkpoint.",
+    help="Require the names, shapes and dtypes of this checkpoint. A model's folder or a Keras "
+    "file also gives DST its other files.",
 )
 @click.option("-n", "--dry-run", is_flag=True, help="Show the plan, and write nothing.")
 @options.scheduler_option
@@ -132,10 +136,10 @@ def _metadata(text: str) -> tuple[str, str]:
 def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -> None:
     """Write the checkpoint SRC to DST, in any format and with any edits.
 
-    The suffix of DST chooses the format: .safetensors, .npz, .h5 or .pt. Any other name is the
-    prefix of a TensorFlow bundle. DST appears whole or not at all, and with --force it may be SRC,
-    which keeps its format. With a trailing slash, DST is a folder like that of SRC: a SavedModel,
-    or a Hugging Face model with its config and tokenizer.
+    The suffix of DST chooses the format: .safetensors, .npz, .h5, .keras or .pt. Any other name is
+    the prefix of a TensorFlow bundle. DST appears whole or not at all, and with --force it may be
+    SRC, which keeps its format. With a trailing slash, DST is a folder like that of SRC or --like:
+    a SavedModel, or a Hugging Face model, pipeline or adapter, with all its files.
 
     \b
     Examples:
@@ -145,6 +149,8 @@ def command(src: str, dst: str, dry_run: bool, as_json: bool, **settings: Any) -
       ckpt convert model.ckpt model.ckpt --rename '^encoder/=enc/' --force
       ckpt convert model.ckpt model.pt --transpose '*/kernel=1,0'
       ckpt convert bert/ bert-half/ --cast bfloat16 --max-shard-size 2GB
+      ckpt convert run/ release/ --subtree model --like base/
+      ckpt convert base/ merged/ --lora adapter/
       ckpt convert keras2.ckpt model.h5 --format keras
     """
     plans: list[ConversionPlan] = []
@@ -188,6 +194,7 @@ def _changes(plan: ConversionPlan) -> dict[str, list[str]]:
     for tensor in plan.tensors:
         old, new, transposed = tensor.source_info, tensor.info, tensor.transposed
         changed[tensor.key] = changes = ["from the overlay"] * tensor.overlaid
+        changes += ["with the adapter"] * tensor.merged
         if old.dtype != new.dtype:
             changes.append(f"{old.dtype} -> {new.dtype}")
         if transposed:

@@ -262,6 +262,30 @@ def test_models_with_other_tokens_are_not_averaged():
         ckpt.average(["a", "b"], "mean.safetensors")
 
 
+def test_a_merged_model_has_no_adapter_beside_it_and_takes_its_tokenizer():
+    ckpt.save("m/model.safetensors", {"fc.weight": np.ones((2, 3), "f4")})
+    write({"m/config.json": CONFIG, "m/tokenizer.json": "old", "m/LICENSE": "x"})
+    factors = {"fc.lora_A.weight": np.ones((1, 3), "f4"), "fc.lora_B.weight": np.ones((2, 1), "f4")}
+    for folder in "m", "adapter":
+        ckpt.save(f"{folder}/adapter_model.safetensors", factors)
+        write({f"{folder}/adapter_config.json": {"peft_type": "LORA", "r": 1, "lora_alpha": 2}})
+    write({"adapter/vocab.txt": "new", "adapter/README.md": "x"})
+    ckpt.convert("m", "own/", lora="m")
+    assert files_in("own").keys() == {
+        "model.safetensors",
+        "config.json",
+        "tokenizer.json",
+        "LICENSE",
+    }
+    assert (ckpt.load("own")["fc.weight"] == 3).all()
+    ckpt.convert("m", "out/", lora="adapter")
+    assert files_in("out").keys() == {"model.safetensors", "config.json", "vocab.txt", "LICENSE"}
+    with pytest.raises(ckpt.FailedPreconditionError, match="would apply to the merged model"):
+        ckpt.convert("m", "m/", lora="m", overwrite=True)
+    with pytest.raises(ckpt.InvalidArgumentError, match="holds no adapter"):
+        ckpt.convert("m", "no/", lora="own")
+
+
 def test_a_release_takes_the_files_of_its_template_but_none_of_its_weights():
     trainer_step("base")
     write({"base/model.fp16.safetensors": 0, "base/pytorch_model.bin": 0})

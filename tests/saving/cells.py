@@ -535,6 +535,16 @@ def _as_when_opened(name, source):
 
 _as_when_opened("dequantize", FIXTURES / "models/m.tflite")
 _as_when_opened("constants", FIXTURES / "models/saved_model")
+_as_when_opened("parts", FIXTURES / "models/saved_model")
+
+
+@option()
+def lora(trial):
+    factors = {"fc.lora_A.weight": np.ones((1, 3), "f4"), "fc.lora_B.weight": np.ones((2, 1), "f4")}
+    ckpt.save("adapter/adapter_model.safetensors", factors)
+    Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 2}')
+    trial.write(ckpt.save("source", {"fc.weight": np.ones((2, 3), "f4")}), lora="adapter")
+    assert_same(ckpt.load(PREFIX), {"fc.weight": np.full((2, 3), 3, "f4")})
 
 
 @option()

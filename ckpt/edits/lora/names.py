@@ -7,24 +7,8 @@ from collections import defaultdict
 
 from ckpt.core.keys import some
 from ckpt.core.source import Source
+from ckpt.edits.names.spellings import PLAIN, RENAMED, spelled
 from ckpt.errors import InvalidArgumentError
-
-_WORDS = r"(?:^|(?<=\.))"
-#: What transformers renames as it loads. Names and keys are both reduced to one spelling.
-_SPELLINGS = {
-    re.compile(_WORDS + old): new
-    for old, new in {
-        r"(?:(?:language_|vision_)?model\.)+": "",
-        r"LayerNorm\.gamma$": "LayerNorm.weight",
-        r"LayerNorm\.beta$": "LayerNorm.bias",
-        r"embed_out\.": "lm_head.",
-        r"encoder\.layer\.": "layers.",
-        r"attention\.attention\.(?=query|key|value)(.)\w+": r"attention.\1_proj",
-        r"attention\.output\.dense\.": "attention.o_proj.",
-        r"intermediate\.dense\.": "mlp.fc1.",
-        r"output\.dense\.": "mlp.fc2.",
-    }.items()
-}
 
 
 class StoredNames:
@@ -53,9 +37,7 @@ class StoredNames:
 
 
 def _spelling(name: str) -> str:
-    for old, new in _SPELLINGS.items():
-        name = old.sub(new, name)
-    return name
+    return spelled(name, [*PLAIN, *RENAMED])[1:]
 
 
 def _unprefixed(name: str) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
+from posixpath import basename
 
 from ckpt.core.keys import some
 from ckpt.core.source import Source
@@ -11,13 +11,10 @@ from ckpt.errors import FailedPreconditionError
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.model_folders.around import model_around
 from ckpt.formats.model_folders.folder import ModelFolder
+from ckpt.formats.model_folders.hugging_face import VOCABULARIES
 from ckpt.formats.model_folders.saved_model_graph import constants_beside
 
 Pair = tuple[ModelFolder, ModelFolder]
-
-_VOCABULARY = re.compile(
-    r"assets/.*|(.*/)?(tokenizer\.(json|model)|vocab\.(json|txt)|spiece\.model)"
-)
 
 
 def paired_models(a: ModelFolder | None, b: ModelFolder | None) -> Pair | None:
@@ -51,7 +48,8 @@ def refuse_other_vocabularies(sources: Sequence[Source]) -> None:
     """A row of one model's embedding means nothing in a model with other tokens."""
     models = [found[0] for found in map(model_around, sources) if found]
     for pair in filter(None, map(paired_models, models, models[1:])):
-        names = filter(_VOCABULARY.fullmatch, set(pair[0].carried).intersection(pair[1].carried))
+        shared = set(pair[0].carried).intersection(pair[1].carried)
+        names = [n for n in shared if n.startswith("assets/") or basename(n) in VOCABULARIES]
         if differing := differing_files(pair, sorted(names), ("padding", "truncation")):
             raise FailedPreconditionError(
                 f"{pair[0].folder} and {pair[1].folder} differ in {some(differing)}, so their "

@@ -147,7 +147,7 @@ class WritableFolder(ModelFolder, ABC):
         """Give the files that a format's writer has made the names that the library looks for."""
         return
 
-    def refuse_mixture(self, folder: Location, copied: Collection[str]) -> None:
+    def refuse_mixture(self, folder: Location, copied: Mapping[str, Location]) -> None:
         """Raise if a file that stays in `folder` would be loaded in place of one that is copied."""
         return
 

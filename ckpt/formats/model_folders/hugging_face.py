@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -28,6 +28,7 @@ from ckpt.formats.finding.parts import ADAPTER_CONFIG, CONFIG, PIPELINE, TRAINER
 from ckpt.formats.finding.weight_names import ADAPTER, BIN, suffix_of
 from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
 from ckpt.formats.model_folders.hugging_face_config import following, without_fields
+from ckpt.formats.origins import origins_of
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
 from ckpt.storage.options import SaveOptions
@@ -50,7 +51,13 @@ _PARSED = re.compile(
 #: Where modelopt describes its quantization, in place of the config.
 _SCHEME_FILE = "hf_quant_config.json"
 #: The first is loaded in place of the others.
-_VOCABULARIES = "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"
+VOCABULARIES = "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"
+_CHAT_TEMPLATE = "chat_template.jinja"
+_TOKENIZER = (
+    *VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    _CHAT_TEMPLATE,
+)
 
 
 class HuggingFaceFolder(WritableFolder):
@@ -79,12 +86,12 @@ class HuggingFaceFolder(WritableFolder):
     def check(self, name: str) -> bool:
         if is_parsed := bool(_PARSED.fullmatch(name)):
             read_json(self.folder / name, object)
-        if name == ADAPTER_CONFIG and not any(map(_is_adapter, self.parts.all)):
+        if name == ADAPTER_CONFIG and not any(map(is_adapter, self.parts.all)):
             raise DataLossError(f"{self.folder / name} has no adapter's weights beside it")
         return is_parsed
 
     def config_name(self, part: Part) -> str:
-        name = ADAPTER_CONFIG if _is_adapter(part) else CONFIG
+        name = ADAPTER_CONFIG if is_adapter(part) else CONFIG
         return posixpath.join(part.subfolder, name) if part.weights else ""
 
     def config_of(self, part: Part) -> dict[str, Any]:
@@ -100,7 +107,7 @@ class HuggingFaceFolder(WritableFolder):
             return Placement(part.manifest, TORCH, options)
         shards = self._listed(self.folder, part.manifest)
         is_own_name = posixpath.basename(part.manifest) not in part.weights.manifests()
-        if options.max_shard_size and (_is_adapter(part) or (is_own_name and not shards)):
+        if options.max_shard_size and (is_adapter(part) or (is_own_name and not shards)):
             raise InvalidArgumentError(
                 f"{self.folder / part.manifest} is loaded only as one file; "
                 "drop max_shard_size (--max-shard-size)"
@@ -133,7 +140,7 @@ class HuggingFaceFolder(WritableFolder):
         name, old = self.config_name(part), self.config_of(part)
         new = following(old, edit, self.folder / name) if old else old
         files: dict[str, bytes | None] = {}
-        if new != old and part.kind is not Kind.VARIANT and not _is_adapter(part):
+        if new != old and part.kind is not Kind.VARIANT and not is_adapter(part):
             files[name] = (json.dumps(new, indent=2) + "\n").encode()
         scheme = posixpath.join(part.subfolder, _SCHEME_FILE)
         return files | (
@@ -152,12 +159,12 @@ class HuggingFaceFolder(WritableFolder):
             if is_file(listing := folder / (part.weights.file(suffix) + LIST_ENDING)):
                 listing.rename(folder / part.weights.shard_list(suffix))
 
-    def refuse_mixture(self, folder: Location, copied: Collection[str]) -> None:
-        first, *others = _VOCABULARIES
-        if first in self.carried or not is_file(folder / first):
+    def refuse_mixture(self, folder: Location, copied: Mapping[str, Location]) -> None:
+        first, *others = VOCABULARIES
+        if first in copied or not is_file(folder / first):
             return
         for name in set(others).intersection(copied):
-            if not (is_file(folder / name) and same_content(self.folder / name, folder / name)):
+            if not (is_file(folder / name) and same_content(copied[name], folder / name)):
                 raise FailedPreconditionError(
                     f"{folder / first} would be loaded in place of this model's {name}; "
                     "move it away, or name another folder"
@@ -186,5 +193,19 @@ class HuggingFaceFolder(WritableFolder):
         return []
 
 
-def _is_adapter(part: Part) -> bool:
+def is_adapter(part: Part) -> bool:
     return part.weights is not None and part.weights.stem == ADAPTER
+
+
+def config_beside(source: Source) -> dict[str, Any]:
+    """The config of the first checkpoint under a view, or an empty one."""
+    files = [origin.location.parent / CONFIG for origin in origins_of(source)[:1]]
+    return next(map(read_json, filter(is_file, files)), {})
+
+
+def tokenizer_in(folder: Location) -> dict[str, Location | None]:
+    """A tokenizer's files, if any. None stands for one that it lacks, and that would outrank it."""
+    files = {name: folder / name for name in _TOKENIZER if is_file(folder / name)}
+    if files.keys().isdisjoint(VOCABULARIES):
+        return {}
+    return {VOCABULARIES[0]: None, _CHAT_TEMPLATE: None, **files}

@@ -15,10 +15,8 @@ from ckpt.edits.dequantize import Linear, dequantized
 from ckpt.edits.names.quantized_keys import COMFY_MARKER, PACKING, quantized_weights, shared_parts
 from ckpt.edits.view import View
 from ckpt.errors import UnimplementedError
-from ckpt.formats.common.json_files import read_json
-from ckpt.formats.common.probe import is_file
 from ckpt.formats.exported import GGUF, ONNX, TFLITE
-from ckpt.formats.finding.parts import CONFIG
+from ckpt.formats.model_folders.hugging_face import config_beside
 from ckpt.formats.model_folders.hugging_face_config import (
     DTYPE_FIELDS,
     MODEL_DTYPES,
@@ -26,7 +24,6 @@ from ckpt.formats.model_folders.hugging_face_config import (
     SCHEME_FIELDS,
     main_dtype,
 )
-from ckpt.formats.origins import origins_of
 
 #: The formats whose readers apply the scales.
 _SELF_DESCRIBING = ONNX.name, TFLITE.name, GGUF.name
@@ -63,7 +60,7 @@ def with_scales_applied(source: Source) -> Source:
         raise _refusal(source, some(typed), why)
     if source.about.format in _SELF_DESCRIBING:
         return source
-    model = _Model(source, _config_beside(source))
+    model = _Model(source, config_beside(source))
     if not model.weights and not model.scheme:
         return source
     metadata = {name: text for name, text in source.about.metadata.items() if name != _COMFY_ENTRY}
@@ -194,11 +191,6 @@ def _values(config: Mapping[str, Any], *names: str) -> Iterator[Any]:
     for name, part in config.items():
         if isinstance(part, dict) and name != "input_activations":
             yield from _values(part, *names)
-
-
-def _config_beside(source: Source) -> dict[str, Any]:
-    files = [origin.location.parent / CONFIG for origin in origins_of(source)[:1]]
-    return next(map(read_json, filter(is_file, files)), {})
 
 
 def _refusal(source: Source, what: str, why: str) -> UnimplementedError:
