@@ -32,6 +32,7 @@ nav:
       - guides/inspect.md
       - guides/rescue.md
       - guides/convert.md
+      - guides/model-folders.md
       - guides/saved-model.md
       - guides/remote-storage.md
       - guides/leave-tensorflow.md
