@@ -175,7 +175,7 @@ def convert(
         if like is not None:
             pattern = held.enter_context(_pattern(like, options_for(like, None, dst, dst_options)))
             if names_a_folder(dst) and isinstance(whole_model(pattern), WritableFolder):
-                template, intent = pattern, Intent(as_template=True, merges_adapter=bool(lora))
+                template, intent = pattern, Intent(as_template=True, merged=intent.merged)
         target = destination(template or stored, replace(intent, strips_optimizer=strip_optimizer))
         _require_features(target, executor, incremental, bool(partition))
         keeps_graph = target.format.can(Feature.OBJECT_GRAPH)

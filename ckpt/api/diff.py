@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -140,30 +141,23 @@ def diff(
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
     b_options = options_for(b, dst_storage_options, a, storage_options)
     wanted, unwanted = asked_once(include), asked_once(exclude)
+    sides = (a, storage_options), (b, b_options)
+    how = {"dequantize": dequantize, "constants": constants}
+    ignored = [*DTYPE_FIELDS * ignore_dtypes, *(*SCHEME_FIELDS, OLD_DTYPE_FIELD) * dequantize]
     with ExitStack() as held:
-
-        def both(kinds: Kind) -> list[Source]:
-            how = {
-                "dequantize": dequantize,
-                "constants": constants,
-                "parts": parts or Choice(kinds),
-            }
-            sides = (a, storage_options), (b, b_options)
-            return [held.enter_context(opened(p, storage_options=o, **how)) for p, o in sides]
-
-        left, right = both(Kind.COMPONENT)
+        left, right = _opened(sides, held, parts=parts or Choice(Kind.COMPONENT), **how)
         models = _model_at(a, left, storage_options), _model_at(b, right, b_options)
-        pair = None if subtree is not None or rename is not None else paired_models(*models)
-        if pair and any(part.kind is not Kind.COMPONENT for m in pair for part in m.parts.all):
-            left, right = both(Kind.WEIGHTS if strip_optimizer else Kind.ALL)
+        pair = paired_models(*models) if subtree is None and rename is None else None
         not_compared = [] if pair else [*left_aside(left, models[0]), *left_aside(right, models[1])]
+        if pair and not parts and any(model.parts.all[1:] for model in pair):
+            kinds = Kind.WEIGHTS if strip_optimizer else Kind.ALL
+            left, right = _opened(sides, held, parts=Choice(kinds), **how)
         variables = left.infos().keys() | right.infos().keys()
         if pair and isinstance(pair[0], SavedModel) and not (constants or parts):
             left, right = _joined(left, held), _joined(right, held)
         # A graph's many small constants count as compared only if they were asked for, or differ.
         unasked = (left.infos().keys() | right.infos().keys()) - variables
         left, right = whole = lined_up(left, right, subtree, rename)
-        ignored = [*DTYPE_FIELDS * ignore_dtypes, *(*SCHEME_FIELDS, OLD_DTYPE_FIELD) * dequantize]
         names = files_to_compare(pair, left, right, strip_optimizer) if pair else []
         _check_patterns(wanted, left, right, names)
         names = _chosen(names, wanted, unwanted)
@@ -178,18 +172,7 @@ def diff(
             raise InvalidArgumentError(
                 f"{left.name} and {right.name}: there is no tensor to compare, as {cause}"
             )
-        shared = [key for key in left.order() if key in theirs]
-        paired = [key for key in shared if _comparable(ours[key], theirs[key])]
-        results = {key: Difference(key, ours[key], theirs[key]) for key in shared}
-        left.check(paired)
-        right.check(paired)
-        with reporting(progress, "comparing", sum(ours[key].nbytes for key in paired)) as advance:
-            same = set(same_bytes(left, right, paired))
-            for key in same:
-                results[key] = Difference(key, ours[key], theirs[key], count=0)
-                advance(ours[key].nbytes)
-            for key, chunks in in_step([left, right], [key for key in paired if key not in same]):
-                results[key] = _measured(results[key], chunks, rtol, atol, advance)
+        results = _compared(left, right, rtol, atol, progress)
         differing = [
             key
             for key, found in results.items()
@@ -201,13 +184,38 @@ def diff(
         only_in_a=_ordered(ours.keys() - theirs.keys()),
         only_in_b=_ordered(theirs.keys() - ours.keys()),
         differences=tuple(results[key] for key in _ordered(differing)),
-        compared=len(set(shared) - unasked.difference(differing)) or len(shared),
+        compared=len(results.keys() - unasked.difference(differing)) or len(results),
         max_abs=_largest(found.max_abs for found in results.values()),
         max_rel=_largest(found.max_rel for found in results.values()),
         real_names={key: name for key, name in named.items() if key in reported},
         files=files,
         not_compared=tuple(dict.fromkeys(not_compared)),
     )
+
+
+def _opened(
+    sides: Iterable[tuple[Readable, StorageOptions]], held: ExitStack, **how: Any
+) -> list[Source]:
+    return [held.enter_context(opened(path, storage_options=its, **how)) for path, its in sides]
+
+
+def _compared(
+    a: Source, b: Source, rtol: float, atol: float, progress: Progress
+) -> dict[str, Difference]:
+    """Each key that both have, whether it differs or not."""
+    ours, theirs = a.infos(), b.infos()
+    results = {key: Difference(key, ours[key], theirs[key]) for key in a.order() if key in theirs}
+    paired = [key for key in results if _comparable(ours[key], theirs[key])]
+    a.check(paired)
+    b.check(paired)
+    with reporting(progress, "comparing", sum(ours[key].nbytes for key in paired)) as advance:
+        same = set(same_bytes(a, b, paired))
+        for key in same:
+            results[key] = Difference(key, ours[key], theirs[key], count=0)
+            advance(ours[key].nbytes)
+        for key, chunks in in_step([a, b], [key for key in paired if key not in same]):
+            results[key] = _measured(results[key], chunks, rtol, atol, advance)
+    return results
 
 
 def _model_at(path: Readable, source: Source, options: StorageOptions) -> ModelFolder | None:

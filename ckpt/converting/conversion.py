@@ -71,7 +71,7 @@ class Conversion:
         from ckpt.converting.adapter import merge_adapter
 
         (self.source, self._merged, settings), files = merge_adapter(self.source, adapter)
-        return Intent(merges_adapter=True, settings=settings, files=files)
+        return Intent(merged=self._merged, settings=settings, files=files)
 
     def overlay(self, over: Source) -> None:
         self.source, keys = with_overlay(self.source, over)

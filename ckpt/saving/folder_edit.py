@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,10 +25,10 @@ class Intent:
 
     #: The folder only lends its other files to tensors from elsewhere.
     as_template: bool = False
-    #: An adapter is merged into the tensors, so none must lie beside them.
-    merges_adapter: bool = False
+    #: The keys that an adapter is merged into. No adapter must lie beside them.
+    merged: Set[str] = frozenset()
     strips_optimizer: bool = False
-    #: The fields to set in the model's config.
+    #: The fields to set in the config, so that it fits those keys.
     settings: Mapping[str, Any] = field(default_factory=dict)
     #: The files to take from elsewhere, by name. None stands for one to go without.
     files: Mapping[str, Location | None] = field(default_factory=dict)
@@ -50,6 +50,8 @@ class FolderEdit:
     ) -> None:
         """`source` is an edit of `stored`. With `reformats`, even unchanged weights are written."""
         self._model, self._intent = model, intent
+        #: The subfolders whose component gets other values.
+        self._changed: set[str] = set()
         #: The parts to write, and those to copy.
         self.written: dict[Part, Edit] = {}
         self.copied: list[Part] = []
@@ -63,23 +65,39 @@ class FolderEdit:
             if not file and (model.folder / name).exists()
         }
 
-        is_meant |= intent.as_template or intent.merges_adapter
         pieces = _pieces(stored, source)
         for part, new in pieces.items():
             old = first_stored(stored.sources[part])
             is_due = part.kind is Kind.COMPONENT and (reformats or part == stored.bare)
             if is_due or not _is_same(new, old):
-                settings = intent.settings if part == stored.parts.model else {}
-                self.written[part] = edit = Edit(new, old, is_meant, settings)
-                for name, content in model.rewritten(part, edit).items():
-                    if content is None:
-                        self.left_out[name] = "it describes the old weights"
-                    else:
-                        self.rewritten[name] = content
+                start, keys = stored.start_of(part), {*new.infos(), *old.infos()}
+                merged = {key for key in keys if start + key in intent.merged}
+                meant = keys if is_meant or intent.as_template else merged
+                self._write(part, Edit(new, old, meant, intent.settings if merged else {}))
         absent = {part for part, old in stored.sources.items() if old.infos()} - pieces.keys()
         self._sort_out_parts(stored, set() if intent.as_template else absent, in_place)
         if not in_place:
             self._sort_out_files()
+
+    def stale(self) -> list[str]:
+        """The variants and the copies that hold other values than the written parts."""
+        model = self._model
+        variants = [part for part in model.parts.all if part not in self.written]
+        files = [name for part in variants if self._is_stale(part) for name in model.files_of(part)]
+        return files + list(filter(model.is_copy, model.carried if self._changed else ()))
+
+    def _write(self, part: Part, edit: Edit) -> None:
+        self.written[part] = edit
+        if part.kind is Kind.COMPONENT and (self._intent.as_template or _changes_values(edit)):
+            self._changed.add(part.subfolder)
+        for name, content in self._model.rewritten(part, edit).items():
+            if content is None:
+                self.left_out[name] = "it describes the old weights"
+            else:
+                self.rewritten[name] = content
+
+    def _is_stale(self, part: Part) -> bool:
+        return part.kind is Kind.VARIANT and part.subfolder in self._changed
 
     def _sort_out_parts(self, stored: Joined, excluded: set[Part], in_place: bool) -> None:
         model, intent = self._model, self._intent
@@ -113,23 +131,16 @@ class FolderEdit:
         intent = self._intent
         if part.kind is Kind.STATE:
             return _STATE if self._drops_state() else None
-        if part.kind is Kind.ADAPTER and (intent.as_template or intent.merges_adapter):
+        if part.kind is Kind.ADAPTER and (intent.as_template or intent.merged):
             return "an adapter for the old weights"
-        is_stale = any(
-            each.kind is Kind.COMPONENT
-            and each.subfolder == part.subfolder
-            and _changes_values(edit)
-            for each, edit in (self.written.items() if part.kind is Kind.VARIANT else ())
-        )
-        return _STALE if is_stale else None
+        return _STALE if self._is_stale(part) else None
 
     def _sort_out_files(self) -> None:
         model, drops_state = self._model, self._drops_state()
-        is_stale = any(map(_changes_values, self.written.values()))
         for name in model.carried:
             if model.is_state(name) and drops_state:
                 self.left_out[name] = _STATE
-            elif model.is_copy(name) and is_stale:
+            elif self._changed and model.is_copy(name):
                 self.left_out[name] = _STALE
             elif name not in self.left_out and name not in self.rewritten:
                 self.carried.setdefault(name, model.folder / name)
@@ -138,7 +149,7 @@ class FolderEdit:
     def _drops_state(self) -> bool:
         """An optimizer's state is of no use for other tensors than it was kept for."""
         intent = self._intent
-        if intent.strips_optimizer or intent.as_template or intent.merges_adapter:
+        if intent.strips_optimizer or intent.as_template or intent.merged:
             return True
         return any(_shapes(edit.new) != _shapes(edit.old) for edit in self.written.values())
 

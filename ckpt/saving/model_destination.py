@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ckpt.core.keys import some
 from ckpt.core.progress import Progress
 from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
@@ -18,6 +19,7 @@ from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.finding.parts import ADAPTER_CONFIG, Part
+from ckpt.formats.finding.search import note
 from ckpt.formats.model_folders.around import model_around
 from ckpt.formats.model_folders.folder import Placement, WritableFolder
 from ckpt.formats.origins import origins_of
@@ -48,6 +50,8 @@ class ModelDestination(Destination):
     #: The parts of `model` that the source is an edit of.
     stored: Joined = field(kw_only=True)
     intent: Intent = field(kw_only=True, default=Intent())
+    #: A conversion asks about one source for its plan, and again to write it.
+    _edits: dict[Source, FolderEdit] = field(init=False, default_factory=dict, compare=False)
 
     @classmethod
     def like(
@@ -113,6 +117,7 @@ class ModelDestination(Destination):
     def write(self, source: Source, progress: Progress = False) -> str:
         self.begin()
         edit, folder = self._edit(self.fit(source)[0]), self.location
+        stale = edit.stale() if self.in_place else []
         with held_folder(folder, self.options, mode_of(self.model.folder)):
             copies, old = self._exchange(edit, folder)
             for origin in origins_of(self.stored) if self.in_place else ():
@@ -125,6 +130,8 @@ class ModelDestination(Destination):
                 self._require_free(set(swap.new) - old)
                 swap.commit(self.options.durable)
             swap.finish(self.options.durable)
+        if stale:
+            note(f"{folder}: {some(stale)} are left as they were, with the old weights")
         return self.path
 
     def _now(self) -> Location:
@@ -136,17 +143,19 @@ class ModelDestination(Destination):
         return self.model.place(part, asked, self.options, self.in_place)
 
     def _edit(self, source: Source) -> FolderEdit:
-        options = self.options
-        reformats = self.deliberate or options.max_shard_size or options.block_checksums is not None
-        return FolderEdit(
-            self.model,
-            self.stored,
-            source,
-            self.intent,
-            in_place=self.in_place,
-            is_meant=self.deliberate,
-            reformats=bool(reformats),
-        )
+        if source not in self._edits:
+            options = self.options
+            has_form = options.max_shard_size or options.block_checksums is not None
+            self._edits[source] = FolderEdit(
+                self.model,
+                self.stored,
+                source,
+                self.intent,
+                in_place=self.in_place,
+                is_meant=self.deliberate,
+                reformats=bool(self.deliberate or has_form),
+            )
+        return self._edits[source]
 
     def _exchange(self, edit: FolderEdit, folder: Location) -> tuple[dict[str, Location], set[str]]:
         """The files to copy to the folder, and those in it that go. Raises if it must not be."""
@@ -163,19 +172,19 @@ class ModelDestination(Destination):
             inside = f"{posixpath.relpath(ours.path, theirs.path)}/"  # it may lie in the source
             copies = {name: file for name, file in copies.items() if not name.startswith(inside)}
         model.refuse_mixture(folder, {} if self.in_place else copies)
-        if self.intent.merges_adapter and is_file(folder / ADAPTER_CONFIG):
+        if self.intent.merged and is_file(folder / ADAPTER_CONFIG):
             raise FailedPreconditionError(
                 f"{folder} holds an adapter, which transformers would apply to the merged model; "
                 "name another folder"
             )
+        old.update(name for name in [*copies, *edit.rewritten] if is_in_the_way(folder, name))
+        same = {name for name in old & copies.keys() if same_content(copies[name], folder / name)}
+        for part in edit.copied:  # its manifest must go while any of its other files change
+            if not same.issuperset(model.files_of(part)):
+                same.discard(part.manifest)
+        old, copies = old - same, {name: copies[name] for name in copies.keys() - same}
         for name in old:
-            is_in_the_way(self.location, name)
-        for name in [*copies, *edit.rewritten]:
-            if is_in_the_way(folder, name):
-                old.add(name)
-                if name in copies and same_content(copies[name], folder / name):
-                    old.remove(name)
-                    del copies[name]
+            is_in_the_way(self.location, name)  # which raises if it lies in a linked folder
         if old and not self.options.overwrite:
             raise taken(folder / min(old))
         return copies, old

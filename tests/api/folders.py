@@ -19,7 +19,7 @@ def write(files):
     for name, content in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, int):
-            format = "torch" if name.endswith((".bin", ".pkl")) else None
+            format = "torch" if str(name).endswith((".bin", ".pkl")) else None
             ckpt.save(name, weights(content), format=format, durable=False)
         else:
             Path(name).write_text(content if isinstance(content, str) else json.dumps(content))

@@ -77,13 +77,16 @@ def test_strip_optimizer_leaves_out_the_training_state_and_in_place_only_the_opt
     assert files_in("m").keys() == before - {"optimizer.pt"}
 
 
-def test_other_values_take_no_copy_of_the_old_ones_along():
+def test_other_values_take_no_copy_of_the_old_ones_along(caplog):
     trainer_step("m")
     copies = {"model.fp16.safetensors": 0, "pytorch_model.bin": 0, "onnx/model.onnx": "x"}
     write({f"m/{name}": content for name, content in (copies | {"voices/a.pt": 1}).items()})
     write({"new.npz": 5})
     assert left_out_by("m", "out/", overlay="new.npz") == copies.keys()
     assert files_in("out").keys() == files_in("m").keys() - copies.keys()
+    with caplog.at_level("INFO", "ckpt"):
+        ckpt.convert("m", "m/", overlay="new.npz", overwrite=True)
+    assert all(name in caplog.messages[-1] and name in files_in("m") for name in copies)
 
 
 @pytest.mark.parametrize("dst", ["out/", "m/"])

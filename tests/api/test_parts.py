@@ -94,6 +94,14 @@ def test_a_pipeline_that_has_lost_a_component_is_no_bare_model():
     assert not ckpt.verify("p").ok
 
 
+@pytest.mark.parametrize(("make", "name"), [(pipeline, "vae"), (sentence_model, "1_Pooling")])
+def test_verify_misses_a_component_that_is_listed(make, name):
+    make("m")
+    assert ckpt.verify("m").ok
+    shutil.rmtree(f"m/{name}")
+    assert f"needs '{name}'" in ckpt.verify("m").faults[0].message
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -22,7 +22,7 @@ from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
 from ckpt.fs.resolving.resolve import resolve
 from ckpt.fs.temp_names import is_draft_folder, marker_of
-from tests.api.folders import files_in, pipeline, trainer_step, values_in, write
+from tests.api.folders import files_in, pipeline, trainer_step, values_in, write, write_shards
 from tests.robustness.power import Recording
 from tests.robustness.scenarios import NEW, OLD, save
 from tests.robustness.test_crashes import without_links
@@ -77,6 +77,20 @@ class Pipeline:
 
     def loads(self, names):
         return sum(name.endswith(".safetensors") for name in names) == 2
+
+
+@dataclass(frozen=True)
+class ShardedPipeline(Pipeline):
+    """Its components are copied, and their lists of shards are the same in every version."""
+
+    def make(self, disk, name, version):
+        pipeline(disk.root / name, int(version))
+        (disk.root / name / "vae/diffusion_pytorch_model.safetensors").unlink()
+        write_shards(disk.root / name / "vae", int(version), "diffusion_pytorch_model")
+        write({disk.root / name / "unet/diffusion_pytorch_model.safetensors": 0})
+
+    def loads(self, names):
+        return sum(name.endswith(("model.safetensors", ".index.json")) for name in names) == 2
 
 
 def model_in(files):
@@ -136,6 +150,7 @@ KINDS = {
     "file to shards": HuggingFace(1, 2),
     "shards to file": HuggingFace(2, 1),
     "pipeline": Pipeline(),
+    "sharded pipeline": ShardedPipeline(),
 }
 _QUICK = [
     ("SavedModel", "in place", True),

@@ -73,7 +73,7 @@ class Joined(Composite):
         notes = [(*owner_of(name), text) for name, text in view.about.metadata.items()]
         for part, names in keys.items():
             metadata = {name: text for owner, name, text in notes if owner in (part, None)}
-            piece = rekeyed(view, names)
+            piece = view if list(keys) == [self.bare] else rekeyed(view, names)
             about = replace(piece.about, metadata=metadata)
             if part and self.sources[part].about.tree == Tree():
                 about = replace(about, tree=Tree())

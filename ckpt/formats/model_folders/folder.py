@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, ClassVar, NamedTuple
 
 from ckpt.caching import cached_property
@@ -100,8 +100,8 @@ class Edit(NamedTuple):
 
     new: Source
     old: Source
-    #: Whether the caller vouches that the other files fit any names and shapes.
-    is_meant: bool
+    #: The keys that may come, go or change their shape: the caller vouches for the other files.
+    meant: Set[str]
     #: The fields to set in its config.
     settings: Mapping[str, Any]
 

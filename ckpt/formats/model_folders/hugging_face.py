@@ -24,7 +24,15 @@ from ckpt.formats.common.probe import LIST_ENDING, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver
 from ckpt.formats.finding import weight_names
-from ckpt.formats.finding.parts import ADAPTER_CONFIG, CONFIG, PIPELINE, TRAINER_STATE, Kind, Part
+from ckpt.formats.finding.parts import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    MODULES,
+    PIPELINE,
+    TRAINER_STATE,
+    Kind,
+    Part,
+)
 from ckpt.formats.finding.weight_names import ADAPTER, BIN, suffix_of
 from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
 from ckpt.formats.model_folders.hugging_face_config import following, without_fields
@@ -84,11 +92,14 @@ class HuggingFaceFolder(WritableFolder):
         return False
 
     def check(self, name: str) -> bool:
-        if is_parsed := bool(_PARSED.fullmatch(name)):
-            read_json(self.folder / name, object)
+        if not _PARSED.fullmatch(name):
+            return False
+        for subfolder in _needed_by(name, read_json(self.folder / name, object)):
+            if not any(each.startswith(f"{subfolder}/") for each in self.carried):
+                raise DataLossError(f"{self.folder / name} needs {subfolder!r}, which is missing")
         if name == ADAPTER_CONFIG and not any(map(is_adapter, self.parts.all)):
             raise DataLossError(f"{self.folder / name} has no adapter's weights beside it")
-        return is_parsed
+        return True
 
     def config_name(self, part: Part) -> str:
         name = ADAPTER_CONFIG if is_adapter(part) else CONFIG
@@ -191,6 +202,16 @@ class HuggingFaceFolder(WritableFolder):
             names = (posixpath.normpath(posixpath.join(home, n)) for n in read_weight_map(listing))
             return [n for n in names if n.endswith(suffix_of(manifest)) and is_file(folder / n)]
         return []
+
+
+def _needed_by(name: str, listing: object) -> list[object]:
+    """The subfolders that a list of components names. A module may have no file to save."""
+    if name == PIPELINE and isinstance(listing, dict):
+        lists = {each: v for each, v in listing.items() if isinstance(v, list) and each[:1] != "_"}
+        return [each for each, v in lists.items() if list(map(type, v)) == [str, str]]
+    modules = listing if name == MODULES and isinstance(listing, list) else []
+    saved = (each for each in modules if isinstance(each, dict) and each.get("path"))
+    return [each["path"] for each in saved if "Normalize" not in str(each.get("type"))]
 
 
 def is_adapter(part: Part) -> bool:

@@ -37,7 +37,7 @@ def following(config: dict[str, Any], edit: Edit, file: Location) -> dict[str, A
     reshaped = {key for key in old.keys() & new.keys() if old[key].shape != new[key].shape}
     if size := _new_vocabulary_size(config.get("vocab_size"), old, new, reshaped):
         config["vocab_size"], reshaped = size, set()
-    if (misfits := misfits | reshaped) and not edit.is_meant:
+    if misfits := (misfits | reshaped) - edit.meant:
         raise InvalidArgumentError(
             f"{file} would no longer describe the weights, as the edit adds, drops or reshapes "
             f"{some(sorted(misfits), 3)}. Name a folder with the right config in like= (--like), "
