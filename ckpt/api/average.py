@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.opening import Readable, opened
 from ckpt.converting.plan import left_out
+from ckpt.core.keys import some
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, listed, reusable
 from ckpt.core.source import Source
 from ckpt.edits.average import averaged
 from ckpt.edits.names.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.formats.finding.joined import MODEL, Choice
+from ckpt.formats.finding.joined import MODEL, Choice, Joined
 from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.finding.naming import runs_of
 from ckpt.formats.finding.parts import Kind
+from ckpt.formats.finding.search import note
 from ckpt.formats.finding.steps import run_in
-from ckpt.formats.model_folders.comparing import refuse_other_vocabularies
+from ckpt.formats.model_folders.comparing import refuse_other_meanings
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
 from ckpt.saving.destination import refuse_if_emptied, unreadable_in
@@ -86,10 +89,12 @@ def average(
         shares = _shares(weights, len(sources))
         order = _newest_last(sources) if last is None else range(len(sources))
         sources, shares = [sources[at] for at in order], [shares[at] for at in order]
-        refuse_other_vocabularies(sources)
+        refuse_other_meanings(sources)
         target = destination(sources[-1], Intent(strips_optimizer=strip_optimizer))
+        unshared = _in_unshared_variants(sources)
         views = [
-            without(each, left_out(each, include, exclude, strip_optimizer)) for each in sources
+            without(each, unshared.union(left_out(each, include, exclude, strip_optimizer)))
+            for each in sources
         ]
         unreadable = {key: why for view in views for key, why in unreadable_in(view).items()}
         if not skip_unsupported:
@@ -97,6 +102,8 @@ def average(
         views = [without(view, unreadable) for view in views]
         mean, _ = target.fit(averaged(views, shares), skip_unsupported)
         refuse_if_emptied(sources[-1], mean)
+        if files := target.left_out(mean):
+            note(f"left out {some(files)}")
         if on_sources:
             on_sources([source.name for source in sources])
         return target.write(mean, progress)
@@ -121,6 +128,19 @@ def _last_steps(
             f"{folder} does not hold {last} numbered steps to average; its steps are: {found}"
         )
     return [step for _, step in steps[-last:]]
+
+
+def _in_unshared_variants(sources: Sequence[Source]) -> set[str]:
+    """The keys of the variants that only some of the folders have."""
+    folders = [each for each in sources if isinstance(each, Joined)]
+    counts = Counter(part.name for each in folders for part in each.sources)
+    return {
+        each.start_of(part) + key
+        for each in folders
+        for part, source in each.sources.items()
+        if part.kind is Kind.VARIANT and counts[part.name] < len(sources)
+        for key in source.infos()
+    }
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

@@ -15,9 +15,10 @@ from ckpt.api.incremental import editing
 from ckpt.api.opening import Readable, opened
 from ckpt.converting.conversion import Conversion
 from ckpt.converting.like import check_like
+from ckpt.converting.metadata import refuse_partial_removal, with_metadata
 from ckpt.converting.plan import ConversionPlan
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
-from ckpt.core.metadata import checked_metadata, edited_metadata
+from ckpt.core.metadata import checked_metadata
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Source, has_object_graph
@@ -36,7 +37,6 @@ from ckpt.edits.partition import (
 )
 from ckpt.edits.surgery.overlay import refuse_left_behind, refuse_misses, with_tied
 from ckpt.edits.transpose import transposed
-from ckpt.edits.view import View
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.builtin import HDF5, KERAS
 from ckpt.formats.bundle.file_names import index_file
@@ -217,9 +217,9 @@ def convert(
             renamed, pattern = conversion.release(renamed, template, set_dtypes=cast is None), None
         elif pattern is not None and target.format in (HDF5, KERAS):
             renamed, pattern = _in_keras_file(renamed, pattern, target)
-        notes = edited_metadata(renamed.about.metadata, new_metadata, stored.name)
-        noted = View(renamed, replace(renamed.about, metadata=notes))
-        result, misfits = target.fit(noted, skip_unsupported)
+        if names_a_folder(dst) and template is None:
+            refuse_partial_removal(stored, new_metadata)
+        result, misfits = target.fit(with_metadata(renamed, new_metadata), skip_unsupported)
 
         unwritten = {**misfits, **target.ignores(result)}
         plan = conversion.plan(target, result, unwritten, turned.changed)

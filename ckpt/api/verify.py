@@ -22,7 +22,7 @@ from ckpt.formats.finding.joined import Choice
 from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.steps import steps_in
 from ckpt.formats.model_folders.around import whole_model
-from ckpt.formats.model_folders.folder import ModelFolder
+from ckpt.formats.model_folders.folder import BROKEN_LINK, ModelFolder
 from ckpt.formats.model_folders.saved_model_graph import expected_variables, graph_of, misfits
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
@@ -148,7 +148,13 @@ def _faults_in_files(
     model: ModelFolder, finite: bool, progress: Progress
 ) -> tuple[list[Fault], list[str]]:
     """The faults in a model's carried files, and the files that nothing can check."""
-    faults, unread = list[Fault](), []
+    broken = [name for name, why in model.outside.items() if why == BROKEN_LINK]
+    faults = [
+        Fault(None, f"{model.folder / name} is a link to nothing")
+        for name in broken
+        if model.is_needed(name)
+    ]
+    unread = []
     for name in model.carried:
         try:
             if model.holds_tensors(name):

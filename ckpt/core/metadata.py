@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckpt.core.keys import missing_key
 from ckpt.errors import InvalidArgumentError
 
 
@@ -23,19 +22,3 @@ def checked_metadata(
                 f"metadata maps text to text, which {name!r}: {text!r} is not; use str()"
             ) from None
     return dict(metadata)
-
-
-def edited_metadata(
-    old: Mapping[str, str], changes: Mapping[str, str | None], name: str
-) -> dict[str, str]:
-    """None removes an entry, which must exist: a slip would leave in what was to go.
-
-    The entries of a folder's parts begin with their names, as in `unet/format`.
-    """
-    new = dict(old)
-    for entry in (entry for entry, text in changes.items() if text is None):
-        if not (found := [each for each in old if entry in (each, each.partition("/")[2])]):
-            raise missing_key(f"{name} has no metadata {entry!r} to remove", entry, old)
-        for each in [entry] if entry in old else found:
-            new.pop(each, None)
-    return new | {entry: text for entry, text in changes.items() if text is not None}

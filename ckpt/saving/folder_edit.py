@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpt.core.keys import some
+from ckpt.core.progress import total_bytes
 from ckpt.core.source import Source
 from ckpt.edits.cast import home_before_casts
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.driver import Driver
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.parts import Kind, Part
-from ckpt.formats.model_folders.folder import Edit, WritableFolder
+from ckpt.formats.model_folders.folder import Edit, Placement, WritableFolder
 from ckpt.formats.origins import first_stored
 from ckpt.fs.location import Location
+from ckpt.storage.options import SaveOptions
 
 _STALE, _STATE = "it would still hold the old weights", "training state"
 
@@ -43,17 +46,18 @@ class FolderEdit:
         stored: Joined,
         source: Source,
         intent: Intent,
-        *,
+        format: Driver | None,
+        options: SaveOptions,
         in_place: bool,
-        is_meant: bool,
-        reformats: bool,
     ) -> None:
-        """`source` is an edit of `stored`. With `reformats`, even unchanged weights are written."""
+        """`source` is an edit of `stored`. Naming a `format` vouches for any names and shapes."""
         self._model, self._intent = model, intent
+        reformats = format or options.max_shard_size or options.block_checksums is not None
         #: The subfolders whose component gets other values.
         self._changed: set[str] = set()
         #: The parts to write, and those to copy.
         self.written: dict[Part, Edit] = {}
+        self.places: dict[Part, Placement] = {}
         self.copied: list[Part] = []
         #: The carried files: those that change, and those to copy, each with its place.
         self.rewritten: dict[str, bytes] = {}
@@ -72,8 +76,13 @@ class FolderEdit:
             if is_due or not _is_same(new, old):
                 start, keys = stored.start_of(part), {*new.infos(), *old.infos()}
                 merged = {key for key in keys if start + key in intent.merged}
-                meant = keys if is_meant or intent.as_template else merged
+                meant = keys if format or intent.as_template else merged
                 self._write(part, Edit(new, old, meant, intent.settings if merged else {}))
+                self.places[part] = place = model.place(
+                    part, total_bytes(new), format, options, in_place
+                )
+                for name in () if in_place else model.rivals(part, place.manifest):
+                    self.left_out[name] = "weights that its library does not load"
         absent = {part for part, old in stored.sources.items() if old.infos()} - pieces.keys()
         self._sort_out_parts(stored, set() if intent.as_template else absent, in_place)
         if not in_place:

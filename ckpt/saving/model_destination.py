@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,19 +14,19 @@ from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats import registry
 from ckpt.formats.common.probe import is_file
-from ckpt.formats.driver import Driver, Feature
+from ckpt.formats.driver import Feature
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.locate import names_a_folder
-from ckpt.formats.finding.parts import ADAPTER_CONFIG, Part
+from ckpt.formats.finding.parts import ADAPTER_CONFIG, CONFIG, Kind, Part
 from ckpt.formats.finding.search import note
 from ckpt.formats.model_folders.around import model_around
-from ckpt.formats.model_folders.folder import Placement, WritableFolder
+from ckpt.formats.model_folders.folder import WritableFolder
 from ckpt.formats.origins import origins_of
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
-from ckpt.fs.operations.permissions import OWNER_ONLY, mode_of, narrow, set_mode
+from ckpt.fs.operations.permissions import OWNER_ONLY, Access, access_to, narrow, set_mode
 from ckpt.fs.operations.trees import files_below
 from ckpt.fs.overlaid import underlying
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, resolve
@@ -44,7 +44,7 @@ from ckpt.storage.options import SaveOptions
 
 @dataclass(frozen=True)
 class ModelDestination(Destination):
-    """A model's folder to write. `format` is that of its weights."""
+    """A model's folder to write. `format` is the one asked for, or else the usual one."""
 
     model: WritableFolder = field(kw_only=True)
     #: The parts of `model` that the source is an edit of.
@@ -79,11 +79,15 @@ class ModelDestination(Destination):
         usual = (asked or model.formats[0]).name
         plain = Destination.of((folder / "weights").url, storage_options, format=usual, **settings)
         in_place = _real(model.folder) == _real(folder)
-        first = model.place(next(iter(stored.sources)), asked, plain.options, in_place)
+        if plain.in_place and not in_place:
+            raise InvalidArgumentError(
+                f"{folder} only leads to the model in {model.folder}; to edit that, name it as the "
+                "source and as the destination"
+            )
         return cls(
             os.fspath(path),
             folder,
-            first.format,
+            plain.format,
             plain.options,
             deliberate=asked is not None,
             in_place=in_place,
@@ -102,58 +106,45 @@ class ModelDestination(Destination):
 
     def begin(self) -> Location:
         self.location.require_no_file()
-        for part in self.stored.sources:
-            save_queue.wait_for(self.location / (name := self._place(part).name))
-            if not self.options.overwrite and (old := self.model.replaced(part, name, self._now())):
-                raise taken(self.location / min(old))
+        for name in (name for part in self.stored.sources for name in self.model.manifests(part)):
+            save_queue.wait_for(self.location / name)
+            if not self.options.overwrite and is_file(self.location / name):
+                raise taken(self.location / name)
         return self.location
 
     def left_out(self, source: Source) -> Mapping[str, str]:
-        return self._edit(source).left_out
+        fate = ", so it is deleted" * self.in_place
+        return {name: why + fate for name, why in self._edit(source).left_out.items()}
 
     def review(self, source: Source) -> None:
-        self._exchange(self._edit(source), self._now())
+        """It counts an edit that was killed after its commit, as a write would first finish that."""
+        folder = classify(self.location).folder if self.location.exists() else self.location
+        self._exchange(self._edit(source), folder)
 
     def write(self, source: Source, progress: Progress = False) -> str:
         self.begin()
         edit, folder = self._edit(self.fit(source)[0]), self.location
         stale = edit.stale() if self.in_place else []
-        with held_folder(folder, self.options, mode_of(self.model.folder)):
-            copies, old = self._exchange(edit, folder)
+        with held_folder(folder, self.options, access_to(self.model.folder)):
             for origin in origins_of(self.stored) if self.in_place else ():
                 origin.confirm()  # or this edit would undo one that held the folder before it
+            copies, old = self._exchange(edit, folder)
             with new_draft(folder) as draft:
-                self._fill(draft, edit, copies, progress)
-                parts = sorted([*edit.written, *edit.copied], key=lambda part: not part.subfolder)
-                manifests = [name for part in parts for name in self.model.manifests(part)]
-                swap = Swap(draft, files_below(draft), sorted(old), manifests)
-                self._require_free(set(swap.new) - old)
+                self._carry(draft, copies, edit.rewritten)
+                for part in edit.written:
+                    self._write_part(draft, part, edit, progress)
+                swap = self._swap(draft, edit, old)
                 swap.commit(self.options.durable)
             swap.finish(self.options.durable)
         if stale:
             note(f"{folder}: {some(stale)} are left as they were, with the old weights")
         return self.path
 
-    def _now(self) -> Location:
-        """The folder as ckpt reads it, which counts an edit that was killed after its commit."""
-        return classify(self.location).folder if self.location.exists() else self.location
-
-    def _place(self, part: Part) -> Placement:
-        asked: Driver | None = self.format if self.deliberate else None
-        return self.model.place(part, asked, self.options, self.in_place)
-
     def _edit(self, source: Source) -> FolderEdit:
         if source not in self._edits:
-            options = self.options
-            has_form = options.max_shard_size or options.block_checksums is not None
+            asked = self.format if self.deliberate else None
             self._edits[source] = FolderEdit(
-                self.model,
-                self.stored,
-                source,
-                self.intent,
-                in_place=self.in_place,
-                is_meant=self.deliberate,
-                reformats=bool(self.deliberate or has_form),
+                self.model, self.stored, source, self.intent, asked, self.options, self.in_place
             )
         return self._edits[source]
 
@@ -165,18 +156,16 @@ class ModelDestination(Destination):
             copies |= {name: model.folder / name for name in model.files_of(part)}
             old.update(model.replaced(part, part.manifest, folder))
         for part, change in edit.written.items():
-            old.update(model.replaced(part, self._place(part).name, folder))
+            old.update(going := model.replaced(part, edit.places[part].manifest, folder))
+            if self.in_place and (unread := set(going).difference(model.files_of(part))):
+                raise _in_the_way(folder, unread)
             if self.in_place or part.weights is None:
                 refuse_lessening(origins_of(change.old)[0].location, change.old)
         if (ours := _real(self.location)).same_store(theirs := _real(model.folder)):
             inside = f"{posixpath.relpath(ours.path, theirs.path)}/"  # it may lie in the source
             copies = {name: file for name, file in copies.items() if not name.startswith(inside)}
         model.refuse_mixture(folder, {} if self.in_place else copies)
-        if self.intent.merged and is_file(folder / ADAPTER_CONFIG):
-            raise FailedPreconditionError(
-                f"{folder} holds an adapter, which transformers would apply to the merged model; "
-                "name another folder"
-            )
+        self._refuse_adapter(edit, folder)
         old.update(name for name in [*copies, *edit.rewritten] if is_in_the_way(folder, name))
         same = {name for name in old & copies.keys() if same_content(copies[name], folder / name)}
         for part in edit.copied:  # its manifest must go while any of its other files change
@@ -189,41 +178,66 @@ class ModelDestination(Destination):
             raise taken(folder / min(old))
         return copies, old
 
-    def _require_free(self, names: set[str]) -> None:
-        for name in names:
-            if is_in_the_way(self.location, name) and not self.options.overwrite:
-                raise taken(self.location / name)
+    def _refuse_adapter(self, edit: FolderEdit, folder: Location) -> None:
+        """An adapter may stay beside a model that takes the place of its base, unless merged."""
+        if not is_file(folder / ADAPTER_CONFIG) or ADAPTER_CONFIG in edit.carried:
+            return
+        if self.intent.merged or (
+            CONFIG in {*edit.carried, *edit.rewritten} and not is_file(folder / CONFIG)
+        ):
+            raise FailedPreconditionError(
+                f"{folder} holds an adapter, which transformers would apply to the new model; "
+                "name another folder"
+            )
 
-    def _fill(
-        self, draft: Location, edit: FolderEdit, copies: Mapping[str, Location], progress: Progress
+    def _carry(
+        self, draft: Location, copies: Mapping[str, Location], rewritten: Mapping[str, bytes]
+    ) -> None:
+        durable = self.options.durable
+        for name in [*copies, *rewritten]:
+            (file := draft / name).parent.make_dirs()
+            if name in copies and copies[name].stat().size:  # a pipe has no size, and would block
+                copy_in(copies[name], file, durable)
+            else:
+                file.write_bytes(rewritten.get(name, b""), WriteOptions(durable=durable))
+            if access := access_to(copies.get(name, self.model.folder / name)):
+                set_mode(file, access.mode)
+            self._limit(draft, name, access, self.location / name)
+
+    def _write_part(
+        self, draft: Location, part: Part, edit: FolderEdit, progress: Progress
+    ) -> None:
+        model, (name, format, options, manifest) = self.model, edit.places[part]
+        origins = _accesses(model.folder, model.files_of(part))
+        olds = _accesses(self.location, model.replaced(part, manifest, self.location))
+        before = set(files_below(draft))
+        writer = replace(self, location=draft / name, format=format, options=options)
+        writer._write_at(draft / name, model.as_weights(part, edit.written[part]), progress)
+        if not is_file(draft / manifest):  # the list of a variant's shards
+            (draft / name).rename(draft / manifest)
+        for new in set(files_below(draft)) - before:
+            origin, old = _nearest(new, origins), _nearest(new, olds)
+            self._limit(draft, new, origins.get(origin), self.location / old if old else None)
+
+    def _limit(
+        self, draft: Location, name: str, origin: Access | None, old: Location | None
     ) -> None:
         """No file is more readable than the one that it is made from, or the one it replaces."""
-        model, durable = self.model, self.options.durable
+        inherit_permissions(old, draft / name)
+        narrow(draft / name, origin)
+        while name := posixpath.dirname(name):
+            narrow(draft / name, access_to(self.model.folder / name))
 
-        def limit(name: str, mode: int | None, replaced: Location | None) -> None:
-            inherit_permissions(replaced, draft / name)
-            narrow(draft / name, mode)
-            while name := posixpath.dirname(name):
-                narrow(draft / name, mode_of(model.folder / name))
-
-        for name, content in {**copies, **edit.rewritten}.items():
-            (file := draft / name).parent.make_dirs()
-            if isinstance(content, Location) and content.stat().size:  # a pipe has no size
-                copy_in(content, file, durable)
-            else:
-                file.write_bytes(edit.rewritten.get(name, b""), WriteOptions(durable=durable))
-            set_mode(file, mode := mode_of(copies.get(name, model.folder / name)))
-            limit(name, mode, self.location / name)
-        for part, change in edit.written.items():
-            name, format, options = self._place(part)
-            origin = _most_private(model.folder, model.files_of(part))
-            mode, before = mode_of(origin) if origin else None, set(files_below(draft))
-            weights = replace(self, location=draft / name, format=format, options=options)
-            weights._write_at(draft / name, model.as_weights(part, change), progress)
-            model.name_files(part, draft)
-            replaced = _most_private(self.location, model.replaced(part, name, self.location))
-            for new in set(files_below(draft)) - before:
-                limit(new, mode, replaced)
+    def _swap(self, draft: Location, edit: FolderEdit, old: set[str]) -> Swap:
+        folder, new, manifests, blocked = self.location, files_below(draft), [], []
+        if others := [name for name in new if name not in old and is_in_the_way(folder, name)]:
+            raise _in_the_way(folder, others)
+        for part in sorted([*edit.written, *edit.copied], key=lambda part: not part.subfolder):
+            manifests += (names := list(self.model.manifests(part)))
+            stays = any(is_file(folder / name) for name in names if name not in old)
+            if part.weights and (stays or part.kind is Kind.VARIANT):
+                blocked += old.intersection(names)
+        return Swap(draft, new, sorted(old), manifests, blocked)
 
 
 def destination_for(
@@ -245,9 +259,21 @@ def destination_for(
     return folder_like
 
 
-def _most_private(folder: Location, names: list[str]) -> Location | None:
-    files = (folder / name for name in names)
-    return min(files, key=lambda file: (mode_of(file) or 0) & ~OWNER_ONLY, default=None)
+def _in_the_way(folder: Location, names: Iterable[str]) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"{folder} has {some(sorted(names))}, which its library does not load, and which the new "
+        "weights would replace; move those away, or name another folder"
+    )
+
+
+def _accesses(folder: Location, names: list[str]) -> dict[str, Access | None]:
+    return {name: access_to(folder / name) for name in names}
+
+
+def _nearest(name: str, files: Mapping[str, Access | None]) -> str:
+    """The file of that name, or else the most private."""
+    modes = {each: access.mode & ~OWNER_ONLY if access else 0 for each, access in files.items()}
+    return name if name in files else min(modes, key=modes.__getitem__, default="")
 
 
 def _real(folder: Location) -> Location:

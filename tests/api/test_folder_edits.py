@@ -5,11 +5,13 @@ import os
 import random
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.operations.permissions import access_to
 from tests.api.folders import (
     CONFIG,
     files_in,
@@ -116,7 +118,7 @@ def test_parts_lets_an_edit_reach_a_variant_or_the_optimizer():
     write_shards("m", 1, variant="ema")
     rules = {"model.ema/*": "half", "optimizer/state/*": "bfloat16"}
     ckpt.convert("m", "out/", parts=True, cast=rules)
-    assert files_in("out").keys() >= {"model.ema.safetensors", "optimizer.pt"}
+    assert files_in("out").keys() >= {"model.safetensors.index.ema.json", "optimizer.pt"}
     assert dtypes_in("out") == {"model": "float32", "model.ema": "float16"}
     state = ckpt.load_tree("out/optimizer.pt")
     assert (state["state"][0]["exp_avg"].dtype, state["param_groups"]) == (
@@ -283,10 +285,88 @@ def test_a_merged_model_has_no_adapter_beside_it_and_takes_its_tokenizer():
     assert (ckpt.load("own")["fc.weight"] == 3).all()
     ckpt.convert("m", "out/", lora="adapter")
     assert files_in("out").keys() == {"model.safetensors", "config.json", "vocab.txt", "LICENSE"}
-    with pytest.raises(ckpt.FailedPreconditionError, match="would apply to the merged model"):
+    with pytest.raises(ckpt.FailedPreconditionError, match="would apply to the new model"):
         ckpt.convert("m", "m/", lora="m", overwrite=True)
     with pytest.raises(ckpt.InvalidArgumentError, match="holds no adapter"):
         ckpt.convert("m", "no/", lora="own")
+
+
+def test_an_edit_in_place_deletes_no_weights_that_it_did_not_read():
+    """transformers leaves an older single file beside newer shards, and loads the single file."""
+    write_shards("m", 2)
+    write({"one.safetensors": 1, "m/config.json": CONFIG, "m/model-00001-of-00009.safetensors": 3})
+    os.rename("one.safetensors", "m/model.safetensors")
+    shards = {
+        name: each for name, each in identities("m").items() if "-of-" in name or "index" in name
+    }
+    with pytest.raises(ckpt.FailedPreconditionError, match="does not load"):
+        ckpt.convert("m", "m/", max_shard_size=256, overwrite=True)
+    ckpt.convert("m", "m/", cast="half", overwrite=True)
+    assert shards.items() < identities("m").items()
+    assert left_out_by("m", "out/", max_shard_size=128) == shards.keys()
+    assert values_in("out") == {"": 1}
+
+
+def test_a_run_is_not_edited_in_place():
+    trainer_step("run/checkpoint-5")
+    with pytest.raises(
+        ckpt.InvalidArgumentError, match=r"only leads to the model in .*checkpoint-5"
+    ):
+        ckpt.convert("run", "run/", cast="half", overwrite=True)
+
+
+def test_a_model_is_not_put_under_the_adapter_of_an_earlier_export():
+    trainer_step("m")
+    write({"out/adapter_config.json": {}, "out/adapter_model.safetensors": 1})
+    with pytest.raises(ckpt.FailedPreconditionError, match="holds an adapter"):
+        ckpt.convert("m", "out/", overwrite=True)
+
+
+def test_adapters_of_other_scales_are_not_averaged():
+    for name, alpha in ("a", 4), ("b", 32):
+        write({f"{name}/adapter_config.json": {"lora_alpha": alpha}})
+        write({f"{name}/adapter_model.safetensors": 1})
+    with pytest.raises(ckpt.FailedPreconditionError, match="differ in 'lora_alpha'"):
+        ckpt.average(["a", "b"], "mean/")
+
+
+def test_a_variant_is_averaged_only_if_all_have_it():
+    for name, value in ("a", 2), ("b", 4):
+        trainer_step(name, value)
+        write({f"{name}/model.ema.safetensors": value + 4})
+    write({"b/model.fp16.safetensors": 4})
+    assert values_in(ckpt.average(["a", "b"], "mean/"), parts=True) == {"model": 3, "model.ema": 7}
+
+
+def test_a_linked_folder_that_the_library_loads_goes_along():
+    pipeline("m")
+    os.rename("m/scheduler", "shared")
+    os.symlink("../shared", "m/scheduler")
+    assert "scheduler/scheduler_config.json" in files_in(ckpt.convert("m", "out/"))
+
+
+def test_what_only_a_group_may_read_is_not_given_to_another(monkeypatch):
+    trainer_step("m")
+    Path("m/vocab.txt").chmod(0o640)
+
+    def of_another_group(place):
+        access = access_to(place)
+        return access and access._replace(group=access.group + 1)
+
+    monkeypatch.setattr("ckpt.saving.model_destination.access_to", of_another_group)
+    monkeypatch.setattr(os, "chown", Mock(side_effect=PermissionError))
+    ckpt.convert("m", "out/")
+    assert (mode("out/vocab.txt"), mode("out/config.json")) == (0o600, 0o644)
+
+
+def test_metadata_is_not_removed_from_only_some_weights():
+    trainer_step("m")
+    for name in "model", "model.fp16":
+        ckpt.save(f"m/{name}.safetensors", weights(), metadata={"key": "hunter2"})
+    with pytest.raises(ckpt.InvalidArgumentError, match="--parts"):
+        ckpt.convert("m", "out/", metadata={"key": None})
+    ckpt.convert("m", "out/", metadata={"key": None}, parts=True)
+    assert b"hunter2" not in b"".join(files_in("out").values())
 
 
 def test_a_release_takes_the_files_of_its_template_but_none_of_its_weights():

@@ -65,6 +65,21 @@ def test_where_no_part_is_plainly_the_model_all_open():
     assert (values_in("st"), values_in("st", parts=True)) == ({"": 1}, {"model": 1, "2_Dense": 2})
 
 
+def test_adapters_without_a_base_are_the_model():
+    for name, value in ("two", 2), ("three", 3):
+        write({f"p/{name}/adapter_config.json": {}, f"p/{name}/adapter_model.safetensors": value})
+    assert values_in(ckpt.convert("p", "out/", cast="half")) == {"two": 2, "three": 3}
+    sentence_model("st", 1)
+    os.rename("st/model.safetensors", "st/adapter_model.safetensors")
+    assert values_in("st") == {"": 1}
+
+
+@pytest.mark.parametrize("name", ["model_{}", "model.{}", "model.step-{}"])
+def test_numbered_weights_beside_a_config_are_steps(name):
+    write({f"m/{name.format(n)}.safetensors": n for n in (2, 10)} | {"m/config.json": {}})
+    assert (values_in("m"), ckpt.inspect("m").steps) == ({"": 10}, (2, 10))
+
+
 def test_the_weights_are_those_that_the_library_would_load():
     for folder, stem in ("transformers", "model"), ("diffusers", "diffusion_pytorch_model"):
         write_shards(folder, 2, stem)
@@ -130,6 +145,12 @@ def test_verify_finds_any_file_that_is_cut(name):
 def test_verify_finds_an_adapter_without_weights():
     write({"m/config.json": {}, "m/model.safetensors": 1, "m/adapter_config.json": {}})
     assert "no adapter's weights" in ckpt.verify("m").faults[0].message
+
+
+def test_verify_finds_a_config_that_is_a_broken_link():
+    write({"m/model.safetensors": 1})
+    os.symlink("../blobs/0", "m/config.json")
+    assert "is a link to nothing" in ckpt.verify("m").faults[0].message
 
 
 def test_verify_checks_every_member_of_a_keras_archive():

@@ -93,6 +93,20 @@ class ShardedPipeline(Pipeline):
         return sum(name.endswith(("model.safetensors", ".index.json")) for name in names) == 2
 
 
+@dataclass(frozen=True)
+class PipelineWithSpares(Pipeline):
+    """A library takes a `.bin` if the safetensors are absent, and fails if they are damaged."""
+
+    def make(self, disk, name, version):
+        pipeline(disk.root / name, int(version))
+        write(
+            {disk.root / name / each / "diffusion_pytorch_model.bin": 0 for each in ("unet", "vae")}
+        )
+
+    def loads(self, files):
+        return not any(data.startswith(b"ckpt is") for data in files.values())
+
+
 def model_in(files):
     """The model's files, less the hidden ones."""
     inside = {n.removeprefix("model/"): files[n] for n in files if n.startswith("model/")}
@@ -150,16 +164,18 @@ KINDS = {
     "file to shards": HuggingFace(1, 2),
     "shards to file": HuggingFace(2, 1),
     "pipeline": Pipeline(),
+    "spares": PipelineWithSpares(),
     "sharded pipeline": ShardedPipeline(),
 }
 _QUICK = [
     ("SavedModel", "in place", True),
     ("shards", "replace", True),
-    ("pipeline", "in place", True),
+    ("spares", "in place", True),
 ]
 _CASES = [
     pytest.param(*case, marks=[] if case in _QUICK else [pytest.mark.long])
     for case in itertools.product(KINDS, ["first", "replace", "in place"], [True, False])
+    if case[:2] != ("spares", "first")  # there a `.bin` is a copy of the new weights
 ]
 
 
@@ -245,6 +261,14 @@ def signalled(folder, number):
 def test_ctrl_c_waits_until_the_files_are_in_place(tmp_path):
     signalled(tmp_path, signal.SIGINT)
     assert ckpt.load(tmp_path / "model.safetensors")["b"].dtype == np.float16
+
+
+def test_a_write_to_a_component_first_finishes_the_edit_of_its_pipeline(disk):
+    recording, _, new, _ = record(Pipeline(), "in place", disk)
+    plant(disk, next(s for s in recording.kills if not Pipeline().loads(model_in(dict(s)))))
+    ckpt.convert(disk / "source/unet", disk / "model/unet/", overwrite=True)
+    assert values_in(disk / "model") == {"unet": int(NEW), "vae": int(OLD) + 1}
+    assert files_in(disk.root / "model").keys() == new.keys()
 
 
 def test_a_killed_edit_is_read_as_finished_until_another_program_writes_there(tmp_path):

@@ -126,8 +126,9 @@ def _open(search: Search, location: Location, options: ReadOptions, choice: Choi
 def _open_parts(search: Search, parts: Parts, options: ReadOptions, choice: Choice) -> Joined:
     kinds, named = choice if choice.kinds else EVERY_PART
     sources = {}
+    advice = "copy them too. If an edit was killed, they are in a hidden folder .ckpt-new-*"
     faults: list[Error] = [
-        DataLossError(f"{parts.folder / name} has a config but no weights; copy them too")
+        DataLossError(f"{parts.folder / name} has a config but no weights; {advice}")
         for name in parts.hollow
     ]
     with ExitStack() as on_failure:

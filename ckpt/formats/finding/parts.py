@@ -92,6 +92,14 @@ def parts_in(folder: FolderProbe) -> Parts | None:
     return Parts(folder.location, _uniquely_named(parts), likely[0] if is_plain else None, hollow)
 
 
+def named_adapters(folder: FolderProbe, subfolders: list[str]) -> Parts | None:
+    """PEFT saves nothing at the top for a model whose adapters all have names of their own."""
+    if not all((folder.location / name / ADAPTER_CONFIG).exists() for name in subfolders):
+        return None
+    parts = [part for name in subfolders for part in _weights_in(folder.below(name), name)]
+    return Parts(folder.location, _with_lone_ones_promoted(parts), None)
+
+
 def parts_claimed(folder: Location, driver: Driver, claim: FolderClaim) -> Parts:
     model = Part("model", Kind.COMPONENT, claim.manifest) if claim.manifest else None
     kind = Kind.STATE if model else Kind.COMPONENT
@@ -106,6 +114,8 @@ def is_step(subfolder: str) -> bool:
 
 def _weights_in(folder: FolderProbe, subfolder: str) -> list[Part]:
     found = weights_among(folder.names)
+    if _ACCELERATE not in folder.names:  # elsewhere, `model_1` is a step
+        found = {each: name for each, name in found.items() if not each.stem[-1].isdigit()}
     if named := _config_of(folder).get(OWN_WEIGHTS):
         try:
             found[Weights("model")] = require_inside(named)
@@ -147,16 +157,17 @@ def _with_lone_ones_promoted(parts: list[Part]) -> list[Part]:
 
     plain = {owner(part) for part in parts if part.kind is not Kind.VARIANT}
     siblings = Counter(map(owner, parts))
-    has_base = any(stem != ADAPTER for _, stem in siblings)
+    with_base = {subfolder for subfolder, stem in siblings if stem != ADAPTER}
     promoted = []
     for part in parts:
-        is_lone = owner(part) not in plain if part.kind is Kind.VARIANT else not has_base
-        if is_lone and part.kind is Kind.VARIANT and siblings[owner(part)] == 1:
-            part = part._replace(name=part.name.rpartition(".")[0])
-        is_other_adapter = part.kind is Kind.ADAPTER and part.subfolder
-        promoted.append(
-            part._replace(kind=Kind.COMPONENT) if is_lone and not is_other_adapter else part
-        )
+        if part.kind is Kind.VARIANT:
+            is_lone = owner(part) not in plain
+            if is_lone and siblings[owner(part)] == 1:
+                part = part._replace(name=part.name.rpartition(".")[0])
+        else:
+            is_further = part.subfolder and ("", ADAPTER) in siblings
+            is_lone = part.subfolder not in with_base and not is_further
+        promoted.append(part._replace(kind=Kind.COMPONENT) if is_lone else part)
     return promoted
 
 

@@ -17,14 +17,14 @@ from ckpt.errors import (
 )
 from ckpt.formats.builtin import BUILT_IN, BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
-from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
+from ckpt.formats.common.probe import LIST_ENDING, FolderProbe, Probe, is_file
 from ckpt.formats.driver import Driver
 from ckpt.formats.exported import FIRST_GGUF
 from ckpt.formats.finding import folders, naming
 from ckpt.formats.finding.classify import Meaning, classify
 from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import Redirect, identify
-from ckpt.formats.finding.parts import Part, Parts, parts_claimed
+from ckpt.formats.finding.parts import Part, Parts, named_adapters, parts_claimed
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.origins import open_with
 from ckpt.formats.tf_v1 import V1_SHARD
@@ -236,6 +236,8 @@ class Search:
             if chosen is None or chosen in parts:
                 raise _only_parts(folder, parts)
         if chosen is None:
+            if adapters := named_adapters(FolderProbe(folder, meaning.listing), names):
+                return adapters
             raise FailedPreconditionError(
                 f"{folder} has no state file to say which checkpoint is meant; "
                 f"add one of these names to the path: {some(names, 20)}"

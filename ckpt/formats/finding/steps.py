@@ -42,7 +42,8 @@ def _run_of(meaning: Meaning | None, hops: int) -> Run:
     if meaning is None or hops > MOST_HOPS or (meaning.claim and not meaning.claim.latest):
         return Run([])
     files = [] if meaning.claim else meaning.files
-    names = files if _runs_among(files) else meaning.subfolders
+    is_run = _runs_among(files) and not (meaning.parts and not meaning.parts.model)
+    names = files if is_run else meaning.subfolders
     if names and all(map(naming.VERSION.fullmatch, names)):
         names = names[-1:]
     elif runs := _runs_among(names):

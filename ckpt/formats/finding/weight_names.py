@@ -13,7 +13,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-SAFETENSORS, BIN = "safetensors", "bin"
+SAFE, BIN = "safetensors", "bin"
 ADAPTER, DIFFUSION = "adapter_model", "diffusion_pytorch_model"
 
 _MANIFEST = re.compile(
@@ -21,6 +21,8 @@ _MANIFEST = re.compile(
     r"(?:\.index(?:\.([\w-]+))?\.json)?"
 )
 _SHARD_NUMBER = r"-\d+-of-\d+(?:-[0-9a-f]+)?"
+#: What names a step, as in `model.1000.safetensors`, and no variant.
+_STEP = re.compile(r"^\d+$|step|epoch|iter|ckpt|checkpoint")
 
 
 class Weights(NamedTuple):
@@ -37,7 +39,7 @@ class Weights(NamedTuple):
             filter(None, [self._stem_for(suffix), suffix, "index", self.variant, "json"])
         )
 
-    def manifests(self, suffixes: Iterable[str] = (SAFETENSORS, BIN)) -> list[str]:
+    def manifests(self, suffixes: Iterable[str] = (SAFE, BIN)) -> list[str]:
         """The names that the library looks for, in its order. Only diffusers prefers shards."""
         order = -1 if self.stem == DIFFUSION else 1
         return [
@@ -59,7 +61,9 @@ def weights_named(name: str) -> Weights | None:
     """The weights whose manifest has this name."""
     if (match := _MANIFEST.fullmatch(name)) and not re.search(_SHARD_NUMBER, name):
         weights = Weights(match[1], match[2] or match[3] or "")
-        return weights if name in weights.manifests() else None
+        return (
+            weights if name in weights.manifests() and not _STEP.search(weights.variant) else None
+        )
     return None
 
 
@@ -70,4 +74,4 @@ def weights_among(listing: Collection[str]) -> dict[Weights, str]:
 
 
 def suffix_of(manifest: str) -> str:
-    return SAFETENSORS if f".{SAFETENSORS}" in manifest else BIN
+    return SAFE if f".{SAFE}" in manifest else BIN

@@ -20,6 +20,8 @@ from ckpt.fs.operations.compare import same_content
 from ckpt.fs.operations.trees import entries_below
 from ckpt.storage.options import SaveOptions
 
+BROKEN_LINK = "a broken link"
+
 
 class ModelFolder:
     """Names are relative to the folder. Hidden files, such as `.git`, are no part of a model."""
@@ -40,6 +42,14 @@ class ModelFolder:
     def outside(self) -> Mapping[str, str]:
         """What lies in the folder and yet is not of this model, each with the reason."""
         return self._sorted_out[1]
+
+    def subfolders(self) -> set[str]:
+        """The subfolders that the library loads from. They count even if they are links."""
+        return {part.subfolder for part in self.parts.all}
+
+    def is_needed(self, name: str) -> bool:
+        """Whether the library would load a file of this name."""
+        return self.holds_tensors(name) or name.endswith((".json", ".model", ".txt", ".jinja"))
 
     def is_state(self, name: str) -> bool:
         """Whether a carried file serves only to resume the training."""
@@ -65,7 +75,8 @@ class ModelFolder:
 
     @cached_property
     def _sorted_out(self) -> tuple[list[str], dict[str, str]]:
-        outside, needed = {}, {self.folder / part.subfolder for part in self.parts.all}
+        outside = {}
+        needed = {self.folder / name for name in self.subfolders()}
 
         def enters(place: Location) -> bool:
             name = posixpath.relpath(place.path or ".", self.folder.path or ".")
@@ -83,7 +94,7 @@ class ModelFolder:
             if stat.size or (self.folder / name).exists():
                 carried.append(name)
             else:
-                outside[name] = "a broken link"
+                outside[name] = BROKEN_LINK
         return carried, outside
 
 
@@ -93,6 +104,8 @@ class Placement(NamedTuple):
     name: str
     format: Driver
     options: SaveOptions
+    #: The name that its library will look for.
+    manifest: str
 
 
 class Edit(NamedTuple):
@@ -120,7 +133,7 @@ class WritableFolder(ModelFolder, ABC):
 
     @abstractmethod
     def place(
-        self, part: Part, format: Driver | None, options: SaveOptions, in_place: bool
+        self, part: Part, size: int, format: Driver | None, options: SaveOptions, in_place: bool
     ) -> Placement: ...
 
     @abstractmethod
@@ -128,8 +141,8 @@ class WritableFolder(ModelFolder, ABC):
         """The names that make a library load the part, in the order in which they may appear."""
 
     @abstractmethod
-    def replaced(self, part: Part, name: str, folder: Location) -> list[str]:
-        """The files in any such folder that go when the part is written there under this name."""
+    def replaced(self, part: Part, manifest: str, folder: Location) -> list[str]:
+        """The files in any such folder that go when the part gets this manifest there."""
 
     @abstractmethod
     def rewritten(self, part: Part, edit: Edit) -> Mapping[str, bytes | None]:
@@ -139,13 +152,13 @@ class WritableFolder(ModelFolder, ABC):
     def as_weights(self, part: Part, edit: Edit) -> Source:
         """The new tensors as the library wants them stored."""
 
+    def rivals(self, part: Part, manifest: str) -> list[str]:
+        """The carried files that could clash with the part, once it has this manifest."""
+        return []
+
     def config_name(self, part: Part) -> str:
         """The carried file that describes a part, if there is such a thing."""
         return ""
-
-    def name_files(self, part: Part, draft: Location) -> None:
-        """Give the files that a format's writer has made the names that the library looks for."""
-        return
 
     def refuse_mixture(self, folder: Location, copied: Mapping[str, Location]) -> None:
         """Raise if a file that stays in `folder` would be loaded in place of one that is copied."""

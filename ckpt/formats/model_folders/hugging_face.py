@@ -23,7 +23,6 @@ from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import LIST_ENDING, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver
-from ckpt.formats.finding import weight_names
 from ckpt.formats.finding.parts import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -33,7 +32,7 @@ from ckpt.formats.finding.parts import (
     Kind,
     Part,
 )
-from ckpt.formats.finding.weight_names import ADAPTER, BIN, suffix_of
+from ckpt.formats.finding.weight_names import ADAPTER, BIN, SAFE, suffix_of
 from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
 from ckpt.formats.model_folders.hugging_face_config import following, without_fields
 from ckpt.formats.origins import origins_of
@@ -73,7 +72,14 @@ class HuggingFaceFolder(WritableFolder):
     formats = (SAFETENSORS, TORCH)
 
     def files_of(self, part: Part) -> list[str]:
-        return self._files(part, self.folder, [part.manifest])
+        return [part.manifest, *_listed(self.folder, part.manifest)]
+
+    def subfolders(self) -> set[str]:
+        names = super().subfolders() | {"additional_chat_templates"}
+        for listing in PIPELINE, MODULES:
+            with suppress(DataLossError, PathNotFoundError):
+                names.update(_needed_by(listing, read_json(self.folder / listing, object)))
+        return names
 
     def is_state(self, name: str) -> bool:
         return _STATE.fullmatch(name) is not None
@@ -96,7 +102,9 @@ class HuggingFaceFolder(WritableFolder):
             return False
         for subfolder in _needed_by(name, read_json(self.folder / name, object)):
             if not any(each.startswith(f"{subfolder}/") for each in self.carried):
-                raise DataLossError(f"{self.folder / name} needs {subfolder!r}, which is missing")
+                raise DataLossError(
+                    f"{self.folder / name} needs {subfolder!r}, which is missing or has no config"
+                )
         if name == ADAPTER_CONFIG and not any(map(is_adapter, self.parts.all)):
             raise DataLossError(f"{self.folder / name} has no adapter's weights beside it")
         return True
@@ -110,42 +118,60 @@ class HuggingFaceFolder(WritableFolder):
         return read_json(self.folder / name) if name and is_file(self.folder / name) else {}
 
     def place(
-        self, part: Part, format: Driver | None, options: SaveOptions, in_place: bool
+        self, part: Part, size: int, format: Driver | None, options: SaveOptions, in_place: bool
     ) -> Placement:
+        """Shards stay shards, as large as they were, unless another size is asked for."""
+        shards, asked = _listed(self.folder, part.manifest), options.max_shard_size
         if part.kind in (Kind.STATE, Kind.ADAPTER):  # the size is meant for the model
-            options = replace(options, max_shard_size=None)
+            asked = None
+        sizes = [stat.size for name in shards if (stat := (self.folder / name).find())]
+        options = replace(options, max_shard_size=asked or max(sizes, default=None))
         if part.weights is None:
-            return Placement(part.manifest, TORCH, options)
-        shards = self._listed(self.folder, part.manifest)
-        is_own_name = posixpath.basename(part.manifest) not in part.weights.manifests()
-        if options.max_shard_size and (is_adapter(part) or (is_own_name and not shards)):
+            return Placement(part.manifest, TORCH, options, part.manifest)
+        has_own_name = posixpath.basename(part.manifest) not in part.weights.manifests()
+        if asked and (is_adapter(part) or (has_own_name and not shards)):
             raise InvalidArgumentError(
                 f"{self.folder / part.manifest} is loaded only as one file; "
                 "drop max_shard_size (--max-shard-size)"
             )
-        is_one_file = not (shards or options.max_shard_size)
-        stays = in_place and is_one_file and suffix_of(part.manifest) == BIN
+        if has_own_name:
+            if format is TORCH:
+                raise InvalidArgumentError(
+                    f"{self.folder / CONFIG} names safetensors; drop format="
+                )
+            return Placement(part.manifest, SAFETENSORS, options, part.manifest)
+        is_sharded = size > asked if asked else bool(shards)
+        stays = in_place and not is_sharded and suffix_of(part.manifest) == BIN
         format = format or (TORCH if stays else SAFETENSORS)
-        if format is SAFETENSORS and not options.max_shard_size:  # as large as they were
-            sizes = [stat.size for name in shards if (stat := (self.folder / name).find())]
-            options = replace(options, max_shard_size=max(sizes, default=None))
-        if is_own_name and format is TORCH:
-            raise InvalidArgumentError(f"{self.folder / CONFIG} names safetensors; drop format=")
-        name = part.weights.file(BIN if format is TORCH else weight_names.SAFETENSORS)
-        name = part.manifest if is_own_name else posixpath.join(part.subfolder, name)
-        return Placement(name, format, options)
+        name = manifest = part.weights.file(BIN if format is TORCH else SAFE)
+        if is_sharded and format is SAFETENSORS:
+            name, manifest = name + LIST_ENDING, part.weights.shard_list(SAFE)
+        name, manifest = (posixpath.join(part.subfolder, each) for each in (name, manifest))
+        return Placement(name, format, options, manifest)
 
     def manifests(self, part: Part) -> list[str]:
         usual = part.weights.manifests() if part.weights else []
         names = [posixpath.join(part.subfolder, name) for name in usual]
         return names if part.manifest in names else [part.manifest]
 
-    def replaced(self, part: Part, name: str, folder: Location) -> list[str]:
+    def replaced(self, part: Part, manifest: str, folder: Location) -> list[str]:
         """What the library now loads there, and whatever it would take before the new files."""
-        there = [each for each in self.manifests(part) if is_file(folder / each)]
-        suffixes = weight_names.SAFETENSORS, suffix_of(name)
-        ahead = [each for each in there if suffix_of(each) in suffixes]
-        return self._files(part, folder, ahead or there)
+        names = self.manifests(part)
+        there = [name for name in names if is_file(folder / name)]
+        going = {*there[:1], *set(there).intersection(names[: names.index(manifest) + 1])}
+        return sorted(file for name in going for file in (name, *_listed(folder, name)))
+
+    def rivals(self, part: Part, manifest: str) -> list[str]:
+        """A library may leave a single file and shards side by side, and load only one of them."""
+        if part.weights is None or len(self.manifests(part)) == 1:
+            return []
+        listing = (self.folder / part.subfolder).children()
+        names = (
+            n for end in {SAFE, suffix_of(manifest)} for n in part.weights.files_among(listing, end)
+        )
+        return sorted(
+            {posixpath.join(part.subfolder, name) for name in names} - {*self.files_of(part)}
+        )
 
     def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes | None]:
         name, old = self.config_name(part), self.config_of(part)
@@ -164,12 +190,6 @@ class HuggingFaceFolder(WritableFolder):
         about = replace(edit.new.about, metadata={**metadata, **edit.new.about.metadata})
         return View(edit.new, about)
 
-    def name_files(self, part: Part, draft: Location) -> None:
-        if part.weights and part.weights.variant:
-            folder, suffix = draft / part.subfolder, weight_names.SAFETENSORS
-            if is_file(listing := folder / (part.weights.file(suffix) + LIST_ENDING)):
-                listing.rename(folder / part.weights.shard_list(suffix))
-
     def refuse_mixture(self, folder: Location, copied: Mapping[str, Location]) -> None:
         first, *others = VOCABULARIES
         if first in copied or not is_file(folder / first):
@@ -181,37 +201,26 @@ class HuggingFaceFolder(WritableFolder):
                     "move it away, or name another folder"
                 )
 
-    def _files(self, part: Part, folder: Location, manifests: list[str]) -> list[str]:
-        """The files that a folder has under these manifests, with any that an older save left."""
-        files = [file for name in manifests for file in (*self._listed(folder, name), name)]
-        if (weights := part.weights) and len(self.manifests(part)) > 1:
-            with suppress(PathNotFoundError, FailedPreconditionError):
-                listing = (folder / part.subfolder).children()
-                for suffix in set(map(suffix_of, manifests)):
-                    found = weights.files_among(listing, suffix)
-                    files += (posixpath.join(part.subfolder, name) for name in found)
-        return sorted(set(files))
 
-    @staticmethod
-    def _listed(folder: Location, manifest: str) -> list[str]:
-        """The shards that exist of those that a list names. Only weights can be among them."""
-        if not manifest.endswith(".json"):
-            return []
-        with suppress(DataLossError), closing(VersionedFile(folder / manifest)) as listing:
-            home = posixpath.dirname(manifest)
-            names = (posixpath.normpath(posixpath.join(home, n)) for n in read_weight_map(listing))
-            return [n for n in names if n.endswith(suffix_of(manifest)) and is_file(folder / n)]
+def _listed(folder: Location, manifest: str) -> list[str]:
+    """The shards that exist of those that a list names. Only weights can be among them."""
+    if not manifest.endswith(".json"):
         return []
+    with suppress(DataLossError), closing(VersionedFile(folder / manifest)) as listing:
+        home = posixpath.dirname(manifest)
+        names = (posixpath.normpath(posixpath.join(home, n)) for n in read_weight_map(listing))
+        return [n for n in names if n.endswith(suffix_of(manifest)) and is_file(folder / n)]
+    return []
 
 
-def _needed_by(name: str, listing: object) -> list[object]:
+def _needed_by(name: str, listing: object) -> list[str]:
     """The subfolders that a list of components names. A module may have no file to save."""
     if name == PIPELINE and isinstance(listing, dict):
         lists = {each: v for each, v in listing.items() if isinstance(v, list) and each[:1] != "_"}
         return [each for each, v in lists.items() if list(map(type, v)) == [str, str]]
     modules = listing if name == MODULES and isinstance(listing, list) else []
     saved = (each for each in modules if isinstance(each, dict) and each.get("path"))
-    return [each["path"] for each in saved if "Normalize" not in str(each.get("type"))]
+    return [str(each["path"]) for each in saved if "Normalize" not in str(each.get("type"))]
 
 
 def is_adapter(part: Part) -> bool:

@@ -52,6 +52,9 @@ class SavedModel(WritableFolder):
     def files_of(self, part: Part) -> list[str]:
         return _files_in(self.folder, [_FINGERPRINT])
 
+    def subfolders(self) -> set[str]:
+        return {"variables", "assets", "assets.extra"}
+
     def is_same(self, name: str, other: ModelFolder, ignored: Collection[str]) -> bool:
         """Two exports of one model differ in the numbers in their functions' names."""
         if name.startswith("debug/") or super().is_same(name, other, ignored):
@@ -65,21 +68,21 @@ class SavedModel(WritableFolder):
         return name == _GRAPH
 
     def place(
-        self, part: Part, format: Driver | None, options: SaveOptions, in_place: bool
+        self, part: Part, size: int, format: Driver | None, options: SaveOptions, in_place: bool
     ) -> Placement:
-        return Placement(_VARIABLES, BUNDLE, options)
+        return Placement(_VARIABLES, BUNDLE, options, part.manifest)
 
     def manifests(self, part: Part) -> list[str]:
         return [part.manifest, *reversed(SAVED_MODEL_FILES)]
 
-    def replaced(self, part: Part, name: str, folder: Location) -> list[str]:
+    def replaced(self, part: Part, manifest: str, folder: Location) -> list[str]:
         stale = [name for name in _OF_THE_GRAPH if not is_file(self.folder / name)]
         return _files_in(folder, [_FINGERPRINT, *stale])
 
-    def rewritten(self, part: Part, edit: Edit) -> dict[str, bytes]:
+    def rewritten(self, part: Part, edit: Edit) -> dict[str, None]:
         advice = "for the tensors alone, name a file or a prefix in place of the folder"
         refuse_misfits(self._graph, edit.old.infos(), edit.new.infos(), advice, exact=True)
-        return {}
+        return {_FINGERPRINT: None} if is_file(self.folder / _FINGERPRINT) else {}
 
     def as_weights(self, part: Part, edit: Edit) -> Source:
         """The source with the old object graph, which must stay as `saved_model.pb` has it."""

@@ -19,7 +19,7 @@ from ckpt.errors import Error, FailedPreconditionError, PathNotFoundError, Permi
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
-from ckpt.fs.operations.permissions import mode_of, narrow
+from ckpt.fs.operations.permissions import access_to, narrow
 from ckpt.fs.operations.trees import delete_tree
 from ckpt.fs.overlaid import overlaid
 from ckpt.fs.temp_names import is_draft_folder
@@ -29,7 +29,8 @@ from ckpt.storage.commit.numbered_shards import lies_inside
 
 RECORD = ".ckpt-swap"
 
-_FIELDS = "new", "old", "manifests"
+_FIELDS = "new", "old", "manifests", "blocked"
+_PLACEHOLDER = b"ckpt is replacing this file. If it was killed: ckpt convert DIR DIR/ --force\n"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Swap:
     old: Sequence[str]
     #: The names that make a library load the folder, in the order in which they may appear.
     manifests: Sequence[str]
+    #: The old manifests in whose absence a library would load other weights. A placeholder that
+    #: does not load stands in for each meanwhile.
+    blocked: Sequence[str] = ()
 
     @property
     def folder(self) -> Location:
@@ -77,6 +81,7 @@ class Swap:
         return any(
             (found := (self.folder / name).find())
             and found.mtime_ns > since
+            and not (found.size == len(_PLACEHOLDER) and name in self.blocked)
             and not (name in self.new and same_content(self.draft / name, self.folder / name))
             for name in {*self.new, *self.old, *self.manifests}
         )
@@ -92,12 +97,15 @@ class Swap:
             self._put(self.new, durable)
             return
         for name in reversed(self.manifests):
-            if name in self.old or name in self.new:
+            if name in self.blocked:
+                (self.folder / name).write_bytes(_PLACEHOLDER, WriteOptions(durable=durable))
+            elif name in self.old or name in self.new:
                 delete([name])
         delete([name for name in self.old if name not in self.manifests])
         self._put([name for name in self.new if name not in self.manifests], durable)
         for name in filter(self.new.__contains__, self.manifests):
             self._put([name], durable)
+        delete([name for name in self.blocked if name not in self.new])
 
     def _put(self, names: Collection[str], durable: bool) -> None:
         for name in names:
@@ -143,7 +151,7 @@ def _make_like(folder: Location, drafted: Location) -> None:
     if folder.fs.capabilities.directories and not folder.exists():
         _make_like(folder.parent, drafted.parent)
         folder.make_dirs()
-        narrow(folder, mode_of(drafted))
+        narrow(folder, access_to(drafted))
 
 
 def _sync_above(folder: Location, names: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ckpt.errors import Error
 from ckpt.fs.location import Location
 from ckpt.fs.markers import hold_name
-from ckpt.fs.operations.permissions import OWNER_ONLY, mode_of, narrow, set_mode
+from ckpt.fs.operations.permissions import OWNER_ONLY, Access, access_to, narrow, set_mode
 from ckpt.fs.operations.trees import delete_tree, files_below
 from ckpt.fs.temp_names import draft_folder_name, is_draft_folder
 from ckpt.storage.commit.swap import RECORD, unfinished_swap
@@ -18,17 +18,19 @@ from ckpt.storage.options import SaveOptions
 
 
 @contextmanager
-def held_folder(folder: Location, options: SaveOptions, mode: int | None = None) -> Iterator[None]:
+def held_folder(
+    folder: Location, options: SaveOptions, limit: Access | None = None
+) -> Iterator[None]:
     """Keep other writers out, finish the swap of a dead one, and tidy up after a write.
 
-    A folder that has to be made allows others no more than `mode` does.
+    A folder that has to be made allows others no more than `limit` does.
     """
     is_new = not folder.exists()
     folder.make_dirs(durable=options.durable)
     with ExitStack() as held:
         if is_new:
             held.callback(delete_if_empty, folder)
-            narrow(folder, mode)
+            narrow(folder, limit)
         is_alone = hold_name(folder / "model", held)
         if not is_new and (swap := unfinished_swap(folder, folder.children())):
             swap.finish(options.durable)
@@ -41,9 +43,13 @@ def held_folder(folder: Location, options: SaveOptions, mode: int | None = None)
 
 def finish_killed_write(folder: Location, options: SaveOptions) -> None:
     """Call it before opening what is to be edited: a store may give the files new versions."""
-    if (found := folder.find()) and found.is_dir and unfinished_swap(folder, folder.children()):
-        with held_folder(folder, options):
-            pass
+    for place in folder.parent, folder:  # it may be a component of the folder that was written
+        listing = []
+        with suppress(Error):  # the write itself reports what matters
+            listing = place.children()
+        if unfinished_swap(place, listing):
+            with held_folder(place, options):
+                pass
 
 
 @contextmanager
@@ -52,10 +58,11 @@ def new_draft(folder: Location) -> Iterator[Location]:
     draft = folder / draft_folder_name()
     try:
         draft.make_dirs()
-        mode = mode_of(draft)
+        usual = access_to(draft)
         set_mode(draft, OWNER_ONLY)
         yield draft
-        set_mode(draft, mode)
+        if usual:
+            set_mode(draft, usual.mode)
     except BaseException:
         with suppress(Error):
             (draft / RECORD).delete(missing_ok=True)  # first, as it vouches for the other files

@@ -108,5 +108,6 @@ def copy_permissions(source: str, target: str) -> None:
     if hasattr(os, "chown"):
         with suppress(OSError):  # only a group's members may give a file to it
             os.chown(target, -1, old.st_gid)
+            os.chown(target, old.st_uid, -1)  # and only root to another user
     with suppress(OSError):  # some mounts have no permissions
         os.chmod(target, old.st_mode & 0o777)
