@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections import Counter
@@ -24,7 +25,8 @@ from ckpt.formats.finding.naming import runs_of
 from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.search import note
 from ckpt.formats.finding.steps import run_in
-from ckpt.formats.model_folders.comparing import refuse_other_meanings
+from ckpt.formats.model_folders.around import model_around
+from ckpt.formats.model_folders.meanings import refuse_other_meanings
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
 from ckpt.saving.destination import refuse_if_emptied, unreadable_in
@@ -32,6 +34,7 @@ from ckpt.saving.folder_edit import Intent
 from ckpt.saving.model_destination import destination_for
 
 _STEP = "global_step"
+_SAME_FILE = "a mean of their weights would fit neither. If it would, give both the same file"
 
 
 def average(
@@ -89,7 +92,9 @@ def average(
         shares = _shares(weights, len(sources))
         order = _newest_last(sources) if last is None else range(len(sources))
         sources, shares = [sources[at] for at in order], [shares[at] for at in order]
-        refuse_other_meanings(sources)
+        models = [found[0] for found in map(model_around, sources) if found]
+        for older, newer in itertools.pairwise(models):
+            refuse_other_meanings(older, newer, _SAME_FILE, configs=False)
         target = destination(sources[-1], Intent(strips_optimizer=strip_optimizer))
         unshared = _in_unshared_variants(sources)
         views = [

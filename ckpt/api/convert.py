@@ -47,6 +47,7 @@ from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.search import note
 from ckpt.formats.model_folders.around import whole_model
 from ckpt.formats.model_folders.folder import WritableFolder
+from ckpt.formats.model_folders.meanings import refuse_other_meanings
 from ckpt.formats.model_folders.saved_model_graph import constants_beside, is_variables
 from ckpt.formats.origins import origins_of
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, options_for, resolve
@@ -71,7 +72,7 @@ def convert(
     format: str | None = None,
     subtree: str | None = None,
     overlay: Readable | Sequence[Readable] | None = None,
-    lora: Readable | None = None,
+    lora: Readable | Sequence[Readable] | None = None,
     allow_new: bool = False,
     ties: Literal["keep", "break"] | None = None,
     include: Patterns = None,
@@ -114,7 +115,7 @@ def convert(
     `subtree` makes that part of the tree the top, and the other edits go by the names in it.
     `rename`, `cast`, `transpose` and `partition` take what the `Checkpoint` methods of those names
     take, and `rename_map` a JSON or CSV file. `metadata` is added to the source's own, and an
-    entry that is None is removed. `lora` is a PEFT adapter's folder, to merge into the source.
+    entry that is None is removed. `lora` is a PEFT adapter's folder, or several, to merge in.
     `real_names` stores TF2 variables under the names that their program gave them.
     `overlay` is a checkpoint, or several, whose tensors first replace or join the source's.
     It is refused if its names seem to miss, unless `allow_new` or `like` says that they are meant.
@@ -161,22 +162,24 @@ def convert(
             options = options_for(path, None, src, storage_options)
             return held.enter_context(opened(path, storage_options=options, **how))
 
-        conversion, intent = Conversion(stored), Intent()
+        conversion = Conversion(stored)
         if use_ema:
             conversion.use_moving_averages()
         if subtree is not None:
             conversion.descend(subtree, exclude)
-        if lora is not None:
-            intent = conversion.merge(other(lora, parts=Choice(Kind.COMPONENT | Kind.ADAPTER)))
-            if intent.settings and not names_a_folder(dst):
-                note(f"the merged model's config needs {dict(intent.settings)}")
+        for path in _paths(lora):
+            conversion.merge(other(path, parts=Choice(Kind.COMPONENT | Kind.ADAPTER)))
+        intent = replace(conversion.intent, strips_optimizer=strip_optimizer)
+        if (intent.settings or intent.files) and not names_a_folder(dst):
+            needs = some([*intent.settings, *intent.files])
+            note(f"the adapter also changes {needs}; for those, end the destination with a slash")
 
         pattern = template = None
         if like is not None:
             pattern = held.enter_context(_pattern(like, options_for(like, None, dst, dst_options)))
             if names_a_folder(dst) and isinstance(whole_model(pattern), WritableFolder):
                 template, intent = pattern, Intent(as_template=True, merged=intent.merged)
-        target = destination(template or stored, replace(intent, strips_optimizer=strip_optimizer))
+        target = destination(template or stored, intent)
         _require_features(target, executor, incremental, bool(partition))
         keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
         target = editing(target, stored) if incremental else target
@@ -213,8 +216,10 @@ def convert(
         turned = transposed(edited, transpose or {}, names)
         edited = partitioned(turned, partition or {}, names)
         renamed = conversion.renamed(edited)
+        if pattern is not None and (template or target.format is KERAS):
+            _refuse_other_files(stored, renamed, pattern)
         if isinstance(template, Joined):
-            renamed, pattern = conversion.release(renamed, template, set_dtypes=cast is None), None
+            renamed, pattern = conversion.release(renamed, template, cast), None
         elif pattern is not None and target.format in (HDF5, KERAS):
             renamed, pattern = _in_keras_file(renamed, pattern, target)
         if names_a_folder(dst) and template is None:
@@ -247,6 +252,17 @@ def convert(
 
             return write_with(executor, result, target, progress)
         return target.write(result, progress)
+
+
+def _refuse_other_files(stored: Source, edited: Source, like: Source) -> None:
+    """A model's own files were right for its weights, unless an edit has made it another model."""
+    if not isinstance(stored, Joined) or _size_of(edited) == _size_of(stored):
+        advice = "to take the second all the same, give only the weights of the source"
+        refuse_other_meanings(whole_model(stored), whole_model(like), advice, configs=True)
+
+
+def _size_of(source: Source) -> int:
+    return sum(info.size for info in source.infos().values())
 
 
 def _in_keras_file(source: Source, like: Source, target: Destination) -> tuple[Source, Source]:

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from ckpt.core.keys import some
 from ckpt.core.source import Source
-from ckpt.edits.lora.merge import Merged, with_lora
+from ckpt.edits.lora.merge import with_lora
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import is_file
 from ckpt.formats.finding.joined import Joined
-from ckpt.formats.finding.parts import ADAPTER_CONFIG
-from ckpt.formats.model_folders.hugging_face import config_beside, is_adapter, tokenizer_in
+from ckpt.formats.finding.parts import ADAPTER_CONFIG, MODULES
+from ckpt.formats.model_folders.hugging_face import (
+    VOCABULARIES,
+    config_beside,
+    is_adapter,
+    needed_by,
+)
 from ckpt.formats.origins import origins_of
 from ckpt.fs.location import Location
+from ckpt.fs.operations.trees import files_below
+from ckpt.saving.folder_edit import Intent
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TOKENIZER = (
+    *VOCABULARIES,
+    *(_TOKENIZER_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+)
+_OF_MODULES = MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"
 
 
-class Merge(NamedTuple):
-    merged: Merged
-    #: The adapter's own tokenizer, which may have more tokens or another chat template.
-    files: dict[str, Location | None]
-
-
-def merge_adapter(base: Source, given: Source) -> Merge:
+def merge_adapter(base: Source, given: Source, earlier: Intent) -> tuple[Source, Intent]:
     """`given` is an adapter's weights, or the parts of a folder that has one."""
     adapter = given
     if isinstance(given, Joined):
@@ -40,5 +47,28 @@ def merge_adapter(base: Source, given: Source) -> Merge:
             f"{adapter.name} has no {ADAPTER_CONFIG} beside it, so nothing says how it is merged; "
             "give the folder that PEFT's save_pretrained wrote"
         )
-    merged = with_lora(base, adapter, read_json(settings), config_beside(base))
-    return Merge(merged, tokenizer_in(folders[0]))
+    merged = with_lora(
+        base, adapter, read_json(settings), {**config_beside(base), **earlier.settings}
+    )
+    folders = [origin.location.parent for origin in origins_of(base)[:1]]
+    return merged.source, Intent(
+        merged=earlier.merged | merged.changed,
+        settings={**earlier.settings, **merged.config},
+        files={**earlier.files, **_own_files(settings.parent, folders)},
+    )
+
+
+def _own_files(adapter: Location, bases: list[Location]) -> dict[str, Location | None]:
+    """An adapter's tokenizer and modules, with None for each file that would outrank them.
+
+    They may have more tokens, another chat template, another pooling or a trained last layer.
+    """
+    names = [name for name in (*_TOKENIZER, *_OF_MODULES) if is_file(adapter / name)]
+    modules = read_json(adapter / MODULES, list) if MODULES in names else []
+    for subfolder in _MORE_TEMPLATES, *needed_by(MODULES, modules):
+        names += files_below(adapter, subfolder)
+    unwanted = [VOCABULARIES[0]] if set(names).intersection(VOCABULARIES) else []
+    settings = read_json(adapter / _TOKENIZER_CONFIG) if _TOKENIZER_CONFIG in names else {}
+    if _TEMPLATE in names or settings.get("chat_template"):
+        unwanted += [_TEMPLATE, *(n for base in bases for n in files_below(base, _MORE_TEMPLATES))]
+    return {**dict.fromkeys(unwanted), **{name: adapter / name for name in names}}

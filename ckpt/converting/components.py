@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 
-from ckpt.converting.release import UNUSED, Fitted, fit_to, matches
+from ckpt.converting.release import FROZEN_BASE, UNUSED, Fitted, fit_to, matches
 from ckpt.core.composite import Composite, Home
 from ckpt.core.keys import some
 from ckpt.core.source import Source
@@ -14,7 +15,7 @@ from ckpt.formats.finding.parts import Part
 from ckpt.formats.model_folders.hugging_face import HuggingFaceFolder
 
 
-def released(step: Source, template: Joined, *, set_dtypes: bool) -> Fitted:
+def released(step: Source, template: Joined, keep_dtypes: Container[str]) -> Fitted:
     """The step's weights under the keys of `template`. The components that it lacks get none."""
     model, sources = HuggingFaceFolder(template.parts), template.sources
     configs = {part: model.config_of(part) for part in sources}
@@ -29,7 +30,7 @@ def released(step: Source, template: Joined, *, set_dtypes: bool) -> Fitted:
             step,
             sources[part],
             configs[part],
-            set_dtypes=set_dtypes,
+            keep_dtypes=keep_dtypes,
             partial=bool(held),
             component=_label(part),
         )
@@ -51,6 +52,20 @@ def released(step: Source, template: Joined, *, set_dtypes: bool) -> Fitted:
         )
     views = [fit.source for fit in fits.values()]
     return Fitted(Composite(views[0].about, views, homes), origins, dropped)
+
+
+def refuse_trained_base(stored: Source, step: Source, fitted: Fitted) -> None:
+    """An optimizer's moments show which shapes were trained, and an adapter must have them all."""
+    if not (base := [key for key, why in fitted.dropped.items() if why == FROZEN_BASE]):
+        return
+    trained = {info.shape for key, info in stored.infos().items() if key.endswith("exp_avg")}
+    trained -= {info.shape for info in fitted.source.infos().values()}
+    if lost := [key for key in base if step.infos()[key].shape in trained]:
+        raise FailedPreconditionError(
+            f"{stored.name} has trained weights of the base model too, among {some(lost, 3)}, and "
+            "the adapter has no place for them; give a folder with them in modules_to_save, or "
+            "leave them out with exclude= (--exclude)"
+        )
 
 
 def _label(part: Part) -> str:

@@ -10,6 +10,7 @@ from ckpt.core.keys import readable_name, some
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.selection import Pattern, Patterns, select
 from ckpt.core.source import Source
+from ckpt.edits.cast import reached_by
 from ckpt.edits.names.real_names import real_aliases
 from ckpt.edits.names.rekey import rekeyed
 from ckpt.edits.names.rename import Rename, Renaming
@@ -40,7 +41,8 @@ class Conversion:
         #: By stored key: what is outside the subtree, and the average that replaces a weight.
         self._outside: dict[str, str] = {}
         self._averages: dict[str, str] = {}
-        self._merged: set[str] = set()
+        #: What the merged adapters ask of a folder.
+        self.intent = Intent()
         self.overlaid: set[str] = set()
         self._faults: list[Fault] = []
         #: In a release, the key that each new name comes from.
@@ -66,12 +68,10 @@ class Conversion:
         self._outside = {key: "outside the subtree" for key in whole.infos() if key not in new_keys}
         self._stored_keys = {new: old for old, new in new_keys.items()}
 
-    def merge(self, adapter: Source) -> Intent:
-        """Merge in a LoRA adapter. Gives what that asks of a folder."""
+    def merge(self, adapter: Source) -> None:
         from ckpt.converting.adapter import merge_adapter
 
-        (self.source, self._merged, settings), files = merge_adapter(self.source, adapter)
-        return Intent(merged=self._merged, settings=settings, files=files)
+        self.source, self.intent = merge_adapter(self.source, adapter, self.intent)
 
     def overlay(self, over: Source) -> None:
         self.source, keys = with_overlay(self.source, over)
@@ -115,11 +115,12 @@ class Conversion:
         """`edited` is a view of `source` with the same keys."""
         return rekeyed(edited, self.names, salvaged=bool(self._unlisted()))
 
-    def release(self, renamed: Source, template: Joined, *, set_dtypes: bool) -> Source:
+    def release(self, renamed: Source, template: Joined, cast: object) -> Source:
         """What a model's folder would store of the renamed tensors."""
-        from ckpt.converting.components import released
+        from ckpt.converting.components import refuse_trained_base, released
 
-        fitted = released(renamed, template, set_dtypes=set_dtypes)
+        fitted = released(renamed, template, reached_by(self.source, cast, self.names))
+        refuse_trained_base(self._stored, renamed, fitted)
         keys = {name: key for key, name in self.names.items()}
         self._released = {new: keys[name] for new, name in fitted.origins.items()}
         self._dropped |= {keys[name]: why for name, why in fitted.dropped.items()}
@@ -146,7 +147,7 @@ class Conversion:
             if stored_key in self._averages and stored_key in self._stored.infos():
                 dropped[key] = "replaced by its moving average"
             origin = self._averages.get(stored_key, stored_key), self.source.infos()[key]
-            changes = key in transposed, key in self.overlaid, key in self._merged
+            changes = key in transposed, key in self.overlaid, key in self.intent.merged
             tensors.append(PlannedTensor(name, result.infos()[name], *origin, *changes))
         dropped = {self._stored_keys.get(key, key): why for key, why in dropped.items()}
         return ConversionPlan(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +33,7 @@ _Trait = TypeVar("_Trait")
 
 #: Why a partial fit leaves out a weight. The caller must see that another component takes it.
 UNUSED = "not in this component"
+FROZEN_BASE = "part of the base model"
 
 #: The buffers that no training changes, and that only some versions of a library store.
 _CONSTANT = re.compile(
@@ -79,12 +80,13 @@ def fit_to(
     like: Source,
     config: Mapping[str, Any],
     *,
-    set_dtypes: bool,
+    keep_dtypes: Container[str] = (),
     partial: bool = False,
     component: str = "",
 ) -> Fitted:
     """`like` has the folder's weights, and `config` is its model's or its adapter's.
 
+    Floats get the dtypes of `like`, but for the keys in `keep_dtypes`.
     With `partial`, weights that have no place in `like` are dropped as `UNUSED`, and not refused.
     `component` is what the step may call this one, such as "text_encoder" or "2".
     """
@@ -104,7 +106,7 @@ def fit_to(
     dropped = {key: f"a copy of {keys[0]!r}" for keys in pairs.values() for key in keys[1:]}
     dropped |= _not_weights(source, rest, _shared_start(origins.values()).rpartition("/")[0])
     if is_adapter:
-        dropped |= dict.fromkeys(_frozen_base(step, inside, rest), "part of the base model")
+        dropped |= dict.fromkeys(_frozen_base(step, inside, rest), FROZEN_BASE)
     rest -= dropped.keys()
     if "model_type" in config:
         origins |= _tied_keys(values, _Values(like), origins, rest, _ties_head(config))
@@ -129,12 +131,12 @@ def fit_to(
         _refuse_other_models(values, pairs.values())
     advice = _advice(source, config, infos, wanted, extra, lacks_codes)
     refuse_differences(like.name, infos, wanted, extra, advice)
-    if set_dtypes:
-        by_dtype = _grouped(floats, lambda key: wanted[key].dtype)
-        result = cast(result, [(set(keys).__contains__, to) for to, keys in by_dtype.items()])
+    origins = {key: stacks.get(origin, origin) for key, origin in origins.items()}
+    floats = {key for key in floats if origins.get(key) not in keep_dtypes}
+    by_dtype = _grouped(floats, lambda key: wanted[key].dtype)
     return Fitted(
-        result,
-        {key: stacks.get(origin, origin) for key, origin in origins.items()},
+        cast(result, [(set(keys).__contains__, to) for to, keys in by_dtype.items()]),
+        origins,
         {
             stacks.get(key, key): dropped[key]
             for key in found

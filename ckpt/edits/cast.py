@@ -10,13 +10,13 @@ from typing import Any
 from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
 from ckpt.core.source import Source
 from ckpt.core.tree.role import Role
-from ckpt.edits.dequantize import unrounded
 from ckpt.edits.elementwise import Elementwise
 from ckpt.edits.lockstep import ChunksInStep
 from ckpt.edits.names.dependents import refuse_broken_ties, tied_to
 from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import matched
 from ckpt.edits.overflow import converted, largest, vanished_square
+from ckpt.edits.view import unrounded
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 
 _SHORT_NAMES = {
@@ -72,6 +72,13 @@ def cast(
     view = _Cast([unrounded(source, changed)], changed)
     view.allow_overflow, view.moments = allow_overflow, roles.having(Role.OPTIMIZER_STATE)
     return view
+
+
+def reached_by(source: Source, dtype: Any, new_names: Mapping[str, str]) -> set[str]:
+    """The new names of the tensors that a cast speaks of, whether it changes them or not."""
+    if not isinstance(dtype, Mapping | list):
+        return set() if dtype is None else set(new_names.values())
+    return {new_names[key] for keys, _ in matched(source, dtype, new_names) for key in keys}
 
 
 def home_before_casts(source: Source, key: str) -> tuple[Source, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -148,21 +148,15 @@ class Blocks:
 Quantization = Linear | Blocks
 
 
+def at_least_float32(dtype: DType) -> DType:
+    return dtype if dtype.itemsize >= FLOAT32.itemsize else FLOAT32
+
+
 def dequantized(
     source: Source, quantized: Mapping[str, Quantization], parameters: Collection[str]
 ) -> Source:
     """The source with floats for its quantized tensors, less the `parameters` that served them."""
     return without(_Dequantized(source, quantized), parameters)
-
-
-def unrounded(source: Source, keys: Iterable[str]) -> Source:
-    """With float32 for those of the tensors that were dequantized to less, for a cast to round."""
-    wider = {}
-    for key in keys:
-        home, there = source.home(key)
-        if isinstance(home, _Dequantized) and isinstance(how := home.quantized[there], Linear):
-            wider[key] = replace(how, dtype=FLOAT32)
-    return _Unrounded(source, wider) if wider else source
 
 
 class _Dequantized(Edited):
@@ -171,8 +165,12 @@ class _Dequantized(Edited):
         super().__init__(inner, {key: how.info(infos[key]) for key, how in quantized.items()})
         self.quantized = quantized
 
-    def codes_of(self, key: str) -> tuple[Source, str]:
-        return self.inner, key
+    def unrounded(self) -> Source:
+        linear = {key: how for key, how in self.quantized.items() if isinstance(how, Linear)}
+        wider = {
+            key: replace(how, dtype=at_least_float32(how.dtype)) for key, how in linear.items()
+        }
+        return _Dequantized(self.inner, {**self.quantized, **wider})
 
     def check(self, keys: Sequence[str]) -> None:
         inputs = [
@@ -189,23 +187,11 @@ class _Dequantized(Edited):
         return self._chunks(key, whole_region(self.changed[key].shape), max_elements)
 
     def _chunks(self, key: str, region: Region, most: int) -> Iterator[Chunk]:
-        (source, there), how = self.codes_of(key), self.quantized[key]
-        require_readable(source, how.inputs)
+        how = self.quantized[key]
+        require_readable(self.inner, how.inputs)
         if not all(region):
             return cut(self.allocate(key, region).out, most)
-        return how.chunks(source, there, region, most)
-
-
-class _Unrounded(_Dequantized):
-    """Dequantizes afresh what a view below has dequantized."""
-
-    def codes_of(self, key: str) -> tuple[Source, str]:
-        home, there = self.inner.home(key)
-        assert isinstance(home, _Dequantized)
-        return home.codes_of(there)
-
-    def check(self, keys: Sequence[str]) -> None:
-        self.inner.check(keys)
+        return how.chunks(self.inner, key, region, most)
 
 
 def _part(region: Region, box: Box) -> Region:

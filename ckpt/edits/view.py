@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+from ckpt.core.composite import Composite, Home
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box
 from ckpt.core.source import (
@@ -85,6 +87,10 @@ class Edited(View):
     def home(self, key: str) -> tuple[Source, str]:
         return (self, key) if key in self.changed else self.inner.home(key)
 
+    def unrounded(self) -> Source | None:
+        """This view in float32, if it computes values that it then rounds to a narrower type."""
+        return None
+
     def change_of(self, key: str) -> Hashable:
         """What is done to a changed tensor. Tied tensors stay tied if it is equal for them."""
         return key
@@ -133,3 +139,25 @@ class Edited(View):
         new = iter(Source.load(self, [key for key in keys if key in self.changed], advance))
         old = iter(unchanged)
         return [next(new if key in self.changed else old) for key in keys]
+
+
+def unrounded(source: Source, keys: Iterable[str]) -> Source:
+    """With these tensors as they were before an edit rounded them, to be rounded only once."""
+    homes = {key: source.home(key) for key in keys}
+    edits = {home for home, _ in homes.values() if isinstance(home, Edited)}
+    wider: dict[Source, Source] = {edit: wide for edit in edits if (wide := edit.unrounded())}
+    moved = {key: (wider[home], there) for key, (home, there) in homes.items() if home in wider}
+    return _Unrounded(source, moved) if moved else source
+
+
+class _Unrounded(Composite):
+    def __init__(self, source: Source, moved: Mapping[str, Home]) -> None:
+        inputs = [source, *dict.fromkeys(wide for wide, _ in moved.values())]
+        super().__init__(
+            source.about, inputs, {key: (source, key) for key in source.infos()} | {**moved}
+        )
+        self._moved = list(moved)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The edits may lie inside a format's reader, which another process opens afresh."""
+        return unrounded, (self.inputs[0], self._moved)

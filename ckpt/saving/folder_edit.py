@@ -13,7 +13,7 @@ from ckpt.edits.cast import home_before_casts
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.driver import Driver
 from ckpt.formats.finding.joined import Joined
-from ckpt.formats.finding.parts import Kind, Part
+from ckpt.formats.finding.parts import MODULES, Kind, Part
 from ckpt.formats.model_folders.folder import Edit, Placement, WritableFolder
 from ckpt.formats.origins import first_stored
 from ckpt.fs.location import Location
@@ -71,6 +71,8 @@ class FolderEdit:
 
         pieces = _pieces(stored, source)
         for part, new in pieces.items():
+            if self._is_superseded(part):
+                continue
             old = first_stored(stored.sources[part])
             is_due = part.kind is Kind.COMPONENT and (reformats or part == stored.bare)
             if is_due or not _is_same(new, old):
@@ -87,6 +89,9 @@ class FolderEdit:
         self._sort_out_parts(stored, set() if intent.as_template else absent, in_place)
         if not in_place:
             self._sort_out_files()
+        self.left_out = {
+            name: why for name, why in self.left_out.items() if name not in self.carried
+        }
 
     def stale(self) -> list[str]:
         """The variants and the copies that hold other values than the written parts."""
@@ -105,6 +110,9 @@ class FolderEdit:
             else:
                 self.rewritten[name] = content
 
+    def _is_superseded(self, part: Part) -> bool:
+        return MODULES in self._intent.files and bool(part.subfolder)
+
     def _is_stale(self, part: Part) -> bool:
         return part.kind is Kind.VARIANT and part.subfolder in self._changed
 
@@ -120,7 +128,9 @@ class FolderEdit:
                     "name the folder of one part as the source"
                 )
             reason = "not selected" if part in excluded else None
-            if in_place:
+            if self._is_superseded(part):
+                reason = "the adapter has modules of its own"
+            elif in_place:
                 is_stripped = intent.strips_optimizer and part.name.startswith("optim")
                 reason = _STATE if is_stripped and part.kind is Kind.STATE else reason
             elif is_alone and (part.kind is not Kind.COMPONENT or not part.subfolder):

@@ -117,7 +117,7 @@ class ModelDestination(Destination):
         return {name: why + fate for name, why in self._edit(source).left_out.items()}
 
     def review(self, source: Source) -> None:
-        """It counts an edit that was killed after its commit, as a write would first finish that."""
+        """An edit that was killed after its commit counts, as a write would finish it first."""
         folder = classify(self.location).folder if self.location.exists() else self.location
         self._exchange(self._edit(source), folder)
 
@@ -166,6 +166,12 @@ class ModelDestination(Destination):
             copies = {name: file for name, file in copies.items() if not name.startswith(inside)}
         model.refuse_mixture(folder, {} if self.in_place else copies)
         self._refuse_adapter(edit, folder)
+        unwanted = [name for name, file in self.intent.files.items() if not file]
+        if outranking := [name for name in unwanted if name not in old and is_file(folder / name)]:
+            raise FailedPreconditionError(
+                f"{folder} has {some(outranking)}, which would be loaded in place of the adapter's "
+                "own tokenizer; move those away, or name another folder"
+            )
         old.update(name for name in [*copies, *edit.rewritten] if is_in_the_way(folder, name))
         same = {name for name in old & copies.keys() if same_content(copies[name], folder / name)}
         for part in edit.copied:  # its manifest must go while any of its other files change
@@ -229,7 +235,8 @@ class ModelDestination(Destination):
             narrow(draft / name, access_to(self.model.folder / name))
 
     def _swap(self, draft: Location, edit: FolderEdit, old: set[str]) -> Swap:
-        folder, new, manifests, blocked = self.location, files_below(draft), [], []
+        folder, new = self.location, files_below(draft)
+        manifests, blocked = list[str](), list[str]()
         if others := [name for name in new if name not in old and is_in_the_way(folder, name)]:
             raise _in_the_way(folder, others)
         for part in sorted([*edit.written, *edit.copied], key=lambda part: not part.subfolder):

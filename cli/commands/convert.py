@@ -66,7 +66,11 @@ def _metadata(text: str) -> tuple[str, str]:
     help="A checkpoint whose tensors replace or join those of SRC. Repeatable.",
 )
 @click.option(
-    "--lora", type=click.Path(readable=False), metavar="ADAPTER", help="Merge in a PEFT adapter."
+    "--lora",
+    multiple=True,
+    type=click.Path(readable=False),
+    metavar="ADAPTER",
+    help="Merge in a PEFT adapter. Repeatable.",
 )
 @click.option("--allow-new", is_flag=True, help="Add an overlay's tensors that seem misnamed.")
 @click.option(

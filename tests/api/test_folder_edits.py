@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -263,7 +263,7 @@ def test_models_with_other_tokens_are_not_averaged():
     for name in "ab":
         trainer_step(name)
     write({"b/vocab.txt": "b"})
-    with pytest.raises(ckpt.FailedPreconditionError, match=r"differ in 'vocab\.txt'"):
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"vocab\.txt differ in their tokens"):
         ckpt.average(["a", "b"], "mean.safetensors")
 
 
@@ -367,6 +367,107 @@ def test_metadata_is_not_removed_from_only_some_weights():
         ckpt.convert("m", "out/", metadata={"key": None})
     ckpt.convert("m", "out/", metadata={"key": None}, parts=True)
     assert b"hunter2" not in b"".join(files_in("out").values())
+
+
+def lora_in(folder, value=1.0, **files):
+    factors = {
+        "fc.lora_A.weight": np.ones((1, 3), "f4"),
+        "fc.lora_B.weight": np.full((2, 1), value, "f4"),
+    }
+    ckpt.save(f"{folder}/adapter_model.safetensors", factors)
+    files["adapter_config.json"] = {"peft_type": "LORA", "r": 1, "lora_alpha": 1}
+    write({f"{folder}/{name}": content for name, content in files.items()})
+    return folder
+
+
+def test_several_adapters_are_merged_and_rounded_once():
+    ckpt.save("m/model.safetensors", {"fc.weight": np.ones((2, 3), "bfloat16")})
+    write({"m/config.json": CONFIG})
+    ckpt.convert("m", "out/", lora=[lora_in("a", 2**-10), lora_in("b", 2**-12)], cast="float32")
+    assert (ckpt.load("out")["fc.weight"] == 1 + 2**-10 + 2**-12).all()
+
+
+def test_an_adapters_chat_template_is_not_outranked():
+    ckpt.save("m/model.safetensors", {"fc.weight": np.ones((2, 3), "f4")})
+    write(
+        {
+            "m/config.json": CONFIG,
+            "m/chat_template.jinja": "base",
+            "m/additional_chat_templates/t.jinja": "base",
+        }
+    )
+    lora_in("plain", **{"vocab.txt": "a", "tokenizer_config.json": {}})
+    lora_in("chat", **{"vocab.txt": "a", "tokenizer_config.json": {"chat_template": "own"}})
+    assert files_in(ckpt.convert("m", "out/", lora="plain"))["chat_template.jinja"] == b"base"
+    with pytest.raises(ckpt.FailedPreconditionError, match="in place of the adapter's own"):
+        ckpt.convert("m", "out/", lora="chat", overwrite=True)
+    assert not [
+        name for name in files_in(ckpt.convert("m", "new/", lora="chat")) if "jinja" in name
+    ]
+
+
+def test_only_what_its_library_loads_from_shards_is_sharded():
+    sentence_model("m")
+    names = files_in(ckpt.convert("m", "out/", max_shard_size=256)).keys()
+    assert {"model.safetensors.index.json", "2_Dense/model.safetensors"} <= names
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs", "difference"),
+    [
+        ("config.json", {"rope": {"theta": 1}}, {"rope": {"theta": 2}}, "'rope.theta'"),
+        (
+            "config.json",
+            {"dtype": "a", "use_cache": False, "new": 1},
+            {"dtype": "b", "use_cache": True},
+            None,
+        ),
+        (
+            "tokenizer.json",
+            {"model": {"vocab": {"a": 0}}},
+            {"model": {"vocab": {"b": 0}}},
+            "their tokens",
+        ),
+        (
+            "tokenizer.json",
+            {"model": {"vocab": {"a": 0}}, "padding": 1},
+            {"model": {"vocab": {"a": 0}}},
+            None,
+        ),
+    ],
+)
+def test_a_template_does_not_override_what_a_steps_own_files_say(name, ours, theirs, difference):
+    for folder, content in ("step", ours), ("base", theirs):
+        trainer_step(folder)
+        write({f"{folder}/{name}": content})
+    with (
+        pytest.raises(ckpt.FailedPreconditionError, match=difference)
+        if difference
+        else nullcontext()
+    ):
+        ckpt.convert("step", "out/", like="base")
+    ckpt.convert("step/model.safetensors", "weights/", like="base")
+    assert json.loads(files_in("weights")[name]) == theirs
+
+
+def test_a_cast_of_some_tensors_leaves_the_others_the_dtype_of_the_template():
+    trainer_step("base")
+    ckpt.save("step.npz", {key: value.astype("f8") for key, value in weights().items()})
+    loaded = ckpt.load(ckpt.convert("step.npz", "out/", like="base", cast={"a": "float64"}))
+    assert (loaded["a"].dtype, loaded["b"].dtype) == ("f8", "f4")
+
+
+def test_an_adapter_is_not_released_without_the_base_weights_that_were_trained():
+    model = {"fc.base_layer.weight": np.ones((2, 3)), "norm.weight": np.ones(7)}
+    model |= {
+        "fc.lora_A.default.weight": np.ones((1, 3)),
+        "fc.lora_B.default.weight": np.ones((2, 1)),
+    }
+    state = {at: {"exp_avg": each} for at, each in enumerate([*model.values()][1:])}
+    ckpt.save("step.pt", {"model": model, "optimizer": {"state": state, "param_groups": []}})
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"trained weights.*'norm\.weight'"):
+        ckpt.convert("step.pt", "out/", subtree="model", like=lora_in("a"))
+    ckpt.convert("step.pt", "out/", subtree="model", like="a", exclude="norm.weight")
 
 
 def test_a_release_takes_the_files_of_its_template_but_none_of_its_weights():

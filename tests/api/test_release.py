@@ -22,7 +22,7 @@ def weights(*keys, under=""):
 
 
 def fit(step, like, config=MODEL, **options):
-    return fit_to(as_source(step), as_source(like), config, **{"set_dtypes": True, **options})
+    return fit_to(as_source(step), as_source(like), config, **options)
 
 
 def arrays(fitted):
@@ -101,8 +101,8 @@ def test_the_head_of_a_second_model_is_not_taken_for_an_untied_one():
 
 def test_floats_get_the_dtypes_of_the_folder():
     like = {"a.weight": weight(dtype="f2"), "b.weight": weight(dtype="f8")}
-    for set_dtypes, dtypes in (True, ["f2", "f8"]), (False, ["f4", "f4"]):
-        fitted = fit(weights(*like), like, set_dtypes=set_dtypes)
+    for kept, dtypes in ((), ["f2", "f8"]), (like, ["f4", "f4"]), ([*like][:1], ["f4", "f8"]):
+        fitted = fit(weights(*like), like, keep_dtypes=kept)
         assert [array.dtype for array in arrays(fitted).values()] == dtypes
 
 

@@ -188,7 +188,7 @@ def test_the_modules_of_a_sentence_transformer(torch, build, train):
     for component, folder in ("0", "."), ("2", "2_Dense"), ("3", "3_Dense"):
         name = f"{folder}/model.safetensors"
         with opened("step") as step, opened(f"base/{name}") as like:
-            fitted = fit_to(step, like, {}, set_dtypes=True, partial=True, component=component)
+            fitted = fit_to(step, like, {}, partial=True, component=component)
             ckpt.save(f"release/{name}", ckpt.Checkpoint(fitted.source), overwrite=True)
     loaded = library.SentenceTransformer("release", device="cpu")
     torch.testing.assert_close(loaded.encode("word"), model.encode("word"))

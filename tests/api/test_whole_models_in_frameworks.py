@@ -215,6 +215,37 @@ def test_a_step_of_a_sentence_model_becomes_a_release(torch, offline):
     np.testing.assert_array_equal(loaded.encode(["a b"]), tuned.encode(["a b"]))
 
 
+def test_a_sentence_models_adapter_is_released_and_merged_with_its_last_layer(torch, offline):
+    peft = pytest.importorskip("peft")
+    tiny_sentence_model(torch).save("base", create_model_card=False)
+    model = type(tiny_sentence_model(torch))("base", device="cpu")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["value"], init_lora_weights=False))
+    model.save("template", create_model_card=False)
+    for weight in filter(lambda each: each.requires_grad, model.parameters()):
+        weight.data += torch.randn_like(weight)
+    ckpt.convert(ckpt.save("step", {"model": model}), "adapter/", like="template")
+    for base in "base", "bert-0":
+        merged = type(model)(ckpt.convert(base, f"{base}-merged/", lora="adapter"), device="cpu")
+        np.testing.assert_allclose(merged.encode(["a b"]), model.encode(["a b"]), atol=1e-5)
+
+
+def test_keras_weights_keep_to_their_vocabulary_and_their_codes(tf, offline):
+    import keras
+
+    words = keras.layers.TextVectorization(output_sequence_length=2)
+    layers = [words, keras.layers.Embedding(5, 2), keras.layers.Dense(2)]
+    for name, vocabulary in ("a", ["a", "b", "c"]), ("b", ["c", "b", "a"]):
+        words.set_vocabulary(vocabulary)
+        keras.Sequential([keras.Input((1,), dtype="string"), *layers]).save(f"{name}.keras")
+    with pytest.raises(ckpt.FailedPreconditionError, match="their tokens"):
+        ckpt.convert("a.keras", "out.keras", like="b.keras")
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    model.quantize("int8")
+    model.save("int8.keras")
+    with pytest.raises(ckpt.UnimplementedError, match="schemes of Keras"):
+        ckpt.open("int8.keras", dequantize=True)
+
+
 def test_a_step_of_a_unet_becomes_a_pipeline(torch, offline):
     pipeline = tiny_pipeline(torch)
     pipeline.save_pretrained("base")

@@ -167,13 +167,13 @@ def test_an_embedding_is_untied_only_from_an_output_layer_of_known_name():
     merged = merge(base, adapter, CAUSAL)
     assert merged.config == {"tie_word_embeddings": False}
     np.testing.assert_array_equal(values(merged, "lm_head.weight"), noise(6, 4))
-    with pytest.raises(ckpt.UnimplementedError, match="sets apart"):
+    with pytest.raises(ckpt.UnimplementedError, match="apart from the layers"):
         merge(base, adapter, CAUSAL | {"auto_map": {}})
 
 
 def test_another_tie_is_not_broken():
     weight = noise(3, 4)
-    with pytest.raises(ckpt.UnimplementedError, match=r"sets apart 'x.weight', 'y.weight'"):
+    with pytest.raises(ckpt.UnimplementedError, match=r"sets 'x\.weight' apart"):
         merge({"x.weight": weight, "y.weight": weight}, layer("y", 3, 4))
 
 

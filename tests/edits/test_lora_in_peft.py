@@ -190,7 +190,7 @@ def test_a_base_that_stores_both_tied_tensors(settings):
 @pytest.mark.parametrize("module", ["lm_head", "embed_tokens", "shared"])
 def test_t5_cannot_be_untied(module):
     trained(save_base("t5").from_pretrained("base"), target_modules=[module])
-    with pytest.raises(ckpt.UnimplementedError, match=r"sets apart 'shared.weight'"):
+    with pytest.raises(ckpt.UnimplementedError, match=r"sets 'shared\.weight' apart"):
         ckpt.convert("base", "merged/", lora="adapter")
 
 

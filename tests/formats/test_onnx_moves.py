@@ -121,3 +121,15 @@ def test_a_tied_embedding_of_onnx_runtime(tmp_path):
     onnx.save(graph([], {"e_quantized": stored, "e_scale": scale}, nodes), tmp_path / "m.onnx")
     floats = ckpt.load(tmp_path / "m.onnx", dequantize=True)
     assert_same(floats, {"e_quantized": stored * scale[:, None]})
+
+
+def test_a_cast_spares_what_the_graph_shows_to_be_a_scale(tmp_path):
+    values = {"w": np.ones((2, 2), "i1"), "s": np.float32([0.5, 2e-8]), "b": np.ones(2, "f4")}
+    tensors = [onnx.numpy_helper.from_array(value, name) for name, value in values.items()]
+    nodes = [node("DequantizeLinear", ["w", "s"], ["y"])]
+    onnx.save(
+        onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", [], [], tensors)),
+        tmp_path / "m.onnx",
+    )
+    loaded = ckpt.load(tmp_path / "m.onnx", cast="float16")
+    assert (loaded["s"].dtype, loaded["b"].dtype) == ("f4", "f2")

@@ -240,7 +240,7 @@ class _Merge:
             return False
         if not tie.can_break:
             raise UnimplementedError(
-                f"{self._adapter.name} sets apart {some(tie.keys)}, which are one tensor in "
+                f"{self._adapter.name} sets {first!r} apart from the layers that share it in "
                 f"{self._base.name}, and ckpt knows no config that unties them; load it with PEFT, "
                 "unmerged"
             )

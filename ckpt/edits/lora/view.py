@@ -11,8 +11,9 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Region, index_of, region_of
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source
+from ckpt.edits.dequantize import at_least_float32
 from ckpt.edits.overflow import converted
-from ckpt.edits.view import Edited
+from ckpt.edits.view import Edited, unrounded
 from ckpt.errors import OutOfRangeError
 from ckpt.threads import cores, for_each
 
@@ -64,6 +65,11 @@ class Adapted(Edited):
         super().__init__(inner, {k: replace(infos[k], dtype=r.dtype) for k, r in recipes.items()})
         self.inputs, self._adapter, self._recipes = [inner, adapter], adapter, recipes
         self._gains: dict[str, Array] = {}
+
+    def unrounded(self) -> Source:
+        recipes = self._recipes.items()
+        wider = {key: Recipe(at_least_float32(dtype), change) for key, (dtype, change) in recipes}
+        return Adapted(unrounded(self.inner, wider), self._adapter, wider)
 
     def change_of(self, key: str) -> Hashable:
         return self._recipes[key]

@@ -12,6 +12,9 @@ from ckpt.core.geometry import Shape
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo, shape_fault
+from ckpt.core.tree.nodes import Branch, Leaf
+from ckpt.core.tree.role import Role
+from ckpt.core.tree.value import Tree
 from ckpt.edits.dequantize import Quantization, dequantized
 from ckpt.errors import DataLossError, Error, ResourceExhaustedError
 from ckpt.storage.options import ReadOptions
@@ -109,8 +112,17 @@ class Listing:
             elif not self.infos[key].unreadable:
                 known[key] = how
         faults = list(self.faults.values())
-        about = SourceInfo(str(self._file.location), self._format, self.metadata, faults=faults)
+        tree = Tree() if self._options.dequantize else self._tree()
+        about = SourceInfo(
+            str(self._file.location), self._format, self.metadata, tree, faults=faults
+        )
         files = files or FileSet(self._file, self.files.locations)
         source = ExtentSource(about, files, self.infos, self._extents)
         applied = self.parameters.intersection(key for how in known.values() for key in how.inputs)
         return dequantized(source, known, applied) if known else source
+
+    def _tree(self) -> Tree:
+        """Only the graph tells codes and scales, which a cast must leave alone."""
+        roles = dict.fromkeys([*self.quantized, *self.parameters], Role.QUANTIZED)
+        leaves = ((key, Leaf("array", key, role=roles.get(key))) for key in self.infos)
+        return Tree(Branch("dict", dict(leaves))) if roles else Tree()

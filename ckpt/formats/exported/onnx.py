@@ -62,6 +62,8 @@ class _Walk:
     def __init__(self, file: VersionedFile, options: ReadOptions) -> None:
         self.listing = Listing(file, "onnx", "an ONNX model", options)
         self._folder, self._dequantize = file.location.parent, options.dequantize
+        #: Whether any tensor so far may be codes. Without those, the nodes are of no interest.
+        self._has_codes = False
         self._quantizations = Quantizations(self.listing, _DTYPES)
         with self.listing.parsing():
             self._model(whole_file(Pages.of_file(file)))
@@ -108,7 +110,7 @@ class _Walk:
                         subgraphs += attribute.fields(6, 11)
                         if op == "Constant":
                             self._constant(node.text_of(2), attribute, scope, prefix)
-                    if self._dequantize:
+                    if self._dequantize or self._has_codes:
                         self._quantizations.note(node, scope)
         for graph in subgraphs:
             self._graph(graph, inner := scope.new_child(), prefix)
@@ -137,6 +139,7 @@ class _Walk:
         scope[name] = key = self.listing.add(prefix + name, stored)
         self._quantizations.names[key], (info, extent) = name, stored
         is_shape = info.dtype.name == "int64" and info.size <= MAX_RANK
+        self._has_codes |= info.dtype.itemsize == 1 and info.dtype.kind != "bool"
         if self._dequantize and is_shape and extent and not extent.file:
             raw = message.first(9)
             values = np.frombuffer(raw.data(), "<i8").tolist() if raw else message.shape_of(numbers)

@@ -25,8 +25,8 @@ TRAINER_STATE = "trainer_state.json"
 #: The field with which a config names the file of its weights.
 OWN_WEIGHTS = "transformers_weights"
 
-_ACCELERATE = "random_states_0.pkl"
-_SIGNS = {CONFIG, ADAPTER_CONFIG, PIPELINE, MODULES, TRAINER_STATE, _ACCELERATE}
+ACCELERATE = "random_states_0.pkl"
+_SIGNS = {CONFIG, ADAPTER_CONFIG, PIPELINE, MODULES, TRAINER_STATE, ACCELERATE}
 #: A subfolder of sentence-transformers, such as `2_Dense` or a router's `query_1_Dense`.
 _MODULE = re.compile(r"(\w+_)?\d+_[A-Z]\w*")
 _STEP = re.compile(r"(checkpoint|step|epoch)[-_]\d+")
@@ -67,7 +67,7 @@ class Parts(NamedTuple):
     #: The subfolders that have a model's config, and have lost its weights.
     hollow: Sequence[str] = ()
     #: The format that claims the folder. None for one of Hugging Face's libraries.
-    driver: Driver | None = None
+    format: str | None = None
 
 
 def parts_in(folder: FolderProbe) -> Parts | None:
@@ -104,7 +104,7 @@ def parts_claimed(folder: Location, driver: Driver, claim: FolderClaim) -> Parts
     model = Part("model", Kind.COMPONENT, claim.manifest) if claim.manifest else None
     kind = Kind.STATE if model else Kind.COMPONENT
     others = [Part(name, kind, path) for name, path in claim.parts.items()]
-    return Parts(folder, _uniquely_named([*filter(None, [model]), *others]), model, (), driver)
+    return Parts(folder, _uniquely_named([*filter(None, [model]), *others]), model, (), driver.name)
 
 
 def is_step(subfolder: str) -> bool:
@@ -114,7 +114,7 @@ def is_step(subfolder: str) -> bool:
 
 def _weights_in(folder: FolderProbe, subfolder: str) -> list[Part]:
     found = weights_among(folder.names)
-    if _ACCELERATE not in folder.names:  # elsewhere, `model_1` is a step
+    if ACCELERATE not in folder.names:  # elsewhere, `model_1` is a step
         found = {each: name for each, name in found.items() if not each.stem[-1].isdigit()}
     if named := _config_of(folder).get(OWN_WEIGHTS):
         try:
@@ -141,7 +141,7 @@ def _subfolders(folder: FolderProbe, own: list[Part]) -> list[str]:
             return sorted(
                 set(folder.subfolders).intersection(read_json(folder.location / PIPELINE))
             )
-    if not own and not {PIPELINE, MODULES, _ACCELERATE}.isdisjoint(folder.names):
+    if not own and not {PIPELINE, MODULES, ACCELERATE}.isdisjoint(folder.names):
         return [name for name in folder.subfolders if name[0] != "." and not is_step(name)]
     if MODULES in folder.names:
         return list(filter(_MODULE.fullmatch, folder.subfolders))

@@ -15,6 +15,7 @@ from ckpt.errors import (
     PermissionDeniedError,
     UnimplementedError,
 )
+from ckpt.formats import registry
 from ckpt.formats.builtin import BUILT_IN, BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.common.probe import LIST_ENDING, FolderProbe, Probe, is_file
@@ -73,16 +74,16 @@ class Search:
                 f"{parts.folder} has no part that is plainly the model; add one of these names "
                 f"to the path: {some((part.manifest for part in parts.all), 20)}"
             )
-        others = [p.name if parts.driver else p.manifest for p in parts.all if p != parts.model]
+        others = [p.name if parts.format else p.manifest for p in parts.all if p != parts.model]
         if others:
             self.reasons.append(f"not its other parts, {some(others)}")
         return self.part(parts, parts.model)
 
     def part(self, parts: Parts, part: Part) -> Found:
         location = parts.folder / part.manifest
-        if parts.driver and part == parts.model:
-            return Found(parts.driver, VersionedFile(location))
-        if not (parts.driver or location.exists()):
+        if parts.format and part == parts.model:
+            return Found(registry.named(parts.format), VersionedFile(location))
+        if not (parts.format or location.exists()):
             raise DataLossError(f"{location} is missing, though the config names it; copy it too")
         return self.find(location)
 

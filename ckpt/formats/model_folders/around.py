@@ -22,7 +22,7 @@ def whole_model(source: Source, *, as_opened: bool = False) -> ModelFolder | Non
     A view stands for nothing, unless it is `as_opened`: with its constants, or dequantized.
     """
     if isinstance(source, Joined):
-        return (ModelFolder if source.parts.driver else HuggingFaceFolder)(source.parts)
+        return (ModelFolder if source.parts.format else HuggingFaceFolder)(source.parts)
     origin = origins_of(source)[-1] if as_opened else source.origin
     if not isinstance(origin, Origin):
         return None

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from posixpath import basename
+from collections.abc import Collection
 
-from ckpt.core.keys import some
 from ckpt.core.source import Source
-from ckpt.errors import FailedPreconditionError
-from ckpt.formats.common.json_files import read_json
 from ckpt.formats.finding.joined import Joined
-from ckpt.formats.finding.parts import ADAPTER_CONFIG
-from ckpt.formats.model_folders.around import model_around
 from ckpt.formats.model_folders.folder import ModelFolder
-from ckpt.formats.model_folders.hugging_face import VOCABULARIES
 from ckpt.formats.model_folders.saved_model_graph import constants_beside
 
 Pair = tuple[ModelFolder, ModelFolder]
-
-_SCALING = "lora_alpha", "alpha_pattern", "use_rslora"
 
 
 def paired_models(a: ModelFolder | None, b: ModelFolder | None) -> Pair | None:
@@ -46,26 +37,6 @@ def files_to_compare(pair: Pair, a: Source, b: Source, strip_optimizer: bool) ->
         if not (strip_optimizer and model.is_state(name))
     }
     return sorted(names - a.infos().keys() - b.infos().keys())
-
-
-def refuse_other_meanings(sources: Sequence[Source]) -> None:
-    """For a mean, an embedding's rows must be the same tokens, and an adapter's scale the same."""
-    models = [found[0] for found in map(model_around, sources) if found]
-    for pair in filter(None, map(paired_models, models, models[1:])):
-        shared = set(pair[0].carried).intersection(pair[1].carried)
-        names = [n for n in shared if n.startswith("assets/") or basename(n) in VOCABULARIES]
-        if differing := differing_files(pair, sorted(names), ("padding", "truncation")):
-            raise FailedPreconditionError(
-                f"{pair[0].folder} and {pair[1].folder} differ in {some(differing)}, so their "
-                "tokens may not line up; if they do, give both the same file"
-            )
-        for name in (name for name in sorted(shared) if basename(name) == ADAPTER_CONFIG):
-            ours, theirs = (read_json(model.folder / name) for model in pair)
-            if fields := [f for f in _SCALING if (ours.get(f) or None) != (theirs.get(f) or None)]:
-                raise FailedPreconditionError(
-                    f"{pair[0].folder / name} and {pair[1].folder / name} differ in {some(fields)}; "
-                    "merge each adapter with lora= (--lora), and average the results"
-                )
 
 
 def differing_files(pair: Pair, names: list[str], ignored: Collection[str]) -> dict[str, str]:

@@ -24,6 +24,7 @@ from ckpt.formats.common.probe import LIST_ENDING, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver
 from ckpt.formats.finding.parts import (
+    ACCELERATE,
     ADAPTER_CONFIG,
     CONFIG,
     MODULES,
@@ -59,12 +60,6 @@ _PARSED = re.compile(
 _SCHEME_FILE = "hf_quant_config.json"
 #: The first is loaded in place of the others.
 VOCABULARIES = "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"
-_CHAT_TEMPLATE = "chat_template.jinja"
-_TOKENIZER = (
-    *VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    _CHAT_TEMPLATE,
-)
 
 
 class HuggingFaceFolder(WritableFolder):
@@ -78,7 +73,7 @@ class HuggingFaceFolder(WritableFolder):
         names = super().subfolders() | {"additional_chat_templates"}
         for listing in PIPELINE, MODULES:
             with suppress(DataLossError, PathNotFoundError):
-                names.update(_needed_by(listing, read_json(self.folder / listing, object)))
+                names.update(needed_by(listing, read_json(self.folder / listing, object)))
         return names
 
     def is_state(self, name: str) -> bool:
@@ -100,7 +95,7 @@ class HuggingFaceFolder(WritableFolder):
     def check(self, name: str) -> bool:
         if not _PARSED.fullmatch(name):
             return False
-        for subfolder in _needed_by(name, read_json(self.folder / name, object)):
+        for subfolder in needed_by(name, read_json(self.folder / name, object)):
             if not any(each.startswith(f"{subfolder}/") for each in self.carried):
                 raise DataLossError(
                     f"{self.folder / name} needs {subfolder!r}, which is missing or has no config"
@@ -122,14 +117,14 @@ class HuggingFaceFolder(WritableFolder):
     ) -> Placement:
         """Shards stay shards, as large as they were, unless another size is asked for."""
         shards, asked = _listed(self.folder, part.manifest), options.max_shard_size
-        if part.kind in (Kind.STATE, Kind.ADAPTER):  # the size is meant for the model
-            asked = None
+        if asked and part != self.parts.model and not self._takes_shards(part):
+            asked = None  # the size is meant for the others
         sizes = [stat.size for name in shards if (stat := (self.folder / name).find())]
         options = replace(options, max_shard_size=asked or max(sizes, default=None))
         if part.weights is None:
             return Placement(part.manifest, TORCH, options, part.manifest)
         has_own_name = posixpath.basename(part.manifest) not in part.weights.manifests()
-        if asked and (is_adapter(part) or (has_own_name and not shards)):
+        if asked and (not self._takes_shards(part) or (has_own_name and not shards)):
             raise InvalidArgumentError(
                 f"{self.folder / part.manifest} is loaded only as one file; "
                 "drop max_shard_size (--max-shard-size)"
@@ -148,6 +143,14 @@ class HuggingFaceFolder(WritableFolder):
             name, manifest = name + LIST_ENDING, part.weights.shard_list(SAFE)
         name, manifest = (posixpath.join(part.subfolder, each) for each in (name, manifest))
         return Placement(name, format, options, manifest)
+
+    def _takes_shards(self, part: Part) -> bool:
+        """PEFT, accelerate and the modules of sentence-transformers load only single files."""
+        if part.weights is None or is_adapter(part):
+            return False
+        if part.subfolder:
+            return not {"model_type", "_class_name"}.isdisjoint(self.config_of(part))
+        return not is_file(self.folder / ACCELERATE)
 
     def manifests(self, part: Part) -> list[str]:
         usual = part.weights.manifests() if part.weights else []
@@ -213,14 +216,15 @@ def _listed(folder: Location, manifest: str) -> list[str]:
     return []
 
 
-def _needed_by(name: str, listing: object) -> list[str]:
+def needed_by(name: str, listing: object) -> list[str]:
     """The subfolders that a list of components names. A module may have no file to save."""
     if name == PIPELINE and isinstance(listing, dict):
         lists = {each: v for each, v in listing.items() if isinstance(v, list) and each[:1] != "_"}
         return [each for each, v in lists.items() if list(map(type, v)) == [str, str]]
     modules = listing if name == MODULES and isinstance(listing, list) else []
     saved = (each for each in modules if isinstance(each, dict) and each.get("path"))
-    return [str(each["path"]) for each in saved if "Normalize" not in str(each.get("type"))]
+    paths = (str(each["path"]) for each in saved if "Normalize" not in str(each.get("type")))
+    return [path for path in paths if re.fullmatch(r"\w[\w.-]*", path)]
 
 
 def is_adapter(part: Part) -> bool:
@@ -231,11 +235,3 @@ def config_beside(source: Source) -> dict[str, Any]:
     """The config of the first checkpoint under a view, or an empty one."""
     files = [origin.location.parent / CONFIG for origin in origins_of(source)[:1]]
     return next(map(read_json, filter(is_file, files)), {})
-
-
-def tokenizer_in(folder: Location) -> dict[str, Location | None]:
-    """A tokenizer's files, if any. None stands for one that it lacks, and that would outrank it."""
-    files = {name: folder / name for name in _TOKENIZER if is_file(folder / name)}
-    if files.keys().isdisjoint(VOCABULARIES):
-        return {}
-    return {VOCABULARIES[0]: None, _CHAT_TEMPLATE: None, **files}

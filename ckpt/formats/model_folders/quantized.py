@@ -15,6 +15,7 @@ from ckpt.edits.dequantize import Linear, dequantized
 from ckpt.edits.names.quantized_keys import COMFY_MARKER, PACKING, quantized_weights, shared_parts
 from ckpt.edits.view import View
 from ckpt.errors import UnimplementedError
+from ckpt.formats.builtin import HDF5, KERAS
 from ckpt.formats.exported import GGUF, ONNX, TFLITE
 from ckpt.formats.model_folders.hugging_face import config_beside
 from ckpt.formats.model_folders.hugging_face_config import (
@@ -60,6 +61,10 @@ def with_scales_applied(source: Source) -> Source:
         raise _refusal(source, some(typed), why)
     if source.about.format in _SELF_DESCRIBING:
         return source
+    if source.about.format in (KERAS.name, HDF5.name):
+        narrow = (key for key, info in infos.items() if info.dtype.name in ("int8", "uint8"))
+        if codes := [key for key in narrow if len(infos[key].shape) > 1 and "/vars/" in key]:
+            raise _refusal(source, some(codes), "ckpt does not know the schemes of Keras")
     model = _Model(source, config_beside(source))
     if not model.weights and not model.scheme:
         return source

@@ -26,6 +26,7 @@ from ckpt.fs.temp_names import is_draft_folder
 from ckpt.storage.commit.base import locked
 from ckpt.storage.commit.by_rename import inherit_permissions, try_to_link
 from ckpt.storage.commit.numbered_shards import lies_inside
+from ckpt.storage.commit.temp_files import sweep
 
 RECORD = ".ckpt-swap"
 
@@ -74,6 +75,8 @@ class Swap:
             ) from error
         with suppress(Error):  # the next write tries again
             delete_tree(self.draft)
+            for parent in {(self.folder / name).parent for name in self.manifests}:
+                sweep(parent)  # of a writer that was killed as it put a file there
 
     def is_overtaken(self) -> bool:
         """Whether another program has written one of the names since, which must then stay."""
