@@ -53,9 +53,13 @@ def cast(
     spared = roles.having(Role.COUNTER, Role.SETTING, Role.QUANTIZED)
     if isinstance(dtype, Mapping | list):
         targets = {}
-        for keys, spec in matched(source, dtype, new_names):
+        rules = dtype.items() if isinstance(dtype, Mapping) else dtype
+        for (keys, spec), (pattern, _) in zip(
+            matched(source, dtype, new_names), rules, strict=True
+        ):
             weights = [key for key in keys if key not in spared]
-            targets.update(dict.fromkeys(weights or keys, float_dtype(spec)))
+            chosen = weights if weights or pattern == "*" else keys
+            targets.update(dict.fromkeys(chosen, float_dtype(spec)))
     else:
         targets = dict.fromkeys([key for key in infos if key not in spared], float_dtype(dtype))
     settings = source.about.tree.settings(source.name)

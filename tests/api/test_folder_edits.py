@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -82,7 +82,8 @@ def test_strip_optimizer_leaves_out_the_training_state_and_in_place_only_the_opt
 def test_other_values_take_no_copy_of_the_old_ones_along(caplog):
     trainer_step("m")
     copies = {"model.fp16.safetensors": 0, "pytorch_model.bin": 0, "onnx/model.onnx": "x"}
-    write({f"m/{name}": content for name, content in (copies | {"voices/a.pt": 1}).items()})
+    others = {"voices/a.pt": 1, "codec/model.safetensors": 1, "reward_model.bin": 1, "vad.onnx": ""}
+    write({f"m/{name}": content for name, content in (copies | others).items()})
     write({"new.npz": 5})
     assert left_out_by("m", "out/", overlay="new.npz") == copies.keys()
     assert files_in("out").keys() == files_in("m").keys() - copies.keys()
@@ -522,73 +523,74 @@ STRAYS += ["notes.bin", ".git/HEAD", "logs/.env", "onnx/model.onnx", "checkpoint
 
 
 def random_folder(chance, folder):
-    """Gives the start of the names of the files of the components, which a conversion may write."""
+    """Gives the files of each set of weights, by the name of its part, with the number it holds."""
     make = chance.choice([trainer_step, pipeline, sentence_model])
-    make(folder, chance.randrange(10))
-    starts = []
+    make(folder)
+    parts = {}
     for file in sorted(Path(folder).rglob("*model.safetensors")):
         home, stem = file.parent, file.name.partition(".")[0]
-        name = file.relative_to(folder).as_posix()
-        starts += [name, name.replace(".safetensors", "-"), name.replace(file.name, "config.json")]
-        if chance.random() < 0.3:
-            file.unlink()
-            write_shards(home, chance.randrange(10), stem)
-        if chance.random() < 0.3:
-            write({f"{home}/{stem}.fp16.safetensors": chance.randrange(10)})
-        if chance.random() < 0.3:
-            write_shards(home, chance.randrange(10), stem, "ema")
+        name = "model" if home == Path(folder) else home.name
+        file.unlink()
+        for variant in ["", *chance.sample(["fp16", "ema"], chance.randrange(3))]:
+            before, value = files_in(folder).keys(), chance.randrange(10)
+            if name != "2_Dense" and chance.random() < 0.4:
+                write_shards(home, value, stem, variant)
+            else:
+                write({home / ".".join(filter(None, [stem, variant, "safetensors"])): value})
+            parts[f"{name}.{variant}".rstrip(".")] = files_in(folder).keys() - before, value
     if make is not pipeline and chance.random() < 0.4:
         write({f"{folder}/adapter_config.json": {}, f"{folder}/adapter_model.safetensors": 3})
     for name in chance.sample(STRAYS, chance.randrange(6)):
         write({f"{folder}/{name}": {"any": chance.random()}})
         Path(folder, name).chmod(chance.choice([0o600, 0o640, 0o644, 0o755]))
-    return tuple(starts)
+    return parts
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(n, marks=pytest.mark.long) for n in range(40, 600))]
-)
+_SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 40)) for seed in range(1000)]
+
+
+@pytest.mark.parametrize("seed", _SEEDS)
 def test_every_file_is_rewritten_from_what_was_read_or_untouched(seed):
     chance = random.Random(seed)
-    starts, dst = random_folder(chance, "m"), chance.choice(["m", "new", "earlier"])
-    starts_there = random_folder(chance, dst) if dst == "earlier" else ()
-    dtype, added = chance.choice([None, "float16", "bfloat16"]), chance.choice([0, 0, 20])
-    how = {"cast": dtype, "max_shard_size": chance.choice([None, None, 256]), "overwrite": True}
-    source, there = identities("m"), identities(dst)
-    content, parts = files_in("m"), values_in("m", parts=True)
-
-    def is_written(name):
-        return name.startswith(starts) and ".ema." not in name
+    parts, dst = random_folder(chance, "m"), chance.choice(["m", "new", "earlier"])
+    earlier = random_folder(chance, dst) if dst == "earlier" else parts if dst == "m" else {}
+    components = [name for name in parts if "." not in name]
+    edited = chance.sample(components, chance.randrange(len(components) + 1))
+    how = {"max_shard_size": chance.choice([None, None, 256]), "overwrite": True, "durable": False}
+    source, there, content = identities("m"), identities(dst), files_in("m")
 
     with ckpt.open("m", parts=True) as whole:
-        edited = [name for name in parts if "." not in name and name != "adapter"]
-        view = (
-            whole.replace({f"{name}/b": lambda b: b + added for name in edited}) if added else "m"
-        )
-        left_out = None
-        with suppress(ckpt.FailedPreconditionError):  # an earlier tokenizer may be in the way
-            left_out = left_out_by(
-                view, f"{dst}/", durable=False, **how | {"cast": None if added else dtype}
-            )
-    if left_out is None:
-        assert dst == "earlier" and "tokenizer.json" in there and identities(dst) == there
-        return
+        view = whole.replace({f"{name}/b": lambda b: b + 20 for name in edited}) if edited else "m"
+        cast = None if edited else chance.choice([None, "float16", "bfloat16"])
+        try:
+            left_out = left_out_by(view, f"{dst}/", cast=cast, **how)
+        except ckpt.FailedPreconditionError:  # a file that stays would be loaded over the model
+            assert "tokenizer.json" in there and dst == "earlier" and identities(dst) == there
+            return
 
-    now, values = identities(dst), values_in(dst, parts=True)
-    assert not [name for name in now if ".ckpt-" in name]
-    if dst != "earlier" or starts_there == starts:
-        assert {name: values[name] for name in edited} == {n: parts[n] + added for n in edited}
-    if dst == "m":
-        assert {n: v for n, v in now.items() if not is_written(n) and ".ema" not in n} == {
-            n: v for n, v in source.items() if not is_written(n) and ".ema" not in n
-        }
-        assert values == {n: value + added * (n in edited) for n, value in parts.items()}
-        return
-    assert identities("m") == source
-    written = files_in(dst)
-    for name in source.keys() - left_out:
-        if not (is_written(name) or "/." in f"/{name}" or name.startswith("checkpoint-")):
-            assert written[name] == content[name] or (added and ".ema" in name), name
-            assert name in there or now[name][3] == source[name][3], name
-    for name in there.keys() - source.keys():
-        assert now.get(name) == there[name] or is_written(name) or ".fp16" in name or ".ema" in name
+    now, written = identities(dst), files_in(dst)
+    stale = [name for name in parts if name.partition(".")[0] in edited and "." in name]
+    taken = parts.keys() - (stale if dst != "m" else ())
+    for name in taken:
+        subfolder = Path(min(parts[name][0])).parent
+        found = values_in(Path(dst, subfolder), parts=True)
+        own = ".".join(["model", *name.split(".")[1:]])
+        assert found[own] == parts[name][1] + 20 * (name in edited), name
+    reformed = components if cast or how["max_shard_size"] or not edited else edited
+    configs = {str(Path(min(parts[name][0])).with_name("config.json")) for name in reformed if cast}
+    rewritten = configs.union(*(parts[name][0] for name in reformed))
+    replaced = configs.union(
+        *(earlier[name][0] for name in earlier.keys() & (reformed if dst == "m" else taken))
+    )
+
+    assert dst == "m" or identities("m") == source
+    hidden = {name for name in source if "/." in f"/{name}"}
+    others = {name for name in source if name.startswith("checkpoint-5/")}
+    copied = set() if dst == "m" else source.keys() - rewritten - hidden - others - left_out
+    assert left_out <= {"checkpoint-5", "onnx/model.onnx"}.union(*(parts[n][0] for n in stale))
+    for name in copied:
+        assert written[name] == content[name], name
+        assert now[name][3] & ~source[name][3] & 0o077 == 0, name
+    for name in there.keys() - replaced - copied:
+        assert now[name] == there[name], name
+    assert all("model" in name for name in now.keys() - there.keys() - copied - configs)

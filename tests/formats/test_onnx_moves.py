@@ -133,3 +133,4 @@ def test_a_cast_spares_what_the_graph_shows_to_be_a_scale(tmp_path):
     )
     loaded = ckpt.load(tmp_path / "m.onnx", cast="float16")
     assert (loaded["s"].dtype, loaded["b"].dtype) == ("f4", "f2")
+    assert ckpt.load(tmp_path / "m.onnx", exclude="b", cast={"*": "float16"})["s"].dtype == "f4"

@@ -46,10 +46,11 @@ _STATE = re.compile(
     rf"{TRAINER_STATE}|training_args\.bin|custom_checkpoint_\d+\.pkl|latest|zero_to_fp32\.py"
     r"|(global_step\d+|optimizer_\d+)/.*"
 )
+#: The names of a component's weights for any framework, from that component's folder.
 _COPY = re.compile(
-    r"(.*/)?(onnx|openvino|coreml|original)/.*"
-    r"|(.*/)?(\w*model|consolidated)\b[^/]*\.(safetensors|bin|pth|h5|msgpack|ot|xml)(\.index.*)?"
-    r"|.*\.(gguf|tflite|onnx(.data)?)"
+    r"(onnx|openvino|coreml|original)/.*|[^/]*\.(gguf|tflite)"
+    r"|((diffusion_)?(pytorch_|tf_|flax_|rust_|openvino_|encoder_|decoder_\w*?)?model|consolidated)"
+    r"(\b|_quant)[^/]*\.(safetensors|bin|pth|h5|msgpack|ot|xml|onnx(.data)?)(\.index[^/]*)?"
 )
 #: The JSON files that the libraries cannot load without.
 _PARSED = re.compile(
@@ -81,7 +82,8 @@ class HuggingFaceFolder(WritableFolder):
 
     def is_copy(self, name: str) -> bool:
         is_one_file = "/" not in name and name.endswith((".safetensors", ".ckpt"))
-        return bool(_COPY.fullmatch(name)) or (is_one_file and PIPELINE in self.carried)
+        inside = {name, *(name.removeprefix(f"{part.subfolder}/") for part in self.parts.all)}
+        return any(map(_COPY.fullmatch, inside)) or (is_one_file and PIPELINE in self.carried)
 
     def is_same(self, name: str, other: ModelFolder, ignored: Collection[str]) -> bool:
         if super().is_same(name, other, ignored):
