@@ -17,6 +17,7 @@ from ckpt.converting.conversion import Conversion
 from ckpt.converting.like import check_like
 from ckpt.converting.metadata import refuse_partial_removal, with_metadata
 from ckpt.converting.plan import ConversionPlan
+from ckpt.converting.template import fitted
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.progress import Progress
@@ -26,7 +27,6 @@ from ckpt.edits.cast import cast as with_cast
 from ckpt.edits.names.near_misses import refuse_missed_excludes
 from ckpt.edits.names.rekey import without
 from ckpt.edits.names.rename import Rename
-from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import Rules, asked_once
 from ckpt.edits.partition import (
     Partitioning,
@@ -38,16 +38,14 @@ from ckpt.edits.partition import (
 from ckpt.edits.surgery.overlay import refuse_left_behind, refuse_misses, with_tied
 from ckpt.edits.transpose import transposed
 from ckpt.errors import DataLossError, InvalidArgumentError
-from ckpt.formats.builtin import HDF5, KERAS
 from ckpt.formats.bundle.file_names import index_file
 from ckpt.formats.driver import Feature
-from ckpt.formats.finding.joined import Choice, Joined
+from ckpt.formats.finding.joined import Choice
 from ckpt.formats.finding.locate import names_a_folder
 from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.search import note
 from ckpt.formats.model_folders.around import whole_model
 from ckpt.formats.model_folders.folder import WritableFolder
-from ckpt.formats.model_folders.meanings import refuse_other_meanings
 from ckpt.formats.model_folders.saved_model_graph import constants_beside, is_variables
 from ckpt.formats.origins import origins_of
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, options_for, resolve
@@ -216,12 +214,8 @@ def convert(
         turned = transposed(edited, transpose or {}, names)
         edited = partitioned(turned, partition or {}, names)
         renamed = conversion.renamed(edited)
-        if pattern is not None and (template or target.format is KERAS):
-            _refuse_other_files(stored, renamed, pattern)
-        if isinstance(template, Joined):
-            renamed, pattern = conversion.release(renamed, template, cast), None
-        elif pattern is not None and target.format in (HDF5, KERAS):
-            renamed, pattern = _in_keras_file(renamed, pattern, target)
+        if pattern is not None:
+            renamed, pattern = fitted(conversion, renamed, pattern, target, cast)
         if names_a_folder(dst) and template is None:
             refuse_partial_removal(stored, new_metadata)
         result, misfits = target.fit(with_metadata(renamed, new_metadata), skip_unsupported)
@@ -252,25 +246,6 @@ def convert(
 
             return write_with(executor, result, target, progress)
         return target.write(result, progress)
-
-
-def _refuse_other_files(stored: Source, edited: Source, like: Source) -> None:
-    """A model's own files were right for its weights, unless an edit has made it another model."""
-    if not isinstance(stored, Joined) or _size_of(edited) == _size_of(stored):
-        advice = "to take the second all the same, give only the weights of the source"
-        refuse_other_meanings(whole_model(stored), whole_model(like), advice, configs=True)
-
-
-def _size_of(source: Source) -> int:
-    return sum(info.size for info in source.infos().values())
-
-
-def _in_keras_file(source: Source, like: Source, target: Destination) -> tuple[Source, Source]:
-    """The source with the rest of a Keras file, and what it must be like. It needs no optimizer."""
-    from ckpt.formats.keras.archive import placed_like
-
-    spare = roles_of(like).optimizer - source.infos().keys() if target.format is KERAS else ()
-    return placed_like(source, like, target.location), without(like, spare)
 
 
 def _is_in_place(

@@ -30,7 +30,7 @@ class Conversion:
     """The methods are steps, taken in the order in which they stand. Some may be skipped."""
 
     def __init__(self, stored: Source) -> None:
-        self._stored = stored
+        self.stored = stored
         #: What the filters and the other edits act on.
         self.source = stored
         #: The new name of each key that is kept, and the reason for each that is dropped.
@@ -120,7 +120,7 @@ class Conversion:
         from ckpt.converting.components import refuse_trained_base, released
 
         fitted = released(renamed, template, reached_by(self.source, cast, self.names))
-        refuse_trained_base(self._stored, renamed, fitted)
+        refuse_trained_base(self.stored, renamed, fitted)
         keys = {name: key for key, name in self.names.items()}
         self._released = {new: keys[name] for new, name in fitted.origins.items()}
         self._dropped |= {keys[name]: why for name, why in fitted.dropped.items()}
@@ -144,30 +144,30 @@ class Conversion:
                 dropped[key] = unwritten.get(name, "it cannot describe the new names")
                 continue
             stored_key = self._stored_keys.get(key, key)
-            if stored_key in self._averages and stored_key in self._stored.infos():
+            if stored_key in self._averages and stored_key in self.stored.infos():
                 dropped[key] = "replaced by its moving average"
             origin = self._averages.get(stored_key, stored_key), self.source.infos()[key]
             changes = key in transposed, key in self.overlaid, key in self.intent.merged
             tensors.append(PlannedTensor(name, result.infos()[name], *origin, *changes))
         dropped = {self._stored_keys.get(key, key): why for key, why in dropped.items()}
         return ConversionPlan(
-            source=self._stored.name,
+            source=self.stored.name,
             destination=str(target.location),
             format=target.format.name,
             tensors=tuple(tensors),
             dropped=self._outside | dropped,
             lost=self._lost(),
             unlisted=self._unlisted(),
-            source_bytes=total_bytes(self._stored),
+            source_bytes=total_bytes(self.stored),
             files_left_out=target.left_out(result),
-            _faults=(*self._faults, *listing_faults(self._stored)),
+            _faults=(*self._faults, *listing_faults(self.stored)),
         )
 
     def _lost(self) -> dict[str, str]:
         return {str(fault.key): fault.message for fault in self._faults}
 
     def _unlisted(self) -> tuple[str, ...]:
-        return tuple(map(str, listing_faults(self._stored, only_losses=True)))
+        return tuple(map(str, listing_faults(self.stored, only_losses=True)))
 
 
 def _is_slot_name(key: str, name: str) -> bool:

@@ -228,9 +228,9 @@ def test_the_config_of_a_dequantized_model(tmp_path, home, dst):
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_pytorchs_quantized_tensors_are_refused(tmp_path, torch):
-    with pytest.warns(UserWarning, match="deprecated"):
-        weight = torch.quantize_per_tensor(torch.ones(2, 2), 0.5, 3, torch.qint8)
+    weight = torch.quantize_per_tensor(torch.ones(2, 2), 0.5, 3, torch.qint8)
     torch.save({"w": weight}, tmp_path / "m.pt")
     with pytest.raises(ckpt.UnimplementedError, match="PyTorch's quantized tensors"):
         ckpt.open(tmp_path / "m.pt", dequantize=True)

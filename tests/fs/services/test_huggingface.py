@@ -68,7 +68,8 @@ def test_a_load_makes_one_api_call_and_fetches_each_byte_once(hub, model):
     assert len(hub.api_calls()) == 1
     spans = [request.headers["Range"][6:].split("-") for request in hub.store.requests]
     assert sum(int(last) + 1 - int(first) for first, last in spans) < 33 << 20
-    assert sum(request.method == "GET" for request in hub.requests) == 2  # and one redirect
+    # The others are one redirect, and the config, which may name other weights.
+    assert sum(request.method == "GET" for request in hub.requests) == 3
 
 
 def test_reading_tensors_one_by_one_seldom_asks_the_hub(hub, model):
