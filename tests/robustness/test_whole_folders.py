@@ -280,3 +280,17 @@ def test_a_killed_edit_is_read_as_finished_until_another_program_writes_there(tm
     with pytest.warns(UserWarning, match="another program has overtaken"):
         ckpt.convert(tmp_path, f"{tmp_path}/", cast="bfloat16", overwrite=True)
     assert values_in(tmp_path) == {"": 7}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("service", ["minio", "gcs", "azure", "sftp"])
+def test_a_pipeline_is_edited_in_place_on_a_server(service, server, tmp_path):
+    place = server(service).folder()
+    remote, how = f"{place.url}/m/", {"storage_options": place.options}
+    pipeline(tmp_path / "m", 1)
+    ckpt.convert(tmp_path / "m", remote, **how)
+    ckpt.convert(remote, remote, cast="half", overwrite=True, **how)
+    assert ckpt.verify(remote, **how).ok
+    assert ckpt.diff(remote, tmp_path / "m", ignore_dtypes=True, **how).equal
+    assert {each.dtype.name for each in ckpt.load(remote, **how).values()} == {"float16"}
+    assert not [name for name in resolve(remote, place.options).children() if name.startswith(".")]
