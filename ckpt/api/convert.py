@@ -17,7 +17,6 @@ from ckpt.converting.conversion import Conversion
 from ckpt.converting.like import check_like
 from ckpt.converting.metadata import refuse_partial_removal, with_metadata
 from ckpt.converting.plan import ConversionPlan
-from ckpt.converting.template import fitted
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.metadata import checked_metadata
 from ckpt.core.progress import Progress
@@ -215,6 +214,8 @@ def convert(
         edited = partitioned(turned, partition or {}, names)
         renamed = conversion.renamed(edited)
         if pattern is not None:
+            from ckpt.converting.template import fitted
+
             renamed, pattern = fitted(conversion, renamed, pattern, target, cast)
         if names_a_folder(dst) and template is None:
             refuse_partial_removal(stored, new_metadata)

@@ -38,7 +38,6 @@ from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import is_draft_folder, marker_of
-from ckpt.storage.commit.swap import unfinished_swap
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE, State, read_state
 
@@ -57,8 +56,11 @@ def classify(
 ) -> Meaning:
     """What a folder holds. The `wanted` format is asked first, and the plugins last."""
     probe = FolderProbe(folder, listing)
-    if swap := unfinished_swap(folder, probe.names):
-        probe = FolderProbe(swap.outcome())
+    if any(map(is_draft_folder, probe.names)):
+        from ckpt.storage.commit.swap import unfinished_swap
+
+        if swap := unfinished_swap(folder, probe.names):
+            probe = FolderProbe(swap.outcome())
     for driver in filter(None, [wanted, *registry.built_in()]):
         if claim := driver.claim(probe):
             return Meaning(probe, driver, claim)

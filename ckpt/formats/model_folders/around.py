@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ckpt.core.source import Source
 from ckpt.errors import PermissionDeniedError, UnimplementedError
-from ckpt.formats.builtin import KERAS
+from ckpt.formats.builtin import KERAS, SAFETENSORS, TORCH
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined, joined_under
 from ckpt.formats.model_folders.folder import ModelFolder
@@ -46,6 +46,8 @@ def model_around(view: Source) -> tuple[ModelFolder, Joined] | None:
         return None
     if model := whole_model(stored):
         return model, Joined(model.parts, {model.parts.all[0]: stored}, False, [])
+    if origin.format not in (SAFETENSORS.name, TORCH.name):
+        return None
     with suppress(PermissionDeniedError, UnimplementedError):  # a store that lists nothing
         parts = classify(origin.location.parent).parts
         for part in parts.all if parts else ():
