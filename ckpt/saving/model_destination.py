@@ -221,9 +221,10 @@ class ModelDestination(Destination):
         writer._write_at(draft / name, model.as_weights(part, edit.written[part]), progress)
         if not is_file(draft / manifest):  # the list of a variant's shards
             (draft / name).rename(draft / manifest)
+        private_origin, private_old = origins.get(_most_private(origins)), _most_private(olds)
         for new in set(files_below(draft)) - before:
-            origin, old = _nearest(new, origins), _nearest(new, olds)
-            self._limit(draft, new, origins.get(origin), self.location / old if old else None)
+            origin, old = origins.get(new, private_origin), new if new in olds else private_old
+            self._limit(draft, new, origin, self.location / old if old else None)
 
     def _limit(
         self, draft: Location, name: str, origin: Access | None, old: Location | None
@@ -277,10 +278,10 @@ def _accesses(folder: Location, names: list[str]) -> dict[str, Access | None]:
     return {name: access_to(folder / name) for name in names}
 
 
-def _nearest(name: str, files: Mapping[str, Access | None]) -> str:
-    """The file of that name, or else the most private."""
+def _most_private(files: Mapping[str, Access | None]) -> str:
+    """The file whose permissions count for a new file with no namesake."""
     modes = {each: access.mode & ~OWNER_ONLY if access else 0 for each, access in files.items()}
-    return name if name in files else min(modes, key=modes.__getitem__, default="")
+    return min(modes, key=modes.__getitem__, default="")
 
 
 def _real(folder: Location) -> Location:

@@ -41,10 +41,10 @@ def files_to_compare(pair: Pair, a: Source, b: Source, strip_optimizer: bool) ->
 
 def differing_files(pair: Pair, names: list[str], ignored: Collection[str]) -> dict[str, str]:
     a, b = pair
-    ours, theirs, found = set(a.carried), set(b.carried), {}
+    found = {}
     for name in names:
-        if name not in ours or name not in theirs:
-            found[name] = "only in A" if name in ours else "only in B"
+        if name not in a.carried or name not in b.carried:
+            found[name] = "only in A" if name in a.carried else "only in B"
         elif not a.is_same(name, b, ignored):
             found[name] = "differs"
     return found

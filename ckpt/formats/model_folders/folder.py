@@ -34,8 +34,8 @@ class ModelFolder:
         return [posixpath.relpath(file.path, self.folder.path) for file in files]
 
     @property
-    def carried(self) -> list[str]:
-        """The files that belong to no part."""
+    def carried(self) -> Set[str]:
+        """The files that belong to no part, in the order of the listing."""
         return self._sorted_out[0]
 
     @property
@@ -74,7 +74,7 @@ class ModelFolder:
         return False
 
     @cached_property
-    def _sorted_out(self) -> tuple[list[str], dict[str, str]]:
+    def _sorted_out(self) -> tuple[Set[str], dict[str, str]]:
         outside = {}
         needed = {self.folder / name for name in self.subfolders()}
 
@@ -95,7 +95,7 @@ class ModelFolder:
                 carried.append(name)
             else:
                 outside[name] = BROKEN_LINK
-        return carried, outside
+        return dict.fromkeys(carried).keys(), outside
 
 
 class Placement(NamedTuple):

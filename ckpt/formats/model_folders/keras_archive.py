@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
 
 from ckpt.formats.finding.parts import CONFIG, Part
@@ -19,7 +19,9 @@ _INCIDENTAL = ("date_saved", "keras_version", "shared_object_id")
 class KerasArchive(ModelFolder):
     def __init__(self, file: Location, archive: Archived) -> None:
         super().__init__(only_part(inside_archive(file, "zip"), archive.weights.name))
-        self._archive = archive
+        self._archive, self._members = archive, defaultdict(list)
+        for member in archive.members:  # a zip may have a name twice
+            self._members[member.name].append(member)
 
     def files_of(self, part: Part) -> list[str]:
         return [part.manifest]
@@ -35,6 +37,6 @@ class KerasArchive(ModelFolder):
 
     def check(self, name: str) -> bool:
         """Reading a member to its end checks its CRC."""
-        for member in self._archive.members:
-            deque(self._archive.content(member) if member.name == name else (), maxlen=0)
+        for member in self._members[name]:
+            deque(self._archive.content(member), maxlen=0)
         return True

@@ -30,7 +30,7 @@ def refuse_other_meanings(
     """Raise if their tokens or their adapters' scales differ, or with `configs` any setting."""
     if (pair := paired_models(a, b)) is None:
         return
-    for name in sorted(set(pair[0].carried).intersection(pair[1].carried)):
+    for name in sorted(pair[0].carried & pair[1].carried):
         if what := _difference(pair, name, configs):
             ours, theirs = (model.folder / name for model in pair)
             raise FailedPreconditionError(f"{ours} and {theirs} differ in {what}; {advice}")
@@ -64,7 +64,8 @@ def _tokens(file: Location) -> tuple[object, object]:
         vocabulary = [
             entry[0] if isinstance(entry, list) and entry else entry for entry in vocabulary
         ]
-    beyond = (token for token in added if str(token.get("content")) not in (vocabulary or ()))
+    known = set(map(str, vocabulary)) if isinstance(vocabulary, list | dict) else set()
+    beyond = (token for token in added if str(token.get("content")) not in known)
     return vocabulary, [(token.get("id"), token.get("content")) for token in beyond]
 
 
