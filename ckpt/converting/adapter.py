@@ -9,14 +9,15 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import is_file
 from ckpt.formats.finding.joined import Joined
-from ckpt.formats.finding.parts import ADAPTER_CONFIG, MODULES
+from ckpt.formats.finding.naming import ADAPTER_CONFIG
+from ckpt.formats.finding.parts import MODULES
 from ckpt.formats.model_folders.hugging_face import (
     VOCABULARIES,
     config_beside,
     is_adapter,
     needed_by,
 )
-from ckpt.formats.origins import origins_of
+from ckpt.formats.origins import folder_of
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
 from ckpt.saving.folder_edit import Intent
@@ -41,8 +42,7 @@ def merge_adapter(base: Source, given: Source, earlier: Intent) -> tuple[Source,
                 f"{given.parts.folder} holds {held}; name the folder of one in lora= (--lora)"
             )
         adapter = given.sources[parts[0]]
-    folders = [origin.location.parent for origin in origins_of(adapter)[:1]]
-    if not folders or not is_file(settings := folders[0] / ADAPTER_CONFIG):
+    if not (folder := folder_of(adapter)) or not is_file(settings := folder / ADAPTER_CONFIG):
         raise InvalidArgumentError(
             f"{adapter.name} has no {ADAPTER_CONFIG} beside it, so nothing says how it is merged; "
             "give the folder that PEFT's save_pretrained wrote"
@@ -50,15 +50,14 @@ def merge_adapter(base: Source, given: Source, earlier: Intent) -> tuple[Source,
     merged = with_lora(
         base, adapter, read_json(settings), {**config_beside(base), **earlier.settings}
     )
-    folders = [origin.location.parent for origin in origins_of(base)[:1]]
     return merged.source, Intent(
         merged=earlier.merged | merged.changed,
         settings={**earlier.settings, **merged.config},
-        files={**earlier.files, **_own_files(settings.parent, folders)},
+        files={**earlier.files, **_own_files(folder, folder_of(base))},
     )
 
 
-def _own_files(adapter: Location, bases: list[Location]) -> dict[str, Location | None]:
+def _own_files(adapter: Location, base: Location | None) -> dict[str, Location | None]:
     """An adapter's tokenizer and modules, with None for each file that would outrank them.
 
     They may have more tokens, another chat template, another pooling or a trained last layer.
@@ -70,5 +69,5 @@ def _own_files(adapter: Location, bases: list[Location]) -> dict[str, Location |
     unwanted = [VOCABULARIES[0]] if set(names).intersection(VOCABULARIES) else []
     settings = read_json(adapter / _TOKENIZER_CONFIG) if _TOKENIZER_CONFIG in names else {}
     if _TEMPLATE in names or settings.get("chat_template"):
-        unwanted += [_TEMPLATE, *(n for base in bases for n in files_below(base, _MORE_TEMPLATES))]
+        unwanted += [_TEMPLATE, *(files_below(base, _MORE_TEMPLATES) if base else ())]
     return {**dict.fromkeys(unwanted), **{name: adapter / name for name in names}}

@@ -12,10 +12,9 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
-from ckpt.converting.like import Infos
 from ckpt.core.composite import Composite
 from ckpt.core.geometry import Box
-from ckpt.core.source import Source
+from ckpt.core.source import Infos, Source
 from ckpt.edits.names.spellings import PLAIN, RENAMED, Spelling, spelled, spelling_of
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
 from ckpt.edits.surgery.shapes import Cropped, Reshaped

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import Infos, Source, TensorInfo
 from ckpt.errors import FailedPreconditionError
-
-Infos = Mapping[str, TensorInfo]
 
 
 def check_like(result: Source, target: Source) -> None:

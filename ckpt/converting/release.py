@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
-
-import xxhash
 
 from ckpt.converting.counterparts import (
     ADAPTER_PART,
@@ -18,16 +15,16 @@ from ckpt.converting.counterparts import (
     counterparts,
     with_experts_apart,
 )
-from ckpt.converting.like import Infos, refuse_differences
+from ckpt.converting.like import refuse_differences
 from ckpt.core.composite import Composite
-from ckpt.core.dtypes import bytes_of
-from ckpt.core.keys import encode_key, some
-from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo
+from ckpt.core.keys import shared_start, some
+from ckpt.core.source import Infos, Source, TensorInfo
 from ckpt.core.tree.role import Role
 from ckpt.core.tree.value import Tree
 from ckpt.edits.cast import cast
 from ckpt.edits.names.roles import roles_of
 from ckpt.errors import FailedPreconditionError
+from ckpt.storage.digests import digest_of
 
 _Trait = TypeVar("_Trait")
 
@@ -104,7 +101,7 @@ def fit_to(
 
     values = _Values(step)
     dropped = {key: f"a copy of {keys[0]!r}" for keys in pairs.values() for key in keys[1:]}
-    dropped |= _not_weights(source, rest, _shared_start(origins.values()).rpartition("/")[0])
+    dropped |= _not_weights(source, rest, shared_start(origins.values()).rpartition("/")[0])
     if is_adapter:
         dropped |= dict.fromkeys(_frozen_base(step, inside, rest), FROZEN_BASE)
     rest -= dropped.keys()
@@ -162,13 +159,10 @@ class _Values:
             groups = _grouped(alike, self.digest).values() if len(alike) > 1 else ()
             yield from (group for group in groups if len(group) > 1)
 
-    def _digest(self, key: str) -> bytes:
+    def _digest(self, key: str) -> Hashable:
         if not (info := self.infos[key]).dtype.is_numeric:
-            return encode_key(key)
-        digest = xxhash.xxh3_128(f"{info.dtype} {info.shape}".encode())
-        for _, array in self.source.chunks(key, CHUNK_BYTES // 8):
-            digest.update(bytes_of(array))
-        return digest.digest()
+            return key
+        return info.dtype, info.shape, digest_of(self.source, key)
 
 
 def _grouped(keys: Iterable[str], trait: Callable[[str], _Trait]) -> dict[_Trait, list[str]]:
@@ -187,13 +181,9 @@ def _listed(
     return [key for pattern in patterns for key in filter(pattern.search, keys)]
 
 
-def _shared_start(keys: Iterable[str]) -> str:
-    return os.path.commonprefix(list(keys))  # noqa: RUF071  # keys are no paths
-
-
 def _beside(key: str, origins: Mapping[str, str]) -> tuple[str, str]:
     """The folder's name for a key of the step, and the nearest of its keys, which shows that."""
-    shared = {name: len(_shared_start([key, old])) for name, old in origins.items()}
+    shared = {name: len(shared_start([key, old])) for name, old in origins.items()}
     tails = {name: origins[name][cut:] for name, cut in shared.items()}
     nearest = max(origins, key=lambda name: (name.endswith(tails[name]), shared[name]))
     return nearest.removesuffix(tails[nearest]) + key[shared[nearest] :], nearest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -86,6 +87,10 @@ def natural_order(name: str) -> list[Any]:
     parts: list[Any] = _DIGITS.split(name)
     parts[1::2] = [(len(digits.lstrip("0")), digits.lstrip("0")) for digits in parts[1::2]]
     return parts
+
+
+def shared_start(keys: Iterable[str]) -> str:
+    return os.path.commonprefix(list(keys))  # noqa: RUF071  # keys are no paths
 
 
 def some(names: Iterable[str], most: int = 5) -> str:

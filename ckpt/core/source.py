@@ -79,6 +79,9 @@ def shape_fault(shape: Sequence[int], dtype: DType) -> str | None:
     return None
 
 
+Infos = Mapping[str, TensorInfo]
+
+
 class Request(NamedTuple):
     """Put a region of a tensor in `out`, which has its shape and dtype but may be any view."""
 

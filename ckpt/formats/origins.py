@@ -73,3 +73,8 @@ def origins_of(source: Source) -> list[Origin]:
     if isinstance(source.origin, Origin):
         return [source.origin]
     return [origin for each in source.inputs for origin in origins_of(each)]
+
+
+def folder_of(view: Source) -> Location | None:
+    """The folder of the first stored checkpoint under a view."""
+    return next((origin.location.parent for origin in origins_of(view)), None)

@@ -18,7 +18,8 @@ from ckpt.formats.driver import Feature
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.locate import names_a_folder
-from ckpt.formats.finding.parts import ADAPTER_CONFIG, CONFIG, Kind, Part
+from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG
+from ckpt.formats.finding.parts import Kind, Part
 from ckpt.formats.finding.search import note
 from ckpt.formats.model_folders.around import model_around
 from ckpt.formats.model_folders.folder import WritableFolder

@@ -21,7 +21,7 @@ from ckpt.formats.common.notes import tensor_keys
 from ckpt.formats.common.probe import LIST_ENDING, Probe, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver, Feature
-from ckpt.formats.finding import folders
+from ckpt.formats.finding import folders, naming
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import identify
@@ -33,7 +33,7 @@ from ckpt.fs.resolving.resolve import canonical
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE
 
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?:-[0-9a-f]+)?(?=\.\w+$)")
+_SHARD_NUMBER = re.compile(rf"{naming.SHARD_NUMBER}(?=\.\w+$)")
 
 
 def format_to_keep(place: Location, in_place: bool, as_folder: bool) -> Driver | None:

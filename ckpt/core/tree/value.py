@@ -8,12 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
-from ckpt.core.keys import OBJECT_GRAPH_KEY, decode_key
+from ckpt.core.keys import OBJECT_GRAPH_KEY, decode_key, shared_start
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.tree.containers import Route
 from ckpt.core.tree.module_versions import with_versions
@@ -132,7 +131,9 @@ class Tree:
         copies = defaultdict(list)
         for key in itertools.filterfalse(set(known).__contains__, kinds):
             at = bisect.bisect(known, key)
-            nearest = max(known[max(at - 1, 0) : at + 1], key=partial(_shared_start, key))
+            neighbours = known[max(at - 1, 0) : at + 1]
+            shared = {each: len(shared_start([key, each])) for each in neighbours}
+            nearest = max(shared, key=shared.__getitem__)
             copies[nearest].append(key)
         return Tree(_with_kinds(renamed(root, {key: key for key in known}, copies), kinds))
 
@@ -233,10 +234,6 @@ def as_kind(kind: str, array: Array, where: str) -> Any:
     if kind == "int" and isinstance(value, bytes) and _LONG_INTEGER.fullmatch(value):
         return int(value)
     return decode_key(value) if kind == "str" and isinstance(value, bytes) else value
-
-
-def _shared_start(one: str, other: str) -> int:
-    return len(list(itertools.takewhile(bool, map(str.__eq__, one, other))))
 
 
 def _with_kinds(branch: Branch, kinds: Mapping[str, str]) -> Branch:

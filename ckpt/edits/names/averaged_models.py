@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.keys import shared_start
+from ckpt.core.source import Infos, Source
 from ckpt.core.tree.role import Role
-
-Infos = Mapping[str, TensorInfo]
 
 #: The word comes before the check of what precedes it, which makes a search much faster.
 _AVERAGED_MODEL = re.compile(r"(?:ema|EMA|swa)(?<![^/._]...)(?<!non....)(?<!no_...)(?:_\w+)?[/.]")
@@ -74,7 +72,7 @@ def _apart(infos: Infos, roles: Mapping[str, Role]) -> tuple[dict[str, list[str]
 def _by_name(source: Source, keys: list[str], originals: Infos) -> dict[str, str]:
     """Nothing, unless just one model has all the copy's tensors, by name and by shape."""
     infos = source.infos()
-    shared = os.path.commonprefix(keys)  # noqa: RUF071  # keys are no paths
+    shared = shared_start(keys)
     home = shared[: max(shared.rfind("/"), shared.rfind(".")) + 1]
     names = [key.removeprefix(home) for key in keys]
     # LitEma keeps the averages as buffers, whose names cannot have dots.

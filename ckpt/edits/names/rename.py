@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -14,6 +13,7 @@ from ckpt.core.keys import (
     aliases,
     missing_key,
     readable_name,
+    shared_start,
     some,
 )
 from ckpt.core.source import Source
@@ -152,7 +152,7 @@ def following_name(slot: str, variable: str, renamed: str) -> str:
     old, new = (key.removesuffix(VALUE_SUFFIX) for key in (variable, renamed))
     if found := re.search(rf"(?:^|(?<=/)){re.escape(old)}(?=/|_slot_)", slot):
         return slot[: found.start()] + new + slot[found.end() :]
-    same = len(os.path.commonprefix([variable, renamed]))  # noqa: RUF071  # keys are no paths
+    same = len(shared_start([variable, renamed]))
     ending = variable[same:]
     return slot.removesuffix(ending) + renamed[same:] if slot.endswith(ending) else slot
 

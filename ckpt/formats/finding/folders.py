@@ -17,7 +17,7 @@ from ckpt.formats.finding import naming
 from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.fs.location import Location
 
-_LISTED_SHARD = re.compile(r"(.*)-\d+-of-\d+(?:-[0-9a-f]+)?(\.safetensors|\.bin|\.pth?)", re.I)
+_LISTED_SHARD = re.compile(rf"(.*){naming.SHARD_NUMBER}(\.safetensors|\.bin|\.pth?)", re.I)
 _SPLIT_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 #: Hidden files, what macOS adds to an archive, and the unfinished saves of several tools.
 _IGNORED = re.compile(

@@ -22,7 +22,9 @@ MODEL_FILES = (
     "tf_model.h5",
     "flax_model.msgpack",
 )
-MODEL_CONFIGS = {"config.json", "adapter_config.json"}
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+#: What follows the stem of a listed shard, as in `model-00001-of-00002.safetensors`.
+SHARD_NUMBER = r"-\d+-of-\d+(?:-[0-9a-f]+)?"
 _LIGHTNING_LAST = "last.ckpt"
 
 #: What Trainer, Accelerate and DeepSpeed save beside a model.
@@ -85,7 +87,7 @@ def newest(names: Collection[str]) -> str | None:
 
 def model_among(names: Collection[str], listing: Collection[str]) -> str | None:
     """The file that transformers would load, if this is a folder of its kind."""
-    if MODEL_CONFIGS.isdisjoint(listing) and not set(names) <= set(MODEL_FILES):
+    if {CONFIG, ADAPTER_CONFIG}.isdisjoint(listing) and not set(names) <= set(MODEL_FILES):
         return None
     return next((name for name in MODEL_FILES if name in names), None)
 

@@ -14,12 +14,11 @@ from ckpt.errors import DataLossError, FailedPreconditionError, PathNotFoundErro
 from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import FolderProbe
 from ckpt.formats.driver import Driver, FolderClaim
-from ckpt.formats.finding import naming
+from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG, is_training_state
 from ckpt.formats.finding.weight_names import ADAPTER, DIFFUSION, Weights, weights_among
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import require_inside
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 PIPELINE, MODULES = "model_index.json", "modules.json"
 TRAINER_STATE = "trainer_state.json"
 #: The field with which a config names the file of its weights.
@@ -84,7 +83,7 @@ def parts_in(folder: FolderProbe) -> Parts | None:
     if not parts:
         return None
     parts = _with_lone_ones_promoted(parts)
-    state = (name for name in sorted(folder.names) if naming.is_training_state(name))
+    state = (name for name in sorted(folder.names) if is_training_state(name))
     parts += [Part(name.partition(".")[0], Kind.STATE, name) for name in state]
     components = [part for part in parts if part.kind is Kind.COMPONENT]
     likely = [part for part in components if not part.subfolder] or components

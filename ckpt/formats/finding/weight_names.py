@@ -13,6 +13,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from ckpt.formats.finding.naming import SHARD_NUMBER
+
 SAFE, BIN = "safetensors", "bin"
 ADAPTER, DIFFUSION = "adapter_model", "diffusion_pytorch_model"
 
@@ -20,7 +22,6 @@ _MANIFEST = re.compile(
     rf"(?:pytorch_)?(model(?:_\d+)?|{ADAPTER}|{DIFFUSION})(?:\.([\w-]+))?\.(?:safetensors|bin)"
     r"(?:\.index(?:\.([\w-]+))?\.json)?"
 )
-_SHARD_NUMBER = r"-\d+-of-\d+(?:-[0-9a-f]+)?"
 #: What names a step, as in `model.1000.safetensors`, and no variant.
 _STEP = re.compile(r"^\d+$|step|epoch|iter|ckpt|checkpoint")
 
@@ -49,7 +50,7 @@ class Weights(NamedTuple):
     def files_among(self, listing: Iterable[str], suffix: str) -> list[str]:
         """The one file, the list and the shards of a format, as a library may leave all three."""
         stem, variant = self._stem_for(suffix), re.escape(f".{self.variant}" * bool(self.variant))
-        shard = rf"{stem}(?:{variant}{_SHARD_NUMBER}|{_SHARD_NUMBER}{variant})\.{suffix}"
+        shard = rf"{stem}(?:{variant}{SHARD_NUMBER}|{SHARD_NUMBER}{variant})\.{suffix}"
         manifests = self.manifests([suffix])
         return [name for name in listing if name in manifests or re.fullmatch(shard, name)]
 
@@ -59,7 +60,7 @@ class Weights(NamedTuple):
 
 def weights_named(name: str) -> Weights | None:
     """The weights whose manifest has this name."""
-    if (match := _MANIFEST.fullmatch(name)) and not re.search(_SHARD_NUMBER, name):
+    if (match := _MANIFEST.fullmatch(name)) and not re.search(SHARD_NUMBER, name):
         weights = Weights(match[1], match[2] or match[3] or "")
         return (
             weights if name in weights.manifests() and not _STEP.search(weights.variant) else None

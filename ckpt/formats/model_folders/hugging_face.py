@@ -23,20 +23,12 @@ from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import LIST_ENDING, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver
-from ckpt.formats.finding.parts import (
-    ACCELERATE,
-    ADAPTER_CONFIG,
-    CONFIG,
-    MODULES,
-    PIPELINE,
-    TRAINER_STATE,
-    Kind,
-    Part,
-)
+from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG
+from ckpt.formats.finding.parts import ACCELERATE, MODULES, PIPELINE, TRAINER_STATE, Kind, Part
 from ckpt.formats.finding.weight_names import ADAPTER, BIN, SAFE, suffix_of
 from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
 from ckpt.formats.model_folders.hugging_face_config import following, without_fields
-from ckpt.formats.origins import origins_of
+from ckpt.formats.origins import folder_of
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
 from ckpt.storage.options import SaveOptions
@@ -235,5 +227,5 @@ def is_adapter(part: Part) -> bool:
 
 def config_beside(source: Source) -> dict[str, Any]:
     """The config of the first checkpoint under a view, or an empty one."""
-    files = [origin.location.parent / CONFIG for origin in origins_of(source)[:1]]
-    return next(map(read_json, filter(is_file, files)), {})
+    folder = folder_of(source)
+    return read_json(folder / CONFIG) if folder and is_file(folder / CONFIG) else {}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from ckpt.core.keys import some
-from ckpt.core.source import Source, TensorInfo
+from ckpt.core.source import Infos, Source
 from ckpt.edits.names.quantized_keys import quantized_parts
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.model_folders.folder import Edit
@@ -20,8 +20,6 @@ MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 SCHEME_FIELDS = ("quantization_config", "compression_config")
 #: Where transformers keeps the dtype that a model had before it was quantized.
 OLD_DTYPE_FIELD = "_pre_quantization_dtype"
-
-_Infos = Mapping[str, TensorInfo]
 
 
 def following(config: dict[str, Any], edit: Edit, file: Location) -> dict[str, Any]:
@@ -57,7 +55,7 @@ def without_fields(value: Any, fields: Collection[str]) -> Any:
     return [without_fields(each, fields) for each in value] if isinstance(value, list) else value
 
 
-def _new_vocabulary_size(size: object, old: _Infos, new: _Infos, reshaped: set[str]) -> int | None:
+def _new_vocabulary_size(size: object, old: Infos, new: Infos, reshaped: set[str]) -> int | None:
     """The one size that all tensors with a row for each token now have, if only that changes."""
     by_token = {key for key in old.keys() & new.keys() if old[key].shape[:1] == (size,)}
     if reshaped != by_token or any(old[key].shape[1:] != new[key].shape[1:] for key in by_token):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Collection
 
-from ckpt.formats.finding.parts import CONFIG, Part
+from ckpt.formats.finding.naming import CONFIG
+from ckpt.formats.finding.parts import Part
 from ckpt.formats.keras.reader import Archived
 from ckpt.formats.model_folders.folder import ModelFolder, only_part
 from ckpt.formats.model_folders.hugging_face_config import without_fields

@@ -9,7 +9,7 @@ from posixpath import basename
 from ckpt.core.keys import some
 from ckpt.errors import FailedPreconditionError
 from ckpt.formats.common.json_files import read_json
-from ckpt.formats.finding.parts import ADAPTER_CONFIG, CONFIG
+from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG
 from ckpt.formats.model_folders.comparing import Pair, paired_models
 from ckpt.formats.model_folders.folder import ModelFolder
 from ckpt.formats.model_folders.hugging_face import VOCABULARIES, HuggingFaceFolder

@@ -13,8 +13,9 @@ from ckpt.frameworks.values import local_values
 from ckpt.saving.finite import Flaw, not_finite
 from ckpt.saving.parts import Slice
 from ckpt.saving.ranks.assign_writers import Holding
-from ckpt.saving.ranks.replicas import Fingerprints, fingerprint
+from ckpt.saving.ranks.replicas import Fingerprints
 from ckpt.saving.ranks.sharing import Boxes, local_ties
+from ckpt.storage.digests import digest_of
 
 
 class LocalState:
@@ -48,7 +49,7 @@ class LocalState:
         """A hash of all of each of these slices. Tied ones are read once."""
         source, slices = self.share(wanted)
         ties = source.ties()
-        digests = {name: fingerprint(source, name) for name in slices if name not in ties}
+        digests = {name: digest_of(source, name) for name in slices if name not in ties}
         return {
             (each.key, each.box): digests[ties.get(name, name)] for name, each in slices.items()
         }

@@ -5,22 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-import xxhash
-
 from ckpt.core.geometry import Box
 from ckpt.core.keys import some
-from ckpt.core.source import Source
 from ckpt.core.tree.containers import Route
 from ckpt.core.tree.nodes import Branch, Leaf, Node, leaves_of
 from ckpt.errors import InvalidArgumentError
-from ckpt.fs.abandoning import stop_if_abandoned
 from ckpt.saving.ranks.assign_writers import Holding
 from ckpt.saving.ranks.sharing import Boxes
 
 Fingerprints = Mapping[tuple[str, Box], bytes]
-
-_CHUNK_ELEMENTS = 4 << 20
 
 
 def replicated(holdings: Sequence[Holding]) -> list[Boxes]:
@@ -31,15 +24,6 @@ def replicated(holdings: Sequence[Holding]) -> list[Boxes]:
     ]
     holders = Counter(each for slices in held for each in slices)
     return [{each for each in slices if holders[each] > 1} for slices in held]
-
-
-def fingerprint(source: Source, name: str) -> bytes:
-    digest, is_numeric = xxhash.xxh3_128(), source.infos()[name].dtype.is_numeric
-    for _, array in source.chunks(name, _CHUNK_ELEMENTS):
-        stop_if_abandoned()
-        flat = np.ascontiguousarray(array).reshape(-1)
-        digest.update(flat.view(np.uint8).data if is_numeric else ascii(flat.tolist()).encode())
-    return digest.digest()
 
 
 def unequal_replicas(ranks: Sequence[Fingerprints]) -> list[str]:
