@@ -15,6 +15,7 @@ from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats import registry
 from ckpt.formats.common.probe import is_file
 from ckpt.formats.driver import Feature
+from ckpt.formats.exported import SAVED_MODEL_FILES
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.locate import names_a_folder
@@ -293,6 +294,11 @@ def _real(folder: Location) -> Location:
 def _model_of(source: Source) -> tuple[WritableFolder, Joined]:
     if (found := model_around(source)) and isinstance(found[0], WritableFolder):
         return found[0], found[1]
+    if any(origin.location.name in SAVED_MODEL_FILES for origin in origins_of(source)):
+        raise InvalidArgumentError(
+            f"{source.name}: a SavedModel's constants cannot be edited, and go into a folder with "
+            "its graph; drop constants= (--constants) and parts= (--parts)"
+        )
     raise InvalidArgumentError(
         "the destination names a folder; add a name, such as model.ckpt or model.safetensors, or "
         "name a model's folder in like= (--like). Without that a folder is written only in a "

@@ -128,6 +128,13 @@ def test_there_and_back_through_a_remote_store(saved_model, hub_model, tmp_path)
         assert ckpt.diff(name, f"{name}2", constants=True).equal
 
 
+@pytest.mark.parametrize("option", ["constants", "parts"])
+def test_constants_go_into_a_folder_only_with_their_graph(saved_model, option):
+    with pytest.raises(ckpt.InvalidArgumentError, match=f"constants cannot be edited.*--{option}"):
+        ckpt.convert("sm", "out/", **{option: True})
+    assert not Path("out").exists()
+
+
 def test_what_makes_no_folder_is_refused(saved_model, hub_model):
     ckpt.save("plain/model.safetensors", WEIGHTS)
     write({"file": ""})
