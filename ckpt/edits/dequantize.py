@@ -163,18 +163,18 @@ class _Dequantized(Edited):
     def __init__(self, inner: Source, quantized: Mapping[str, Quantization]) -> None:
         infos = inner.infos()
         super().__init__(inner, {key: how.info(infos[key]) for key, how in quantized.items()})
-        self.quantized = quantized
+        self._quantized = quantized
 
     def unrounded(self) -> Source:
-        linear = {key: how for key, how in self.quantized.items() if isinstance(how, Linear)}
+        linear = {key: how for key, how in self._quantized.items() if isinstance(how, Linear)}
         wider = {
             key: replace(how, dtype=at_least_float32(how.dtype)) for key, how in linear.items()
         }
-        return _Dequantized(self.inner, {**self.quantized, **wider})
+        return _Dequantized(self.inner, {**self._quantized, **wider})
 
     def check(self, keys: Sequence[str]) -> None:
         inputs = [
-            each for key in keys if key in self.changed for each in self.quantized[key].inputs
+            each for key in keys if key in self.changed for each in self._quantized[key].inputs
         ]
         self.inner.check([*keys, *inputs])
 
@@ -187,7 +187,7 @@ class _Dequantized(Edited):
         return self._chunks(key, whole_region(self.changed[key].shape), max_elements)
 
     def _chunks(self, key: str, region: Region, most: int) -> Iterator[Chunk]:
-        how = self.quantized[key]
+        how = self._quantized[key]
         require_readable(self.inner, how.inputs)
         if not all(region):
             return cut(self.allocate(key, region).out, most)

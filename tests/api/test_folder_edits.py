@@ -227,11 +227,11 @@ def test_nothing_is_more_readable_than_it_was():
 
 
 def test_links_are_not_written_through():
-    pipeline("shared")
+    pipeline("common")
     pipeline("m", components=["unet"])
     write({"m/model_index.json": {"unet": [], "vae": []}})
-    os.symlink("../shared/vae", "m/vae")
-    os.symlink("../shared", "m/data")
+    os.symlink("../common/vae", "m/vae")
+    os.symlink("../common", "m/data")
     os.symlink("nowhere", "m/broken")
     os.mkfifo("m/pipe")
     before = identities(".")
@@ -341,8 +341,8 @@ def test_a_variant_is_averaged_only_if_all_have_it():
 
 def test_a_linked_folder_that_the_library_loads_goes_along():
     pipeline("m")
-    os.rename("m/scheduler", "shared")
-    os.symlink("../shared", "m/scheduler")
+    os.rename("m/scheduler", "common")
+    os.symlink("../common", "m/scheduler")
     assert "scheduler/scheduler_config.json" in files_in(ckpt.convert("m", "out/"))
 
 

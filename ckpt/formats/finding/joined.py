@@ -44,16 +44,16 @@ class Joined(Composite):
             start = self.start_of(part)
             homes |= {start + key: (source, key) for key in source.infos()}
             metadata |= {start + name: text for name, text in source.about.metadata.items()}
+        found = [fault for source in sources.values() for fault in source.about.faults]
         about = SourceInfo(
             model.name if model else str(parts.folder),
             first.about.format,
             metadata,
             self._tree(),
             all(source.about.checksummed for source in sources.values()),
+            faults=[*faults, *found],
         )
         super().__init__(about, list(sources.values()), homes)
-        found = [fault for source in self.inputs for fault in source.about.faults]
-        self.about = replace(about, faults=[*faults, *found])
 
     def start_of(self, part: Part) -> str:
         return "" if part == self.bare else f"{part.name}/"

@@ -18,9 +18,9 @@ class Access(NamedTuple):
     group: int
 
 
-def access_to(place: Location | None) -> Access | None:
+def access_to(place: Location) -> Access | None:
     with suppress(OSError):
-        if place and underlying(place).fs is LOCAL:
+        if underlying(place).fs is LOCAL:
             found = os.stat(place.path)
             return Access(found.st_mode & 0o777, found.st_gid)
     return None
