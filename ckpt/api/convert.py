@@ -145,12 +145,13 @@ def convert(
         dry_run=dry_run,
         in_place=_is_in_place(src, storage_options, dst, dst_options),
     )
+    components = _COMPONENTS if names_a_folder(dst) else False
     opening = opened(
         src,
         salvage=salvage,
         dequantize=dequantize,
         constants=constants,
-        parts=parts or (_COMPONENTS if names_a_folder(dst) else False),
+        parts=parts or components,
         storage_options=storage_options,
     )
     with opening as stored, ExitStack() as held:
@@ -164,6 +165,12 @@ def convert(
             conversion.use_moving_averages()
         if subtree is not None:
             conversion.descend(subtree, exclude)
+        base = conversion.source
+        overlays = [other(path, parts=components) for path in _paths(overlay)]
+        for over in overlays:
+            if not allow_new and like is None:
+                refuse_misses(conversion.source, over)
+            conversion.overlay(with_tied(conversion.source, over) if ties == "keep" else over)
         for path in _paths(lora):
             conversion.merge(other(path, parts=Choice(Kind.COMPONENT | Kind.ADAPTER)))
         intent = replace(conversion.intent, strips_optimizer=strip_optimizer)
@@ -181,12 +188,10 @@ def convert(
         keeps_graph = target.format.can(Feature.OBJECT_GRAPH)
         target = editing(target, stored) if incremental else target
 
-        base = conversion.source
-        for over in map(other, _paths(overlay)):
-            if not allow_new and like is None:
-                refuse_misses(conversion.source, over)
-            over = with_tied(conversion.source, over) if ties == "keep" else over
-            conversion.overlay(over)
+        if overlays:
+            from ckpt.converting.template import refuse_foreign
+
+            refuse_foreign(overlays, stored, target)
         source = conversion.source
         needs_optimizer = target.format.can(Feature.READS_OPTIMIZER) and has_object_graph(source)
         conversion.filter(include, exclude, strip_optimizer and not needs_optimizer)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from ckpt.core.keys import some
 from ckpt.core.source import Source
 from ckpt.edits.lora.merge import with_lora
@@ -11,27 +13,18 @@ from ckpt.formats.common.probe import is_file
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.naming import ADAPTER_CONFIG
 from ckpt.formats.finding.parts import MODULES
-from ckpt.formats.model_folders.hugging_face import (
-    VOCABULARIES,
-    config_beside,
-    is_adapter,
-    needed_by,
-)
+from ckpt.formats.model_folders.hugging_face import config_beside, is_adapter, needed_by
+from ckpt.formats.model_folders.settings import OF_MODULES
+from ckpt.formats.model_folders.tokenizer_files import has_template, outranking, tokenizer_in
 from ckpt.formats.origins import folder_of
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
 from ckpt.saving.folder_edit import Intent
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
-_TOKENIZER = (
-    *VOCABULARIES,
-    *(_TOKENIZER_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-)
-_OF_MODULES = MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"
 
-
-def merge_adapter(base: Source, given: Source, earlier: Intent) -> tuple[Source, Intent]:
+def merge_adapter(
+    base: Source, given: Source, earlier: Intent, overlaid: Set[str]
+) -> tuple[Source, Intent]:
     """`given` is an adapter's weights, or the parts of a folder that has one."""
     adapter = given
     if isinstance(given, Joined):
@@ -47,9 +40,8 @@ def merge_adapter(base: Source, given: Source, earlier: Intent) -> tuple[Source,
             f"{adapter.name} has no {ADAPTER_CONFIG} beside it, so nothing says how it is merged; "
             "give the folder that PEFT's save_pretrained wrote"
         )
-    merged = with_lora(
-        base, adapter, read_json(settings), {**config_beside(base), **earlier.settings}
-    )
+    config = {**config_beside(base), **earlier.settings}
+    merged = with_lora(base, adapter, read_json(settings), config, earlier.merged | overlaid)
     return merged.source, Intent(
         merged=earlier.merged | merged.changed,
         settings={**earlier.settings, **merged.config},
@@ -62,12 +54,9 @@ def _own_files(adapter: Location, base: Location | None) -> dict[str, Location |
 
     They may have more tokens, another chat template, another pooling or a trained last layer.
     """
-    names = [name for name in (*_TOKENIZER, *_OF_MODULES) if is_file(adapter / name)]
+    names = [*tokenizer_in(adapter), *(name for name in OF_MODULES if is_file(adapter / name))]
     modules = read_json(adapter / MODULES, list) if MODULES in names else []
-    for subfolder in _MORE_TEMPLATES, *needed_by(MODULES, modules):
+    for subfolder in needed_by(MODULES, modules):
         names += files_below(adapter, subfolder)
-    unwanted = [VOCABULARIES[0]] if set(names).intersection(VOCABULARIES) else []
-    settings = read_json(adapter / _TOKENIZER_CONFIG) if _TOKENIZER_CONFIG in names else {}
-    if _TEMPLATE in names or settings.get("chat_template"):
-        unwanted += [_TEMPLATE, *(files_below(base, _MORE_TEMPLATES) if base else ())]
+    unwanted = outranking(names, base or adapter, templates=has_template(adapter))
     return {**dict.fromkeys(unwanted), **{name: adapter / name for name in names}}

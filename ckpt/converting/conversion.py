@@ -47,6 +47,8 @@ class Conversion:
         self._faults: list[Fault] = []
         #: In a release, the key that each new name comes from.
         self._released: dict[str, str] | None = None
+        #: In a release, the source's own files that it goes without, each with the reason.
+        self.files_left_out: dict[str, str] = {}
 
     def use_moving_averages(self) -> None:
         self.source, self._averages = with_moving_averages(self.source)
@@ -68,14 +70,14 @@ class Conversion:
         self._outside = {key: "outside the subtree" for key in whole.infos() if key not in new_keys}
         self._stored_keys = {new: old for old, new in new_keys.items()}
 
-    def merge(self, adapter: Source) -> None:
-        from ckpt.converting.adapter import merge_adapter
-
-        self.source, self.intent = merge_adapter(self.source, adapter, self.intent)
-
     def overlay(self, over: Source) -> None:
         self.source, keys = with_overlay(self.source, over)
         self.overlaid |= keys
+
+    def merge(self, adapter: Source) -> None:
+        from ckpt.converting.adapter import merge_adapter
+
+        self.source, self.intent = merge_adapter(self.source, adapter, self.intent, self.overlaid)
 
     def filter(self, include: Patterns, exclude: Patterns, strip_optimizer: bool) -> None:
         self._dropped = left_out(self.source, include, exclude, strip_optimizer)
@@ -159,7 +161,7 @@ class Conversion:
             lost=self._lost(),
             unlisted=self._unlisted(),
             source_bytes=total_bytes(self.stored),
-            files_left_out=target.left_out(result),
+            files_left_out={**self.files_left_out, **target.left_out(result)},
             _faults=(*self._faults, *listing_faults(self.stored)),
         )
 

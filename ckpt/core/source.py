@@ -146,6 +146,10 @@ class Source(ABC):
         """
         return {}
 
+    def layer_names(self) -> Mapping[str, str]:
+        """For each key that only numbers its layer, the name that the program gave that layer."""
+        return {}
+
     def unnamed_averages(self) -> Mapping[str, str]:
         """The moving averages that only a stored file can tell, each with the key of its weight.
 

@@ -13,6 +13,7 @@ from ckpt.core.tree.role import Role
 from ckpt.edits.elementwise import Elementwise
 from ckpt.edits.lockstep import ChunksInStep
 from ckpt.edits.names.dependents import refuse_broken_ties, tied_to
+from ckpt.edits.names.quantized_keys import quantized_weights
 from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import matched
 from ckpt.edits.overflow import converted, largest, vanished_square
@@ -52,13 +53,18 @@ def cast(
     infos, roles = source.infos(), roles_of(source)
     spared = roles.having(Role.COUNTER, Role.SETTING, Role.QUANTIZED)
     if isinstance(dtype, Mapping | list):
-        targets = {}
+        targets, quantized = {}, quantized_weights(source)
         rules = dtype.items() if isinstance(dtype, Mapping) else dtype
         for (keys, spec), (pattern, _) in zip(
             matched(source, dtype, new_names), rules, strict=True
         ):
             weights = [key for key in keys if key not in spared]
             chosen = weights if weights or pattern == "*" else keys
+            if codes := [key for key in chosen if key in quantized and key != pattern]:
+                raise InvalidArgumentError(
+                    f"{source.name}: {pattern!r} matches only quantized weights, such as "
+                    f"{codes[0]!r}, which a cast leaves alone; add dequantize=True (--dequantize)"
+                )
             targets.update(dict.fromkeys(chosen, float_dtype(spec)))
     else:
         targets = dict.fromkeys([key for key in infos if key not in spared], float_dtype(dtype))

@@ -14,7 +14,12 @@ from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Box, Region, index_of, overlap, position, region_of, runs, shape_of
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo
 from ckpt.edits.lockstep import recut
-from ckpt.edits.names.dependents import refuse_broken_ties, refuse_stale_state, tied_to
+from ckpt.edits.names.dependents import (
+    refuse_broken_ties,
+    refuse_stale_scales,
+    refuse_stale_state,
+    tied_to,
+)
 from ckpt.edits.names.roles import slots_of
 from ckpt.edits.names.rules import Rules, matched, refusal
 from ckpt.edits.scratch import scratch_file
@@ -76,6 +81,7 @@ def _following(
     advice = "add a rule for each, in which 0,1 keeps the order of a matrix"
     stripping = "or leave it out with strip_optimizer (--strip-optimizer)"
     refuse_stale_state(source, turned, behind, f"{advice}, {stripping}")
+    refuse_stale_scales(source, turned, set(others), advice)
     # A port often turns one of two tied matrices. Its new shape then fits no model that ties them.
     square = {key for key in turned if _permuted(infos[key].shape, orders[key]) == infos[key].shape}
     refuse_broken_ties(source, tied_to(source, infos.keys() - set(others), square), advice)

@@ -18,7 +18,7 @@ from ckpt.formats.driver import Feature
 from ckpt.formats.exported import SAVED_MODEL_FILES
 from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.joined import Joined
-from ckpt.formats.finding.locate import names_a_folder
+from ckpt.formats.finding.locate import files_of, names_a_folder
 from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG
 from ckpt.formats.finding.parts import Kind, Part
 from ckpt.formats.finding.search import note
@@ -81,6 +81,11 @@ class ModelDestination(Destination):
         usual = (asked or model.formats[0]).name
         plain = Destination.of((folder / "weights").url, storage_options, format=usual, **settings)
         in_place = _real(model.folder) == _real(folder)
+        if plain.in_place and intent.as_template and not in_place:
+            raise InvalidArgumentError(
+                f"{folder} is the source, and a release with like= (--like) would replace its "
+                "files by those of another model; name another folder"
+            )
         if plain.in_place and not in_place:
             raise InvalidArgumentError(
                 f"{folder} only leads to the model in {model.folder}; to edit that, name it as the "
@@ -168,12 +173,6 @@ class ModelDestination(Destination):
             copies = {name: file for name, file in copies.items() if not name.startswith(inside)}
         model.refuse_mixture(folder, {} if self.in_place else copies)
         self._refuse_adapter(edit, folder)
-        unwanted = [name for name, file in self.intent.files.items() if not file]
-        if outranking := [name for name in unwanted if name not in old and is_file(folder / name)]:
-            raise FailedPreconditionError(
-                f"{folder} has {some(outranking)}, which would be loaded in place of the adapter's "
-                "own tokenizer; move those away, or name another folder"
-            )
         old.update(name for name in [*copies, *edit.rewritten] if is_in_the_way(folder, name))
         same = {name for name in old & copies.keys() if same_content(copies[name], folder / name)}
         for part in edit.copied:  # its manifest must go while any of its other files change
@@ -224,9 +223,18 @@ class ModelDestination(Destination):
         if not is_file(draft / manifest):  # the list of a variant's shards
             (draft / name).rename(draft / manifest)
         private_origin, private_old = origins.get(_most_private(origins)), _most_private(olds)
+        limits = self._access_to_others(edit.written[part].new)
         for new in set(files_below(draft)) - before:
             origin, old = origins.get(new, private_origin), new if new in olds else private_old
             self._limit(draft, new, origin, self.location / old if old else None)
+            for limit in limits:
+                narrow(draft / new, limit)
+
+    def _access_to_others(self, source: Source) -> set[Access | None]:
+        """Who may read the weights that come from outside the folder, as an adapter's do."""
+        own = {origin.location for origin in origins_of(self.stored)}
+        others = filter(access_to, {origin.location for origin in origins_of(source)} - own)
+        return {access_to(file) for manifest in others for file in files_of(manifest)}
 
     def _limit(
         self, draft: Location, name: str, origin: Access | None, old: Location | None

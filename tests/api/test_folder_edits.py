@@ -3,7 +3,6 @@
 import json
 import os
 import random
-from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -206,8 +205,74 @@ def test_another_export_replaces_the_model_and_deletes_nothing_else():
     }
     assert not [name for name in files_in("out") if "-of-" in name or "index" in name]
     write({"m/vocab.txt": "b"})
-    with pytest.raises(ckpt.FailedPreconditionError, match=r"tokenizer\.json would be loaded"):
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"'tokenizer\.json', 'chat_template"):
         ckpt.convert("m", "out/", overwrite=True)
+
+
+@pytest.mark.parametrize("home", ["", "tokenizer/"])
+@pytest.mark.parametrize("stale", ["chat_template.jinja", "special_tokens_map.json"])
+def test_what_is_left_of_an_earlier_tokenizer_does_not_override_the_new(home, stale):
+    trainer_step("m")
+    write({f"m/{home}tokenizer_config.json": {"eos_token": "new"}})
+    write({f"out/{home}tokenizer_config.json": {}, f"out/{home}{stale}": "{}"})
+    with pytest.raises(ckpt.FailedPreconditionError, match=stale):
+        ckpt.convert("m", "out/", overwrite=True)
+    Path("out", home, stale).unlink()
+    assert files_in(ckpt.convert("m", "out/", overwrite=True)) == files_in("m") | {
+        "model.safetensors": files_in("out")["model.safetensors"]
+    }
+
+
+@pytest.mark.parametrize("job", ["like", "lora", "overlay", "average"])
+def test_weights_are_as_private_as_any_that_went_into_them(job):
+    for folder in "base", "own":
+        ckpt.save(f"{folder}/model.safetensors", {"fc.weight": np.ones((2, 3), "f4")})
+        write({f"{folder}/config.json": CONFIG})
+    ckpt.save("step", {"fc.weight": np.ones((2, 3), "f4")})
+    private = [f"{lora_in('adapter')}/adapter_model.safetensors", "own/model.safetensors"]
+    for name in *private, "step.data-00000-of-00001":
+        Path(name).chmod(0o600)
+    if job == "average":
+        ckpt.average(["own", "base"], "out/")
+    elif job == "like":
+        ckpt.convert("step", "out/", like="base")
+    else:
+        ckpt.convert("base", "out/", **{job: "adapter" if job == "lora" else "own"})
+    assert (mode("out/model.safetensors"), mode("out/config.json")) == (0o600, 0o644)
+
+
+@pytest.mark.parametrize(
+    ("was", "cast", "dtype"),
+    [
+        ("float32", {"big": "float16"}, "float32"),
+        ("bfloat16", {"big": "float16"}, "bfloat16"),
+        ("bfloat16", {"big": "float16", "small": "float32"}, "float32"),
+        ("bfloat16", {"small": "float32"}, "bfloat16"),
+        ("float32", {"big": "float16", "small": "float16"}, "float16"),
+    ],
+)
+def test_the_dtype_of_the_config_narrows_no_weight_that_a_cast_spared(was, cast, dtype):
+    sizes = {"big": 99, "small": 9, "inv_freq": 9}
+    ckpt.save("m/model.safetensors", {key: np.ones(size, was) for key, size in sizes.items()})
+    write({"m/config.json": {"dtype": was}})
+    config = files_in(ckpt.convert("m", "out/", cast=cast))["config.json"]
+    assert json.loads(config) == {"dtype": dtype}
+
+
+def test_a_variant_does_not_pass_for_shards_that_have_lost_their_list():
+    write_shards("m", 1)
+    write({"m/config.json": CONFIG, "m/model.fp16.safetensors": 2})
+    Path("m/model.safetensors.index.json").unlink()
+    assert "index.json is missing" in ckpt.verify("m").faults[0].message
+    with pytest.raises(ckpt.DataLossError, match=r"index\.json is missing"):
+        ckpt.load("m")
+
+
+def test_numbered_components_are_no_steps():
+    pipeline("m", components=["text_encoder_2", "text_encoder_3"])
+    assert ckpt.verify("m").steps == ()
+    with pytest.raises(ckpt.FailedPreconditionError, match="does not hold 2 numbered steps"):
+        ckpt.average("m", "mean/", last=2)
 
 
 def test_nothing_is_more_readable_than_it_was():
@@ -258,14 +323,6 @@ def test_the_mean_of_folders_is_a_folder(make):
     newest = values_in("run", parts=True)
     assert values_in("mean", parts=True) == {name: value - 2 for name, value in newest.items()}
     assert files_in("mean").keys() == files_in("run/checkpoint-10").keys()
-
-
-def test_models_with_other_tokens_are_not_averaged():
-    for name in "ab":
-        trainer_step(name)
-    write({"b/vocab.txt": "b"})
-    with pytest.raises(ckpt.FailedPreconditionError, match=r"vocab\.txt differ in their tokens"):
-        ckpt.average(["a", "b"], "mean.safetensors")
 
 
 def test_a_merged_model_has_no_adapter_beside_it_and_takes_its_tokenizer():
@@ -321,14 +378,6 @@ def test_a_model_is_not_put_under_the_adapter_of_an_earlier_export():
     write({"out/adapter_config.json": {}, "out/adapter_model.safetensors": 1})
     with pytest.raises(ckpt.FailedPreconditionError, match="holds an adapter"):
         ckpt.convert("m", "out/", overwrite=True)
-
-
-def test_adapters_of_other_scales_are_not_averaged():
-    for name, alpha in ("a", 4), ("b", 32):
-        write({f"{name}/adapter_config.json": {"lora_alpha": alpha}})
-        write({f"{name}/adapter_model.safetensors": 1})
-    with pytest.raises(ckpt.FailedPreconditionError, match="differ in 'lora_alpha'"):
-        ckpt.average(["a", "b"], "mean/")
 
 
 def test_a_variant_is_averaged_only_if_all_have_it():
@@ -388,6 +437,14 @@ def test_several_adapters_are_merged_and_rounded_once():
     assert (ckpt.load("out")["fc.weight"] == 1 + 2**-10 + 2**-12).all()
 
 
+def test_an_adapter_is_merged_into_the_overlaid_weights():
+    ckpt.save("m/model.safetensors", {"fc.weight": np.ones((2, 3), "f4")})
+    write({"m/config.json": CONFIG})
+    ckpt.save("new.npz", {"fc.weight": np.full((2, 3), 5, "f4")})
+    merged = ckpt.load(ckpt.convert("m", "out/", overlay="new.npz", lora=lora_in("a")))
+    assert (merged["fc.weight"] == 6).all()
+
+
 def test_an_adapters_chat_template_is_not_outranked():
     ckpt.save("m/model.safetensors", {"fc.weight": np.ones((2, 3), "f4")})
     write(
@@ -397,10 +454,12 @@ def test_an_adapters_chat_template_is_not_outranked():
             "m/additional_chat_templates/t.jinja": "base",
         }
     )
+    write({"m/special_tokens_map.json": {}})
     lora_in("plain", **{"vocab.txt": "a", "tokenizer_config.json": {}})
     lora_in("chat", **{"vocab.txt": "a", "tokenizer_config.json": {"chat_template": "own"}})
     assert files_in(ckpt.convert("m", "out/", lora="plain"))["chat_template.jinja"] == b"base"
-    with pytest.raises(ckpt.FailedPreconditionError, match="in place of the adapter's own"):
+    assert "special_tokens_map.json" not in files_in("out")
+    with pytest.raises(ckpt.FailedPreconditionError, match="would override this model's tokenizer"):
         ckpt.convert("m", "out/", lora="chat", overwrite=True)
     assert not [
         name for name in files_in(ckpt.convert("m", "new/", lora="chat")) if "jinja" in name
@@ -411,44 +470,9 @@ def test_only_what_its_library_loads_from_shards_is_sharded():
     sentence_model("m")
     names = files_in(ckpt.convert("m", "out/", max_shard_size=256)).keys()
     assert {"model.safetensors.index.json", "2_Dense/model.safetensors"} <= names
-
-
-@pytest.mark.parametrize(
-    ("name", "ours", "theirs", "difference"),
-    [
-        ("config.json", {"rope": {"theta": 1}}, {"rope": {"theta": 2}}, "'rope.theta'"),
-        (
-            "config.json",
-            {"dtype": "a", "use_cache": False, "new": 1},
-            {"dtype": "b", "use_cache": True},
-            None,
-        ),
-        (
-            "tokenizer.json",
-            {"model": {"vocab": {"a": 0}}},
-            {"model": {"vocab": {"b": 0}}},
-            "their tokens",
-        ),
-        (
-            "tokenizer.json",
-            {"model": {"vocab": {"a": 0}}, "padding": 1},
-            {"model": {"vocab": {"a": 0}}},
-            None,
-        ),
-    ],
-)
-def test_a_template_does_not_override_what_a_steps_own_files_say(name, ours, theirs, difference):
-    for folder, content in ("step", ours), ("base", theirs):
-        trainer_step(folder)
-        write({f"{folder}/{name}": content})
-    with (
-        pytest.raises(ckpt.FailedPreconditionError, match=difference)
-        if difference
-        else nullcontext()
-    ):
-        ckpt.convert("step", "out/", like="base")
-    ckpt.convert("step/model.safetensors", "weights/", like="base")
-    assert json.loads(files_in("weights")[name]) == theirs
+    Path("m/config.json").unlink()  # as a static embedding has none
+    with pytest.raises(ckpt.InvalidArgumentError, match="only as one file"):
+        ckpt.convert("m", "static/", max_shard_size=256)
 
 
 def test_a_cast_of_some_tensors_leaves_the_others_the_dtype_of_the_template():

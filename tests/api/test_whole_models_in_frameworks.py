@@ -239,6 +239,8 @@ def test_keras_weights_keep_to_their_vocabulary_and_their_codes(tf, offline):
         keras.Sequential([keras.Input((1,), dtype="string"), *layers]).save(f"{name}.keras")
     with pytest.raises(ckpt.FailedPreconditionError, match="their tokens"):
         ckpt.convert("a.keras", "out.keras", like="b.keras")
+    with pytest.raises(ckpt.FailedPreconditionError, match="their tokens"):
+        ckpt.convert("a.keras", "out.keras", overlay="b.keras")
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
     model.quantize("int8")
     model.save("int8.keras")
@@ -285,3 +287,45 @@ def test_a_saved_model_differs_by_an_op_and_fails_without_an_asset(tf, offline):
     assert ckpt.diff("a", "b").files == {"saved_model.pb": "differs"}
     Path("a/assets/words.txt").unlink()
     assert "assets/words.txt" in ckpt.verify("a").faults[0].message
+
+
+def test_a_hidden_asset_goes_along(tf, offline):
+    Path(".words").write_text("a")
+    module = tf.Module()
+    module.w, module.words = tf.Variable([1.0]), tf.saved_model.Asset(".words")
+    tf.saved_model.save(module, "m")
+    Path("m/assets/.DS_Store").touch()
+    loaded = tf.saved_model.load(ckpt.convert("m", "out/"))
+    assert tf.io.read_file(loaded.words.asset_path) == b"a" and ckpt.verify("out").ok
+    assert not Path("out/assets/.DS_Store").exists()
+
+
+@pytest.mark.parametrize("ending", ["/", ".keras"])
+def test_keras_layers_are_not_swapped_for_their_positions(tf, offline, ending):
+    import keras
+
+    for name, order in ("a", "xy"), ("b", "yx"), ("c", "pq"):
+        layers = [keras.layers.Dense(2, name=each) for each in order]
+        model = keras.Sequential([keras.Input((2,)), *layers], name="net")
+        (model.export if ending == "/" else model.save)(name + ending)
+    for option in "overlay", "like":
+        with pytest.raises(ckpt.InvalidArgumentError, match="under the key"):
+            ckpt.convert(f"a{ending}", f"out{ending}", **{option: f"b{ending}"})
+    out = ckpt.convert(f"a{ending}", f"out{ending}", overlay=f"c{ending}")
+    assert not ckpt.diff(out, f"c{ending}", include="*var*").differences
+
+
+def test_a_sentence_model_of_an_earlier_version_lends_its_files_only_if_it_pools_alike(
+    torch, offline
+):
+    for name in "step", "base":
+        tiny_sentence_model(torch).save(name, create_model_card=False)
+    pooling = Path("base/1_Pooling/config.json")
+    old = '{"word_embedding_dimension": 8, "pooling_mode_%s": true}'
+    pooling.write_text(old % "cls_token")
+    with pytest.raises(ckpt.FailedPreconditionError, match="pooling_mode"):
+        ckpt.convert("step", "release/", like="base")
+    pooling.write_text(old % "mean_tokens")
+    model = tiny_sentence_model(torch)
+    loaded = type(model)(ckpt.convert("step", "release/", like="base"), device="cpu")
+    np.testing.assert_array_equal(loaded.encode(["a b"]), model.encode(["a b"]))

@@ -109,6 +109,7 @@ def test_an_overflow_is_an_error():
         ({"modules_to_save": "x"}, "not a list"),
         ({"r": 3}, r"need floats of \(3, 4\)"),
         ({"r": 0}, "cannot merge"),
+        ({"target_modules": ["y"]}, "cannot merge"),
         ({"use_dora": True}, "cannot merge"),
     ],
 )

@@ -258,3 +258,29 @@ def test_multihead_attention():
     model = plain_model(torch.nn.MultiheadAttention(8, 2))
     ckpt.convert("base.safetensors", "merged.pt", lora="adapter")
     torch.testing.assert_close(torch.load("merged.pt"), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("kind", ["llama", "tied"])
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_a_second_adapter_does_not_undo_the_first(kind, target):
+    model_class = save_base(kind)
+    for name in "first", "second":
+        trained(model_class.from_pretrained("base"), target_modules=[target, "q_proj"])
+        Path("adapter").rename(name)
+    both = peft.PeftModel.from_pretrained(model_class.from_pretrained("base"), "first", "first")
+    both.load_adapter("second", "second")
+    both.base_model.set_adapter(["first", "second"])
+    merged = model_class.from_pretrained(ckpt.convert("base", "merged/", lora=["first", "second"]))
+    torch.testing.assert_close(outputs(merged), outputs(both.eval()), rtol=1e-4, atol=1e-4)
+
+    trained(model_class.from_pretrained("base"), **Q, modules_to_save=[target])
+    with pytest.raises(ckpt.InvalidArgumentError, match="an earlier adapter has changed"):
+        ckpt.convert("base", "lost/", lora=["first", "adapter"])
+
+
+def test_a_head_of_one_output_replaces_a_classifier():
+    model_class = transformers.BertForSequenceClassification
+    settings = transformers.BertConfig(**TEXT, problem_type="single_label_classification")
+    model_class(settings).save_pretrained("base")
+    new = {"config": transformers.BertConfig(**TEXT, num_labels=1), "ignore_mismatched_sizes": True}
+    merged_like(trained(model_class.from_pretrained("base", **new), task_type="SEQ_CLS"))

@@ -186,3 +186,7 @@ def test_averages_that_are_not_certain_are_refused(keras, tmp_path):
     refused(model, "taken no step")
     cells = keras.layers.RNN([keras.layers.GRUCell(4), keras.layers.GRUCell(4)])
     refused(trained(keras, averaging(), cells), "not on record")
+    first, second = keras.layers.Dense(4), keras.layers.Dense(4, trainable=False)
+    model = trained(keras, averaging(), first, second)
+    first.trainable, second.trainable = False, True
+    refused(model, "more like the frozen")

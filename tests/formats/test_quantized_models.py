@@ -260,3 +260,22 @@ def test_a_folder_comes_out_as_transformers_dequantizes_it(tmp_path, torch, fami
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     tokens = torch.arange(9)[None]
     assert torch.equal(ours(tokens).logits, theirs(tokens).logits)
+
+
+def test_no_edit_parts_codes_from_their_scales(tmp_path):
+    codes, out = np.ones((4, 4), "float8_e4m3fn"), tmp_path / "out.safetensors"
+    scales = np.arange(1, 5, dtype="f4").reshape(4, 1)
+    path = ckpt.save(tmp_path / "m.safetensors", {"fc.weight": codes, "fc.weight_scale": scales})
+    floats = ckpt.save(tmp_path / "new.npz", {"fc.weight": np.full((4, 4), 7, "f4")})
+    edits = {"overlay": floats, "transpose": {"*.weight": (1, 0)}, "cast": {"*.weight": "bfloat16"}}
+    for option, value in edits.items():
+        with pytest.raises(ckpt.InvalidArgumentError, match="--dequantize"):
+            ckpt.convert(path, out, **{option: value})
+    with ckpt.open(path) as model:
+        with pytest.raises(ckpt.InvalidArgumentError, match="away from their scales"):
+            model.take("fc.weight", [3, 2, 1, 0])
+        assert model.take("fc.*", [3, 2])["fc.weight_scale"].tolist() == [[4], [3]]
+    turned = ckpt.load(ckpt.convert(path, out, transpose={"fc.*": (1, 0)}), dequantize=True)
+    np.testing.assert_array_equal(turned["fc.weight"], np.tile(scales.T, (4, 1)))
+    ckpt.convert(path, out, overlay=floats, dequantize=True, overwrite=True)
+    assert (ckpt.load(out)["fc.weight"] == 7).all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from ckpt.core.tree.role import Role
 from ckpt.edits.lora.model import EMBEDDING, TASK_HEAD, Model, Tie, are_equal
 from ckpt.edits.lora.names import StoredNames
 from ckpt.edits.lora.settings import USE_PEFT, Settings
-from ckpt.edits.lora.view import Adapted, LowRank, NewRows, Recipe
+from ckpt.edits.lora.view import Adapted, LowRank, NewRows, Recipe, before_merges
 from ckpt.edits.names.roles import roles_of
 from ckpt.edits.surgery.overlay import with_overlay
 from ckpt.errors import InvalidArgumentError, UnimplementedError
@@ -47,16 +47,20 @@ class _Layer(NamedTuple):
 
 
 def with_lora(
-    base: Source, adapter: Source, settings: Mapping[str, Any], base_config: Mapping[str, Any]
+    base: Source,
+    adapter: Source,
+    settings: Mapping[str, Any],
+    base_config: Mapping[str, Any],
+    edited: Set[str] = frozenset(),
 ) -> Merged:
-    """A view of the base that gives the outputs which it has with the adapter loaded."""
+    """A view of the base with the adapter merged. It must not undo what was done to `edited`."""
     known = Settings(adapter.name, settings)
     if quantized := roles_of(base).having(Role.QUANTIZED):
         raise _quantized(base, min(quantized))
     if not adapter.infos():
         raise InvalidArgumentError(f"{adapter.name} has no tensors; save the adapter again")
     adapter.check(list(adapter.infos()))
-    return _Merge(base, adapter, known, Model(base, base_config, known)).result()
+    return _Merge(base, adapter, known, Model(base, base_config, known)).result(edited)
 
 
 class _Merge:
@@ -72,11 +76,12 @@ class _Merge:
         self._starts: dict[str, Home] = {}
         self._changes: dict[str, LowRank | NewRows] = {}
 
-    def result(self) -> Merged:
+    def result(self, edited: Set[str]) -> Merged:
         base, stored = self._base, self._base.infos()
         self._sort_out()
         ties = self._model.ties({*self._saved, *self._copies, *self._layers})
         self._find_starts(ties)
+        self._spare(edited)
         self._find_changes()
         untied = any([self._is_broken(tie) for tie in ties])  # noqa: C419  # each may refuse
         for tie in () if untied else ties:
@@ -152,6 +157,20 @@ class _Merge:
             )
         self._starts = starts
 
+    def _spare(self, edited: Set[str]) -> None:
+        """Beside an embedding's adapter, PEFT saves the embedding as it was before any merge."""
+        base, originals, saved = self._base, {}, set(self._saved.values())
+        for key in sorted(edited & self._starts.keys()):
+            if are_equal(start := self._starts[key], (base, key)):
+                continue
+            if start not in saved or not are_equal(start, before_merges(base, key)):
+                raise InvalidArgumentError(
+                    f"{self._adapter.name} replaces {key!r}, which an overlay or an earlier "
+                    "adapter has changed; if that change is to be lost, convert once for each"
+                )
+            originals[start] = base, key
+        self._starts = {key: originals.get(start, start) for key, start in self._starts.items()}
+
     def _find_changes(self) -> None:
         infos, shown = self._adapter.infos(), {self._settings.fan_in_fan_out}
         for key, (_, parts) in self._layers.items():
@@ -182,7 +201,7 @@ class _Merge:
         """`shown` has the layouts that the config and the oblong layers show: transposed or not."""
         (name, parts), shape, settings = layer, self._start(key).shape, self._settings
         rank = int(settings.rank(name))
-        if rank < 1 or (settings.use_dora and "bias" in parts):
+        if rank < 1 or not settings.targets(name) or (settings.use_dora and "bias" in parts):
             raise self._unused(*parts.values())
         if "bias" in parts:
             return LowRank(None, self._parts(key, layer, {"bias": shape})[0], settings.scale(name))

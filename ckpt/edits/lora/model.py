@@ -166,7 +166,8 @@ class Model:
                 "id2label": {str(n): label for label, n in labels.items()},
                 "label2id": labels,
             }
-            fields |= {"num_labels": count} if "num_labels" in self._config else {}
+            stale = {"num_labels": count, "problem_type": None}
+            fields |= {name: value for name, value in stale.items() if name in self._config}
         name = self._class
         is_new = not self._infos.keys() >= set(layers) or name.endswith(tuple(_CLASSES.values()))
         if name and is_new and self._settings.task in _CLASSES:

@@ -57,6 +57,13 @@ class Settings:
         rank, alpha = self.rank(layer), self._number("lora_alpha", "alpha_pattern", layer)
         return alpha / (math.sqrt(rank) if self._fields.get("use_rslora") else rank)
 
+    def targets(self, layer: str) -> bool:
+        """PEFT ignores the tensors of a layer that a list of `target_modules` leaves out."""
+        names = self._fields.get("target_modules")
+        if not (names and isinstance(names, list)) or self._fields.get("ensure_weight_tying"):
+            return True
+        return any(f".{name}." in f".{layer}." for name in names)
+
     def is_copied(self, name: str) -> bool:
         """Whether a tensor is of `modules_to_save`, whose modules are trained as copies."""
         return any(f".{module}." in f".{name}" for module in self._copied)

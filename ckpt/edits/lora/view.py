@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt.core.composite import Home
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, Region, index_of, region_of
 from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source
@@ -168,6 +169,13 @@ class Adapted(Edited):
             blocks = [parts.pop(at) for at in sorted(parts)]
             squares[index_of(region)[axis]] += sum(blocks) if axis else np.concatenate(blocks)
         return np.sqrt(np.expand_dims(squares, others))
+
+
+def before_merges(source: Source, key: str) -> Home:
+    home, key = source.home(key)
+    while isinstance(home, Adapted):
+        home, key = home.inner.home(key)
+    return home, key
 
 
 class _Product:

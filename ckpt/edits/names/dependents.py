@@ -1,4 +1,4 @@
-"""What an edit of a tensor must not leave behind: its optimizer state, and the keys tied to it."""
+"""What an edit of a tensor must not leave behind: its optimizer state, ties and scales."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from ckpt.core.keys import some
 from ckpt.core.source import Source
+from ckpt.edits.names.quantized_keys import quantized_weights
 from ckpt.edits.names.roles import slots_of
 from ckpt.errors import InvalidArgumentError
 
@@ -53,4 +54,17 @@ def refuse_stale_state(
         raise InvalidArgumentError(
             f"{source.name}: the optimizer state or moving average {some(sorted(stale))} cannot "
             f"follow its variable; {advice}"
+        )
+
+
+def refuse_stale_scales(
+    source: Source, changed: Collection[str], behind: Collection[str], advice: str
+) -> None:
+    """`changed` get another layout, and `behind` are the kept keys that the edit does not name."""
+    infos, weights = source.infos(), quantized_weights(source) if changed else {}
+    scales = [key for codes in weights if codes in changed for key in weights[codes]]
+    if stale := [key for key in scales if key in behind and infos[key].size > 1]:
+        raise InvalidArgumentError(
+            f"{source.name}: the edit moves quantized codes away from their scales "
+            f"{some(stale)}; {advice}, or first apply them with dequantize=True (--dequantize)"
         )

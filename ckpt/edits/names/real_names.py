@@ -16,7 +16,12 @@ from ckpt.core.keys import VALUE_SUFFIX, aliases, readable_name, some
 from ckpt.core.selection import Pattern, Patterns, listed, select
 from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.names.optimizer_keys import LISTED_WEIGHTS
-from ckpt.errors import DataLossError, PathNotFoundError, PermissionDeniedError
+from ckpt.errors import (
+    DataLossError,
+    InvalidArgumentError,
+    PathNotFoundError,
+    PermissionDeniedError,
+)
 
 #: What TensorFlow and Keras call a variable that was given no name.
 _NAMELESS = re.compile(r"([Vv]ariable(_\d+)?)?")
@@ -112,3 +117,25 @@ def warn_of_shared_names(source: Source, keys: Collection[str]) -> None:
             "so these go by their keys",
             stacklevel=4,
         )
+
+
+def refuse_swaps(source: Source, other: Source) -> None:
+    """Keras numbers its weights by position, so one key may stand for two different layers."""
+    if not (ours := _given_names(source)) or not (theirs := _given_names(other)):
+        return
+    known = set(theirs.values())
+    for key, name in ours.items():
+        if name in known and theirs.get(key, name) != name:
+            raise InvalidArgumentError(
+                f"{source.name} has {name!r} under the key {key!r}, where {other.name} has "
+                f"{theirs[key]!r}; convert it to safetensors first, with the keys that its "
+                "weights are to have"
+            )
+
+
+def _given_names(source: Source) -> dict[str, str]:
+    """The real names, or else those of the layers, for the keys that no view has renamed."""
+    homes = {key: source.stored_as(key) for key in source.infos()}
+    files = {key: file for key, (file, there) in homes.items() if there == key}
+    names = {file: real_names(file) or file.layer_names() for file in set(files.values())}
+    return {key: names[file][key] for key, file in files.items() if key in names[file]}

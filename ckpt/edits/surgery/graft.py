@@ -17,7 +17,13 @@ from ckpt.core.composite import Composite
 from ckpt.core.geometry import Box, Shape, partition
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source, TensorInfo, has_object_graph
-from ckpt.edits.names.dependents import APART, refuse_broken_ties, refuse_stale_state, tied_to
+from ckpt.edits.names.dependents import (
+    APART,
+    refuse_broken_ties,
+    refuse_stale_scales,
+    refuse_stale_state,
+    tied_to,
+)
 from ckpt.edits.names.rekey import in_graph, rekeyed
 from ckpt.edits.names.rename import following_name
 from ckpt.edits.names.roles import slots_of
@@ -84,6 +90,7 @@ def _with_slots(source: Source, operations: Sequence[Operation]) -> list[Operati
             else:
                 behind += old
     refuse_stale_state(source, named, behind, STATE_ADVICE)
+    refuse_stale_scales(source, named, infos.keys() - named, "name those in the same edit")
     return found
 
 

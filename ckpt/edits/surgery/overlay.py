@@ -14,9 +14,15 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY, VALUE_SUFFIX, aliases, readable_nam
 from ckpt.core.source import Source, has_object_graph
 from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.value import Tree
-from ckpt.edits.names.dependents import refuse_broken_ties, refuse_stale_state, tied_to
+from ckpt.edits.names.dependents import (
+    refuse_broken_ties,
+    refuse_stale_scales,
+    refuse_stale_state,
+    tied_to,
+)
 from ckpt.edits.names.near_misses import lookalikes
-from ckpt.edits.names.real_names import real_aliases
+from ckpt.edits.names.quantized_keys import quantized_weights
+from ckpt.edits.names.real_names import real_aliases, refuse_swaps
 from ckpt.edits.names.rekey import in_graph, rekeyed
 from ckpt.edits.names.rename import key_like
 from ckpt.edits.names.roles import slots_of
@@ -42,6 +48,7 @@ def overlaid(under: Source, over: Source) -> Source:
 def with_overlay(under: Source, over: Source) -> tuple[Source, set[str]]:
     """The tensors of both, and the keys that come from `over`."""
     old, has_graph = under.infos(), has_object_graph(under)
+    refuse_swaps(over, under)
     over = rekeyed(over, keys_in(under, over))
     new = over.infos()
     shared = [key for key in new if key in old]
@@ -73,6 +80,14 @@ def refuse_left_behind(
     resized = {key for key in changed if new[key].shape != old[key].shape}
     following, behind = slots_of(under, resized, others)
     refuse_stale_state(under, resized, [*following, *behind], state_advice)
+    refuse_stale_scales(under, resized, others, "replace those too")
+    retyped = {key for key in changed if new[key].dtype != old[key].dtype}
+    for key, scales in quantized_weights(under).items() if retyped else ():
+        if key in retyped and others.intersection(scales):
+            raise InvalidArgumentError(
+                f"{under.name}: {key!r} is quantized, and {some(scales)} would scale its new "
+                f"{new[key].dtype} values too; first apply them with dequantize=True (--dequantize)"
+            )
     if tie_advice:
         refuse_broken_ties(under, tied_to(under, old.keys() - others, changed), tie_advice)
 

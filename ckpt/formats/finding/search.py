@@ -84,7 +84,7 @@ class Search:
         if parts.format and part == parts.model:
             return Found(registry.named(parts.format), VersionedFile(location))
         if not (parts.format or location.exists()):
-            raise DataLossError(f"{location} is missing, though the config names it; copy it too")
+            raise DataLossError(f"{location} is missing, though the model needs it; copy it too")
         return self.find(location)
 
     def reach(self, location: Location, hops: int = 0) -> Found | Parts:

@@ -43,7 +43,8 @@ def _run_of(meaning: Meaning | None, hops: int) -> Run:
         return Run([])
     files = [] if meaning.claim else meaning.files
     is_run = _runs_among(files) and not (meaning.parts and not meaning.parts.model)
-    names = files if is_run else meaning.subfolders
+    own = {part.subfolder for part in meaning.parts.all} if meaning.parts else ()
+    names = files if is_run else [name for name in meaning.subfolders if name not in own]
     if names and all(map(naming.VERSION.fullmatch, names)):
         names = names[-1:]
     elif runs := _runs_among(names):

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import product
 from typing import NamedTuple
 
 from ckpt.formats.finding.naming import SHARD_NUMBER
@@ -69,9 +70,16 @@ def weights_named(name: str) -> Weights | None:
 
 
 def weights_among(listing: Collection[str]) -> dict[Weights, str]:
-    """Each set of weights, with the manifest that its library would load."""
+    """Each set of weights, with the manifest that its library would load.
+
+    Shards that have lost their list count too, where a variant would otherwise pass for them.
+    """
     found = sorted(set(filter(None, map(weights_named, listing))))
-    return {each: next(name for name in each.manifests() if name in listing) for each in found}
+    manifests = {each: next(name for name in each.manifests() if name in listing) for each in found}
+    for plain, suffix in product({Weights(each.stem) for each in found} - {*found}, (SAFE, BIN)):
+        if plain.files_among(listing, suffix):
+            manifests.setdefault(plain, plain.shard_list(suffix))
+    return dict(sorted(manifests.items()))
 
 
 def suffix_of(manifest: str) -> str:

@@ -104,6 +104,13 @@ class Hdf5Source(ExtentSource):
     def path_of(self, key: str) -> str:
         return self._paths.get(key, key)
 
+    def layer_names(self) -> Mapping[str, str]:
+        """Keras 3 records each on the group `vars` that holds the layer's weights."""
+        homes = {key: key.rpartition("/")[0] for key in self.infos() if "/vars/" in key}
+        groups = self.skeleton().groups if homes else {}
+        names = {key: groups.get(home, {}).get("name") for key, home in homes.items()}
+        return {key: name for key, name in names.items() if isinstance(name, str)}
+
     def skeleton(self) -> Skeleton:
         """A salvage goes without the groups and attributes if they are damaged."""
         try:

@@ -13,9 +13,11 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
+from ckpt.core.dtypes import Array
 from ckpt.core.keys import natural_order, some
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.names.optimizer_keys import containers_above
@@ -35,13 +37,16 @@ _INNER_LAYERS = {
 }
 #: The layers whose last weights are statistics, with the count of those.
 _STATISTICS = {"BatchNormalization": 2, "Normalization": 3}
+_SAMPLE_SIZE = 1024
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
 
 def averages_by_position(file: Source, model: Mapping[str, Any]) -> dict[str, str]:
     """Each average with its weight, given the content of `config.json`."""
     try:
-        return _paired(file.infos(), model)
+        pairs = _paired(file.infos(), model)
+        _check_frozen(file, pairs)
+        return pairs
     except (LookupError, TypeError, AttributeError):
         cause = "its config.json is not laid out as Keras 3's"
     except ValueError as error:
@@ -85,6 +90,25 @@ def _paired(infos: Mapping[str, TensorInfo], model: Mapping[str, Any]) -> dict[s
             )
         pairs.update(zip(own, weights, strict=True))
     return pairs
+
+
+def _check_frozen(file: Source, pairs: Mapping[str, str]) -> None:
+    """If one layer was frozen after `compile` and its like thawed, only the values show that."""
+    infos, trained, frozen = file.infos(), set(pairs.values()), defaultdict(list)
+    for key, info in infos.items():
+        is_kernel = len(info.shape) > 1 and info.size and not key.startswith("optimizer/")
+        if is_kernel and key not in trained:
+            frozen[info.shape].append(key)
+
+    @cache
+    def sample(key: str) -> Array:
+        return next(file.chunks(key, _SAMPLE_SIZE))[1].astype(float)
+
+    for average, weight in pairs.items():
+        if (rivals := frozen.get(infos[weight].shape)) and sample(average).any():
+            gaps = {key: abs(sample(key) - sample(average)).sum() for key in (weight, *rivals)}
+            if (nearest := min(gaps, key=gaps.__getitem__)) != weight:
+                raise ValueError(f"the one for {weight!r} looks more like the frozen {nearest!r}")
 
 
 def _trained_layers(

@@ -47,6 +47,9 @@ class ModelFolder:
         """The subfolders that the library loads from. They count even if they are links."""
         return {part.subfolder for part in self.parts.all}
 
+    def is_hidden(self, name: str) -> bool:
+        return posixpath.basename(name).startswith(".")
+
     def is_needed(self, name: str) -> bool:
         """Whether the library would load a file of this name."""
         return self.holds_tensors(name) or name.endswith((".json", ".model", ".txt", ".jinja"))
@@ -80,7 +83,7 @@ class ModelFolder:
 
         def enters(place: Location) -> bool:
             name = posixpath.relpath(place.path or ".", self.folder.path or ".")
-            if place in needed or place.name.startswith("."):
+            if place in needed or self.is_hidden(name):
                 return place in needed
             if is_step(name) or place.is_link():
                 outside[name] = "another step" if is_step(name) else "a link to a folder"
@@ -89,7 +92,7 @@ class ModelFolder:
         owned = {name for part in self.parts.all for name in self.files_of(part)}
         carried = []
         for name, stat in entries_below(self.folder, enters).items():
-            if stat.is_dir or name in owned or posixpath.basename(name).startswith("."):
+            if stat.is_dir or name in owned or self.is_hidden(name):
                 continue
             if stat.size or (self.folder / name).exists():
                 carried.append(name)

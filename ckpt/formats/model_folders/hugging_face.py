@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
+from ckpt.core.keys import some
 from ckpt.core.source import Source
 from ckpt.edits.view import View
 from ckpt.errors import (
@@ -28,6 +29,7 @@ from ckpt.formats.finding.parts import ACCELERATE, MODULES, PIPELINE, TRAINER_ST
 from ckpt.formats.finding.weight_names import ADAPTER, BIN, SAFE, suffix_of
 from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
 from ckpt.formats.model_folders.hugging_face_config import following, without_fields
+from ckpt.formats.model_folders.tokenizer_files import MORE_TEMPLATES, is_of_tokenizer, outranking
 from ckpt.formats.origins import folder_of
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
@@ -51,8 +53,6 @@ _PARSED = re.compile(
 )
 #: Where modelopt describes its quantization, in place of the config.
 _SCHEME_FILE = "hf_quant_config.json"
-#: The first is loaded in place of the others.
-VOCABULARIES = "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model"
 
 
 class HuggingFaceFolder(WritableFolder):
@@ -63,7 +63,7 @@ class HuggingFaceFolder(WritableFolder):
         return [part.manifest, *_listed(self.folder, part.manifest)]
 
     def subfolders(self) -> set[str]:
-        names = super().subfolders() | {"additional_chat_templates"}
+        names = super().subfolders() | {MORE_TEMPLATES}
         for listing in PIPELINE, MODULES:
             with suppress(DataLossError, PathNotFoundError):
                 names.update(needed_by(listing, read_json(self.folder / listing, object)))
@@ -142,7 +142,7 @@ class HuggingFaceFolder(WritableFolder):
         """PEFT, accelerate and the modules of sentence-transformers load only single files."""
         if part.weights is None or is_adapter(part):
             return False
-        if part.subfolder:
+        if part.subfolder or is_file(self.folder / MODULES):
             return not {"model_type", "_class_name"}.isdisjoint(self.config_of(part))
         return not is_file(self.folder / ACCELERATE)
 
@@ -188,20 +188,24 @@ class HuggingFaceFolder(WritableFolder):
         return View(edit.new, about)
 
     def refuse_mixture(self, folder: Location, copied: Mapping[str, Location]) -> None:
-        first, *others = VOCABULARIES
-        if first in copied or not is_file(folder / first):
-            return
-        for name in set(others).intersection(copied):
-            if not (is_file(folder / name) and same_content(copied[name], folder / name)):
+        changed = {
+            posixpath.dirname(name)
+            for name in filter(is_of_tokenizer, copied)
+            if not (is_file(folder / name) and same_content(copied[name], folder / name))
+        }
+        for home in sorted(changed):
+            own = {posixpath.relpath(name, home or ".") for name in copied}
+            rivals = outranking(own, folder / home, templates=True)
+            if stale := [name for name in rivals if is_file(folder / home / name)]:
                 raise FailedPreconditionError(
-                    f"{folder / first} would be loaded in place of this model's {name}; "
-                    "move it away, or name another folder"
+                    f"{folder / home} has {some(stale)}, which would override this model's "
+                    "tokenizer; move those away, or name another folder"
                 )
 
 
 def _listed(folder: Location, manifest: str) -> list[str]:
     """The shards that exist of those that a list names. Only weights can be among them."""
-    if not manifest.endswith(".json"):
+    if not (manifest.endswith(".json") and is_file(folder / manifest)):
         return []
     with suppress(DataLossError), closing(VersionedFile(folder / manifest)) as listing:
         home = posixpath.dirname(manifest)

@@ -8,7 +8,9 @@ from typing import Any
 
 from ckpt.core.keys import some
 from ckpt.core.source import Infos, Source
+from ckpt.core.tree.role import Role
 from ckpt.edits.names.quantized_keys import quantized_parts
+from ckpt.edits.names.roles import roles_of
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.model_folders.folder import Edit
 from ckpt.fs.location import Location
@@ -45,7 +47,19 @@ def following(config: dict[str, Any], edit: Edit, file: Location) -> dict[str, A
         return config
     if "model_type" in config and config.keys().isdisjoint(DTYPE_FIELDS):
         config |= dict.fromkeys(DTYPE_FIELDS)
-    return _with_dtype(config, dtype)
+    return _with_dtype(config, _lossless_dtype(edit) or dtype)
+
+
+def _lossless_dtype(edit: Edit) -> str | None:
+    """A library loads all weights in one dtype, which must not narrow those that a cast spared."""
+    old, new, was = edit.old.infos(), edit.new.infos(), main_dtype(edit.old)
+    dtypes = {
+        new[key].dtype
+        for key in roles_of(edit.new).having(Role.WEIGHT) & old.keys()
+        if old[key].dtype.name == was and new[key].dtype.name in MODEL_DTYPES and new[key].size > 1
+    }
+    ranks = {each.name: (each.itemsize, each.name == was) for each in dtypes}
+    return max(sorted(ranks), key=ranks.__getitem__, default=None)
 
 
 def without_fields(value: Any, fields: Collection[str]) -> Any:

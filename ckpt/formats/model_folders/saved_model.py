@@ -9,11 +9,13 @@ fingerprint.pb        hashes that identify the graph and these very variables
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 
+from ckpt.caching import cached_property
 from ckpt.core.composite import Composite
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source, has_object_graph
-from ckpt.errors import DataLossError
+from ckpt.errors import DataLossError, UnimplementedError
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.file_names import prefix_of
 from ckpt.formats.common.probe import is_file
@@ -54,6 +56,16 @@ class SavedModel(WritableFolder):
 
     def subfolders(self) -> set[str]:
         return {"variables", "assets", "assets.extra"}
+
+    def is_hidden(self, name: str) -> bool:
+        """An asset keeps the name that it had, whatever that begins with."""
+        return super().is_hidden(name) and not (name.startswith("assets/") and name in self._assets)
+
+    @cached_property
+    def _assets(self) -> set[str]:
+        with suppress(DataLossError, UnimplementedError):  # `check` reports that
+            return {f"assets/{asset}" for asset in assets_of(self._graph)}
+        return set()
 
     def is_same(self, name: str, other: ModelFolder, ignored: Collection[str]) -> bool:
         """Two exports of one model differ in the numbers in their functions' names."""
