@@ -1,6 +1,9 @@
 import os
+import random
 import signal
+import sys
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -63,6 +66,19 @@ def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector.config, heavy=True)
 
 
+def _seed_frameworks():
+    """Layers draw their first weights from these generators, and Keras's from Python's."""
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+def pytest_runtest_setup():
+    """A hook runs before the fixtures of any scope, which build models too."""
+    _seed_frameworks()
+
+
 @pytest.fixture(autouse=True)
 def _no_failure_outlives_its_test():
     """Tests leave background saves to fail unheard, which would set pytest's own exit status."""
@@ -82,4 +98,6 @@ def tf():
 
 @pytest.fixture(scope="session")
 def torch():
-    return pytest.importorskip("torch", reason="needs PyTorch: pip install torch")
+    module = pytest.importorskip("torch", reason="needs PyTorch: pip install torch")
+    _seed_frameworks()
+    return module
