@@ -93,7 +93,11 @@ def long_mode(request):
 
 @pytest.fixture(scope="session")
 def tf():
-    return pytest.importorskip("tensorflow", reason="needs TensorFlow: pip install tensorflow-cpu")
+    module = pytest.importorskip(
+        "tensorflow", reason="needs TensorFlow: pip install tensorflow-cpu"
+    )
+    _seed_frameworks()  # importing TensorFlow draws from Python's generator
+    return module
 
 
 @pytest.fixture(scope="session")

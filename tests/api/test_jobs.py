@@ -1,6 +1,5 @@
 """Everyday jobs as one command each, with the result loaded by the real library."""
 
-import random
 import warnings
 
 import numpy as np
@@ -142,7 +141,6 @@ def keras_model(keras):
 @pytest.fixture(scope="module", params=["keras", "tf_keras"])
 def trained(request, tf):
     keras = pytest.importorskip(request.param)
-    random.seed(0)  # some first weights give moments that a cast to float16 rightly refuses
     model = keras_model(keras)
     model.compile("adam", keras.losses.MeanSquaredError(), run_eagerly=True)
     model.train_on_batch(np.ones((4, 2)), np.ones(4))
