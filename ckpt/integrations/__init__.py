@@ -7,6 +7,6 @@ __all__: list[str] = []
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name != "lightning":  # it loads its framework, so only on first use
+    if name not in ("keras", "lightning", "transformers"):  # each loads its framework when used
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

@@ -13,6 +13,7 @@ from ckpt.frameworks.objects.form import Conversion, Form, Stateful
 from ckpt.frameworks.objects.jax import jax_form
 from ckpt.frameworks.objects.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.objects.torch import torch_form
+from ckpt.frameworks.objects.torch_tensors import tensor_form
 from ckpt.frameworks.random_state import RandomState
 from ckpt.frameworks.values import adapter_for
 
@@ -75,6 +76,8 @@ def form_of(value: object) -> Form | None:
     if _BY_CLASS and (base := next(filter(_BY_CLASS.__contains__, kind.__mro__), None)):
         return _BY_CLASS[base]
     if adapter := adapter_for(kind):
+        if adapter.name == "torch":
+            return tensor_form(value)
         return jax_form(value) if adapter.name == "jax" else None
     if isinstance(value, np.generic):
         return None
