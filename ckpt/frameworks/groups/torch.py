@@ -1,12 +1,16 @@
-"""A process group of torch.distributed as a `Group`, and its twin for background saves."""
+"""A process group of torch.distributed as a `Group`, with connections of its own on the CPU.
+
+The job's own collectives are no place to wait for storage, since NCCL's timeout ends the process.
+"""
 
 from __future__ import annotations
 
 import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,8 +19,13 @@ import torch.distributed as dist
 from ckpt.core.group import Group
 from ckpt.errors import InvalidArgumentError
 
-#: For each process group: the connections for its background saves, and a count of those saves.
-_LINKS: WeakKeyDictionary[Any, tuple[Any, Iterator[int]]] = WeakKeyDictionary()
+_Result = TypeVar("_Result")
+_Answer = TypeVar("_Answer")
+
+#: How long a rank that has joined a call may read or write. One that dies is noticed without this.
+_STORAGE_PATIENCE = timedelta(hours=4)
+#: The tags of the calls that block, and of no message at all. Each background save has a later one.
+_BLOCKING, _UNUSED = 0, 1
 
 
 class TorchGroup(Group):
@@ -26,44 +35,15 @@ class TorchGroup(Group):
 
     def __init__(self, group: Any) -> None:
         super().__init__()
-        self._group = group
+        self._group, self._tag = group, _BLOCKING
+        #: Whether all ranks are known to have made the call.
+        self._has_met = False
+        self._known_link: _Link | None = None
         if dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
             if self.rank < 0:
                 raise InvalidArgumentError("this rank is not in `group`; call only on its members")
             self.global_rank = dist.get_rank()
-            self._leader = dist.get_process_group_ranks(group or dist.group.WORLD)[0]
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        self._collective(dist.gather_object, value, None if self.rank else values)
-        return values
-
-    def scatter(self, values: list[Any] | None) -> Any:
-        received = [None]
-        self._collective(dist.scatter_object_list, received, values)
-        return received[0]
-
-    def behind(self, wait_for_saves: Callable[[], object]) -> Group:
-        return _BackgroundGroup(self._group)
-
-    def _collective(self, call: Callable[..., object], *lists: object) -> None:
-        with self._reaching():
-            call(*lists, self._leader, self._group)
-
-
-class _BackgroundGroup(TorchGroup):
-    """A group with connections of its own, on the CPU, and a tag that no other save has."""
-
-    def __init__(self, group: Any) -> None:
-        super().__init__(group)
-        if self.size > 1:
-            group = group or dist.group.WORLD
-            if group not in _LINKS:
-                with self._reaching():
-                    _LINKS[group] = _connect(group), itertools.count()
-            self._link, tags = _LINKS[group]
-            self._tag = next(tags)
 
     def gather(self, value: Any) -> list[Any]:
         if self.rank:
@@ -78,29 +58,72 @@ class _BackgroundGroup(TorchGroup):
             self._send(value, rank)
         return values[0]
 
+    def behind(self, wait_for_saves: Callable[[], object]) -> Group:
+        twin = TorchGroup(self._group)
+        if self.size > 1:
+            twin._tag, twin._has_met = next(twin._link().tags), True
+        return twin
+
+    def _step(
+        self, work: Callable[[], _Result], decide: Callable[[list[_Result]], Sequence[_Answer]]
+    ) -> _Answer:
+        """The ranks first meet with no work to do, so that one that never calls is soon missed."""
+        if not self._has_met:
+            super()._step(lambda: None, lambda nones: nones)
+            self._has_met = True
+        return super()._step(work, decide)
+
+    def _link(self) -> _Link:
+        if self._known_link is None:
+            if (group := self._group or dist.group.WORLD) not in _LINKS:
+                with self._reaching():
+                    _LINKS[group] = _Link(group)
+            self._known_link = _LINKS[group]
+        return self._known_link
+
     def _send(self, value: Any, rank: int) -> None:
-        data = pickle.dumps(value)
+        data, send = pickle.dumps(value), self._link().gloo.send
         for message in bytearray(len(data).to_bytes(8, "little")), bytearray(data):
-            self._transfer(self._link.send, message, rank)
+            self._transfer(send, message, rank)
 
     def _receive(self, rank: int) -> Any:
-        self._transfer(self._link.recv, size := bytearray(8), rank)
-        self._transfer(self._link.recv, data := bytearray(int.from_bytes(size, "little")), rank)
+        receive = self._link().gloo.recv
+        self._transfer(receive, size := bytearray(8), rank)
+        self._transfer(receive, data := bytearray(int.from_bytes(size, "little")), rank)
         return pickle.loads(data)
 
     def _transfer(self, call: Callable[..., Any], message: bytearray, rank: int) -> None:
+        link = self._link()
+        timeout = max(link.timeout, _STORAGE_PATIENCE) if self._has_met else link.timeout
         with self._reaching():
-            call([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag).wait()
+            try:
+                call([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag).wait(timeout)
+            except RuntimeError:
+                link.hang_up()
+                raise
 
 
-def _connect(group: Any) -> Any:
+class _Link:
     """A gloo group that torch.distributed does not know of. The store's name is private.
 
     `new_group` needs a call from the ranks outside `group` too, and `destroy_process_group` would
     end such a group under a save in flight.
     """
-    store = dist.PrefixStore("ckpt", dist.distributed_c10d._get_process_group_store(group))
-    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout_of(group))
+
+    def __init__(self, group: Any) -> None:
+        store = dist.PrefixStore("ckpt", dist.distributed_c10d._get_process_group_store(group))
+        self.timeout, self.tags = timeout_of(group), itertools.count(_UNUSED + 1)
+        self.gloo: Any = dist.ProcessGroupGloo(store, group.rank(), group.size(), self.timeout)
+
+    def hang_up(self) -> None:
+        """Stop the other ranks from waiting for this one. Only a timeout makes gloo disconnect."""
+        nothing = [torch.empty(1, device="cpu")]
+        for rank in set(range(self.gloo.size())) - {self.gloo.rank()}:
+            with suppress(RuntimeError):
+                self.gloo.recv(nothing, rank, _UNUSED).wait(timedelta(milliseconds=1))
+
+
+_LINKS: WeakKeyDictionary[Any, _Link] = WeakKeyDictionary()
 
 
 def timeout_of(group: Any) -> timedelta:
