@@ -25,21 +25,25 @@ def cuda_tensor(value: Value) -> Any:
     return value.tensor if isinstance(value, DeviceTensor) and value.tensor.is_cuda else None
 
 
-def pin(memory: Array) -> None:
+def pin(memory: Array, device: Any = None) -> None:
     """Pin an array that owns its memory, until it is freed. Where that fails, copies are slower.
 
     PyTorch's own pinned allocator rounds the size up to a power of two, and never gives it back.
     """
-    runtime, address = sys.modules["torch"].cuda.cudart(), memory.ctypes.data
-    if int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE)) == 0:
-        weakref.finalize(memory, _unpin, runtime, address, os.getpid()).atexit = False
-    else:
-        _forget_failure()
+    cuda, address = sys.modules["torch"].cuda, memory.ctypes.data
+    device = cuda.current_device() if device is None else device
+    with cuda.device(device):
+        if int(cuda.cudart().cudaHostRegister(address, memory.nbytes, _PORTABLE)) == 0:
+            weakref.finalize(memory, _unpin, cuda, device, address, os.getpid()).atexit = False
+        else:
+            _forget_failure()
 
 
-def _unpin(runtime: Any, address: int, owner: int) -> None:
+def _unpin(cuda: Any, device: Any, address: int, owner: int) -> None:
+    """Any thread may free the memory, and on one that has chosen no GPU, CUDA starts the first."""
     if os.getpid() == owner:  # a forked child may not use CUDA
-        runtime.cudaHostUnregister(address)
+        with cuda.device(device):
+            cuda.cudart().cudaHostUnregister(address)
 
 
 def _forget_failure() -> None:

@@ -1,10 +1,14 @@
-"""Saving from a GPU and restoring to one: `pytest --gpu -m gpu`."""
+"""Saving from a GPU and restoring to one. These run wherever there is one, and use them all."""
 
 import copy
+import threading
 
+import numpy as np
 import pytest
 
 import ckpt
+from ckpt.frameworks import cuda
+from tests.distributed.launching import torch_job
 
 pytestmark = pytest.mark.gpu
 
@@ -82,3 +86,38 @@ def test_training_resumes_to_the_same_bits(torch, tmp_path, nccl, sharded):
         state = job()
         assert ckpt.distributed.torch.restore_step(manager, state) == 3
     assert_equal(torch, train(state), expected)
+
+
+def test_the_generator_of_every_gpu_resumes(torch, tmp_path):
+    def draw():
+        return [torch.rand(5, device=gpu).cpu() for gpu in range(torch.cuda.device_count())]
+
+    draw()
+    with torch.device("cuda"):
+        path, expected = ckpt.save(tmp_path / "m", {"rng": ckpt.RandomState()}), draw()
+        ckpt.restore(path, {"rng": ckpt.RandomState()})
+    assert_equal(torch, draw(), expected)
+
+
+def test_memory_is_pinned_until_any_thread_frees_it(torch):
+    block = np.empty(1 << 22, np.uint8)
+    held, whole = [block[:]], torch.from_numpy(block)
+    cuda.pin(held[0], torch.cuda.device_count() - 1)
+    assert whole.is_pinned()
+    (thread := threading.Thread(target=held.clear)).start()
+    thread.join()
+    assert not whole.is_pinned()
+
+
+@pytest.mark.parametrize(
+    ("checks", "size"),
+    [
+        (["saving_starts_no_other_gpu", "the_generator_moves_to_the_first_gpu"], 1),
+        (["a_slow_rank_outlasts_the_timeout_of_nccl"], 2),
+    ],
+    ids=["fresh-processes", "nccl"],
+)
+def test_jobs(torch, tmp_path, checks, size):
+    for check in checks:
+        for run in torch_job(size)("-m", "tests.frameworks.cuda_job", check, tmp_path):
+            assert run.returncode == 0, run.stderr
