@@ -69,7 +69,7 @@ class JaxAdapter(Adapter):
         import jax
 
         if (sharding := _sharding_of(leaf)) is None:
-            return jax.device_put(arrays[0])
+            return with_weak_type(jax.device_put(arrays[0]), leaf.weak_type)
         by_device = {
             device: array
             for devices, array in zip(_boxes(leaf, sharding).values(), arrays, strict=True)
@@ -78,15 +78,25 @@ class JaxAdapter(Adapter):
         kind = sharding.memory_kind
         places = [jax.sharding.SingleDeviceSharding(each, memory_kind=kind) for each in by_device]
         shards = jax.device_put(list(by_device.values()), places)
-        return jax.make_array_from_single_device_arrays(
+        array = jax.make_array_from_single_device_arrays(
             leaf.shape, sharding, shards, dtype=leaf.dtype
         )
+        return with_weak_type(array, leaf.weak_type)
 
     def native(self, array: Array) -> Any:
         import jax
 
         _require_kept(array.dtype)
         return jax.device_put(array)
+
+
+def with_weak_type(array: Any, is_weak: bool) -> Any:
+    """A weak array is promoted as a Python number is. Only the primitive can say so of an array."""
+    if array.weak_type == is_weak:
+        return array
+    from jax.extend.core.primitives import convert_element_type_p as convert
+
+    return convert.bind(array, new_dtype=array.dtype, weak_type=is_weak, sharding=None)
 
 
 def is_job_of_many() -> bool:

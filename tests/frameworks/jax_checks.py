@@ -174,6 +174,18 @@ def shards_are_written_once_and_read_onto_any_mesh(folder):
         assert loaded["step"] == 3 and loaded["empty"].shape == (8, 0)
 
 
+def sharded_arrays_stay_weak(folder):
+    how = sharding((2, 2), "a")
+    weak = jax.jit(lambda: jnp.full((8, 12), 0.5), out_shardings=how)()
+    path = ckpt.save(folder / "weak", [weak])
+    for like in weak, jax.ShapeDtypeStruct((8, 12), "f4", sharding=how, weak_type=True):
+        (loaded,) = ckpt.load_tree(path, like=[like])
+        assert loaded.weak_type
+        assert_holds(loaded, np.full((8, 12), 0.5, "f4"), how)
+    if not jax.process_index():  # a process may restore its own shards without the others
+        assert ckpt.load_tree(path, like=[weak])[0].addressable_shards[0].data[0, 0] == 0.5
+
+
 def a_process_reads_only_its_shards(folder):
     how, totals = sharding((2, 2), "a"), []
     path = ckpt.save(folder / "rows", [placed(TABLE, how)])
@@ -275,6 +287,7 @@ TOGETHER = [
 ]
 EITHER = [
     shards_are_written_once_and_read_onto_any_mesh,
+    sharded_arrays_stay_weak,
     a_process_reads_only_its_shards,
     all_go_back_from_a_damaged_step,
     the_end_of_the_job_waits_for_a_background_save,

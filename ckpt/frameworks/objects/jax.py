@@ -8,9 +8,12 @@ from typing import Any
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.containers import children, is_mutable, with_children
 from ckpt.core.tree.role import KnownRoles, Role
-from ckpt.frameworks.objects.form import Form, Stateful
+from ckpt.frameworks.jax import JaxAdapter, with_weak_type
+from ckpt.frameworks.objects.form import Conversion, Form, Stateful
 
 KEY = "jax.key"
+#: The type of a weakly typed array. ckpt 0.2 goes by the part before the colon.
+WEAK = "jax:weak"
 
 
 class _Node(Form):
@@ -19,11 +22,7 @@ class _Node(Form):
     takes_saved = False
 
     def roles(self, value: Any) -> KnownRoles:
-        """An NNX variable goes by its class, and a train state by its fields."""
-        if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.Variable):
-            if isinstance(value, nnx.OptState):
-                return Role.OPTIMIZER_STATE
-            return Role.WEIGHT if isinstance(value, nnx.Param) else Role.BUFFER
+        """A train state goes by its fields."""
         if not (hasattr(value, "params") and hasattr(value, "opt_state")):
             return None
         roles = {"opt_state": Role.OPTIMIZER_STATE, "batch_stats": Role.BUFFER}
@@ -47,6 +46,31 @@ class _Node(Form):
 
     def update(self, value: Any, content: dict[Any, Any]) -> None:
         with_children(value, content, in_place=True)
+
+
+class _Variable(_Node):
+    """An NNX variable, which modules share, so a restore must keep the object."""
+
+    is_shared = True
+
+    def roles(self, value: Any) -> KnownRoles:
+        nnx = sys.modules["flax.nnx"]
+        if isinstance(value, nnx.OptState):
+            return Role.OPTIMIZER_STATE
+        return Role.WEIGHT if isinstance(value, nnx.Param) else Role.BUFFER
+
+    def is_mutable(self, value: Any) -> bool:
+        return True
+
+    def update(self, value: Any, content: dict[Any, Any]) -> None:
+        """Of a variable's places only one is read, and the others must not undo that."""
+        if any(child is not self._before[name] for name, child in content.items()):
+            value.update_from_state(self.rebuilt(value, content))
+
+    def with_room(self, value: Any, content: Any, saved: object) -> Any:
+        """Each place has a dict of its own, so that a change to it shows."""
+        self._before = content
+        return dict(content)
 
 
 class _Key(Form):
@@ -102,6 +126,8 @@ def jax_form(value: Any) -> Form | None:
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(value, nnx.Pytree if hasattr(nnx, "Pytree") else nnx.Object):  # renamed
         return _Graph()
+    if nnx and isinstance(value, nnx.Variable):
+        return _Variable()
     if isinstance(value, dict | list | tuple) or jax.tree_util.all_leaves([value]):
         return None
     return _Node()
@@ -117,6 +143,25 @@ def _is_chain(value: Any, depth: int = 0) -> bool:
     if kind is tuple and value and depth < MAX_NESTING:
         return all(_is_chain(item, depth + 1) for item in value)
     return kind.__module__.startswith("optax.") and kind.__name__.endswith("State")
+
+
+def weak_from(array: Any) -> Any:
+    return with_weak_type(JaxAdapter().native(array), _may_be_weak(array))
+
+
+def weak_type_form(leaf: Any, saved_types: tuple[str, ...]) -> Form | None:
+    """A leaf may turn weak or strong in training, so a step's note counts before the leaf's own."""
+    if saved_types not in ((WEAK,), (JaxAdapter.name,)) or not JaxAdapter().accepts(type(leaf)):
+        return None
+    is_weak = saved_types == (WEAK,) and _may_be_weak(leaf)
+    if leaf.weak_type == is_weak:
+        return None
+    return Conversion(None, lambda same: same, lambda array: with_weak_type(array, is_weak))
+
+
+def _may_be_weak(array: Any) -> bool:
+    """No Python number has a narrow type, so an array that was cast to one is weak no more."""
+    return bool(array.dtype.itemsize >= 4)
 
 
 def key_from(data: Any, impl: str) -> Any:
