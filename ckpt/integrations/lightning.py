@@ -5,19 +5,19 @@ from __future__ import annotations
 import signal
 import threading
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
 from ckpt.distributed.preemption import Preemption
-from ckpt.errors import UnimplementedError
+from ckpt.errors import NotFoundError, UnimplementedError
 from ckpt.frameworks.ddp import kept_apart
 from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.frameworks.random_state import RandomState
 from ckpt.fs.resolving.resolve import PathLike
 from ckpt.integrations import lightning_internals as internals
+from ckpt.integrations.lightning_best import BestScores
+from ckpt.integrations.lightning_hparams import Hyperparameters
+from ckpt.integrations.lightning_packages import PACKAGES, Checkpoint, package_of
 from ckpt.integrations.lightning_steps import StepReader
 from ckpt.manager.manager import CheckpointManager, ranking_metric
 from ckpt.manager.step_store import whole_number
@@ -27,6 +27,8 @@ __all__ = ["ManagerCheckpoint"]
 
 #: ckpt's entry in Lightning's checkpoint: a list of what each rank has to itself.
 _RANKS = "ckpt_ranks"
+#: Its entry for a step that was saved while gradients accumulated.
+_GRADIENTS = "ckpt_gradients"
 _LOADERS = "combined_loader"
 
 
@@ -37,14 +39,17 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         Trainer(callbacks=[saving]).fit(model, loader)
 
     It saves in the background after every `every_n_train_steps` optimizer steps, or else after
-    every `every_n_epochs` epochs, and when training ends. With `resume`, a `fit` that is given no
-    `ckpt_path` goes on from the manager's latest step. `manager` may also be just a folder.
+    every `every_n_epochs` epochs, and when training ends. If the manager keeps its best steps, it
+    also saves whenever a validation or an epoch ends with such a score. With `resume`, a `fit` that
+    is given no `ckpt_path` goes on from the manager's latest sound step, which is also what
+    `ckpt_path="last"` means. `manager` may be just a folder.
 
     While training runs it takes over SIGTERM: after one to any rank, all save the same step, call
     the program's own handler if it has one, and raise Lightning's `SIGTERMException`. It works on
-    one device and under DDP.
+    one device and under DDP, with `lightning` and with `pytorch_lightning`.
 
-    No class is stored, so a dataclass among the hyperparameters comes back as a dict.
+    No class is stored, so a dataclass among the hyperparameters comes back as a dict. A module or a
+    function among them is left out, or refused if the constructor has another as its default.
     """
 
     def __init__(
@@ -72,6 +77,11 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         self._saved: int | None = None
         #: Whether this step is to be saved as soon as its validation or its epoch has ended.
         self._is_due = False
+        #: Whether this step has a score that the manager would keep it for.
+        self._is_best = False
+        #: Only the first rank has them, and only if the manager keeps its best steps.
+        self._best_scores: BestScores | None = None
+        self._hyperparameters: list[Hyperparameters] = []
         #: The step and the metrics of the last validation or epoch's end, which the trainer keeps.
         self._scored: tuple[int, dict[str, Any]] = -1, {}
         #: The scores that were from an earlier step even when they were noted.
@@ -79,6 +89,7 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         self._validated: int | None = None
         self._random_state: dict[str, Any] | None = None
         self._resumed_scores: dict[str, Any] = {}
+        self._resumed_gradients: dict[str, Any] = {}
         self._preemption: Preemption | None = None
         self._is_preempted = False
         self._held = ExitStack()
@@ -97,19 +108,37 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
-        if type(strategy).load_checkpoint is not Strategy.load_checkpoint:
+        if (
+            type(strategy).load_checkpoint
+            is not package_of(trainer).strategies.Strategy.load_checkpoint
+        ):
             raise UnimplementedError(
                 f"{type(strategy).__name__} reads and writes checkpoints in a way of its own; "
                 "ManagerCheckpoint works on one device and under DDP"
             )
         strategy.checkpoint_io = reader = StepReader(self.manager, strategy.checkpoint_io)
         self._begin_run()
-        if stage == "fit" and self._resume and not trainer.fast_dev_run:
-            internals.default_ckpt_path(trainer, reader.find_latest)
+        if stage == "fit" and not trainer.fast_dev_run:
+            owners = (each for each in (pl_module, trainer.datamodule) if each is not None)
+            self._hyperparameters = list(map(Hyperparameters, owners))
+        internals.choose_ckpt_path(trainer, partial(self._start_from, trainer, reader))
+
+    def _start_from(self, trainer: Any, reader: StepReader, path: Any) -> Any:
+        """With no step yet, "last" is what Lightning made of it, such as its own `last.ckpt`."""
+        is_fit = trainer.state.fn == "fit"
+        if not internals.wants_last(trainer):
+            resumes = is_fit and self._resume and not trainer.fast_dev_run
+            return path or (reader.find_latest() if resumes else None)
+        if not (path := reader.find_latest() or path) and not is_fit:
+            raise NotFoundError(f'ckpt_path="last" needs a step, and {self.manager} has none')
+        return path
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """A rank that is new keeps its random generators, and gets the first rank's loaders."""
         saved = checkpoint.get(_RANKS, ())
+        self._resumed_gradients = (
+            checkpoint.get(_GRADIENTS, {}) if trainer.state.fn == "fit" else {}
+        )
         if trainer.state.fn == "fit" and trainer.global_rank < len(saved):
             own = saved[trainer.global_rank]
             self._random_state = own["rng"]
@@ -124,6 +153,10 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         if self._random_state:  # only now, since starting the loaders has drawn numbers
             RandomState().load_state_dict(self._random_state)
         self._random_state, self._saved = None, trainer.global_step
+        for name, weight in pl_module.named_parameters():
+            if name in self._resumed_gradients:
+                weight.grad = self._resumed_gradients.pop(name).to(weight)
+        TorchGroup(None).agree(lambda: None, self._read_best_scores)
         trainer.callback_metrics.update(self._resumed_scores)
         self._scored = -1, self._resumed_scores  # they are no scores of the steps to come
         # Lightning's own handler hears only the first rank, and may stop between optimizer steps.
@@ -188,14 +221,20 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         if is_preempted:
             if callable(handler := signal.getsignal(signal.SIGTERM)):
                 handler(signal.SIGTERM, None)
-            raise SIGTERMException
+            raise package_of(trainer).utilities.exceptions.SIGTERMException
 
     def _start_saving(self, trainer: Any, if_busy: IfBusy) -> None:
         """All ranks have the same weights, so the first alone copies and writes them."""
-        self._is_due, step = False, trainer.global_step
-        if trainer.fast_dev_run or step == self._saved:
+        step, is_best = trainer.global_step, self._is_best
+        self._is_due = self._is_best = False
+        if trainer.fast_dev_run or (step == self._saved and not is_best):
             return
+        if_busy = "wait" if is_best and if_busy == "skip" else if_busy
         checkpoint, metrics = internals.dump_checkpoint(trainer), self._metrics(trainer)
+        for each in self._hyperparameters:
+            each.make_storable(checkpoint)
+        if is_best and step == self._step_before_batch:
+            checkpoint[_GRADIENTS] = _gradients_so_far(trainer)
         loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get(_LOADERS)
         own = {"rng": RandomState().state_dict(), "loaders": loaders}
         own["module"] = kept_apart(trainer.strategy.model)
@@ -203,7 +242,10 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
 
         def start(ranks: list[dict[str, Any]]) -> bool:
             state = checkpoint | {_RANKS: ranks}
-            return bool(self.manager.save_async(step, state, metrics=metrics, if_busy=if_busy))
+            saving = self.manager.save_async(step, state, metrics=metrics, if_busy=if_busy)
+            if saving and self._best_scores:
+                self._best_scores.note(step, metrics)
+            return bool(saving)
 
         if TorchGroup(None).agree(lambda: own, start):
             self._saved = step
@@ -211,23 +253,58 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
     def _note_scores(self, trainer: Any) -> None:
         self._stale = self._stale_scores(trainer)
         self._scored = trainer.global_step, dict(trainer.callback_metrics)
+        best, scores = self._best_scores, self._fresh_scores(trainer)
+        self._is_best |= TorchGroup(None).agree(
+            lambda: None, lambda _: bool(best and best.would_keep(trainer.global_step, scores))
+        )
+        self._is_due |= self._is_best
+
+    def _read_best_scores(self, _: object) -> None:
+        if ranking_metric(self.manager) is not None:
+            self._best_scores = BestScores(self.manager)
 
     def _stale_scores(self, trainer: Any) -> dict[str, Any]:
         step, scores = self._scored
         return self._stale if step == trainer.global_step else scores
 
-    def _metrics(self, trainer: Any) -> dict[str, float]:
+    def _fresh_scores(self, trainer: Any) -> dict[str, float]:
         """The metrics of this step alone: an earlier validation scored other weights."""
         stale = self._stale_scores(trainer)
-        metrics = {
+        return {
             name: float(value)
             for name, value in trainer.callback_metrics.items()
-            if value is not stale.get(name)
+            if not _is_same_score(value, stale.get(name))
         }
-        wanted = ranking_metric(self.manager)
+
+    def _metrics(self, trainer: Any) -> dict[str, float]:
+        metrics, wanted = self._fresh_scores(trainer), ranking_metric(self.manager)
         # After a validation the manager is to say that its metric is not among them.
         is_ranked = wanted is None or wanted in metrics or self._validated == trainer.global_step
         return metrics if is_ranked else {}
+
+
+for _package in PACKAGES:
+    internals.note_requests_for_last(_package, ManagerCheckpoint)
+
+
+def _gradients_so_far(trainer: Any) -> dict[str, Any]:
+    """The ranks' mean, since each has gradients of its own until the optimizer's step."""
+    weights, gradients = dict(trainer.lightning_module.named_parameters()), {}
+    own = [name for name, weight in weights.items() if weight.grad is not None]
+    for name in TorchGroup(None).agree(lambda: own, lambda all: sorted(set().union(*all))):
+        weight = weights[name]
+        summand = weight.new_zeros(weight.shape) if weight.grad is None else weight.grad.clone()
+        mean = trainer.strategy.reduce(summand, reduce_op="mean")
+        if trainer.is_global_zero:
+            gradients[name] = mean.cpu()
+    return gradients
+
+
+def _is_same_score(value: Any, other: Any) -> bool:
+    """Each look at the trainer's metrics gives new tensors, but a score keeps its memory."""
+    if hasattr(value, "data_ptr") and hasattr(other, "data_ptr"):
+        return bool(value.data_ptr() == other.data_ptr())
+    return value is other
 
 
 def _interval(name: str, value: int | None) -> int | None:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import signal
+import warnings
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
+
+from ckpt.frameworks.groups.torch import TorchGroup
 
 
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:
@@ -65,16 +69,41 @@ def put_back_programs_handler(trainer: Any) -> None:
     signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
 
 
-def default_ckpt_path(trainer: Any, find: Callable[[], str | None]) -> None:
-    """Have the run that is being set up start from `find()`, if it was given no `ckpt_path`.
+def note_requests_for_last(package: Any, finder: type) -> None:
+    """Have every trainer remember `ckpt_path="last"`, which it resolves before any callback runs.
 
-    The trainer has read that argument before it calls any callback.
+    With a callback of the class `finder`, it no longer warns that it will load nothing.
+    """
+    kind = package.trainer.connectors.checkpoint_connector._CheckpointConnector
+    select = kind._select_ckpt_path
+
+    @wraps(select)
+    def noting(connector: Any, stage: Any, ckpt_path: Any, *more: Any, **settings: Any) -> Any:
+        connector.ckpt_wants_last = ckpt_path == "last"
+        if not any(isinstance(each, finder) for each in connector.trainer.callbacks):
+            return select(connector, stage, ckpt_path, *more, **settings)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
+            return select(connector, stage, ckpt_path, *more, **settings)
+
+    kind._select_ckpt_path = noting
+
+
+def wants_last(trainer: Any) -> bool:
+    return bool(getattr(trainer._checkpoint_connector, "ckpt_wants_last", False))
+
+
+def choose_ckpt_path(trainer: Any, choose: Callable[[Any], Any]) -> None:
+    """Have the run that is being set up start from `choose(path)`, for the trainer's own path.
+
+    The ranks wait for the slowest reader here, and not in the collective that comes next.
     """
     connector = trainer._checkpoint_connector
 
     def resume_start(checkpoint_path: Any = None, **settings: Any) -> None:
         del connector.resume_start
-        connector.resume_start(checkpoint_path or find(), **settings)
+        path = choose(checkpoint_path)
+        TorchGroup(None).together(lambda: connector.resume_start(path, **settings))
 
     connector.resume_start = resume_start
 

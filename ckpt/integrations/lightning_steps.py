@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from lightning.pytorch.plugins.io import CheckpointIO
-
 from ckpt.api.load_tree import load_tree
 from ckpt.frameworks.groups.torch import TorchGroup
+from ckpt.integrations.lightning_packages import CheckpointIO
 from ckpt.manager.manager import CheckpointManager
 from ckpt.manager.step_folder import INDEX
 

@@ -78,19 +78,25 @@ def assert_same_training(folder, other):
 def _main(folder):
     join()
 
-    def fit_together(name, **settings):
+    def fit_together(manager, **settings):
         strategy = DDPStrategy(broadcast_buffers=False)
         settings |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
-        saving = ManagerCheckpoint(folder / name, every_n_train_steps=5)
+        saving = ManagerCheckpoint(manager, every_n_train_steps=5)
         return fit(saving, plugins=[LightningEnvironment()], **settings)
 
-    unbroken = fit_together("unbroken")
+    unbroken = fit_together(folder / "unbroken")
     with pytest.raises(SIGTERMException):
-        fit_together("broken", signal_in=7 if dist.get_rank() == 1 else None)
+        fit_together(folder / "broken", signal_in=7 if dist.get_rank() == 1 else None)
     assert ckpt.CheckpointManager(folder / "broken").steps == [5, 7]
-    resumed = fit_together("broken")
+    resumed = fit_together(folder / "broken")
     assert resumed.batches == 5 and resumed.seen == unbroken.seen
     assert_same_training(folder / "broken", folder / "unbroken")
+
+    settings = {"validates": True, "val_check_interval": 3, "accumulate_grad_batches": 2}
+    best = ckpt.CheckpointManager(folder / "best", None, keep_best=1, best_metric="score")
+    whole = fit_together(best, **settings)
+    amid = fit_together(folder / "amid", ckpt_path=best.path(3), **settings)
+    torch.testing.assert_close(amid.state_dict(), whole.state_dict())
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME
+from ckpt.frameworks.objects.configs import CONFIG, Config, list_config_form
 from ckpt.frameworks.objects.form import Accessed, Conversion, Form
 
 
@@ -115,6 +116,7 @@ FORMS: dict[type, Form] = {
         "namespace", vars, lambda state: types.SimpleNamespace(**state)
     ),
     np.dtype: DTYPE,
+    Config: CONFIG,
     random.Random: Accessed(random.Random.getstate, random.Random.setstate),
     np.random.Generator: Accessed(lambda generator: generator.bit_generator.state, _set_generator),
     np.random.RandomState: Accessed(
@@ -128,4 +130,5 @@ def standard_form(value: object) -> Form | None:
     if isinstance(value, type):  # `np.float32` and `jnp.float32` are classes
         is_dtype = issubclass(value, np.generic) or isinstance(getattr(value, "dtype", 0), np.dtype)
         return DTYPE if is_dtype else None
-    return next((FORMS[base] for base in type(value).__mro__ if base in FORMS), None)
+    known = (FORMS[base] for base in type(value).__mro__ if base in FORMS)
+    return next(known, None) or list_config_form(value)
