@@ -296,8 +296,9 @@ def as_source(
         source = InMemory(leaves, tree)
     if object_graph:
         from ckpt.edits.names.object_graph import with_object_graph
+        from ckpt.edits.names.tracked_names import with_tracked_graph
 
-        source = with_object_graph(source, leaves)
+        source = with_tracked_graph(with_object_graph(source, leaves), tensors, leaves)
     if metadata is not None:
         source = View(source, replace(source.about, metadata=checked_metadata(metadata)))
     return source

@@ -1,4 +1,4 @@
-"""`tf.train.Checkpoint` for ckpt's variables."""
+"""`tf.train.Checkpoint` for the variables of ckpt, TensorFlow and Keras."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from ckpt.api.save import save
 from ckpt.compat._load_status import LoadStatus
-from ckpt.compat._module import Module, can_hold_variables, children_of
+from ckpt.compat._module import Module, can_hold_variables, children_of, refuse_foreign
 from ckpt.compat._object_graph import tensors_of
+from ckpt.core.tree.containers import Place, walk
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.finding.locate import open_source
+from ckpt.frameworks.objects.tracking import is_variable
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.tensorflow.state_file import STATE_FILE, State, write_state
@@ -30,11 +32,7 @@ class Checkpoint(Module):
     def __init__(self, root: object = None, **kwargs: object) -> None:
         named = kwargs if root is None else {"root": root, **kwargs}
         for name, value in named.items():
-            if not can_hold_variables(value):
-                raise InvalidArgumentError(
-                    f"{name}= is a {type(value).__name__}, which a Checkpoint cannot follow; "
-                    "give a ckpt.Variable, or an object or a container that holds some"
-                )
+            _check(name, value)
             setattr(self, name, value)
         own = {} if root is None else children_of(root)
         if clashes := [name for name in kwargs if own.get(name, kwargs[name]) is not kwargs[name]]:
@@ -64,8 +62,9 @@ class Checkpoint(Module):
         self, file_prefix: PathLike, options: Any = None, *, storage_options: StorageOptions = None
     ) -> str:
         """Count up, save as `PREFIX-N`, and name that as the latest in the folder's state file."""
-        numbered = f"{os.fspath(file_prefix)}-{int(self.save_counter.assign_add(1))}"
-        path = self.write(numbered, storage_options=storage_options)
+        tensors, count = self._next_step()
+        numbered = f"{os.fspath(file_prefix)}-{count}"
+        path = save(numbered, tensors, format="bundle", storage_options=storage_options)
         folder, name = posixpath.split(path.replace(os.sep, "/"))
         write_state(resolve(folder or ".", storage_options) / STATE_FILE, State(name, (name,)))
         return path
@@ -98,6 +97,24 @@ class Checkpoint(Module):
     def sync(self) -> None:
         """Nothing is written in the background."""
 
+    def _next_step(self) -> tuple[dict[str, object], int]:
+        """What to save, and the new count. A save that is refused is not counted."""
+        counter = self.save_counter
+        return tensors_of(self._tops(), as_step=True), int(counter.assign_add(1))
+
     def _tops(self) -> list[object]:
         """The objects that the top of the graph stands for."""
         return [vars(self)["root"], self] if vars(self).get("_is_rooted") else [self]
+
+
+def _check(name: str, value: object) -> None:
+    """An array is a constant as an object's attribute, but was meant to be saved if it is given."""
+    refuse_foreign(name, value)
+    top = Place(value, (name,))
+    items = (each for each in walk(top, skip_cycles=True) if not is_variable(each.value))
+    arrays = (each for each in items if hasattr(each.value, "__array__"))
+    if wrong := next(arrays, None) if can_hold_variables(value) else top:
+        raise InvalidArgumentError(
+            f"{'/'.join(wrong.route)}= is a {type(wrong.value).__name__}, which a Checkpoint "
+            "cannot follow; give a variable, or an object or a container that holds some"
+        )

@@ -7,18 +7,23 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.restore import restore
-from ckpt.compat._module import AnyVariable, Watched, children_of, slots_of, watch
-from ckpt.compat._object_graph import graph_of
+from ckpt.compat._module import AnyVariable, Watched, children_of, followed_of, slots_of, watch
+from ckpt.compat._object_graph import COUNTER_KEY, graph_of
 from ckpt.core.composite import Composite
-from ckpt.core.keys import ATTRIBUTES, VARIABLE_VALUE, readable_name, some
+from ckpt.core.keys import ATTRIBUTES, VALUE_SUFFIX, VARIABLE_VALUE, readable_name, some
 from ckpt.core.source import Source, SourceInfo
-from ckpt.errors import FailedPreconditionError
+from ckpt.errors import FailedPreconditionError, InvalidArgumentError
+from ckpt.frameworks.live_graph import Placed, build_as_stored, has_more, legacy_slots, stored_key
+from ckpt.frameworks.objects import tracking
+from ckpt.frameworks.objects.tensorflow import FROZEN, members
+from ckpt.frameworks.values import adapter_of
+from ckpt.restoring.targets import bullets
 from ckpt.tensorflow.object_graph import Attribute, Node, read_graph
-from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
-
-_COUNTER_KEY = variable_key((SAVE_COUNTER,))
+from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, address_of
 
 
 class LoadStatus:
@@ -27,16 +32,24 @@ class LoadStatus:
     def __init__(self, source: Source | None, tops: Sequence[object]) -> None:
         self._source, self._tops = source, tops
         self._name = source.name if source else "no checkpoint"
-        root = (read_graph(source) or _graph_of_keys(source)) if source else Node()
+        root = _stored_graph(source) if source else Node()
         #: The live objects that have a place in the stored graph, by their identity.
-        self._placed: dict[int, tuple[object, Node]] = {}
-        self._restored: set[AnyVariable] = set()
+        self._placed: dict[int, Placed] = {}
+        #: The variables that got values, likewise.
+        self._restored: dict[int, object] = {}
         self._unused = _keys_in(root)
         #: Each variable that got no value, with the keys that may be its own by another name.
         self._missed: dict[AnyVariable, set[str]] = {}
         self._is_partial = False
-        self._place([(top, root) for top in tops])
-        self._warning = weakref.finalize(self, _warn_of_unused, self._name, self._unused)
+        self._place([Placed(top, root, ()) for top in tops], is_first=True)
+        #: The keys of other frameworks' variables that got no value, since those take no guard.
+        self._unfilled = {
+            key
+            for key, each in (self._expected() if source else {}).items()
+            if id(each) not in self._restored and not isinstance(each, AnyVariable)
+        }
+        rest = self._name, self._unused, self._unfilled
+        self._warning = weakref.finalize(self, _warn_of_rest, *rest)
 
     def assert_consumed(self) -> LoadStatus:
         """Every variable was restored, and every stored value was used."""
@@ -48,14 +61,14 @@ class LoadStatus:
     def assert_existing_objects_matched(self) -> LoadStatus:
         """Every variable that exists now was restored. More may be stored, for later ones."""
         variables = self._catch_up()
-        if missed := {key for key, each in variables.items() if each not in self._restored}:
+        if missed := {key for key, each in variables.items() if id(each) not in self._restored}:
             raise AssertionError(f"{self._name} has no value for {_listed(missed)}")
         return self
 
     def assert_nontrivial_match(self) -> LoadStatus:
         """Something other than the counter was restored."""
         variables = self._catch_up()
-        if self._restored.isdisjoint(variables.values()):
+        if self._restored.keys().isdisjoint(map(id, variables.values())):
             raise AssertionError(f"{self._name}: none of the variables matched")
         return self
 
@@ -65,30 +78,55 @@ class LoadStatus:
         self._warning.detach()
         return self
 
-    def _catch_up(self) -> dict[str, AnyVariable]:
-        """Restore what plain objects have gained. Returns all variables but the counter, by key."""
+    def _catch_up(self) -> dict[str, object]:
+        """Restore what plain objects have gained. Returns the variables that should have values."""
         if self._source is None:
             raise AssertionError("no checkpoint was given, so nothing was restored")
         self._place(list(self._placed.values()))
         self._missed.clear()  # the assertion says what the program accepts
-        return {key: each for key, each in graph_of(self._tops)[1].items() if key != _COUNTER_KEY}
+        self._unfilled.clear()
+        return self._expected()
 
-    def _place(self, pairs: list[tuple[object, Node]]) -> None:
+    def _expected(self) -> dict[str, object]:
+        """The variables by key, but for the counter and those that TensorFlow never saves."""
+        _, variables, tracked = graph_of(self._tops)
+        parts = (part for each in tracked for part in members(each.value))
+        optional = {id(part.value) for part in parts if part.is_optional and part.is_leaf}
+        return {
+            key: each
+            for key, each in variables.items()
+            if key != COUNTER_KEY and id(each) not in optional
+        }
+
+    def _place(self, pending: list[Placed], *, is_first: bool = False) -> None:
         """Walk the objects beside their nodes, and restore the variables that are new."""
-        found: list[tuple[AnyVariable, Node]] = []
-        self._placed.update((id(holder), (holder, node)) for holder, node in pairs)
-        for holder, node in pairs:  # the list grows as the walk goes on
-            if isinstance(holder, AnyVariable):
-                found.append((holder, node))
-            elif isinstance(holder, Watched):
-                watch(holder, partial(self._changed, holder, node))
-            for name, child in children_of(holder).items():
+        self._placed.update((id(each.value), each) for each in pending)
+        for holder, node, _ in pending:  # the list grows as the walk goes on
+            if is_first:  # later, a model may be only half built
+                build_as_stored(holder, node)
+            below = [*children_of(holder).items(), *followed_of(holder).items()]
+            self._watch(holder, node, node.children.keys() - dict(below).keys())
+            for name, child in below:
                 if name in node.children and id(child) not in self._placed:
-                    self._placed[id(child)] = child, node.children[name]
-                    pairs.append(self._placed[id(child)])
+                    self._placed[id(child)] = Placed(child, node.children[name], ())
+                    pending.append(self._placed[id(child)])
+        found = [(each, node) for each, node, _ in pending if tracking.is_variable(each)]
         self._restore([*found, *self._slots()])
-        for holder, node in pairs if self._unused and not self._is_partial else ():
-            self._guard_missed(holder, node)
+        for holder, node, _ in pending:
+            tracking.settle(holder)
+            if self._unused and not self._is_partial:
+                self._guard_missed(holder, node)
+
+    def _watch(self, holder: object, node: Node, lacking: set[str]) -> None:
+        if isinstance(holder, Watched):
+            watch(holder, partial(self._changed, holder, node))
+        elif tracking.is_unbuilt(holder):
+            if not tracking.optimizer_names(holder) or has_more(node, holder):
+                tracking.stop_waiting(holder)
+                tracking.after_build(holder, partial(self._changed, holder, node))
+        elif not tracking.is_variable(holder):
+            for name in lacking:
+                tracking.when_attached(holder, name, partial(self._attached, node.children[name]))
 
     def _guard_missed(self, holder: object, node: Node) -> None:
         """An object that has a name which was not stored, and lacks one that was, may be renamed.
@@ -100,10 +138,12 @@ class LoadStatus:
         if not (new := own.keys() - node.children.keys() - {SAVE_COUNTER}):
             return
         left = {name: each for name, each in node.children.items() if name not in own}
-        if not (keys := _keys_in(Node(left)) & self._unused - {_COUNTER_KEY}):
+        if not (keys := _keys_in(Node(left)) & self._unused - {COUNTER_KEY}):
             return
         for name in new:
-            for variable in set(graph_of([own[name]])[1].values()) - self._restored:
+            for variable in graph_of([own[name]]).variables.values():
+                if id(variable) in self._restored or not isinstance(variable, AnyVariable):
+                    continue
                 if variable not in self._missed:
                     for part in getattr(variable, "parts", [variable]):
                         part._resource.guard = partial(self._refuse_missed, variable, name)
@@ -117,52 +157,85 @@ class LoadStatus:
             )
 
     def _changed(self, holder: object, node: Node) -> None:
-        self._place([(holder, node)])
+        self._place([Placed(holder, node, ())])
 
-    def _slots(self) -> list[tuple[AnyVariable, Node]]:
+    def _attached(self, node: Node, child: object) -> None:
+        self._changed(child, node)
+
+    def _slots(self) -> list[tuple[object, Node]]:
         """The slots that wait for values, whose variable and optimizer are both placed."""
         found = []
-        for holder, node in self._placed.values():
-            waiting = (
-                [slot for slot in slots_of(holder) if slot[2] not in self._restored]
-                if node.slots
-                else []
-            )
-            stored = {(slot.variable, slot.name): slot.value for slot in node.slots if waiting}
-            for variable, name, value in waiting:
-                if (placed := self._placed.get(id(variable))) and (placed[1], name) in stored:
-                    found.append((value, stored[placed[1], name]))
+        for holder, node, _ in self._placed.values():
+            if not node.slots:
+                continue
+            stored = {(slot.variable, slot.name): slot.value for slot in node.slots}
+            own = [
+                (self._placed.get(id(each)), name, slot) for each, name, slot in slots_of(holder)
+            ]
+            for owner, name, slot in (*own, *legacy_slots(holder, self._placed.values())):
+                if owner and (value := stored.get((owner.node, name))):
+                    found.append((slot, value))
         return found
 
-    def _restore(self, found: list[tuple[AnyVariable, Node]]) -> None:
-        keys = {
-            variable: attribute.checkpoint_key
+    def _restore(self, found: list[tuple[object, Node]]) -> None:
+        wanted = {
+            id(variable): (variable, key)
             for variable, node in found
-            for attribute in node.attributes
-            if attribute.name == VARIABLE_VALUE and variable not in self._restored
+            if id(variable) not in self._restored and (key := stored_key(node))
         }
-        if not keys or (source := self._source) is None:
+        if not wanted or (source := self._source) is None:
             return
         # Two variables may want one stored value, so the later ones get it under other names.
-        into: dict[str, AnyVariable] = {}
-        for variable, key in keys.items():
+        into, homes = dict[str, object](), {}
+        for variable, key in wanted.values():
             name = readable_name(key)
-            into[f"{name} ({len(into)})" if name in into else name] = variable
-        homes = {
-            name: (source, keys[each]) for name, each in into.items() if source.info(keys[each])
-        }
-        view = Composite(SourceInfo(source.name, source.about.format), [source], homes)
-        restore(Checkpoint(view), into)
-        self._restored.update(keys)
-        self._unused.difference_update(keys.values())
+            into[name := f"{name} ({len(into)})" if name in into else name] = variable
+            if source.info(key):
+                homes[name] = source, key
+        _fill(Composite(SourceInfo(source.name, source.about.format), [source], homes), into)
+        self._restored.update((identity, each) for identity, (each, _) in wanted.items())
+        self._unused.difference_update(key for _, key in wanted.values())
 
 
-def _graph_of_keys(source: Source) -> Node:
-    """For a checkpoint without a graph, such as `ckpt.save` writes: the keys spell the routes."""
-    root = Node()
-    for key in source.infos():
-        route = (readable_name(key) if ATTRIBUTES in key else key).split("/")
-        root.grow(tuple(route))[-1].attributes.append(Attribute(VARIABLE_VALUE, key, key))
+def _fill(source: Source, variables: dict[str, object]) -> None:
+    """A Python number is 32 bits wide in TensorFlow and 64 in ckpt, so widths may differ."""
+    misfits = []
+    for name, variable in variables.items():
+        adapter, info = adapter_of(variable), source.info(name)
+        dtype, shape = adapter.describe(variable)
+        if info is None:
+            misfits.append(f"{name}: its value is not in the checkpoint")
+            continue
+        shapes = shape, (adapter.slice_of(variable) or [shape])[0]
+        is_exact = dtype.kind == "int" or np.can_cast(info.dtype.dtype, dtype.dtype)
+        if info.shape not in shapes or info.dtype.kind != dtype.kind or not is_exact:
+            misfits.append(f"{name}: saved {info.dtype} {info.shape}, wanted {dtype} {shape}")
+    if misfits:
+        raise InvalidArgumentError(
+            f"{source.name} does not fit these variables:{bullets(misfits)}\n"
+            "Make them with the saved dtypes and shapes, or keep them out of the Checkpoint."
+        )
+    restore(Checkpoint(source), variables, cast=True)
+
+
+def _stored_graph(source: Source) -> Node:
+    """The graph, with the keys that it does not name at the routes that they spell.
+
+    `ckpt.save` writes no graph unless it is asked to, and none names what TensorFlow cannot take.
+    """
+    graph = read_graph(source)
+    root, named = graph or Node(), _keys_in(graph or Node())
+    for key, info in source.infos().items():
+        if FROZEN in key and not info.size:
+            continue
+        if graph is None:
+            route = tuple((readable_name(key) if ATTRIBUTES in key else key).split("/"))
+        elif key.endswith(VALUE_SUFFIX) and key not in named and (address := address_of(key)):
+            route = address.route
+        else:
+            continue
+        if not (node := root.grow(route)[-1]).attributes:
+            node.attributes.append(Attribute(VARIABLE_VALUE, key, key))
     return root
 
 
@@ -179,8 +252,9 @@ def _listed(keys: set[str]) -> str:
     return some(sorted(map(readable_name, keys)))
 
 
-def _warn_of_unused(name: str, unused: set[str]) -> None:
-    if keys := unused - {_COUNTER_KEY}:
-        logging.getLogger("ckpt").warning(
-            "%s: nothing took %s; call expect_partial() if that is meant", name, _listed(keys)
-        )
+def _warn_of_rest(name: str, unused: set[str], unfilled: set[str]) -> None:
+    for keys, text in (unused - {COUNTER_KEY}, "nothing took"), (unfilled, "it has no value for"):
+        if keys:
+            logging.getLogger("ckpt").warning(
+                "%s: %s %s; call expect_partial() if that is meant", name, text, _listed(keys)
+            )

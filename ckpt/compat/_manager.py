@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckpt.compat._checkpoint import Checkpoint
-from ckpt.compat._object_graph import tensors_of
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
@@ -74,9 +73,9 @@ class CheckpointManager:
                 if too_soon or step == self._last_step:
                     return None
             self._last_step = step
-        counter = self.checkpoint.save_counter.assign_add(1)
-        number = int(counter if checkpoint_number is None else checkpoint_number)
-        self._steps.save(number, tensors_of(self.checkpoint._tops()))
+        tensors, count = self.checkpoint._next_step()
+        number = int(count if checkpoint_number is None else checkpoint_number)
+        self._steps.save(number, tensors)
         return self._path(number)
 
     def restore_or_initialize(self) -> str | None:

@@ -11,6 +11,10 @@ import numpy as np
 
 from ckpt.core.tree import containers
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
+from ckpt.frameworks.objects import tracking
+from ckpt.frameworks.objects.form import Stateful
+from ckpt.frameworks.objects.registry import form_of
+from ckpt.frameworks.values import adapter_for
 from ckpt.variables.partitioned import PartitionedVariable
 from ckpt.variables.variable import Variable
 
@@ -71,30 +75,48 @@ def slots_of(holder: object) -> list[LiveSlot]:
 
 def children_of(holder: object) -> dict[str, object]:
     """An object's items or attributes that are variables or can hold some, but no settings."""
-    if isinstance(holder, AnyVariable):
+    if tracking.is_variable(holder):
         return {}
-    pairs: Iterable[tuple[Any, Any]] | None = containers.children(holder)
-    if pairs is None:
+    pairs: Iterable[tuple[Any, Any]] | None
+    if tracking.is_tracked(holder):
+        tracking.prepare(holder)
+        pairs = tracking.own_children(holder).items()
+    elif (pairs := containers.children(holder)) is None:
         pairs = (item for item in vars(holder).items() if item[0] not in (_ON_CHANGE, _SLOTS))
-    named = {str(name): child for name, child in pairs}
+    named = {str(name): tracking.unwrapped(child) for name, child in pairs}
     for name, child in named.items():
-        if _is_foreign_variable(child):
-            raise InvalidArgumentError(
-                f"{name!r} is another framework's {type(child).__name__}, which a Checkpoint would "
-                "pass over; make it a ckpt.Variable, or keep it out of the Checkpoint"
-            )
+        refuse_foreign(name, child)
     return {name: child for name, child in named.items() if can_hold_variables(child)}
 
 
-def _is_foreign_variable(value: object) -> bool:
-    """Whether it is a variable of TensorFlow or Keras, or a weight that PyTorch trains."""
-    if not hasattr(type(value), "__array__"):
-        return False
-    return hasattr(value, "trainable") or getattr(value, "requires_grad", False)
+def followed_of(holder: object) -> dict[str, object]:
+    """The children that TensorFlow would follow."""
+    if tracking.is_tracked(holder):
+        return tracking.followed_children(holder)
+    return {name: each for name, each in children_of(holder).items() if tracking.is_followed(each)}
+
+
+def refuse_foreign(name: str, value: object) -> None:
+    """Raises for what holds state that is not in variables."""
+    kind: type = type(value)
+    if tracking.is_tracked(value):
+        is_foreign, advice = tracking.saves_itself(value), "only TensorFlow can save it"
+    else:
+        adapter = adapter_for(kind)
+        is_object = not isinstance(value, Module) and isinstance(form_of(value), Stateful)
+        is_foreign = is_object or bool(adapter and adapter.name)
+        advice = "ckpt.save and ckpt.CheckpointManager take it"
+    if is_foreign:
+        raise InvalidArgumentError(
+            f"{name!r} is a {kind.__name__}, whose state a Checkpoint would pass over; "
+            f"{advice}, so keep it out of the Checkpoint"
+        )
 
 
 def can_hold_variables(value: object) -> bool:
-    if isinstance(value, AnyVariable | Module) or containers.children(value) is not None:
+    if tracking.is_variable(value) or tracking.is_tracked(value):
+        return True
+    if isinstance(value, Module) or containers.children(value) is not None:
         return True
     is_code = isinstance(value, type | ModuleType) or hasattr(value, "__qualname__")
     return hasattr(value, "__dict__") and not is_code and not hasattr(value, "__array__")

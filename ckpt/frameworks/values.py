@@ -19,15 +19,31 @@ from ckpt.frameworks.adapter import Adapter
 from ckpt.frameworks.jax import JaxAdapter
 from ckpt.frameworks.numpy import NumPyAdapter, from_objects
 from ckpt.frameworks.tensor import Tensor, Value, info_of
+from ckpt.frameworks.tensorflow import KerasAdapter, LearnedAdapter, TensorFlowAdapter
 from ckpt.frameworks.torch import TorchAdapter
-
-_NUMPY = NumPyAdapter()
-ADAPTERS: list[Adapter] = [_NUMPY, TorchAdapter(), JaxAdapter()]
 
 
 @lru_cache(maxsize=256)
 def adapter_for(kind: type) -> Adapter | None:
     return next((adapter for adapter in ADAPTERS if adapter.accepts(kind)), None)
+
+
+def adapter_of(variable: object) -> Adapter:
+    kind: type = type(variable)
+    adapter = adapter_for(kind)
+    assert adapter is not None
+    return adapter
+
+
+_NUMPY = NumPyAdapter()
+ADAPTERS: list[Adapter] = [
+    _NUMPY,
+    TorchAdapter(),
+    JaxAdapter(),
+    TensorFlowAdapter(),
+    KerasAdapter(adapter_for),
+    LearnedAdapter(),
+]
 
 
 def as_value(key: str, leaf: Any) -> Value:

@@ -13,6 +13,7 @@ from ckpt.core.progress import Progress, reporting
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.source import Source
 from ckpt.edits.names.rename import Rename
+from ckpt.edits.names.tracked_names import under_own_names
 from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.origins import origins_of
 from ckpt.restoring.fill import Filling
@@ -84,6 +85,7 @@ class Restoring:
         self._touched.clear()
 
     def _match(self, source: Source) -> _Finding:
+        source = under_own_names(source, self.into)
         matching = Matching(source, self.include, self.exclude, self.rename, self.cast)
         fitting = Fitting(self.into, matching, self._contents, self.group, self.like)
         if hides_ties(fitting.targets):

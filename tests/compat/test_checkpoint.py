@@ -143,16 +143,46 @@ def test_what_cannot_work_is_refused(saved):
 
 
 @pytest.mark.heavy
-def test_another_frameworks_variables_are_not_passed_over(tf, torch, saved, tmp_path):
-    theirs = tf.Module()
-    theirs.w = tf.Variable(1.0)
-    for net in theirs, torch.nn.Linear(1, 1):
-        root = train.Checkpoint(net=net)
-        with pytest.raises(ckpt.InvalidArgumentError, match="another framework's"):
-            root.write(tmp_path / "lost")
-    with pytest.raises(ckpt.InvalidArgumentError, match="'w' is another framework's"):
-        train.Checkpoint(layers=[theirs]).restore(saved)
+def test_state_outside_variables_is_not_passed_over(tf, torch, saved, tmp_path):
+    net, batches = torch.nn.Linear(1, 1), iter(tf.data.Dataset.range(3))
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+    others = net, net.weight, torch.optim.Adam(net.parameters()), np.random.default_rng(0)
+    for other in *others, batches, table:
+        refused = pytest.raises(
+            ckpt.InvalidArgumentError, match=f"'it' is a {type(other).__name__}"
+        )
+        with refused:
+            train.Checkpoint(it=other)
+        for holder in tf.Module(), train.Module():
+            holder.w, holder.it = tf.Variable(1.0), other
+            with refused:
+                train.Checkpoint(net=holder).write(tmp_path / "lost")
+            with refused:
+                train.Checkpoint(layers=[holder]).restore(saved)
     assert not list(tmp_path.glob("lost*"))
+
+
+def test_a_save_of_nothing_pushes_no_step_out(saved, tmp_path):
+    with pytest.raises(ckpt.InvalidArgumentError, match="net/w= is a ndarray"):
+        train.Checkpoint(net={"w": np.ones(2)})
+    empty = train.Checkpoint(net=train.Module())
+    with pytest.raises(ckpt.FailedPreconditionError, match="holds no variables"):
+        train.CheckpointManager(empty, tmp_path, 1).save()
+    with pytest.raises(ckpt.FailedPreconditionError, match="holds no variables"):
+        empty.save(tmp_path / "ckpt")
+    assert (train.latest_checkpoint(tmp_path), empty.save_counter) == (saved, 0)
+
+
+def test_a_variable_takes_another_width_only_if_nothing_is_lost(tmp_path):
+    stored = {"n": ckpt.Variable(np.int32(5)), "x": variable(0.1)}
+    path = train.Checkpoint(**stored).save(tmp_path / "ckpt")
+    wide = train.Checkpoint(n=ckpt.Variable(0), x=ckpt.Variable(np.float64(0)))
+    wide.restore(path).assert_consumed()
+    assert (wide.n, wide.x) == (5, np.float32(0.1))
+    for wrong in np.float16(0), np.int32(0), np.zeros(2, np.float32):
+        with pytest.raises(ckpt.InvalidArgumentError, match="x: saved float32") as caught:
+            train.Checkpoint(x=ckpt.Variable(wrong)).restore(path)
+        assert "=" not in str(caught.value)
 
 
 def test_a_checkpoint_without_a_graph_is_matched_by_its_keys(tmp_path):

@@ -20,5 +20,5 @@ class Role(str, enum.Enum):
     QUANTIZED = "q"
 
 
-#: What a live object knows of its content: one role for all of it, or one for each name in it.
-KnownRoles = Role | Mapping[Any, Role] | None
+#: What a live object knows of its content: one role for all of it, or the same for each name.
+KnownRoles = Role | Mapping[Any, Any] | None
