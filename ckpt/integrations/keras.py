@@ -1,0 +1,265 @@
+"""A Keras `fit` that checkpoints through a `CheckpointManager`."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from numbers import Real
+from typing import Any
+
+import keras
+
+from ckpt.distributed.preemption import Preemption
+from ckpt.errors import UnimplementedError
+from ckpt.frameworks.jax import is_job_of_many
+from ckpt.frameworks.random_state import RandomState
+from ckpt.frameworks.torch import rank_among_many
+from ckpt.fs.resolving.resolve import PathLike
+from ckpt.integrations import keras_internals as internals
+from ckpt.manager.manager import CheckpointManager, ranking_metric
+from ckpt.manager.step_store import whole_number
+from ckpt.saving.background import IfBusy, SaveSlot
+
+__all__ = ["ManagerCheckpoint"]
+
+
+class ManagerCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
+    """A callback with which `fit` saves in the background, and goes on from the latest step.
+
+        model.fit(x, y, epochs=10, callbacks=[ManagerCheckpoint(ckpt.CheckpointManager("run"))])
+
+    Steps are numbered by the batches that have been trained on. It saves after every
+    `every_n_train_steps` of them, or else after every `every_n_epochs` epochs, and when training
+    ends. A step at an epoch's end has the logs as its metrics. `manager` may also be just a folder.
+
+    A step holds the model under "model", with its optimizer. It also holds the random generators,
+    and the state of Keras's callbacks and of any with `state_dict` and `load_state_dict`.
+
+    While training runs it takes over SIGTERM: it saves after the batch, calls the program's own
+    handler if it has one, and raises `SystemExit`. It works in one process.
+    """
+
+    def __init__(
+        self,
+        manager: CheckpointManager | PathLike,
+        *,
+        every_n_train_steps: int | None = None,
+        every_n_epochs: int | None = None,
+        if_busy: IfBusy = "wait",
+    ) -> None:
+        super().__init__()
+        if not isinstance(manager, CheckpointManager):
+            manager = CheckpointManager(manager)
+        if every_n_train_steps is None and every_n_epochs is None:
+            every_n_epochs = 1
+        SaveSlot().skips(if_busy)  # a slip is refused now, and not an epoch later
+        self.manager, self.if_busy = manager, if_busy
+        self.every_n_train_steps = _interval("every_n_train_steps", every_n_train_steps)
+        self.every_n_epochs = _interval("every_n_epochs", every_n_epochs)
+
+    def on_train_begin(self, logs: object = None) -> None:
+        if rank_among_many() is not None or is_job_of_many():
+            raise UnimplementedError("ManagerCheckpoint works in one process, and here are several")
+        fit = internals.Fit()
+        fit.callbacks[:] = [each for each in fit.callbacks if not isinstance(each, _Run)]
+        fit.callbacks.append(run := _Run(self, fit))
+        run.set_model(self.model)
+        run.set_params(self.params)
+
+
+class _Run(keras.callbacks.Callback):  # type: ignore[misc]
+    """The work for one `fit`. As the last callback, it sees what all the others have done."""
+
+    def __init__(self, settings: ManagerCheckpoint, fit: internals.Fit) -> None:
+        super().__init__()
+        self._settings, self._manager, self._fit = settings, settings.manager, fit
+        #: The epoch that is under way, the steps before it, and its batches so far.
+        self._epoch, self._steps, self._batch = fit.first_epoch, 0, 0
+        #: The step that a save was last due at.
+        self._due = 0
+        #: The generators as they were when the epoch began, since its shuffle may draw from them.
+        self._random_at_start: dict[str, Any] = {}
+        self._preemption: Preemption | None = None
+        self._held = ExitStack()
+
+    def on_train_begin(self, logs: object = None) -> None:
+        internals.start_at(self.model, None)
+        if self._manager.latest is not None:
+            self._fit.build(self.model)
+        if self._manager.restore(state := self._state({})) is not None:
+            self._resume(state["fit"].values)
+        self._fit.pass_through(self._run_epoch)
+        if threading.current_thread() is threading.main_thread():
+            self._preemption = self._held.enter_context(_FitPreemption(self._fit))
+
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        internals.start_at(self.model, None)  # or a later `fit` would start here too
+        self._epoch = epoch
+
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        every = self._settings.every_n_epochs
+        self._epoch, self._steps, self._batch = epoch + 1, self._steps + self._batch, 0
+        # The last step is saved here, since `fit` may next put averages or best weights in place.
+        is_last = self.model.stop_training or self._epoch >= self.params["epochs"]
+        is_due = self._is_due() or bool(every and self._epoch % every == 0)
+        self._save_if(is_due, self._metrics(logs or {}), is_last)
+
+    def on_train_end(self, logs: object = None) -> None:
+        internals.start_at(self.model, None)
+        with self._held:
+            self._manager.wait()
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        epochs = self.params["epochs"]
+        self._due = saved["steps"] + saved["batch"]
+        if saved["epoch"] < self._epoch:  # `initial_epoch` asks for a later one
+            self._steps = self._due
+        else:
+            self._epoch, self._steps, self._batch = saved["epoch"], saved["steps"], saved["batch"]
+        if saved["is_stopped"] or self._epoch >= epochs:
+            self._epoch = max(self._epoch, epochs)
+        else:
+            for _ in range(self._fit.first_epoch, self._epoch):
+                self._fit.skip_epoch()
+        self._take_up(saved)
+        internals.start_at(self.model, self._epoch)
+
+    def _run_epoch(self, executions: Iterator[internals.Execution]) -> Iterator[Any]:
+        if self._batch:
+            self._catch_up(executions)
+        else:
+            self._random_at_start = _random_state()
+        for first, last, iterator in executions:
+            # In an epoch of unknown length this may be the end, and Keras cannot resume at that.
+            if (size := self._fit.batches_in_epoch) and first:
+                self._save_if(self._is_due(), {})
+            self._batch = min(last + 1, size) if size else last + 1
+            yield first, last, iterator
+
+    def _catch_up(self, executions: Iterator[internals.Execution]) -> None:
+        """Pass the batches that were trained on, and undo what beginning the epoch again did."""
+        self._manager.restore(state := self._state({}), self._due)
+        saved = state["fit"].values
+        _set_random_state(start := saved["random_at_start"])
+        for _, last, iterator in executions:
+            self._fit.skip(iterator)
+            if last + 1 >= self._batch:
+                break
+        for variable, value in zip(self.model.metrics_variables, saved["metrics"], strict=True):
+            variable.assign(value)
+        self._random_at_start = start
+        self._take_up(saved)
+
+    def _is_due(self) -> bool:
+        every = self._settings.every_n_train_steps
+        return bool(every and (self._steps + self._batch) // every > self._due // every)
+
+    def _save_if(self, is_due: bool, metrics: dict[str, float], is_last: bool = False) -> None:
+        step = self._steps + self._batch
+        is_preempted = bool(self._preemption and self._preemption.requested(step))
+        if is_due or is_last or is_preempted:
+            self._due = step
+            if_busy = "wait" if is_last or is_preempted else self._settings.if_busy
+            state = self._state(self._progress())
+            self._manager.save_async(step, state, metrics=metrics, if_busy=if_busy)
+        if is_preempted:
+            self.on_train_end()
+            if callable(handler := signal.getsignal(signal.SIGTERM)):
+                handler(signal.SIGTERM, None)
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _metrics(self, logs: Mapping[str, Any]) -> dict[str, float]:
+        """An epoch that was not validated is not ranked. After any other, a lack is an error."""
+        metrics = {name: float(value) for name, value in logs.items() if isinstance(value, Real)}
+        is_skipped = self._fit.validates and not any(name.startswith("val_") for name in metrics)
+        return (
+            {} if is_skipped and ranking_metric(self._manager) not in (None, *metrics) else metrics
+        )
+
+    def _state(self, progress: dict[str, Any]) -> dict[str, Any]:
+        return {"model": self.model, "fit": _Progress(progress)}
+
+    def _progress(self) -> dict[str, Any]:
+        progress = {
+            "epoch": self._epoch,
+            "steps": self._steps,
+            "batch": self._batch,
+            "is_stopped": bool(self.model.stop_training),
+            "random": _random_state(),
+            "callbacks": {name: _state_of(each) for name, each in self._callbacks().items()},
+        }
+        if self._batch:
+            progress["random_at_start"] = self._random_at_start
+            progress["metrics"] = [each.numpy() for each in self.model.metrics_variables]
+        return progress
+
+    def _take_up(self, saved: dict[str, Any]) -> None:
+        """A callback that is new since the save starts afresh."""
+        for name, callback in self._callbacks().items():
+            if (state := saved["callbacks"].get(name)) is None:
+                continue
+            if hasattr(callback, "load_state_dict"):
+                callback.load_state_dict(state)
+            else:
+                vars(callback).update(state)
+        _set_random_state(saved["random"])
+
+    def _callbacks(self) -> dict[str, Any]:
+        """Those with state, each named by its class and its place among those of that class."""
+        named, counts = {}, Counter[str]()
+        for each in self._fit.callbacks:
+            if hasattr(each, "load_state_dict") or internals.state_names(each):
+                kind = type(each).__name__
+                named[f"{kind}_{counts[kind]}"] = each
+                counts[kind] += 1
+        return named
+
+
+class _Progress:
+    """All of a step but the model. As an object, it is restored with whatever shape it had."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.values
+
+    def load_state_dict(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+
+class _FitPreemption(Preemption):
+    """Keras tells no callback when `fit` fails, so a later signal ends the block and passes on."""
+
+    def __init__(self, fit: internals.Fit) -> None:
+        super().__init__()
+        self._fit = fit
+
+    def _note(self, number: int, frame: Any) -> None:
+        super()._note(number, frame)
+        if not self._fit.is_running_at(frame):
+            self.__exit__(None, None, None)
+
+
+def _state_of(callback: Any) -> Any:
+    if hasattr(callback, "load_state_dict"):
+        return callback.state_dict()
+    return {name: getattr(callback, name) for name in internals.state_names(callback)}
+
+
+def _random_state() -> dict[str, Any]:
+    seeds = internals.global_seeds(create=False)
+    return RandomState().state_dict() | ({} if seeds is None else {"keras": seeds.numpy()})
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    if "keras" in state:
+        internals.global_seeds(create=True).assign(state["keras"])
+    RandomState().load_state_dict(state)
+
+
+def _interval(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, 1)

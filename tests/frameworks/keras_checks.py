@@ -1,0 +1,247 @@
+"""Keras's objects and its callback. test_keras.py runs these on each backend, in a process each."""
+
+import os
+import signal
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import ckpt
+from ckpt.compat import train
+from ckpt.integrations.keras import ManagerCheckpoint
+from tests.support import assert_same_tree
+
+X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
+Y = X[:, :2] * 2
+
+
+class Block(layers.Layer):
+    """It keeps layers in a list and a dict, and a weight under no name."""
+
+    def __init__(self):
+        super().__init__()
+        self.listed = [layers.Dense(3), layers.Dropout(0.3)]
+        self.named = {"a/b": layers.Dense(3, trainable=False), "again": self.listed[0]}
+
+    def build(self, shape):
+        self.add_weight((3,), "random_normal")
+
+    def call(self, x):
+        x = self.listed[1](self.listed[0](x + self.weights[0]))
+        return self.named["again"](self.named["a/b"](x))
+
+
+def new_model(seed, optimizer=None, *, built=True, **compiling):
+    keras.utils.set_random_seed(seed)
+    parts = [layers.Dense(3), layers.BatchNormalization(), Block(), layers.Dense(2)]
+    model = keras.Sequential(parts)
+    if built:
+        model(X)
+    model.compile(optimizer or keras.optimizers.Adam(0.05, use_ema=True), "mse", **compiling)
+    return model
+
+
+def values(*objects):
+    return [variable.numpy() for each in objects for variable in each.variables]
+
+
+def all_of(model):
+    return values(model, model.optimizer)
+
+
+def scaled():
+    return keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), dynamic_growth_steps=1)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    model = new_model(0, scaled())
+    model.fit(X, Y, batch_size=12, verbose=0)
+    return model
+
+
+def test_a_model_with_other_layer_names_and_a_new_optimizer_is_restored(trained, tmp_path):
+    ckpt.save(tmp_path / "m", {"model": trained})
+    ckpt.restore(tmp_path / "m", {"model": (fresh := new_model(1, scaled()))})
+    assert_same_tree(all_of(fresh), all_of(trained))
+    assert {"model/layers/0/kernel", "model/layers/2/listed/1/seed_generator/state"} < set(
+        ckpt.open(tmp_path / "m")
+    )
+    fresh = new_model(2, scaled())
+    before = values(fresh)
+    tree = ckpt.load_tree(tmp_path / "m", like={"model": fresh})
+    assert_same_tree(tree["model"]["layers"]["3"]["bias"], trained.layers[3].bias.numpy())
+    assert_same_tree(values(fresh), before)
+
+
+def test_an_optimizer_by_itself_keeps_its_moments_until_it_is_built(trained, tmp_path):
+    path = ckpt.save(tmp_path / "a", {"opt": trained.optimizer})
+    ckpt.restore(path, {"opt": (first := scaled())})
+    assert ckpt.diff(path, ckpt.save(tmp_path / "b", {"opt": first})).equal
+    first.build(trained.trainable_variables)
+    assert_same_tree(values(first), values(trained.optimizer))
+    ckpt.restore(path, {"opt": (second := scaled())})
+    with pytest.raises(ckpt.InvalidArgumentError, match="moments for other variables"):
+        second.build(trained.trainable_variables[::-1])
+
+
+def test_moments_are_kept_from_other_layers_of_the_same_shape(tmp_path):
+    def frozen_at(number):
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(3), layers.Dense(3)])
+        model.layers[number].trainable = False
+        model.compile("adam", "mse")
+        return model
+
+    old, new = frozen_at(0), frozen_at(1)
+    old.optimizer.build(old.trainable_variables)
+    path, before = ckpt.save(tmp_path / "m", [old]), values(new)
+    with pytest.raises(ckpt.InvalidArgumentError, match="'layers/0/bias' was frozen"):
+        ckpt.restore(path, [new])
+    assert_same_tree(values(new), before)
+    ckpt.restore(path, [new], exclude="0/optimizer/*")
+    assert_same_tree(values(new), values(old))
+
+
+def test_a_background_save_has_the_values_of_its_call(tmp_path):
+    ones, dtypes = np.ones(99_999), ("bfloat16", "int32")
+    state = {name: keras.Variable(ones, dtype=name, trainable=False) for name in dtypes}
+    state["mean"] = keras.metrics.Mean()
+    state["mean"].update_state([1, 3])
+    saving = ckpt.save_async(tmp_path / "m", state)
+    for name in dtypes:
+        state[name].assign_add(state[name])
+    state["mean"].reset_state()
+    ckpt.restore(saving.result(), state)
+    assert [float(state[name].numpy().max()) for name in dtypes] == [1, 1]
+    assert float(state["mean"].result()) == 2
+
+
+def test_what_layers_have_adapted_to_is_restored(tmp_path):
+    def new():
+        return [layers.Normalization(), layers.Discretization(num_bins=3), layers.IntegerLookup()]
+
+    adapted, fresh, batches = new(), new(), [X + 5, X, np.int64([7, 9, 9])]
+    for layer, batch in zip(adapted, batches, strict=True):
+        layer.adapt(batch)
+    fresh[0].build(X.shape)
+    ckpt.restore(ckpt.save(tmp_path / "m", adapted), fresh)
+    for *pair, batch in zip(fresh, adapted, batches, strict=True):
+        assert_same_tree(*(keras.ops.convert_to_numpy(layer(batch)) for layer in pair))
+
+
+def test_a_model_that_is_not_built_is_refused_or_else_restored_as_it_is_built(trained, tmp_path):
+    path = train.Checkpoint(model=trained).save(tmp_path / "m")
+    fresh = new_model(1, scaled(), built=False)
+    for call in ckpt.save, ckpt.restore:
+        with pytest.raises(ckpt.InvalidArgumentError, match="Sequential is not built"):
+            call(path, {"model": fresh})
+    checkpoint = train.Checkpoint(model=fresh)
+    status = checkpoint.restore(path)
+    with pytest.raises(ckpt.FailedPreconditionError, match="Sequential is not built"):
+        checkpoint.save(tmp_path / "m")
+    fresh(X)
+    with pytest.raises(ckpt.FailedPreconditionError, match="only once it is built"):
+        checkpoint.save(tmp_path / "m")
+    fresh.optimizer.build(fresh.trainable_variables)
+    assert_same_tree(all_of(fresh), all_of(trained))
+    status.assert_consumed()
+
+
+def test_edits_know_the_roles(trained, tmp_path):
+    path = ckpt.save(tmp_path / "m", {"net": trained})
+    ckpt.convert(path, tmp_path / "half", strip_optimizer=True, cast="float16")
+    half = ckpt.load(tmp_path / "half")
+    assert len(half) == len(trained.variables)
+    assert half["net/layers/2/named/a/b/kernel"].dtype == "float16"
+    other = ckpt.save(tmp_path / "other", {"net": new_model(1, scaled())}, object_graph=True)
+    fresh = new_model(2, scaled())
+    ckpt.restore(other, {"net": fresh})
+    assert_same_tree(values(fresh), values(new_model(1)))
+
+
+def test_on_torch_a_wrapped_module_keeps_its_buffers(tmp_path):
+    import torch
+
+    old, new = (layers.TorchModuleWrapper(torch.nn.BatchNorm1d(3)) for _ in range(2))
+    old.module(torch.tensor(X))
+    ckpt.restore(ckpt.save(tmp_path / "m", old), new)
+    assert torch.equal(new.module.running_mean, old.module.running_mean)
+
+
+class Batches(keras.utils.PyDataset):
+    """It shuffles itself after each epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.order, self.shuffling = np.arange(24), np.random.default_rng(0)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        rows = self.order[index * 6 :][:6]
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        self.shuffling.shuffle(self.order)
+
+
+class Signal(keras.callbacks.Callback):
+    """It sends SIGTERM in the batch of this number, and counts the batches."""
+
+    def __init__(self, at=None):
+        super().__init__()
+        self.at, self.count = at, 0
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.count += 1
+        if self.count == self.at:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def fit(manager, stop, data):
+    """The run has a falling rate, and stops early with its best weights."""
+    model = new_model(0, built=False, metrics=["mae"])
+    callbacks = [
+        ManagerCheckpoint(manager),
+        keras.callbacks.LearningRateScheduler(lambda _, rate: rate * 0.9),
+        keras.callbacks.ReduceLROnPlateau("mae", patience=2, mode="max"),
+        keras.callbacks.EarlyStopping("mae", patience=3, mode="max", restore_best_weights=True),
+        stop,
+    ]
+    model.fit(**data(), epochs=9, callbacks=callbacks, verbose=0)
+    return all_of(model)
+
+
+@pytest.mark.parametrize(
+    ("data", "batch"),
+    [(lambda: {"x": X, "y": Y, "batch_size": 6}, 10), (lambda: {"x": Batches()}, 8)],
+    ids=["in an epoch", "at its end"],
+)
+def test_a_signal_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, data, batch):
+    unbroken = ckpt.CheckpointManager(tmp_path / "unbroken")
+    expected = fit(unbroken, whole := Signal(), data)
+    manager = ckpt.CheckpointManager(tmp_path / "broken", 1, keep_best=1, best_metric="mae")
+    with pytest.raises(SystemExit):
+        fit(manager, Signal(batch), data)
+    assert (manager.latest, signal.getsignal(signal.SIGTERM)) == (batch, signal.SIG_DFL)
+    assert_same_tree(fit(manager, rest := Signal(), data), expected)
+    assert batch + rest.count == whole.count == manager.latest < 9 * 4
+    assert manager.metrics(manager.best) == unbroken.metrics(manager.best)
+    assert_same_tree(fit(manager, none := Signal(), data), expected)
+    assert none.count == 0
+
+
+def test_a_signal_after_a_failed_fit_reaches_the_programs_handler(trained, tmp_path):
+    heard = []
+    before = signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: 1 / 0)
+    try:
+        with pytest.raises(ZeroDivisionError):
+            trained.fit(X, Y, callbacks=[ManagerCheckpoint(tmp_path), failing], verbose=0)
+        os.kill(os.getpid(), signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert heard
