@@ -11,6 +11,8 @@ from ckpt.core.source import Source
 from ckpt.tensorflow.object_graph import Node, read_graph
 from ckpt.tensorflow.object_graph_keys import Route, variable_key
 
+_NNX_VALUE = "/value"
+
 
 class Finder:
     """Only the routes that are asked for are walked, so cycles and sharing cost nothing."""
@@ -27,7 +29,9 @@ class Finder:
     def _candidates(self, route: Route, name: str) -> Iterator[str | None]:
         yield variable_key(route)
         yield self._aliases.get(name)
-        if self._root is None:
+        if self._root is None:  # a pure dict of NNX lacks the level that each variable adds
+            yield name.removesuffix(_NNX_VALUE)
+            yield self._nnx_variables.get(name)
             return
         if exact := self._root.at(route):
             yield from _keys_of(exact, VARIABLE_VALUE)
@@ -58,6 +62,16 @@ class Finder:
     @cached_property
     def _aliases(self) -> dict[str, str]:
         return aliases(self._keys)
+
+    @cached_property
+    def _nnx_variables(self) -> dict[str, str]:
+        """The keys by the names that have nothing but a value below them."""
+        values = (key for key in self._keys if key.endswith(_NNX_VALUE))
+        found = {key.removesuffix(_NNX_VALUE): key for key in values}
+        for key in self._keys.keys() - found.values() if found else ():
+            while key := key.rpartition("/")[0]:
+                found.pop(key, None)
+        return found
 
     @cached_property
     def _root(self) -> Node | None:

@@ -29,13 +29,13 @@ class Buffer:
         self._memory: Array = np.empty(0, np.uint8)
         self._pinned = False
 
-    def take(self, size: int, *, pinned: bool) -> Array:
-        """The memory for a new capture, which overwrites the last."""
+    def take(self, size: int, *, pinned_for: Any) -> Array:
+        """The memory for a new capture, which overwrites the last. It is pinned for a GPU."""
         if not size <= len(self._memory) <= 2 * size:
             self._memory, self._pinned = np.empty(0, np.uint8), False  # never two at a time
             self._memory = np.empty(size, np.uint8)
-        if pinned and not self._pinned:
-            cuda.pin(self._memory)
+        if pinned_for is not None and not self._pinned:
+            cuda.pin(self._memory, pinned_for)
             self._pinned = True
         return self._memory
 
@@ -55,9 +55,9 @@ def capture(source: Source, buffer: Buffer) -> None:
     ]
     originals = [values[key] for values, key in places]
     size = sum(map(_room_for, originals))
-    on_gpu = any(cuda.cuda_tensor(value) is not None and _room_for(value) for value in originals)
+    gpu = next((each.device for each in map(cuda.cuda_tensor, originals) if each is not None), None)
     try:
-        copier = _Copier(buffer.take(size, pinned=on_gpu))
+        copier = _Copier(buffer.take(size, pinned_for=gpu))
         for values, key in places:
             values[key] = copier.value(values[key])
     except MemoryError:
