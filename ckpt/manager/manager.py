@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, overload
@@ -38,6 +39,7 @@ from ckpt.manager.step_store import StepStore, step_number, whole_number
 from ckpt.manager.uploader import Uploader
 from ckpt.restoring.restore import Restoring
 from ckpt.saving.background import IfBusy
+from ckpt.saving.save import refuse_for_ranks
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 
@@ -58,6 +60,11 @@ class _Default(str):
     """A setting that the user did not give, so the folder's own comes first."""
 
 
+class _DefaultCount(int):
+    """A count that the user did not give, so a trainer's own comes first."""
+
+
+_FIVE = _DefaultCount(5)
 _LOSS: Any = _Default("loss")
 _MIN: Any = _Default("min")
 
@@ -100,7 +107,7 @@ class CheckpointManager:
     def __init__(
         self,
         directory: PathLike,
-        max_to_keep: int | None = 5,
+        max_to_keep: int | None = _FIVE,
         *,
         keep_every_n_steps: int | None = None,
         keep_every_n_hours: float | None = None,
@@ -147,6 +154,7 @@ class CheckpointManager:
         store = StepStore(folder, options, recorder, object_graph, lineage)
         uploader = None if staging_dir is None else Uploader(resolve(staging_dir), store)
         self._store, self._recorded_steps, self._saver = store, recorded, StepSaver(store, uploader)
+        self._max_to_keep = max_to_keep
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._store.folder.location}>"
@@ -319,7 +327,7 @@ class CheckpointManager:
         def verify_share(source: Source) -> None:
             with suppress(KeyNotFoundError):  # only the restore knows a variable's second name
                 source = selected(source, *filters)
-            read_through(source, source.order()[group.rank :: group.size])
+            _verify_share(group, source)
 
         def read(prefix: Location) -> None:
             # A whole restore overwrites all that a damaged step left in `into`. Others may not.
@@ -364,6 +372,57 @@ def with_group(manager: CheckpointManager, group: Group) -> CheckpointManager:
 def ranking_metric(manager: CheckpointManager) -> str | None:
     """The metric that a step's metrics must hold, if there is one."""
     return manager._recorded_steps.best().metric if manager._recorded_steps.retention.best else None
+
+
+def sound_step(manager: CheckpointManager, step: int | None = None) -> int | None:
+    """The step that `restore` would take, verified, for a caller that restores it part by part."""
+    group = manager._group or Group()
+
+    def verify(prefix: Location) -> None:
+        group.together(partial(read_afresh, prefix, partial(_verify_share, group)))
+
+    found = read_with(group, manager._saver, step, verify)
+    return None if found is None else found[0]
+
+
+def refuse_unless_ranks_can_save(manager: CheckpointManager) -> None:
+    """Raise now what the first save of a twin from `with_group` would."""
+    store, is_staged = manager._store, manager._saver.uploader is not None
+    group = manager._group or Group()
+    refuse_for_ranks(group, store.destination(0), store.object_graph, staging=is_staged)
+
+
+def given_rules(manager: CheckpointManager) -> dict[str, Any]:
+    """Those of `max_to_keep`, `best_metric` and `best_mode` that the user has chosen."""
+    recorded = manager._recorded_steps
+    best = {"best_metric": recorded.best_metric, "best_mode": recorded.best_mode}
+    rules: dict[str, Any] = {name: rule for name, rule in best.items() if rule is not None}
+    if not isinstance(manager._max_to_keep, _DefaultCount):
+        rules["max_to_keep"] = manager._max_to_keep
+    return rules
+
+
+def adopt_rules(
+    manager: CheckpointManager,
+    max_to_keep: int | None = None,
+    best_metric: str | None = None,
+    best_mode: str | None = None,
+) -> None:
+    """Go by a trainer's rules, where it has any. With a mode, at least the best step is kept."""
+    recorded = manager._recorded_steps
+    if max_to_keep:
+        recorded.retention = replace(recorded.retention, last=Last(max_to_keep))
+        if lineage := manager._store.lineage:
+            lineage.max_to_keep = max_to_keep
+    recorded.best_metric = best_metric or recorded.best_metric
+    if best_mode:
+        recorded.best_mode = best_mode
+        recorded.retention = replace(recorded.retention, best=recorded.retention.best or Best(1))
+        recorded.best()  # it remembers the rule
+
+
+def _verify_share(group: Group, source: Source) -> None:
+    read_through(source, source.order()[group.rank :: group.size])
 
 
 def _given(setting: str) -> str | None:

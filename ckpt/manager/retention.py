@@ -14,7 +14,9 @@ BAD_TENSORS = "ckpt.bad_tensors"
 SPOILED_WEIGHTS, LOST_WEIGHTS = "ckpt.spoiled_weights", "ckpt.lost_weights"
 #: Its `best_metric` is still to come.
 SCORE_DUE = "ckpt.score_due"
-MARKS = (BAD_TENSORS, SPOILED_WEIGHTS, LOST_WEIGHTS, SCORE_DUE)
+#: The number of an earlier step that a run which goes on from this one will read.
+NEEDS_STEP = "ckpt.needs_step"
+MARKS = (BAD_TENSORS, SPOILED_WEIGHTS, LOST_WEIGHTS, SCORE_DUE, NEEDS_STEP)
 
 
 def is_bad(metrics: Mapping[str, float]) -> bool:
@@ -88,7 +90,10 @@ class Last:
 
 @dataclass(frozen=True)
 class Best:
-    """The `count` best by a metric, and any step whose score is lost or due: it may be the best."""
+    """The `count` best by a metric, and any step whose score is lost or due: it may be the best.
+
+    A trainer may hold another step to be its best, so the one that the latest needs stays too.
+    """
 
     count: int
     metric: str = "loss"
@@ -101,7 +106,8 @@ class Best:
             if step.metrics is None
             or (SCORE_DUE in step.metrics and self.metric not in step.metrics)
         ]
-        picked = self.ranked(steps)[: self.count] + unknown
+        needed = [step for step in steps if step.number == (steps[-1].mark(NEEDS_STEP) or None)]
+        picked = self.ranked(steps)[: self.count] + unknown + needed
         # A NaN in part of a tensor may be harmless, so such a step stays too if it scores best.
         if any(step.mark(SPOILED_WEIGHTS) for step in steps):
             usable = [step for step in steps if not step.mark(BAD_TENSORS)]

@@ -14,7 +14,7 @@ from ckpt.fs.abandoning import is_abandoned
 from ckpt.fs.contract import WriteOptions
 from ckpt.fs.markers import hold_name
 from ckpt.manager.recorded_steps import RecordedSteps
-from ckpt.manager.retention import BAD_TENSORS, MARKS, SCORE_DUE
+from ckpt.manager.retention import BAD_TENSORS, MARKS, NEEDS_STEP, SCORE_DUE
 from ckpt.manager.step_choice import marks_of, read_step
 from ckpt.manager.step_folder import INDEX, METRICS, Folder
 from ckpt.saving.finite import Flaw
@@ -40,6 +40,8 @@ def as_numbers(metrics: Mapping[str, Any] | None) -> Scores:
 def scores_to_save(metrics: Metrics | None, recorded_steps: RecordedSteps) -> Scores:
     if not isinstance(metrics, Mapping):
         metrics = as_numbers(metrics)
+    if needed := (metrics := dict(metrics)).pop(NEEDS_STEP, None):
+        return scores_to_save(metrics, recorded_steps) | {NEEDS_STEP: float(needed)}
     scores = as_numbers({name: value for name, value in metrics.items() if value is not None})
     if metrics and recorded_steps.retention.best:
         metric = recorded_steps.known_best().metric
