@@ -21,6 +21,7 @@ from benchmarks import (
     pytorch,
     races,
     remote,
+    trainer,
     training,
 )
 
@@ -49,6 +50,7 @@ BENCHMARKS = {
     "incremental_s3": incremental.s3,
     "background": background.background,
     "held_up": training.held_up,
+    "trainer": trainer.held_up,
     "background_memory": training.memory,
     "step_count": training.step_count,
     "preemption": preemption.preemption,

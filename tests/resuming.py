@@ -53,29 +53,37 @@ def run_together(arguments, environments):
 
 
 class Example:
-    def __init__(self, name, folder):
+    """`folder` may be a URL on S3, if the example finds the server by its environment."""
+
+    def __init__(self, name, folder, storage_options=None):
         self._script, self.folder = ROOT / "examples" / name, folder
+        self._options = {"storage_options": storage_options}
 
     def finish(self, launch=alone):
         """Run to the end, from the latest step if any, and give the last step's tensors."""
         for run in self._run(launch, "never"):
             assert run.returncode == 0, run.stderr
-        assert ckpt.CheckpointManager(self.folder).latest == STEPS
-        return ckpt.load(self.folder)
+        assert ckpt.CheckpointManager(self.folder, **self._options).latest == STEPS
+        return ckpt.load(self.folder, **self._options)
 
     def kill_while_saving(self, step, launch=alone):
         """The step's data is written by then, and its index is about to be put in place."""
         runs = self._run(launch, f"ckpt-{step}.index")
         assert any("killed in mid-save" in run.stderr for run in runs), [r.stderr for r in runs]
-        assert any(self.folder.glob(f"ckpt-{step}.*"))
-        assert ckpt.CheckpointManager(self.folder).latest == step - SAVE_EVERY
+        assert self._files(f"ckpt-{step}.*")
+        assert ckpt.CheckpointManager(self.folder, **self._options).latest == step - SAVE_EVERY
+
+    def _files(self, pattern):
+        return ckpt.fs.glob(f"{self.folder}/{pattern}", **self._options)
 
     def _run(self, launch, fatal_file):
         """A run that started afresh would end with the same bits, but would rewrite these steps."""
-        earlier = {file: file.stat().st_mtime_ns for file in self.folder.glob("ckpt-*.index")}
+        earlier = {
+            file: ckpt.fs.stat(file, **self._options) for file in self._files("ckpt-*.index")
+        }
         options = "--steps", STEPS, "--save-every", SAVE_EVERY
         runs = launch("-m", "tests.resuming", fatal_file, self._script, self.folder, *options)
-        assert {file: file.stat().st_mtime_ns for file in earlier} == earlier
+        assert {file: ckpt.fs.stat(file, **self._options) for file in earlier} == earlier
         return runs
 
 
@@ -91,12 +99,21 @@ def assert_resumes_to_the_same_bits(name, folder, launch=alone):
 def _main():
     fatal_file, *sys.argv = sys.argv[1:]
 
-    def kill_at_commit(event, arguments):
-        if event in ("os.rename", "os.link") and Path(os.fsdecode(arguments[1])).name == fatal_file:
+    def kill_before(path):
+        if Path(os.fsdecode(path)).name == fatal_file:
             print("killed in mid-save", file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def kill_at_commit(event, arguments):
+        if event in ("os.rename", "os.link"):
+            kill_before(arguments[1])
+
     sys.addaudithook(kill_at_commit)
+    if sys.argv[1].startswith("s3://"):
+        from botocore.handlers import BUILTIN_HANDLERS
+
+        event = "before-parameter-build.s3.PutObject"
+        BUILTIN_HANDLERS.append((event, lambda params, **_: kill_before(params["Key"])))
     if "TEST_JAX_JOB" in os.environ:
         from tests.frameworks.launching import join
 

@@ -41,14 +41,15 @@ def torchrun(ranks, *arguments, timeout=240, meanwhile=lambda launcher: None):
         return subprocess.CompletedProcess(command, launcher.returncode, output, errors)
 
 
-def torch_job(size):
+def torch_job(size, run=run_together):
     """A launcher, as in `tests/resuming.py`. Each process calls `join`."""
 
     def launch(*arguments):
         with tempfile.TemporaryDirectory() as folder:
             job = {"TEST_TORCH_JOB": f"file://{folder}/ranks", "WORLD_SIZE": str(size)}
+            job["LOCAL_WORLD_SIZE"] = str(size)
             ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
-            return run_together(arguments, [os.environ | _ENVIRONMENT | job | r for r in ranks])
+            return run(arguments, [os.environ | _ENVIRONMENT | job | r for r in ranks])
 
     return launch
 

@@ -1,0 +1,39 @@
+"""A Hugging Face `Trainer` that checkpoints through a `CheckpointManager`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import Trainer
+
+from ckpt.errors import InvalidArgumentError
+from ckpt.fs.resolving.resolve import PathLike
+from ckpt.integrations.transformers_internals import attach
+from ckpt.integrations.transformers_run import ManagedRun
+from ckpt.manager.manager import CheckpointManager
+
+__all__ = ["use_manager"]
+
+
+def use_manager(trainer: Any, manager: CheckpointManager | PathLike) -> None:
+    """Have `trainer.train()` resume from the manager's last sound step, and save through it.
+
+        use_manager(trainer, ckpt.CheckpointManager("run"))
+        trainer.train()
+
+    It saves in the background wherever the trainer would save, in steps numbered by
+    `state.global_step`. The manager takes on `save_total_limit`, `metric_for_best_model` and
+    `greater_is_better`. Under PEFT a step leaves out the frozen base model. `manager` may also be
+    just a folder.
+
+    While training runs it takes over SIGTERM: after one to any rank, all save the same step, call
+    the program's own handler if it has one, and raise `SystemExit` with the status 143.
+
+    It works for a `Trainer` or a subclass, in one process and under DDP and FSDP2, where every
+    rank calls it. Other set-ups are refused.
+    """
+    if not isinstance(trainer, Trainer):
+        raise InvalidArgumentError(f"use_manager takes a transformers.Trainer, not {trainer!r}")
+    if not isinstance(manager, CheckpointManager):
+        manager = CheckpointManager(manager)
+    attach(trainer, ManagedRun(trainer, manager))
