@@ -17,18 +17,19 @@ from ckpt.core.group import Group
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.containers import Place, walk
 from ckpt.core.tree.flatten import flatten
-from ckpt.core.tree.nodes import SCALAR, Reviver
+from ckpt.core.tree.nodes import NUMPY, SCALAR, Reviver
 from ckpt.core.tree.role import Role
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks import values
 from ckpt.frameworks.jax import is_job_of_many, spans_processes
-from ckpt.frameworks.objects import per_rank
+from ckpt.frameworks.objects import per_rank, torch_tensors
 from ckpt.frameworks.objects import torch as torch_forms
 from ckpt.frameworks.objects.form import OBJECT
 from ckpt.frameworks.objects.jax import KEY, is_optax_state, key_from
 from ckpt.frameworks.objects.per_rank import PerRank, RankLevel
 from ckpt.frameworks.objects.registry import CUSTOM, form_of, registered_as
+from ckpt.frameworks.objects.torch_optimizers import WeightLinks
 
 #: From this length on, a list of one kind of number is one tensor. Below it each item has a key.
 LONG_LIST = 1024
@@ -37,7 +38,10 @@ _PACKED_AS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 def flatten_state(state: object, group: Group | None = None) -> tuple[dict[str, Any], Tree]:
     """`flatten`, with objects taken apart, long lists packed, and frameworks and roles noted."""
-    return flatten(state, partial(_unwrap, group or Group()))
+    links = WeightLinks()
+    leaves, tree = flatten(state, partial(_unwrap, group or Group(), links))
+    links.finish(leaves)
+    return leaves, tree
 
 
 def group_for(state: object) -> Group:
@@ -60,14 +64,14 @@ def _is_split(state: object) -> bool:
     def unwrap(place: Place) -> None:
         with suppress(InvalidArgumentError):
             if not isinstance(place.value, PerRank):
-                _unwrap(alone, place)
+                _unwrap(alone, WeightLinks(), place)
 
     unwrap(top := Place(state))
     leaves = (place.value for place in chain([top], walk(top, unwrap)))
     return any(isinstance(leaf, PerRank) or spans_processes(leaf) for leaf in leaves)
 
 
-def _unwrap(group: Group, place: Place) -> None:
+def _unwrap(group: Group, links: WeightLinks, place: Place) -> None:
     for _ in range(MAX_NESTING):
         if (form := form_of(place.value)) is None:
             break
@@ -78,7 +82,9 @@ def _unwrap(group: Group, place: Place) -> None:
             return
         try:
             place.roles = place.roles or form.roles(place.value)
-            name, place.value = form.name(place.value), form.content(place.value)
+            links.note(place, form)
+            content = form.content if group.alone else form.local_content
+            name, place.value = form.name(place.value), content(place.value)
         except TypeError as error:
             raise InvalidArgumentError(f"cannot save {'/'.join(place.route)!r}: {error}") from error
         place.types += (name,) if name else ()
@@ -147,7 +153,7 @@ class StateReviver(Reviver):
 
     def _maker(self, name: str) -> Callable[[Any], Any] | None:
         family, _, detail = name.partition(":")
-        if family in (OBJECT, "nnx"):
+        if family in (OBJECT, NUMPY, "nnx"):
             return None
         if family in ("list", "tuple"):
             return np.ndarray.tolist if family == "list" else lambda array: tuple(array.tolist())
@@ -159,6 +165,9 @@ class StateReviver(Reviver):
             return adapter.native if self.native else None
         if form := torch_forms.BY_TYPE_NAME.get(family):
             return form.from_state if self.native or "torch" in sys.modules else None
+        if family in torch_tensors.MAKERS:
+            is_wanted = self.native and "torch" in sys.modules
+            return torch_tensors.MAKERS[family](detail) if is_wanted else None
         if (make := _maker_of_class(family, detail)) or not self.native:
             return make
         advice = {CUSTOM: "call ckpt.register_type for it", "enum": "import its module first"}

@@ -28,7 +28,10 @@ class TorchAdapter(Adapter):
 
     def describe(self, leaf: Any) -> tuple[DType, Shape]:
         if leaf.is_meta:
-            raise TypeError("a tensor on the meta device has no values; see to_empty()")
+            raise TypeError(
+                "a tensor on the meta device has no values; to fill one, restore into its module "
+                "or use load_tree(like=)"
+            )
         return self.describe_like(leaf)
 
     def describe_like(self, leaf: Any) -> tuple[DType, Shape]:
@@ -39,10 +42,10 @@ class TorchAdapter(Adapter):
         return _dtype_of(leaf), tuple(leaf.shape)
 
     def slices(self, leaf: Any) -> list[LocalSlice] | None:
-        return _local_slices(leaf) if _is_dtensor(leaf) else None
+        return _local_slices(leaf) if is_dtensor(leaf) else None
 
     def read(self, data: Any) -> Value:
-        if _is_dtensor(data):
+        if is_dtensor(data):
             data = _all_of(data)
         self.describe(data)
         return torch_as_array(data) if data.is_cpu else DeviceTensor(data.detach())
@@ -53,7 +56,7 @@ class TorchAdapter(Adapter):
             return _TensorSink(array.identity if data.numel() else id(data), array.memory, data)
         shape, strides = tuple(data.shape), data.stride()
         refuse_broadcast(shape, strides)
-        address = data.data_ptr() if data.numel() else id(data)
+        address = (data.numel() and data.data_ptr()) or id(data)  # XLA's tensors have none
         return _TensorSink((data.device, address, shape, strides, data.dtype), None, data)
 
     def new_like(self, leaf: Any, arrays: Sequence[Array]) -> Any:
@@ -110,13 +113,44 @@ def rank_among_many() -> int | None:
 
 
 def torch_as_array(tensor: Any) -> Array:
-    """A CPU tensor's own memory as an array, also for the dtypes that `numpy()` refuses."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    dtype = _dtype_of(tensor)
-    if dtype.kind == "float" and dtype.itemsize <= 2:
-        tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
-    array: Array = tensor.numpy().view(dtype.dtype)
-    return array
+    """A CPU tensor's own memory as an array, which holds only until the tensor is resized.
+
+    `numpy()` would forbid that for good, and it knows fewer dtypes.
+    """
+    tensor = (tensor.wait() if hasattr(tensor, "wait") else tensor).resolve_conj().resolve_neg()
+    dtype = _dtype_of(tensor).dtype
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    if is_wrapper(tensor) or not tensor.untyped_storage().nbytes():
+        raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
+    return np.asarray(_Memory(tensor.detach(), dtype.itemsize)).view(dtype)
+
+
+class _Memory:
+    def __init__(self, tensor: Any, itemsize: int) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"|V{itemsize}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple([step * itemsize for step in tensor.stride()]),
+        }
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether a tensor's class does its own arithmetic, on other tensors that it holds."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def identity_of(tensor: Any) -> Hashable:
+    """Equal for a parameter and for what `state_dict()` gives for it."""
+    torch = sys.modules["torch"]
+    local = getattr(tensor, "_local_tensor", tensor)
+    if is_wrapper(local) or torch.nn.parameter.is_lazy(local) or local.layout != torch.strided:
+        return id(tensor)
+    address = 0 if local.is_meta else local.data_ptr()
+    return (local.device, address, local.shape, local.stride()) if address else id(tensor)
 
 
 def array_as_torch(array: Array) -> Any:
@@ -135,7 +169,7 @@ def _dtype_of(tensor: Any) -> DType:
     return BY_NAME[name]
 
 
-def _is_dtensor(tensor: Any) -> bool:
+def is_dtensor(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 

@@ -12,15 +12,14 @@ import numpy as np
 from ckpt.core.dtypes import Array, DType
 from ckpt.core.geometry import Box, region_of, whole, whole_region
 from ckpt.core.source import Advance, Request, Source, require_readable, stream
-from ckpt.core.tree.containers import Place, map_leaves
-from ckpt.core.tree.nodes import Branch
-from ckpt.core.tree.value import Tree, as_kind
+from ckpt.core.tree.containers import Place
+from ckpt.core.tree.value import as_kind
 from ckpt.edits.crop import Windows
 from ckpt.edits.overflow import converted
 from ckpt.errors import OutOfRangeError, ResourceExhaustedError
 from ckpt.frameworks.adapter import Sink
-from ckpt.frameworks.state import StateReviver
 from ckpt.restoring.match import Match
+from ckpt.restoring.reviving import revived
 from ckpt.restoring.targets import BulkTarget, SavedTarget, Target, TensorTarget
 from ckpt.restoring.ties import choose_among_tied, refuse_unequal_ties
 
@@ -125,7 +124,7 @@ class Filling:
             place = target.place
             if isinstance(target, SavedTarget):
                 arrays = {name: requests.pop().out for name in keys or ()}
-                self._values[place] = _made_anew(target, arrays, where)
+                self._values[place] = revived(target.node, arrays, where, target.framework)
             elif key is None:
                 self._values[place] = None
             elif not isinstance(target, TensorTarget):
@@ -188,19 +187,6 @@ def _wanted(match: Match) -> list[_Wanted]:
     if match.key is None:
         return [(key, None) for key in (match.keys or {}).values()]
     return [(match.key, box) for box in match.boxes]
-
-
-def _made_anew(target: SavedTarget, arrays: dict[str, Array], where: str) -> Any:
-    holder = Tree(Branch("list", {0: target.node}))
-    (value,) = holder.unflatten(arrays, where, StateReviver(where, native=True))
-    if (adapter := target.adapter) is None:
-        return value
-
-    def as_tensor(leaf: Any) -> Any:
-        is_numeric = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
-        return adapter.native(leaf) if is_numeric else leaf
-
-    return map_leaves(value, as_tensor)
 
 
 def _plain(array: Array, kind: str | None, old: object, where: str) -> Any:

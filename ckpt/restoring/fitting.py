@@ -20,6 +20,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckpt.core.group import Group
@@ -29,7 +30,7 @@ from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import OBJECT, Form
 from ckpt.frameworks.objects.torch import is_copied_state
 from ckpt.restoring.laying_out import lay_out
-from ckpt.restoring.match import Matching
+from ckpt.restoring.match import Match, Matching, RestoreReport
 from ckpt.restoring.ranks import OwnRank
 from ckpt.restoring.records import Records
 from ckpt.restoring.shaping import Contents, Shaping
@@ -43,17 +44,30 @@ class Fitting:
     ) -> None:
         self.own_rank = OwnRank(group)
         self._state, self._records, self._like = state, Records(matching), like
-        shaping = Shaping(self._records, contents, self.own_rank, like, refusals=[])
+        shaping = Shaping(self._records, contents, self.own_rank, like)
         self.targets = lay_out(Place(state), shaping, alone=group.alone)
 
-    def can_replace(self, place: Place) -> bool:
+    def pair(self) -> tuple[list[Match], RestoreReport]:
+        """The matches, and a report that also has what the objects said of themselves."""
+        records, matching = self._records, self._records.matching
+        unwanted = self.own_rank.others | records.passed_over
+        matches, report = matching.pair(self.targets, self._can_replace, unwanted)
+        left_out = matching.filtered_out([*records.misfits])
+        misfits = {"/".join(at): how for at, how in records.misfits.items() if at not in left_out}
+        return matches, replace(
+            report,
+            mismatched={**report.mismatched, **misfits},
+            skipped=(*report.skipped, *records.skipped, *map("/".join, left_out)),
+        )
+
+    def _can_replace(self, place: Place) -> bool:
         """Whether a new value at a place would reach the program, through anything mutable."""
         if self._like or any(form.is_mutable(each) for form, each in self._records[place].objects):
             return True
         if (parent := place.parent) is None:
             return False
         is_own = not (self._records[parent].objects or self._records[parent].is_repeat)
-        return (is_own and is_mutable(parent.value)) or self.can_replace(parent)
+        return (is_own and is_mutable(parent.value)) or self._can_replace(parent)
 
     def copies_among(self, places: list[Place]) -> list[str]:
         """The dicts above these places that came from `state_dict()`, and so reach no object."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ckpt.core.tree.containers import Place, children, walk
@@ -23,22 +25,49 @@ def lay_out(top: Place, shaping: Shaping, *, alone: bool) -> list[Target]:
             "restore needs a mapping, list, tuple, dataclass or object with a state_dict to "
             f"write into, not {type(top.value).__name__}; pass it by name: {{'name': value}}"
         )
-    targets = []
-    for place in walk(top, shaping.unwrap, skip_cycles=True):
-        if place.is_leaf:
-            try:
-                targets.append(_target(place, records, like, alone))
-            except (TypeError, InvalidArgumentError) as error:
-                shaping.refusals.append(f"{'/'.join(place.route)!r}: {error}")
-    if shaping.refusals:
-        raise InvalidArgumentError("cannot restore into" + bullets(shaping.refusals))
+
+    def targets_in(container: Place) -> Iterator[Target]:
+        for place in walk(container, shaping.unwrap, skip_cycles=True):
+            if place in (shaping.waiting or ()):
+                yield Target(place, place)
+            elif place.is_leaf:
+                yield from target_at_leaf(place)
+
+    def target_at_leaf(place: Place) -> Iterator[Target]:
+        try:
+            yield _target(place, records, like, alone)
+        except (TypeError, InvalidArgumentError) as error:
+            records.refuse(place.route, error)
+
+    def targets_of_optimizer(place: Place) -> Iterator[Target]:
+        shaping.open(place)
+        place.is_leaf = children(place.value) is None
+        return target_at_leaf(place) if place.is_leaf else targets_in(place)
+
+    targets = list(targets_in(top))
+    if waiting := shaping.waiting:
+        shaping.waiting = None
+        shaping.loads().note_weights(targets)
+        targets = [
+            each
+            for target in targets
+            for each in (
+                targets_of_optimizer(target.place) if target.place in waiting else [target]
+            )
+        ]
+    if shaping.torch_loads:
+        shaping.torch_loads.try_small_objects()
+    if records.refusals:
+        raise InvalidArgumentError(
+            f"cannot restore {records.matching.where} into{bullets(records.refusals)}"
+        )
     firsts: dict[int, Place] = {}
     for place in records.containers():
         records[place].is_repeat = firsts.setdefault(id(place.value), place) is not place
     if owners := {place: record.owner for place, record in records.items() if record.owner}:
         _untie_free(targets, owners, records)
         if not records.matching.notes_types():
-            _guess_frameworks(targets, owners)
+            _guess_frameworks(targets, owners, records)
     return targets
 
 
@@ -67,13 +96,18 @@ def _untie_free(targets: list[Target], owners: dict[Place, Place], records: Reco
             taken.add(target.identity)
 
 
-def _guess_frameworks(targets: list[Target], owners: dict[Place, Place]) -> None:
-    """Where a checkpoint notes no frameworks, an object gets tensors like those that it has."""
-    adapters = {
-        owners.get(target.place): target.adapter
-        for target in targets
-        if isinstance(target, TensorTarget) and target.adapter.name
-    }
+def _guess_frameworks(targets: list[Target], owners: dict[Place, Place], records: Records) -> None:
+    """Where a checkpoint notes no frameworks, an object gets tensors like those that it has.
+
+    One that has none gets those of its kind of object, or else those that `torch.load` would give.
+    """
+    held: dict[Place | None, str | None] = {}
     for target in targets:
-        if isinstance(target, SavedTarget) and target.place in owners:
-            target.adapter = adapters.get(owners[target.place])
+        if isinstance(target, TensorTarget):
+            owner = owners.get(target.place)
+            held[owner] = target.adapter.name or held.get(owner)
+    stored = "torch" if records.matching.is_pickle and "torch" in sys.modules else None
+    for target in targets:
+        if isinstance(target, SavedTarget) and (owner := owners.get(target.place)):
+            kinds = (form.framework for form, _ in records[owner].objects)
+            target.framework = next(filter(None, kinds), None) or held.get(owner, stored)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckpt.caching import cached_property
-from ckpt.core.dtypes import DType
+from ckpt.core.dtypes import BY_NAME, Array, DType
 from ckpt.core.geometry import Box
 from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names
 from ckpt.core.selection import Patterns, select
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree.containers import Place, Route
-from ckpt.core.tree.nodes import Branch, leaves_of
+from ckpt.core.tree.nodes import NUMPY, Branch, leaves_of
 from ckpt.edits.names.rekey import rekeyed
 from ckpt.edits.names.rename import Rename, Renaming
 from ckpt.restoring.find import Finder
@@ -87,10 +87,11 @@ class Matching:
         rename: Rename | None,
         cast: bool,
     ) -> None:
-        self.where, self._cast = source.name, cast
+        self.where, self.cast, self.includes = source.name, cast, include is not None
         self.filters = include is not None or exclude is not None
         self._stored, self._include, self._exclude = source, include, exclude
         self._renamed = rename is not None
+        self.is_pickle = source.about.format in ("torch", "dcp")
         #: The stored tensors, unless a filter or a rename stands between them and the tree.
         self.unedited = None if self.filters or self._renamed else source.infos()
         # The graph is followed whatever is included, unless it is excluded.
@@ -122,7 +123,58 @@ class Matching:
         )
 
     def notes_types(self) -> bool:
-        return bool(self.root and any(leaf.types for _, leaf in leaves_of(self.root)))
+        leaves = leaves_of(self.root) if self.root else ()
+        return any(leaf.types not in ((), (NUMPY,)) for _, leaf in leaves)
+
+    @property
+    def keys(self) -> Collection[str]:
+        """After the filters and the rename."""
+        return self._origins.keys()
+
+    def key_at(self, route: Route) -> str | None:
+        return key if (key := self._by_name.key_at(route)) in self._origins else None
+
+    def stored_key_at(self, route: Route) -> str | None:
+        """The stored key behind a route, even if the filters remove it."""
+        return self._origins.get(self.key_at(route) or "") or self._by_old_name.key_at(route)
+
+    def excludes(self, names: Collection[str]) -> bool:
+        return len(self._passing(names, None)) < len({*names})
+
+    def leaves_out(self, name: object) -> bool:
+        """Whether the filters remove a tensor with this key, or with this as its last step."""
+        return name in self._removed
+
+    @cached_property
+    def _removed(self) -> set[str]:
+        keys = self._stored.infos().keys() - self._new_keys.keys()
+        return {name for key in keys for name in (key, key.rpartition("/")[2])}
+
+    def read(self, keys: Sequence[str]) -> dict[str, Array]:
+        """The tensors behind keys in `root`."""
+        known = [key for key in dict.fromkeys(keys) if key in self._origins]
+        arrays = self._stored.load([self._origins[key] for key in known]) if known else []
+        return dict(zip(known, arrays, strict=True))
+
+    def unfiltered(self, branch: Branch) -> tuple[Matching, Branch]:
+        """The stored node behind a branch in `root`, with a matching that reads all of it."""
+        inner, key = next(((at, v.key) for at, v in leaves_of(branch) if v.key), ((), None))
+        if not (self.filters and key):
+            return self, branch
+        whole = Matching(self._stored, None, None, None, self.cast)
+        assert whole.root is not None
+        node: Any = whole.root
+        stored = next(at for at, leaf in leaves_of(node) if leaf.key == self._origins[key])
+        for step in stored[: -len(inner)]:
+            node = next(child for name, child in node.children.items() if str(name) == step)
+        return whole, node
+
+    def takes(self, info: TensorInfo | None, dtype: object, shape: Sequence[int] | None) -> bool:
+        """Whether a stored tensor would fill one of PyTorch's, of any shape if that is None."""
+        if info is None or (shape is not None and info.shape != tuple(shape)):
+            return False
+        wanted = BY_NAME.get(str(dtype).removeprefix("torch."), info.dtype)
+        return info.dtype is wanted or (self.cast and _castable(info.dtype, wanted))
 
     def info(self, key: str | None) -> TensorInfo | None:
         """The stored tensor behind a key in `root`."""
@@ -130,12 +182,12 @@ class Matching:
 
     def fits(self, target: TensorTarget, key: str | None) -> bool:
         info = self.info(key)
-        return info is not None and isinstance(_match(target, "", info, None, self._cast), Match)
+        return info is not None and isinstance(_match(target, "", info, None, self.cast), Match)
 
     def pair(
         self, targets: list[Target], can_replace: Callable[[Place], bool], others: Collection[str]
     ) -> tuple[list[Match], RestoreReport]:
-        """The keys in `others` are other ranks' own, and so are not unexpected."""
+        """The keys in `others` are not unexpected, being other ranks' own, say."""
         if self._filters_graph:
             self._second_names = self._find_second_names([each.place.route for each in targets])
         matches, absent, mismatched = [], [], {}
@@ -198,7 +250,7 @@ class Matching:
             )
             kind = self._kinds.get(stored) if takes_settings else None
             info = self._stored.infos()[stored]
-            return _match(target, stored, info, kind, self._cast or kind is not None)
+            return _match(target, stored, info, kind, self.cast or kind is not None)
         if not is_tensor and target.place.value is not None and target.name in self._nones:
             return Match(target, None)
         return None

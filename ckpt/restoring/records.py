@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ckpt.core.tree.containers import Place, spelled, walk
-from ckpt.core.tree.nodes import NONE, Branch, Node
+from ckpt.core.tree.containers import Place, Route, spelled, walk
+from ckpt.core.tree.nodes import NONE, Branch, Leaf, Node, leaves_of
 from ckpt.frameworks.objects.form import Form
 from ckpt.restoring.match import Matching
 from ckpt.restoring.targets import Target
@@ -28,6 +28,13 @@ class Record:
     is_repeat: bool = False
 
 
+class Weight(NamedTuple):
+    """A place of a parameter, for the optimizers that hold it."""
+
+    route: Route
+    is_restored: bool
+
+
 class Records(dict[Place, Record]):
     """In the order of the walk. A NumPy array outside any object has none, for speed."""
 
@@ -35,6 +42,21 @@ class Records(dict[Place, Record]):
         self.matching = matching
         #: The saved node of each place that was looked up, or that an opened object redirects.
         self.nodes: dict[Place, Node | None] = {}
+        #: A line for each place that cannot be restored, with the reason.
+        self.refusals: list[str] = []
+        #: What an object lacks or cannot take, beyond its targets. `strict=False` passes it over.
+        self.misfits: dict[Route, str] = {}
+        #: The saved keys that an object has no use for, and the names of those that are skipped.
+        self.passed_over: set[str] = set()
+        self.skipped: list[str] = []
+
+    def refuse(self, route: Route, reason: object) -> None:
+        self.refusals.append(f"{'/'.join(filter(None, route)) or 'the top'!r}: {reason}")
+
+    def pass_over(self, node: Node, skipped_at: Route | None = None) -> None:
+        for route, leaf in leaves_of(Branch("list", {0: node})):
+            self.passed_over |= {leaf.key} if leaf.key else set()
+            self.skipped += ["/".join(skipped_at + route[1:])] if skipped_at else []
 
     def containers(self) -> list[Place]:
         return [place for place in self if not place.is_leaf]
@@ -44,6 +66,15 @@ class Records(dict[Place, Record]):
         if place not in self.nodes:
             self.nodes[place] = self._look_up(place)
         return self.nodes[place]
+
+    def saved_entries(self, place: Place) -> Branch | None:
+        """`saved` for a flat container. In a file with no tree, its keys tell its entries."""
+        if self.matching.root is None:
+            prefix = "/".join((*place.route, ""))
+            keys = (key for key in self.matching.keys if key.startswith(prefix))
+            entries = {key.removeprefix(prefix): Leaf("array", key) for key in keys}
+            self.nodes[place] = Branch("dict", {n: v for n, v in entries.items() if "/" not in n})
+        return saved if isinstance(saved := self.saved(place), Branch) else None
 
     def filtered_out(self, place: Place, named: dict[Any, Any]) -> set[Any]:
         """The names of those children of a place that `include` or `exclude` leaves alone."""

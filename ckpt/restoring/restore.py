@@ -91,9 +91,7 @@ class Restoring:
         if hides_ties(fitting.targets):
             matching.unedited = None  # so that each array gets a target of its own
             fitting = Fitting(self.into, matching, self._contents, self.group, self.like)
-        matches, report = matching.pair(
-            fitting.targets, fitting.can_replace, fitting.own_rank.others
-        )
+        matches, report = fitting.pair()
         self._note_overwritten()
         if self._overwritten and not (self.strict and (report.missing or report.mismatched)):
             refilled = set(report.restored)

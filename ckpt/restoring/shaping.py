@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import TensorInfo
 from ckpt.core.tree.containers import Place, Route, children, spelled, walk
-from ckpt.core.tree.module_versions import versions_of, with_versions
-from ckpt.core.tree.nodes import NONE, SCALAR, Branch, Node, leaves_of
+from ckpt.core.tree.module_versions import with_versions
+from ckpt.core.tree.nodes import NONE, NUMPY, SCALAR, Branch, Node, leaves_of
 from ckpt.frameworks.objects.form import OBJECT, Form, Stateful
 from ckpt.frameworks.objects.per_rank import PerRank, differs_by_rank
 from ckpt.frameworks.objects.registry import PLAIN, form_of
+from ckpt.frameworks.objects.torch import Rehearsed
+from ckpt.frameworks.objects.torch_modules import ModuleForm
+from ckpt.frameworks.objects.torch_optimizers import OptimizerForm
+from ckpt.frameworks.objects.torch_tensors import SubclassForm
 from ckpt.frameworks.values import adapter_for
 from ckpt.restoring.ranks import OwnRank, stand_in
 from ckpt.restoring.records import Record, Records
 from ckpt.restoring.targets import SCALARS, SavedTarget, bulk_target
 
+if TYPE_CHECKING:
+    from ckpt.restoring.pytorch.loads import TorchLoads
+
+_TORCH_FORMS = (ModuleForm, OptimizerForm, Rehearsed, SubclassForm)
 #: The saved types of a leaf that is just one tensor, and of a container that needs no reviving.
-TENSOR_TYPES = ((), (SCALAR,), ("torch",), ("jax",))
+TENSOR_TYPES = ((), (SCALAR,), (NUMPY,), ("torch",), ("jax",))
 _CONTAINER_TYPES = ((), (OBJECT,))
 
 
@@ -35,7 +43,7 @@ class Contents:
 
     def of(self, value: object, form: Form) -> Any:
         if id(value) not in self._known:
-            self._known[id(value)] = value, form.content(value)
+            self._known[id(value)] = value, form.held(value)
         return self._known[id(value)][1]
 
 
@@ -63,21 +71,27 @@ class Shaping:
     contents: Contents
     own_rank: OwnRank
     like: bool
-    #: A line for each place that cannot be restored, with the reason.
-    refusals: list[str]
+    #: The optimizers that were met, which are opened once all parameters have their places.
+    waiting: dict[Place, None] | None = field(default_factory=dict)
+    #: Made at the first such object, since it imports PyTorch.
+    torch_loads: TorchLoads | None = None
 
     def unwrap(self, place: Place) -> None:
         owner = self.records[place.parent].owner if place.parent else None
         if owner is None and type(place.value) is np.ndarray:
             return
-        record = self.records[place] = Record(place.value, (), owner)
+        self.records[place] = Record(place.value, (), owner)
+        self.open(place)
+
+    def open(self, place: Place) -> None:
+        record = self.records[place]
         try:
             if type(place.value) not in PLAIN:
                 self._open_objects(place, record)
         except TypeError as error:
-            self.refusals.append(f"{'/'.join(place.route)!r}: {error}")
+            self.records.refuse(place.route, error)
             place.value = None
-        if record.target is None:
+        if record.target is None and place not in (self.waiting or ()):
             self._shape(place, record)
 
     def _open_objects(self, place: Place, record: Record) -> None:
@@ -92,6 +106,9 @@ class Shaping:
                 record.objects += ((form, value),)
                 place.value = value.value
                 continue
+            if isinstance(form, OptimizerForm) and self.waiting is not None and place.parent:
+                self.waiting[place] = None
+                return
             is_stateful = isinstance(form, Stateful)
             if is_stateful and not depth and records.saved(place) == NONE:
                 records.nodes[place] = None  # the object is missing, and must not be given None
@@ -102,14 +119,22 @@ class Shaping:
                 elif form.takes_saved and not is_stateful and not _converts(record, saved):
                     self._make_anew(place, saved)
                     return
+            form, place.value = self._laid_out(place, form)
             record.objects += ((form, value),)
-            content = self.contents.of(value, form)
-            place.value = form.with_room(value, content, self._saved_tensors(place))
             record.owner = (record.owner or place) if form.takes_saved else None
-            has_versions = not form.takes_saved and versions_of(place.value)
-            if has_versions and isinstance(saved := records.saved(place), Branch):
-                place.value = with_versions(place.value, saved.versions)
         raise TypeError("its state is itself")
+
+    def _laid_out(self, place: Place, form: Form) -> tuple[Form, Any]:
+        content = self.contents.of(place.value, form)
+        if not isinstance(form, _TORCH_FORMS):
+            return form, form.with_room(place.value, content, self._saved_tensors(place))
+        return self.loads().lay_out(place, form, content)
+
+    def loads(self) -> TorchLoads:
+        from ckpt.restoring.pytorch.loads import TorchLoads
+
+        self.torch_loads = self.torch_loads or TorchLoads(self.records, self.like)
+        return self.torch_loads
 
     def _enter_own_rank(self, place: Place, record: Record) -> bool:
         """False if the value was saved as it stands, with no level for the ranks above it."""

@@ -45,8 +45,8 @@ class SavedTarget(Target):
     """A place for all that was saved under its name, which is made anew."""
 
     node: Node
-    #: The adapter for tensors whose framework the checkpoint does not note.
-    adapter: Adapter | None = None
+    #: The adapter's name for tensors whose framework the checkpoint does not note.
+    framework: str | None = None
 
     def names(self) -> list[str]:
         return [name for name, _ in self.leaves()]

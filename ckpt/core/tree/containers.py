@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Place:
     #: As in a node of the tree: what `value` stands for, if it is the content of something else.
     types: tuple[str, ...] = ()
     roles: KnownRoles = None
+    weights: Sequence[str | None] = ()
 
 
 #: A hook that sees each place before the walk does, and may replace its value.

@@ -38,7 +38,7 @@ def flatten(nested: object, unwrap: Unwrap | None = None) -> tuple[dict[str, Any
             place.roles = above if isinstance(above, Role) else above.get(place.name, place.roles)
         if not place.is_leaf:
             node = branches[place] = _branch_for(place.value)
-            node.types = place.types
+            node.types, node.weights = place.types, place.weights
         elif place.value is not None:
             key = "/".join(place.route)
             if key in values:

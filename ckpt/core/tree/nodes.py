@@ -14,11 +14,12 @@ for a tensor that is gone, and passes over it.
 If any role is known, the top's entries end with ["versions", null, {"roles": "wwb-o"}] and then its
 true versions, even if empty. There is a letter for each leaf with a key, in order. ckpt 0.2 takes
 both entries for versions and keeps the last, whereas it would stumble on a new kind or type.
+An optimizer's entries end likewise, with ["versions", null, {"weights": [key or null, ...]}].
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,12 +55,16 @@ class Branch:
     #: The `_metadata` attribute of a PyTorch state dict.
     versions: ModuleVersions | None = None
     types: tuple[str, ...] = ()
+    #: For an optimizer's state: the key of each of its parameters in order, where that is known.
+    weights: Sequence[str | None] = ()
 
 
 Node = Leaf | Branch
 NONE = Leaf("none", None)
 #: The type of a NumPy scalar. A file that needs no tree gets none just to record this type.
 SCALAR = "scalar"
+#: The type of a NumPy array in a pickle, whose other tensors are PyTorch's.
+NUMPY = "numpy"
 _ROLES = {role.value: role for role in Role}
 
 
@@ -111,8 +116,10 @@ def _encode(node: Node, letters: list[str]) -> Any:
         return node.kind, node.key, *node.types
     if node.kind == "dict":
         entries = [(name, _encode(child, letters)) for name, child in node.children.items()]
-        if node.versions:
-            entries.append(("_metadata", ("versions", None, node.versions)))
+        if has_weights := any(node.weights):
+            entries.append(("_weights", ("versions", None, {"weights": node.weights})))
+        if node.versions or has_weights:
+            entries.append(("_metadata", ("versions", None, node.versions or {})))
         return "dict", entries, *node.types
     return node.kind, [_encode(child, letters) for child in node.children.values()], *node.types
 
@@ -131,6 +138,8 @@ def decode(stored: Any, depth: int = 0) -> Node:
                 case ["versions", None, {"roles": str(letters)}] if not depth:
                     for leaf, letter in zip(stored_leaves(branch), letters, strict=True):
                         leaf.role = _ROLES.get(letter)
+                case ["versions", None, {"weights": list(keys)}]:
+                    branch.weights = [key if isinstance(key, str) else None for key in keys]
                 case ["versions", None, dict(versions)]:
                     branch.versions = versions or None
                 case _:

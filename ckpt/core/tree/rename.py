@@ -43,6 +43,7 @@ class _Draft:
         self.kind, self.length = kind, 0
         self.versions: ModuleVersions = {}
         self.types: tuple[str, ...] = ()
+        self.weights: Sequence[str | None] = ()
         #: The children by the spelling of their names, in which 0 and "0" are one name.
         self.children: dict[str, tuple[Name, Node | _Draft]] = {}
 
@@ -56,7 +57,7 @@ class _Draft:
         items = {_number(str(name)): child for name, child in children.items()}
         positions = [at for at in items if at is not None and at < room]
         if self.kind == "dict" or len(positions) < len(children):
-            return Branch("dict", children, self.versions or None, self.types)
+            return Branch("dict", children, self.versions or None, self.types, self.weights)
         length = max(self.length, max(positions, default=-1) + 1)
         return Branch(
             self.kind, {at: items.get(at, NONE) for at in range(length)}, None, self.types
@@ -77,8 +78,8 @@ class _Renaming:
         self._sequences: list[tuple[Branch, _Path, bool]] = []
         #: The module versions for each container that gets entries of a state dict.
         self._versions: list[tuple[_Path, ModuleVersions]] = []
-        #: The types of each container that stands for something else, by its new path.
-        self._types: dict[_Path, tuple[str, ...]] = {}
+        #: Each container that stands for something else, by its new path.
+        self._typed: dict[_Path, Branch] = {}
 
     def carry(self, branch: Branch, path: _Path) -> _Path | None:
         """Plan the moves of all that a container holds, and give its own new path, if any."""
@@ -102,7 +103,7 @@ class _Renaming:
         if branch.kind != "dict":
             self._sequences.append((branch, home, home == path))
         if branch.types and home:
-            self._types[home] = branch.types
+            self._typed[home] = branch
         return home
 
     def _carry_versions(
@@ -151,10 +152,14 @@ class _Renaming:
         for path, versions in self._versions:
             if draft := self._draft_at(path):
                 draft.versions |= versions
-        for path, types in self._types.items():
+        for path, branch in self._typed.items():
             if draft := self._draft_at(path):
-                draft.types = types
+                draft.types, draft.weights = branch.types, list(map(self._weight, branch.weights))
         return self._root.finish()
+
+    def _weight(self, key: str | None) -> str | None:
+        """A dropped weight's key still tells its state apart, unless another tensor takes it."""
+        return key and self._new_keys.get(key, None if key in self._taken else key)
 
     def _put(self, path: _Path, node: Node) -> None:
         """Place a node. One with a tensor replaces one without, and never the reverse."""

@@ -145,8 +145,9 @@ class Tree:
                 if node.key is None:
                     return node
                 return Leaf(node.kind, new_keys.get(node.key, node.key), node.types, node.role)
-            below = node.children.items()
-            return replace(node, children={name: relabeled(child) for name, child in below})
+            below = {name: relabeled(child) for name, child in node.children.items()}
+            weights = [key and new_keys.get(key, key) for key in node.weights]
+            return replace(node, children=below, weights=weights or ())
 
         root = self.root(where)
         return self if root is None else Tree(relabeled(root))
@@ -274,4 +275,4 @@ def _merged(ours: Branch, theirs: Branch) -> Branch:
         elif isinstance(own, Branch) and isinstance(child, Branch):
             merged[name] = _merged(own, child)
     versions = {**(theirs.versions or {}), **(ours.versions or {})}
-    return Branch(ours.kind, merged, versions or None, ours.types)
+    return replace(ours, children=merged, versions=versions or None)

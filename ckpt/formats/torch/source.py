@@ -8,18 +8,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ckpt.core.composite import Composite
 from ckpt.core.limits import MAX_FILL_BYTES, refuse_inflated
 from ckpt.core.source import Source, SourceInfo, ties_among
 from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.module_versions import versions_of
-from ckpt.core.tree.nodes import Branch, Leaf
+from ckpt.core.tree.nodes import NUMPY, Branch, Leaf
 from ckpt.core.tree.role import Role
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.torch.storages import StoredTensor
+from ckpt.formats.torch.values import Parts
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.storage.reading.extents import Extent
 from ckpt.storage.versioned_files import FileSet
@@ -49,6 +52,10 @@ def note_counter(place: Place) -> None:
 def _note_facts(place: Place) -> None:
     """A learned scalar looks like a setting, but for its class. An optimizer may list it too."""
     note_counter(place)
+    if type(place.value) is Parts and place.parent:
+        place.types = (place.value.type_name,)
+    elif isinstance(place.value, np.ndarray | np.generic):
+        place.types = (NUMPY,)
     is_learned = type(value := place.value) is StoredTensor and value.is_parameter
     if is_learned and value.info.size == 1 and "param_groups" not in place.route:
         place.roles = Role.WEIGHT

@@ -13,6 +13,7 @@ from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
 from ckpt.formats.torch import numpy_values
 from ckpt.formats.torch.storages import Storage, StoredTensor, unreadable, view_of
 from ckpt.formats.torch.unpickle import Global, Record, Unsupported, is_small
+from ckpt.frameworks.objects.torch_tensors import SPARSE, subclass_type
 
 #: The attribute of the saved `OrderedDict` that holds ckpt's notes.
 NOTES = "_ckpt"
@@ -32,6 +33,15 @@ FREE_VALUES = 1 << 19
 
 class _Module(dict[str, Any]):
     """The state dict of a module."""
+
+
+class Parts(dict[str, Any]):
+    """What a sparse tensor or a tensor subclass is made of."""
+
+    def __init__(self, type_name: str, parts: dict[str, Any]) -> None:
+        super().__init__(parts)
+        #: As in a tree's node.
+        self.type_name = type_name
 
 
 def plain_values(root: Any, pickle_bytes: int, free: int = FREE_VALUES) -> tuple[Any, set[str]]:
@@ -134,8 +144,12 @@ class _Values:
                     data.is_parameter = True
                 return data
             case "torch._tensor._rebuild_from_type" | "torch._tensor._rebuild_from_type_v2":
-                is_wrapper = args[0].name == "torch._utils._rebuild_wrapper_subclass"
-                return self.plain(args[3] if is_wrapper else Record(args[0], args[2]))
+                if args[0].name != "torch._utils._rebuild_wrapper_subclass":
+                    return self.plain(Record(args[0], args[2]))
+                kind, dtype, shape = self.plain(args[2][:3])
+                parts = self.plain(args[3])
+                is_made = type(parts) is dict and not kind.startswith("torch.distributed")
+                return Parts(subclass_type(kind, dtype, shape), parts) if is_made else parts
             case "torch._utils._rebuild_qtensor":
                 names = ("scale", "zero_point", "axis")
                 parameters = self._dict(zip(names, args[4][1:], strict=False))
@@ -266,7 +280,8 @@ def _meta_tensor(dtype: Global, shape: Any, *_: Any) -> StoredTensor:
 def _sparse(layout: str, parts: tuple[Any, ...]) -> dict[str, Any]:
     is_coo = layout == "torch.sparse_coo"
     indices = ["indices"] if is_coo else ["compressed_indices", "plain_indices"]
-    return dict(zip([*indices, "values", "shape"], parts, strict=False), layout=layout)
+    named = dict(zip([*indices, "values", "shape"], parts, strict=False), layout=layout)
+    return Parts(SPARSE, named)
 
 
 def _bytes(data: Any = b"", encoding: str = "latin-1") -> bytes:

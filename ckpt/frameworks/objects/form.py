@@ -24,6 +24,8 @@ class Form(ABC):
 
     #: Whether the content is restored as it was saved, whatever it holds now. If not, it must fit.
     takes_saved = True
+    #: The adapter's name for tensors in the content whose framework a checkpoint does not note.
+    framework: str | None = None
 
     def name(self, value: Any) -> str | None:
         """The type to note, as `family` or `family:detail`."""
@@ -34,6 +36,14 @@ class Form(ABC):
 
     @abstractmethod
     def content(self, value: Any) -> Any: ...
+
+    def local_content(self, value: Any) -> Any:
+        """The content for a save by all ranks, if each can then give just its own part."""
+        return self.content(value)
+
+    def held(self, value: Any) -> Any:
+        """The content for a restore to start from."""
+        return self.local_content(value)
 
     @abstractmethod
     def rebuilt(self, value: Any, content: Any) -> Any:
@@ -58,6 +68,7 @@ class Conversion(Form):
     type_name: str | None
     to_state: Callable[[Any], Any]
     from_state: Callable[[Any], Any]
+    framework: str | None = None
 
     def name(self, value: Any) -> str | None:
         return self.type_name
