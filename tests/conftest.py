@@ -12,6 +12,7 @@ from ckpt.saving import exit_status
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Or JAX would look for a cloud's metadata address.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+os.environ["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes would ask the Hub for a kernel
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

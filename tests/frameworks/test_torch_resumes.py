@@ -45,8 +45,20 @@ def _nothing_is_compiled():
         yield
 
 
-@pytest.mark.parametrize("save", [by_ckpt, by_torch_save, by_dcp, by_dcp_with_names])
-@pytest.mark.parametrize("name", JOBS)
+#: DCP cannot write a sparse tensor, and `get_state_dict` no entry that a module makes up.
+_SPARSE = {"sparse momentum", "a sparse buffer"}
+_CANNOT_WRITE = {
+    by_ckpt: (),
+    by_torch_save: (),
+    by_dcp: _SPARSE,
+    by_dcp_with_names: _SPARSE | {"hooks that split and join", "8-bit weights"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [(name, save) for name in JOBS for save, jobs in _CANNOT_WRITE.items() if name not in jobs],
+)
 def test_the_next_steps_are_the_same(tmp_path, name, save):
     unbroken, resumed, control = (JOBS[name]() for _ in range(3))
     for step in range(3):
@@ -59,5 +71,6 @@ def test_the_next_steps_are_the_same(tmp_path, name, save):
         outputs = resumed.train(step)
         assert torch.equal(outputs, unbroken.train(step))
         assert name in PYTORCH_FAILS or torch.equal(outputs, control.train(step))
-    assert ckpt.restore(path, unbroken.state).ok  # now with state of its own to replace
-    assert [unbroken.train(step) for step in range(3, 5)][-1].equal(outputs)
+    if name != "8-bit weights":  # which bitsandbytes loads only before their first use
+        assert ckpt.restore(path, unbroken.state).ok  # now with state of its own to replace
+        assert [unbroken.train(step) for step in range(3, 5)][-1].equal(outputs)

@@ -38,9 +38,7 @@ class Job:
             return loss
 
         torch.manual_seed(step)
-        self.optimizer.step(closure) if isinstance(self.optimizer, optim.LBFGS) else closure()
-        if not isinstance(self.optimizer, optim.LBFGS):
-            self.optimizer.step()
+        self.optimizer.step(closure)
         outputs = [self.model(batch)]
         for other in self.others.values():
             if isinstance(other, swa_utils.AveragedModel):
@@ -71,7 +69,7 @@ def job(make_model=layers, make_optimizer=optim.AdamW, **others):
 def first_layer(change):
     def make():
         model = layers()
-        model[0] = change(model[0]) or model[0]
+        model[0] = change(model[0])
         return model
 
     return make
@@ -130,6 +128,7 @@ def halved(layer):
 
     layer.register_state_dict_post_hook(split)
     layer.register_load_state_dict_pre_hook(join)
+    return layer
 
 
 class Centering(nn.Module):

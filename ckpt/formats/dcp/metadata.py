@@ -28,6 +28,8 @@ from ckpt.storage.versioned_files import VersionedFile
 
 ZSTD = "stream.zstd/1"
 _MOST_EXPANSION = 1 << 15  # of zstd
+#: More than the zip around one plain tensor takes.
+_ZIP_BYTES = 2048
 
 
 class Piece(NamedTuple):
@@ -45,6 +47,16 @@ class Entry:
     #: None for a value that is no tensor. Its one piece has no box.
     info: TensorInfo | None
     pieces: dict[Box | None, Piece] = field(default_factory=dict)
+    #: Whether it is a tensor whose one piece has to be looked into, to know what that holds.
+    is_pickled: bool = False
+
+    @property
+    def is_value(self) -> bool:
+        return self.info is None or self.is_pickled
+
+    @property
+    def piece(self) -> Piece:
+        return next(iter(self.pieces.values()))
 
 
 class Metadata:
@@ -93,7 +105,9 @@ class Metadata:
                 if (piece := pieces.get((name, box and box.start))) is None:
                     raise ValueError(f"it does not say where {name!r} lies")
                 piece = entry.pieces.setdefault(box, self._piece(piece))
-                if info and box and not _can_hold(piece, box, info):
+                if info and box and _may_be_subclass(piece, box, info):
+                    entry.is_pickled = True
+                elif info and box and not _can_hold(piece, box, info):
                     raise ValueError(f"{piece.length} bytes cannot hold {box} of {name!r}")
 
     def _route(self, route: Any) -> tuple[str | int, ...]:
@@ -150,6 +164,13 @@ def read_metadata(manifest: VersionedFile) -> Metadata:
 def dcp_files(manifest: VersionedFile) -> list[Location]:
     metadata = read_metadata(manifest)
     return [*metadata.files, *metadata.other_manifests]
+
+
+def _may_be_subclass(piece: Piece, box: Box, info: TensorInfo) -> bool:
+    """DCP lists a quantized tensor as the plain one that it stands for. Only its size tells."""
+    if box.shape != info.shape or piece.transforms or info.unreadable:
+        return False
+    return not 0 <= piece.length - info.nbytes <= _ZIP_BYTES
 
 
 def _can_hold(piece: Piece, box: Box, info: TensorInfo) -> bool:

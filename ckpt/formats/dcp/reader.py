@@ -16,6 +16,7 @@ from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
 from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor, unreadable
 from ckpt.formats.torch.unpickle import Unsupported
+from ckpt.formats.torch.values import Parts
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.ranges import Read, examine_heads, reader_in
 from ckpt.storage.versioned_files import FileSet, VersionedFile
@@ -39,12 +40,12 @@ class _Chunked:
 def open_dcp(manifest: VersionedFile, options: ReadOptions) -> Source:
     name, metadata = str(manifest.location.parent), read_metadata(manifest)
     files, entries = FileSet(manifest, metadata.files), metadata.entries.values()
-    values = _read_values(files, [entry for entry in entries if entry.info is None], options.verify)
+    values = _read_values(files, [entry for entry in entries if entry.is_value], options.verify)
     faults = [value for value in values.values() if isinstance(value, Error)]
     if faults and not options.salvage:
         raise faults[0]
     placed = [
-        (entry.route, values.get(entry) if entry.info is None else _Chunked(entry))
+        (entry.route, values.get(entry) if entry.is_value else _Chunked(entry))
         for entry in entries
         if not isinstance(values.get(entry), Error)
     ]
@@ -60,17 +61,18 @@ def open_dcp(manifest: VersionedFile, options: ReadOptions) -> Source:
 
 def _read_values(files: FileSet, entries: list[Entry], verify: bool) -> dict[Entry, Any]:
     """Values that are not tensors are read on opening, since they may hold further keys."""
-    entries = sorted(entries, key=lambda entry: entry.pieces[None])
+    entries = sorted(entries, key=lambda entry: entry.piece)
 
     def value_of(number: int, read: Read) -> Any:
-        piece = entries[number].pieces[None]
+        piece = entries[number].piece
         within = reader_within(piece, read)
         try:
             if piece.transforms not in ((), (ZSTD,)):
                 raise Unsupported(f"it needs the extensions {piece.transforms}"[:200])
             within(max(0, piece.length - 1), 1)  # before trusting its length
             if not piece.transforms:
-                return archive_in(within, piece.length, verify, _VALUE_BYTES, *piece[:2])
+                value = archive_in(within, piece.length, verify, _VALUE_BYTES, *piece[:2])
+                return _as_listed(value, entries[number])
             data = decompressed(within(0, piece.length), MAX_HEADER_BYTES)
             return map_leaves(archive_in(reader_in(data), len(data), verify, len(data)), _if_plain)
         except Error:
@@ -85,13 +87,22 @@ def _read_values(files: FileSet, entries: list[Entry], verify: bool) -> dict[Ent
                 "`ckpt convert --salvage`"
             )
 
-    pieces = [entry.pieces[None] for entry in entries]
+    pieces = [entry.piece for entry in entries]
     if len({piece[:2] for piece in pieces}) < len(pieces):
         raise DataLossError(f"{files.location} is damaged: it gives two values the same bytes")
     heads = [(*piece[:2], min(piece.length, _VALUE_BYTES)) for piece in pieces]
     values = examine_heads(files, heads, value_of)
     files.confirm()
     return dict(zip(entries, values, strict=True))
+
+
+def _as_listed(value: Any, entry: Entry) -> Any:
+    is_listed = type(value) is StoredTensor and value.info == entry.info
+    if entry.info and not (is_listed or type(value) is Parts):
+        raise ValueError(
+            f"it does not hold the {entry.info.dtype} {entry.info.shape} that is listed"
+        )
+    return value
 
 
 def _if_plain(leaf: Any) -> Any:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ckpt.frameworks.torch import is_dtensor
+from ckpt.restoring.pytorch.entries import Entries
 
 UNHELD = (
-    "it is a buffer on the meta device that no checkpoint holds; give it its values first, or "
+    "it is on the meta device, and no checkpoint holds such a buffer; give it its values, or "
     "build the module under accelerate.init_empty_weights(), which leaves buffers real"
 )
 
@@ -26,13 +26,17 @@ def device_for(tensor: Any) -> Any:
     )
 
 
-def unheld(module: Any) -> Iterator[str]:
-    """The names of a module's own meta tensors that its `state_dict()` leaves out."""
-    buffers = {name: module._buffers[name] for name in module._non_persistent_buffers_set}
-    for name, value in (buffers | vars(module)).items():
-        # A tensor with a history is worked out again from the parameters.
-        if isinstance(value, torch.Tensor) and value.is_meta and value.grad_fn is None:
-            yield name
+def unheld(entries: Entries) -> list[str]:
+    """The meta tensors that `state_dict()` leaves out. One with a history is worked out anew."""
+    attributes = {
+        prefix + name: value
+        for prefix, module in entries.modules.items()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor) and value.grad_fn is None
+    }
+    held = {id(entries.tensors.get(name)) for name in entries.own}
+    tensors = (entries.tensors | attributes).items()
+    return [name for name, t in tensors if t is not None and t.is_meta and id(t) not in held]
 
 
 def materialize(tensor: Any, values: Any) -> None:

@@ -46,9 +46,7 @@ class ModuleLoad(ModuleForm):
         if not like:
             self._compare_write_only()
         if any(entries.own[name].is_meta for name in self._rooms):
-            for prefix, module in entries.modules.items():
-                for name in meta.unheld(module):
-                    records.misfits[entries.route(prefix + name)] = meta.UNHELD
+            records.misfits |= {entries.route(name): meta.UNHELD for name in meta.unheld(entries)}
 
     def content(self, value: Any) -> dict[str, Any]:
         """Under the checkpoint's names."""
@@ -70,10 +68,11 @@ class ModuleLoad(ModuleForm):
 
     def weights(self) -> Iterator[tuple[Any, Weight]]:
         """Each parameter under each of its names, with what the restore does to it."""
-        by_hook = self._rehearsal.taken | self._rehearsal.supplied
-        for name, parameter in parameters_of(self._entries.top):
-            is_restored = name in by_hook or self._entries.fits(name)
-            yield parameter, Weight(self._entries.route(name), is_restored)
+        entries, by_hook = self._entries, self._rehearsal.taken | self._rehearsal.supplied
+        for name, parameter in parameters_of(entries.top):
+            # One that `state_dict()` splits or renames goes with the module as a whole.
+            is_filled = entries.fits(name) if name in entries.own else bool(entries.saved)
+            yield parameter, Weight(entries.route(name), is_filled or name in by_hook)
 
     def _laid_out(self, name: str) -> Any:
         own: Any = self._entries.own.get(name)

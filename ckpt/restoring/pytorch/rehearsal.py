@@ -62,6 +62,11 @@ class Rehearsal:
         if not (made_up or (saved and (absent or added or resized or may_refuse))):
             return
         own = {name: self._blanked(name) for name in names if name in entries.own}
+        if not saved:  # it keeps its values, and is given no more of them than it needs
+            needed = {name: each for name, each in own.items() if name not in made_up}
+            if self._try(prefix, needed, entries.own_versions) == (set(), set()):
+                self.write_only |= made_up
+            return
         state = {name: own[name] for name in own if name not in absent} | self._stand_ins(saved)
         outcome = self._try(prefix, state, entries.versions)
         if isinstance(outcome, Exception) and resized:  # these may be all that is wrong
