@@ -1,6 +1,7 @@
 import os
 import random
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -30,7 +31,7 @@ settings.register_profile("long", max_examples=2000, **_SEEDED)
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="more examples, and the tests marked long")
-    parser.addoption("--gpu", action="store_true", help="also the tests marked gpu")
+    parser.addoption("--gpu", action="store_true", help="the gpu tests, even if none is found")
     parser.addoption(
         "--fail-skips",
         choices=["plain", "all"],
@@ -42,9 +43,17 @@ def pytest_configure(config):
     settings.load_profile("long" if config.getoption("--long") else "quick")
 
 
+def _has_gpu():
+    """Another process asks, so that this one neither imports PyTorch nor starts CUDA for it."""
+    if not any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"])):
+        return False
+    asking = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
+    return not subprocess.run(asking, capture_output=True, check=False).returncode
+
+
 def pytest_collection_modifyitems(config, items):
     for mark in "long", "gpu":
-        if not config.getoption(f"--{mark}"):
+        if not (config.getoption(f"--{mark}") or (mark == "gpu" and _has_gpu())):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
             items[:] = [item for item in items if not item.get_closest_marker(mark)]
 

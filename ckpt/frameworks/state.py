@@ -26,7 +26,7 @@ from ckpt.frameworks.jax import is_job_of_many, spans_processes
 from ckpt.frameworks.objects import per_rank, torch_tensors
 from ckpt.frameworks.objects import torch as torch_forms
 from ckpt.frameworks.objects.form import OBJECT
-from ckpt.frameworks.objects.jax import KEY, is_optax_state, key_from
+from ckpt.frameworks.objects.jax import KEY, WEAK, is_optax_state, key_from, weak_from
 from ckpt.frameworks.objects.per_rank import PerRank, RankLevel
 from ckpt.frameworks.objects.registry import CUSTOM, form_of, registered_as
 from ckpt.frameworks.objects.torch_optimizers import WeightLinks
@@ -99,7 +99,7 @@ def _unwrap(group: Group, links: WeightLinks, place: Place) -> None:
     elif isinstance(value, np.generic):
         place.types += (SCALAR,)
     elif (adapter := values.adapter_for(kind)) and adapter.name:
-        place.types += (adapter.name,)
+        place.types += (WEAK if getattr(value, "weak_type", False) else adapter.name,)
         if kind.__name__ == "Parameter":
             place.roles = Role.WEIGHT
 
@@ -159,6 +159,8 @@ class StateReviver(Reviver):
             return np.ndarray.tolist if family == "list" else lambda array: tuple(array.tolist())
         if family == SCALAR:
             return (lambda array: array[()]) if self.native else None
+        if name == WEAK:
+            return weak_from if self.native else None
         if family == KEY:
             return partial(key_from, impl=detail) if self.native else None
         if adapter := next((each for each in values.ADAPTERS if each.name == family), None):

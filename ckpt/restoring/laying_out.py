@@ -20,7 +20,7 @@ def lay_out(top: Place, shaping: Shaping, *, alone: bool) -> list[Target]:
     shaping.unwrap(top)
     if top in records and isinstance(bulk := records[top].target, BulkTarget):
         return [bulk]
-    if children(top.value) is None:
+    if children(top.value) is None and not records.refusals:
         raise InvalidArgumentError(
             "restore needs a mapping, list, tuple, dataclass or object with a state_dict to "
             f"write into, not {type(top.value).__name__}; pass it by name: {{'name': value}}"
@@ -61,6 +61,8 @@ def lay_out(top: Place, shaping: Shaping, *, alone: bool) -> list[Target]:
         raise InvalidArgumentError(
             f"cannot restore {records.matching.where} into{bullets(records.refusals)}"
         )
+    if not like:
+        _tie_shared(targets, records)
     firsts: dict[int, Place] = {}
     for place in records.containers():
         records[place].is_repeat = firsts.setdefault(id(place.value), place) is not place
@@ -83,6 +85,14 @@ def _target(place: Place, records: Records, like: bool, alone: bool) -> Target:
             if isinstance(target, TensorTarget) and records.matching.fits(target, saved.key):
                 return target
     return SavedTarget(place, place, saved)
+
+
+def _tie_shared(targets: list[Target], records: Records) -> None:
+    for target in targets:
+        if (parent := target.place.parent) and (objects := records[parent].objects):
+            form, holder = objects[-1]
+            if form.is_shared:
+                target.identity = id(holder), target.place.name
 
 
 def _untie_free(targets: list[Target], owners: dict[Place, Place], records: Records) -> None:

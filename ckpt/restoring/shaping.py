@@ -15,6 +15,7 @@ from ckpt.core.tree.containers import Place, Route, children, spelled, walk
 from ckpt.core.tree.module_versions import with_versions
 from ckpt.core.tree.nodes import NONE, NUMPY, SCALAR, Branch, Node, leaves_of
 from ckpt.frameworks.objects.form import OBJECT, Form, Stateful
+from ckpt.frameworks.objects.jax import WEAK, weak_type_form
 from ckpt.frameworks.objects.per_rank import PerRank, differs_by_rank
 from ckpt.frameworks.objects.registry import PLAIN, form_of
 from ckpt.frameworks.objects.torch import Rehearsed
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 _TORCH_FORMS = (ModuleForm, OptimizerForm, Rehearsed, SubclassForm)
 #: The saved types of a leaf that is just one tensor, and of a container that needs no reviving.
-TENSOR_TYPES = ((), (SCALAR,), (NUMPY,), ("torch",), ("jax",))
+TENSOR_TYPES = ((), (SCALAR,), (NUMPY,), ("torch",), ("jax",), (WEAK,))
 _CONTAINER_TYPES = ((), (OBJECT,))
 
 
@@ -91,6 +92,9 @@ class Shaping:
         except TypeError as error:
             self.records.refuse(place.route, error)
             place.value = None
+        saved = self.records.saved(place) if hasattr(type(place.value), "weak_type") else None
+        if saved and (form := weak_type_form(place.value, saved.types)):
+            record.objects += ((form, place.value),)
         if record.target is None and place not in (self.waiting or ()):
             self._shape(place, record)
 

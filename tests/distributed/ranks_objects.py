@@ -9,8 +9,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -99,6 +102,39 @@ class ObjectChecks:
         wrapped, fresh = Job(2).model, Job(3).model
         restore(save(self.folder / "wrapped", wrapped.state_dict()), fresh)
         assert torch.equal(fresh.module[0].weight, wrapped.module[0].weight)
+
+    def optimizers_that_ranks_share_out(self):
+        def build(seed, kind):
+            torch.manual_seed(seed)
+            model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+            if kind == "zero":
+                optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+                return {"model": DistributedDataParallel(model), "optimizer": optimizer}
+            parameters = [*fully_shard(model, mesh=self.line).parameters()]
+            optimizer = getattr(torch.optim, kind)(parameters[:: -1 if seed else 1])
+            return {"model": model, "optimizer": optimizer}
+
+        def train(state):
+            state["optimizer"].zero_grad()
+            (loss := state["model"](torch.ones(2, 5) * self.rank).sin().sum()).backward()
+            state["optimizer"].step()
+            return loss.item()
+
+        def by_dcp(path, state):
+            model, optimizer = get_state_dict(state["model"], state["optimizer"])
+            dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=path)
+            return path
+
+        cases = ("zero", save, "cpu"), ("Adafactor", save, "cpu"), ("AdamW", by_dcp, "meta")
+        for kind, write, device in cases:
+            train(old := build(0, kind))
+            path = write(self.folder / f"shared-out-{kind}", old)
+            with torch.device(device):
+                new = build(1, kind)
+            assert restore(path, new).ok
+            assert [train(new) for _ in range(3)] == [train(old) for _ in range(3)], kind
+        with pytest.raises(ckpt.InvalidArgumentError, match="other ranks hold"):
+            ckpt.save(self.folder / "a-part", build(0, "zero"))
 
     def values_per_rank(self):
         random.seed(self.rank)

@@ -47,6 +47,7 @@ def expected(torch):
         (4, "bad_and_incremental_steps_in_the_background"),
         (4, "a_signal_replaces_the_save_in_flight"),
         (4, "objects_under_ddp_and_fsdp"),
+        (4, "optimizers_that_ranks_share_out"),
         (4, "values_per_rank"),
         (4, "a_call_by_one_rank_refuses_what_needs_all"),
         (4, "generators_that_the_first_rank_saved_alone_are_its_own"),

@@ -42,6 +42,18 @@ class Numbers:
         self.items = items
 
 
+class DictConfig(dict[Any, Any]):
+    """OmegaConf's, which `weights_only` refuses here as it does in Lightning's own files."""
+
+
+class ListConfig(list[Any]):
+    """As `DictConfig`."""
+
+
+class DictConfigClass(str):
+    """Stands for that class itself, whatever the text."""
+
+
 def pickled(nested: Any) -> bytes:
     """The pickle of dicts, lists and tuples. A dict with attributes becomes an `OrderedDict`."""
     return pickle.PROTO + b"\x02" + _Pickler().value(nested) + pickle.STOP
@@ -61,6 +73,12 @@ class _Pickler:
         if isinstance(value, Counter):  # as in the state of `MultiStepLR`
             counter = self._global("collections", "Counter")
             return counter + self._dict(dict(value)) + pickle.TUPLE1 + pickle.REDUCE
+        if isinstance(value, DictConfigClass):
+            return self._global("omegaconf.dictconfig", "DictConfig")
+        if isinstance(value, DictConfig | ListConfig):
+            name, plain = type(value).__name__, value.copy()
+            config = self._global(f"omegaconf.{name.lower()}", name)
+            return config + self.value(plain) + pickle.TUPLE1 + pickle.REDUCE
         if isinstance(value, dict):
             return self._dict(value)
         if isinstance(value, list):

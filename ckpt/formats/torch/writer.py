@@ -20,7 +20,14 @@ from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.nodes import Leaf, Reviver
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.common.notes import Notes, split_object_graph
-from ckpt.formats.torch.pickler import Numbers, Placeholder, pickled
+from ckpt.formats.torch.pickler import (
+    DictConfig,
+    DictConfigClass,
+    ListConfig,
+    Numbers,
+    Placeholder,
+    pickled,
+)
 from ckpt.formats.torch.source import COUNTER, note_counter
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.in_memory import InMemory
@@ -33,6 +40,7 @@ _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint
 _LACKED |= {"float6_e2m3fn", "float6_e3m2fn"}
 #: Long lists beyond so many numbers in all stay tensors, or the file could not be read.
 _MOST_LISTED = MAX_UNFOLDED_VALUES // 2
+_CONFIGS = {dict: DictConfig, list: ListConfig, str: DictConfigClass}
 _ALIGNMENT = 64  # as PyTorch's own, for `mmap=True`
 
 
@@ -109,14 +117,16 @@ def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
 def _nested(source: Source, leaves: dict[str, Any]) -> Any:
     """The saved nesting, unless it would be read back under other keys, as TF2's would."""
     with suppress(InvalidArgumentError, DataLossError):
-        nested = source.about.tree.unflatten(leaves, source.name, _Counters())
+        nested = source.about.tree.unflatten(leaves, source.name, _Classes())
         if flatten(nested)[0].keys() == leaves.keys():
             return nested
     return leaves
 
 
-class _Counters(Reviver):
+class _Classes(Reviver):
     def revived(self, types: tuple[str, ...], value: Any) -> Any:
+        if types == ("omegaconf",) and type(value) in _CONFIGS:
+            return _CONFIGS[type(value)](value)
         return Counter(value) if types[-1] == COUNTER and type(value) is dict else value
 
 

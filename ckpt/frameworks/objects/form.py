@@ -24,6 +24,8 @@ class Form(ABC):
 
     #: Whether the content is restored as it was saved, whatever it holds now. If not, it must fit.
     takes_saved = True
+    #: Whether one object at several places of a state ties them, as one PyTorch tensor does.
+    is_shared = False
     #: The adapter's name for tensors in the content whose framework a checkpoint does not note.
     framework: str | None = None
 
