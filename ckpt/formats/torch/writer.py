@@ -40,7 +40,7 @@ _LACKED = {"float8_e4m3b11fnuz", "float4_e2m1fn", "int4", "uint4", "int2", "uint
 _LACKED |= {"float6_e2m3fn", "float6_e3m2fn"}
 #: Long lists beyond so many numbers in all stay tensors, or the file could not be read.
 _MOST_LISTED = MAX_UNFOLDED_VALUES // 2
-_CONFIGS = {dict: DictConfig, list: ListConfig, str: DictConfigClass}
+_CONFIGS: dict[type, type] = {dict: DictConfig, list: ListConfig, str: DictConfigClass}
 _ALIGNMENT = 64  # as PyTorch's own, for `mmap=True`
 
 
