@@ -28,7 +28,7 @@ from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.manager.lineage import Lineage
 from ckpt.manager.recorded_steps import RecordedSteps
-from ckpt.manager.retention import Best, Finite, Last, Multiples, Retention, Spaced, is_bad
+from ckpt.manager.retention import Best, Finite, Last, Multiples, Retention, Spaced, Step, is_bad
 from ckpt.manager.step_choice import latest_step, read_step
 from ckpt.manager.step_commit import Recorder
 from ckpt.manager.step_folder import Folder
@@ -372,6 +372,12 @@ def with_group(manager: CheckpointManager, group: Group) -> CheckpointManager:
 def ranking_metric(manager: CheckpointManager) -> str | None:
     """The metric that a step's metrics must hold, if there is one."""
     return manager._recorded_steps.best().metric if manager._recorded_steps.retention.best else None
+
+
+def best_steps(manager: CheckpointManager) -> tuple[Best, list[Step]]:
+    """The rule for the best steps, and the folder's steps with their metrics."""
+    recorded = manager._recorded_steps
+    return recorded.best(), recorded.scored(recorded.folder.survey())
 
 
 def sound_step(manager: CheckpointManager, step: int | None = None) -> int | None:
