@@ -125,7 +125,7 @@ class ObjectChecks:
             dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=path)
             return path
 
-        cases = ("zero", save, "cpu"), ("Adafactor", save, "cpu"), ("AdamW", by_dcp, "meta")
+        cases = ("zero", save, "cpu"), ("NAdam", save, "cpu"), ("AdamW", by_dcp, "meta")
         for kind, write, device in cases:
             train(old := build(0, kind))
             path = write(self.folder / f"shared-out-{kind}", old)

@@ -8,7 +8,6 @@ import torch
 
 from ckpt.core.geometry import Shape
 from ckpt.core.source import TensorInfo
-from ckpt.frameworks.torch import is_dtensor
 from ckpt.restoring.pytorch.meta import device_for
 
 
@@ -18,10 +17,10 @@ def is_pytorchs(optimizer: Any) -> bool:
 
 def room_for(parameter: Any, info: TensorInfo) -> Any:
     """A fresh optimizer lacks its moments, which lie as their parameters do: sharded, say."""
-    how = {"dtype": getattr(torch, info.dtype.name, None), "device": device_for(parameter)}
-    if info.shape == parameter.shape:
-        return torch.empty_like(parameter, **how)
-    return parameter.new_empty(info.shape, **how) if info.shape and is_dtensor(parameter) else None
+    if info.shape != parameter.shape:
+        return None
+    dtype = getattr(torch, info.dtype.name, None)
+    return torch.empty_like(parameter, dtype=dtype, device=device_for(parameter))
 
 
 def wanted_shape(optimizer: Any, parameter: Any, saved: Shape) -> Shape | None:
