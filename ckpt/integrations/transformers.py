@@ -36,4 +36,4 @@ def use_manager(trainer: Any, manager: CheckpointManager | PathLike) -> None:
         raise InvalidArgumentError(f"use_manager takes a transformers.Trainer, not {trainer!r}")
     if not isinstance(manager, CheckpointManager):
         manager = CheckpointManager(manager)
-    attach(trainer, ManagedRun(trainer, manager))
+    attach(trainer, run := ManagedRun(trainer, manager), run.epochs)

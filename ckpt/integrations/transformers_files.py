@@ -18,8 +18,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ckpt.errors import DataLossError
 
 
-def folder_name(step: int) -> str:
-    return f"{PREFIX_CHECKPOINT_DIR}-{step}"
+def checkpoint_folder(trainer: Any) -> str:
+    """Where the trainer itself would save now."""
+    return str(
+        Path(trainer.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+    )
 
 
 def last_own_checkpoint(output_dir: str) -> str | None:
@@ -93,7 +96,7 @@ class Written:
 def unpacked(step: int, files: Mapping[str, bytes]) -> Iterator[str]:
     """A temporary `checkpoint-N`, for the trainer and its subclasses to read."""
     with TemporaryDirectory(prefix="ckpt-") as parent:
-        folder = Path(parent, folder_name(step)).resolve()
+        folder = Path(parent, f"{PREFIX_CHECKPOINT_DIR}-{step}").resolve()
         for name, data in files.items():
             if not (path := (folder / name).resolve()).is_relative_to(folder):
                 raise DataLossError(f"step {step} carries a file outside its folder: {name!r}")

@@ -4,7 +4,7 @@ A trainer gets two more base classes, one on each side of its own:
 
     _Around  ->  the program's subclasses  ->  _Beneath  ->  Trainer
 
-`_Around` hands the calls below to ckpt's callback. `_Beneath` leaves out the files that a step
+`_Around` hands the calls below to ckpt's callbacks. `_Beneath` leaves out the files that a step
 stands for. So the subclasses' own methods still run, and whatever else they write can be kept.
 """
 
@@ -17,7 +17,9 @@ from typing import Any
 
 from transformers import Trainer
 
-#: The callback's method for each of the trainer's. Its first argument is the one that it wraps.
+from ckpt.integrations.transformers_files import checkpoint_folder
+
+#: A callback's method for each of the trainer's. Its first argument is the one that it wraps.
 WRAPPED = {
     "train": "train",
     "hyperparameter_search": "search",
@@ -60,7 +62,7 @@ class _Beneath(Trainer):  # type: ignore[misc]
     _ckpt_left_out = frozenset[str]()
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self.save_model(folder := self._ckpt_callback.checkpoint_folder(), _internal_call=True)
+        self.save_model(folder := checkpoint_folder(self), _internal_call=True)
         for name in () if self.args.save_only_model else READER_OF:
             getattr(self, name)(folder)
 
@@ -68,7 +70,8 @@ class _Beneath(Trainer):  # type: ignore[misc]
 def _wrapped(name: str) -> Callable[..., Any]:
     def method(self: Any, *arguments: Any, **settings: Any) -> Any:
         inner = getattr(super(_Around, self), name)
-        return getattr(self._ckpt_callback, WRAPPED[name])(inner, *arguments, **settings)
+        (callback,) = (each for each in self._ckpt_callbacks if hasattr(each, WRAPPED[name]))
+        return getattr(callback, WRAPPED[name])(inner, *arguments, **settings)
 
     return method
 
@@ -87,15 +90,14 @@ for _name in (*MODEL_WRITERS, *MODEL_READERS, *READER_OF):
     setattr(_Beneath, _name, _optional(_name))
 
 
-def attach(trainer: Any, callback: Any) -> None:
-    if hasattr(trainer, "_ckpt_callback"):
-        trainer.remove_callback(trainer._ckpt_callback)
-    else:
+def attach(trainer: Any, *callbacks: Any) -> None:
+    if not hasattr(trainer, "_ckpt_callbacks"):
         own = type(trainer)
         bases = (_Around, _Beneath) if own is Trainer else (_Around, own, _Beneath)
         trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
-    trainer._ckpt_callback = callback
-    trainer.callback_handler.callbacks.insert(0, callback)
+    handler, earlier = trainer.callback_handler, getattr(trainer, "_ckpt_callbacks", ())
+    handler.callbacks[:] = [*callbacks, *(cb for cb in handler.callbacks if cb not in earlier)]
+    trainer._ckpt_callbacks = callbacks
 
 
 @contextmanager

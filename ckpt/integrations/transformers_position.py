@@ -20,6 +20,7 @@ from ckpt.frameworks.random_state import RandomState
 
 #: accelerate fetches one batch ahead, so the last batch was made during the fetch before its own.
 _FETCHES = 2
+_PARTS = "sampler", "batch_sampler", "dataset", "collate_fn", "data_collator"
 
 
 @dataclass
@@ -31,12 +32,40 @@ class Position:
     batches: int = 0
     #: Whether the trainer has done what it does at an epoch's end, such as an evaluation.
     has_ended: bool = False
-    #: The global generators and the loader's own, as the epoch started.
-    at_start: list[Any] = field(default_factory=list)
-    #: The global generators before each of the last fetches.
+    #: The generators as the epoch started, and before each of the last fetches.
+    at_start: dict[str, Any] | None = None
     at_fetches: list[Any] = field(default_factory=list)
     #: A digest of the last batch.
     last_batch: str = ""
+
+
+class Generators:
+    """The global generators, and each that a loader or a part of it has as its `generator`."""
+
+    def __init__(self, loader: Any) -> None:
+        self._owners = dict(_parts_of(loader, "loader"))
+
+    def states(self) -> dict[str, Any]:
+        found = {name: getattr(each, "generator", None) for name, each in self._owners.items()}
+        own = {
+            n: each.get_state() for n, each in found.items() if isinstance(each, torch.Generator)
+        }
+        return {"global": RandomState().state_dict(), "own": own}
+
+    def set_states(self, states: Any, *, own_only: bool = False) -> None:
+        if not own_only:
+            RandomState().load_state_dict(states["global"])
+        for name in states["own"].keys() & self._owners.keys():
+            if getattr(owner := self._owners[name], "generator", None) is None:
+                owner.generator = torch.Generator()  # a collator makes its own on first use
+            owner.generator.set_state(states["own"][name])
+
+
+def _parts_of(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
+    yield path, owner
+    for name in _PARTS if path.count(".") < len(_PARTS) else ():
+        if (part := getattr(owner, name, None)) is not None:
+            yield from _parts_of(part, f"{path}.{name}")
 
 
 class FollowedLoader:
@@ -45,6 +74,7 @@ class FollowedLoader:
     def __init__(self, loader: Any, position: Position) -> None:
         self._loader, self._position = loader, position
         self._last: list[Any] | None = None
+        self.generators = Generators(loader)
         #: The trainer's way to skip batches of a loader.
         self.skipping: Callable[[Any, int], Any] | None = None
 
@@ -56,14 +86,10 @@ class FollowedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         position = self._position
-        if position.at_start:
-            batches = self._replayed()
-        else:
-            own = [each.get_state() for each in self._generators()]
-            position.at_start = [RandomState().state_dict(), *own]
-            batches = None
+        batches = self._replayed() if position.at_start else None
         while True:
-            before = RandomState().state_dict()
+            before = self.generators.states()
+            position.at_start = position.at_start or before
             batches = batches or self._after(position.batches)
             if (batch := next(batches, self)) is self:
                 return
@@ -77,7 +103,7 @@ class FollowedLoader:
 
     def _replayed(self) -> Iterator[Any]:
         """Skipping is quick, but a worker's generators go on from all its earlier batches."""
-        position, now = self._position, RandomState().state_dict()
+        position, now = self._position, self.generators.states()
         quick = max(position.batches - _FETCHES - 1, 0)
         for skipped in (quick, 0) if quick and getattr(self, "num_workers", 0) else (quick,):
             batches, last = self._fetched_again(skipped)
@@ -86,21 +112,19 @@ class FollowedLoader:
         else:
             logging.getLogger("ckpt").warning(
                 "the run goes on after batch %d of its epoch, but that batch is not what it was: "
-                "the data has changed, or is drawn with other generators than the global ones",
+                "the data has changed, or is drawn with a generator that is not saved",
                 position.batches,
             )
-        RandomState().load_state_dict(now)
+        self.generators.set_states(now)
         return batches
 
     def _fetched_again(self, skipped: int) -> tuple[Iterator[Any], str]:
         position, last = self._position, None
-        RandomState().load_state_dict(position.at_start[0])
-        for generator, state in zip(self._generators(), position.at_start[1:], strict=False):
-            generator.set_state(state)
+        self.generators.set_states(position.at_start)
         batches = self._after(skipped)
         for left in range(position.batches - skipped, 0, -1):
             if left <= len(position.at_fetches):
-                RandomState().load_state_dict(position.at_fetches[-left])
+                self.generators.set_states(position.at_fetches[-left])
             last = next(batches, None)
         return batches, digest_of_tensors(list(_tensors_in(last)))
 
@@ -108,10 +132,6 @@ class FollowedLoader:
         loader = self.skipping(self._loader, count) if self.skipping and count else self._loader
         batches: Iterator[Any] = iter(loader)
         return batches
-
-    def _generators(self) -> list[Any]:
-        found = (getattr(self, name, None) for name in ("generator", "synchronized_generator"))
-        return [each for each in found if isinstance(each, torch.Generator)]
 
 
 def start_persistent_workers(loader: Any) -> None:

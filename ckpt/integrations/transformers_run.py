@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import math
 import os
 import signal
 import threading
@@ -16,21 +15,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
-from transformers import EarlyStoppingCallback, TrainerCallback
-from transformers.trainer_utils import has_length
+from transformers import TrainerCallback
 
 from ckpt.distributed.preemption import Preemption
 from ckpt.errors import FailedPreconditionError
 from ckpt.frameworks.ddp import kept_apart
-from ckpt.frameworks.random_state import RandomState
 from ckpt.integrations import transformers_files as files
 from ckpt.integrations import transformers_internals as internals
 from ckpt.integrations import transformers_settings as settings
-from ckpt.integrations.transformers_position import (
-    FollowedLoader,
-    Position,
-    start_persistent_workers,
-)
+from ckpt.integrations.transformers_epochs import Epochs
 from ckpt.integrations.transformers_steps import Saved, Steps
 from ckpt.manager.manager import CheckpointManager
 
@@ -47,6 +40,7 @@ class _Preempted(BaseException):
 class ManagedRun(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, manager: CheckpointManager) -> None:
         self._trainer, self._manager = trainer, manager
+        self.epochs = Epochs(trainer, manager)
         self._begin()
 
     def _begin(self) -> None:
@@ -56,9 +50,8 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         #: The folder that the trainer is to resume from, and the step behind each such folder.
         self._start: str | None = None
         self._unpacked: dict[str, Saved] = {}
-        self._is_in_own_loop = False
+        self.epochs.begin(None)
         self._preemption: Preemption | None = None
-        self._loader: FollowedLoader | None = None
         self._written: files.Written | None = None
 
     def train(self, inner: _Inner, *arguments: Any, **options: Any) -> Any:
@@ -133,10 +126,10 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         if self._start and not options.get(_RESUME):  # a subclass's `train` has dropped it
             options[_RESUME] = self._start
             internals.load_model_now(self._trainer, self._start)
-        self._resumed = self._unpacked.get(options[_RESUME])
+        self.epochs.begin(resumed := self._unpacked.get(options[_RESUME]))
         try:
             with ExitStack() as held:
-                if self._resumed:  # early stopping would count a second evaluation of the step
+                if resumed:  # early stopping would count a second evaluation of the step
                     held.enter_context(internals.setting(options["args"], "eval_on_start", False))
                 if threading.current_thread() is threading.main_thread():
                     self._preemption = held.enter_context(Preemption())
@@ -146,113 +139,21 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
                 handler(signal.SIGTERM, None)
             raise SystemExit(128 + signal.SIGTERM) from None
 
-    def find_position(
-        self, inner: _Inner, max_steps: int, per_epoch: int, epochs: int, *arguments: Any
-    ) -> tuple[int, int]:
-        """The epoch to start with, and how many of its batches to skip."""
-        epoch, batches = inner(max_steps, per_epoch, epochs, *arguments)
-        trainer, self._is_in_own_loop = self._trainer, True
-        self._position = Position(epoch, batches)
-        #: What the step holds for this rank, until the first epoch has taken it up.
-        self._own: dict[str, Any] = {}
-        #: Whether the run has no step left, and whether its first epoch has none.
-        self._is_over = self._skips_rest = False
-        self._lacks_first_pass = self._resumed is not None
-        if not (saved := self._resumed):
-            return epoch, batches
-        args, state, notes, rank = trainer.args, trainer.state, saved.notes, self._steps.group.rank
-        state.compute_steps(args, max_steps)
-        if notes["best"]:
-            state.best_model_checkpoint = self._manager.path(notes["best"])
-        files.restore_callbacks(trainer)
-        self._is_over = state.global_step >= max_steps or self._has_stopped_early()
-        if not (notes["whole"] or self._is_over):
-            raise FailedPreconditionError(
-                f"{self._manager.path(saved.step)} was saved with save_only_model, so the run "
-                "cannot go on as it was. Restore its 'model/*', and train in a new folder"
-            )
-        if self._is_over:
-            _warn("the run has ended at step %d already, so nothing is trained", saved.step)
-        self._own = dict(notes["ranks"][rank]) if rank < len(notes["ranks"]) else {}
-        if not notes["whole"] or args.ignore_data_skip or notes["batching"] != self._batching():
-            return (epochs, 0) if self._is_over else (epoch, batches)
-        return self._take_up_position(notes, per_epoch, epochs)
-
-    def _take_up_position(self, notes: Any, per_epoch: int, epochs: int) -> tuple[int, int]:
-        args = self._trainer.args
-        self._position = position = Position(**self._own["position"])
-        steps = math.ceil(position.batches / args.gradient_accumulation_steps)
-        # The trainer also ends an epoch when it stops, and a longer run goes on within that epoch.
-        was_cut_short = notes["stops"] and steps < per_epoch and not notes["stops_epoch"]
-        if position.has_ended and (self._is_over or not was_cut_short):
-            return epochs if self._is_over else position.epoch + 1, 0
-        position.has_ended, self._skips_rest = False, self._is_over or notes["stops_epoch"]
-        return position.epoch, steps * args.gradient_accumulation_steps
-
-    def _has_stopped_early(self) -> bool:
-        return any(
-            each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
-            for each in self._trainer.callback_handler.callbacks
-            if isinstance(each, EarlyStoppingCallback)
-        )
-
-    def _batching(self) -> list[int]:
-        """With other such numbers, a position among the batches means something else."""
-        args, data = self._trainer.args, self._trainer.train_dataset
-        size = self._trainer.get_total_train_batch_size(args)
-        length = len(data) if has_length(data) else -1
-        return [args.world_size, args.gradient_accumulation_steps, size, length]
-
     def load_training(self, inner: _Inner, folder: str) -> None:
         if saved := self._unpacked.get(folder):
             self._steps.restore(saved, whole=saved.notes["whole"])
-            self._restore_own_buffers(saved)
+            if own := saved.own.get("module"):
+                self._trainer.model.load_state_dict(own, strict=False)
         inner(folder)
 
-    def _restore_own_buffers(self, saved: Saved) -> None:
-        for own in saved.notes["ranks"][self._steps.group.rank :][:1]:
-            if own.get("module"):
-                self._trainer.model.load_state_dict(own["module"], strict=False)
-
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if not self._is_in_own_loop:
+        if not self.epochs.is_placed:
             what = f"{type(self._trainer).__name__}, which has a training loop of its own"
             raise settings.refusal(what, "call the manager from that loop")
         self._steps.note_base()
-        if self._position.at_start:
-            internals.set_unlogged_loss(self._trainer, *self._own["loss"])
-        for name in self._resumed.notes["evaluated"] if self._resumed else ():
-            start_persistent_workers(self._trainer.get_eval_dataloader(name))
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         settings.refuse_uploaders(self._trainer)
-        if self._own:
-            RandomState().load_state_dict(self._own["rng"])
-
-    def run_epoch(self, inner: _Inner, **options: Any) -> None:
-        if self._position.epoch != options["epoch"]:
-            self._position = Position(options["epoch"])
-        elif self._own and self._position.batches:  # again, as callbacks may have drawn since
-            RandomState().load_state_dict(self._own["rng"])
-        if self._skips_rest:  # only what comes at the epoch's end is left to do
-            options["num_update_steps_per_epoch"] = 0
-            self._trainer.control.should_training_stop = self._is_over
-            self._trainer.control.should_epoch_stop = not self._is_over
-        if self._lacks_first_pass and options["epoch"]:
-            self._lacks_first_pass = False
-            start_persistent_workers(options["train_dataloader"])
-        self._own, self._skips_rest = {}, False
-        self._loader = FollowedLoader(options["train_dataloader"], self._position)
-        inner(**options | {"train_dataloader": self._loader})
-
-    def skip_batches(self, inner: _Inner, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, FollowedLoader):
-            return inner(dataloader, num_batches)
-        dataloader.skipping = inner
-        return dataloader
-
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._position.has_ended = True
 
     def end_step(self, inner: _Inner, *arguments: Any, **options: Any) -> None:
         """The trainer logs, evaluates and saves here, after each step and each epoch."""
@@ -267,14 +168,8 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
             raise _Preempted
         self._tidy_up()
 
-    def checkpoint_folder(self) -> str:
-        name = files.folder_name(self._trainer.state.global_step)
-        return os.path.join(self._trainer.args.output_dir, name)
-
     def save(self, inner: _Inner, *arguments: Any, **options: Any) -> None:
-        trainer, state, control = self._trainer, self._trainer.state, self._trainer.control
-        if self._loader is None:
-            raise settings.refusal("a save before the first epoch", "call trainer.save_model()")
+        trainer, state = self._trainer, self._trainer.state
         trainer.store_flos()
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = self._manager.path(state.global_step)
@@ -282,28 +177,15 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         best = self._steps.step_at(state.best_model_checkpoint)
         if not self._steps.group.rank:
             carried |= files.state_file(trainer, names_best=best is None)
-        self._loader.note_last_batch()
-        notes = {
-            "files": carried,
-            "whole": not trainer.args.save_only_model,
-            "best": best,
-            "batching": self._batching(),
-            "evaluated": internals.kept_eval_loaders(trainer),
-            "stops": control.should_training_stop,
-            "stops_epoch": control.should_epoch_stop,
-        }
-        own = {
-            "rng": RandomState().state_dict(),
-            "position": vars(self._position),
-            "loss": internals.unlogged_loss(trainer),
-            "module": kept_apart(trainer.model_wrapped),
-        }
-        self._steps.save(notes, own)
+        notes, own = self.epochs.notes()
+        notes |= {"files": carried, "whole": not trainer.args.save_only_model, "best": best}
+        self._steps.save(notes, own | {"module": kept_apart(trainer.model_wrapped)})
 
     def _files_written_by(self, save: Callable[[], None]) -> dict[str, bytes]:
         """Run the subclasses' part of a save, and take what any rank has put in the folder."""
         trainer, state, group = self._trainer, self._trainer.state, self._steps.group
-        self._written = written = group.together(lambda: files.Written(self.checkpoint_folder()))
+        folder = files.checkpoint_folder(trainer)
+        self._written = written = group.together(lambda: files.Written(folder))
         with (
             internals.leaving_out_files(trainer),
             internals.setting(state, "best_model_checkpoint", state.best_model_checkpoint),
@@ -337,12 +219,10 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         if (best := steps.step_at(state.best_model_checkpoint)) is None:
             inner()  # it is one of the trainer's own checkpoints, from before the switch
             return
-        step = steps.group.agree(
-            lambda: None, lambda _: best if best in manager.steps else manager.best
-        )
-        if step is not None and step != best:  # it gave way to a step that the resume passed over
-            _warn("step %d is gone, so the best that is left is loaded: step %d", best, step)
-            state.best_model_checkpoint = manager.path(best := step)
+        kept, other = steps.group.agree(lambda: None, lambda _: (manager.steps, manager.best))
+        if best not in kept and other:  # it gave way to a step that the resume passed over
+            _warn("step %d is gone, so the best that is left is loaded: step %d", best, other)
+            state.best_model_checkpoint = manager.path(best := other)
         saved = steps.open(best)
         assert saved is not None
         steps.restore(saved, whole=False)

@@ -32,6 +32,8 @@ class Saved(NamedTuple):
 
     step: int
     notes: dict[str, Any]
+    #: This rank's part of the notes. A rank that is new has none.
+    own: dict[str, Any]
 
 
 class Steps:
@@ -39,12 +41,19 @@ class Steps:
 
     def __init__(self, trainer: Any, manager: CheckpointManager) -> None:
         self._trainer, self._manager = trainer, manager
-        self.group = TorchGroup(None)
-        self._together = with_group(manager, self.group)
         if trainer.is_fsdp_enabled:
             refuse_unless_ranks_can_save(self._together)
         #: The frozen tensors as the run began. One that has changed since is saved after all.
         self._base: Base | None = None
+
+    @property
+    def group(self) -> TorchGroup:
+        """A new one for each call, so that a rank that never makes it is soon missed."""
+        return TorchGroup(None)
+
+    @property
+    def _together(self) -> CheckpointManager:
+        return with_group(self._manager, self.group)
 
     def step_at(self, path: object) -> int | None:
         number = str(path).rpartition("-")[2]
@@ -62,7 +71,8 @@ class Steps:
                 f"{self._manager.path(step)} is not a Trainer's step; give the run a new folder"
             ) from None
         assert found is not None
-        return Saved(step, found[1][_NOTES])
+        notes, rank = found[1][_NOTES], self.group.rank
+        return Saved(step, notes, notes["ranks"][rank] if rank < len(notes["ranks"]) else {})
 
     def restore(self, saved: Saved, *, whole: bool) -> None:
         trainer, where = self._trainer, self._manager.path(saved.step)

@@ -80,6 +80,30 @@ def test_a_stream_resumes_in_any_epoch(job, tmp_path, accumulated):
     job.assert_resumes(tmp_path, [3, 5, 7], gradient_accumulation_steps=accumulated, **data)
 
 
+def test_a_samplers_and_a_collators_own_generators_resume(job, tmp_path, torch):
+    class Masking:
+        generator = None
+
+        def __call__(self, texts):
+            self.generator = self.generator or torch.Generator().manual_seed(1)
+            batch = job.transformers.default_data_collator(texts)
+            batch["input_ids"][0, 0] = torch.randint(32, (), generator=self.generator)
+            return batch
+
+    class Shuffling(job.Trainer):
+        def _get_train_sampler(self, data):
+            return torch.utils.data.RandomSampler(data, generator=torch.Generator().manual_seed(2))
+
+    def make(*arguments, **settings):
+        return job.make(*arguments, data_collator=Masking(), kind=Shuffling, **settings)
+
+    own = {"accelerator_config": {"use_seedable_sampler": False}, "save_strategy": "epoch"}
+    expected = job.weights(job.assert_resumes(tmp_path, [4, 5, 9], make=make, **own))
+    resumed = make(tmp_path / "run", tmp_path / "run", **own)
+    resumed.train(str(tmp_path / "run" / "ckpt-10"))  # from an epoch's end
+    assert_same(job.weights(resumed), expected)
+
+
 def test_a_model_from_model_init_resumes(job, tmp_path):
     job.assert_resumes(tmp_path, [4], model_init=lambda: job.llama())
 
@@ -164,6 +188,18 @@ def test_a_damaged_step_is_passed_over(job, tmp_path, run):
         resumed = job.trained(run, run)
     assert resumed.watching.steps[0] == 7
     job.assert_same_training(resumed, job.trained(tmp_path / "plain"))
+
+
+def test_the_best_that_is_left_stands_in_for_one_that_is_gone(job, run, caplog):
+    """Step 3 gives way to step 6, which is damaged, and scores worse the second time."""
+    settings = {"load_best_model_at_end": True, "save_total_limit": 2}
+    job.preempted(run, run, signal_in=4, scores={3: 2}, **settings)
+    job.preempted(run, run, signal_in=6, scores={6: 3}, **settings)
+    damage(run, 6)
+    with pytest.warns(RuntimeWarning, match="step 6 is damaged, so step 4 is used"):
+        resumed = job.trained(run, run, scores={6: 1}, **settings)
+    assert "step 3 is gone" in caplog.text
+    assert_same(job.weights(resumed), ckpt.load_tree(run / "ckpt-6")["model"])
 
 
 def test_other_data_is_told_of(job, run, caplog):
