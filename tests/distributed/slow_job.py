@@ -37,7 +37,7 @@ def main(folder):
     rank, group = dist.get_rank(), hasty_group()
     state = {"own": ckpt.distributed.PerRank(torch.full((4,), rank))}
     save(folder / "blocking", state, group, progress=slow_on(1))
-    save_async(folder / "behind", state, group, progress=slow_on(0)).result()
+    save_async(folder / "behind", state, group).result()
     state["own"].value.fill_(-1)
     restore(folder / "blocking", state, group, progress=slow_on(2))
     assert state["own"].value.tolist() == [rank] * 4

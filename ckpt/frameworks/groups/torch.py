@@ -24,6 +24,8 @@ _Answer = TypeVar("_Answer")
 
 #: How long a rank that has joined a call may read or write. One that dies is noticed without this.
 _STORAGE_PATIENCE = timedelta(hours=4)
+#: The timeouts of a job that has set none: NCCL's, and that of the other backends.
+_DEFAULT_TIMEOUTS = timedelta(minutes=10), timedelta(minutes=30)
 #: The tags of the calls that block, and of no message at all. Each background save has a later one.
 _BLOCKING, _UNUSED = 0, 1
 
@@ -93,14 +95,20 @@ class TorchGroup(Group):
         return pickle.loads(data)
 
     def _transfer(self, call: Callable[..., Any], message: bytearray, rank: int) -> None:
-        link = self._link()
-        timeout = max(link.timeout, _STORAGE_PATIENCE) if self._has_met else link.timeout
+        link, timeout = self._link(), self._patience()
         with self._reaching():
             try:
                 call([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag).wait(timeout)
             except RuntimeError:
                 link.hang_up()
                 raise
+
+    def _patience(self) -> timedelta:
+        """A background save that nobody waits for goes by the job's timeout, if that was set."""
+        timeout = self._link().timeout
+        if not self._has_met or (self._tag != _BLOCKING and timeout not in _DEFAULT_TIMEOUTS):
+            return timeout
+        return max(timeout, _STORAGE_PATIENCE)
 
 
 class _Link:
