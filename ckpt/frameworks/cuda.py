@@ -25,13 +25,12 @@ def cuda_tensor(value: Value) -> Any:
     return value.tensor if isinstance(value, DeviceTensor) and value.tensor.is_cuda else None
 
 
-def pin(memory: Array, device: Any = None) -> None:
+def pin(memory: Array, device: Any) -> None:
     """Pin an array that owns its memory, until it is freed. Where that fails, copies are slower.
 
     PyTorch's own pinned allocator rounds the size up to a power of two, and never gives it back.
     """
     cuda, address = sys.modules["torch"].cuda, memory.ctypes.data
-    device = cuda.current_device() if device is None else device
     with cuda.device(device):
         if int(cuda.cudart().cudaHostRegister(address, memory.nbytes, _PORTABLE)) == 0:
             weakref.finalize(memory, _unpin, cuda, device, address, os.getpid()).atexit = False

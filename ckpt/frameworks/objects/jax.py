@@ -126,11 +126,9 @@ def jax_form(value: Any) -> Form | None:
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(value, nnx.Pytree if hasattr(nnx, "Pytree") else nnx.Object):  # renamed
         return _Graph()
-    if nnx and isinstance(value, nnx.Variable):
-        return _Variable()
     if isinstance(value, dict | list | tuple) or jax.tree_util.all_leaves([value]):
         return None
-    return _Node()
+    return _Variable() if nnx and isinstance(value, nnx.Variable) else _Node()
 
 
 def is_optax_state(value: tuple[Any, ...]) -> bool:
