@@ -11,13 +11,13 @@ from typing import Any
 from ckpt.distributed.preemption import Preemption
 from ckpt.errors import NotFoundError, UnimplementedError
 from ckpt.frameworks.ddp import kept_apart
-from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.frameworks.random_state import RandomState
 from ckpt.fs.resolving.resolve import PathLike
 from ckpt.integrations import lightning_internals as internals
 from ckpt.integrations.lightning_best import BestScores
+from ckpt.integrations.lightning_gradients import gradients_so_far, put_back_gradients
 from ckpt.integrations.lightning_hparams import Hyperparameters
-from ckpt.integrations.lightning_packages import PACKAGES, Checkpoint, package_of
+from ckpt.integrations.lightning_packages import PACKAGES, Checkpoint, package_of, ranks_of
 from ckpt.integrations.lightning_steps import StepReader
 from ckpt.manager.manager import CheckpointManager, ranking_metric
 from ckpt.manager.step_store import whole_number
@@ -27,7 +27,7 @@ __all__ = ["ManagerCheckpoint"]
 
 #: ckpt's entry in Lightning's checkpoint: a list of what each rank has to itself.
 _RANKS = "ckpt_ranks"
-#: Its entry for a step that was saved while gradients accumulated.
+#: Its entry for accumulated gradients. The name "optimizer" keeps them from passing for weights.
 _GRADIENTS = "ckpt_gradients"
 _LOADERS = "combined_loader"
 
@@ -107,11 +107,8 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         """Lightning copies it from a process that it spawned, but the folder knows already."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        strategy = trainer.strategy
-        if (
-            type(strategy).load_checkpoint
-            is not package_of(trainer).strategies.Strategy.load_checkpoint
-        ):
+        strategy, plain = trainer.strategy, package_of(trainer).strategies.Strategy
+        if type(strategy).load_checkpoint is not plain.load_checkpoint:
             raise UnimplementedError(
                 f"{type(strategy).__name__} reads and writes checkpoints in a way of its own; "
                 "ManagerCheckpoint works on one device and under DDP"
@@ -125,21 +122,20 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
 
     def _start_from(self, trainer: Any, reader: StepReader, path: Any) -> Any:
         """With no step yet, "last" is what Lightning made of it, such as its own `last.ckpt`."""
-        is_fit = trainer.state.fn == "fit"
+        is_fit, ranks = trainer.state.fn == "fit", ranks_of(trainer)
         if not internals.wants_last(trainer):
             resumes = is_fit and self._resume and not trainer.fast_dev_run
-            return path or (reader.find_latest() if resumes else None)
-        if not (path := reader.find_latest() or path) and not is_fit:
+            return path or (reader.find_latest(ranks) if resumes else None)
+        if not (path := reader.find_latest(ranks) or path) and not is_fit:
             raise NotFoundError(f'ckpt_path="last" needs a step, and {self.manager} has none')
         return path
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """A rank that is new keeps its random generators, and gets the first rank's loaders."""
-        saved = checkpoint.get(_RANKS, ())
-        self._resumed_gradients = (
-            checkpoint.get(_GRADIENTS, {}) if trainer.state.fn == "fit" else {}
-        )
-        if trainer.state.fn == "fit" and trainer.global_rank < len(saved):
+        if trainer.state.fn != "fit":
+            return
+        self._resumed_gradients = checkpoint.get(_GRADIENTS, {}).get("optimizer", {})
+        if trainer.global_rank < len(saved := checkpoint.get(_RANKS, ())):
             own = saved[trainer.global_rank]
             self._random_state = own["rng"]
             self._resumed_scores = own.get("scores") or {}
@@ -153,10 +149,10 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         if self._random_state:  # only now, since starting the loaders has drawn numbers
             RandomState().load_state_dict(self._random_state)
         self._random_state, self._saved = None, trainer.global_step
-        for name, weight in pl_module.named_parameters():
-            if name in self._resumed_gradients:
-                weight.grad = self._resumed_gradients.pop(name).to(weight)
-        TorchGroup(None).agree(lambda: None, self._read_best_scores)
+        if self._resumed_gradients:
+            put_back_gradients(pl_module, self._resumed_gradients)
+            self._resumed_gradients, self._step_before_batch = {}, trainer.global_step
+        ranks_of(trainer).agree(lambda: None, self._read_best_scores)
         trainer.callback_metrics.update(self._resumed_scores)
         self._scored = -1, self._resumed_scores  # they are no scores of the steps to come
         # Lightning's own handler hears only the first rank, and may stop between optimizer steps.
@@ -214,7 +210,7 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
 
     def _finish(self, trainer: Any) -> None:
         """Wait for the last save, and stop the program if a signal has come, however late."""
-        TorchGroup(None).agree(lambda: None, lambda _: self.manager.wait())
+        ranks_of(trainer).agree(lambda: None, lambda _: self.manager.wait())
         preemption, self._preemption = self._preemption, None
         is_preempted = preemption and preemption.requested(trainer.global_step)
         self._held.close()
@@ -233,8 +229,8 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         checkpoint, metrics = internals.dump_checkpoint(trainer), self._metrics(trainer)
         for each in self._hyperparameters:
             each.make_storable(checkpoint)
-        if is_best and step == self._step_before_batch:
-            checkpoint[_GRADIENTS] = _gradients_so_far(trainer)
+        if is_best and step == self._step_before_batch:  # a validation amid accumulation
+            checkpoint[_GRADIENTS] = {"optimizer": gradients_so_far(trainer)}
         loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get(_LOADERS)
         own = {"rng": RandomState().state_dict(), "loaders": loaders}
         own["module"] = kept_apart(trainer.strategy.model)
@@ -247,14 +243,14 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
                 self._best_scores.note(step, metrics)
             return bool(saving)
 
-        if TorchGroup(None).agree(lambda: own, start):
+        if ranks_of(trainer).agree(lambda: own, start):
             self._saved = step
 
     def _note_scores(self, trainer: Any) -> None:
         self._stale = self._stale_scores(trainer)
         self._scored = trainer.global_step, dict(trainer.callback_metrics)
         best, scores = self._best_scores, self._fresh_scores(trainer)
-        self._is_best |= TorchGroup(None).agree(
+        self._is_best |= ranks_of(trainer).agree(
             lambda: None, lambda _: bool(best and best.would_keep(trainer.global_step, scores))
         )
         self._is_due |= self._is_best
@@ -285,19 +281,6 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
 
 for _package in PACKAGES:
     internals.note_requests_for_last(_package, ManagerCheckpoint)
-
-
-def _gradients_so_far(trainer: Any) -> dict[str, Any]:
-    """The ranks' mean, since each has gradients of its own until the optimizer's step."""
-    weights, gradients = dict(trainer.lightning_module.named_parameters()), {}
-    own = [name for name, weight in weights.items() if weight.grad is not None]
-    for name in TorchGroup(None).agree(lambda: own, lambda all: sorted(set().union(*all))):
-        weight = weights[name]
-        summand = weight.new_zeros(weight.shape) if weight.grad is None else weight.grad.clone()
-        mean = trainer.strategy.reduce(summand, reduce_op="mean")
-        if trainer.is_global_zero:
-            gradients[name] = mean.cpu()
-    return gradients
 
 
 def _is_same_score(value: Any, other: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckpt.manager.manager import CheckpointManager
+from ckpt.manager.manager import CheckpointManager, best_steps
 from ckpt.manager.retention import Step
 
 
@@ -12,8 +12,7 @@ class BestScores:
     """The folder is read once, so that training does not wait for storage."""
 
     def __init__(self, manager: CheckpointManager) -> None:
-        recorded = manager._recorded_steps
-        self._rule, self._steps = recorded.best(), recorded.scored(recorded.folder.survey())
+        self._rule, self._steps = best_steps(manager)
 
     def would_keep(self, step: int, metrics: Mapping[str, float]) -> bool:
         """A step that is saved again replaces itself, and so must beat its own score too."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from ckpt.frameworks.groups.torch import TorchGroup
+from ckpt.integrations.lightning_packages import ranks_of
 
 
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def choose_ckpt_path(trainer: Any, choose: Callable[[Any], Any]) -> None:
     def resume_start(checkpoint_path: Any = None, **settings: Any) -> None:
         del connector.resume_start
         path = choose(checkpoint_path)
-        TorchGroup(None).together(lambda: connector.resume_start(path, **settings))
+        ranks_of(trainer).together(lambda: connector.resume_start(path, **settings))
 
     connector.resume_start = resume_start
 

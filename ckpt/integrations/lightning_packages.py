@@ -5,6 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from ckpt.core.group import Group
+from ckpt.frameworks.groups.torch import TorchGroup
+
 
 def _installed() -> list[Any]:
     packages, errors = [], []
@@ -22,6 +25,11 @@ def _installed() -> list[Any]:
 PACKAGES = _installed()
 Checkpoint: Any = type("Checkpoint", tuple(each.callbacks.Checkpoint for each in PACKAGES), {})
 CheckpointIO: Any = type("CheckpointIO", tuple(each.plugins.CheckpointIO for each in PACKAGES), {})
+
+
+def ranks_of(trainer: Any) -> Group:
+    """One rank of a job may go on with a trainer of its own, as to test on one device."""
+    return TorchGroup(None) if trainer.world_size > 1 else Group()
 
 
 def package_of(trainer: Any) -> Any:

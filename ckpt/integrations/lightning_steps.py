@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ckpt.api.load_tree import load_tree
-from ckpt.frameworks.groups.torch import TorchGroup
+from ckpt.core.group import Group
 from ckpt.integrations.lightning_packages import CheckpointIO
 from ckpt.manager.manager import CheckpointManager
 from ckpt.manager.step_folder import INDEX
@@ -20,9 +20,8 @@ class StepReader(CheckpointIO):  # type: ignore[misc]
         self._files: Any = files._files if isinstance(files, StepReader) else files
         self._found: dict[str, Any] = {}
 
-    def find_latest(self) -> str | None:
+    def find_latest(self, ranks: Group) -> str | None:
         """The path of the newest step that is not damaged, which the first rank reads to know."""
-        ranks = TorchGroup(None)
 
         def read(_: object) -> str | None:
             if ranks.size > 1:

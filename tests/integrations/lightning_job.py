@@ -98,6 +98,11 @@ def _main(folder):
     amid = fit_together(folder / "amid", ckpt_path=best.path(3), **settings)
     torch.testing.assert_close(amid.state_dict(), whole.state_dict())
 
+    if dist.get_rank() == 0:
+        alone = trainer(ManagerCheckpoint(best), devices=1)
+        alone.validate(last := Net(), [0], ckpt_path="last", verbose=False)
+        assert last.net[0].weight.equal(whole.net[0].weight)
+
 
 if __name__ == "__main__":
     _main(Path(sys.argv[1]))

@@ -209,6 +209,17 @@ def test_last_is_the_latest_sound_step(job, base, torch, tmp_path, call):
     assert model.layer.weight.equal(sound["layer.weight"])
 
 
+def test_last_is_known_to_a_callback_that_the_model_brings(job, base, torch, tmp_path):
+    class Bringing(base):
+        def configure_callbacks(self):
+            return job.ManagerCheckpoint(tmp_path)
+
+    loader = job.DataLoader(torch.ones(4, 3))
+    job.trainer(max_steps=2, enable_checkpointing=False).fit(trained := Bringing(), loader)
+    job.trainer().test(loaded := Bringing(), loader, ckpt_path="last", verbose=False)
+    assert loaded.layer.weight.equal(trained.layer.weight)
+
+
 def test_with_no_step_last_is_lightnings_own_file(job, tmp_path):
     files = job.lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / "files", save_last=True)
     job.fit(files, max_epochs=2)
@@ -252,6 +263,8 @@ def test_a_best_step_amid_accumulation_resumes_to_the_same_bits(job, tmp_path, e
     manager = ckpt.CheckpointManager(tmp_path / "run", None, keep_best=1, best_metric="score")
     job.fit(job.ManagerCheckpoint(manager, every_n_train_steps=every), **settings)
     assert manager.best == 5 and manager.metrics(3)["score"] == 5
+    stripped = ckpt.convert(manager.path(3), tmp_path / "stripped", strip_optimizer=True)
+    assert not any("gradients" in key for key in ckpt.load(stripped))
     again = job.ManagerCheckpoint(tmp_path / "again")
     assert job.fit(again, ckpt_path=manager.path(3), **settings).batches == 5
     job.assert_same_training(tmp_path / "again", tmp_path / "run")
