@@ -113,29 +113,17 @@ def rank_among_many() -> int | None:
 
 
 def torch_as_array(tensor: Any) -> Array:
-    """A CPU tensor's own memory as an array, which holds only until the tensor is resized.
-
-    `numpy()` would forbid that for good, and it knows fewer dtypes.
-    """
-    tensor = (tensor.wait() if hasattr(tensor, "wait") else tensor).resolve_conj().resolve_neg()
-    dtype = _dtype_of(tensor).dtype
-    if not tensor.numel():
-        return np.empty(tensor.shape, dtype)
-    if is_wrapper(tensor) or not tensor.untyped_storage().nbytes():
+    """A CPU tensor's own memory as an array, which holds only until the tensor is resized."""
+    torch = sys.modules["torch"]
+    tensor = (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
+    tensor, dtype = tensor.resolve_conj().resolve_neg(), _dtype_of(tensor)
+    if is_wrapper(tensor) or (tensor.numel() and not tensor.untyped_storage().nbytes()):
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
-    return np.asarray(_Memory(tensor.detach(), dtype.itemsize)).view(dtype)
-
-
-class _Memory:
-    def __init__(self, tensor: Any, itemsize: int) -> None:
-        self._tensor = tensor
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": f"|V{itemsize}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple([step * itemsize for step in tensor.stride()]),
-        }
+    if dtype.kind == "float" and dtype.itemsize <= 2:
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    # `numpy()` forbids resizing a storage for good, so it is given a second one on the same memory.
+    array: Array = torch.from_dlpack(torch.to_dlpack(tensor)).numpy().view(dtype.dtype)
+    return array
 
 
 def is_wrapper(tensor: Any) -> bool:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.group import Group
 from ckpt.core.keys import printable, some
 from ckpt.core.progress import Progress, reporting
@@ -84,6 +85,7 @@ class Restoring:
                 self._overwritten |= dict.fromkeys(target.names(), not is_free)
         self._touched.clear()
 
+    @collector_paused()
     def _match(self, source: Source) -> _Finding:
         source = under_own_names(source, self.into)
         matching = Matching(source, self.include, self.exclude, self.rename, self.cast)

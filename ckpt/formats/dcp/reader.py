@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree.containers import map_leaves
@@ -13,7 +14,7 @@ from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.dcp.chunks import ChunkedTensors
 from ckpt.formats.dcp.metadata import ZSTD, Entry, read_metadata
 from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
-from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
+from ckpt.formats.torch.source import leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor, unreadable
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import Parts

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import BY_NAME, DType
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.parsing import malformed_as
@@ -21,7 +22,7 @@ from ckpt.formats.common.notes import Notes
 from ckpt.formats.common.shard_sets import listed_shards, open_shards
 from ckpt.formats.torch.archive import Archive
 from ckpt.formats.torch.legacy import read_legacy
-from ckpt.formats.torch.source import collector_paused, leaves_of, source_of
+from ckpt.formats.torch.source import leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import NOTES

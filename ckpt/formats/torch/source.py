@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,19 +27,6 @@ from ckpt.storage.versioned_files import FileSet
 
 #: The name that a tree has for the type.
 COUNTER = "counter"
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A pickle makes a dozen containers for each tensor, none of them garbage until the end.
-    Looking through them again and again would take a quarter of the time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 def note_counter(place: Place) -> None:

@@ -10,7 +10,6 @@ import torch
 from ckpt.caching import cached_property
 from ckpt.core.source import TensorInfo
 from ckpt.core.tree.containers import Place, Route
-from ckpt.core.tree.module_versions import modules_above
 from ckpt.core.tree.nodes import Branch, Node
 from ckpt.frameworks.objects.torch_modules import modules_of, plain_name, without_ddp
 from ckpt.frameworks.objects.torch_tensors import tensor_form
@@ -69,8 +68,11 @@ class Entries:
 
     def above(self, name: str) -> Iterator[str]:
         """The modules that hold a name, the nearest first."""
-        prefixes = (f"{path}." if path else "" for path in modules_above(name))
-        return filter(self.modules.__contains__, prefixes)
+        end = len(name)
+        while end >= 0:
+            end = name.rfind(".", 0, end)
+            if name[: end + 1] in self.modules:
+                yield name[: end + 1]
 
     def live_name(self, name: str) -> str:
         if name in self._live:
