@@ -15,25 +15,20 @@ from ckpt.integrations.keras import ManagerCheckpoint  # checkpoints
 BATCHES, BATCH_SIZE = 4, 16
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--save-every", type=int, default=20)
-    options = parser.parse_args()
-
+def train(folder, steps, save_every):
     keras.utils.set_random_seed(0)
     inputs = np.random.randn(BATCHES * BATCH_SIZE, 8).astype("float32")
     layers = [keras.layers.Dense(32, "relu"), keras.layers.Dropout(0.1), keras.layers.Dense(1)]
     model = keras.Sequential(layers)
     model.compile(keras.optimizers.AdamW(0.01), "mse")
     callbacks = [keras.callbacks.ReduceLROnPlateau("loss", patience=2)]
-    # checkpoints
-    saving = ManagerCheckpoint(options.folder, every_n_train_steps=options.save_every)
-    callbacks.append(saving)  # checkpoints
-    epochs = options.steps // BATCHES
-    model.fit(inputs, inputs.sum(1), BATCH_SIZE, epochs, callbacks=callbacks)
+    callbacks.append(ManagerCheckpoint(folder, every_n_train_steps=save_every))  # checkpoints
+    model.fit(inputs, inputs.sum(1), BATCH_SIZE, steps // BATCHES, callbacks=callbacks)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--save-every", type=int, default=20)
+    train(**vars(parser.parse_args()))

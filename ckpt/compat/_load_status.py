@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from ckpt.core.composite import Composite
 from ckpt.core.keys import ATTRIBUTES, VALUE_SUFFIX, VARIABLE_VALUE, readable_name, some
 from ckpt.core.source import Source, SourceInfo
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
-from ckpt.frameworks.live_graph import Placed, build_as_stored, has_more, legacy_slots, stored_key
+from ckpt.frameworks.live_graph import Beside, Placed, has_more, legacy_slots, stored_key
 from ckpt.frameworks.objects import tracking
 from ckpt.frameworks.objects.tensorflow import FROZEN, members
 from ckpt.frameworks.values import adapter_of
@@ -33,9 +33,8 @@ class LoadStatus:
         self._source, self._tops = source, tops
         self._name = source.name if source else "no checkpoint"
         root = _stored_graph(source) if source else Node()
-        #: The live objects that have a place in the stored graph, by their identity.
-        self._placed: dict[int, Placed] = {}
-        #: The variables that got values, likewise.
+        self._beside = Beside(children_of, followed_of, _slots_among)
+        #: The variables that got values, by their identity.
         self._restored: dict[int, object] = {}
         self._unused = _keys_in(root)
         #: Each variable that got no value, with the keys that may be its own by another name.
@@ -82,7 +81,7 @@ class LoadStatus:
         """Restore what plain objects have gained. Returns the variables that should have values."""
         if self._source is None:
             raise AssertionError("no checkpoint was given, so nothing was restored")
-        self._place(list(self._placed.values()))
+        self._place(list(self._beside.placed.values()))
         self._missed.clear()  # the assertion says what the program accepts
         self._unfilled.clear()
         return self._expected()
@@ -100,24 +99,21 @@ class LoadStatus:
 
     def _place(self, pending: list[Placed], *, is_first: bool = False) -> None:
         """Walk the objects beside their nodes, and restore the variables that are new."""
-        self._placed.update((id(each.value), each) for each in pending)
-        for holder, node, _ in pending:  # the list grows as the walk goes on
-            if is_first:  # later, a model may be only half built
-                build_as_stored(holder, node)
-            below = [*children_of(holder).items(), *followed_of(holder).items()]
-            self._watch(holder, node, node.children.keys() - dict(below).keys())
-            for name, child in below:
-                if name in node.children and id(child) not in self._placed:
-                    self._placed[id(child)] = Placed(child, node.children[name], ())
-                    pending.append(self._placed[id(child)])
-        found = [(each, node) for each, node, _ in pending if tracking.is_variable(each)]
-        self._restore([*found, *self._slots()])
+        self._beside.walk(pending, may_build=is_first)  # later, a model may be only half built
+        if self._beside.misfits:
+            raise InvalidArgumentError(
+                f"{self._name} has the moments of other weights than the "
+                f"{type(self._beside.misfits[0]).__name__} trains; freeze the same layers, or "
+                "restore a model that is not compiled"
+            )
+        self._restore([(each, node) for each, node, _ in pending if tracking.is_variable(each)])
         for holder, node, _ in pending:
             tracking.settle(holder)
+            self._watch(holder, node)
             if self._unused and not self._is_partial:
                 self._guard_missed(holder, node)
 
-    def _watch(self, holder: object, node: Node, lacking: set[str]) -> None:
+    def _watch(self, holder: object, node: Node) -> None:
         if isinstance(holder, Watched):
             watch(holder, partial(self._changed, holder, node))
         elif tracking.is_unbuilt(holder):
@@ -125,7 +121,7 @@ class LoadStatus:
                 tracking.stop_waiting(holder)
                 tracking.after_build(holder, partial(self._changed, holder, node))
         elif not tracking.is_variable(holder):
-            for name in lacking:
+            for name in node.children.keys() - followed_of(holder).keys():
                 tracking.when_attached(holder, name, partial(self._attached, node.children[name]))
 
     def _guard_missed(self, holder: object, node: Node) -> None:
@@ -162,21 +158,6 @@ class LoadStatus:
     def _attached(self, node: Node, child: object) -> None:
         self._changed(child, node)
 
-    def _slots(self) -> list[tuple[object, Node]]:
-        """The slots that wait for values, whose variable and optimizer are both placed."""
-        found = []
-        for holder, node, _ in self._placed.values():
-            if not node.slots:
-                continue
-            stored = {(slot.variable, slot.name): slot.value for slot in node.slots}
-            own = [
-                (self._placed.get(id(each)), name, slot) for each, name, slot in slots_of(holder)
-            ]
-            for owner, name, slot in (*own, *legacy_slots(holder, self._placed.values())):
-                if owner and (value := stored.get((owner.node, name))):
-                    found.append((slot, value))
-        return found
-
     def _restore(self, found: list[tuple[object, Node]]) -> None:
         wanted = {
             id(variable): (variable, key)
@@ -195,6 +176,15 @@ class LoadStatus:
         _fill(Composite(SourceInfo(source.name, source.about.format), [source], homes), into)
         self._restored.update((identity, each) for identity, (each, _) in wanted.items())
         self._unused.difference_update(key for _, key in wanted.values())
+
+
+def _slots_among(
+    holder: object, placed: Mapping[int, Placed]
+) -> Iterator[tuple[Placed, str, object]]:
+    yield from legacy_slots(holder, placed)
+    for variable, name, slot in slots_of(holder):
+        if owner := placed.get(id(variable)):
+            yield owner, name, slot
 
 
 def _fill(source: Source, variables: dict[str, object]) -> None:

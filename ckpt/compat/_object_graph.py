@@ -17,6 +17,7 @@ from ckpt.tensorflow.object_graph import Attribute, Node, Slot, encode_graph
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, slot_key, variable_key
 
 COUNTER_KEY = variable_key((SAVE_COUNTER,))
+_NETS = (tracking.LAYER, "tensorflow.Module")
 
 
 class Graph(NamedTuple):
@@ -32,7 +33,7 @@ def tensors_of(tops: Sequence[object], *, as_step: bool = False) -> dict[str, ob
     root, variables, tracked = graph_of(tops)
     for value, _, route in tracked:
         try:
-            if len(route) <= 1 or is_a(value, tracking.MODEL):
+            if is_a(value, tracking.MODEL) or (len(route) <= 1 and is_a(value, *_NETS)):
                 require_built(value)
             if tracking.optimizer_names(value) and tracking.awaits_build(value):
                 _require_not_deferred(value)

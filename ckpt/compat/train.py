@@ -10,8 +10,11 @@ Each function also takes `storage_options`, and `options` has no effect. These t
 - The files beside a state file come before the path that it spells, so a moved or copied folder
   reads its own. A state file is never followed to another store.
 - A reader opens whatever `ckpt.open` does, and its `debug_string` has one line for a sliced tensor.
-- An object that is no `Module` cannot tell of a new variable, which is then restored by the
-  status's next assertion.
+- An object that is no module, layer or optimizer cannot tell of a new variable, which is then
+  restored by the status's next assertion.
+- A Keras model is saved whole, with the layers in its lists and its seed generators.
+- State that is in no variable, such as an iterator's, is refused. So is a numbered save of nothing.
+- An integer variable takes a stored one of any width that it can hold, and a float a narrower one.
 """
 
 from __future__ import annotations

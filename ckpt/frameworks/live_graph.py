@@ -20,6 +20,17 @@ class Placed(NamedTuple):
     route: Route
 
 
+_Slots = Callable[[Any, Mapping[int, Placed]], Iterable[tuple[Placed, str, Any]]]
+
+
+def legacy_slots(optimizer: Any, among: Mapping[int, Placed]) -> Iterator[tuple[Placed, str, Any]]:
+    """The slots whose variable is among these, each with that variable and its own name."""
+    if slots := tracking.slots_of(optimizer):
+        variables = (each for each in among.values() if tracking.is_variable(each.value))
+        owners = {tracking.slot_identifier(each.value): each for each in variables}
+        yield from ((owners[key], name, slot) for key, name, slot in slots if key in owners)
+
+
 class LiveGraph:
     """Links nodes below those of the tops, by both sets of children that tracking.py describes."""
 
@@ -37,7 +48,7 @@ class LiveGraph:
             [top for top in tops if tracking.is_followed(top.value)], followed
         )
         for optimizer in list(self.placed.values()):
-            for variable, name, slot in legacy_slots(optimizer.value, self.placed.values()):
+            for variable, name, slot in legacy_slots(optimizer.value, self.placed):
                 optimizer.node.slots.append(Slot(variable.node, name, self.placed[id(slot)].node))
                 self._followed.add(id(slot))
 
@@ -61,15 +72,66 @@ class LiveGraph:
         return seen
 
 
-def legacy_slots(optimizer: Any, among: Iterable[Placed]) -> Iterator[tuple[Placed, str, Any]]:
-    """The slots whose variable is among these, each with that variable and its own name."""
-    if slots := tracking.slots_of(optimizer):
-        variables = (each for each in among if tracking.is_variable(each.value))
-        owners = {tracking.slot_identifier(each.value): each for each in variables}
-        yield from ((owners[key], name, slot) for key, name, slot in slots if key in owners)
+class Beside:
+    """A walk over objects and a stored graph together, which can go on as the objects grow."""
+
+    def __init__(
+        self,
+        own: _Children = tracking.own_children,
+        followed: _Children = tracking.followed_children,
+        slots: _Slots = legacy_slots,
+    ) -> None:
+        self._children, self._slots = (own, followed), slots
+        #: The objects that have a place in the stored graph, by their identity.
+        self.placed: dict[int, Placed] = {}
+        #: The optimizers that were stored with moments for other weights than they have now.
+        self.misfits: list[Any] = []
+
+    def walk(self, pending: list[Placed], *, may_build: bool) -> None:
+        """Place all that is new below these, and add it to them."""
+        self.placed.update((id(each.value), each) for each in pending)
+        for holder, node, _ in pending:
+            if may_build:
+                _build_as_stored(holder, node)
+            tracking.prepare(holder)
+            for name, child in (pair for each in self._children for pair in each(holder).items()):
+                is_trained = name == tracking.TRAINED and tracking.optimizer_names(holder)
+                if name in node.children and not is_trained:
+                    self._add(pending, child, node.children[name])
+        for holder, node, _ in list(pending):
+            self._add_trained(pending, holder, node)
+        for holder, node, _ in [each for each in self.placed.values() if each.node.slots]:
+            stored = {(slot.variable, slot.name): slot.value for slot in node.slots}
+            for owner, name, slot in list(self._slots(holder, self.placed)):
+                if value := stored.get((owner.node, name)):  # this counts over a slot's position
+                    self.placed[id(slot)] = Placed(slot, value, ())
+                    pending.append(self.placed[id(slot)])
+
+    def _add_trained(self, pending: list[Placed], optimizer: Any, node: Node) -> None:
+        """A weight's place in an optimizer's list counts last, since freezing a layer moves it."""
+        weights = tracking.trained_by(optimizer)
+        if not weights or (listed := node.children.get(tracking.TRAINED)) is None:
+            return
+        pairs = [(weight, listed.children.get(str(at))) for at, weight in enumerate(weights)]
+        owners = {each.node: each.value for each in self.placed.values()}
+        if len(listed.children) > len(pairs) or any(
+            at is None
+            or owners.get(at, weight) is not weight
+            or self.placed.get(id(weight), Placed(weight, at, ())).node is not at
+            for weight, at in pairs
+        ):
+            self.misfits += [optimizer] if listed.children else []
+            return
+        for weight, at in pairs:
+            self._add(pending, weight, at)
+
+    def _add(self, pending: list[Placed], child: Any, node: Node | None) -> None:
+        if node and id(child) not in self.placed:
+            self.placed[id(child)] = Placed(child, node, ())
+            pending.append(self.placed[id(child)])
 
 
-def build_as_stored(holder: Any, node: Node) -> None:
+def _build_as_stored(holder: Any, node: Node) -> None:
     """Have a compiled model build its optimizer, if the stored one was built."""
     optimizer, stored = tracking.unbuilt_optimizer(holder), node.children.get("optimizer")
     if optimizer and stored and has_more(stored, optimizer):

@@ -67,7 +67,6 @@ class ManagerCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         fit.callbacks[:] = [each for each in fit.callbacks if not isinstance(each, _Run)]
         fit.callbacks.append(run := _Run(self, fit))
         run.set_model(self.model)
-        run.set_params(self.params)
 
 
 class _Run(keras.callbacks.Callback):  # type: ignore[misc]
@@ -103,7 +102,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         every = self._settings.every_n_epochs
         self._epoch, self._steps, self._batch = epoch + 1, self._steps + self._batch, 0
         # The last step is saved here, since `fit` may next put averages or best weights in place.
-        is_last = self.model.stop_training or self._epoch >= self.params["epochs"]
+        is_last = self.model.stop_training or self._epoch >= self._fit.epochs
         is_due = self._is_due() or bool(every and self._epoch % every == 0)
         self._save_if(is_due, self._metrics(logs or {}), is_last)
 
@@ -113,7 +112,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
             self._manager.wait()
 
     def _resume(self, saved: dict[str, Any]) -> None:
-        epochs = self.params["epochs"]
+        epochs = self._fit.epochs
         self._due = saved["steps"] + saved["batch"]
         if saved["epoch"] < self._epoch:  # `initial_epoch` asks for a later one
             self._steps = self._due

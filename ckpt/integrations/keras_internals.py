@@ -20,7 +20,7 @@ from ckpt.errors import UnimplementedError
 #: The first and the last batch of one execution, and the iterator that it reads them from.
 Execution = tuple[int, int, Any]
 
-_LOCALS = {"epoch_iterator", "callbacks", "initial_epoch", "validation_data"}
+_LOCALS = {"epoch_iterator", "callbacks", "initial_epoch", "epochs", "validation_data"}
 #: What Keras's own callbacks carry from one epoch to the next.
 _CALLBACK_STATE = {
     keras.callbacks.EarlyStopping: ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
@@ -39,7 +39,8 @@ class Fit:
                 "ManagerCheckpoint works only in Keras's own fit(), of a version that it knows; "
                 "in another loop, call the manager's save and restore"
             )
-        self._data, self.first_epoch = found["epoch_iterator"], found["initial_epoch"]
+        self._data = found["epoch_iterator"]
+        self.first_epoch, self.epochs = found["initial_epoch"], found["epochs"]
         #: The list that Keras goes through, even now.
         self.callbacks: list[Any] = found["callbacks"].callbacks
         self.validates = found["validation_data"] is not None

@@ -79,6 +79,7 @@ def test_a_model_with_other_layer_names_and_a_new_optimizer_is_restored(trained,
 def test_an_optimizer_by_itself_keeps_its_moments_until_it_is_built(trained, tmp_path):
     path = ckpt.save(tmp_path / "a", {"opt": trained.optimizer})
     ckpt.restore(path, {"opt": (first := scaled())})
+    ckpt.restore(ckpt.save(tmp_path / "c", {"n": 1}), {"opt": first, "n": 0}, include="n")
     assert ckpt.diff(path, ckpt.save(tmp_path / "b", {"opt": first})).equal
     first.build(trained.trainable_variables)
     assert_same_tree(values(first), values(trained.optimizer))
@@ -97,7 +98,7 @@ def test_moments_are_kept_from_other_layers_of_the_same_shape(tmp_path):
     old, new = frozen_at(0), frozen_at(1)
     old.optimizer.build(old.trainable_variables)
     path, before = ckpt.save(tmp_path / "m", [old]), values(new)
-    with pytest.raises(ckpt.InvalidArgumentError, match="'layers/0/bias' was frozen"):
+    with pytest.raises(ckpt.InvalidArgumentError, match="'layers/0/kernel' was frozen"):
         ckpt.restore(path, [new])
     assert_same_tree(values(new), before)
     ckpt.restore(path, [new], exclude="0/optimizer/*")
@@ -136,7 +137,7 @@ def test_a_model_that_is_not_built_is_refused_or_else_restored_as_it_is_built(tr
     fresh = new_model(1, scaled(), built=False)
     for call in ckpt.save, ckpt.restore:
         with pytest.raises(ckpt.InvalidArgumentError, match="Sequential is not built"):
-            call(path, {"model": fresh})
+            call(path, fresh)
     checkpoint = train.Checkpoint(model=fresh)
     status = checkpoint.restore(path)
     with pytest.raises(ckpt.FailedPreconditionError, match="Sequential is not built"):
@@ -170,6 +171,26 @@ def test_on_torch_a_wrapped_module_keeps_its_buffers(tmp_path):
     assert torch.equal(new.module.running_mean, old.module.running_mean)
 
 
+def test_on_torch_a_layer_is_trained_by_pytorchs_optimizer(tmp_path):
+    import torch
+
+    def new(seed):
+        model = new_model(seed)
+        weights = [each.value for each in model.trainable_weights]
+        return {"model": model, "optimizer": torch.optim.Adam(weights)}
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        state["model"](X).square().sum().backward()
+        state["optimizer"].step()
+
+    step(old := new(0))
+    ckpt.restore(ckpt.save(tmp_path / "m", old), fresh := new(1))
+    step(old)
+    step(fresh)
+    assert_same_tree(values(fresh["model"]), values(old["model"]))
+
+
 class Batches(keras.utils.PyDataset):
     """It shuffles itself after each epoch."""
 
@@ -186,6 +207,13 @@ class Batches(keras.utils.PyDataset):
 
     def on_epoch_end(self):
         self.shuffling.shuffle(self.order)
+
+
+def stream():
+    choosing = np.random.default_rng(0)
+    while True:
+        rows = choosing.integers(24, size=6)
+        yield X[rows], Y[rows]
 
 
 class Signal(keras.callbacks.Callback):
@@ -217,8 +245,11 @@ def fit(manager, stop, data):
 
 @pytest.mark.parametrize(
     ("data", "batch"),
-    [(lambda: {"x": X, "y": Y, "batch_size": 6}, 10), (lambda: {"x": Batches()}, 8)],
-    ids=["in an epoch", "at its end"],
+    [
+        pytest.param(lambda: {"x": X, "y": Y, "batch_size": 6}, 10, id="in an epoch"),
+        pytest.param(lambda: {"x": Batches()}, 8, id="at its end"),
+        pytest.param(lambda: {"x": stream(), "steps_per_epoch": 4}, 7, id="in a stream"),
+    ],
 )
 def test_a_signal_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, data, batch):
     unbroken = ckpt.CheckpointManager(tmp_path / "unbroken")
@@ -232,6 +263,20 @@ def test_a_signal_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, data, bat
     assert manager.metrics(manager.best) == unbroken.metrics(manager.best)
     assert_same_tree(fit(manager, none := Signal(), data), expected)
     assert none.count == 0
+
+
+def test_a_run_goes_on_from_the_step_before_a_damaged_one(tmp_path):
+    def run(stop):
+        model = new_model(0, keras.optimizers.SGD(momentum=0.5), run_eagerly=True)
+        model.fit(X, Y, 24, 3, callbacks=[ManagerCheckpoint(tmp_path), stop], verbose=0)
+        return all_of(model)
+
+    expected = run(Signal())
+    (data,) = tmp_path.glob("ckpt-3.data*")
+    data.write_bytes(bytes(data.stat().st_size))
+    with pytest.warns(Warning, match="3"):
+        assert_same_tree(run(rest := Signal()), expected)
+    assert rest.count == 1
 
 
 def test_a_signal_after_a_failed_fit_reaches_the_programs_handler(trained, tmp_path):

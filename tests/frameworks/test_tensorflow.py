@@ -1,5 +1,7 @@
 """TensorFlow's and Keras's objects, both ways with `tf.train.Checkpoint`."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -21,7 +23,7 @@ def module(tf, seed):
     net.random = tf.random.Generator.from_seed(seed)
     step = tf.Variable(seed)
     variables = [inner.w, net.listed[1][0], net.named["a/b.c"], net.random.state, step]
-    return {"net": net, "step": step}, lambda: variables
+    return {"nets": {"a/b": net}, "step": step}, lambda: variables
 
 
 def keras_model(tf, seed, *, trained):
@@ -112,6 +114,26 @@ def test_filters_go_by_ckpts_names_in_tensorflows_checkpoint(tf, tmp_path):
     assert_same_tree(new.head.get_weights(), before)
 
 
+def test_weights_are_not_matched_by_their_place_in_the_optimizer(tf, tmp_path):
+    import keras
+
+    def frozen_at(number):
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+        model.layers[number].trainable = False
+        model.compile("adam", "mse")
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    old, new = frozen_at(0), frozen_at(1)
+    path = tf.train.Checkpoint(model=old).write(str(tmp_path / "ckpt"))
+    with pytest.raises(ckpt.InvalidArgumentError, match="moments of other weights"):
+        train.Checkpoint(model=new).read(path)
+    with pytest.raises(ckpt.InvalidArgumentError, match="for_other_weights"):
+        ckpt.restore(path, {"model": new})
+    ckpt.restore(path, {"model": new}, exclude="model/optimizer/*")
+    assert_same_tree(new.get_weights(), old.get_weights())
+
+
 def test_weights_that_tensorflow_left_out_are_missed(tf, tmp_path):
     state, _ = keras_model(tf, 1, trained=False)
     path = tf.train.Checkpoint(**state).write(str(tmp_path / "ckpt"))
@@ -124,6 +146,7 @@ def test_weights_that_tensorflow_left_out_are_missed(tf, tmp_path):
 def test_an_edited_step_is_still_one_for_tensorflow(tf, tmp_path):
     state, expected = keras_model(tf, 1, trained=True)
     path = ckpt.save(tmp_path / "ckpt", state, object_graph=True)
+    path = ckpt.save(tmp_path / "again", ckpt.open(path), object_graph=True)
     ckpt.convert(path, tmp_path / "renamed", rename=lambda key: key.replace("model/", "net/"))
     fresh, variables = keras_model(tf, 2, trained=True)
     tf.train.Checkpoint(net=fresh["model"]).restore(str(tmp_path / "renamed")).assert_consumed()
@@ -184,10 +207,30 @@ def test_a_background_save_is_a_snapshot_and_a_restore_spares_earlier_reads(tf, 
     assert (np.max(state["w"]), np.min(earlier)) == (1, 2)
 
 
+@pytest.mark.parametrize("writer", ["compat", "graph"])
+def test_state_that_tensorflow_passes_over_is_saved_beside_its_graph(tf, tmp_path, writer):
+    import keras
+
+    def new(value):
+        net = tf.Module()
+        net.w, net.means = tf.Variable(value), [keras.metrics.Mean()]
+        net.helper = SimpleNamespace(w=tf.Variable(value))
+        net.means[0].update_state(value)
+        return net
+
+    path = WRITERS[writer](tf, str(tmp_path / "ckpt"), {"net": new(1.0)})
+    for name, read in READERS.items():
+        read(tf, path, {"net": (net := new(2.0))})
+        rest = 2 if name == "tensorflow" else 1
+        assert (net.w, net.helper.w, net.means[0].result()) == (1, rest, rest)
+
+
 def test_what_cannot_be_saved_is_named(tf, tmp_path):
     net = tf.Module()
     with pytest.raises(ckpt.InvalidArgumentError, match=r"'net'.*has no variables"):
         ckpt.save(tmp_path / "ckpt", {"net": net})
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"'net'.*has no variables"):
+        train.Checkpoint(net=net, step=tf.Variable(0)).save(tmp_path / "ckpt")
     net.w, net.batches = tf.Variable(1.0), iter(tf.data.Dataset.range(3))
     with pytest.raises(ckpt.InvalidArgumentError, match=r"OwnedIterator; keep 'batches' out"):
         ckpt.save(tmp_path / "ckpt", {"net": net})

@@ -12,7 +12,7 @@ from ckpt.core.source import Source
 from ckpt.edits.names.rekey import rekeyed
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.tensorflow.object_graph import build_graph, read_graph
+from ckpt.tensorflow.object_graph import Node, build_graph, read_graph
 from ckpt.tensorflow.object_graph_keys import (
     SAVE_COUNTER,
     Route,
@@ -78,8 +78,16 @@ def _has_fitting_graph(source: Source) -> bool:
     keys = source.infos().keys() - {OBJECT_GRAPH_KEY}
     if not all(map(address_of, keys)):
         return False
+    keys = {key for key in keys if key in named or not _is_beside_graph(key, source, root)}
     # By object, since one attribute may stand for several keys.
     return {key.rpartition("/")[0] for key in named} == {key.rpartition("/")[0] for key in keys}
+
+
+def _is_beside_graph(key: str, source: Source, root: Node) -> bool:
+    """What TensorFlow would not take from a Keras model has a bare node, or else no values."""
+    if node := (address := address_of(key)) and root.at(address.route):
+        return not (node.attributes or node.children or node.placeholder)
+    return not source.infos()[key].size
 
 
 def _routes(key: str, literal: Route) -> list[Route]:

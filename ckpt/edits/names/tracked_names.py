@@ -20,11 +20,13 @@ from ckpt.core.tree.nodes import Branch, Leaf
 from ckpt.core.tree.nodes import Node as TreeNode
 from ckpt.core.tree.value import Tree
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.live_graph import LiveGraph, Placed, build_as_stored, legacy_slots, stored_key
+from ckpt.frameworks.live_graph import Beside, LiveGraph, Placed, stored_key
 from ckpt.frameworks.objects import tracking
 from ckpt.frameworks.objects.tensorflow import members, nested, tracked_form
 from ckpt.tensorflow.object_graph import Node, encode_graph, read_graph
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, address_of, variable_key
+
+_MISFIT = "for_other_weights"
 
 
 def with_tracked_graph(source: Source, state: object, leaves: Mapping[str, Any]) -> Source:
@@ -34,10 +36,11 @@ def with_tracked_graph(source: Source, state: object, leaves: Mapping[str, Any])
     placed: dict[int, Placed] = {}
     for route, value in tops.items():
         node = placed.setdefault(id(value), Placed(value, Node(), route)).node
-        if route:
-            root.grow(route[:-1])[-1].children[route[-1]] = node
-        else:
+        if not route:
             root = node
+            continue
+        for *above, name in route, "/".join(route).split("/"):  # a name with a `/` has both
+            root.grow(tuple(above))[-1].children[name] = node
     graph = LiveGraph(placed.values())
     root.children.setdefault(SAVE_COUNTER, Node(placeholder=True))
     saved = reversed(source.about.tree.leaves(source.name))
@@ -88,24 +91,15 @@ def _tops(state: object) -> dict[Route, Any]:
 
 def _matched(tops: Mapping[Route, Any], root: Node) -> Iterator[tuple[Route, str | None]]:
     """Walk the objects beside the stored nodes. Gives ckpt's route to each, and the stored key."""
+    beside = Beside()
     pending = [Placed(top, node, ()) for route, top in tops.items() if (node := root.at(route))]
-    placed = {id(each.value): each for each in pending}
-    for holder, node, _ in pending:
-        build_as_stored(holder, node)
-        tracking.prepare(holder)
-        for name, child in tracking.all_children(holder):
-            if name in node.children and id(child) not in placed:
-                placed[id(child)] = Placed(child, node.children[name], ())
-                pending.append(placed[id(child)])
-    for holder, node, _ in pending:
-        stored = {(slot.variable, slot.name): slot.value for slot in node.slots}
-        for variable, name, slot in legacy_slots(holder, pending):
-            if value := stored.get((variable.node, name)):
-                placed[id(slot)] = Placed(slot, value, ())
+    beside.walk(pending, may_build=True)
     for above, top in tops.items():
-        for route, value, _ in members(top):
-            if (found := placed.get(id(value))) is None:
+        for route, value, holders in members(top):
+            if (found := beside.placed.get(id(value))) is None:
                 continue
+            if any(holder is each for holder in holders for each in beside.misfits):
+                route = *route, _MISFIT  # so that the restore misses the moments
             yield (*above, *route), stored_key(found.node)
             if (names := tracking.optimizer_names(value)) and tracking.is_unbuilt(value):
                 listed = found.node.children.get(names.listed, Node()).children

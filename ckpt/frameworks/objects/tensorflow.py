@@ -10,7 +10,7 @@ import numpy as np
 
 from ckpt.core.dtypes import from_numpy
 from ckpt.core.source import TensorInfo
-from ckpt.core.tree.containers import Place, Route, children, walk
+from ckpt.core.tree.containers import Place, Route, walk
 from ckpt.core.tree.role import KnownRoles, Role
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects import tracking
@@ -37,7 +37,7 @@ class Member(NamedTuple):
 
     @property
     def is_leaf(self) -> bool:
-        return not tracking.is_tracked(self.value) and children(self.value) is None
+        return tracking.is_leaf(self.value) or is_a(self.value, "torch.Tensor")
 
     @property
     def is_optional(self) -> bool:
@@ -67,15 +67,19 @@ def members(top: object) -> list[Member]:
 
 def require_built(value: Any) -> None:
     """Raises TypeError for a model that would be saved or restored as nothing."""
-    is_layer = is_a(value, tracking.LAYER, "tf_keras.Layer")
-    if not is_layer or value.built or value.weights:
-        return
-    if is_a(value, tracking.MODEL) or not any(
-        is_a(m.value, "ckpt.Learned") for m in members(value)
-    ):
+    if is_a(value, tracking.LAYER, "tf_keras.Layer"):
+        if value.built or value.weights:
+            return
+        kinds = () if is_a(value, tracking.MODEL) else ("ckpt.Learned",)
+        if not any(is_a(each.value, *kinds) for each in members(value)):
+            raise TypeError(
+                f"the {type(value).__name__} is not built, so it has no weights yet; "
+                "call it on a batch first"
+            )
+    elif not any(each.is_leaf for each in members(value)):
         raise TypeError(
-            f"the {type(value).__name__} is not built, so it has no weights yet; "
-            "call it on a batch first"
+            f"the {type(value).__name__} has no variables; call it first if that makes them, "
+            "or keep it out of the state"
         )
 
 
@@ -88,11 +92,6 @@ class _Tracked(Stateful):
         require_built(value)
         found = members(value)
         leaves = {each.route: each.value for each in found if each.is_leaf}
-        if not leaves and not is_a(value, tracking.LAYER, "tf_keras.Layer"):
-            raise TypeError(
-                f"the {type(value).__name__} has no variables; call it first if that makes them, "
-                "or keep it out of the state"
-            )
         return nested(leaves | {route: np.zeros(0, bool) for route in _frozen(found)})
 
     def roles(self, value: Any) -> KnownRoles:
@@ -112,23 +111,13 @@ class _Tracked(Stateful):
                     tracking.build_optimizer(holder)
         found = members(value)
         leaves = {each.route: each.value for each in found if each.is_leaf}
-        leaves = {route: leaf for route, leaf in leaves.items() if not is_a(leaf, "ckpt.Waiting")}
         optional = {each.route for each in found if each.is_optional}
         if optional.isdisjoint(infos):
             leaves = {route: leaf for route, leaf in leaves.items() if route not in optional}
         for route, optimizer, name in _optimizers(found):
-            trained = tracking.trained_by(optimizer)
-            for weight in _below(infos, (*route, FROZEN)):
-                if id(leaves.get(weight)) in trained:
-                    raise TypeError(
-                        f"{'/'.join(weight)!r} was frozen, so the saved moments are for other "
-                        f"weights; freeze the same layers, or leave {'/'.join(route)!r} out"
-                    )
-                leaves[(*route, FROZEN, *weight)] = np.zeros(0, bool)
-            at = len(getattr(optimizer, name))
-            while tracking.is_unbuilt(optimizer) and (info := infos.get((*route, name, str(at)))):
-                room = np.zeros(info.shape, info.dtype.dtype).view(tracking.Waiting)
-                leaves[(*route, name, str(at))], at = room, at + 1
+            if own_infos := _below(infos, route):
+                _mark_frozen(leaves, route, optimizer, own_infos)
+                _add_waiting(leaves, (*route, name), optimizer, _below(own_infos, (name,)))
         return nested(leaves)
 
     def update(self, value: Any, content: Any) -> None:
@@ -143,7 +132,7 @@ class _Tracked(Stateful):
             elif room:
                 then = partial(_hand_over, optimizer, name, room)
                 tracking.wait_for_build(optimizer, list(room.values()), then)
-            elif _below(leaves, route):
+            else:
                 tracking.stop_waiting(optimizer)
         for each in found:
             tracking.settle(each.value)
@@ -179,11 +168,36 @@ def _optimizers(found: list[Member]) -> Iterator[tuple[Route, Any, str]]:
 
 def _frozen(found: list[Member]) -> Iterator[Route]:
     for route, optimizer, _ in _optimizers(found):
-        trained = tracking.trained_by(optimizer)
+        trained = set(map(id, tracking.trained_by(optimizer)))
         for each in found if trained else ():
             is_frozen = not getattr(each.value, "trainable", True) and id(each.value) not in trained
             if is_frozen and each.is_leaf and _role(each) is Role.WEIGHT:
                 yield (*route, FROZEN, *each.route)
+
+
+def _mark_frozen(
+    leaves: dict[Route, Any], route: Route, optimizer: Any, saved: Mapping[Route, TensorInfo]
+) -> None:
+    trained = set(map(id, tracking.trained_by(optimizer)))
+    for weight in _below(saved, (FROZEN,)):
+        if id(leaves.get(weight)) in trained:
+            raise TypeError(
+                f"{'/'.join(weight)!r} was frozen, so the saved moments are for other weights; "
+                f"freeze the same layers, or leave {'/'.join(route)!r} out"
+            )
+        leaves[(*route, FROZEN, *weight)] = np.zeros(0, bool)
+
+
+def _add_waiting(
+    leaves: dict[Route, Any], listed: Route, optimizer: Any, saved: Mapping[Route, TensorInfo]
+) -> None:
+    """Lengthen the list of an optimizer that is not built, in place of what waited so far."""
+    at = len(getattr(optimizer, listed[-1]))
+    for old in range(at, at + len(tracking.waiting(optimizer))):
+        del leaves[(*listed, str(old))]
+    while tracking.is_unbuilt(optimizer) and (info := saved.get((str(at),))):
+        leaves[(*listed, str(at))] = np.zeros(info.shape, info.dtype.dtype).view(tracking.Waiting)
+        at += 1
 
 
 def _role(leaf: Member) -> Role | None:

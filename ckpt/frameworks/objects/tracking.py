@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -25,11 +26,11 @@ _KERAS = ("keras.KerasSaveable", "keras.BaseOptimizer", "keras.SeedGenerator")
 _VARIABLES = ("tensorflow.Variable", "keras.Variable", "ckpt.Learned", "ckpt.Waiting")
 _GENERATORS = ("numpy.Generator", "numpy.RandomState", "random.Random")
 #: The weights that an optimizer trains, which are their model's to name.
-_TRAINED = "_trainable_variables"
+TRAINED = "_trainable_variables"
 #: A layer's lists of all that it holds, with the names that they are saved under.
 _LISTS = {
     "_layers": "layers",
-    _TRAINED: "weights",
+    TRAINED: "weights",
     "_non_trainable_variables": "buffers",
     "_seed_generators": "seed_generators",
     "_metrics": "metrics",
@@ -95,7 +96,7 @@ def optimizer_names(value: object) -> _Optimizer | None:
 def own_children(holder: Any) -> dict[str, Any]:
     """The children that hold state."""
     if not is_tracked(holder):
-        return _holding(() if _is_leaf(holder) else children(holder) or ())
+        return _holding(() if is_leaf(holder) else children(holder) or _loose_variables(holder))
     if is_a(holder, *_KERAS):
         found = _keras_children(holder)
     else:
@@ -124,14 +125,12 @@ def followed_children(holder: Any) -> dict[str, Any]:
             if not is_a(child, "keras.TrackedList", "keras.TrackedDict", "keras.TrackedOrderedDict")
         )
     found = _holding(each for each in pairs if not _is_adapting(holder, each[0]))
-    found = {name: child for name, child in found.items() if is_followed(child)}
+    found = {
+        name: each for name, each in found.items() if is_followed(each) and not _is_plain(each)
+    }
     if (names := optimizer_names(holder)) and names.listed == "_variables" and waiting(holder):
         found[names.listed] = _all_listed(holder, names)
     return found
-
-
-def all_children(holder: Any) -> list[tuple[str, Any]]:
-    return [*followed_children(holder).items(), *own_children(holder).items()]
 
 
 def is_followed(value: object) -> bool:
@@ -188,12 +187,14 @@ def build_optimizer(model: Any) -> None:
     names = optimizer_names(optimizer := unwrapped(model.optimizer))
     assert names is not None
     stop_waiting(optimizer)
-    getattr(optimizer, names.build)(model.trainable_variables)
+    strategy = vars(optimizer).get("_distribution_strategy")
+    with strategy.scope() if strategy else nullcontext():
+        getattr(optimizer, names.build)(model.trainable_variables)
 
 
-def trained_by(optimizer: Any) -> set[int]:
-    """The identities of the weights that an optimizer was built for, if it lists them."""
-    return set(map(id, vars(optimizer).get(_TRAINED, ())))
+def trained_by(optimizer: Any) -> list[Any]:
+    """The weights that an optimizer was built for, if it lists them."""
+    return list(vars(optimizer).get(TRAINED, ())) if optimizer_names(optimizer) else []
 
 
 def waiting(optimizer: Any) -> list[Waiting]:
@@ -282,7 +283,7 @@ def _optimizer_children(holder: Any, names: _Optimizer, found: dict[str, Any]) -
         name: child
         for name, child in found.items()
         if name in ("_iterations", "iter", "_learning_rate")
-        or not (name == _TRAINED or is_listed(child))
+        or not (name == TRAINED or is_listed(child))
     } | {names.listed: listed}
 
 
@@ -307,12 +308,24 @@ def _holding(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 def _holds_state(value: Any, within: tuple[int, ...] = ()) -> bool:
     if value is None or isinstance(value, str | int | float) or id(value) in within:
         return False
-    if is_a(value, "tensorflow.Trackable") or is_tracked(value) or _is_leaf(value):
+    if is_a(value, "tensorflow.Trackable") or is_tracked(value) or is_leaf(value):
         return True
-    return any(_holds_state(item, (*within, id(value))) for _, item in children(value) or ())
+    pairs = children(value) or _loose_variables(value)
+    return any(_holds_state(item, (*within, id(value))) for _, item in pairs)
 
 
-def _is_leaf(value: object) -> bool:
+def _is_plain(value: object) -> bool:
+    return not (is_tracked(value) or is_leaf(value)) and children(value) is None
+
+
+def _loose_variables(value: object) -> list[tuple[str, Any]]:
+    """The variables on a plain object of the program's, which neither framework would save."""
+    if str(type(value).__module__).startswith(("keras.", "tf_keras.", "tensorflow.", "builtins")):
+        return []
+    return [each for each in getattr(value, "__dict__", {}).items() if is_variable(each[1])]
+
+
+def is_leaf(value: object) -> bool:
     return is_variable(value) or is_a(value, "torch.Parameter") or _is_other_state(value)
 
 
