@@ -27,6 +27,10 @@ nav:
   - Guides:
       - guides/save-and-load.md
       - guides/training.md
+      - guides/pytorch.md
+      - guides/trainer.md
+      - guides/lightning.md
+      - guides/keras.md
       - guides/jax.md
       - guides/many-ranks.md
       - guides/inspect.md

@@ -21,7 +21,7 @@ from ckpt.frameworks.objects.registry import PLAIN, form_of
 from ckpt.frameworks.objects.torch import Rehearsed
 from ckpt.frameworks.objects.torch_modules import ModuleForm
 from ckpt.frameworks.objects.torch_optimizers import OptimizerForm
-from ckpt.frameworks.objects.torch_tensors import SubclassForm
+from ckpt.frameworks.objects.torch_tensors import SparseForm, SubclassForm
 from ckpt.frameworks.values import adapter_for
 from ckpt.restoring.ranks import OwnRank, stand_in
 from ckpt.restoring.records import Record, Records
@@ -30,7 +30,7 @@ from ckpt.restoring.targets import SCALARS, SavedTarget, bulk_target
 if TYPE_CHECKING:
     from ckpt.restoring.pytorch.loads import TorchLoads
 
-_TORCH_FORMS = (ModuleForm, OptimizerForm, Rehearsed, SubclassForm)
+_TORCH_FORMS = (ModuleForm, OptimizerForm, Rehearsed, SparseForm, SubclassForm)
 #: The saved types of a leaf that is just one tensor, and of a container that needs no reviving.
 TENSOR_TYPES = ((), (SCALAR,), (NUMPY,), ("torch",), ("jax",), (WEAK,))
 _CONTAINER_TYPES = ((), (OBJECT,))

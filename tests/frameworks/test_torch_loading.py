@@ -234,6 +234,7 @@ def test_a_modules_refusal_comes_first(tmp_path):
 WRAPPERS = {
     "plain": lambda model: model,
     "compiled": lambda model: torch.compile(model, backend="eager"),
+    "parallel": nn.DataParallel,
     "in part": lambda m: nn.Sequential(m[0], torch.compile(m[1], backend="eager"), m[2]),
     "recomputed": lambda m: nn.Sequential(torch_jobs.recomputed(m[0]), *m[1:]),
 }
@@ -248,7 +249,8 @@ def test_wrapped_and_plain_models_take_each_others_steps(tmp_path, save, before,
         path = save(trained(old), tmp_path)
         assert ckpt.restore(path, new.state).ok
         assert torch.equal(new.train(2), old.train(2))
-    new.model.load_state_dict(ckpt.load_tree(path, like=new.state)["model"])
+    module = new.model.module if after == "parallel" else new.model
+    module.load_state_dict(ckpt.load_tree(path, like=new.state)["model"])
     assert save is by_torch_save or "model/1.running_mean" in ckpt.open(path)
 
 
@@ -336,6 +338,23 @@ def test_a_model_on_the_meta_device_gets_its_memory(tmp_path, name, save):
         new = JOBS[name]()
     assert ckpt.restore(save(old, tmp_path), new.state).ok
     assert torch.equal(new.train(2), old.train(2))
+
+
+def test_a_recurrent_layer_on_the_meta_device(tmp_path):
+    old, new = nn.LSTM(3, 3), nn.LSTM(3, 3, device="meta")
+    ckpt.restore(ckpt.save(tmp_path / "m", old), new)
+    assert torch.equal(new(batch := torch.rand(2, 3))[0], old(batch)[0])
+
+
+def test_a_sparse_tensor_keeps_its_shape_and_a_parameter_its_identity(tmp_path):
+    path = ckpt.save(
+        tmp_path / "m", {"coo": torch.eye(3).to_sparse(), "csr": torch.eye(3).to_sparse_csr()}
+    )
+    parameter = nn.Parameter(torch.ones(3, 3).to_sparse())
+    ckpt.restore(path, state := {"coo": parameter, "csr": torch.ones(3, 3).to_sparse_csr()})
+    assert all(each.to_dense().equal(torch.eye(3)) for each in (parameter, state["csr"]))
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"has shape = \[4, 4\]"):
+        ckpt.restore(path, state | {"coo": torch.eye(4).to_sparse()})
 
 
 def test_a_buffer_that_no_checkpoint_holds_is_named(tmp_path):

@@ -31,6 +31,7 @@ class Job:
         dtype = next(p.dtype for p in self.model.parameters() if p.requires_grad)
         batch = torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(step)).to(dtype)
 
+        @torch.enable_grad()
         def closure():
             self.optimizer.zero_grad()
             loss = self.model(batch).float().square().mean()

@@ -60,7 +60,8 @@ def plain_name(name: str) -> str:
 
 def without_ddp(module: Any) -> Any:
     inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else module  # noqa: SIM401
-    is_ddp = isinstance(inner, sys.modules["torch"].nn.parallel.DistributedDataParallel)
+    parallel = sys.modules["torch"].nn.parallel
+    is_ddp = isinstance(inner, parallel.DistributedDataParallel | parallel.DataParallel)
     return inner.module if is_ddp else module
 
 

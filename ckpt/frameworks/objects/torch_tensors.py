@@ -25,7 +25,7 @@ _COMPRESSED = {
 }
 
 
-class _Sparse(Form):
+class SparseForm(Form):
     """It is stored as it is, since merging its duplicates would change later sums."""
 
     framework = "torch"
@@ -45,6 +45,14 @@ class _Sparse(Form):
 
     def rebuilt(self, value: Any, content: Any) -> Any:
         return _sparse_from(content).to(value.device)
+
+    def is_mutable(self, value: Any) -> bool:
+        """A detached one, as in a state dict, cannot change its number of values."""
+        return isinstance(value, sys.modules["torch"].nn.Parameter)
+
+    def update(self, value: Any, content: Any) -> None:
+        with sys.modules["torch"].no_grad():
+            value.copy_(self.rebuilt(value, content))
 
 
 class SubclassForm(Form):
@@ -79,7 +87,7 @@ def tensor_form(value: Any) -> Form | None:
     if hasattr(kind := type(value), "__tensor_flatten__") and is_wrapper(value):
         return None if kind.__module__.startswith("torch.distributed") else SubclassForm()
     is_dense = value.layout is sys.modules["torch"].strided
-    return None if is_dense or str(value.layout) not in (_COO, *_COMPRESSED) else _Sparse()
+    return None if is_dense or str(value.layout) not in (_COO, *_COMPRESSED) else SparseForm()
 
 
 def subclass_type(name: str, dtype: str, shape: Iterable[int]) -> str:

@@ -13,7 +13,7 @@ from ckpt.frameworks.objects.form import Form
 from ckpt.frameworks.objects.torch import Rehearsed
 from ckpt.frameworks.objects.torch_modules import ModuleForm
 from ckpt.frameworks.objects.torch_optimizers import OptimizerForm
-from ckpt.frameworks.objects.torch_tensors import SubclassForm
+from ckpt.frameworks.objects.torch_tensors import SparseForm, SubclassForm
 from ckpt.frameworks.torch import identity_of
 from ckpt.restoring.pytorch.modules import ModuleLoad
 from ckpt.restoring.pytorch.optimizers import OptimizerLoad, is_usual
@@ -27,7 +27,7 @@ class TorchLoads:
         self._records, self._like = records, like
         self._modules: list[ModuleLoad] = []
         self._weights: dict[Hashable, list[Weight]] = defaultdict(list)
-        #: Each small object or tensor subclass, with the saved values that it has to accept.
+        #: Each small object or composite tensor, with the saved values that it has to accept.
         self._trials: list[tuple[Place, Form, Any, Node]] = []
 
     def lay_out(self, place: Place, form: Form, content: Any) -> tuple[Form, Any]:
@@ -42,10 +42,12 @@ class TorchLoads:
                 if not load.is_left_to_hooks:
                     records.nodes[place], content = load.lay_out()
                     return load, content
-        elif isinstance(form, SubclassForm):
-            content = form.inner(value)
-            if isinstance(saved, Branch):
-                self._trials.append((place, form, value, self._settings(saved)))
+        elif isinstance(form, SubclassForm | SparseForm):
+            settings = _settings_in(saved)
+            self._trials.append((place, form, value, settings))
+            if isinstance(form, SubclassForm):  # its settings are only compared
+                content = form.inner(value)
+                records.pass_over(settings)
         elif saved and not self._like:
             self._trials.append((place, form, value, saved))
         return form, content
@@ -64,7 +66,8 @@ class TorchLoads:
                     self._weights[identity].append(Weight(route, is_restored))
 
     def try_small_objects(self) -> None:
-        values = read_now(self._records.matching, [node for *_, node in self._trials])
+        nodes = [n if isinstance(f, Rehearsed) else _plain(n) for _, f, _, n in self._trials]
+        values = read_now(self._records.matching, nodes)
         for (place, form, value, _), saved in zip(self._trials, values, strict=True):
             if isinstance(form, Rehearsed):
                 fault = self._refusal(form, value, saved)
@@ -73,17 +76,6 @@ class TorchLoads:
             if fault:
                 self._records.refuse(place.route, f"the {type(value).__name__} {fault}")
 
-    def _settings(self, saved: Branch) -> Branch:
-        """A subclass's Python values are compared, and not restored."""
-        settings = Branch("dict", {})
-        for name, node in saved.children.items():
-            leaves = stored_leaves(Branch("list", {0: node}))
-            if all(leaf.kind != "array" for leaf in leaves):
-                self._records.pass_over(node)
-                is_plain = not node.types or node.types == ("torch.Size",)
-                settings.children |= {name: replace(node, types=())} if is_plain else {}
-        return settings
-
     def _refusal(self, form: Rehearsed, value: Any, saved: Any) -> str | None:
         own = form.content(value)
         if self._records.matching.filters and isinstance(own, dict) and isinstance(saved, dict):
@@ -91,6 +83,22 @@ class TorchLoads:
         if (error := form.refusal(value, saved)) and not form.refusal(value, own):
             return f"refuses what was saved: {error!r}"
         return None
+
+
+def _settings_in(saved: Node | None) -> Branch:
+    """The parts of a composite tensor that hold no tensor."""
+    parts = saved.children.items() if isinstance(saved, Branch) else ()
+    kinds = {
+        name: {leaf.kind for leaf in stored_leaves(Branch("list", {0: n}))} for name, n in parts
+    }
+    return Branch("dict", {name: node for name, node in parts if "array" not in kinds[name]})
+
+
+def _plain(node: Node) -> Node:
+    """Without its types, whose classes a program may have renamed since."""
+    if not isinstance(node, Branch):
+        return replace(node, types=())
+    return Branch(node.kind, {name: _plain(child) for name, child in node.children.items()})
 
 
 def _other_setting(own: dict[str, Any], saved: dict[str, Any]) -> str | None:

@@ -44,5 +44,8 @@ def materialize(tensor: Any, values: Any) -> None:
     new = values.detach()
     if isinstance(tensor, torch.nn.Parameter):
         new = torch.nn.Parameter(new, tensor.requires_grad)
-    vars(new).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, new)
+    if is_dtensor(tensor):
+        vars(new).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, new)
+    else:  # `swap_tensors` would change its class, and refuses an RNN's weights
+        torch._C._swap_tensor_impl(tensor, new)

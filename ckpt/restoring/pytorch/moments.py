@@ -40,7 +40,7 @@ def lacked_settings(optimizer: Any, groups: list[dict[str, Any]]) -> list[str]:
     groups = [group | {"params": []} for group in groups]
     twin = object.__new__(type(optimizer))
     twin.__setstate__({"defaults": {}, "state": {}, "param_groups": groups})
-    wanted = optimizer.defaults.keys() - {"differentiable"}
+    wanted = optimizer.defaults.keys() - {"differentiable", "maximize"}
     return sorted({name for group in groups for name in wanted - group.keys()})
 
 

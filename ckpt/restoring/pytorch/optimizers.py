@@ -43,7 +43,10 @@ class OptimizerLoad(OptimizerForm):
         self._stepper, elsewhere = form.stepper(place.value), form.elsewhere(place.value)
         matching, whole = records.matching.unfiltered(saved)
         if not isinstance(groups := whole.children.get(_GROUPS), Branch):
-            raise TypeError("what was saved has no param_groups, as an optimizer's state has")
+            raise TypeError(
+                "what was saved has no param_groups: it is no optimizer's state, or DCP wrote it "
+                "with flatten_optimizer_state_dict"
+            )
         (self._saved_groups,) = read_now(matching, [groups])
         self._slots = slots_of(self._saved_groups, saved.weights)
         self._parameters = parameters_of(place.value, own[_GROUPS], records.matching, weights)
