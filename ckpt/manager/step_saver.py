@@ -16,6 +16,7 @@ import numpy as np
 from ckpt.api.checkpoint import as_source
 from ckpt.api.save import values_of
 from ckpt.core.group import Group
+from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.progress import Progress
 from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
@@ -35,6 +36,7 @@ from ckpt.storage.incremental import Incremental
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, variable_key
 
 _COUNTER_KEYS = SAVE_COUNTER, variable_key((SAVE_COUNTER,))
+_OWN_KEYS = OBJECT_GRAPH_KEY, *_COUNTER_KEYS
 
 
 class StepRequest(NamedTuple):
@@ -175,6 +177,10 @@ class _StepSave(Save):
         refuse_for_ranks(group, target, graph, staging=saver.uploader is not None)
         values = self._with_graph(request) if graph else values_of(group, tensors, metadata)
         super().__init__(target, values, progress)
+        if group.size == 1 and all(key in _OWN_KEYS for key in self.source.infos()):
+            raise InvalidArgumentError(
+                f"step {number} would hold nothing, and push out the steps that do; pass the state"
+            )
 
     def write(self, group: Group) -> str:
         """An incremental step checks only what has changed, or it would take twice as long."""

@@ -280,3 +280,12 @@ def test_an_older_step_that_does_not_fit_tells_what_the_damaged_one_overwrote(tm
     told = r"(?s)does not fit.*may be overwritten.*\n  w"
     with pytest.warns(RuntimeWarning), pytest.raises(ckpt.InvalidArgumentError, match=told):
         manager.restore({"w": np.zeros(2)})
+
+
+@pytest.mark.parametrize("object_graph", [False, True])
+def test_an_empty_step_pushes_out_no_other(tmp_path, object_graph):
+    manager = ckpt.CheckpointManager(tmp_path, 1, object_graph=object_graph)
+    manager.save(1, {"w": np.ones(2)})
+    with pytest.raises(ckpt.InvalidArgumentError, match="step 2 would hold nothing"):
+        manager.save(2, {})
+    assert manager.steps == [1]
