@@ -154,3 +154,14 @@ def test_the_frozen_notes(torch):
     loaded = ckpt.load_tree(frozen.PATH, include="frameworks/[ts]*", native=True)["frameworks"]
     expected = [torch.ones(2), torch.bfloat16, torch.device("cpu"), torch.Size([2])]
     assert repr(loaded) == repr({"torch": expected, "scalar": np.float32(2)})
+
+
+def test_the_frozen_notes_on_optimizers_and_composite_tensors(torch):
+    from fixtures.make_frozen_torch import PATH, job
+
+    ckpt.restore(PATH, state := job("ba"), exclude="tensors/*")
+    moments = [state["optimizer"].state[state["model"][name]]["momentum_buffer"] for name in "ab"]
+    assert [each.tolist() for each in moments] == [[1, 1], [2, 2]]
+    tensors = ckpt.load_tree(PATH, native=True)["tensors"]
+    assert tensors["sparse"].to_dense().equal(torch.eye(2))
+    assert tensors["subclass"].dequantize().tolist() == [0, 1, 0, 1]
