@@ -27,6 +27,7 @@ MODULES = [
     *("ckpt", "ckpt.ops", "ckpt.fs", "ckpt.testing", "ckpt.compat.train", "ckpt.compat.gfile"),
     *("ckpt.formats", "ckpt.distributed", "ckpt.distributed.torch", "ckpt.distributed.dask"),
     *("ckpt.distributed.jax", "ckpt.integrations.lightning"),
+    *("ckpt.integrations.keras", "ckpt.integrations.transformers"),
 ]
 #: The modules that need a framework, each with its framework.
 HEAVY = {
@@ -34,6 +35,8 @@ HEAVY = {
     "ckpt.distributed.dask": "dask",
     "ckpt.distributed.jax": "jax",
     "ckpt.integrations.lightning": "lightning",
+    "ckpt.integrations.keras": "keras",
+    "ckpt.integrations.transformers": "transformers",
 }
 #: The other classes are only ever handed out, so their constructors are no promise.
 BUILT_BY_USERS = {

@@ -568,7 +568,7 @@ METHODS = {
 def test_the_private_names_of_transformers_are_as_they_were(job):
     from transformers.integrations import integration_utils
 
-    from ckpt.integrations import transformers_internals as internals
+    from ckpt.integrations.transformers import internals
 
     files = {*internals.MODEL_WRITERS, *internals.MODEL_READERS}
     files |= {*internals.READER_OF, *internals.READER_OF.values()}

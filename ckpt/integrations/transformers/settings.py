@@ -8,7 +8,7 @@ from typing import Any
 from transformers.utils import is_sagemaker_dp_enabled, is_sagemaker_mp_enabled
 
 from ckpt.errors import InvalidArgumentError, UnimplementedError
-from ckpt.integrations.transformers_internals import UPLOADERS
+from ckpt.integrations.transformers.internals import UPLOADERS
 from ckpt.manager.manager import CheckpointManager, adopt_rules, given_rules, ranking_metric
 
 _ARGUMENTS = {

@@ -11,7 +11,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from ckpt.converting.counterparts import ADAPTER_PART
 from ckpt.core.keys import some
 from ckpt.errors import FailedPreconditionError
-from ckpt.integrations.transformers_position import digest_of_tensors
+from ckpt.integrations.transformers.position import digest_of_tensors
 
 #: For each frozen tensor's name, a digest of its first few values.
 Base = Mapping[str, str]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from ckpt.integrations.lightning_packages import ranks_of
+from ckpt.integrations.lightning.packages import ranks_of
 
 
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:

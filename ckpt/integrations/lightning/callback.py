@@ -1,4 +1,4 @@
-"""A Lightning `Trainer` that checkpoints through a `CheckpointManager`."""
+"""`ManagerCheckpoint`: when to save, and what a resume needs beyond what Lightning saves."""
 
 from __future__ import annotations
 
@@ -13,17 +13,15 @@ from ckpt.errors import NotFoundError, UnimplementedError
 from ckpt.frameworks.ddp import kept_apart
 from ckpt.frameworks.random_state import RandomState
 from ckpt.fs.resolving.resolve import PathLike
-from ckpt.integrations import lightning_internals as internals
-from ckpt.integrations.lightning_best import BestScores
-from ckpt.integrations.lightning_gradients import gradients_so_far, put_back_gradients
-from ckpt.integrations.lightning_hparams import Hyperparameters
-from ckpt.integrations.lightning_packages import PACKAGES, Checkpoint, package_of, ranks_of
-from ckpt.integrations.lightning_steps import StepReader
+from ckpt.integrations.lightning import internals
+from ckpt.integrations.lightning.best import BestScores
+from ckpt.integrations.lightning.gradients import gradients_so_far, put_back_gradients
+from ckpt.integrations.lightning.hparams import Hyperparameters
+from ckpt.integrations.lightning.packages import PACKAGES, Checkpoint, package_of, ranks_of
+from ckpt.integrations.lightning.steps import StepReader
 from ckpt.manager.manager import CheckpointManager, ranking_metric
 from ckpt.manager.step_store import whole_number
 from ckpt.saving.background import IfBusy, SaveSlot
-
-__all__ = ["ManagerCheckpoint"]
 
 #: ckpt's entry in Lightning's checkpoint: a list of what each rank has to itself.
 _RANKS = "ckpt_ranks"

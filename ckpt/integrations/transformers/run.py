@@ -20,11 +20,9 @@ from transformers import TrainerCallback
 from ckpt.distributed.preemption import Preemption
 from ckpt.errors import FailedPreconditionError
 from ckpt.frameworks.ddp import kept_apart
-from ckpt.integrations import transformers_files as files
-from ckpt.integrations import transformers_internals as internals
-from ckpt.integrations import transformers_settings as settings
-from ckpt.integrations.transformers_epochs import Epochs
-from ckpt.integrations.transformers_steps import Saved, Steps
+from ckpt.integrations.transformers import files, internals, settings
+from ckpt.integrations.transformers.epochs import Epochs
+from ckpt.integrations.transformers.steps import Saved, Steps
 from ckpt.manager.manager import CheckpointManager
 
 _Inner = Callable[..., Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpt.integrations.lightning_packages import ranks_of
+from ckpt.integrations.lightning.packages import ranks_of
 
 
 def gradients_so_far(trainer: Any) -> dict[str, Any]:

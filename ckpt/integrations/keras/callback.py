@@ -18,12 +18,10 @@ from ckpt.frameworks.jax import is_job_of_many
 from ckpt.frameworks.random_state import RandomState
 from ckpt.frameworks.torch import rank_among_many
 from ckpt.fs.resolving.resolve import PathLike
-from ckpt.integrations import keras_internals as internals
+from ckpt.integrations.keras import internals
 from ckpt.manager.manager import CheckpointManager, ranking_metric
 from ckpt.manager.step_store import whole_number
 from ckpt.saving.background import IfBusy, SaveSlot
-
-__all__ = ["ManagerCheckpoint"]
 
 
 class ManagerCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt.api.load_tree import load_tree
 from ckpt.core.group import Group
-from ckpt.integrations.lightning_packages import CheckpointIO
+from ckpt.integrations.lightning.packages import CheckpointIO
 from ckpt.manager.manager import CheckpointManager
 from ckpt.manager.step_folder import INDEX
 

@@ -15,15 +15,15 @@ from transformers.trainer_utils import has_length
 
 from ckpt.errors import FailedPreconditionError
 from ckpt.frameworks.random_state import RandomState
-from ckpt.integrations import transformers_internals as internals
-from ckpt.integrations.transformers_files import restore_callbacks
-from ckpt.integrations.transformers_position import (
+from ckpt.integrations.transformers import internals
+from ckpt.integrations.transformers.files import restore_callbacks
+from ckpt.integrations.transformers.position import (
     FollowedLoader,
     Position,
     start_persistent_workers,
 )
-from ckpt.integrations.transformers_settings import refusal
-from ckpt.integrations.transformers_steps import Saved
+from ckpt.integrations.transformers.settings import refusal
+from ckpt.integrations.transformers.steps import Saved
 from ckpt.manager.manager import CheckpointManager
 
 _Inner = Callable[..., Any]

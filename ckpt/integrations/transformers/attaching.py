@@ -1,4 +1,4 @@
-"""A Hugging Face `Trainer` that checkpoints through a `CheckpointManager`."""
+"""`use_manager`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from transformers import Trainer
 
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.resolving.resolve import PathLike
-from ckpt.integrations.transformers_internals import attach
-from ckpt.integrations.transformers_run import ManagedRun
+from ckpt.integrations.transformers.internals import attach
+from ckpt.integrations.transformers.run import ManagedRun
 from ckpt.manager.manager import CheckpointManager
-
-__all__ = ["use_manager"]
 
 
 def use_manager(trainer: Any, manager: CheckpointManager | PathLike) -> None:

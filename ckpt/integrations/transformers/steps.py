@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from ckpt.errors import FailedPreconditionError, KeyNotFoundError
 from ckpt.frameworks.groups.torch import TorchGroup
-from ckpt.integrations.transformers_settings import metrics_of_step
-from ckpt.integrations.transformers_weights import Base, frozen_base, live_state, refuse_other_base
+from ckpt.integrations.transformers.settings import metrics_of_step
+from ckpt.integrations.transformers.weights import Base, frozen_base, live_state, refuse_other_base
 from ckpt.manager.manager import (
     CheckpointManager,
     refuse_unless_ranks_can_save,

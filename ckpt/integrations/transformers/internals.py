@@ -17,7 +17,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from ckpt.integrations.transformers_files import checkpoint_folder
+from ckpt.integrations.transformers.files import checkpoint_folder
 
 #: A callback's method for each of the trainer's. Its first argument is the one that it wraps.
 WRAPPED = {
