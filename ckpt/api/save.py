@@ -41,7 +41,9 @@ def save(
     """Write a checkpoint, whole or not at all, and return its path.
 
     `tensors` is an open `Checkpoint`, or nested mappings, lists, tuples and dataclasses of arrays,
-    scalars, strings, variables, PyTorch or JAX tensors, pytrees, and objects with a `state_dict`.
+    scalars, strings, variables, PyTorch or JAX tensors, pytrees, TensorFlow's and Keras's objects,
+    and objects with a `state_dict`.
+
     The suffix of `path` chooses the format; without a known one it is a TensorFlow bundle's prefix.
     `durable=False` skips the fsyncs, so the result survives a killed process but maybe not a power
     cut. With `object_graph`, a bundle gets the keys and the graph that `tf.train.Checkpoint` needs

@@ -1,8 +1,7 @@
-"""A Keras `fit` that checkpoints through a `CheckpointManager`."""
+"""`ManagerCheckpoint`: when `fit` saves, and how it finds its place again."""
 
 from __future__ import annotations
 
-import signal
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,10 +17,10 @@ from ckpt.frameworks.jax import is_job_of_many
 from ckpt.frameworks.random_state import RandomState
 from ckpt.frameworks.torch import rank_among_many
 from ckpt.fs.resolving.resolve import PathLike
+from ckpt.integrations import shared
 from ckpt.integrations.keras import internals
 from ckpt.manager.manager import CheckpointManager, ranking_metric
-from ckpt.manager.step_store import whole_number
-from ckpt.saving.background import IfBusy, SaveSlot
+from ckpt.saving.background import IfBusy
 
 
 class ManagerCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
@@ -49,14 +48,11 @@ class ManagerCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if_busy: IfBusy = "wait",
     ) -> None:
         super().__init__()
-        if not isinstance(manager, CheckpointManager):
-            manager = CheckpointManager(manager)
-        if every_n_train_steps is None and every_n_epochs is None:
-            every_n_epochs = 1
-        SaveSlot().skips(if_busy)  # a slip is refused now, and not an epoch later
-        self.manager, self.if_busy = manager, if_busy
-        self.every_n_train_steps = _interval("every_n_train_steps", every_n_train_steps)
-        self.every_n_epochs = _interval("every_n_epochs", every_n_epochs)
+        self.manager = shared.as_manager(manager)
+        self._every_n_steps, self._every_n_epochs = shared.intervals(
+            every_n_train_steps, every_n_epochs
+        )
+        self._if_busy = shared.checked_if_busy(if_busy)
 
     def on_train_begin(self, logs: object = None) -> None:
         if rank_among_many() is not None or is_job_of_many():
@@ -97,7 +93,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch = epoch
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        every = self._settings.every_n_epochs
+        every = self._settings._every_n_epochs
         self._epoch, self._steps, self._batch = epoch + 1, self._steps + self._batch, 0
         # The last step is saved here, since `fit` may next put averages or best weights in place.
         is_last = self.model.stop_training or self._epoch >= self._fit.epochs
@@ -151,7 +147,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._take_up(saved)
 
     def _is_due(self) -> bool:
-        every = self._settings.every_n_train_steps
+        every = self._settings._every_n_steps
         return bool(every and (self._steps + self._batch) // every > self._due // every)
 
     def _save_if(self, is_due: bool, metrics: dict[str, float], is_last: bool = False) -> None:
@@ -159,14 +155,13 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         is_preempted = bool(self._preemption and self._preemption.requested(step))
         if is_due or is_last or is_preempted:
             self._due = step
-            if_busy = "wait" if is_last or is_preempted else self._settings.if_busy
+            if_busy = "wait" if is_last or is_preempted else self._settings._if_busy
             state = self._state(self._progress())
             self._manager.save_async(step, state, metrics=metrics, if_busy=if_busy)
         if is_preempted:
             self.on_train_end()
-            if callable(handler := signal.getsignal(signal.SIGTERM)):
-                handler(signal.SIGTERM, None)
-            raise SystemExit(128 + signal.SIGTERM)
+            shared.call_programs_handler()
+            raise SystemExit(shared.TERMINATED)
 
     def _metrics(self, logs: Mapping[str, Any]) -> dict[str, float]:
         """An epoch that was not validated is not ranked. After any other, a lack is an error."""
@@ -256,7 +251,3 @@ def _set_random_state(state: dict[str, Any]) -> None:
     if "keras" in state:
         internals.global_seeds(create=True).assign(state["keras"])
     RandomState().load_state_dict(state)
-
-
-def _interval(name: str, value: int | None) -> int | None:
-    return None if value is None else whole_number(name, value, 1)

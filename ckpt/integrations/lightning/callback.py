@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import threading
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +12,7 @@ from ckpt.errors import NotFoundError, UnimplementedError
 from ckpt.frameworks.ddp import kept_apart
 from ckpt.frameworks.random_state import RandomState
 from ckpt.fs.resolving.resolve import PathLike
+from ckpt.integrations import shared
 from ckpt.integrations.lightning import internals
 from ckpt.integrations.lightning.best import BestScores
 from ckpt.integrations.lightning.gradients import gradients_so_far, put_back_gradients
@@ -20,8 +20,7 @@ from ckpt.integrations.lightning.hparams import Hyperparameters
 from ckpt.integrations.lightning.packages import PACKAGES, Checkpoint, package_of, ranks_of
 from ckpt.integrations.lightning.steps import StepReader
 from ckpt.manager.manager import CheckpointManager, ranking_metric
-from ckpt.manager.step_store import whole_number
-from ckpt.saving.background import IfBusy, SaveSlot
+from ckpt.saving.background import IfBusy
 
 #: ckpt's entry in Lightning's checkpoint: a list of what each rank has to itself.
 _RANKS = "ckpt_ranks"
@@ -59,15 +58,11 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         if_busy: IfBusy = "wait",
         resume: bool = True,
     ) -> None:
-        if not isinstance(manager, CheckpointManager):
-            manager = CheckpointManager(manager)
-        self.manager = manager
-        if every_n_train_steps is None and every_n_epochs is None:
-            every_n_epochs = 1
-        self._every_n_steps = _interval("every_n_train_steps", every_n_train_steps)
-        self._every_n_epochs = _interval("every_n_epochs", every_n_epochs)
-        SaveSlot().skips(if_busy)  # a slip is refused now, and not an epoch later
-        self._if_busy, self._resume = if_busy, resume
+        self.manager = shared.as_manager(manager)
+        self._every_n_steps, self._every_n_epochs = shared.intervals(
+            every_n_train_steps, every_n_epochs
+        )
+        self._if_busy, self._resume = shared.checked_if_busy(if_busy), resume
         self._begin_run()
 
     def _begin_run(self) -> None:
@@ -213,8 +208,7 @@ class ManagerCheckpoint(Checkpoint):  # type: ignore[misc]
         is_preempted = preemption and preemption.requested(trainer.global_step)
         self._held.close()
         if is_preempted:
-            if callable(handler := signal.getsignal(signal.SIGTERM)):
-                handler(signal.SIGTERM, None)
+            shared.call_programs_handler()
             raise package_of(trainer).utilities.exceptions.SIGTERMException
 
     def _start_saving(self, trainer: Any, if_busy: IfBusy) -> None:
@@ -286,7 +280,3 @@ def _is_same_score(value: Any, other: Any) -> bool:
     if hasattr(value, "data_ptr") and hasattr(other, "data_ptr"):
         return bool(value.data_ptr() == other.data_ptr())
     return value is other
-
-
-def _interval(name: str, value: int | None) -> int | None:
-    return None if value is None else whole_number(name, value, 1)

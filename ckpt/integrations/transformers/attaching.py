@@ -8,6 +8,7 @@ from transformers import Trainer
 
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.resolving.resolve import PathLike
+from ckpt.integrations import shared
 from ckpt.integrations.transformers.internals import attach
 from ckpt.integrations.transformers.run import ManagedRun
 from ckpt.manager.manager import CheckpointManager
@@ -32,6 +33,4 @@ def use_manager(trainer: Any, manager: CheckpointManager | PathLike) -> None:
     """
     if not isinstance(trainer, Trainer):
         raise InvalidArgumentError(f"use_manager takes a transformers.Trainer, not {trainer!r}")
-    if not isinstance(manager, CheckpointManager):
-        manager = CheckpointManager(manager)
-    attach(trainer, run := ManagedRun(trainer, manager), run.epochs)
+    attach(trainer, run := ManagedRun(trainer, shared.as_manager(manager)), run.epochs)

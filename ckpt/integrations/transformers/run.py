@@ -8,7 +8,6 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -20,6 +19,7 @@ from transformers import TrainerCallback
 from ckpt.distributed.preemption import Preemption
 from ckpt.errors import FailedPreconditionError
 from ckpt.frameworks.ddp import kept_apart
+from ckpt.integrations import shared
 from ckpt.integrations.transformers import files, internals, settings
 from ckpt.integrations.transformers.epochs import Epochs
 from ckpt.integrations.transformers.steps import Saved, Steps
@@ -133,9 +133,8 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
                     self._preemption = held.enter_context(Preemption())
                 return inner(batch_size, **options)
         except _Preempted:
-            if callable(handler := signal.getsignal(signal.SIGTERM)):
-                handler(signal.SIGTERM, None)
-            raise SystemExit(128 + signal.SIGTERM) from None
+            shared.call_programs_handler()
+            raise SystemExit(shared.TERMINATED) from None
 
     def load_training(self, inner: _Inner, folder: str) -> None:
         if saved := self._unpacked.get(folder):
