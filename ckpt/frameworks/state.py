@@ -93,6 +93,9 @@ def _unwrap(group: Group, links: WeightLinks, place: Place) -> None:
     kind: type = type(value := place.value)
     if isinstance(value, tuple) and is_optax_state(value):
         place.roles = Role.OPTIMIZER_STATE
+    elif kind is dict and "flax.nnx" in sys.modules and _is_in_nnx(place):
+        # `nnx.SpectralNorm` has tuples for names. A restore goes by the module's own.
+        place.value = {str(n) if isinstance(n, tuple) else n: v for n, v in value.items()}
     elif kind in (list, tuple):
         if place.parent and (packed := _packed(value)) is not None:
             place.value, place.types = packed, (*place.types, kind.__name__)
@@ -102,6 +105,10 @@ def _unwrap(group: Group, links: WeightLinks, place: Place) -> None:
         place.types += (WEAK if getattr(value, "weak_type", False) else adapter.name,)
         if kind.__name__ == "Parameter":
             place.roles = Role.WEIGHT
+
+
+def _is_in_nnx(place: Place | None) -> bool:
+    return place is not None and ("nnx" in place.types or _is_in_nnx(place.parent))
 
 
 def _packed(items: list[Any] | tuple[Any, ...]) -> Array | None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from ckpt.core.tree.containers import Place, children, walk
 from ckpt.core.tree.nodes import Leaf
 from ckpt.errors import InvalidArgumentError
+from ckpt.frameworks.objects.torch_optimizers import OptimizerForm
 from ckpt.restoring.records import Records
 from ckpt.restoring.shaping import TENSOR_TYPES, Shaping
 from ckpt.restoring.targets import BulkTarget, SavedTarget, Target, TensorTarget, bullets, target_at
@@ -70,6 +71,10 @@ def lay_out(top: Place, shaping: Shaping, *, alone: bool) -> list[Target]:
         _untie_free(targets, owners, records)
         if not records.matching.notes_types():
             _guess_frameworks(targets, owners, records)
+        for target in targets:  # an optimizer could do nothing with an array
+            if isinstance(target, SavedTarget) and (owner := owners.get(target.place)):
+                is_optimizers = any(isinstance(f, OptimizerForm) for f, _ in records[owner].objects)
+                target.framework = "torch" if is_optimizers else target.framework
     return targets
 
 
@@ -116,7 +121,8 @@ def _guess_frameworks(targets: list[Target], owners: dict[Place, Place], records
         if isinstance(target, TensorTarget):
             owner = owners.get(target.place)
             held[owner] = target.adapter.name or held.get(owner)
-    stored = "torch" if records.matching.is_pickle and "torch" in sys.modules else None
+    is_pickle = records.matching.format in ("torch", "dcp")
+    stored = "torch" if is_pickle and "torch" in sys.modules else None
     for target in targets:
         if isinstance(target, SavedTarget) and (owner := owners.get(target.place)):
             kinds = (form.framework for form, _ in records[owner].objects)

@@ -91,7 +91,7 @@ class Matching:
         self.filters = include is not None or exclude is not None
         self._stored, self._include, self._exclude = source, include, exclude
         self._renamed = rename is not None
-        self.is_pickle = source.about.format in ("torch", "dcp")
+        self.format = source.about.format
         #: The stored tensors, unless a filter or a rename stands between them and the tree.
         self.unedited = None if self.filters or self._renamed else source.infos()
         # The graph is followed whatever is included, unless it is excluded.

@@ -92,11 +92,18 @@ class Shaping:
         except TypeError as error:
             self.records.refuse(place.route, error)
             place.value = None
-        saved = self.records.saved(place) if hasattr(type(place.value), "weak_type") else None
+        saved = self._saved_leaf(place) if hasattr(type(place.value), "weak_type") else None
         if saved and (form := weak_type_form(place.value, saved.types)):
             record.objects += ((form, place.value),)
         if record.target is None and place not in (self.waiting or ()):
             self._shape(place, record)
+
+    def _saved_leaf(self, place: Place) -> Node | None:
+        """An NNX variable has its array under "value", and a pure dict in the variable's place."""
+        saved = self.records.saved(place)
+        if saved is None and place.name == "value" and place.parent:
+            return self.records.saved(place.parent)
+        return saved.children.get("value") if isinstance(saved, Branch) else saved
 
     def _open_objects(self, place: Place, record: Record) -> None:
         """Put an object's content in its place, until that is a tensor, a value or a container."""
@@ -213,6 +220,8 @@ class Shaping:
         wanted = [names.get(spelled(name), name) for name in saved.children]
         extras = own.keys() - set(wanted)
         spared = self.records.filtered_out(place, {name: own[name] for name in extras})
+        if self.records.matching.format == "dcp":  # which drops a container that holds nothing
+            spared |= {name for name in extras if _is_hollow(own[name])}
         if isinstance(value, dict):
             place.value = copy.copy(value)
             place.value.clear()
@@ -238,6 +247,11 @@ def _kind_of_container(value: object) -> str | None:
     if isinstance(value, dict):
         return "dict"
     return type(value).__name__ if type(value) in (list, tuple) else None
+
+
+def _is_hollow(value: object) -> bool:
+    named = children(value)
+    return named is not None and all(_is_hollow(child) for _, child in named)
 
 
 def _holds_only_values(sequence: list[Any] | tuple[Any, ...]) -> bool:

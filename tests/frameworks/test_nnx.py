@@ -126,3 +126,21 @@ def test_without_a_note_the_target_says_what_is_weak(jax, tmp_path):
     like = {"step": jax.numpy.asarray(0), "rate": jax.numpy.asarray(0.0), "w": jax.numpy.ones(())}
     loaded = ckpt.load_tree(path, like=like)
     assert [each.weak_type for each in loaded.values()] == [True, True, False]
+
+
+def test_a_module_with_tuples_for_names(jax, nnx, tmp_path):
+    def make(seed):
+        return nnx.SpectralNorm(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)), rngs=nnx.Rngs(seed))
+
+    old, new, batch = make(0), make(1), np.ones((2, 4), np.float32)
+    old(batch)
+    assert ckpt.restore(ckpt.save(tmp_path / "m", old), new).ok
+    assert np.array_equal(new(batch), old(batch))
+
+
+@pytest.mark.parametrize("is_weak", [False, True])
+def test_a_pure_dicts_weak_type_reaches_the_module(jax, nnx, tmp_path, is_weak):
+    values = {False: jax.numpy.float32(0.25), True: jax.numpy.asarray(0.5)}
+    old, new = (nnx.Dict(rate=nnx.Param(values[each])) for each in (is_weak, not is_weak))
+    ckpt.restore(ckpt.save(tmp_path / "m", nnx.to_pure_dict(nnx.state(old))), new)
+    assert new.rate.get_value().weak_type == is_weak

@@ -71,6 +71,7 @@ def by_dcp(job, folder):
 
 
 def by_torch_save(job, folder):
+    folder.mkdir(exist_ok=True)
     torch.save({name: part.state_dict() for name, part in job.state.items()}, folder / "step.pt")
     return folder / "step.pt"
 
@@ -108,16 +109,68 @@ def test_loose_tensors_name_their_moments_too(tmp_path, view):
     assert moments(new) == moments(old)
 
 
+def named(model):
+    return Job(model, optim.Adam(model.named_parameters()))
+
+
+def moving(**layers):
+    kinds = "weight", "bias"
+    return {f"model/{old}.{k}": f"model/{new}.{k}" for old, new in layers.items() for k in kinds}
+
+
+@pytest.mark.parametrize("save", [by_ckpt, by_dcp, by_torch_save])
 @pytest.mark.parametrize("name", ["m", "m.pt", "m.safetensors", None])
-def test_the_names_follow_a_rename(tmp_path, name):
-    old, new = trained(adam()), adam()
-    path, rename = by_ckpt(old, tmp_path), {"model/a.": "model/b.", "model/b.": "model/a."}
-    rename = lambda key, swap=rename: swap.get(key[:8], key[:8]) + key[8:]  # noqa: E731
+@pytest.mark.parametrize(
+    ("layers", "edit"),
+    [
+        (3, {"rename": moving(a="b", b="a")}),
+        (2, {"rename": moving(b="a", c="b"), "exclude": "model/a.*"}),
+    ],
+)
+def test_the_names_follow_a_rename(tmp_path, save, name, layers, edit):
+    old, new = trained(named(alike())), named(alike()[:layers])
+    path = save(old, tmp_path / "old")
     if name:
-        path, rename = ckpt.convert(path, tmp_path / name, rename=rename), None
-    ckpt.restore(path, new.state, rename=rename)
+        path, edit = ckpt.convert(path, tmp_path / name, **edit), {}
+    assert ckpt.restore(path, new.state, **edit).ok
     assert moments(new)["a.weight"] == moments(old)["b.weight"]
     assert torch.equal(new.model.a.weight, old.model.b.weight)
+
+
+def test_positions_do_not_follow_a_rename(tmp_path):
+    path = by_torch_save(trained(adam()), tmp_path)
+    assert_refused(path, adam().state, "surely 'model/a.weight'", rename=moving(a="b", b="a"))
+
+
+def test_two_models_with_the_same_names_keep_their_own_moments(tmp_path):
+    old, new = [trained(named(alike())) for _ in "gd"], [named(alike()) for _ in "gd"]
+    saved = [{name: part.state_dict() for name, part in job.state.items()} for job in old]
+    torch.save(saved, tmp_path / "m.pt")
+    ckpt.restore(tmp_path / "m.pt", [job.state for job in new])
+    assert [*map(moments, new)] == [*map(moments, old)]
+
+
+@pytest.mark.parametrize("save", [by_ckpt, by_torch_save])
+def test_a_step_that_was_taken_apart_and_joined_resumes(tmp_path, save):
+    old, new = trained(adam()), adam()
+    with ckpt.open(save(old, tmp_path)) as step:
+        path = ckpt.save(tmp_path / "joined", step.select("model/*") | step.select("optimizer/*"))
+        assert ckpt.restore(path, new.state).ok
+    assert torch.equal(new.train(2), old.train(2))
+    loaded = ckpt.load_tree(path, native=True)["optimizer"]["state"][0]["step"]
+    assert torch.is_tensor(loaded) == (save is by_ckpt)
+
+
+@pytest.mark.parametrize("part", ["*/exp_avg", "*/step"])
+def test_a_part_of_each_parameters_state_is_refused(tmp_path, part):
+    assert_refused(by_ckpt(trained(adam()), tmp_path), adam().state, "would lack", exclude=part)
+
+
+def test_a_scheduler_of_other_groups_is_refused(tmp_path):
+    old, new = adam(), adam(arrange=two_groups)
+    for job in old, new:
+        job.others["scheduler"] = optim.lr_scheduler.StepLR(job.optimizer, 1)
+    assert_refused(by_ckpt(old, tmp_path), new.state, "rates for 1 groups", strict=False)
 
 
 @pytest.mark.parametrize("save", [by_ckpt, by_dcp, by_torch_save])
@@ -297,6 +350,24 @@ def test_a_migration_reaches_only_what_was_restored(tmp_path):
     assert calls == [1]
 
 
+@pytest.mark.parametrize("name", ["dcp", "m.safetensors", "m.pt"])
+def test_without_versions_only_a_file_of_pytorchs_is_old(tmp_path, name):
+    old, new = Swapped(3, 3), Swapped(3, 3)
+    if name == "dcp":
+        dcp.save(old.state_dict(), checkpoint_id=tmp_path / name, no_dist=True)
+    else:
+        ckpt.save(tmp_path / name, dict(old.state_dict()))
+    ckpt.restore(tmp_path / name, new)
+    assert torch.equal(new.weight, old.weight.T if name == "m.pt" else old.weight)
+
+
+def test_moments_follow_weights_that_a_hook_renames(tmp_path):
+    old = trained(adam(alike(a=nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH)))))
+    new = adam(alike(a=nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))))
+    assert ckpt.restore(by_ckpt(old, tmp_path), new.state).ok
+    assert torch.equal(new.train(2), old.train(2))
+
+
 @pytest.mark.parametrize("kind", ["Linear4bit", "Linear8bitLt"])
 def test_an_adapter_on_quantized_weights(tmp_path, kind):
     import peft
@@ -330,7 +401,9 @@ def test_a_subclass_with_other_settings_is_refused(tmp_path):
     assert_refused(path, new.state, "block_size")
 
 
-@pytest.mark.parametrize("name", ["Adam", "tied weights", "weight_norm", "Adafactor"])
+@pytest.mark.parametrize(
+    "name", ["fused AdamW", "tied weights", "weight_norm", "Adafactor", "torchao's int8 weights"]
+)
 @pytest.mark.parametrize("save", [by_ckpt, by_torch_save])
 def test_a_model_on_the_meta_device_gets_its_memory(tmp_path, name, save):
     old = trained(JOBS[name]())
@@ -338,6 +411,22 @@ def test_a_model_on_the_meta_device_gets_its_memory(tmp_path, name, save):
         new = JOBS[name]()
     assert ckpt.restore(save(old, tmp_path), new.state).ok
     assert torch.equal(new.train(2), old.train(2))
+
+
+def test_a_meta_parameter_keeps_its_hooks(tmp_path):
+    model, calls = nn.Linear(2, 2, device="meta"), []
+    model.weight.register_hook(lambda _: calls.append("gradient"))
+    model.weight.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+    ckpt.restore(ckpt.save(tmp_path / "m", nn.Linear(2, 2)), model)
+    model(torch.ones(2)).sum().backward()
+    assert calls == ["gradient", "accumulated"]
+
+
+def test_pytorch_gets_its_dtypes_and_devices_back(tmp_path):
+    state = {"dtype": torch.bfloat16, "device": torch.device("cuda:1"), "w": torch.ones(1)}
+    path = ckpt.save(tmp_path / "m.pt", state)
+    ckpt.convert(path, path, exclude="w", overwrite=True)
+    assert dict(torch.load(path)) == {"dtype": torch.bfloat16, "device": torch.device("cuda:1")}
 
 
 def test_a_recurrent_layer_on_the_meta_device(tmp_path):

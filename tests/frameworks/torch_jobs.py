@@ -218,6 +218,12 @@ def scheduled(_, optimizer):
     return lr_scheduler.SequentialLR(optimizer, stages, [2])
 
 
+def warming_up(_, optimizer):
+    from transformers import get_linear_schedule_with_warmup
+
+    return get_linear_schedule_with_warmup(optimizer, 2, 10)
+
+
 _OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax ASGD LBFGS NAdam RAdam RMSprop Rprop"
 JOBS = {name: job(make_optimizer=getattr(optim, name)) for name in _OPTIMIZERS.split()} | {
     "SGD": job(make_optimizer=optim.SGD),
@@ -235,6 +241,7 @@ JOBS = {name: job(make_optimizer=getattr(optim, name)) for name in _OPTIMIZERS.s
     "bitsandbytes' AdamW": job(make_optimizer=optimizer_from("bitsandbytes.optim", "AdamW8bit")),
     "accelerate's optimizer": job(make_optimizer=accelerated),
     "groups and schedulers": job(make_optimizer=grouped, scheduler=scheduled),
+    "transformers' schedule": job(scheduler=warming_up),
     "named parameters": named,
     "averaged model": job(average=lambda model, _: swa_utils.AveragedModel(model)),
     "tied weights": job(tied),

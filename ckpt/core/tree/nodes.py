@@ -56,6 +56,7 @@ class Branch:
     versions: ModuleVersions | None = None
     types: tuple[str, ...] = ()
     #: For an optimizer's state: the key of each of its parameters in order, where that is known.
+    #: It is "" if the parameter was dropped, and a rename gave its key to another tensor.
     weights: Sequence[str | None] = ()
 
 

@@ -102,7 +102,7 @@ class _Renaming:
             self._moves[at] = (*home, _like_its_module(step, examples)), child
         if branch.kind != "dict":
             self._sequences.append((branch, home, home == path))
-        if branch.types and home:
+        if (branch.types or branch.weights) and home:
             self._typed[home] = branch
         return home
 
@@ -159,7 +159,7 @@ class _Renaming:
 
     def _weight(self, key: str | None) -> str | None:
         """A dropped weight's key still tells its state apart, unless another tensor takes it."""
-        return key and self._new_keys.get(key, None if key in self._taken else key)
+        return key and self._new_keys.get(key, "" if key in self._taken else key)
 
     def _put(self, path: _Path, node: Node) -> None:
         """Place a node. One with a tensor replaces one without, and never the reverse."""

@@ -121,21 +121,21 @@ class Tree:
         firsts = {old: new[0] for old, new in new_keys.items() if new}
         return Tree(renamed(root, firsts, {old: new[1:] for old, new in new_keys.items()}))
 
-    def with_leaves(self, kinds: Mapping[str, str], where: str) -> Tree:
-        """The tree with a leaf of each kind at its key. A new one goes beside the nearest key."""
+    def with_leaves(self, leaves: Mapping[str, Leaf], where: str) -> Tree:
+        """The tree with each leaf at its key. A new one goes beside the nearest key."""
         if (root := self.root(where)) is None:
             return self
         known = sorted({leaf.key for _, leaf in leaves_of(root) if leaf.key is not None})
         if not known:
-            return Tree(Branch("dict", {key: Leaf(kind, key) for key, kind in kinds.items()}))
+            return Tree(Branch("dict", {key: leaves[key] for key in leaves}))
         copies = defaultdict(list)
-        for key in itertools.filterfalse(set(known).__contains__, kinds):
+        for key in itertools.filterfalse(set(known).__contains__, leaves):
             at = bisect.bisect(known, key)
             neighbours = known[max(at - 1, 0) : at + 1]
             shared = {each: len(shared_start([key, each])) for each in neighbours}
             nearest = max(shared, key=shared.__getitem__)
             copies[nearest].append(key)
-        return Tree(_with_kinds(renamed(root, {key: key for key in known}, copies), kinds))
+        return Tree(_with_leaves(renamed(root, {key: key for key in known}, copies), leaves))
 
     def relabel(self, new_keys: Mapping[str, str], where: str) -> Tree:
         """Each leaf in its old place, under any new key. Leaves that get one key are tied."""
@@ -237,13 +237,13 @@ def as_kind(kind: str, array: Array, where: str) -> Any:
     return decode_key(value) if kind == "str" and isinstance(value, bytes) else value
 
 
-def _with_kinds(branch: Branch, kinds: Mapping[str, str]) -> Branch:
+def _with_leaves(branch: Branch, leaves: Mapping[str, Leaf]) -> Branch:
     children = dict(branch.children)
     for name, child in children.items():
         if isinstance(child, Branch):
-            children[name] = _with_kinds(child, kinds)
-        elif child.key is not None and child.key in kinds:
-            children[name] = Leaf(kinds[child.key], child.key)
+            children[name] = _with_leaves(child, leaves)
+        elif child.key is not None and child.key in leaves:
+            children[name] = leaves[child.key]
     return replace(branch, children=children)
 
 

@@ -13,6 +13,7 @@ from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, VALUE_SUFFIX, aliases, readable_name, some
 from ckpt.core.source import Source, has_object_graph
 from ckpt.core.tree.flatten import flatten
+from ckpt.core.tree.nodes import Leaf
 from ckpt.core.tree.value import Tree
 from ckpt.edits.names.dependents import (
     refuse_broken_ties,
@@ -135,25 +136,26 @@ def _tree_of_both(under: Source, over: Source) -> Tree:
     ours, theirs = under.about.tree, over.about.tree
     if ours == theirs == Tree():
         return ours
-    old, new, stored = ours.settings(under.name), theirs.settings(over.name), under.infos()
+    old, stored = ours.settings(under.name), under.infos()
+    new = {leaf.key: leaf for _, leaf in theirs.leaves(over.name)}
     # A setting stays a setting only if its dtype stays. Else 0.5 would be read as the integer 0.
-    kinds = {
-        key: new.get(key, "array")
+    leaves = {
+        key: new.get(key) or Leaf("array", key)
         for key, info in over.infos().items()
         if key not in stored or (key in old and info.dtype != stored[key].dtype)
     }
-    if not kinds:
+    if not leaves:
         return ours
     # A new container comes with its own nesting, such as an optimizer's lists and integer keys.
     parents = {key.rpartition("/")[0] for key in stored}
     nested = [
         leaf.key
         for route, leaf in theirs.leaves(over.name)
-        if leaf.key in kinds and len(route) > 1 and leaf.key.rpartition("/")[0] not in parents
+        if leaf.key in leaves and len(route) > 1 and leaf.key.rpartition("/")[0] not in parents
     ]
     tree = ours.listing(stored)
     tree = tree.merge(theirs.select(nested), under.name) if nested else tree
-    return tree.with_leaves(kinds, under.name)
+    return tree.with_leaves(leaves, under.name)
 
 
 def replaced(source: Source, rules: Rules[Any]) -> Source:

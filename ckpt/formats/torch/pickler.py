@@ -54,6 +54,10 @@ class DictConfigClass(str):
     """Stands for that class itself, whatever the text."""
 
 
+class TorchName(str):
+    """Stands for a dtype or a device of PyTorch's, as that prints it."""
+
+
 def pickled(nested: Any) -> bytes:
     """The pickle of dicts, lists and tuples. A dict with attributes becomes an `OrderedDict`."""
     return pickle.PROTO + b"\x02" + _Pickler().value(nested) + pickle.STOP
@@ -73,6 +77,11 @@ class _Pickler:
         if isinstance(value, Counter):  # as in the state of `MultiStepLR`
             counter = self._global("collections", "Counter")
             return counter + self._dict(dict(value)) + pickle.TUPLE1 + pickle.REDUCE
+        if isinstance(value, TorchName) and value.startswith("torch."):
+            return pickle.GLOBAL + f"torch\n{value.removeprefix('torch.')}\n".encode()
+        if isinstance(value, TorchName):
+            device = self._global("torch", "device")
+            return device + _plain(str(value)) + pickle.TUPLE1 + pickle.REDUCE
         if isinstance(value, DictConfigClass):
             return self._global("omegaconf.dictconfig", "DictConfig")
         if isinstance(value, DictConfig | ListConfig):

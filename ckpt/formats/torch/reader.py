@@ -64,6 +64,7 @@ def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
         notes = Notes.decode(text, name)
         tree = Tree.from_json(notes.structure)
         leaves, _ = leaves_of(saved, name, _packing(tree, name))
+        simplified -= _noted(tree, leaves, name) if simplified else set()
     with malformed_as(damaged):
         for key in notes.dtypes.keys() & leaves.keys():
             leaves[key] = _retyped(leaves[key], BY_NAME[notes.dtypes[key]])
@@ -116,6 +117,15 @@ def _read_zip(
     if missing := archive.missing():
         problems.append(f"it lacks the storages {some(missing)}")
     return archive.value, archive.simplified, archive.has_crcs, problems
+
+
+def _noted(tree: Tree, leaves: dict[str, Any], name: str) -> set[str]:
+    """The dtypes and devices that the notes know, and that the writer therefore makes again."""
+    with suppress(DataLossError):
+        kinds = {leaf.key: leaf.types[-1] for _, leaf in tree.leaves(name) if leaf.types}
+        dtypes = {str(leaves[key]) for key in leaves if kinds.get(key) == "torch.dtype"}
+        return dtypes | {"torch.device"}.intersection(kinds.values())
+    return set()
 
 
 def _packing(tree: Tree, name: str) -> Unwrap:

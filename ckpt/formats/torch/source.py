@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ckpt.core.tree.role import Role
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.formats.common.permuted import PermutedSource
+from ckpt.formats.torch.parameter_names import ParameterNames
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.values import Parts
 from ckpt.frameworks.in_memory import InMemory
@@ -34,9 +36,10 @@ def note_counter(place: Place) -> None:
         place.types = (COUNTER,)
 
 
-def _note_facts(place: Place) -> None:
+def _note_facts(names: ParameterNames, place: Place) -> None:
     """A learned scalar looks like a setting, but for its class. An optimizer may list it too."""
     note_counter(place)
+    names.note(place)
     if type(place.value) is Parts and place.parent:
         place.types = (place.value.type_name,)
     elif isinstance(place.value, np.ndarray | np.generic):
@@ -46,12 +49,14 @@ def _note_facts(place: Place) -> None:
         place.roles = Role.WEIGHT
 
 
-def leaves_of(nested: Any, name: str, unwrap: Unwrap = _note_facts) -> tuple[dict[str, Any], Tree]:
+def leaves_of(nested: Any, name: str, unwrap: Unwrap | None = None) -> tuple[dict[str, Any], Tree]:
     """The leaves by key, less the tensors whose storage is lost, and their tree."""
+    names = ParameterNames()
     try:
-        leaves, tree = _flattened(nested, unwrap)
+        leaves, tree = _flattened(nested, unwrap or partial(_note_facts, names))
     except InvalidArgumentError as error:
         raise UnimplementedError(f"{name} cannot be given keys: {error}") from None
+    names.finish(leaves)
     kept = {key: leaf for key, leaf in leaves.items() if not _is_lost(leaf)}
     return kept, tree if len(kept) == len(leaves) else tree.select(kept)
 

@@ -5,6 +5,7 @@ ckpt's notes are an attribute of the saved `OrderedDict`, as PyTorch's own `_met
 
 from __future__ import annotations
 
+import re
 from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import STRING, bytes_of, from_numpy
+from ckpt.core.dtypes import BY_NAME, STRING, bytes_of, from_numpy
 from ckpt.core.limits import MAX_UNFOLDED_VALUES
 from ckpt.core.source import Source, TensorInfo, stream
 from ckpt.core.tree.containers import Place
@@ -26,6 +27,7 @@ from ckpt.formats.torch.pickler import (
     ListConfig,
     Numbers,
     Placeholder,
+    TorchName,
     pickled,
 )
 from ckpt.formats.torch.source import COUNTER, note_counter
@@ -127,7 +129,19 @@ class _Classes(Reviver):
     def revived(self, types: tuple[str, ...], value: Any) -> Any:
         if types == ("omegaconf",) and type(value) in _CONFIGS:
             return _CONFIGS[type(value)](value)
+        if types[-1] in ("torch.dtype", "torch.device") and _is_torch_name(types[-1], value):
+            return TorchName(value)
         return Counter(value) if types[-1] == COUNTER and type(value) is dict else value
+
+
+def _is_torch_name(kind: str, value: Any) -> bool:
+    """A file's text must not become the name of just any function in a pickle."""
+    if kind == "torch.device":
+        return type(value) is str and bool(
+            re.fullmatch(r"(cpu|cuda|meta|mps|xpu|xla)(:\d+)?", value)
+        )
+    name = value.removeprefix("torch.") if type(value) is str else ""
+    return name != value and name in BY_NAME and name not in _LACKED and BY_NAME[name].is_numeric
 
 
 def _as_read(place: Place) -> None:

@@ -52,6 +52,14 @@ class _Schedule(Rehearsed):
                 vars(twin)[name] = self._twin_of_item(member)
         return twin
 
+    def refusal(self, value: Any, content: Any) -> Exception | None:
+        """A scheduler would load the rates of any number of groups, and fail in its next step."""
+        rates = content.get("_last_lr") if isinstance(content, dict) else None
+        groups = getattr(getattr(value, "optimizer", None), "param_groups", None)
+        if isinstance(rates, list) and groups and len(rates) != len(groups):
+            return ValueError(f"it has rates for {len(rates)} groups, and not for {len(groups)}")
+        return super().refusal(value, content)
+
     def _twin_of_item(self, item: Any) -> Any:
         if isinstance(torch_form(item), _Schedule):
             return self.twin(item)

@@ -58,6 +58,11 @@ def plain_name(name: str) -> str:
     return _WRAPPER.sub("", name) if "_mod" in name else name
 
 
+def bare_name(name: str) -> str:
+    """A plain name, also without DDP's step."""
+    return plain_name(name).removeprefix("module.")
+
+
 def without_ddp(module: Any) -> Any:
     inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else module  # noqa: SIM401
     parallel = sys.modules["torch"].nn.parallel

@@ -80,7 +80,7 @@ def _holds_code(value: Any) -> bool:
     if form:
         return _holds_code(form.content(value))
     if (named := children(value)) is not None:
-        return any(_holds_code(child) for _, child in named)
+        return any(isinstance(name, tuple) or _holds_code(child) for name, child in named)
     try:
         if value is not None:
             as_value("", value)

@@ -92,12 +92,18 @@ class Entries:
 
     @cached_property
     def versions(self) -> dict[str, Any]:
-        """The saved ones. A module that keeps its own values must not migrate them as old."""
+        """The saved ones. A module that keeps its own values must not migrate them as old.
+
+        Most formats have no place for versions. There, only other names show that a state is old.
+        """
         saved = {
             _prefix_of(path).removeprefix(self._ddp): facts
             for path, facts in (self._branch.versions or {}).items()
         }
-        filled = {prefix for name in self.saved for prefix in self.above(name)}
+        is_told = saved or self._matching.format == "torch"
+        names = self.saved if is_told else self.saved.keys() ^ self.own.keys()
+        filled = {prefix for name in names for prefix in self.above(name)}
+        filled &= {prefix for name in self.saved for prefix in self.above(name)}
         chosen = {
             path: saved.get(prefix) if (prefix := _prefix_of(path)) in filled else own
             for path, own in self.own_versions.items()

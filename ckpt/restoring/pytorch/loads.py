@@ -77,12 +77,21 @@ class TorchLoads:
                 self._records.refuse(place.route, f"the {type(value).__name__} {fault}")
 
     def _refusal(self, form: Rehearsed, value: Any, saved: Any) -> str | None:
-        own = form.content(value)
-        if self._records.matching.filters and isinstance(own, dict) and isinstance(saved, dict):
-            saved = own | saved
+        own, matching = form.content(value), self._records.matching
+        if matching.filters or matching.format == "dcp":
+            saved = _over(own, saved)
         if (error := form.refusal(value, saved)) and not form.refusal(value, own):
             return f"refuses what was saved: {error!r}"
         return None
+
+
+def _over(own: Any, saved: Any) -> Any:
+    """What was saved, with the object's own values for the parts that it lacks."""
+    if type(own) is type(saved) is dict:
+        return own | {name: _over(own.get(name), each) for name, each in saved.items()}
+    if type(own) is type(saved) is list:
+        return [*map(_over, own, saved), *saved[len(own) :]]
+    return saved
 
 
 def _settings_in(saved: Node | None) -> Branch:

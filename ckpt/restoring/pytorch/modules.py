@@ -20,6 +20,7 @@ from ckpt.core.tree.containers import Place
 from ckpt.core.tree.module_versions import with_versions
 from ckpt.core.tree.nodes import NONE
 from ckpt.frameworks.objects.torch_modules import ModuleForm, UnknownShape, parameters_of
+from ckpt.frameworks.objects.torch_tensors import SubclassForm, tensor_form
 from ckpt.frameworks.torch import identity_of, is_dtensor
 from ckpt.restoring.pytorch import meta
 from ckpt.restoring.pytorch.entries import EXTRA_STATE, Entries, is_array, is_lazy
@@ -68,11 +69,12 @@ class ModuleLoad(ModuleForm):
 
     def weights(self) -> Iterator[tuple[Any, Weight]]:
         """Each parameter under each of its names, with what the restore does to it."""
-        entries, by_hook = self._entries, self._rehearsal.taken | self._rehearsal.supplied
+        entries, rehearsal = self._entries, self._rehearsal
         for name, parameter in parameters_of(entries.top):
             # One that `state_dict()` splits or renames goes with the module as a whole.
             is_filled = entries.fits(name) if name in entries.own else bool(entries.saved)
-            yield parameter, Weight(entries.route(name), is_filled or name in by_hook)
+            if name not in rehearsal.supplied:  # only the hook knows under what name it was saved
+                yield parameter, Weight(entries.route(name), is_filled or name in rehearsal.taken)
 
     def _laid_out(self, name: str) -> Any:
         own: Any = self._entries.own.get(name)
@@ -98,7 +100,12 @@ class ModuleLoad(ModuleForm):
             if needs_room and rooms.get(identity := self._identity(name)) is None:
                 rooms[identity] = self._room(name, own)
         found = ((name, rooms.get(self._identity(name))) for name in (arrays if rooms else ()))
-        return {name: room for name, room in found if room is not None}
+        return {name: room for name, room in found if room is not None} | {
+            name: meta.empty_subclass(own)
+            for name, own in entries.own.items()
+            if name not in arrays and torch.is_tensor(own) and own.is_meta
+            if isinstance(tensor_form(own), SubclassForm)
+        }
 
     def _room(self, name: str, own: Any) -> Any:
         if is_lazy(own):

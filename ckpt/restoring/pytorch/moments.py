@@ -51,10 +51,10 @@ def copied(state: Any) -> Any:
     return list(map(copied, state)) if type(state) is list else state
 
 
-def undo_casts(loaded: Any, given: Any, follows_weight: bool) -> None:
+def undo_casts(loaded: Any, given: Any, parameter: Any, follows_weight: bool) -> None:
     """PyTorch casts all state to its parameter's dtype, and takes text for a sequence."""
     if isinstance(loaded, dict) and isinstance(given, dict):
-        names = [name for name in loaded if name in given and name != "step"]
+        names = [name for name in loaded if name in given]
     elif type(loaded) is type(given) is list and len(loaded) == len(given):
         names = [*range(len(loaded))]
     else:
@@ -64,8 +64,8 @@ def undo_casts(loaded: Any, given: Any, follows_weight: bool) -> None:
         if isinstance(old, str):
             loaded[name] = old
         elif torch.is_tensor(old) and torch.is_tensor(new):
-            follows = follows_weight and old.ndim and old.is_floating_point()
+            follows = name == "step" or (follows_weight and old.ndim and old.is_floating_point())
             if (new.dtype != old.dtype and not follows) or new.is_meta:
-                loaded[name] = old.to(device_for(new), new.dtype if follows else old.dtype)
+                loaded[name] = old.to(device_for(parameter), new.dtype if follows else old.dtype)
         else:
-            undo_casts(new, old, follows_weight)
+            undo_casts(new, old, parameter, follows_weight)

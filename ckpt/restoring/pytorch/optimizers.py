@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ckpt.core.keys import some
 from ckpt.core.tree.containers import Place, Route
 from ckpt.core.tree.nodes import Branch, Leaf, Node
 from ckpt.frameworks.objects.torch_optimizers import OptimizerForm
@@ -27,6 +28,10 @@ _STATE, _GROUPS = "state", "param_groups"
 def is_usual(state: Any) -> bool:
     """Some optimizers have a state of their own making, and get it as it was saved."""
     return isinstance(state, dict) and isinstance(state.get(_STATE), dict) and _GROUPS in state
+
+
+def _children(node: Node | None) -> dict[Any, Node]:
+    return node.children if isinstance(node, Branch) else {}
 
 
 class OptimizerLoad(OptimizerForm):
@@ -47,6 +52,7 @@ class OptimizerLoad(OptimizerForm):
                 "what was saved has no param_groups: it is no optimizer's state, or DCP wrote it "
                 "with flatten_optimizer_state_dict"
             )
+        self._stored_state = whole.children.get(_STATE)
         (self._saved_groups,) = read_now(matching, [groups])
         self._slots = slots_of(self._saved_groups, saved.weights)
         self._parameters = parameters_of(place.value, own[_GROUPS], records.matching, weights)
@@ -96,7 +102,7 @@ class OptimizerLoad(OptimizerForm):
             dtype = str(parameter.tensor.dtype).removeprefix("torch.")
             is_cast = matching.cast and all(info.dtype.name != dtype for info in infos)
             loaded = self._stepper.state.get(parameter.tensor)
-            moments.undo_casts(loaded, given.get(parameter.number), is_cast)
+            moments.undo_casts(loaded, given.get(parameter.number), parameter.tensor, is_cast)
 
     def _check(self) -> None:
         route, records = self._route, self._records
@@ -134,11 +140,19 @@ class OptimizerLoad(OptimizerForm):
             elif (parameter := owners.get(slot)) and parameter in self._restored:
                 wanted.children[name] = node
                 state[slot.id] = self._room(parameter, node, route) | state.get(slot.id, {})
+                self._refuse_part(name, node, state[slot.id])
             elif parameter and not parameter.is_skipped:  # it is another rank's
                 records.pass_over(node)
-            elif parameter or records.matching.leaves_out(slot.key or slot.id):
+            elif parameter or slot.key == "" or records.matching.leaves_out(slot.key or slot.id):
                 records.pass_over(node, skipped_at=route)
         return wanted
+
+    def _refuse_part(self, name: Any, saved: Node, own: dict[Any, Any]) -> None:
+        """An optimizer makes all of a parameter's state or none."""
+        stored = _children(_children(self._stored_state).get(name))
+        if lacked := sorted(map(str, stored.keys() - _children(saved).keys() - own.keys())):
+            reason = f"it would lack {some(lacked)}; leave out all of it or none"
+            self._records.refuse((*self._route, _STATE, str(name)), reason)
 
     def _room(self, parameter: Parameter, saved: Node, route: Route) -> dict[Any, Any]:
         tensor, matching, room = parameter.tensor, self._records.matching, {}

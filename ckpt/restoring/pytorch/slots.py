@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpt.frameworks.objects.torch_modules import plain_name
+from ckpt.frameworks.objects.torch_modules import bare_name
 from ckpt.frameworks.torch import identity_of
 from ckpt.restoring.match import Matching
 from ckpt.restoring.records import Weight
@@ -49,7 +49,7 @@ class Parameter:
 
 
 def slots_of(groups: list[dict[str, Any]], weights: Sequence[str | None]) -> list[Slot]:
-    slots, keys = [], iter(weights)
+    slots, keys = [], iter(weights if any(weights) else ())
     for at, group in enumerate(groups):
         ids, names = group.get("params", ()), iter(group.get("param_names", ()))
         slots += [Slot(each, at, next(keys, None), next(names, None)) for each in ids]
@@ -65,7 +65,7 @@ def parameters_of(
     """`groups` are those of the optimizer's `state_dict()`."""
     found = []
     for at, (live, packed) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
-        names = iter(live.get("param_names", ()))
+        names = map(bare_name, live.get("param_names", ()))
         for tensor, number in zip(live["params"], packed["params"], strict=True):
             found.append(parameter := Parameter(tensor, number, at, next(names, None)))
             homes = weights.get(identity_of(tensor), [])
@@ -101,36 +101,51 @@ def pair(parameters: Sequence[Parameter], slots: Sequence[Slot]) -> dict[Paramet
         pairs.update({found[0]: slot for slot, found in suitors.items() if len(found) == 1})
 
     pair_by(lambda slot: slot.key, lambda parameter: parameter.keys)
-    pair_by(_name_of, lambda parameter: [_bare(parameter.own_name)])
-    pair_by(lambda slot: None if slot.key else _name_of(slot), _dotted_names)
+    # Where a file has several models with the same names, the key may be that of another's weight.
+    pair_by(_renamed, lambda parameter: _dotted_names(parameter.keys))
+    pair_by(_name_of, lambda parameter: [] if parameter.keys else [parameter.own_name])
+    pair_by(
+        lambda slot: _name_of(slot) if slot.key is None else None,
+        lambda p: [p.own_name, *_dotted_names([*p.stored_keys, *p.keys])],
+    )
+    names = {parameter.keys[0] for parameter in parameters if parameter.keys}
     left, free = unpaired()
     for group in {parameter.group for parameter in left}:
         pairs |= _by_position(
             [each for each in left if each.group == group],
             [each for each in free if each.group == group],
+            names,
         )
     return pairs
 
 
-def _by_position(parameters: list[Parameter], slots: list[Slot]) -> dict[Parameter, Slot]:
+def _by_position(
+    parameters: list[Parameter], slots: list[Slot], names: set[str]
+) -> dict[Parameter, Slot]:
+    """A position says nothing of a parameter that a rename fills from another's place."""
     if len(parameters) != len(slots):  # a parameter that the checkpoint lacks has no slot either
         parameters = [each for each in parameters if each.stored_keys or not each.is_skipped]
     if len(parameters) != len(slots):
         return {}
     pairs = zip(parameters, slots, strict=True)
-    return {parameter: slot for parameter, slot in pairs if not (parameter.keys and slot.is_named)}
+    return {
+        parameter: slot
+        for parameter, slot in pairs
+        if not (parameter.keys and slot.is_named)
+        if all(key in parameter.keys or key not in names for key in parameter.stored_keys)
+    }
 
 
 def _name_of(slot: Slot) -> str | None:
-    return _bare(slot.id if isinstance(slot.id, str) else slot.name)
+    name = slot.id if isinstance(slot.id, str) else slot.name
+    return name and bare_name(name)
 
 
-def _bare(name: str | None) -> str | None:
-    return name and plain_name(name).removeprefix("module.")
+def _renamed(slot: Slot) -> str | None:
+    return bare_name(slot.key.rpartition("/")[2]) if slot.key and _name_of(slot) else None
 
 
-def _dotted_names(parameter: Parameter) -> Iterator[str | None]:
+def _dotted_names(keys: list[str]) -> Iterator[str]:
     """`nets/g/0.weight` may be called `nets.g.0.weight`, `g.0.weight` or `0.weight`."""
-    for key in (*parameter.stored_keys, *parameter.keys):
-        steps = key.split("/")
-        yield from (_bare(".".join(steps[start:])) for start in range(len(steps)))
+    for steps in (key.split("/") for key in keys):
+        yield from (bare_name(".".join(steps[start:])) for start in range(len(steps)))
