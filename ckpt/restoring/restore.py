@@ -169,6 +169,7 @@ class Restoring:
         with reporting(self.progress, "restoring", total) as advance:
             self._filling.read(advance)
 
+    @collector_paused()
     def _commit(self) -> None:
         self.result = self._fitting.assemble(self._filling.commit())
 

@@ -57,7 +57,8 @@ class Rehearsal:
         routes = {name: entries.route(name) for name in names if name not in entries.saved}
         left_out = self._records.matching.filtered_out([*routes.values()])
         absent = {name for name, route in routes.items() if route not in left_out}
-        added, resized = {*saved} - entries.own.keys(), {*filter(self._is_resized, saved)}
+        added = {name for name in saved if name not in entries.own}
+        resized = set(filter(self._is_resized, saved))
         may_refuse = any(map(_may_refuse, entries.modules[prefix].modules()))
         if not (made_up or (saved and (absent or added or resized or may_refuse))):
             return
