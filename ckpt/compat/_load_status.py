@@ -19,7 +19,7 @@ from ckpt.core.source import Source, SourceInfo
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.frameworks.live_graph import Beside, Placed, has_more, legacy_slots, stored_key
 from ckpt.frameworks.objects import tracking
-from ckpt.frameworks.objects.tensorflow import FROZEN, members
+from ckpt.frameworks.objects.tensorflow import FROZEN, KIND, members
 from ckpt.frameworks.values import adapter_of
 from ckpt.restoring.targets import bullets
 from ckpt.tensorflow.object_graph import Attribute, Node, read_graph
@@ -103,8 +103,8 @@ class LoadStatus:
         if self._beside.misfits:
             raise InvalidArgumentError(
                 f"{self._name} has the moments of other weights than the "
-                f"{type(self._beside.misfits[0]).__name__} trains; freeze the same layers, or "
-                "restore a model that is not compiled"
+                f"{type(self._beside.misfits[0]).__name__} trains, or of another optimizer; freeze "
+                "the same layers and use the same optimizer, or restore without it"
             )
         self._restore([(each, node) for each, node, _ in pending if tracking.is_variable(each)])
         for holder, node, _ in pending:
@@ -216,7 +216,7 @@ def _stored_graph(source: Source) -> Node:
     graph = read_graph(source)
     root, named = graph or Node(), _keys_in(graph or Node())
     for key, info in source.infos().items():
-        if FROZEN in key and not info.size:
+        if (FROZEN in key or KIND in key) and not info.size:
             continue
         if graph is None:
             route = tuple((readable_name(key) if ATTRIBUTES in key else key).split("/"))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.tree import containers
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
 from ckpt.frameworks.objects import tracking
 from ckpt.frameworks.objects.form import Stateful
@@ -81,7 +80,7 @@ def children_of(holder: object) -> dict[str, object]:
     if tracking.is_tracked(holder):
         tracking.prepare(holder)
         pairs = tracking.own_children(holder).items()
-    elif (pairs := containers.children(holder)) is None:
+    elif (pairs := tracking.items_of(holder)) is None:
         pairs = (item for item in vars(holder).items() if item[0] not in (_ON_CHANGE, _SLOTS))
     named = {str(name): tracking.unwrapped(child) for name, child in pairs}
     for name, child in named.items():
@@ -116,7 +115,7 @@ def refuse_foreign(name: str, value: object) -> None:
 def can_hold_variables(value: object) -> bool:
     if tracking.is_variable(value) or tracking.is_tracked(value):
         return True
-    if isinstance(value, Module) or containers.children(value) is not None:
+    if isinstance(value, Module) or tracking.items_of(value) is not None:
         return True
     is_code = isinstance(value, type | ModuleType) or hasattr(value, "__qualname__")
     return hasattr(value, "__dict__") and not is_code and not hasattr(value, "__array__")

@@ -84,7 +84,7 @@ class Beside:
         self._children, self._slots = (own, followed), slots
         #: The objects that have a place in the stored graph, by their identity.
         self.placed: dict[int, Placed] = {}
-        #: The optimizers that were stored with moments for other weights than they have now.
+        #: The optimizers that were stored with moments for other weights, or of another kind.
         self.misfits: list[Any] = []
 
     def walk(self, pending: list[Placed], *, may_build: bool) -> None:
@@ -100,12 +100,23 @@ class Beside:
                     self._add(pending, child, node.children[name])
         for holder, node, _ in list(pending):
             self._add_trained(pending, holder, node)
+            self.misfits += [holder] if _is_other_kind(holder, node) else []
         for holder, node, _ in [each for each in self.placed.values() if each.node.slots]:
             stored = {(slot.variable, slot.name): slot.value for slot in node.slots}
             for owner, name, slot in list(self._slots(holder, self.placed)):
                 if value := stored.get((owner.node, name)):  # this counts over a slot's position
                     self.placed[id(slot)] = Placed(slot, value, ())
                     pending.append(self.placed[id(slot)])
+
+    def make_slots(self) -> None:
+        """Build each legacy optimizer for the weights that it was stored with slots for."""
+        for optimizer, node, _ in list(self.placed.values()):
+            names, owners = tracking.optimizer_names(optimizer), {s.variable for s in node.slots}
+            if names and names.listed not in node.children and tracking.is_unbuilt(optimizer):
+                weights = [each.value for each in self.placed.values() if each.node in owners]
+                if weights and names.built == "_slots":
+                    tracking.make_slots(optimizer, weights)
+                    self.walk([self.placed[id(optimizer)]], may_build=False)
 
     def _add_trained(self, pending: list[Placed], optimizer: Any, node: Node) -> None:
         """A weight's place in an optimizer's list counts last, since freezing a layer moves it."""
@@ -138,12 +149,23 @@ def _build_as_stored(holder: Any, node: Node) -> None:
         tracking.build_optimizer(holder)
 
 
+def _is_other_kind(holder: Any, node: Node) -> bool:
+    """TensorFlow stores no class, but an optimizer's lists of moments have names."""
+    if (names := tracking.optimizer_names(holder)) is None or tracking.is_unbuilt(holder):
+        return False
+    listed = set(node.children.get(names.listed, Node()).children.values())
+    return any(
+        name not in (names.listed, *vars(holder)) and listed.intersection(each.children.values())
+        for name, each in node.children.items()
+    )
+
+
 def has_more(stored: Node, optimizer: Any) -> bool:
     """Whether a stored optimizer has variables that this one has yet to make."""
     names = tracking.optimizer_names(optimizer)
     assert names is not None
     listed = stored.children.get(names.listed, Node()).children
-    return bool(stored.slots) or len(listed) > len(getattr(optimizer, names.listed))
+    return bool(stored.slots) or len(listed) > len(tracking.listed_variables(optimizer))
 
 
 def stored_key(node: Node) -> str | None:

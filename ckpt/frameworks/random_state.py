@@ -36,8 +36,17 @@ class RandomState:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if "torch" in state and (sys.modules.get("torch") or find_spec("torch")):
-            set_generators(import_module("torch"), state)
+        if lacking := {"python", "numpy"} - state.keys():
+            raise KeyError(min(lacking))
+        set_some_generators(state)
+
+
+def set_some_generators(state: Mapping[str, Any]) -> None:
+    """Set those that a part of a `RandomState`'s state is for."""
+    if "torch" in state and (sys.modules.get("torch") or find_spec("torch")):
+        set_generators(import_module("torch"), state)
+    if "python" in state:
         python = state["python"]
         random.setstate((int(python["version"]), tuple(python["words"].tolist()), python["spare"]))
+    if "numpy" in state:
         np.random.set_state(dict(state["numpy"]))

@@ -1,5 +1,6 @@
 """TensorFlow's and Keras's objects, both ways with `tf.train.Checkpoint`."""
 
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -197,6 +198,110 @@ def test_a_loop_resumes_with_variables_that_its_first_step_makes(
     if reader == "compat":
         status.assert_consumed()
     assert_same(*(ckpt.load(ckpt.save(tmp_path / "end", each)) for each in (fresh, state)))
+
+
+OLD_OPTIMIZERS = {
+    "v1": lambda tf, old: tf.compat.v1.train.AdamOptimizer(0.1),
+    "legacy": lambda tf, old: old.legacy.Adam(0.1),
+    "nadam": lambda tf, old: old.Nadam(0.1),
+}
+
+
+def old_loop(tf, kind):
+    """The step takes the weights in another order than the checkpoint has them in."""
+    import tf_keras
+
+    a, b, optimizer = (
+        tf.Variable(X),
+        tf.Variable(-2 * X),
+        OLD_OPTIMIZERS[kind](tf, tf_keras.optimizers),
+    )
+
+    def step():
+        optimizer.apply_gradients([(b * b, b), (a + 1, a)])
+        return [a.numpy(), b.numpy()]
+
+    return {"a": a, "b": b, "optimizer": optimizer}, step
+
+
+@pytest.mark.parametrize("writer", ["tensorflow", "compat", "graph", "plain"])
+@pytest.mark.parametrize("kind", OLD_OPTIMIZERS)
+def test_an_old_optimizer_that_is_new_and_apart_goes_on(tf, tmp_path, kind, writer):
+    state, step = old_loop(tf, kind)
+    step(), step()
+    path = WRITERS[writer](tf, str(tmp_path / "ckpt"), state)
+    expected, end = step(), ckpt.save(tmp_path / "end", state)
+    readers = {"restore": lambda state: ckpt.restore(path, state)}
+    if writer != "plain":
+        readers["compat"] = lambda state: train.Checkpoint(**state).restore(path)
+    if writer != "plain" and kind != "nadam":  # TensorFlow does not resume that to the same bits
+        readers["tensorflow"] = lambda state: tf.train.Checkpoint(**state).restore(path)
+    for name, read in readers.items():
+        fresh, fresh_step = old_loop(tf, kind)
+        _status = read(fresh)
+        assert_same_tree(fresh_step(), expected)
+        if name != "tensorflow":
+            assert ckpt.diff(end, ckpt.save(tmp_path / "again", fresh)).equal
+
+
+def test_slots_of_unknown_order_are_not_saved_by_position(tf, tmp_path):
+    state, step = old_loop(tf, "legacy")
+    step()
+    fresh, _ = old_loop(tf, "legacy")
+    ckpt.restore(tf.train.Checkpoint(**state).save(str(tmp_path / "ckpt")), fresh)
+    with pytest.raises(ckpt.InvalidArgumentError, match="take a step first"):
+        ckpt.save(tmp_path / "again", fresh)
+
+
+def test_a_compiled_nadam_goes_on_to_the_same_bits(tf, tmp_path):
+    import tf_keras
+
+    old, new = (tf_keras.Sequential([tf_keras.layers.Dense(3, input_shape=(3,))]) for _ in "ab")
+    for model in old, new:
+        model.compile("nadam", "mse")
+    old.train_on_batch(X, X)
+    ckpt.restore(ckpt.save(tmp_path / "ckpt", old), new)
+    for model in old, new:
+        model.train_on_batch(X, X)
+    assert_same_tree(new.get_weights(), old.get_weights())
+
+
+def test_tensorflows_checkpoint_is_refused_for_other_moments_and_for_what_it_lacks(tf, tmp_path):
+    import keras
+
+    def new(optimizer, data):
+        (bins := keras.layers.Discretization(num_bins=3)).adapt(data)
+        model = keras.Sequential([keras.Input((3,)), bins, keras.layers.Embedding(3, 1)])
+        model.compile(optimizer, "mse")
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    old = new(keras.optimizers.SGD(momentum=0.9), X)
+    path = tf.train.Checkpoint(m=old).write(str(tmp_path / "ckpt"))
+    same = new(keras.optimizers.SGD(momentum=0.9), X + 1)
+    with pytest.raises(ckpt.InvalidArgumentError, match="m/layers/0/learned"):
+        ckpt.restore(path, {"m": same})
+    ckpt.restore(path, {"m": same}, exclude="*/learned")
+    assert_same_tree(same.get_weights(), old.get_weights())
+    with pytest.raises(ckpt.InvalidArgumentError, match="other_weights_or_optimizer"):
+        ckpt.restore(path, {"m": new("rmsprop", X)}, exclude="*/learned")
+    with pytest.raises(ckpt.InvalidArgumentError, match="another optimizer"):
+        train.Checkpoint(m=new("rmsprop", X)).read(path)
+
+
+@pytest.mark.parametrize(("writer", "reader"), [("plain", "restore"), ("compat", "compat")])
+def test_variables_in_holders_that_tensorflow_passes_over_are_saved(tf, tmp_path, writer, reader):
+    def new(value):
+        net = tf.Module()
+        net.w, net.queue = tf.Variable(value), deque([tf.Variable(value)])
+        net.helper = SimpleNamespace(listed=[tf.Variable(value)])
+        net.averages = tf.train.ExponentialMovingAverage(0.9)
+        net.averages.apply([net.w])
+        return net
+
+    path = WRITERS[writer](tf, str(tmp_path / "ckpt"), {"net": new(1.0)})
+    READERS[reader](tf, path, {"net": (net := new(2.0))})
+    assert (net.queue[0], net.helper.listed[0], net.averages.average(net.w)) == (1, 1, 1)
 
 
 def test_a_background_save_is_a_snapshot_and_a_restore_spares_earlier_reads(tf, tmp_path):

@@ -26,7 +26,7 @@ from ckpt.frameworks.objects.tensorflow import members, nested, tracked_form
 from ckpt.tensorflow.object_graph import Node, encode_graph, read_graph
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER, address_of, variable_key
 
-_MISFIT = "for_other_weights"
+_MISFIT = "for_other_weights_or_optimizer"
 
 
 def with_tracked_graph(source: Source, state: object, leaves: Mapping[str, Any]) -> Source:
@@ -94,6 +94,7 @@ def _matched(tops: Mapping[Route, Any], root: Node) -> Iterator[tuple[Route, str
     beside = Beside()
     pending = [Placed(top, node, ()) for route, top in tops.items() if (node := root.at(route))]
     beside.walk(pending, may_build=True)
+    beside.make_slots()
     for above, top in tops.items():
         for route, value, holders in members(top):
             if (found := beside.placed.get(id(value))) is None:
@@ -102,9 +103,12 @@ def _matched(tops: Mapping[Route, Any], root: Node) -> Iterator[tuple[Route, str
                 route = *route, _MISFIT  # so that the restore misses the moments
             yield (*above, *route), stored_key(found.node)
             if (names := tracking.optimizer_names(value)) and tracking.is_unbuilt(value):
-                listed = found.node.children.get(names.listed, Node()).children
-                for name, node in list(listed.items())[len(getattr(value, names.listed)) :]:
-                    yield (*above, *route, names.listed, name), stored_key(node)
+                stored = found.node.children
+                listed = list(stored.get(names.listed, Node()).children.values())
+                if (last := stored.get(tracking.UNLISTED)) and last not in listed:
+                    listed.append(last)
+                for at, node in list(enumerate(listed))[len(tracking.listed_variables(value)) :]:
+                    yield (*above, *route, names.listed, str(at)), stored_key(node)
 
 
 def _tree_of(keys: dict[str, Any] | str) -> TreeNode:

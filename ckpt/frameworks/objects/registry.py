@@ -11,6 +11,7 @@ import numpy as np
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.objects.form import Conversion, Form, Stateful
 from ckpt.frameworks.objects.jax import jax_form
+from ckpt.frameworks.objects.notes import Notes, NotesForm
 from ckpt.frameworks.objects.per_rank import PerRank, PerRankForm
 from ckpt.frameworks.objects.tensorflow import tracked_form
 from ckpt.frameworks.objects.torch import torch_form
@@ -86,6 +87,8 @@ def form_of(value: object) -> Form | None:
         return PerRankForm()
     if isinstance(value, RandomState):
         return _GlobalState()
+    if isinstance(value, Notes):
+        return NotesForm()
     if form := tracked_form(value) or torch_form(value):  # a Keras layer may be a PyTorch module
         return form
     if all(callable(getattr(kind, name, None)) for name in ("state_dict", "load_state_dict")):

@@ -25,6 +25,8 @@ _ROLES = {
 }
 #: Moments go by position, so an optimizer has an empty tensor here for each weight that has none.
 FROZEN = "_frozen"
+#: It has another here under the name of its class, since other classes have moments of one shape.
+KIND = "_kind"
 
 
 class Member(NamedTuple):
@@ -42,7 +44,7 @@ class Member(NamedTuple):
     @property
     def is_optional(self) -> bool:
         """Whether it is in a part of the top that TensorFlow never saves, and that is no weight."""
-        return any(is_a(each, *tracking.UNFOLLOWED) for each in (*self.holders, self.value)[1:])
+        return any(is_a(each, *tracking.OPTIONAL) for each in (*self.holders, self.value)[1:])
 
 
 def members(top: object) -> list[Member]:
@@ -76,7 +78,7 @@ def require_built(value: Any) -> None:
                 f"the {type(value).__name__} is not built, so it has no weights yet; "
                 "call it on a batch first"
             )
-    elif not any(each.is_leaf for each in members(value)):
+    elif not (tracking.optimizer_names(value) or any(each.is_leaf for each in members(value))):
         raise TypeError(
             f"the {type(value).__name__} has no variables; call it first if that makes them, "
             "or keep it out of the state"
@@ -89,25 +91,37 @@ class _Tracked(Stateful):
     takes_saved = False
 
     def content(self, value: Any) -> dict[str, Any]:
+        for _, optimizer, _ in _optimizers(members(value)):
+            if tracking.is_unordered(optimizer):
+                raise TypeError(
+                    f"the {type(optimizer).__name__} has its slots from TensorFlow's checkpoint, "
+                    "and only its first step tells their order; take a step first, or save it "
+                    "with ckpt.compat.train.Checkpoint"
+                )
+        return self.held(value)
+
+    def held(self, value: Any) -> dict[str, Any]:
         require_built(value)
         found = members(value)
         leaves = {each.route: each.value for each in found if each.is_leaf}
-        return nested(leaves | {route: np.zeros(0, bool) for route in _frozen(found)})
+        return nested(leaves | {route: np.zeros(0, bool) for route in _marks(found)})
 
     def roles(self, value: Any) -> KnownRoles:
         found = members(value)
         roles = {each.route: _role(each) for each in found if each.is_leaf}
-        roles |= dict.fromkeys(_frozen(found), Role.OPTIMIZER_STATE)
+        roles |= dict.fromkeys(_marks(found), Role.OPTIMIZER_STATE)
         return nested({route: role for route, role in roles.items() if role})
 
     def with_room(self, value: Any, content: Any, saved: Iterable[tuple[Route, TensorInfo]]) -> Any:
         """An optimizer gains its moments. What TensorFlow does not save is not asked of it."""
         if not (infos := dict(saved)):
             return content
+        for route, optimizer, _ in _optimizers(members(value)):
+            _require_kind(route, optimizer, _below(infos, (*route, KIND)))
         for route, holder, _ in members(value):
             if optimizer := tracking.unbuilt_optimizer(holder):
                 own = {each.route for each in members(optimizer)}
-                if _below(infos, (*route, "optimizer")).keys() - own:
+                if any(KIND not in at for at in _below(infos, (*route, "optimizer")).keys() - own):
                     tracking.build_optimizer(holder)
         found = members(value)
         leaves = {each.route: each.value for each in found if each.is_leaf}
@@ -116,6 +130,9 @@ class _Tracked(Stateful):
             leaves = {route: leaf for route, leaf in leaves.items() if route not in optional}
         for route, optimizer, name in _optimizers(found):
             if own_infos := _below(infos, route):
+                leaves |= {
+                    (*route, *at): np.zeros(0, bool) for at in own_infos if at[:1] == (KIND,)
+                }
                 _mark_frozen(leaves, route, optimizer, own_infos)
                 _add_waiting(leaves, (*route, name), optimizer, _below(own_infos, (name,)))
         return nested(leaves)
@@ -128,9 +145,9 @@ class _Tracked(Stateful):
             listed = _below(leaves, (*route, name))
             room = {int(at): leaf for (at,), leaf in listed.items() if is_a(leaf, "ckpt.Waiting")}
             if room and not tracking.is_unbuilt(optimizer):  # its model has built it meanwhile
-                _hand_over(optimizer, name, room)
+                _hand_over(optimizer, room)
             elif room:
-                then = partial(_hand_over, optimizer, name, room)
+                then = partial(_hand_over, optimizer, room)
                 tracking.wait_for_build(optimizer, list(room.values()), then)
             else:
                 tracking.stop_waiting(optimizer)
@@ -166,13 +183,24 @@ def _optimizers(found: list[Member]) -> Iterator[tuple[Route, Any, str]]:
             yield route, holder, names.listed
 
 
-def _frozen(found: list[Member]) -> Iterator[Route]:
+def _marks(found: list[Member]) -> Iterator[Route]:
+    """The routes of the empty tensors that say what each optimizer's moments are."""
     for route, optimizer, _ in _optimizers(found):
+        yield (*route, KIND, tracking.optimizer_kind(optimizer))
         trained = set(map(id, tracking.trained_by(optimizer)))
         for each in found if trained else ():
             is_frozen = not getattr(each.value, "trainable", True) and id(each.value) not in trained
             if is_frozen and each.is_leaf and _role(each) is Role.WEIGHT:
                 yield (*route, FROZEN, *each.route)
+
+
+def _require_kind(route: Route, optimizer: Any, saved: Iterable[Route]) -> None:
+    for kind in map("/".join, saved):
+        if kind != tracking.optimizer_kind(optimizer):
+            raise TypeError(
+                f"the optimizer was {kind} and is {type(optimizer).__name__}, whose state means "
+                f"other things; use the same kind, or leave {'/'.join(route) or 'it'} out"
+            )
 
 
 def _mark_frozen(
@@ -192,7 +220,7 @@ def _add_waiting(
     leaves: dict[Route, Any], listed: Route, optimizer: Any, saved: Mapping[Route, TensorInfo]
 ) -> None:
     """Lengthen the list of an optimizer that is not built, in place of what waited so far."""
-    at = len(getattr(optimizer, listed[-1]))
+    at = len(tracking.listed_variables(optimizer))
     for old in range(at, at + len(tracking.waiting(optimizer))):
         del leaves[(*listed, str(old))]
     while tracking.is_unbuilt(optimizer) and (info := saved.get((str(at),))):
@@ -207,13 +235,13 @@ def _role(leaf: Member) -> Role | None:
         if any(is_a(each, *kinds) for each in (*leaf.holders, leaf.value)):
             return role
     if not is_a(leaf.value, "tensorflow.Variable", "keras.Variable"):
-        return None
+        return Role.BUFFER if type(leaf.value).__name__ == "Tensor" else None
     return Role.BUFFER if tracking.is_buffer(leaf.value, leaf.holders[-1]) else Role.WEIGHT
 
 
-def _hand_over(optimizer: Any, name: str, room: Mapping[int, tracking.Waiting]) -> None:
+def _hand_over(optimizer: Any, room: Mapping[int, tracking.Waiting]) -> None:
     """Give an optimizer that has just made its variables the values that waited for them."""
-    variables = list(getattr(optimizer, name))[min(room) :]
+    variables = tracking.listed_variables(optimizer)[min(room) :]
     adapters = list(map(adapter_of, variables))
     made = [adapter.describe(each) for adapter, each in zip(adapters, variables, strict=True)]
     if made != [(from_numpy(array.dtype), array.shape) for array in room.values()]:

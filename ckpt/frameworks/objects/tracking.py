@@ -8,6 +8,7 @@ Keras 3 layer's lists, metrics and seed generators, and lead from an optimizer t
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial, wraps
@@ -22,6 +23,8 @@ from ckpt.frameworks.tensorflow import Learned, is_a
 LAYER, MODEL = "keras.Layer", "keras.Trainer"
 #: Keras 3's state that TensorFlow does not save.
 UNFOLLOWED = ("keras.Metric", "keras.SeedGenerator", "ckpt.Learned")
+#: The part of it that a model computes its results without.
+OPTIONAL = ("keras.Metric", "keras.SeedGenerator")
 _KERAS = ("keras.KerasSaveable", "keras.BaseOptimizer", "keras.SeedGenerator")
 _VARIABLES = ("tensorflow.Variable", "keras.Variable", "ckpt.Learned", "ckpt.Waiting")
 _GENERATORS = ("numpy.Generator", "numpy.RandomState", "random.Random")
@@ -38,11 +41,16 @@ _LISTS = {
 #: Second routes to the same state, and the metrics that `compile` makes, which each epoch resets.
 _PASSED = (
     *("_self_", "_functional", "_operations", "_compile", "_loss_tracker", "_jax_state"),
-    *("_torch_params", "_modules", "_parameters", "_ckpt_", "ddp_model"),
+    *("_torch_params", "_modules", "_parameters", "_buffers", "_ckpt_", "ddp_model"),
 )
 #: What a lookup layer works with while it adapts. The outcome is saved as `Learned`.
 _ADAPTING = ("token_counts", "token_document_counts", "num_documents", "idf_weights")
 _WAITING, _LEARNED, _ON_BUILD = "_ckpt_waiting", "_ckpt_learned", "_ckpt_on_build"
+_UNORDERED = "_ckpt_unordered"
+#: What the Nadam of Keras 2 makes as it is built, and leaves out of its list.
+UNLISTED = "_u_product"
+_BASES = ("Optimizer", "OptimizerV2", "BaseOptimizer", "_BaseOptimizer")
+_V1 = "tensorflow.Optimizer"
 
 
 class Waiting(np.ndarray):
@@ -61,6 +69,7 @@ _OPTIMIZERS = {
     "keras.BaseOptimizer": _Optimizer("_variables", "build", "built"),
     "tf_keras._BaseOptimizer": _Optimizer("_variables", "build", "_built"),
     "tf_keras.OptimizerV2": _Optimizer("_weights", "_create_all_weights", "_slots"),
+    _V1: _Optimizer("_weights", "_create_slots", "_slots"),
 }
 
 
@@ -90,13 +99,34 @@ def saves_itself(value: object) -> bool:
 
 def optimizer_names(value: object) -> _Optimizer | None:
     names = next((names for kind, names in _OPTIMIZERS.items() if is_a(value, kind)), None)
-    return names if names and names.listed in vars(value) else None
+    return names if names and (names.listed in vars(value) or is_a(value, _V1)) else None
+
+
+def optimizer_kind(optimizer: Any) -> str:
+    """The class that decides what its moments mean: the first below those of all optimizers."""
+    names = [each.__name__ for each in type(optimizer).__mro__]
+    base = next(at for at, name in enumerate(names) if name in _BASES)
+    return names[max(base - 1, 0)]
+
+
+def listed_variables(optimizer: Any) -> list[Any]:
+    """All that an optimizer has made. Slots come last, by name and then as their weights came."""
+    names, attributes = optimizer_names(optimizer), vars(optimizer)
+    assert names is not None
+    slots = [slot for _, _, slot in sorted(slots_of(optimizer), key=lambda each: each[1])]
+    if is_a(optimizer, _V1):
+        others = sorted(optimizer._non_slot_dict.items(), key=lambda item: item[0][0])
+        return [*(variable for _, variable in others), *slots]
+    known = set(map(id, slots))
+    listed = [each for each in attributes[names.listed] if id(each) not in known]
+    is_unlisted = UNLISTED in attributes and _counts_products(optimizer)
+    return [*listed, *([attributes[UNLISTED]] if is_unlisted else []), *slots]
 
 
 def own_children(holder: Any) -> dict[str, Any]:
     """The children that hold state."""
     if not is_tracked(holder):
-        return _holding(() if is_leaf(holder) else children(holder) or _loose_variables(holder))
+        return _holding(() if is_leaf(holder) else items_of(holder) or _loose_variables(holder))
     if is_a(holder, *_KERAS):
         found = _keras_children(holder)
     else:
@@ -116,6 +146,8 @@ def followed_children(holder: Any) -> dict[str, Any]:
         pairs = own_children(holder).items()
     elif hasattr(holder, "_trackable_children"):
         pairs = holder._trackable_children().items()
+        if is_unbuilt(holder):  # an optimizer of Keras 2 would give these children for ever
+            vars(holder).pop("_coalesced_children", None)
     else:
         unlisted = _LISTS if is_a(holder, LAYER) else ()
         pairs = (
@@ -129,7 +161,7 @@ def followed_children(holder: Any) -> dict[str, Any]:
         name: each for name, each in found.items() if is_followed(each) and not _is_plain(each)
     }
     if (names := optimizer_names(holder)) and names.listed == "_variables" and waiting(holder):
-        found[names.listed] = _all_listed(holder, names)
+        found[names.listed] = _all_listed(holder)
     return found
 
 
@@ -140,7 +172,28 @@ def is_followed(value: object) -> bool:
 def slots_of(optimizer: Any) -> list[tuple[Any, str, Any]]:
     """For each slot of a legacy optimizer: its variable's identifier, its name, and the slot."""
     slots = vars(optimizer).get("_slots", {}) if is_tracked(optimizer) else {}
-    return [(key, name, slot) for key, named in slots.items() for name, slot in named.items()]
+    found = [(key, name, slot) for key, named in slots.items() for name, slot in named.items()]
+    return [(key, name, slot) for name, key, slot in found] if is_a(optimizer, _V1) else found
+
+
+def make_slots(optimizer: Any, weights: list[Any]) -> None:
+    """Build a legacy optimizer. Its first step tells the order that the weights are meant in."""
+    names, attributes = optimizer_names(optimizer), vars(optimizer)
+    assert names is not None
+    _build(optimizer, weights)
+
+    def put_in_order(var_list: list[Any]) -> None:
+        for slots in optimizer._slots.values() if is_a(optimizer, _V1) else [optimizer._slots]:
+            for key in filter(slots.__contains__, map(slot_identifier, var_list)):
+                slots[key] = slots.pop(key)
+        attributes.pop(_UNORDERED, None)
+
+    attributes[_UNORDERED] = True
+    _before_next(optimizer, names.build, put_in_order)
+
+
+def is_unordered(optimizer: Any) -> bool:
+    return _UNORDERED in vars(optimizer)
 
 
 def slot_identifier(variable: Any) -> Any:
@@ -170,9 +223,21 @@ def prepare(holder: Any) -> None:
 
 
 def settle(holder: Any) -> None:
-    """Have a layer that computes with copies of its variables make them again."""
+    """Have an object that computes with copies of its variables make them again."""
     if is_a(holder, "keras.Normalization", "tf_keras.Normalization"):
         holder.finalize_state()
+    elif _counts_products(holder):
+
+        def count_products(*_: Any) -> None:
+            if sys.modules["tensorflow"].executing_eagerly():  # a traced function does not count
+                holder._u_product_counter = int(holder.iterations) + 1
+
+        _before_next(holder, "update_step", count_products)
+
+
+def _counts_products(holder: object) -> bool:
+    """The Nadam of Keras 2 compares a count of its calls, in Python, with its step."""
+    return is_a(holder, "tf_keras.Nadam") and is_a(holder, "tf_keras._BaseOptimizer")
 
 
 def unbuilt_optimizer(model: Any) -> Any:
@@ -184,12 +249,18 @@ def unbuilt_optimizer(model: Any) -> Any:
 
 
 def build_optimizer(model: Any) -> None:
-    names = optimizer_names(optimizer := unwrapped(model.optimizer))
+    _build(optimizer := unwrapped(model.optimizer), model.trainable_variables)
+    if _counts_products(optimizer):  # to build it in the first step would trace that twice
+        optimizer._u_product_counter += len(model.trainable_variables)
+
+
+def _build(optimizer: Any, weights: list[Any]) -> None:
+    names = optimizer_names(optimizer)
     assert names is not None
     stop_waiting(optimizer)
     strategy = vars(optimizer).get("_distribution_strategy")
     with strategy.scope() if strategy else nullcontext():
-        getattr(optimizer, names.build)(model.trainable_variables)
+        getattr(optimizer, names.build)(weights)
 
 
 def trained_by(optimizer: Any) -> list[Any]:
@@ -234,6 +305,19 @@ def after_build(holder: Any, then: Callable[[], None]) -> None:
     attributes[_ON_BUILD] = then
 
 
+def _before_next(holder: Any, method: str, first: Callable[..., None]) -> None:
+    attributes, call = vars(holder), getattr(holder, method)
+    shadowed = {method: call} if method in attributes else {}
+
+    def call_once(*arguments: Any) -> Any:
+        attributes.pop(method, None)
+        attributes.update(shadowed)
+        first(*arguments)
+        return call(*arguments)
+
+    attributes[method] = call_once
+
+
 def awaits_build(holder: Any) -> bool:
     return vars(holder).get(_ON_BUILD) is not None
 
@@ -262,6 +346,10 @@ def _keras_children(holder: Any) -> dict[str, Any]:
         n for n in sorted(attributes) if not (n.startswith(_PASSED) or _is_adapting(holder, n))
     )
     found = _holding((name, attributes[name]) for name in names)
+    if is_a(holder, "torch.Module"):
+        tensors = {**holder._parameters, **holder._buffers}.items()
+        passing = holder._non_persistent_buffers_set
+        found |= {name: each for name, each in tensors if each is not None and name not in passing}
     if not optimizer_names(holder):
         found = {_public(name, found): child for name, child in found.items()}
     if learned := _learned(holder):
@@ -271,7 +359,7 @@ def _keras_children(holder: Any) -> dict[str, Any]:
 
 def _optimizer_children(holder: Any, names: _Optimizer, found: dict[str, Any]) -> dict[str, Any]:
     """Variables go by their place in the list, since their other names may not exist yet."""
-    listed = _all_listed(holder, names)
+    listed = _all_listed(holder)
     known = set(map(id, listed))
 
     def is_listed(value: Any) -> bool:
@@ -287,8 +375,8 @@ def _optimizer_children(holder: Any, names: _Optimizer, found: dict[str, Any]) -
     } | {names.listed: listed}
 
 
-def _all_listed(optimizer: Any, names: _Optimizer) -> list[Any]:
-    return [*getattr(optimizer, names.listed), *waiting(optimizer)]
+def _all_listed(optimizer: Any) -> list[Any]:
+    return [*listed_variables(optimizer), *waiting(optimizer)]
 
 
 def _attributes(holder: Any) -> dict[str, Any]:
@@ -310,7 +398,7 @@ def _holds_state(value: Any, within: tuple[int, ...] = ()) -> bool:
         return False
     if is_a(value, "tensorflow.Trackable") or is_tracked(value) or is_leaf(value):
         return True
-    pairs = children(value) or _loose_variables(value)
+    pairs = items_of(value) or _loose_variables(value)
     return any(_holds_state(item, (*within, id(value))) for _, item in pairs)
 
 
@@ -318,11 +406,26 @@ def _is_plain(value: object) -> bool:
     return not (is_tracked(value) or is_leaf(value)) and children(value) is None
 
 
+def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A container's items, even if TensorFlow does not take it for one. None for all else."""
+    if is_a(value, "tensorflow.ExponentialMovingAverage"):
+        return list(enumerate(value._averages.values()))
+    return list(enumerate(value)) if isinstance(value, deque) else children(value)
+
+
 def _loose_variables(value: object) -> list[tuple[str, Any]]:
     """The variables on a plain object of the program's, which neither framework would save."""
     if str(type(value).__module__).startswith(("keras.", "tf_keras.", "tensorflow.", "builtins")):
         return []
-    return [each for each in getattr(value, "__dict__", {}).items() if is_variable(each[1])]
+    return [each for each in getattr(value, "__dict__", {}).items() if _has_variable(each[1])]
+
+
+def _has_variable(value: object, within: tuple[int, ...] = ()) -> bool:
+    """Whether it is a variable, or containers lead to one."""
+    if isinstance(value, str | int | float) or id(value) in within:
+        return False
+    items = (item for _, item in items_of(value) or ())
+    return is_variable(value) or any(_has_variable(item, (*within, id(value))) for item in items)
 
 
 def is_leaf(value: object) -> bool:
