@@ -1,5 +1,6 @@
 """Keras's objects and its callback. test_keras.py runs these on each backend, in a process each."""
 
+import inspect
 import os
 import signal
 
@@ -10,7 +11,8 @@ from keras import layers
 
 import ckpt
 from ckpt.compat import train
-from ckpt.integrations.keras import ManagerCheckpoint
+from ckpt.frameworks.objects import tracking
+from ckpt.integrations.keras import ManagerCheckpoint, internals
 from tests.support import assert_same_tree
 
 X = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
@@ -73,7 +75,29 @@ def test_a_model_with_other_layer_names_and_a_new_optimizer_is_restored(trained,
     before = values(fresh)
     tree = ckpt.load_tree(tmp_path / "m", like={"model": fresh})
     assert_same_tree(tree["model"]["layers"]["3"]["bias"], trained.layers[3].bias.numpy())
+    assert tree["model"]["optimizer"]["_iterations"] == trained.optimizer._iterations.numpy()
     assert_same_tree(values(fresh), before)
+
+
+def test_a_model_is_restored_under_another_name(trained, tmp_path):
+    path, fresh = ckpt.save(tmp_path / "m", {"old": trained}), new_model(1, scaled())
+    ckpt.restore(path, {"new": fresh}, rename=lambda key: key.replace("old/", "new/"))
+    assert_same_tree(all_of(fresh), all_of(trained))
+
+
+def test_another_optimizers_moments_of_the_same_shape_are_refused(tmp_path):
+    old = new_model(0, keras.optimizers.SGD(momentum=0.9))
+    old.optimizer.build(old.trainable_variables)
+    path, new = ckpt.save(tmp_path / "m", [old]), new_model(1, keras.optimizers.RMSprop())
+    before = all_of(new)
+    with pytest.raises(ckpt.InvalidArgumentError, match="was SGD and is RMSprop"):
+        ckpt.restore(path, [new])
+    assert_same_tree(all_of(new), before)
+    ckpt.restore(path, [new], exclude="0/optimizer/*")
+    assert_same_tree(values(new), values(old))
+    path = ckpt.save(tmp_path / "m", [keras.optimizers.Adam(0.5)])
+    ckpt.restore(path, [decaying := keras.optimizers.AdamW()])
+    assert decaying.learning_rate == 0.5
 
 
 def test_an_optimizer_by_itself_keeps_its_moments_until_it_is_built(trained, tmp_path):
@@ -171,6 +195,21 @@ def test_on_torch_a_wrapped_module_keeps_its_buffers(tmp_path):
     assert torch.equal(new.module.running_mean, old.module.running_mean)
 
 
+def test_on_torch_a_layer_keeps_its_own_parameters_and_buffers(tmp_path):
+    import torch
+
+    def new(value):
+        layer = layers.Dense(2)
+        layer.build((1, 3))
+        layer.gain = torch.nn.Parameter(torch.tensor(value))
+        layer.register_buffer("shift", torch.tensor(value))
+        layer.register_buffer("cache", torch.tensor(value), persistent=False)
+        return layer
+
+    ckpt.restore(ckpt.save(tmp_path / "m", new(1.0)), fresh := new(2.0))
+    assert (fresh.gain, fresh.shift, fresh.cache) == (1, 1, 2)
+
+
 def test_on_torch_a_layer_is_trained_by_pytorchs_optimizer(tmp_path):
     import torch
 
@@ -263,6 +302,158 @@ def test_a_signal_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, data, bat
     assert manager.metrics(manager.best) == unbroken.metrics(manager.best)
     assert_same_tree(fit(manager, none := Signal(), data), expected)
     assert none.count == 0
+
+
+class Noisy(Batches):
+    """Its order and its noise come from one generator."""
+
+    def __init__(self, generator):
+        super().__init__()
+        self.shuffling = generator
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.shuffling.normal(size=x.shape).astype("float32"), y
+
+
+def drawn():
+    while True:
+        rows = np.random.randint(24, size=6)
+        yield X[rows], Y[rows]
+
+
+def shuffled():
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(24, seed=1).batch(6)
+
+
+def small_fit(folder, stop, data, *callbacks, steps_per_execution=1, **saving):
+    keras.utils.set_random_seed(0)
+    parts = [keras.Input((3,)), layers.Dense(3), layers.Dropout(0.2), layers.Dense(2)]
+    model = keras.Sequential(parts)
+    model.compile("sgd", "mse", steps_per_execution=steps_per_execution)
+    callbacks = [ManagerCheckpoint(folder, **saving), stop, *callbacks]
+    options = {"epochs": 4, "shuffle": False, "verbose": 0} | data()
+    history = model.fit(**options, callbacks=callbacks).history
+    return all_of(model), {name: each[-1] for name, each in history.items()}
+
+
+def assert_resumes(tmp_path, at, data, callbacks=tuple, **options):
+    expected = small_fit(tmp_path / "unbroken", Signal(), data, *callbacks(), **options)
+    with pytest.raises(SystemExit):
+        small_fit(tmp_path / "broken", Signal(at), data, *callbacks(), **options)
+    resumed = small_fit(tmp_path / "broken", Signal(), data, *callbacks(), **options)
+    assert_same_tree(resumed, expected)
+
+
+def arrays():
+    return {"x": X, "y": Y, "batch_size": 6, "shuffle": True}
+
+
+DATA = {
+    "own noise": lambda: {"x": Noisy(np.random.default_rng(0))},
+    "generator": lambda: {"x": drawn(), "steps_per_epoch": 4},
+    "tf.data": lambda: {"x": shuffled(), "validation_data": shuffled(), "validation_steps": 1},
+}
+
+
+@pytest.mark.filterwarnings("error:the .* data is not")
+@pytest.mark.parametrize("kind", DATA)
+def test_seeded_data_goes_on_as_it_would_have(tmp_path, kind):
+    assert_resumes(tmp_path, 10, DATA[kind])
+
+
+@pytest.mark.filterwarnings("error:the .* data is not")
+def test_data_shares_a_generator_with_the_validation_and_a_callback(tmp_path):
+    def data():
+        return {"x": Noisy(np.random), "validation_data": Noisy(np.random)}
+
+    def callbacks():
+        return [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: np.random.rand())]
+
+    assert_resumes(tmp_path, 10, data, callbacks)
+
+
+@pytest.mark.filterwarnings("error:the .* data is not")
+def test_executions_need_not_divide_the_epoch(tmp_path):
+    assert_resumes(tmp_path, 5, arrays, steps_per_execution=3)
+
+
+def test_other_data_is_told_of_and_another_batch_size_in_an_epoch_is_refused(tmp_path):
+    with pytest.raises(SystemExit):
+        small_fit(tmp_path, Signal(6), arrays)
+    with pytest.raises(ckpt.InvalidArgumentError, match="batch_size=6 and not 3"):
+        small_fit(tmp_path, Signal(), lambda: arrays() | {"batch_size": 3})
+    with pytest.warns(UserWarning, match="training data is not what this run had read"):
+        small_fit(tmp_path, rest := Signal(), lambda: arrays() | {"x": X[::-1]})
+    assert rest.count == 10
+
+
+def test_a_layer_that_a_callback_froze_stays_so(tmp_path):
+    class Freeze(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1 and keras.backend.backend() != "jax":  # there Keras itself would fail
+                self.model.layers[0].trainable = False
+
+    assert_resumes(tmp_path, 10, arrays, lambda: [Freeze()])
+
+
+def test_the_files_of_other_callbacks_are_as_in_an_unbroken_run(tmp_path):
+    def run(name, stop):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        pattern = folder / "{epoch}-{batch}.weights.h5"
+        log = keras.callbacks.CSVLogger(folder / "log.csv")
+        weights = keras.callbacks.ModelCheckpoint(pattern, save_weights_only=True, save_freq=3)
+        small_fit(folder / "run", stop, arrays, log, weights)
+        return sorted(os.listdir(folder)), (folder / "log.csv").read_text()
+
+    expected = run("unbroken", Signal())
+    with pytest.raises(SystemExit):
+        run("broken", Signal(7))
+    assert run("broken", Signal()) == run("broken", Signal()) == expected
+
+
+def test_a_best_epoch_is_saved_between_intervals_and_batches_are_counted_exactly(tmp_path):
+    def data():
+        return {"x": shuffled().filter(lambda *_: True)}  # of unknown length
+
+    score = keras.callbacks.LambdaCallback(on_epoch_end=lambda at, logs: logs.update(s=abs(at - 1)))
+    stopping = keras.callbacks.EarlyStopping("s", patience=9, mode="min", restore_best_weights=True)
+    manager = ckpt.CheckpointManager(tmp_path, 1, keep_best=1, best_metric="s", best_mode="min")
+    small_fit(manager, Signal(), data, score, stopping, every_n_train_steps=11)
+    assert (list(manager.steps), manager.best) == ([8, 16], 8)
+    ckpt.convert(manager.path(16), tmp_path / "half" / "m", cast="float16", strip_optimizer=True)
+    halved = {key for key, each in ckpt.load(tmp_path / "half" / "m").items() if each.dtype == "f2"}
+    assert len(halved) == 4  # the best weights do not pass for weights
+
+
+def test_keras_has_the_private_names_that_ckpt_uses():
+    """A name that is only written to, or read with a default, would go amiss in silence."""
+    model, seen = new_model(0), []
+
+    def look(logs):
+        fit = internals.Fit()
+        seen.append((fit.data.layout, fit.data.is_arrays, bool(fit.validation())))
+        raise KeyboardInterrupt
+
+    looking = keras.callbacks.LambdaCallback(on_train_begin=look)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y, 6, validation_split=0.25, callbacks=[looking], verbose=0)
+    assert seen == [
+        ({"batch_size": 6, "steps_per_epoch": 3, "steps_per_execution": 1}, True, False)
+    ]
+    source = inspect.getsource(type(model).fit)
+    for name in "self._initial_epoch or", "self._eval_epoch_iterator", "val_sample_weight":
+        assert name in source
+    for kind, names in internals._CALLBACK_STATE.items():
+        source = "".join(map(inspect.getsource, kind.__mro__[:-1]))
+        assert [name for name in names if f"self.{name} = " not in source] == []
+    adapter = keras.src.trainers.data_adapters.get_data_adapter(Batches())
+    assert adapter.enqueuer is None
+    assert vars(model).keys() >= {*tracking._LISTS, "_loss_tracker"}
+    assert vars(model.optimizer).keys() >= {tracking.TRAINED, "_variables", "_iterations", "built"}
+    assert tracking.optimizer_kind(keras.optimizers.AdamW()) == "Adam"
 
 
 def test_a_run_goes_on_from_the_step_before_a_damaged_one(tmp_path):

@@ -13,8 +13,8 @@ from ckpt.frameworks.ddp import kept_apart
 from ckpt.frameworks.random_state import RandomState
 from ckpt.fs.resolving.resolve import PathLike
 from ckpt.integrations import shared
+from ckpt.integrations.best import BestScores
 from ckpt.integrations.lightning import internals
-from ckpt.integrations.lightning.best import BestScores
 from ckpt.integrations.lightning.gradients import gradients_so_far, put_back_gradients
 from ckpt.integrations.lightning.hparams import Hyperparameters
 from ckpt.integrations.lightning.packages import PACKAGES, Checkpoint, package_of, ranks_of
