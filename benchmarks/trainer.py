@@ -30,7 +30,7 @@ def _model(megabytes):
 
 
 def _seconds_of_saves(name, folder, megabytes, saves):
-    """From each step's end to its epoch's, with only a save between them."""
+    """From each step's end to its epoch's, with only a save between every second pair."""
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     import torch
     from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
@@ -39,22 +39,24 @@ def _seconds_of_saves(name, folder, megabytes, saves):
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            manager.wait()  # in a real run, the steps between two saves outlast a write
+            # In a real run, the steps before a save outlast a write, or getting its memory ready.
+            time.sleep(0 if len(seconds) != 1 else megabytes / 500)
+            manager.wait()
             self.start = time.perf_counter()
 
         def on_epoch_end(self, *_, **__):
             seconds.append(time.perf_counter() - self.start)
 
     text = torch.arange(8)
-    settings = {"save_steps": 1, "save_total_limit": 2, "use_cpu": True, "disable_tqdm": True}
-    arguments = TrainingArguments(folder, max_steps=saves, **settings)
+    settings = {"save_steps": 2, "save_total_limit": 2, "use_cpu": True, "disable_tqdm": True}
+    arguments = TrainingArguments(folder, max_steps=2 * saves, **settings)
     texts = [{"input_ids": text, "labels": text}]
     trainer = Trainer(_model(megabytes), arguments, train_dataset=texts, callbacks=[Clock])
     trainer.remove_callback(PrinterCallback)
     if name == OURS:
         ckpt.integrations.transformers.use_manager(trainer, manager)
     trainer.train()
-    return seconds
+    return seconds[1::2]
 
 
 def held_up(folder, options):
@@ -65,7 +67,6 @@ def held_up(folder, options):
             multiprocessing.get_context("spawn").Pool(1) as pool,
         ):
             times[name] = pool.apply(_seconds_of_saves, (name, run, megabytes, options.rounds + 1))
-    title = f"The Trainer is held up by a save of {megabytes} MB, after the first"
-    report(Race(title, {}, [Target([ITS_OWN], 0.2)]), {n: each[1:] for n, each in times.items()})
-    firsts = ", and ".join(f"{each[0] * 1e3:.0f} ms for {name}" for name, each in times.items())
-    print(f"  The first save takes {firsts}")
+    for which, part in ("the first save", slice(1)), ("a later save", slice(1, None)):
+        title = f"The Trainer is held up by {which} of {megabytes} MB"
+        report(Race(title, {}, [Target([ITS_OWN], 0.2)]), {n: t[part] for n, t in times.items()})

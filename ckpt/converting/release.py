@@ -49,6 +49,7 @@ _SPARE = {
 #: Weights that these classes load, though their published folders lack them.
 _OPTIONAL = {r"Wav2Vec2|Hubert|WavLM": r"masked_spec_embed$", r"Marian": r"\.embed_positions\."}
 _BASE_WEIGHT = re.compile(r"\.base_layer\.(?!bias)\w+$")
+_LORA_FACTOR = re.compile(r"\.lora_(embedding_)?A\.")
 
 _CHOOSE = "name one with subtree= (--subtree), or take the averages with use_ema= (--use-ema)"
 _UNTIE = (
@@ -190,15 +191,20 @@ def _beside(key: str, origins: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _frozen_base(step: Source, inside: Collection[str], rest: Iterable[str]) -> list[str]:
-    """A step that has only what was trained has no base, so none of it may be left out."""
+    """A step that has only what was trained has no base, so none of it may be left out.
+
+    Such a step may have the embeddings, and PEFT's unused copy of a module that it trains.
+    """
     names = sorted({part[2] for part in map(ADAPTER_PART.search, inside) if part and part[2]})
     if len(names) > 1:
         raise FailedPreconditionError(
             f"{step.name} holds the adapters {some(names)}; leave out all but one, as "
             f"exclude='*.{names[-1]}*' (--exclude) does"
         )
-    if not (names and any(map(_BASE_WEIGHT.search, inside))):
-        return []
+    based = {key[: part.start()] for key in inside if (part := _BASE_WEIGHT.search(key))}
+    adapted = {key[: part.start()] for key in inside if (part := _LORA_FACTOR.search(key))}
+    if not (names and based and adapted <= based):
+        return [key for key in rest if key in inside and ".original_module." in key]
     return [key for key in rest if key in inside and not ADAPTER_PART.search(key)]
 
 
@@ -315,6 +321,11 @@ def _advice(
     if lacks_codes:
         yield "The target is quantized, and ckpt does not quantize; give the unquantized folder."
         return
+    if "peft_type" in config and extra and not any(map(ADAPTER_PART.search, extra)):
+        yield (
+            "The adapter has no place for these, which may have been trained or have started at "
+            "random. If its base has them as they are, leave them out with exclude= (--exclude)."
+        )
     shapes = {found[key].shape for key in _often_tied(found)}
     if extra and all(_HEAD.search(key) and extra[key].shape in shapes for key in extra):
         yield f"{some(extra)} and the embedding differ, so they cannot be tied. {_UNTIE}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ import numpy as np
 from ckpt.api.load_tree import tree_reader
 from ckpt.api.opening import read_afresh
 from ckpt.api.restore import restore_from
-from ckpt.api.save import group_of
+from ckpt.api.save import group_of, values_of
 from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, reusable
@@ -24,6 +25,7 @@ from ckpt.core.source import Source, read_through
 from ckpt.edits.names.rekey import selected
 from ckpt.edits.names.rename import Rename
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
+from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.manager.lineage import Lineage
@@ -31,7 +33,7 @@ from ckpt.manager.recorded_steps import RecordedSteps
 from ckpt.manager.retention import Best, Finite, Last, Multiples, Retention, Spaced, Step, is_bad
 from ckpt.manager.step_choice import latest_step, read_step
 from ckpt.manager.step_commit import Recorder
-from ckpt.manager.step_folder import Folder
+from ckpt.manager.step_folder import INDEX, Folder
 from ckpt.manager.step_metrics import Metrics, add_metrics, as_numbers, without_marks
 from ckpt.manager.step_reader import read_with
 from ckpt.manager.step_saver import StepRequest, StepSaver
@@ -39,7 +41,7 @@ from ckpt.manager.step_store import StepStore, step_number, whole_number
 from ckpt.manager.uploader import Uploader
 from ckpt.restoring.restore import Restoring
 from ckpt.saving.background import IfBusy
-from ckpt.saving.save import refuse_for_ranks
+from ckpt.saving.save import Save, refuse_for_ranks
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 
@@ -398,6 +400,28 @@ def refuse_unless_ranks_can_save(manager: CheckpointManager) -> None:
     refuse_for_ranks(group, store.destination(0), store.object_graph, staging=is_staged)
 
 
+def prepare_to_save(manager: CheckpointManager, state: object) -> None:
+    """Have the memory for a background save of such a state made ready, behind the caller."""
+    values = values_of(manager._group or Group(), state, None)
+    manager._saver.slot.reserve(Save(manager._store.destination(0), values, False).source)
+
+
+def step_named(manager: CheckpointManager, path: PathLike) -> tuple[CheckpointManager, int] | None:
+    """The step at a path: one of the manager's own, there or not, or one in another folder."""
+    name, _, number = os.fspath(path).rpartition("-")
+    if not (name and number.isdecimal()):
+        return None
+    if os.fspath(path) == manager.path(step := int(number)):
+        return manager, step
+    place, own = resolve(path), manager._store.folder.prefix(step)
+    is_local = place.fs is own.fs is LOCAL
+    if is_local and os.path.realpath(place.path) == os.path.realpath(own.path):
+        return manager, step
+    if not place.with_ending(INDEX).exists():
+        return None
+    return CheckpointManager(place.parent.url, name=place.name.rpartition("-")[0]), step
+
+
 def given_rules(manager: CheckpointManager) -> dict[str, Any]:
     """Those of `max_to_keep`, `best_metric` and `best_mode` that the user has chosen."""
     recorded = manager._recorded_steps
@@ -410,16 +434,15 @@ def given_rules(manager: CheckpointManager) -> dict[str, Any]:
 
 def adopt_rules(
     manager: CheckpointManager,
-    max_to_keep: int | None = None,
+    max_to_keep: int | None,
     best_metric: str | None = None,
     best_mode: str | None = None,
 ) -> None:
-    """Go by a trainer's rules, where it has any. With a mode, at least the best step is kept."""
+    """Go by a trainer's rules. With a mode, at least the best step is kept."""
     recorded = manager._recorded_steps
-    if max_to_keep:
-        recorded.retention = replace(recorded.retention, last=Last(max_to_keep))
-        if lineage := manager._store.lineage:
-            lineage.max_to_keep = max_to_keep
+    recorded.retention = replace(recorded.retention, last=Last(max_to_keep))
+    if lineage := manager._store.lineage:
+        lineage.max_to_keep = max_to_keep
     recorded.best_metric = best_metric or recorded.best_metric
     if best_mode:
         recorded.best_mode = best_mode

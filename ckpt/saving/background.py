@@ -19,6 +19,7 @@ from functools import partial
 from typing import Literal, get_args
 
 from ckpt.core.group import Group
+from ckpt.core.source import Source
 from ckpt.errors import AbortedError, Error, FailedPreconditionError, InvalidArgumentError
 from ckpt.fs.abandoning import abandoned_by, stop_if_abandoned
 from ckpt.fs.location import Location
@@ -171,7 +172,7 @@ class SaveSlot:
         #: Earlier saves that failed while the process was pre-empted, and have yet to be raised.
         self._failed: list[BackgroundSave] = []
         #: The buffer, with the save that used it last. A list, so that only one thread can take it.
-        self._spare: list[tuple[Buffer, BackgroundSave]] = []
+        self._spare: list[tuple[Buffer, BackgroundSave | None]] = []
 
     def __reduce__(self) -> tuple[type[SaveSlot], tuple[()]]:
         return SaveSlot, ()  # saves stay with their process
@@ -227,9 +228,17 @@ class SaveSlot:
         if failed := [each for each in ended if each.is_unheard and each.exception()]:
             failed[-1].result()
 
+    def reserve(self, source: Source) -> None:
+        """Get a buffer ready for a save of such a source, unless there is one."""
+        if not self._spare and not (self.last and self.last.in_flight):
+            (buffer := Buffer()).prepare(source)
+            self._spare = [(buffer, None)]
+
     def release(self) -> None:
         """Give the buffer's memory back, once no save needs it."""
-        self._spare = []
+        spare, self._spare = self._spare, []
+        for buffer, _ in spare:
+            buffer.stop_preparing()
 
     def _capture(self, save: Save, if_busy: IfBusy, spare_last: bool) -> Buffer:
         self.make_way(if_busy, spare_last)
@@ -240,6 +249,6 @@ class SaveSlot:
     def _free_buffer(self) -> Buffer:
         with suppress(IndexError):
             buffer, user = self._spare.pop()
-            if not user.in_flight:
+            if not (user and user.in_flight):
                 return buffer
         return Buffer()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import mmap
+import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -28,9 +31,35 @@ class Buffer:
     def __init__(self) -> None:
         self._memory: Array = np.empty(0, np.uint8)
         self._pinned = False
+        self._toucher: threading.Thread | None = None
+        self._is_wanted = False
+
+    def prepare(self, source: Source) -> None:
+        """Take the page faults of a first capture in the background.
+
+        The little room for a source to grow is left untouched, and so takes no memory.
+        """
+        size = sum(_room_for(values[key]) for values, key in _places(_ties_in(source)))
+        with suppress(MemoryError, RuntimeError):  # the save will tell of it
+            self._memory = np.empty(size + size // 64 + (1 << 20), np.uint8)
+            toucher = threading.Thread(target=self._touch, args=[size], name="ckpt", daemon=True)
+            toucher.start()
+            self._toucher = toucher
+
+    def stop_preparing(self) -> None:
+        self._is_wanted = True
+        if self._toucher:
+            self._toucher.join()
+
+    def _touch(self, size: int) -> None:
+        for start in range(0, size, _CHUNK_BYTES):
+            if self._is_wanted:
+                return
+            self._memory[start : min(start + _CHUNK_BYTES, size) : mmap.PAGESIZE] = 0
 
     def take(self, size: int, *, pinned_for: Any) -> Array:
         """The memory for a new capture, which overwrites the last. It is pinned for a GPU."""
+        self.stop_preparing()
         if not size <= len(self._memory) <= 2 * size:
             self._memory, self._pinned = np.empty(0, np.uint8), False  # never two at a time
             self._memory = np.empty(size, np.uint8)
@@ -45,14 +74,7 @@ def capture(source: Source, buffer: Buffer) -> None:
 
     Tied tensors are copied once, and stay tied.
     """
-    holders = {id(each): each for each in _in_memory(source)}.values()
-    ties = [(holder.values, holder.ties()) for holder in holders]
-    places = [
-        (values, key)
-        for holder, (values, tied) in zip(holders, ties, strict=True)
-        for key in values
-        if key not in holder.snapshots and (key not in tied or tied[key] in holder.snapshots)
-    ]
+    places = _places(ties := _ties_in(source))
     originals = [values[key] for values, key in places]
     size = sum(map(_room_for, originals))
     gpu = next((each.device for each in map(cuda.cuda_tensor, originals) if each is not None), None)
@@ -64,9 +86,24 @@ def capture(source: Source, buffer: Buffer) -> None:
         raise ResourceExhaustedError(
             f"no memory to copy {size} bytes for a background save; a blocking save needs no copy"
         ) from None
-    for holder, (values, tied) in zip(holders, ties, strict=True):
+    for holder, values, tied in ties:
         values.update({key: values[to] for key, to in tied.items() if to not in holder.snapshots})
     copier.finish()
+
+
+def _ties_in(source: Source) -> list[tuple[InMemory, Any, Any]]:
+    holders = {id(each): each for each in _in_memory(source)}.values()
+    return [(holder, holder.values, holder.ties()) for holder in holders]
+
+
+def _places(ties: list[tuple[InMemory, Any, Any]]) -> list[tuple[Any, str]]:
+    """Where the values are that need a copy of their own."""
+    return [
+        (values, key)
+        for holder, values, tied in ties
+        for key in values
+        if key not in holder.snapshots and (key not in tied or tied[key] in holder.snapshots)
+    ]
 
 
 def _in_memory(source: Source) -> Iterator[InMemory]:

@@ -57,6 +57,7 @@ def damage(folder, step):
         ([4], {"scores": {3: 1}, "eval_on_start": True, "neftune_noise_alpha": 5}),
         ([4, 10], BEST | {"save_total_limit": 1}),
         ([4], BEST | {"save_strategy": "best"}),
+        ([2, 4], BEST | {"scores": {2: 1, 4: 3, 6: 2}, "eval_steps": 2, "save_steps": 6}),
         ([7], BEST | {"scores": {4: 1, 6: 3, 8: 2}, "eval_steps": 2, "save_steps": 4}),
     ],
     ids=str,
@@ -457,9 +458,10 @@ def test_a_frozen_weight_that_changes_is_saved(job, tmp_path):
     job.assert_resumes(tmp_path, [4, 7], model=job.lora, callbacks=[Merging], **BEST)
 
 
-def test_another_base_model_is_refused(job, run):
+@pytest.mark.parametrize("other", [{"seed": 1}, {"nudged": True}], ids=str)
+def test_another_base_model_is_refused(job, run, other):
     job.preempted(run, run, model=job.lora, signal_in=1)
-    trainer = job.make(run, run, model=lambda: job.lora(seed=1))
+    trainer = job.make(run, run, model=lambda: job.lora(**other))
     before = {name: each.copy() for name, each in job.weights(trainer).items()}
     with pytest.raises(ckpt.FailedPreconditionError, match=r"another base model.*embed_tokens"):
         trainer.train()
@@ -490,6 +492,16 @@ def test_a_step_converts_to_a_release(job, tmp_path, run, model):
             "state",
             {"parallelism_config": SimpleNamespace(tp_enabled=1, cp_enabled=1)},
         ),
+        *(
+            ("context or sequence", "state", {"parallelism_config": SimpleNamespace(**mesh)})
+            for mesh in (
+                {"tp_enabled": 0, "cp_enabled": 1},
+                {"tp_enabled": 0, "cp_enabled": 0, "sp_enabled": 1},
+            )
+        ),
+        ("Megatron-LM", "state", {"distributed_type": "MEGATRON_LM"}),
+        ("SageMaker", "settings", {"is_sagemaker_mp_enabled": lambda: True}),
+        ("SageMaker", "settings", {"is_sagemaker_dp_enabled": lambda: True}),
         ("layerwise", "args", {"optim": "galore_adamw_layerwise"}),
         ("save_on_each_node", "args", {"save_on_each_node": True}),
         ("push_to_hub", "args", {"push_to_hub": True}),
@@ -498,6 +510,7 @@ def test_a_step_converts_to_a_release(job, tmp_path, run, model):
 def test_other_setups_are_refused(job, run, monkeypatch, name, owner, changes):
     trainer = job.make(run)
     owners = {"trainer": trainer, "args": trainer.args, "state": trainer.accelerator.state}
+    owners["settings"] = ckpt.integrations.transformers.settings
     with monkeypatch.context() as patch:
         patch.setattr(trainer, "is_fsdp_enabled", name == "FSDP1")
         for attribute, value in changes.items():
@@ -582,3 +595,9 @@ def test_the_private_names_of_transformers_are_as_they_were(job):
     assert "_eval_dataloaders" in job.Trainer.get_eval_dataloader.__code__.co_names
     for name, (setting, _) in internals.UPLOADERS.items():
         assert setting in getattr(integration_utils, name).on_save.__code__.co_names, name
+
+
+def test_a_version_without_one_of_them_is_refused(job, run, monkeypatch):
+    monkeypatch.delattr(job.Trainer, "_run_epoch")
+    with pytest.raises(ckpt.UnimplementedError, match="Trainer has no _run_epoch"):
+        job.make(run, run)

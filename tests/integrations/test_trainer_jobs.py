@@ -59,8 +59,9 @@ def test_an_example_resumes_on_s3(run, tmp_path, s3, name):
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_ranks_resume_to_the_bits_of_a_plain_trainer(run, tmp_path, how):
+    launcher(run, 1)("-m", "tests.integrations.trainer_job", "alone", tmp_path)
     ranks = torch_job(2, run)("-m", "tests.integrations.trainer_job", how, tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], "".join(rank.stderr for rank in ranks)
     assert ckpt.CheckpointManager(tmp_path / "best" / "run").steps == [6, 12]
     weights = [key for key in ckpt.load(tmp_path / "lora" / "run") if key.startswith("model/")]
-    assert weights and all("lora_" in key or "modules_to_save" in key for key in weights)
+    assert weights and all("lora_" in key or "lm_head" in key for key in weights)

@@ -37,9 +37,10 @@ def llama(seed=0):
     return transformers.LlamaForCausalLM(config)
 
 
-def lora(seed=0):
+def lora(seed=0, nudged=False):
     config = peft.LoraConfig(r=2, lora_dropout=0.1, modules_to_save=["lm_head"])
-    return peft.get_peft_model(llama(seed), config)
+    (model := llama(seed)).get_input_embeddings().weight.data[-1, -1] += nudged
+    return peft.get_peft_model(model, config)
 
 
 class Normed(torch.nn.Module):
@@ -52,6 +53,32 @@ class Normed(torch.nn.Module):
 
     def forward(self, input_ids, labels):
         return {"loss": (self.norm(self.first(input_ids.float())) - labels).square().mean()}
+
+
+class Following(Trainer):
+    """As TRL's DPO, it has a reference model that follows the model, and as GRPO it makes the
+    inputs of three steps at once. Its teacher stays as it is.
+    """
+
+    def __init__(self, *arguments, teacher=1, **settings):
+        super().__init__(*arguments, **settings)
+        self.reference, self.teachers = llama(2).eval(), [llama(teacher).eval()]
+        self._buffered_inputs, self._step = None, 0
+
+    def training_step(self, model, inputs, *arguments):
+        if self._buffered_inputs is None or self._step % 3 == 0:
+            texts = torch.randint(32, (3, *inputs["labels"].shape))
+            self._buffered_inputs = [{"input_ids": text, "labels": text} for text in texts]
+        if self._step % 4 == 3:
+            self.reference.lm_head.weight.data.mul_(1.5)
+            self.reference.model.embed_tokens.weight.data[5, 3] += 1  # where no sample shows it
+        inputs, self._step = self._buffered_inputs[self._step % 3], self._step + 1
+        return super().training_step(model, inputs, *arguments)
+
+    def compute_loss(self, model, inputs, **_):
+        with torch.no_grad():
+            goal = sum(each(**inputs).logits for each in [self.reference, *self.teachers])
+        return (model(**inputs).logits - goal).square().mean()
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -167,6 +194,12 @@ def as_ranks(how, folder):
     is_sharded = all(hasattr(each, "full_tensor") for each in trainer.model.parameters())
     assert trainer.args.world_size == 2 and is_sharded == (how == "fsdp")
     assert_resumes(folder / "lora", [4, 8], model=lora, gradient_accumulation_steps=2, **drawn)
+    assert_resumes(folder / "following", [2, 5], kind=Following, **drawn)
+    alone = folder / "alone"  # a run that one process began
+    with pytest.raises(ckpt.FailedPreconditionError, match="another base model"):
+        maker(alone, alone, model=lambda: lora(nudged=True)).train()
+    (trainer := maker(alone, alone, model=lora, max_steps=3)).train()
+    assert trainer.watching.steps == [2, 3]
     staged = ckpt.CheckpointManager(folder / "staged", staging_dir=folder / "staging")
     if how == "fsdp":
         with pytest.raises(ckpt.Error, match="staging_dir"):
@@ -179,5 +212,8 @@ def as_ranks(how, folder):
 
 
 if __name__ == "__main__":
-    join()
-    as_ranks(*sys.argv[1:])
+    if sys.argv[1] == "alone":
+        trained(*[Path(sys.argv[2], "alone")] * 2, model=lora, max_steps=1)
+    else:
+        join()
+        as_ranks(*sys.argv[1:])

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, __version__
 
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.resolving.resolve import PathLike
 from ckpt.integrations import shared
-from ckpt.integrations.transformers.internals import attach
+from ckpt.integrations.transformers.internals import attach, lacking
 from ckpt.integrations.transformers.run import ManagedRun
+from ckpt.integrations.transformers.settings import refusal
 from ckpt.manager.manager import CheckpointManager
 
 
@@ -33,4 +34,7 @@ def use_manager(trainer: Any, manager: CheckpointManager | PathLike) -> None:
     """
     if not isinstance(trainer, Trainer):
         raise InvalidArgumentError(f"use_manager takes a transformers.Trainer, not {trainer!r}")
+    if names := lacking():
+        what = f"transformers {__version__}, whose Trainer has no {names[0]}"
+        raise refusal(what, "install 5.27, which it is tested with")
     attach(trainer, run := ManagedRun(trainer, shared.as_manager(manager)), run.epochs)

@@ -24,14 +24,13 @@ from ckpt.integrations.transformers.position import (
 )
 from ckpt.integrations.transformers.settings import refusal
 from ckpt.integrations.transformers.steps import Saved
-from ckpt.manager.manager import CheckpointManager
 
 _Inner = Callable[..., Any]
 
 
 class Epochs(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any, manager: CheckpointManager) -> None:
-        self._trainer, self._manager = trainer, manager
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
 
     def begin(self, saved: Saved | None) -> None:
         self._saved, self._lacks_first_pass = saved, saved is not None
@@ -65,10 +64,9 @@ class Epochs(TrainerCallback):  # type: ignore[misc]
         return position.epoch, steps * args.gradient_accumulation_steps
 
     def _take_up_state(self, saved: Saved, max_steps: int) -> None:
-        trainer, state, where = self._trainer, self._trainer.state, self._manager.path(saved.step)
+        trainer, state, where = self._trainer, self._trainer.state, saved.path
         state.compute_steps(trainer.args, max_steps)
-        if saved.notes["best"]:
-            state.best_model_checkpoint = self._manager.path(saved.notes["best"])
+        state.best_model_checkpoint = saved.best
         restore_callbacks(trainer)
         self._is_over = state.global_step >= max_steps or any(
             each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
@@ -95,6 +93,7 @@ class Epochs(TrainerCallback):  # type: ignore[misc]
             return
         if self._position.at_start:
             internals.set_unlogged_loss(self._trainer, *saved.own["loss"])
+            internals.set_buffered_inputs(self._trainer, saved.own["inputs"])
         for name in saved.notes["evaluated"]:
             start_persistent_workers(self._trainer.get_eval_dataloader(name))
 
@@ -142,4 +141,5 @@ class Epochs(TrainerCallback):  # type: ignore[misc]
             "generators": self._loader.generators.states(),
             "position": vars(self._position),
             "loss": internals.unlogged_loss(self._trainer),
+            "inputs": internals.buffered_inputs(self._trainer),
         }

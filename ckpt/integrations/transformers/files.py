@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
@@ -27,9 +28,26 @@ def checkpoint_folder(trainer: Any) -> str:
 
 def last_own_checkpoint(output_dir: str) -> str | None:
     """The last checkpoint that the trainer finished writing in its own way."""
-    states = Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-[0-9]*/{TRAINER_STATE_NAME}")
-    folders = [str(state.parent) for state in states if state.parent.name[-1].isdecimal()]
+    found = Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-[0-9]*")
+    folders = [str(each) for each in found if each.name[-1].isdecimal() and is_own_checkpoint(each)]
     return max(folders, key=lambda name: (len(name), name), default=None)
+
+
+def is_own_checkpoint(path: str | Path) -> bool:
+    """A state alone is what a kill leaves of a step's save."""
+    return os.path.isfile(os.path.join(path, TRAINER_STATE_NAME)) and len(os.listdir(path)) > 1
+
+
+def best_named_in(folder: str) -> str | None:
+    path = Path(folder, TRAINER_STATE_NAME)
+    return json.loads(path.read_bytes()).get("best_model_checkpoint") if path.is_file() else None
+
+
+def write_state(trainer: Any, folder: str) -> None:
+    """For a subclass to read. That of a checkpoint from before a switch stays as it is."""
+    for name, data in state_file(trainer, names_best=True).items():
+        if not (path := Path(folder, name)).exists():
+            path.write_bytes(data)
 
 
 def state_file(trainer: Any, *, names_best: bool) -> dict[str, bytes]:

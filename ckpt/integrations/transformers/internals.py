@@ -15,9 +15,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from accelerate.utils import send_to_device
 from transformers import Trainer
 
-from ckpt.integrations.transformers.files import checkpoint_folder
+from ckpt.integrations.transformers.files import checkpoint_folder, write_state
 
 #: A callback's method for each of the trainer's. Its first argument is the one that it wraps.
 WRAPPED = {
@@ -65,6 +66,8 @@ class _Beneath(Trainer):  # type: ignore[misc]
         self.save_model(folder := checkpoint_folder(self), _internal_call=True)
         for name in () if self.args.save_only_model else READER_OF:
             getattr(self, name)(folder)
+        if self.args.should_save and _overrides(self, "_save_checkpoint"):
+            write_state(self, folder)
 
 
 def _wrapped(name: str) -> Callable[..., Any]:
@@ -88,6 +91,12 @@ for _name in WRAPPED:
     setattr(_Around, _name, _wrapped(_name))
 for _name in (*MODEL_WRITERS, *MODEL_READERS, *READER_OF):
     setattr(_Beneath, _name, _optional(_name))
+
+
+def lacking() -> list[str]:
+    """The methods that this version does not have, whose wrappers would never be called."""
+    names = {*WRAPPED, *MODEL_WRITERS, *READER_OF, *READER_OF.values()}
+    return sorted(name for name in names if not hasattr(Trainer, name))
 
 
 def attach(trainer: Any, *callbacks: Any) -> None:
@@ -147,6 +156,22 @@ def set_unlogged_loss(trainer: Any, total: float, since: int) -> None:
     trainer._tr_loss += total
     trainer._globalstep_last_logged = since
     trainer._total_loss_scalar -= total  # `train()` reports the mean of its own steps
+
+
+def buffered_inputs(trainer: Any) -> dict[str, Any]:
+    """TRL's online trainers generate for several steps at once, and count their way through."""
+    names = [name for name in vars(trainer) if name.startswith("_buffered_")]
+    names += ["_step"] if names and hasattr(trainer, "_step") else []
+    return {name: send_to_device(getattr(trainer, name), "cpu") for name in names}
+
+
+def set_buffered_inputs(trainer: Any, inputs: dict[str, Any]) -> None:
+    vars(trainer).update(send_to_device(inputs, trainer.args.device))
+
+
+def was_loaded(parameter: Any) -> bool:
+    """`from_pretrained` marks what it has read, so as to initialize the rest."""
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def kept_eval_loaders(trainer: Any) -> list[str | None]:

@@ -7,11 +7,14 @@ an epoch starts and before the last batches, and a resume fetches those batches 
 
 from __future__ import annotations
 
+import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
@@ -20,7 +23,8 @@ from ckpt.frameworks.random_state import RandomState
 
 #: accelerate fetches one batch ahead, so the last batch was made during the fetch before its own.
 _FETCHES = 2
-_PARTS = "sampler", "batch_sampler", "dataset", "collate_fn", "data_collator"
+_PARTS = "base_dataloader", "sampler", "batch_sampler", "dataset", "collate_fn", "data_collator"
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
 @dataclass
@@ -40,25 +44,62 @@ class Position:
 
 
 class Generators:
-    """The global generators, and each that a loader or a part of it has as its `generator`."""
+    """The global generators, and each that a loader or a part of it has as an attribute."""
 
     def __init__(self, loader: Any) -> None:
         self._owners = dict(_parts_of(loader, "loader"))
+        #: The generators that their owners make on first use, and that were made for them here.
+        self._made = set[str]()
 
     def states(self) -> dict[str, Any]:
-        found = {name: getattr(each, "generator", None) for name, each in self._owners.items()}
         own = {
-            n: each.get_state() for n, each in found.items() if isinstance(each, torch.Generator)
+            f"{path}.{name}": _state_of(each)
+            for path, owner in self._owners.items()
+            for name, each in getattr(owner, "__dict__", {}).items()
+            if isinstance(each, _GENERATORS) and not isinstance(each, random.SystemRandom)
         }
         return {"global": RandomState().state_dict(), "own": own}
 
     def set_states(self, states: Any, *, own_only: bool = False) -> None:
         if not own_only:
             RandomState().load_state_dict(states["global"])
-        for name in states["own"].keys() & self._owners.keys():
-            if getattr(owner := self._owners[name], "generator", None) is None:
-                owner.generator = torch.Generator()  # a collator makes its own on first use
-            owner.generator.set_state(states["own"][name])
+        for key in {*states["own"], *self._made}:
+            path, _, name = key.rpartition(".")
+            if (owner := self._owners.get(path)) is None:
+                continue
+            if (state := states["own"].get(key)) is None:  # its first use was still to come
+                setattr(owner, name, None)
+                continue
+            if getattr(owner, name, None) is None:
+                self._made.add(key)
+                if hasattr(owner, "create_rng"):  # transformers' collators replace any other
+                    owner.create_rng()
+            setattr(owner, name, _with_state(getattr(owner, name, None), state))
+
+
+def _state_of(generator: Any) -> Any:
+    """All but PyTorch's are JSON, which is one value in a step."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return json.dumps(generator.getstate())
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    return json.dumps(state, default=np.ndarray.tolist)
+
+
+def _with_state(generator: Any, state: Any) -> Any:
+    """The same generator, or a new one for None."""
+    if isinstance(state, torch.Tensor):
+        return (generator or torch.Generator()).set_state(state)
+    if isinstance(state := json.loads(state), list):
+        (generator := generator or random.Random()).setstate((state[0], tuple(state[1]), state[2]))
+    elif "has_gauss" in state:
+        (generator := generator or np.random.RandomState()).set_state(state)
+    else:
+        generator = generator or np.random.Generator(getattr(np.random, state["bit_generator"])())
+        generator.bit_generator.state = state
+    return generator
 
 
 def _parts_of(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -150,8 +191,11 @@ def _tensors_in(batch: object) -> Iterator[Any]:
             yield from _tensors_in(each)
 
 
-def digest_of_tensors(tensors: list[Any]) -> str:
+def digest_of_tensors(tensors: Iterable[Any]) -> str:
     digest = xxhash.xxh3_64()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy())
+        values = tensor.detach().cpu().flatten()
+        if values.stride() != (1,):
+            values = values.clone(memory_format=torch.contiguous_format)
+        digest.update(values.view(torch.uint8).numpy())
     return digest.hexdigest()

@@ -38,7 +38,7 @@ class _Preempted(BaseException):
 class ManagedRun(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, manager: CheckpointManager) -> None:
         self._trainer, self._manager = trainer, manager
-        self.epochs = Epochs(trainer, manager)
+        self.epochs = Epochs(trainer)
         self._begin()
 
     def _begin(self) -> None:
@@ -51,6 +51,7 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         self.epochs.begin(None)
         self._preemption: Preemption | None = None
         self._written: files.Written | None = None
+        self._has_base = self._is_prepared = self._is_preempted = False
 
     def train(self, inner: _Inner, *arguments: Any, **options: Any) -> Any:
         self._begin()
@@ -60,6 +61,9 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         start = self._choose_start(arguments[0] if is_first else options.pop(_RESUME, None))
         with self._unpacking(start) if isinstance(start, Saved) else nullcontext(start) as folder:
             self._start = folder
+            if folder and self._trainer.args.load_best_model_at_end:  # not to fail only at the end
+                best = start.best if isinstance(start, Saved) else files.best_named_in(folder)
+                self._open_best(best, at_end=False)
             if is_first:
                 return inner(folder, *arguments[1:], **options)
             if any(each.kind is not each.VAR_POSITIONAL for each in takes_it):
@@ -83,12 +87,11 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
                 f"{_RESUME}=False would start afresh among the steps of a run that has reached "
                 f"{manager.path(latest)}; give the new run a new folder"
             )
-        if (step := steps.step_at(asked)) is not None:
-            return steps.open(step)
         if asked not in (None, True):
-            if latest is not None:
+            found = steps.find(asked) if asked else None
+            if latest is not None and not (found and found[0] is manager):
                 _warn("the run starts from %s as asked, and not from its step %d", asked, latest)
-            return os.fspath(asked) if asked else None
+            return steps.open(*found) if found else os.fspath(asked) if asked else None
         if own and latest is None and not asked:
             raise FailedPreconditionError(
                 f"the manager has no step, but the Trainer has saved {own}; pass {_RESUME}=True "
@@ -96,7 +99,7 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
             )
         if own and latest is None:
             return own
-        if (saved := steps.open()) is None and asked:
+        if (saved := steps.open(manager)) is None and asked:
             raise FailedPreconditionError(
                 f"{_RESUME}=True, but neither {manager} nor {output_dir} has a checkpoint; leave "
                 "it out to resume only where there is one"
@@ -125,6 +128,9 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
             options[_RESUME] = self._start
             internals.load_model_now(self._trainer, self._start)
         self.epochs.begin(resumed := self._unpacked.get(options[_RESUME]))
+        self._has_base = bool(resumed)
+        if not resumed:
+            self._steps.weights.survey()
         try:
             with ExitStack() as held:
                 if resumed:  # early stopping would count a second evaluation of the step
@@ -141,13 +147,15 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
             self._steps.restore(saved, whole=saved.notes["whole"])
             if own := saved.own.get("module"):
                 self._trainer.model.load_state_dict(own, strict=False)
+            self._steps.weights.set_loose_gradients(saved.own.get("gradients", []))
         inner(folder)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if not self.epochs.is_placed:
             what = f"{type(self._trainer).__name__}, which has a training loop of its own"
             raise settings.refusal(what, "call the manager from that loop")
-        self._steps.note_base()
+        if not self._has_base:
+            self._steps.weights.begin()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         settings.refuse_uploaders(self._trainer)
@@ -157,26 +165,32 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         inner(*arguments, **options)
         if self._preemption and self._preemption.requested(trainer.state.global_step):
+            self._is_preempted = True
             if not self._written or trainer.args.save_only_model:
                 with internals.setting(trainer.args, "save_only_model", False):
                     internals.save_now(trainer)
             self._tidy_up()
             self._steps.wait()
             raise _Preempted
+        if not (self._is_prepared or self._written) and settings.saves_in_mid_run(trainer):
+            self._steps.prepare()  # only now has the optimizer made its state
+        self._is_prepared = True
         self._tidy_up()
 
     def save(self, inner: _Inner, *arguments: Any, **options: Any) -> None:
         trainer, state = self._trainer, self._trainer.state
         trainer.store_flos()
-        if state.best_global_step == state.global_step:
+        # An unbroken run would not have saved here, and so could not end with this model.
+        if state.best_global_step == state.global_step and not self._is_preempted:
             state.best_model_checkpoint = self._manager.path(state.global_step)
         carried = self._files_written_by(partial(inner, *arguments, **options))
-        best = self._steps.step_at(state.best_model_checkpoint)
         if not self._steps.group.rank:
-            carried |= files.state_file(trainer, names_best=best is None)
+            carried |= files.state_file(trainer, names_best=False)
         notes, own = self.epochs.notes()
-        notes |= {"files": carried, "whole": not trainer.args.save_only_model, "best": best}
-        self._steps.save(notes, own | {"module": kept_apart(trainer.model_wrapped)})
+        notes |= {"files": carried, "whole": not trainer.args.save_only_model}
+        own["module"] = kept_apart(trainer.model_wrapped)
+        own["gradients"] = self._steps.weights.loose_gradients() if notes["whole"] else []
+        self._steps.save(notes, own)
 
     def _files_written_by(self, save: Callable[[], None]) -> dict[str, bytes]:
         """Run the subclasses' part of a save, and take what any rank has put in the folder."""
@@ -212,23 +226,40 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
             return inner(*arguments, **options)
 
     def load_best(self, inner: _Inner) -> None:
-        state, steps, manager = self._trainer.state, self._steps, self._manager
-        if (best := steps.step_at(state.best_model_checkpoint)) is None:
-            inner()  # it is one of the trainer's own checkpoints, from before the switch
+        state = self._trainer.state
+        if (saved := self._open_best(state.best_model_checkpoint, at_end=True)) is None:
+            inner()
             return
-        kept, other = steps.group.agree(lambda: None, lambda _: (manager.steps, manager.best))
-        if best not in kept and other:  # it gave way to a step that the resume passed over
-            _warn("step %d is gone, so the best that is left is loaded: step %d", best, other)
-            state.best_model_checkpoint = manager.path(best := other)
-        saved = steps.open(best)
-        assert saved is not None
-        steps.restore(saved, whole=False)
+        state.best_model_checkpoint = saved.path
+        self._steps.restore(saved, whole=False)
         with (
             self._unpacking(saved) as folder,
             internals.setting(state, "best_model_checkpoint", folder),
             internals.leaving_out_files(self._trainer),
         ):
             inner()
+
+    def _open_best(self, path: str | None, *, at_end: bool) -> Saved | None:
+        """None also for one of the trainer's own checkpoints, from before a switch."""
+        steps, manager = self._steps, self._manager
+        if not path or steps.group.agree(partial(files.is_own_checkpoint, path), all):
+            return None
+        found = steps.find(path)
+        if found and found[0] is manager:
+            kept, other = steps.group.agree(lambda: None, lambda _: (manager.steps, manager.best))
+            if found[1] not in kept:  # it gave way to a step that the resume passed over
+                if not at_end:
+                    return None
+                if other:
+                    what = "step %d is gone, so the best that is left is loaded: step %d"
+                    _warn(what, found[1], other)
+                found = (manager, other) if other else None
+        if not found:
+            raise FailedPreconditionError(
+                f"the run's best checkpoint {path} is missing; put it back, or set "
+                "load_best_model_at_end=False to end with the last model"
+            )
+        return steps.open_best(*found)
 
 
 def _union(parts: list[dict[str, bytes]]) -> dict[str, bytes]:

@@ -57,7 +57,7 @@ def refuse_uploaders(trainer: Any) -> None:
 
 
 def agree_on_retention(args: Any, manager: CheckpointManager) -> None:
-    """Either may set a rule. As in the trainer, the metric "loss" is that of an evaluation."""
+    """Either may set a rule. As in the trainer, no limit keeps all, and "loss" is "eval_loss"."""
     given, rules = given_rules(manager), dict[str, Any]()
     if args.eval_strategy != "no" and (metric := given.get("best_metric", ranking_metric(manager))):
         rules["best_metric"] = _of_evaluation(metric)
@@ -74,7 +74,18 @@ def agree_on_retention(args: Any, manager: CheckpointManager) -> None:
                 f"the manager's {name}={given[name]!r} contradicts the Trainer's "
                 f"{theirs}={getattr(args, theirs)!r}; give only one of them"
             )
-    adopt_rules(manager, **rules)
+    adopt_rules(manager, **{"max_to_keep": given.get("max_to_keep")} | rules)
+
+
+def saves_in_mid_run(trainer: Any) -> bool:
+    """Whether a save is still to come that the training will go on from."""
+    args, state = trainer.args, trainer.state
+    if args.save_strategy == "steps":
+        every = state.save_steps
+        return bool(every > 0 and (state.global_step // every + 1) * every < state.max_steps)
+    if args.save_strategy == "epoch":
+        return bool(state.epoch + 1 < state.num_train_epochs)
+    return bool(args.save_strategy == "best" and state.global_step < state.max_steps)
 
 
 def metrics_of_step(trainer: Any, manager: CheckpointManager) -> dict[str, float]:

@@ -1,9 +1,10 @@
 """`Steps`: a `Trainer`'s state as a manager's steps.
 
 model, optimizer, scheduler, scaler    the live objects
+self.NAME                              the trainer's other modules and optimizers
 trainer/files                          trainer_state.json, and what a subclass wrote
-trainer/base                           under PEFT, what tells the frozen tensors, as JSON
-trainer/ranks                          each rank's generators, position and own buffers
+trainer/base                           the digests of the tensors that are left out, as JSON
+trainer/ranks                          each rank's generators, position, inputs and own buffers
 trainer/...                            a few plain values
 """
 
@@ -12,14 +13,16 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from ckpt.errors import FailedPreconditionError, KeyNotFoundError
+from ckpt.errors import DataLossError, FailedPreconditionError, KeyNotFoundError
 from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.integrations.transformers.settings import metrics_of_step
-from ckpt.integrations.transformers.weights import Base, frozen_base, live_state, refuse_other_base
+from ckpt.integrations.transformers.weights import Weights
 from ckpt.manager.manager import (
     CheckpointManager,
+    prepare_to_save,
     refuse_unless_ranks_can_save,
     sound_step,
+    step_named,
     with_group,
 )
 from ckpt.manager.retention import NEEDS_STEP
@@ -30,10 +33,21 @@ _NOTES = "trainer"
 class Saved(NamedTuple):
     """A step that has been verified, with all that it holds besides the live objects."""
 
+    manager: CheckpointManager
     step: int
     notes: dict[str, Any]
     #: This rank's part of the notes. A rank that is new has none.
     own: dict[str, Any]
+
+    @property
+    def path(self) -> str:
+        return self.manager.path(self.step)
+
+    @property
+    def best(self) -> str | None:
+        """The trainer's best checkpoint. One of the same folder is noted by its number."""
+        best = self.notes["best"]
+        return self.manager.path(best) if isinstance(best, int) else best
 
 
 class Steps:
@@ -43,8 +57,7 @@ class Steps:
         self._trainer, self._manager = trainer, manager
         if trainer.is_fsdp_enabled:
             refuse_unless_ranks_can_save(self._together)
-        #: The frozen tensors as the run began. One that has changed since is saved after all.
-        self._base: Base | None = None
+        self.weights = Weights(trainer)
 
     @property
     def group(self) -> TorchGroup:
@@ -55,47 +68,70 @@ class Steps:
     def _together(self) -> CheckpointManager:
         return with_group(self._manager, self.group)
 
-    def step_at(self, path: object) -> int | None:
-        number = str(path).rpartition("-")[2]
-        is_step = number.isdecimal() and str(path) == self._manager.path(int(number))
-        return int(number) if is_step else None
+    def find(self, path: Any) -> tuple[CheckpointManager, int] | None:
+        """The step that a path names, of this manager or of another."""
+        return self.group.together(lambda: step_named(self._manager, path))
 
-    def open(self, step: int | None = None) -> Saved | None:
+    def open(self, manager: CheckpointManager, step: int | None = None) -> Saved | None:
         """By default, the newest step that is sound. The trainer must know it before it loads."""
-        if (step := sound_step(self._together, step)) is None:
+        if (step := sound_step(with_group(manager, self.group), step)) is None:
             return None
         try:
-            found = self._together.load_tree(step, native=True, include=f"{_NOTES}/*")
+            found = with_group(manager, self.group).load_tree(
+                step, native=True, include=f"{_NOTES}/*"
+            )
         except KeyNotFoundError:
             raise FailedPreconditionError(
-                f"{self._manager.path(step)} is not a Trainer's step; give the run a new folder"
+                f"{manager.path(step)} is not a Trainer's step; give the run a new folder"
             ) from None
         assert found is not None
         notes, rank = found[1][_NOTES], self.group.rank
-        return Saved(step, notes, notes["ranks"][rank] if rank < len(notes["ranks"]) else {})
+        own = notes["ranks"][rank] if rank < len(notes["ranks"]) else {}
+        return Saved(manager, step, notes, own)
+
+    def open_best(self, manager: CheckpointManager, step: int) -> Saved | None:
+        try:
+            return self.open(manager, step)
+        except DataLossError as error:
+            raise DataLossError(
+                f"the run's best step is damaged. Put back a copy, or run `ckpt fs rm "
+                f"{manager.path(step)}` to end with the best that is left, or set "
+                f"load_best_model_at_end=False to end with the last: {error}"
+            ) from None
 
     def restore(self, saved: Saved, *, whole: bool) -> None:
-        trainer, where = self._trainer, self._manager.path(saved.step)
-        self._base = base = json.loads(saved.notes["base"])
-        self.group.together(lambda: refuse_other_base(trainer, base, where, self.group.rank))
-        state = live_state(trainer, base, whole=whole)
+        base = json.loads(saved.notes["base"])
+        base = {name: each for name, each in base.items() if whole or name.startswith("model/")}
+        self.weights.require(base, saved.path)
+        state = self.weights.state(whole=whole)
+        if whole and (lacking := sorted({*saved.notes["parts"]} - state.keys())):
+            raise FailedPreconditionError(
+                f"{saved.path} holds {', '.join(lacking)}, which this trainer does not have; make "
+                "it before train(), as in __init__"
+            )
         only: dict[str, Any] = {"exclude": f"{_NOTES}/*"} if whole else {"include": "model/*"}
-        self._together.restore(state, saved.step, **only)
+        with_group(saved.manager, self.group).restore(state, saved.step, **only)
 
-    def note_base(self) -> None:
-        if self._base is None:
-            self._base = self._frozen_now()
+    def prepare(self) -> None:
+        """Have the memory for the first save ready by the time that it is due."""
+        trainer = self._trainer
+        state = self.weights.state(whole=not trainer.args.save_only_model)
+        if trainer.is_fsdp_enabled:
+            prepare_to_save(self._together, state)
+        elif not self.group.rank:
+            prepare_to_save(self._manager, state)
 
     def save(self, notes: dict[str, Any], own: dict[str, Any]) -> None:
         """The first rank's `notes` count. Under DDP it has all the weights, and saves alone."""
-        trainer, group, began = self._trainer, self.group, self._base or {}
-        now = self._frozen_now() if began else {}
-        base = {name: sample for name, sample in began.items() if now.get(name) == sample}
-        state, metrics = live_state(trainer, base, whole=notes["whole"]), dict[str, Any]()
+        trainer, group = self._trainer, self.group
+        self.weights.drop_changed()
+        state, metrics = self.weights.state(whole=notes["whole"]), dict[str, Any]()
         ranks = group.step(lambda: own, lambda each: [each, *[[]] * (group.size - 1)])
         if not group.rank:
-            state[_NOTES] = notes | {"base": json.dumps(base), "ranks": ranks}
-            metrics = {**metrics_of_step(trainer, self._manager), NEEDS_STEP: notes["best"]}
+            best = self._own_number(path := trainer.state.best_model_checkpoint)
+            notes = notes | {"best": best or path, "parts": list(state), "ranks": ranks}
+            state[_NOTES] = notes | {"base": json.dumps(self.weights.base)}
+            metrics = {**metrics_of_step(trainer, self._manager), NEEDS_STEP: best}
         step = trainer.state.global_step
         if trainer.is_fsdp_enabled:
             self._together.save_async(step, state, metrics=metrics)
@@ -107,5 +143,8 @@ class Steps:
         """Raise on all ranks what a save has failed with, and give back its memory."""
         self.group.together(self._manager.__exit__)
 
-    def _frozen_now(self) -> Base:
-        return self.group.agree(lambda: frozen_base(self._trainer), lambda each: each[0])
+    def _own_number(self, path: object) -> int | None:
+        number = str(path).rpartition("-")[2]
+        return (
+            int(number) if number.isdecimal() and path == self._manager.path(int(number)) else None
+        )
