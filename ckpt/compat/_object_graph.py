@@ -49,7 +49,7 @@ def tensors_of(tops: Sequence[object], *, as_step: bool = False) -> dict[str, ob
 
 def _require_not_deferred(optimizer: object) -> None:
     if not tracking.waiting(optimizer):
-        raise TypeError("its moments are restored only once it is built; call its build() first")
+        raise TypeError("its moments are restored only once it is built; build it or take a step")
 
 
 def graph_of(tops: Sequence[object]) -> Graph:

@@ -428,6 +428,28 @@ def test_a_best_epoch_is_saved_between_intervals_and_batches_are_counted_exactly
     assert len(halved) == 4  # the best weights do not pass for weights
 
 
+def test_a_finished_run_with_swapped_averages_ends_with_them_and_can_go_on(tmp_path):
+    def run(epochs, *callbacks):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
+        model.compile(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.9), "mse")
+        swapping = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+        model.fit(X, Y, 6, epochs, verbose=0, callbacks=[swapping, *callbacks])
+        return all_of(model)
+
+    for epochs in 2, 2, 4:
+        assert_same_tree(run(epochs, ManagerCheckpoint(tmp_path)), run(epochs))
+
+
+def test_a_fit_that_failed_leaves_the_signal_to_the_next(tmp_path):
+    failing = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        small_fit(tmp_path, failing, arrays)
+    with pytest.raises(SystemExit):
+        small_fit(tmp_path, Signal(2), arrays)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
 def test_keras_has_the_private_names_that_ckpt_uses():
     """A name that is only written to, or read with a default, would go amiss in silence."""
     model, seen = new_model(0), []

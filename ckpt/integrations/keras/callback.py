@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+import signal
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -93,6 +95,7 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: object = None) -> None:
         internals.start_at(self.model, None)
         self._freezing = Freezing(self.model)
+        self._fit.put_off_last_swap()
         if self._manager.latest is not None:
             self._fit.build()
         if self._manager.restore(state := self._state({})) is not None:
@@ -122,6 +125,8 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         is_best = self._best and self._best.would_keep(self._steps, metrics)
         is_due = self._is_due() or bool(every and self._epoch % every == 0)
         self._save_if(is_due, metrics, is_needed=bool(is_last or is_best))
+        if self._epoch >= self._fit.epochs:
+            self._fit.end_last_swap()
 
     def on_train_end(self, logs: object = None) -> None:
         internals.start_at(self.model, None)
@@ -133,6 +138,8 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
         self._due = saved["steps"] + saved["batch"]
         self._take_up_callbacks(saved)
         self._rewrite_logs(saved)
+        if epoch >= epochs:
+            self._fit.end_last_swap()
         # `initial_epoch` may ask for a later epoch, or begin where an earlier `fit` has ended.
         is_new_fit = self._epoch > epoch or self._epoch == epoch == saved["epochs"]
         if saved["is_stopped"] or epoch >= epochs or is_new_fit:
@@ -263,14 +270,23 @@ class _Run(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class _FitPreemption(Preemption):
-    """Keras tells no callback when `fit` fails, so a later signal ends the block and passes on."""
+    """Keras tells no callback when `fit` fails, so a later signal or `fit` ends the block."""
 
     def __init__(self, fit: internals.Fit) -> None:
         super().__init__()
         self._fit = fit
 
+    def __enter__(self) -> Preemption:
+        earlier = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if isinstance(earlier, _FitPreemption):
+            earlier._end_unless_running_at(inspect.currentframe())
+        return super().__enter__()
+
     def _note(self, number: int, frame: Any) -> None:
         super()._note(number, frame)
+        self._end_unless_running_at(frame)
+
+    def _end_unless_running_at(self, frame: Any) -> None:
         if not self._fit.is_running_at(frame):
             self.__exit__(None, None, None)
 

@@ -164,6 +164,20 @@ class Fit:
         model._eval_epoch_iterator.reset()
         return self.validation()
 
+    def put_off_last_swap(self) -> None:
+        """In the last epoch `SwapEMAWeights` would drop the trained weights before their save."""
+        for each in self._swappers():
+            each.set_params(each.params | {"epochs": 0})
+
+    def end_last_swap(self) -> None:
+        for each in self._swappers():
+            if each._ema_weights_in_model:
+                each._finalize_ema_values()
+
+    def _swappers(self) -> list[Any]:
+        kind = keras.callbacks.SwapEMAWeights
+        return [each for each in self.callbacks if isinstance(each, kind) and each.swap_on_epoch]
+
     def build(self) -> None:
         """Make the weights and metrics, which on TensorFlow the first batch would.
 
