@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 
-from ckpt.converting.release import FROZEN_BASE, UNUSED, Fitted, fit_to, matches
+from ckpt.converting.release import FROZEN_BASE, UNUSED, UNUSED_COPY, Fitted, fit_to, matches
 from ckpt.core.composite import Composite, Home
 from ckpt.core.keys import some
 from ckpt.core.source import Source
@@ -13,6 +13,9 @@ from ckpt.errors import FailedPreconditionError
 from ckpt.formats.finding.joined import Joined
 from ckpt.formats.finding.parts import Part
 from ckpt.formats.model_folders.hugging_face import HuggingFaceFolder
+
+#: A `Trainer`'s step has these in place of its base, so any weight that it has is needed.
+BASE_DIGESTS = "trainer/base"
 
 
 def released(step: Source, template: Joined, keep_dtypes: Container[str]) -> Fitted:
@@ -60,7 +63,10 @@ def refuse_trained_base(stored: Source, step: Source, fitted: Fitted) -> None:
         return
     trained = {info.shape for key, info in stored.infos().items() if key.endswith("exp_avg")}
     trained -= {info.shape for info in fitted.source.infos().values()}
-    if lost := [key for key in base if step.infos()[key].shape in trained]:
+    lost = [key for key in base if step.infos()[key].shape in trained]
+    if BASE_DIGESTS in stored.infos():
+        lost = [key for key in base if UNUSED_COPY not in key]
+    if lost:
         raise FailedPreconditionError(
             f"{stored.name} has trained weights of the base model too, among {some(lost, 3)}, and "
             "the adapter has no place for them; give a folder with them in modules_to_save, or "

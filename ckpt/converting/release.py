@@ -48,6 +48,8 @@ _SPARE = {
 }
 #: Weights that these classes load, though their published folders lack them.
 _OPTIONAL = {r"Wav2Vec2|Hubert|WavLM": r"masked_spec_embed$", r"Marian": r"\.embed_positions\."}
+#: Where PEFT keeps a module as it was, beside the copy that it trains.
+UNUSED_COPY = ".original_module."
 _BASE_WEIGHT = re.compile(r"\.base_layer\.(?!bias)\w+$")
 _LORA_FACTOR = re.compile(r"\.lora_(embedding_)?A\.")
 
@@ -191,10 +193,7 @@ def _beside(key: str, origins: Mapping[str, str]) -> tuple[str, str]:
 
 
 def _frozen_base(step: Source, inside: Collection[str], rest: Iterable[str]) -> list[str]:
-    """A step that has only what was trained has no base, so none of it may be left out.
-
-    Such a step may have the embeddings, and PEFT's unused copy of a module that it trains.
-    """
+    """A step that has only what was trained has no base, even if it has the embeddings."""
     names = sorted({part[2] for part in map(ADAPTER_PART.search, inside) if part and part[2]})
     if len(names) > 1:
         raise FailedPreconditionError(
@@ -204,7 +203,7 @@ def _frozen_base(step: Source, inside: Collection[str], rest: Iterable[str]) -> 
     based = {key[: part.start()] for key in inside if (part := _BASE_WEIGHT.search(key))}
     adapted = {key[: part.start()] for key in inside if (part := _LORA_FACTOR.search(key))}
     if not (names and based and adapted <= based):
-        return [key for key in rest if key in inside and ".original_module." in key]
+        return [key for key in rest if key in inside and UNUSED_COPY in key]
     return [key for key in rest if key in inside and not ADAPTER_PART.search(key)]
 
 

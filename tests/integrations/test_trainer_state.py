@@ -92,6 +92,48 @@ def test_what_from_pretrained_made_at_random_is_saved(job, tmp_path, run, capsys
     assert not command(*converting, "--exclude", "*pooler*")
 
 
+def test_a_frozen_weight_in_the_optimizer_is_saved_once_it_trains(job, tmp_path, run, torch):
+    class Thawing(job.Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = self.optimizer or torch.optim.AdamW(self.model.parameters())
+            return self.optimizer
+
+        def training_step(self, *arguments):
+            self.model.get_input_embeddings().requires_grad_(self.state.global_step > 4)
+            return super().training_step(*arguments)
+
+    def make(*arguments, **settings):
+        (trainer := job.make(*arguments, kind=Thawing, **settings)).create_optimizer()
+        return trainer
+
+    def frozen(step):
+        keys = ckpt.load_tree(run / f"ckpt-{step}")["model"]
+        return [key.split(".")[-2] for key in keys if "lora_" not in key and "lm_head" not in key]
+
+    job.assert_resumes(tmp_path, [4, 7], make=make, model=job.lora)
+    assert (frozen(4), frozen(6)) == ([], ["embed_tokens"])
+
+
+@pytest.mark.parametrize("stop", [None, 10])
+def test_a_base_that_changed_is_never_dropped_or_mixed(job, tmp_path, run, capsys, stop):
+    class Merging(job.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            for name, each in model.named_parameters():
+                each.data *= 2 if state.global_step == 8 and "base_layer" in name else 1
+
+    settings = {"model": job.lora, "callbacks": [Merging], **BEST}
+    if stop:
+        job.preempted(run, run, signal_in=stop, **settings)
+    with pytest.raises(ckpt.FailedPreconditionError, match=r"ckpt-6 lacks .* changed only later"):
+        job.trained(run, run, **settings)
+    ckpt.restore(run / "ckpt-6", {"model": (best := job.lora())}, strict=False)
+    best.save_pretrained(like := tmp_path / "like")
+    converting = f"{tmp_path}/new/", "--subtree", "model", "--like", like
+    assert command("convert", run, *converting) and "base model too" in capsys.readouterr().err
+    assert not command("convert", run / "ckpt-6", *converting)
+    assert_same(ckpt.load(tmp_path / "new"), ckpt.load(like))
+
+
 def test_a_trainers_other_modules_and_buffered_inputs_resume(job, tmp_path, run):
     job.assert_resumes(tmp_path, [2, 5, 7], kind=job.Following)
     assert "self.reference" not in ckpt.load_tree(run / "ckpt-3")

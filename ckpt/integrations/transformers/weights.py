@@ -14,6 +14,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from ckpt.converting.counterparts import ADAPTER_PART
+from ckpt.converting.release import UNUSED_COPY
 from ckpt.core.keys import some
 from ckpt.errors import FailedPreconditionError
 from ckpt.frameworks.groups.torch import TorchGroup
@@ -29,11 +30,12 @@ class Weights:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        #: The names that the first rank would have in the base, if the optimizer spares them.
+        #: The names that the first rank would have in the base.
         self._loadable = set[str]()
         #: The digest of each tensor of the base, and a sample of this rank's part of it.
         self.base: dict[str, str] = {}
         self._samples: dict[str, str] = {}
+        self._has_begun = False
 
     def survey(self) -> None:
         """FSDP has yet to replace the parameters, which tell where they are from."""
@@ -50,7 +52,14 @@ class Weights:
         tensors = _tensors(self._trainer)
         unknown = sorted(base.keys() & tensors.keys() - self.base.keys())
         now = self.base | self._digests(unknown, tensors)
-        if other := [name for name, digest in base.items() if now.get(name) != digest]:
+        other = [name for name, digest in base.items() if now.get(name) != digest]
+        if other and self._has_begun and {*other} <= {*unknown}:
+            raise FailedPreconditionError(
+                f"{where} lacks {some(other)}, which the run changed only later. All steps are "
+                "safe: set load_best_model_at_end=False to end with the last, or restore this one "
+                "into a newly loaded model with strict=False"
+            )
+        if other:
             raise FailedPreconditionError(
                 f"{where} holds what was trained on another base model, which differs in "
                 f"{some(other)}. Load the same base in the same dtype, after the same seed if any "
@@ -65,7 +74,7 @@ class Weights:
         tensors = _tensors(self._trainer)
 
         def look() -> set[str]:
-            names = (n for n in self.base if n in tensors)
+            names = (n for n in self.base if n in tensors and not _trains(n, tensors[n]))
             return self.base.keys() - {n for n in names if _sample(tensors[n]) == self._samples[n]}
 
         changed = TorchGroup(None).agree(look, lambda each: set[str]().union(*each))
@@ -107,6 +116,7 @@ class Weights:
 
     def _take_as_base(self, base: Mapping[str, str], tensors: Mapping[str, Any]) -> None:
         self.base, self._samples = dict(base), {name: _sample(tensors[name]) for name in base}
+        self._has_begun = True
 
     def _digests(self, names: list[str], tensors: Mapping[str, Any]) -> dict[str, str]:
         """Shards are gathered, a tensor at a time, so the number of ranks makes no difference."""
@@ -124,7 +134,7 @@ def _loadable(trainer: Any) -> Iterator[str]:
     """The names of the tensors that no optimizer changes, and that a new process has again."""
     model, tensors = _model_of(trainer), _tensors(trainer)
     is_peft = any(hasattr(module, "peft_config") for module in model.modules())
-    trained = {*chain(*map(_parameters_of, _optimizers(trainer)))}
+    trained = {*chain(*map(_parameters_of, _optimizers(trainer)))} - {*model.parameters()}
     trained |= {each for each in model.parameters() if each.requires_grad}
     trained |= _saved_embeddings(model) if is_peft else set(model.parameters())
     buffers = {name for name, each in tensors.items() if not isinstance(each, torch.nn.Parameter)}
@@ -143,8 +153,13 @@ def _loadable(trainer: Any) -> Iterator[str]:
         # What from_pretrained did not load may be random, but not if it never loaded the module.
         fresh = {n for n in frozen.keys() - buffers if not internals.was_loaded(frozen[n])}
         if sum(frozen[name].numel() for name in fresh) > size / 4:
-            fresh = {name for name in fresh if ".original_module." in name}  # of a head, say
+            fresh = {name for name in fresh if UNUSED_COPY in name}  # of a head, say
         yield from frozen.keys() - fresh
+
+
+def _trains(name: str, tensor: Any) -> bool:
+    """A teacher's parameters often ask for gradients that they never get."""
+    return _owner_of(name) == "model" and bool(tensor.requires_grad)
 
 
 def _saved_embeddings(model: Any) -> set[Any]:
