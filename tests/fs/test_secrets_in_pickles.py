@@ -160,7 +160,8 @@ def test_tensorflows_manager_holds_no_secret(plugin):
     from ckpt.compat import train
 
     url, options = "mine://me:hush-hush@host/run", {"db": "one", "token": "hush-hush"}
-    manager = train.CheckpointManager(train.Checkpoint(), url, 1, storage_options=options)
+    state = train.Checkpoint(w=ckpt.Variable(1.0))
+    manager = train.CheckpointManager(state, url, 1, storage_options=options)
     manager.save()
     assert b"hush" not in pickle.dumps(manager)
     assert copy.deepcopy(manager).restore_or_initialize().endswith("/run/ckpt-1")
