@@ -39,9 +39,11 @@ def test_torch_tensors(tmp_path, torch):
     tensors = {"T": grid.T, "grad": torch.nn.Parameter(grid), "brain": grid.bfloat16().T}
     expected = {"T": GRID.T, "grad": GRID, "brain": GRID.T.astype("bfloat16")}
     assert_same(ckpt.load(ckpt.save(tmp_path / "m", tensors)), expected)
-    for unsupported in grid.to_sparse(), grid.to("meta"):
-        with pytest.raises(ckpt.InvalidArgumentError, match="'x'"):
-            ckpt.save(tmp_path / "m", {"x": unsupported})
+    with pytest.raises(ckpt.InvalidArgumentError, match="'x'"):
+        ckpt.save(tmp_path / "m", {"x": grid.to("meta")})
+    state = {"x": torch.ones_like(grid).to_sparse()}
+    ckpt.restore(ckpt.save(tmp_path / "m", {"x": grid.to_sparse()}), state)
+    assert state["x"].to_dense().equal(grid)
 
 
 @pytest.mark.heavy
