@@ -18,7 +18,7 @@ from ckpt.core.keys import ATTRIBUTES, VALUE_SUFFIX, VARIABLE_VALUE, readable_na
 from ckpt.core.source import Source, SourceInfo
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.frameworks.live_graph import Beside, Placed, has_more, legacy_slots, stored_key
-from ckpt.frameworks.objects import tracking
+from ckpt.frameworks.objects import building, tracking
 from ckpt.frameworks.objects.tensorflow import FROZEN, KIND, members
 from ckpt.frameworks.values import adapter_of
 from ckpt.restoring.targets import bullets
@@ -108,7 +108,7 @@ class LoadStatus:
             )
         self._restore([(each, node) for each, node, _ in pending if tracking.is_variable(each)])
         for holder, node, _ in pending:
-            tracking.settle(holder)
+            building.settle(holder)
             self._watch(holder, node)
             if self._unused and not self._is_partial:
                 self._guard_missed(holder, node)
@@ -118,11 +118,11 @@ class LoadStatus:
             watch(holder, partial(self._changed, holder, node))
         elif tracking.is_unbuilt(holder):
             if not tracking.optimizer_names(holder) or has_more(node, holder):
-                tracking.stop_waiting(holder)
-                tracking.after_build(holder, partial(self._changed, holder, node))
+                building.stop_waiting(holder)
+                building.after_build(holder, partial(self._changed, holder, node))
         elif not tracking.is_variable(holder):
             for name in node.children.keys() - followed_of(holder).keys():
-                tracking.when_attached(holder, name, partial(self._attached, node.children[name]))
+                building.when_attached(holder, name, partial(self._attached, node.children[name]))
 
     def _guard_missed(self, holder: object, node: Node) -> None:
         """An object that has a name which was not stored, and lacks one that was, may be renamed.

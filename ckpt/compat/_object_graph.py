@@ -10,7 +10,7 @@ from ckpt.core.dtypes import object_array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, VARIABLE_VALUE
 from ckpt.errors import FailedPreconditionError
 from ckpt.frameworks.live_graph import LiveGraph, Placed
-from ckpt.frameworks.objects import tracking
+from ckpt.frameworks.objects import building, tracking
 from ckpt.frameworks.objects.tensorflow import require_built
 from ckpt.frameworks.tensorflow import is_a
 from ckpt.tensorflow.object_graph import Attribute, Node, Slot, encode_graph
@@ -35,7 +35,7 @@ def tensors_of(tops: Sequence[object], *, as_step: bool = False) -> dict[str, ob
         try:
             if is_a(value, tracking.MODEL) or (len(route) <= 1 and is_a(value, *_NETS)):
                 require_built(value)
-            if tracking.optimizer_names(value) and tracking.awaits_build(value):
+            if tracking.optimizer_names(value) and building.awaits_build(value):
                 _require_not_deferred(value)
         except TypeError as error:
             raise FailedPreconditionError(f"cannot save {'/'.join(route)!r}: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpt.core.keys import VARIABLE_VALUE
 from ckpt.core.tree.containers import Route
-from ckpt.frameworks.objects import tracking
+from ckpt.frameworks.objects import building, tracking
 from ckpt.tensorflow.object_graph import Attribute, Node, Slot
 
 _Children = Callable[[Any], Mapping[str, Any]]
@@ -115,7 +115,7 @@ class Beside:
             if names and names.listed not in node.children and tracking.is_unbuilt(optimizer):
                 weights = [each.value for each in self.placed.values() if each.node in owners]
                 if weights and names.built == "_slots":
-                    tracking.make_slots(optimizer, weights)
+                    building.make_slots(optimizer, weights)
                     self.walk([self.placed[id(optimizer)]], may_build=False)
 
     def _add_trained(self, pending: list[Placed], optimizer: Any, node: Node) -> None:
@@ -144,9 +144,9 @@ class Beside:
 
 def _build_as_stored(holder: Any, node: Node) -> None:
     """Have a compiled model build its optimizer, if the stored one was built."""
-    optimizer, stored = tracking.unbuilt_optimizer(holder), node.children.get("optimizer")
+    optimizer, stored = building.unbuilt_optimizer(holder), node.children.get("optimizer")
     if optimizer and stored and has_more(stored, optimizer):
-        tracking.build_optimizer(holder)
+        building.build_optimizer(holder)
 
 
 def _is_other_kind(holder: Any, node: Node) -> bool:

@@ -13,7 +13,7 @@ from ckpt.core.source import TensorInfo
 from ckpt.core.tree.containers import Place, Route, walk
 from ckpt.core.tree.role import KnownRoles, Role
 from ckpt.errors import InvalidArgumentError
-from ckpt.frameworks.objects import tracking
+from ckpt.frameworks.objects import building, tracking
 from ckpt.frameworks.objects.form import Form, Stateful
 from ckpt.frameworks.tensorflow import is_a
 from ckpt.frameworks.values import adapter_of
@@ -92,7 +92,7 @@ class _Tracked(Stateful):
 
     def content(self, value: Any) -> dict[str, Any]:
         for _, optimizer, _ in _optimizers(members(value)):
-            if tracking.is_unordered(optimizer):
+            if building.is_unordered(optimizer):
                 raise TypeError(
                     f"the {type(optimizer).__name__} has its slots from TensorFlow's checkpoint, "
                     "and only its first step tells their order; take a step first, or save it "
@@ -119,10 +119,10 @@ class _Tracked(Stateful):
         for route, optimizer, _ in _optimizers(members(value)):
             _require_kind(route, optimizer, _below(infos, (*route, KIND)))
         for route, holder, _ in members(value):
-            if optimizer := tracking.unbuilt_optimizer(holder):
+            if optimizer := building.unbuilt_optimizer(holder):
                 own = {each.route for each in members(optimizer)}
                 if any(KIND not in at for at in _below(infos, (*route, "optimizer")).keys() - own):
-                    tracking.build_optimizer(holder)
+                    building.build_optimizer(holder)
         found = members(value)
         leaves = {each.route: each.value for each in found if each.is_leaf}
         optional = {each.route for each in found if each.is_optional}
@@ -148,11 +148,11 @@ class _Tracked(Stateful):
                 _hand_over(optimizer, room)
             elif room:
                 then = partial(_hand_over, optimizer, room)
-                tracking.wait_for_build(optimizer, list(room.values()), then)
+                building.wait_for_build(optimizer, list(room.values()), then)
             else:
-                tracking.stop_waiting(optimizer)
+                building.stop_waiting(optimizer)
         for each in found:
-            tracking.settle(each.value)
+            building.settle(each.value)
 
 
 def tracked_form(value: object) -> Form | None:
@@ -249,6 +249,6 @@ def _hand_over(optimizer: Any, room: Mapping[int, tracking.Waiting]) -> None:
             f"the {type(optimizer).__name__} was restored with moments for other variables than it "
             "is given now; train the same weights in the same order, or use a new optimizer"
         )
-    tracking.stop_waiting(optimizer)
+    building.stop_waiting(optimizer)
     for adapter, variable, array in zip(adapters, variables, room.values(), strict=True):
         adapter.rebuild(variable, [np.asarray(array)])

@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from functools import partial, wraps
-from types import SimpleNamespace
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +43,11 @@ _PASSED = (
 )
 #: What a lookup layer works with while it adapts. The outcome is saved as `Learned`.
 _ADAPTING = ("token_counts", "token_document_counts", "num_documents", "idf_weights")
-_WAITING, _LEARNED, _ON_BUILD = "_ckpt_waiting", "_ckpt_learned", "_ckpt_on_build"
-_UNORDERED = "_ckpt_unordered"
+WAITING, _LEARNED = "_ckpt_waiting", "_ckpt_learned"
 #: What the Nadam of Keras 2 makes as it is built, and leaves out of its list.
 UNLISTED = "_u_product"
 _BASES = ("Optimizer", "OptimizerV2", "BaseOptimizer", "_BaseOptimizer")
-_V1 = "tensorflow.Optimizer"
+V1 = "tensorflow.Optimizer"
 
 
 class Waiting(np.ndarray):
@@ -69,7 +66,7 @@ _OPTIMIZERS = {
     "keras.BaseOptimizer": _Optimizer("_variables", "build", "built"),
     "tf_keras._BaseOptimizer": _Optimizer("_variables", "build", "_built"),
     "tf_keras.OptimizerV2": _Optimizer("_weights", "_create_all_weights", "_slots"),
-    _V1: _Optimizer("_weights", "_create_slots", "_slots"),
+    V1: _Optimizer("_weights", "_create_slots", "_slots"),
 }
 
 
@@ -99,7 +96,7 @@ def saves_itself(value: object) -> bool:
 
 def optimizer_names(value: object) -> _Optimizer | None:
     names = next((names for kind, names in _OPTIMIZERS.items() if is_a(value, kind)), None)
-    return names if names and (names.listed in vars(value) or is_a(value, _V1)) else None
+    return names if names and (names.listed in vars(value) or is_a(value, V1)) else None
 
 
 def optimizer_kind(optimizer: Any) -> str:
@@ -114,12 +111,12 @@ def listed_variables(optimizer: Any) -> list[Any]:
     names, attributes = optimizer_names(optimizer), vars(optimizer)
     assert names is not None
     slots = [slot for _, _, slot in sorted(slots_of(optimizer), key=lambda each: each[1])]
-    if is_a(optimizer, _V1):
+    if is_a(optimizer, V1):
         others = sorted(optimizer._non_slot_dict.items(), key=lambda item: item[0][0])
         return [*(variable for _, variable in others), *slots]
     known = set(map(id, slots))
     listed = [each for each in attributes[names.listed] if id(each) not in known]
-    is_unlisted = UNLISTED in attributes and _counts_products(optimizer)
+    is_unlisted = UNLISTED in attributes and counts_products(optimizer)
     return [*listed, *([attributes[UNLISTED]] if is_unlisted else []), *slots]
 
 
@@ -173,27 +170,7 @@ def slots_of(optimizer: Any) -> list[tuple[Any, str, Any]]:
     """For each slot of a legacy optimizer: its variable's identifier, its name, and the slot."""
     slots = vars(optimizer).get("_slots", {}) if is_tracked(optimizer) else {}
     found = [(key, name, slot) for key, named in slots.items() for name, slot in named.items()]
-    return [(key, name, slot) for name, key, slot in found] if is_a(optimizer, _V1) else found
-
-
-def make_slots(optimizer: Any, weights: list[Any]) -> None:
-    """Build a legacy optimizer. Its first step tells the order that the weights are meant in."""
-    names, attributes = optimizer_names(optimizer), vars(optimizer)
-    assert names is not None
-    _build(optimizer, weights)
-
-    def put_in_order(var_list: list[Any]) -> None:
-        for slots in optimizer._slots.values() if is_a(optimizer, _V1) else [optimizer._slots]:
-            for key in filter(slots.__contains__, map(slot_identifier, var_list)):
-                slots[key] = slots.pop(key)
-        attributes.pop(_UNORDERED, None)
-
-    attributes[_UNORDERED] = True
-    _before_next(optimizer, names.build, put_in_order)
-
-
-def is_unordered(optimizer: Any) -> bool:
-    return _UNORDERED in vars(optimizer)
+    return [(key, name, slot) for name, key, slot in found] if is_a(optimizer, V1) else found
 
 
 def slot_identifier(variable: Any) -> Any:
@@ -222,45 +199,9 @@ def prepare(holder: Any) -> None:
         holder._create_hypers()
 
 
-def settle(holder: Any) -> None:
-    """Have an object that computes with copies of its variables make them again."""
-    if is_a(holder, "keras.Normalization", "tf_keras.Normalization"):
-        holder.finalize_state()
-    elif _counts_products(holder):
-
-        def count_products(*_: Any) -> None:
-            if sys.modules["tensorflow"].executing_eagerly():  # a traced function does not count
-                holder._u_product_counter = int(holder.iterations) + 1
-
-        _before_next(holder, "update_step", count_products)
-
-
-def _counts_products(holder: object) -> bool:
+def counts_products(holder: object) -> bool:
     """The Nadam of Keras 2 compares a count of its calls, in Python, with its step."""
     return is_a(holder, "tf_keras.Nadam") and is_a(holder, "tf_keras._BaseOptimizer")
-
-
-def unbuilt_optimizer(model: Any) -> Any:
-    """The optimizer of a compiled model, if the model could build it now."""
-    is_model = is_a(model, MODEL, "tf_keras.Model")
-    optimizer = unwrapped(vars(model).get("optimizer")) if is_model else None
-    is_ready = optimizer_names(optimizer) and is_unbuilt(optimizer) and model.built
-    return optimizer if is_ready and model.trainable_variables else None
-
-
-def build_optimizer(model: Any) -> None:
-    _build(optimizer := unwrapped(model.optimizer), model.trainable_variables)
-    if _counts_products(optimizer):  # to build it in the first step would trace that twice
-        optimizer._u_product_counter += len(model.trainable_variables)
-
-
-def _build(optimizer: Any, weights: list[Any]) -> None:
-    names = optimizer_names(optimizer)
-    assert names is not None
-    stop_waiting(optimizer)
-    strategy = vars(optimizer).get("_distribution_strategy")
-    with strategy.scope() if strategy else nullcontext():
-        getattr(optimizer, names.build)(weights)
 
 
 def trained_by(optimizer: Any) -> list[Any]:
@@ -269,69 +210,7 @@ def trained_by(optimizer: Any) -> list[Any]:
 
 
 def waiting(optimizer: Any) -> list[Waiting]:
-    return list(vars(optimizer).get(_WAITING, ()))
-
-
-def stop_waiting(optimizer: Any) -> None:
-    vars(optimizer).pop(_WAITING, None)
-    if _ON_BUILD in vars(optimizer):
-        vars(optimizer)[_ON_BUILD] = None
-
-
-def wait_for_build(optimizer: Any, arrays: list[Waiting], then: Callable[[], None]) -> None:
-    vars(optimizer)[_WAITING] = arrays
-    after_build(optimizer, then)
-
-
-def after_build(holder: Any, then: Callable[[], None]) -> None:
-    """Call `then` once a layer or an optimizer has made its variables. The last such call wins."""
-    method = names.build if (names := optimizer_names(holder)) else "build"
-    attributes, build = vars(holder), getattr(holder, method)
-    is_wrapped = method in attributes  # Keras wraps a layer's method itself
-
-    @wraps(build)
-    def build_and_tell(*arguments: Any, **named: Any) -> Any:
-        result = build(*arguments, **named)
-        if is_wrapped:
-            attributes[method] = build
-        else:
-            attributes.pop(method, None)
-        if waiter := attributes.pop(_ON_BUILD, None):
-            waiter()
-        return result
-
-    if _ON_BUILD not in attributes:
-        attributes[method] = build_and_tell
-    attributes[_ON_BUILD] = then
-
-
-def _before_next(holder: Any, method: str, first: Callable[..., None]) -> None:
-    attributes, call = vars(holder), getattr(holder, method)
-    shadowed = {method: call} if method in attributes else {}
-
-    def call_once(*arguments: Any) -> Any:
-        attributes.pop(method, None)
-        attributes.update(shadowed)
-        first(*arguments)
-        return call(*arguments)
-
-    attributes[method] = call_once
-
-
-def awaits_build(holder: Any) -> bool:
-    return vars(holder).get(_ON_BUILD) is not None
-
-
-def when_attached(holder: Any, name: str, then: Callable[[Any], None]) -> None:
-    """Call `then` with the child that a TensorFlow object gains under a name."""
-    if not is_a(holder, "tensorflow.Trackable"):
-        return
-    holder._maybe_initialize_trackable()
-    holder._deferred_dependencies[name] = [
-        SimpleNamespace(
-            restore=then, checkpoint=SimpleNamespace(restore_uid=0), is_simple_variable=bool
-        )
-    ]
+    return list(vars(optimizer).get(WAITING, ()))
 
 
 def _keras_children(holder: Any) -> dict[str, Any]:
