@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckpt.manager.manager import CheckpointManager, best_steps
+from ckpt.manager.for_trainers import best_steps
+from ckpt.manager.manager import CheckpointManager
 from ckpt.manager.retention import Step
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple, overload
@@ -16,32 +14,30 @@ import numpy as np
 from ckpt.api.load_tree import tree_reader
 from ckpt.api.opening import read_afresh
 from ckpt.api.restore import restore_from
-from ckpt.api.save import group_of, values_of
+from ckpt.api.save import group_of
 from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, reusable
 from ckpt.core.sizes import parse_size
-from ckpt.core.source import Source, read_through
+from ckpt.core.source import Source
 from ckpt.edits.names.rekey import selected
 from ckpt.edits.names.rename import Rename
 from ckpt.errors import InvalidArgumentError, KeyNotFoundError
-from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.manager.lineage import Lineage
 from ckpt.manager.recorded_steps import RecordedSteps
-from ckpt.manager.retention import Best, Finite, Last, Multiples, Retention, Spaced, Step, is_bad
+from ckpt.manager.retention import Best, Finite, Last, Multiples, Retention, Spaced, is_bad
 from ckpt.manager.step_choice import latest_step, read_step
 from ckpt.manager.step_commit import Recorder
-from ckpt.manager.step_folder import INDEX, Folder
+from ckpt.manager.step_folder import Folder
 from ckpt.manager.step_metrics import Metrics, add_metrics, as_numbers, without_marks
-from ckpt.manager.step_reader import read_with
+from ckpt.manager.step_reader import read_with, verify_own_share
 from ckpt.manager.step_saver import StepRequest, StepSaver
 from ckpt.manager.step_store import StepStore, step_number, whole_number
 from ckpt.manager.uploader import Uploader
 from ckpt.restoring.restore import Restoring
 from ckpt.saving.background import IfBusy
-from ckpt.saving.save import Save, refuse_for_ranks
 from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 
@@ -62,11 +58,11 @@ class _Default(str):
     """A setting that the user did not give, so the folder's own comes first."""
 
 
-class _DefaultCount(int):
+class DefaultCount(int):
     """A count that the user did not give, so a trainer's own comes first."""
 
 
-_FIVE = _DefaultCount(5)
+_FIVE = DefaultCount(5)
 _LOSS: Any = _Default("loss")
 _MIN: Any = _Default("min")
 
@@ -329,7 +325,7 @@ class CheckpointManager:
         def verify_share(source: Source) -> None:
             with suppress(KeyNotFoundError):  # only the restore knows a variable's second name
                 source = selected(source, *filters)
-            _verify_share(group, source)
+            verify_own_share(group, source)
 
         def read(prefix: Location) -> None:
             # A whole restore overwrites all that a damaged step left in `into`. Others may not.
@@ -369,89 +365,6 @@ def with_group(manager: CheckpointManager, group: Group) -> CheckpointManager:
     twin = object.__new__(CheckpointManager)
     vars(twin).update(vars(manager), _group=group)
     return twin
-
-
-def ranking_metric(manager: CheckpointManager) -> str | None:
-    """The metric that a step's metrics must hold, if there is one."""
-    return manager._recorded_steps.best().metric if manager._recorded_steps.retention.best else None
-
-
-def best_steps(manager: CheckpointManager) -> tuple[Best, list[Step]]:
-    """The rule for the best steps, and the folder's steps with their metrics."""
-    recorded = manager._recorded_steps
-    return recorded.best(), recorded.scored(recorded.folder.survey())
-
-
-def sound_step(manager: CheckpointManager, step: int | None = None) -> int | None:
-    """The step that `restore` would take, verified, for a caller that restores it part by part."""
-    group = manager._group or Group()
-
-    def verify(prefix: Location) -> None:
-        group.together(partial(read_afresh, prefix, partial(_verify_share, group)))
-
-    found = read_with(group, manager._saver, step, verify)
-    return None if found is None else found[0]
-
-
-def refuse_unless_ranks_can_save(manager: CheckpointManager) -> None:
-    """Raise now what the first save of a twin from `with_group` would."""
-    store, is_staged = manager._store, manager._saver.uploader is not None
-    group = manager._group or Group()
-    refuse_for_ranks(group, store.destination(0), store.object_graph, staging=is_staged)
-
-
-def prepare_to_save(manager: CheckpointManager, state: object) -> None:
-    """Have the memory for a background save of such a state made ready, behind the caller."""
-    values = values_of(manager._group or Group(), state, None)
-    manager._saver.slot.reserve(Save(manager._store.destination(0), values, False).source)
-
-
-def step_named(manager: CheckpointManager, path: PathLike) -> tuple[CheckpointManager, int] | None:
-    """The step at a path: one of the manager's own, there or not, or one in another folder."""
-    name, _, number = os.fspath(path).rpartition("-")
-    if not (name and number.isdecimal()):
-        return None
-    if os.fspath(path) == manager.path(step := int(number)):
-        return manager, step
-    place, own = resolve(path), manager._store.folder.prefix(step)
-    is_local = place.fs is own.fs is LOCAL
-    if is_local and os.path.realpath(place.path) == os.path.realpath(own.path):
-        return manager, step
-    if not place.with_ending(INDEX).exists():
-        return None
-    return CheckpointManager(place.parent.url, name=place.name.rpartition("-")[0]), step
-
-
-def given_rules(manager: CheckpointManager) -> dict[str, Any]:
-    """Those of `max_to_keep`, `best_metric` and `best_mode` that the user has chosen."""
-    recorded = manager._recorded_steps
-    best = {"best_metric": recorded.best_metric, "best_mode": recorded.best_mode}
-    rules: dict[str, Any] = {name: rule for name, rule in best.items() if rule is not None}
-    if not isinstance(manager._max_to_keep, _DefaultCount):
-        rules["max_to_keep"] = manager._max_to_keep
-    return rules
-
-
-def adopt_rules(
-    manager: CheckpointManager,
-    max_to_keep: int | None,
-    best_metric: str | None = None,
-    best_mode: str | None = None,
-) -> None:
-    """Go by a trainer's rules. With a mode, at least the best step is kept."""
-    recorded = manager._recorded_steps
-    recorded.retention = replace(recorded.retention, last=Last(max_to_keep))
-    if lineage := manager._store.lineage:
-        lineage.max_to_keep = max_to_keep
-    recorded.best_metric = best_metric or recorded.best_metric
-    if best_mode:
-        recorded.best_mode = best_mode
-        recorded.retention = replace(recorded.retention, best=recorded.retention.best or Best(1))
-        recorded.best()  # it remembers the rule
-
-
-def _verify_share(group: Group, source: Source) -> None:
-    read_through(source, source.order()[group.rank :: group.size])
 
 
 def _given(setting: str) -> str | None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ckpt.core.group import Group
+from ckpt.core.source import Source, read_through
 from ckpt.errors import Error, InvalidArgumentError
 from ckpt.fs.location import Location
 from ckpt.manager.step_saver import StepSaver
@@ -78,3 +79,7 @@ def _tell(group: Group, word: object) -> Any:
 
 def _raise(error: BaseException) -> NoReturn:
     raise error
+
+
+def verify_own_share(group: Group, source: Source) -> None:
+    read_through(source, source.order()[group.rank :: group.size])

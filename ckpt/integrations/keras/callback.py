@@ -27,7 +27,8 @@ from ckpt.integrations.keras import internals
 from ckpt.integrations.keras.freezing import Freezing
 from ckpt.integrations.keras.generators import get_generators
 from ckpt.integrations.keras.replay import Replay
-from ckpt.manager.manager import CheckpointManager, ranking_metric
+from ckpt.manager.for_trainers import ranking_metric
+from ckpt.manager.manager import CheckpointManager
 from ckpt.saving.background import IfBusy
 
 

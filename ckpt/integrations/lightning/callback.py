@@ -19,7 +19,8 @@ from ckpt.integrations.lightning.gradients import gradients_so_far, put_back_gra
 from ckpt.integrations.lightning.hparams import Hyperparameters
 from ckpt.integrations.lightning.packages import PACKAGES, Checkpoint, package_of, ranks_of
 from ckpt.integrations.lightning.steps import StepReader
-from ckpt.manager.manager import CheckpointManager, ranking_metric
+from ckpt.manager.for_trainers import ranking_metric
+from ckpt.manager.manager import CheckpointManager
 from ckpt.saving.background import IfBusy
 
 #: ckpt's entry in Lightning's checkpoint: a list of what each rank has to itself.

@@ -9,7 +9,8 @@ from transformers.utils import is_sagemaker_dp_enabled, is_sagemaker_mp_enabled
 
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.integrations.transformers.internals import UPLOADERS
-from ckpt.manager.manager import CheckpointManager, adopt_rules, given_rules, ranking_metric
+from ckpt.manager.for_trainers import adopt_rules, given_rules, ranking_metric
+from ckpt.manager.manager import CheckpointManager
 
 _ARGUMENTS = {
     "max_to_keep": "save_total_limit",

@@ -17,14 +17,13 @@ from ckpt.errors import DataLossError, FailedPreconditionError, KeyNotFoundError
 from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.integrations.transformers.settings import metrics_of_step
 from ckpt.integrations.transformers.weights import Weights
-from ckpt.manager.manager import (
-    CheckpointManager,
+from ckpt.manager.for_trainers import (
     prepare_to_save,
     refuse_unless_ranks_can_save,
     sound_step,
     step_named,
-    with_group,
 )
+from ckpt.manager.manager import CheckpointManager, with_group
 from ckpt.manager.retention import NEEDS_STEP
 
 _NOTES = "trainer"
