@@ -55,12 +55,17 @@ def prepare_to_save(manager: CheckpointManager, state: object) -> None:
     manager._saver.slot.reserve(Save(manager._store.destination(0), values, False).source)
 
 
+def own_step_at(manager: CheckpointManager, path: str | None) -> int | None:
+    """The step whose `manager.path` this is. Storage is not asked."""
+    step = _number_in(path or "")
+    return step if step is not None and path == manager.path(step) else None
+
+
 def step_named(manager: CheckpointManager, path: PathLike) -> tuple[CheckpointManager, int] | None:
     """The step at a path: one of the manager's own, there or not, or one in another folder."""
-    name, _, number = os.fspath(path).rpartition("-")
-    if not (name and number.isdecimal()):
+    if (step := _number_in(os.fspath(path))) is None:
         return None
-    if os.fspath(path) == manager.path(step := int(number)):
+    if os.fspath(path) == manager.path(step):
         return manager, step
     place, own = resolve(path), manager._store.folder.prefix(step)
     is_local = place.fs is own.fs is LOCAL
@@ -97,3 +102,8 @@ def adopt_rules(
         recorded.best_mode = best_mode
         recorded.retention = replace(recorded.retention, best=recorded.retention.best or Best(1))
         recorded.best()  # it remembers the rule
+
+
+def _number_in(path: str) -> int | None:
+    name, _, number = path.rpartition("-")
+    return int(number) if name and number.isdecimal() else None

@@ -18,6 +18,7 @@ from ckpt.frameworks.groups.torch import TorchGroup
 from ckpt.integrations.transformers.settings import metrics_of_step
 from ckpt.integrations.transformers.weights import Weights
 from ckpt.manager.for_trainers import (
+    own_step_at,
     prepare_to_save,
     refuse_unless_ranks_can_save,
     sound_step,
@@ -127,7 +128,7 @@ class Steps:
         state, metrics = self.weights.state(whole=notes["whole"]), dict[str, Any]()
         ranks = group.step(lambda: own, lambda each: [each, *[[]] * (group.size - 1)])
         if not group.rank:
-            best = self._own_number(path := trainer.state.best_model_checkpoint)
+            best = own_step_at(self._manager, path := trainer.state.best_model_checkpoint)
             notes = notes | {"best": best or path, "parts": list(state), "ranks": ranks}
             state[_NOTES] = notes | {"base": json.dumps(self.weights.base)}
             metrics = {**metrics_of_step(trainer, self._manager), NEEDS_STEP: best}
@@ -141,9 +142,3 @@ class Steps:
     def wait(self) -> None:
         """Raise on all ranks what a save has failed with, and give back its memory."""
         self.group.together(self._manager.__exit__)
-
-    def _own_number(self, path: object) -> int | None:
-        number = str(path).rpartition("-")[2]
-        return (
-            int(number) if number.isdecimal() and path == self._manager.path(int(number)) else None
-        )
