@@ -51,7 +51,7 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         self.epochs.begin(None)
         self._preemption: Preemption | None = None
         self._written: files.Written | None = None
-        self._has_base = self._is_prepared = self._is_preempted = False
+        self._is_prepared = self._is_preempted = False
 
     def train(self, inner: _Inner, *arguments: Any, **options: Any) -> Any:
         self._begin()
@@ -128,7 +128,6 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
             options[_RESUME] = self._start
             internals.load_model_now(self._trainer, self._start)
         self.epochs.begin(resumed := self._unpacked.get(options[_RESUME]))
-        self._has_base = bool(resumed)
         if not resumed:
             self._steps.weights.survey()
         try:
@@ -154,8 +153,7 @@ class ManagedRun(TrainerCallback):  # type: ignore[misc]
         if not self.epochs.is_placed:
             what = f"{type(self._trainer).__name__}, which has a training loop of its own"
             raise settings.refusal(what, "call the manager from that loop")
-        if not self._has_base:
-            self._steps.weights.begin()
+        self._steps.weights.begin()
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         settings.refuse_uploaders(self._trainer)

@@ -39,10 +39,13 @@ class Weights:
 
     def survey(self) -> None:
         """FSDP has yet to replace the parameters, which tell where they are from."""
-        own = set(_loadable(self._trainer))
+        own, self._has_begun = set(_loadable(self._trainer)), False
         self._loadable = TorchGroup(None).agree(lambda: own, lambda each: each[0])
 
     def begin(self) -> None:
+        """A resumed run has its step's base by now."""
+        if self._has_begun:
+            return
         tensors = _tensors(self._trainer)
         self._take_as_base(self._digests(sorted(self._loadable & tensors.keys()), tensors), tensors)
 
