@@ -61,11 +61,12 @@ def refuse_trained_base(stored: Source, step: Source, fitted: Fitted) -> None:
     """An optimizer's moments show which shapes were trained, and an adapter must have them all."""
     if not (base := [key for key, why in fitted.dropped.items() if why == FROZEN_BASE]):
         return
-    trained = {info.shape for key, info in stored.infos().items() if key.endswith("exp_avg")}
-    trained -= {info.shape for info in fitted.source.infos().values()}
-    lost = [key for key in base if step.infos()[key].shape in trained]
     if BASE_DIGESTS in stored.infos():
         lost = [key for key in base if UNUSED_COPY not in key]
+    else:
+        trained = {info.shape for key, info in stored.infos().items() if key.endswith("exp_avg")}
+        trained -= {info.shape for info in fitted.source.infos().values()}
+        lost = [key for key in base if step.infos()[key].shape in trained]
     if lost:
         raise FailedPreconditionError(
             f"{stored.name} has trained weights of the base model too, among {some(lost, 3)}, and "

@@ -116,9 +116,9 @@ class _Tracked(Stateful):
         """An optimizer gains its moments. What TensorFlow does not save is not asked of it."""
         if not (infos := dict(saved)):
             return content
-        for route, optimizer, _ in _optimizers(members(value)):
+        for route, optimizer, _ in _optimizers(before := members(value)):
             _require_kind(route, optimizer, _below(infos, (*route, KIND)))
-        for route, holder, _ in members(value):
+        for route, holder, _ in before:
             if optimizer := building.unbuilt_optimizer(holder):
                 own = {each.route for each in members(optimizer)}
                 if any(KIND not in at for at in _below(infos, (*route, "optimizer")).keys() - own):
