@@ -5,12 +5,7 @@ They are looked at last, so a plugin for one of them takes its place.
 
 import re
 
-#: From protocol 2 on a pickle has a version; before, it usually starts with a container or a class.
-_PICKLE = rb"\x80[\x02-\x05]|\([dl]p\d+\n|[}\]]q[\x00\x01]|c[\w.]+\n\w+\n[pq]"
-
 _UNSUPPORTED = {
-    _PICKLE: "a Python pickle, which is not supported, since loading one can run any code; "
-    "if you trust it, unpickle it yourself and pass the arrays to ckpt.save",
     rb'\s*\{.*"(weightsManifest|modelTopology)"': "a TensorFlow.js model, which needs a plugin; "
     "install the one in ckpt's examples/tfjs_plugin",
     rb"(node|saved_model_schema_version)\s*[{:]": "a TensorFlow graph as text, which is not "
@@ -31,7 +26,7 @@ _UNWRITABLE = {
     "pkl|pickle|joblib": "a pickle, which ckpt cannot write",
     "zip|tar|t?gz|bz2|xz|zst": "an archive, which ckpt cannot write",
     "json|txt|csv|yaml|pbtxt": "a text file, which ckpt cannot write",
-    "zarr|lite|msgpack|flax|ggml|engine|mlmodel|mat|nemo|pdparams|caffemodel|t7|distcp": (
+    "zarr|lite|ggml|engine|mlmodel|mat|nemo|pdparams|caffemodel|t7|distcp": (
         "another tool's model, which ckpt cannot write; try .safetensors"
     ),
 }

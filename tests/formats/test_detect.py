@@ -1,4 +1,3 @@
-import pickle
 import shutil
 import tarfile
 import zipfile
@@ -222,7 +221,6 @@ def test_failed_downloads_are_named(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        *((pickle.dumps({"w": np.ones(2)}, protocol), "pickle") for protocol in range(6)),
         (b'node {\n  name: "input"', "graph as text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
