@@ -15,6 +15,7 @@ from ckpt.formats.exported import GGUF, GRAPH, ONNX, TFLITE, claim_variables
 from ckpt.formats.flax import FLAX
 from ckpt.formats.orbax import ORBAX
 from ckpt.formats.t5x import T5X
+from ckpt.formats.trainers import TRAINERS
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -216,6 +217,7 @@ V1 = Driver(
 #: The formats in the order in which they are asked. A bundle and V1 may need a second read, at the
 #: file's end. A SavedModel's graph comes after its variables.
 BUILT_IN = (
+    *TRAINERS,
     SAFETENSORS,
     TORCH,
     DCP,

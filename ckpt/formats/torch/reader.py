@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ckpt.formats.common.notes import Notes
 from ckpt.formats.common.shard_sets import listed_shards, open_shards
 from ckpt.formats.torch.archive import Archive
 from ckpt.formats.torch.legacy import read_legacy
+from ckpt.formats.torch.partial import refuse_part
 from ckpt.formats.torch.source import leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.unpickle import Unsupported
@@ -38,17 +39,18 @@ from ckpt.storage.zip_recovery import recover_members
 _SALVAGE = ", or keep the intact tensors with `ckpt convert --salvage`"
 
 
-@collector_paused()
-def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
-    name, files = str(file.location), FileSet(file)
+class Saved(NamedTuple):
+    """What one file holds."""
 
-    def damaged(cause: object, advice: str = "") -> Error:
-        if isinstance(cause, Unsupported):
-            return UnimplementedError(f"{name} cannot be read: {cause}")
-        return DataLossError(
-            f"{name} is damaged or cut short: {cause}; copy or download it again{advice}"
-        )
+    value: Any
+    simplified: set[str]
+    has_crcs: bool
+    #: What salvage has passed over.
+    faults: list[Error]
 
+
+def read_saved(file: VersionedFile, files: FileSet, options: ReadOptions) -> Saved:
+    damaged = partial(_damaged, str(file.location))
     with file.reading(), malformed_as(damaged):
         if file.head.startswith(b"PK"):
             saved, simplified, has_crcs, problems = _read_zip(file, files, options)
@@ -56,6 +58,13 @@ def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
             (saved, simplified, problems), has_crcs = read_legacy(file, files), False
         if problems and not options.salvage:
             raise damaged(problems[0], _SALVAGE)
+    return Saved(saved, simplified, has_crcs, list(map(damaged, problems)))
+
+
+@collector_paused()
+def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
+    name, files = str(file.location), FileSet(file)
+    saved, simplified, has_crcs, faults = read_saved(file, files, options)
     if (text := getattr(saved, NOTES, None)) is None:
         notes, is_nested = Notes(), isinstance(saved, dict | list | tuple)
         leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name)
@@ -65,12 +74,12 @@ def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
         tree = Tree.from_json(notes.structure)
         leaves, _ = leaves_of(saved, name, _packing(tree, name))
         simplified -= _noted(tree, leaves, name) if simplified else set()
-    with malformed_as(damaged):
+    refuse_part(saved, leaves, file.location)
+    with malformed_as(partial(_damaged, name)):
         for key in notes.dtypes.keys() & leaves.keys():
             leaves[key] = _retyped(leaves[key], BY_NAME[notes.dtypes[key]])
     if notes.object_graph is not None:
         leaves[OBJECT_GRAPH_KEY] = notes.object_graph
-    faults = list(map(damaged, problems))
     checked = has_crcs and options.verify
     about = SourceInfo(name, "torch", notes.metadata, tree, checked, faults, simplified)
     return source_of(about, files, leaves, options.verify)
@@ -88,6 +97,14 @@ def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
             "the files may come from different saves"
         )
     return source
+
+
+def _damaged(name: str, cause: object, advice: str = "") -> Error:
+    if isinstance(cause, Unsupported):
+        return UnimplementedError(f"{name} cannot be read: {cause}")
+    return DataLossError(
+        f"{name} is damaged or cut short: {cause}; copy or download it again{advice}"
+    )
 
 
 def _read_zip(

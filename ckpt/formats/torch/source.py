@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -110,13 +110,28 @@ class _Tensors(PermutedSource):
                 extents[key] = (tensor.extent(tensor.storage.place, verify),)
         super().__init__(about, files, infos, extents, verify=verify)
         self._signs = {key: tensor.signs for key, tensor in tensors.items() if tensor.signs}
+        self._pieces = {key: one.pieces for key, one in tensors.items() if one.pieces is not None}
+        self._joined: dict[str, list[Extent]] = {}
         if (shown := sum(infos[key].nbytes for key in extents)) > MAX_FILL_BYTES:
             stored = sum(size for _, _, size in {extent[:3] for (extent,) in extents.values()})
             refuse_inflated(about.name, shown, stored)
 
+    def extents(self, key: str) -> Sequence[Extent]:
+        """A tensor of a large job has a thousand pieces, so they are placed on first use."""
+        if key not in self._pieces:
+            return super().extents(key)
+        if key not in self._joined:
+            shape = self._infos[key].shape
+            self._joined[key] = [
+                piece.extent(place, self.verify)._replace(box=None if box.shape == shape else box)
+                for box, piece in self._pieces[key]
+                if piece.storage and (place := piece.storage.place)
+            ]
+        return self._joined[key]
+
     def ties(self) -> Mapping[str, str]:
-        return ties_among(
-            (key, (extent._replace(codec=None), info, self._signs.get(key)))
-            for key, info in self.infos().items()
-            for extent in self.extents(key)
+        whole = ties_among(
+            (key, (extent._replace(codec=None), self._infos[key], self._signs.get(key)))
+            for key, (extent,) in self._extents.items()
         )
+        return whole | ties_among((key, id(pieces)) for key, pieces in self._pieces.items())

@@ -8,13 +8,14 @@ A pickle names a storage by a persistent id, and only a legacy file has the last
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, STRING, Array, bytes_of, unknown_dtype
-from ckpt.core.geometry import Shape
+from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo, shape_fault
 from ckpt.fs.zip_members import Member
 from ckpt.storage.reading.checksums import CRC32, Checksum
@@ -86,9 +87,9 @@ class Storages(list[Storage]):
 
 
 class StoredTensor:
-    """A view of a storage. An unreadable tensor has no storage."""
+    """A view of a storage. An unreadable tensor has no storage, nor has one that lies in pieces."""
 
-    __slots__ = ("first", "info", "is_parameter", "signs", "storage", "strides")
+    __slots__ = ("first", "info", "is_parameter", "pieces", "signs", "storage", "strides")
 
     def __init__(
         self,
@@ -97,10 +98,13 @@ class StoredTensor:
         first: int = 0,
         strides: Shape = (),
         signs: tuple[str, ...] = (),
+        pieces: Iterable[Piece] | None = None,
     ) -> None:
         self.info, self.storage, self.first, self.strides = info, storage, first, strides
         #: "conj" and "neg", if PyTorch has yet to apply them to the stored values.
         self.signs = signs
+        #: What the ranks of a job hold of it. Tensors with the very same pieces are tied.
+        self.pieces = pieces
         self.is_parameter = False
 
     def extent(self, place: Place, verify: bool) -> Extent:
@@ -115,6 +119,10 @@ class StoredTensor:
         return Extent(
             file, offset, member.size, None, strides, checksum, None, big_endian, self.first
         )
+
+
+#: A box of a tensor, and the view that has its values.
+Piece = tuple[Box, StoredTensor]
 
 
 def view_of(

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
-from ckpt.formats.torch import numpy_values
+from ckpt.formats.torch import cuts, numpy_values
 from ckpt.formats.torch.storages import Storage, StoredTensor, unreadable, view_of
 from ckpt.formats.torch.unpickle import Global, Record, Unsupported, is_small
 from ckpt.frameworks.objects.torch_tensors import SPARSE, subclass_type
@@ -147,6 +147,8 @@ class _Values:
                 if args[0].name != "torch._utils._rebuild_wrapper_subclass":
                     return self.plain(Record(args[0], args[2]))
                 kind, dtype, shape = self.plain(args[2][:3])
+                if cuts.is_cut(kind):
+                    return cuts.cut_tensor(kind, dtype, shape, args[3], self.plain)
                 parts = self.plain(args[3])
                 is_made = type(parts) is dict and not kind.startswith("torch.distributed")
                 return Parts(subclass_type(kind, dtype, shape), parts) if is_made else parts
