@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from typing import cast
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.opening import Readable, opened
+from ckpt.api.opening import Readable, Reopenable, is_readable, opened, reopenable
 from ckpt.converting.plan import left_out
 from ckpt.core.keys import some
 from ckpt.core.progress import Progress
@@ -27,8 +27,7 @@ from ckpt.formats.finding.search import note
 from ckpt.formats.finding.steps import run_in
 from ckpt.formats.model_folders.around import model_around
 from ckpt.formats.model_folders.meanings import refuse_other_meanings
-from ckpt.fs.location import Location
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions, options_for, resolve
+from ckpt.fs.resolving.resolve import StorageOptions, Writable, options_for, resolve
 from ckpt.saving.destination import refuse_if_emptied, unreadable_in
 from ckpt.saving.folder_edit import Intent
 from ckpt.saving.model_destination import destination_for
@@ -39,7 +38,7 @@ _SAME_FILE = "a mean of their weights would fit neither. If it would, give both 
 
 def average(
     srcs: Readable | Iterable[Readable],
-    dst: PathLike,
+    dst: Writable,
     *,
     last: int | None = None,
     weights: Sequence[float] | None = None,
@@ -68,7 +67,7 @@ def average(
     divided by their sum.
     `on_sources` is told the paths that will be averaged, newest last.
     """
-    paths = [srcs] if isinstance(srcs, str | os.PathLike | Location | Checkpoint) else list(srcs)
+    paths = list(map(reopenable, [srcs] if is_readable(srcs) else cast(Iterable[Readable], srcs)))
     if not paths:
         raise InvalidArgumentError("there is nothing to average: give at least one checkpoint")
     dst_options = options_for(dst, dst_storage_options, paths[0], storage_options)
@@ -115,7 +114,7 @@ def average(
 
 
 def _last_steps(
-    paths: Sequence[Readable], last: int, storage_options: StorageOptions
+    paths: Sequence[Reopenable], last: int, storage_options: StorageOptions
 ) -> list[Readable]:
     if len(paths) > 1 or isinstance(paths[0], Checkpoint) or last < 1:
         raise InvalidArgumentError("`last` takes a count of 1 or more, and one training folder")

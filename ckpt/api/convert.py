@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -12,7 +11,7 @@ from typing import Any, Literal
 
 from ckpt.api.checkpoint import Checkpoint, as_source, source_of
 from ckpt.api.incremental import editing
-from ckpt.api.opening import Readable, opened
+from ckpt.api.opening import Readable, Reopenable, is_readable, opened, reopenable
 from ckpt.converting.conversion import Conversion
 from ckpt.converting.like import check_like
 from ckpt.converting.metadata import refuse_partial_removal, with_metadata
@@ -47,8 +46,15 @@ from ckpt.formats.model_folders.around import whole_model
 from ckpt.formats.model_folders.folder import WritableFolder
 from ckpt.formats.model_folders.saved_model_graph import constants_beside, is_variables
 from ckpt.formats.origins import origins_of
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, options_for, resolve
-from ckpt.saving.destination import Destination, refuse_if_emptied
+from ckpt.fs.resolving.resolve import (
+    PathLike,
+    StorageOptions,
+    Writable,
+    canonical,
+    options_for,
+    resolve,
+)
+from ckpt.saving.destination import Destination, place_of, refuse_if_emptied
 from ckpt.saving.folder_edit import Intent
 from ckpt.saving.model_destination import destination_for
 
@@ -64,7 +70,7 @@ _TIE_ADVICE = "change both with ties='keep' (--ties keep), or only one with ties
 
 def convert(
     src: Readable,
-    dst: PathLike,
+    dst: Writable,
     *,
     format: str | None = None,
     subtree: str | None = None,
@@ -133,6 +139,7 @@ def convert(
         raise InvalidArgumentError(f"ties= must be 'keep' or 'break', not {ties!r}")
     if (ties or allow_new) and not _paths(overlay):
         raise InvalidArgumentError("ties= (--ties) and allow_new= (--allow-new) need an overlay")
+    src = reopenable(src)
     destination = destination_for(
         dst,
         dst_options,
@@ -255,10 +262,10 @@ def convert(
 
 
 def _is_in_place(
-    src: Readable, src_options: StorageOptions, dst: PathLike, dst_options: StorageOptions
+    src: Reopenable, src_options: StorageOptions, dst: Writable, dst_options: StorageOptions
 ) -> bool:
     """Whether a destination is its own source. An open checkpoint is known by its manifest."""
-    place = canonical(resolve(dst, dst_options))
+    place = canonical(place_of(dst, dst_options))
     if not isinstance(src, Checkpoint):
         return canonical(resolve(src, src_options)) == place
     manifests = {canonical(origin.location) for origin in origins_of(source_of(src))}
@@ -266,7 +273,7 @@ def _is_in_place(
 
 
 def _pattern(like: object, storage_options: StorageOptions) -> AbstractContextManager[Source]:
-    if isinstance(like, str | os.PathLike | Checkpoint):
+    if is_readable(like):
         return opened(like, parts=_COMPONENTS, storage_options=storage_options)
     return nullcontext(as_source(like))
 

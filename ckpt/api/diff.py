@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.opening import Readable, opened
+from ckpt.api.opening import Readable, Reopenable, opened, reopenable
 from ckpt.core.composite import Composite
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
@@ -139,6 +139,7 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise InvalidArgumentError(f"rtol and atol must be 0 or more, not {rtol} and {atol}")
+    a, b = reopenable(a), reopenable(b)
     b_options = options_for(b, dst_storage_options, a, storage_options)
     wanted, unwanted = asked_once(include), asked_once(exclude)
     sides = (a, storage_options), (b, b_options)
@@ -218,7 +219,7 @@ def _compared(
     return results
 
 
-def _model_at(path: Readable, source: Source, options: StorageOptions) -> ModelFolder | None:
+def _model_at(path: Reopenable, source: Source, options: StorageOptions) -> ModelFolder | None:
     """The whole model, if that was given, and not a view or a SavedModel's variables."""
     if isinstance(path, Checkpoint):
         return whole_model(source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.opening import Readable, read_afresh
+from ckpt.api.opening import Readable, read_afresh, reopenable
 from ckpt.core.source import Source
 from ckpt.errors import AbortedError, DataLossError, Error, InvalidArgumentError
 from ckpt.formats.bundle.incremental.sharing import bundle_under
@@ -21,6 +21,7 @@ def based_on(target: Destination, base: Readable | None, options: StorageOptions
     if base is None:
         return target
     target.require(Feature.INCREMENTAL)
+    base = reopenable(base)
     if not isinstance(base, Checkpoint):
         Destination.at_prefix(resolve(base, options)).begin()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckpt.api.opening import Readable, opened, run_at
+from ckpt.api.opening import Readable, opened, reopenable, run_at
 from ckpt.core.dtypes import Array
 from ckpt.core.keys import natural_order, readable_names
 from ckpt.core.progress import Progress, reporting
@@ -90,6 +90,7 @@ def inspect(
     `format`, `dequantize`, `constants` and `parts` are those of `open`.
     An object graph is read, for the real names of its variables.
     """
+    path = reopenable(path)
     with opened(
         path,
         format=format,

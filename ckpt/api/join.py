@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from ckpt.api import load
 from ckpt.api.checkpoint import Checkpoint, source_of
-from ckpt.api.opening import Readable
+from ckpt.api.opening import Readable, is_readable
 from ckpt.core.keys import natural_order
 from ckpt.core.selection import Patterns
 from ckpt.edits.names.rules import Rules, asked_once
@@ -32,11 +32,13 @@ def join(
     without an axis must be the same on all ranks, which is checked as it is read. The axis None
     takes the first rank's value unchecked.
     """
-    paths = [] if isinstance(ranks, str | os.PathLike | Checkpoint) else list(ranks)
+    paths = [] if is_readable(ranks) else list(ranks)
     if len(paths) < 2:
         raise InvalidArgumentError("give a list of two or more checkpoints, one for each rank")
     # A sorted listing has `rank_10` before `rank_2`, which nobody means.
-    if not any(isinstance(path, Checkpoint) for path in paths) and paths == sorted(paths, key=str):
+    if all(isinstance(path, str | os.PathLike) for path in paths) and paths == sorted(
+        paths, key=str
+    ):
         paths.sort(key=lambda path: natural_order(str(path)))
     include, exclude = asked_once(include), asked_once(exclude)
     with ExitStack() as on_failure:

@@ -32,6 +32,7 @@ def open(
 ) -> Checkpoint:
     """Open a checkpoint of any format without reading its tensors.
 
+    `path` may be a binary file object, which is read from its position on and must stay open.
     The content tells the format, unless `format` names one. `include` and `exclude` take a glob, a
     compiled regex, a predicate, or a list of these. `rename` and then `cast` follow the filters,
     and take what the `Checkpoint` methods of those names take. With `verify`, all that is read is

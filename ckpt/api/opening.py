@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar, cast
 
 from ckpt.api.checkpoint import Checkpoint, source_of
 from ckpt.core.source import Source
-from ckpt.errors import AbortedError, InvalidArgumentError
+from ckpt.errors import AbortedError, InvalidArgumentError, PathNotFoundError
 from ckpt.formats import registry
 from ckpt.formats.finding.joined import EVERY_PART, MODEL, Choice, in_each_part
 from ckpt.formats.finding.locate import names_a_folder, open_source
 from ckpt.formats.finding.steps import Run, run_in
+from ckpt.fs.backends.lent_files import LentFile, SupportsRead, is_file_object
+from ckpt.fs.backends.lent_reading import to_read
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 
-Readable = PathLike | Location | Checkpoint
+#: What can be opened again and again.
+Reopenable = PathLike | Location | Checkpoint
+Readable = Reopenable | SupportsRead
 
 _ATTEMPTS = 5
 _Result = TypeVar("_Result")
+
+
+def is_readable(value: object) -> TypeGuard[Readable]:
+    """Whether a value is one checkpoint, and not several or a program's state."""
+    is_place = isinstance(value, str | os.PathLike | Location | Checkpoint)
+    return is_place or (is_file_object(value, "read") and hasattr(value, "close"))
+
+
+def reopenable(path: Readable) -> Reopenable:
+    """A file object as a place. A job that looks twice calls this first, as a stream reads once."""
+    is_lent = not isinstance(path, Checkpoint) and is_file_object(path, "read")
+    return to_read(path) if is_lent else cast(Reopenable, path)
 
 
 def source_at(
@@ -34,6 +51,7 @@ def source_at(
     storage_options: StorageOptions = None,
 ) -> Source:
     """`parts` is the user's switch, or else the parts that a job takes of any folder."""
+    path = reopenable(path)
     if isinstance(path, Checkpoint):
         source = source_of(path)
         asked = {
@@ -49,16 +67,18 @@ def source_at(
                 "the ckpt.open that made this checkpoint"
             )
         return source
-    source = open_source(
-        resolve(path, storage_options),
-        format=format,
-        verify=verify,
-        salvage=salvage,
-        dequantize=dequantize,
-        as_folder=names_a_folder(path),
-        as_typed=not isinstance(path, Location),
-        parts=parts if isinstance(parts, Choice) else EVERY_PART if parts else MODEL,
-    )
+    location = resolve(path, storage_options)
+    with _alone(location):
+        source = open_source(
+            location,
+            format=format,
+            verify=verify,
+            salvage=salvage,
+            dequantize=dequantize,
+            as_folder=names_a_folder(path),
+            as_typed=not isinstance(path, Location),
+            parts=parts if isinstance(parts, Choice) else EVERY_PART if parts else MODEL,
+        )
     with ExitStack() as on_failure:
         on_failure.callback(lambda: source.close())
         if constants or parts is True:
@@ -74,6 +94,18 @@ def source_at(
 
 
 @contextmanager
+def _alone(location: Location) -> Iterator[None]:
+    """The files that a file object seems to lack may well lie beside its path."""
+    try:
+        yield
+    except PathNotFoundError as error:
+        if isinstance(location.fs, LentFile):
+            hint = "A file object is read alone, so for a checkpoint of several files give a path"
+            raise PathNotFoundError(f"{error}. {hint}") from None
+        raise
+
+
+@contextmanager
 def opened(path: Readable, **how: Any) -> Iterator[Source]:
     """`source_at`, for one job. A checkpoint that the caller opened stays open."""
     source = source_at(path, **how)
@@ -83,6 +115,7 @@ def opened(path: Readable, **how: Any) -> Iterator[Source]:
 
 def read_afresh(path: Readable, job: Callable[[Source], _Result], **how: Any) -> _Result:
     """Run a job on the source at a path, starting again if a writer replaces it meanwhile."""
+    path = reopenable(path)
 
     def attempt() -> _Result:
         with opened(path, **how) as source:
@@ -98,7 +131,7 @@ def retried(attempt: Callable[[], _Result], *, can_reopen: bool) -> _Result:
     return attempt()
 
 
-def run_at(path: Readable, opened_as: str, storage_options: StorageOptions) -> Run:
+def run_at(path: Reopenable, opened_as: str, storage_options: StorageOptions) -> Run:
     """The steps of the folder that a path names, given the name of the source that it opened."""
     if isinstance(path, Checkpoint):
         return Run([])

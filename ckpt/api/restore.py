@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.opening import Readable, opened, retried
+from ckpt.api.opening import Readable, opened, reopenable, retried
 from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
@@ -57,5 +57,6 @@ def restore(
 
 def restore_from(path: Readable, restoring: Restoring, **how: Any) -> RestoreReport:
     """One process starts again if a writer replaces the checkpoint. Several ranks raise."""
+    path = reopenable(path)
     can_reopen = restoring.group.size == 1 and not isinstance(path, Checkpoint)
     return retried(partial(restoring.run, partial(opened, path, **how)), can_reopen=can_reopen)

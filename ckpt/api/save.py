@@ -15,7 +15,7 @@ from ckpt.core.metadata import checked_metadata
 from ckpt.core.progress import Progress
 from ckpt.core.source import Source
 from ckpt.frameworks.state import flatten_state, group_for
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions
+from ckpt.fs.resolving.resolve import StorageOptions, Writable
 from ckpt.saving.destination import Destination
 from ckpt.saving.save import Save, refuse_for_ranks
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def save(
-    path: PathLike,
+    path: Writable,
     tensors: object,
     *,
     format: str | None = None,
@@ -45,6 +45,8 @@ def save(
     and objects with a `state_dict`.
 
     The suffix of `path` chooses the format; without a known one it is a TensorFlow bundle's prefix.
+    `path` may be a binary file object, for a format of one file that `format` or its name tells. It
+    is written from its position on, and left open. A failure can leave it cut short.
     `durable=False` skips the fsyncs, so the result survives a killed process but maybe not a power
     cut. With `object_graph`, a bundle gets the keys and the graph that `tf.train.Checkpoint` needs
     to restore it into objects.
@@ -79,7 +81,7 @@ def save(
     )
 
 
-def save_by(group: Group, path: PathLike, tensors: object, **options: Any) -> str:
+def save_by(group: Group, path: Writable, tensors: object, **options: Any) -> str:
     return group.together(partial(prepared, group, path, tensors, **options)).write(group)
 
 
@@ -89,7 +91,7 @@ def group_of(tensors: object) -> Group:
 
 def prepared(
     group: Group,
-    path: PathLike,
+    path: Writable,
     tensors: object,
     *,
     base: Readable | None,

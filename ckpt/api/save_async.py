@@ -13,6 +13,7 @@ from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions
 from ckpt.saving.background import SaveSlot
+from ckpt.saving.destination import refuse_file_object
 
 
 def save_async(
@@ -58,6 +59,7 @@ def save_async(
 
 
 def save_async_by(group: Group, path: PathLike, tensors: object, **options: Any) -> Future[str]:
+    refuse_file_object(path, "it could be read or closed before a background save ends")
     saving = SaveSlot().start(group, partial(prepared, group, path, tensors, **options), "wait")
     assert saving is not None
     return saving

@@ -8,10 +8,10 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ckpt.api.checkpoint import Checkpoint
-from ckpt.api.opening import Readable, opened, run_at
+from ckpt.api.opening import Readable, opened, reopenable, run_at
 from ckpt.core.progress import Progress, reporting, total_bytes
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, unobserved
@@ -24,6 +24,7 @@ from ckpt.formats.finding.steps import steps_in
 from ckpt.formats.model_folders.around import whole_model
 from ckpt.formats.model_folders.folder import BROKEN_LINK, ModelFolder
 from ckpt.formats.model_folders.saved_model_graph import expected_variables, graph_of, misfits
+from ckpt.fs.backends.lent_files import is_file_object, name_of
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.storage.reading.diagnose import ADVICE
@@ -79,6 +80,7 @@ def verify(
     With `executor`, its workers do the reading. `format` is that of `open`.
     """
     try:
+        path = reopenable(path)
         how = {"format": format, "parts": Choice(Kind.ALL), "storage_options": storage_options}
         with opened(path, salvage=True, **how) as whole:
             source = selected(whole, include, exclude)
@@ -111,7 +113,8 @@ def verify(
     except DataLossError as error:
         if isinstance(path, Checkpoint):
             raise
-        name = str(resolve(path, storage_options))
+        is_lent = is_file_object(path, "read")
+        name = name_of(path) if is_lent else str(resolve(cast(PathLike, path), storage_options))
         return VerifyReport(name, None, 0, 0, False, (as_damage(None, error),))
 
 

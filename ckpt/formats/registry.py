@@ -126,6 +126,20 @@ def for_writing(path: str, format: str | None = None) -> Driver:
     return BUNDLE
 
 
+def for_file_object(name: str, format: str | None = None) -> Driver:
+    """The format of one file that was asked for, or else the one that the name stands for."""
+    driver = writer_by_suffix(name) if format is None else _writable(format)
+    if driver and _is_one_file(driver):
+        return driver
+    cause = (
+        f"a file object is one file, and a {driver.name} checkpoint has several; give a path, or"
+        if driver
+        else "the file object has no name that tells a format;"
+    )
+    able = _names(filter(_is_one_file, drivers()))
+    raise InvalidArgumentError(f"{name}: {cause} choose with format= from {able}")
+
+
 def writer_by_suffix(name: str) -> Driver | None:
     found = _by_suffix(name.lower(), lambda driver: driver.writer.suffixes if driver.writer else ())
     return found[0] if found else None
@@ -211,6 +225,10 @@ def _writable(format: str) -> Driver:
             f"cannot write the format {format!r}; choose from {_writable_names()}"
         )
     return driver
+
+
+def _is_one_file(driver: Driver) -> bool:
+    return bool(driver.writer) and driver is not BUNDLE and not driver.can(Feature.FOLDER)
 
 
 def _writable_names() -> str:

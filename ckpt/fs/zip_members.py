@@ -20,7 +20,7 @@ from typing import IO, NamedTuple
 from ckpt.errors import UnimplementedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_END_RECORD = struct.Struct("<4s6xH10x")  # its signature and the number of members
+_END_RECORD = struct.Struct("<4s6xH4xI2x")  # signature, count of members, directory's offset
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _FOLDER = 0x10  # among the DOS attributes
 _MAX_DEFLATE_RATIO = 1032  # the densest code turns 2 bits into 258 bytes
@@ -88,9 +88,16 @@ class ZipDirectory:
         self._archive = zipfile.ZipFile(stream)
         self.comment = self._archive.comment
         end = stream.seek(-len(self.comment) - _END_RECORD.size, io.SEEK_END)
-        signature, count = _END_RECORD.unpack(stream.read(_END_RECORD.size))
+        signature, count, offset = _END_RECORD.unpack(stream.read(_END_RECORD.size))
         size = end + _END_RECORD.size + len(self.comment)
         entries = sorted(self._archive.infolist(), key=lambda entry: entry.header_offset)
+        # `zipfile` passes over whatever lies before the last of several, without a word.
+        shift = self._archive.start_dir - offset
+        if entries and 0 < shift == entries[0].header_offset and _has_members_at(stream, 0, shift):
+            raise UnimplementedError(
+                f"{getattr(stream, 'name', 'it')} is several zip files end to end, as after two "
+                f"saves to one open file; the last starts at byte {shift}. Give each its own file"
+            )
         stops = [*(min(entry.header_offset, size) for entry in entries[1:]), size]
         #: The members, in the order of the file.
         self.members = [
@@ -113,6 +120,10 @@ class ZipDirectory:
         if member.is_encrypted:
             raise UnimplementedError("the zip file is encrypted; unpack it first")
         return self._archive.open(member.entry)
+
+
+def _has_members_at(stream: IO[bytes], *offsets: int) -> bool:
+    return all(stream.seek(at) == at and stream.read(4) == b"PK\x03\x04" for at in offsets)
 
 
 class Unpacked:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.progress import Progress, reporting, total_bytes
@@ -24,13 +24,15 @@ from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE
 from ckpt.formats.bundle.detection import refuse_foreign_index
 from ckpt.formats.bundle.file_names import delete_bundle, index_file
-from ckpt.formats.common.probe import is_file
+from ckpt.formats.common.probe import LIST_ENDING, is_file
 from ckpt.formats.driver import Driver, Feature, FormatWriter
 from ckpt.formats.finding.folders import is_bundle
 from ckpt.formats.finding.locate import names_a_folder
+from ckpt.fs.backends.lent_files import ONE_FILE, is_file_object, name_of
+from ckpt.fs.backends.lent_writing import to_write
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, Writable, resolve
 from ckpt.saving import overwrite_checks, save_queue
 from ckpt.saving.folder_write import occupant_of, write_folder
 from ckpt.saving.name_checks import broken_promise, refuse_short_names
@@ -79,7 +81,7 @@ class Destination:
     @classmethod
     def of(
         cls,
-        path: PathLike,
+        path: Writable,
         storage_options: StorageOptions = None,
         *,
         format: str | None = None,
@@ -96,13 +98,18 @@ class Destination:
         Without `format`, the path's suffix chooses it. An edit `in_place`, and a name without such
         a suffix, keep the format of the checkpoint that they replace.
         """
-        location, typed = resolve(path, storage_options), os.fspath(path)
+        location, is_lent = place_of(path, storage_options), is_file_object(path, "write")
+        typed = location.path if is_lent else os.fspath(cast(PathLike, path))
         shard_size = None if max_shard_size is None else parse_size(max_shard_size)
         options = SaveOptions(overwrite, durable, shard_size, block_checksums)
         wary, kept = strict or location.fs is LOCAL, None
         is_open = not (registry.writer_by_suffix(location.name) or object_graph or shard_size)
         as_folder = names_a_folder(typed)
-        if format is None and (in_place or as_folder or (wary and is_open and overwrite)):
+        if is_lent:
+            kept = registry.for_file_object(typed, format)
+            if shard_size is not None or typed.lower().endswith(LIST_ENDING):
+                raise InvalidArgumentError(f"{location} cannot take shards: {ONE_FILE}")
+        elif format is None and (in_place or as_folder or (wary and is_open and overwrite)):
             with suppress(PermissionDeniedError):
                 kept = overwrite_checks.format_to_keep(location, in_place, as_folder)
         driver = kept or registry.for_writing(typed, format)
@@ -120,6 +127,7 @@ class Destination:
         cls, path: PathLike, storage_options: StorageOptions, **settings: Any
     ) -> Destination:
         """`of`, for the calls that can write only a bundle."""
+        refuse_file_object(path, "this call writes a bundle, which has several files")
         target = cls.of(path, storage_options, **settings)
         if target.format is not BUNDLE:
             raise InvalidArgumentError(
@@ -205,6 +213,7 @@ class Destination:
     def review(self, source: Source) -> None:
         """Raise if another tool would not get this source from here."""
         place = self.location
+        overwrite_checks.refuse_own_source(place, source)
         overwrite_checks.refuse_lessening(place, source)
         overwrite_checks.refuse_unpacking_archive(place, self.format, source)
         if self._writer.check:
@@ -293,6 +302,19 @@ class Destination:
         if self._is_prefix:
             refuse_foreign_index(self.location)
             overwrite_checks.refuse_hiding_shards(self.location)
+
+
+def place_of(path: Writable, storage_options: StorageOptions) -> Location:
+    if is_file_object(path, "write"):
+        return to_write(path)
+    return resolve(cast(PathLike, path), storage_options)
+
+
+def refuse_file_object(path: object, cause: str) -> None:
+    if is_file_object(path, "write"):
+        raise InvalidArgumentError(
+            f"{name_of(path)} is a file object, and {cause}; give a path, or use ckpt.save"
+        )
 
 
 def refuse_if_emptied(source: Source, result: Source) -> None:

@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from ckpt.core.keys import some
 from ckpt.core.progress import Progress
@@ -31,7 +31,7 @@ from ckpt.fs.operations.compare import same_content
 from ckpt.fs.operations.permissions import OWNER_ONLY, Access, access_to, narrow, set_mode
 from ckpt.fs.operations.trees import files_below
 from ckpt.fs.overlaid import underlying
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions, canonical, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, Writable, canonical, resolve
 from ckpt.saving import save_queue
 from ckpt.saving.destination import Destination
 from ckpt.saving.folder_edit import FolderEdit, Intent
@@ -259,19 +259,22 @@ class ModelDestination(Destination):
 
 
 def destination_for(
-    path: PathLike, storage_options: StorageOptions, *, dry_run: bool = False, **settings: Any
+    path: Writable, storage_options: StorageOptions, *, dry_run: bool = False, **settings: Any
 ) -> Callable[[Source, Intent], Destination]:
     """A destination is checked at once, unless it is a folder: its model tells what that holds."""
     if not names_a_folder(path):
         (target := Destination.of(path, storage_options, **settings)).begin()
         return lambda model, intent: target
+    folder = cast(PathLike, path)
     if settings["overwrite"] and not dry_run:
         finish_killed_write(
-            resolve(path, storage_options), SaveOptions(durable=settings["durable"])
+            resolve(folder, storage_options), SaveOptions(durable=settings["durable"])
         )
 
     def folder_like(model: Source, intent: Intent) -> Destination:
-        (target := ModelDestination.like(model, path, storage_options, intent, **settings)).begin()
+        (
+            target := ModelDestination.like(model, folder, storage_options, intent, **settings)
+        ).begin()
         return target
 
     return folder_like

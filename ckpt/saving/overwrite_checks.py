@@ -28,6 +28,7 @@ from ckpt.formats.finding.identify import identify
 from ckpt.formats.finding.locate import open_source
 from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
 from ckpt.formats.origins import Origin, origins_of
+from ckpt.fs.backends.lent_files import LentFile
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import canonical
 from ckpt.storage.versioned_files import VersionedFile
@@ -67,6 +68,19 @@ def format_to_keep(place: Location, in_place: bool, as_folder: bool) -> Driver |
                 f"cannot edit {place} in place: it {kind}; give the result another name"
             )
     return None
+
+
+def refuse_own_source(place: Location, source: Source) -> None:
+    """A file object is written where it lies, so an edit of it would destroy what it reads."""
+    if not isinstance(place.fs, LentFile):
+        return
+    for read in (origin.location for origin in origins_of(source)):
+        is_same = isinstance(read.fs, LentFile) and read.fs.file is place.fs.file
+        if is_same or canonical(read) == canonical(place):
+            raise InvalidArgumentError(
+                f"{place} is being read, and a file object cannot be edited in place; "
+                "write to another, or give a path"
+            )
 
 
 def refuse_lessening(place: Location, source: Source) -> None:

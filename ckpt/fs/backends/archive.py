@@ -48,7 +48,7 @@ class _Contents:
         self.members: dict[str, _File] = {}
         self.folders: dict[str, set[str]] = {"": set()}
         stream = io.BufferedReader(ReadStream(self.file, self.stat.size), _BUFFER_BYTES)
-        with _reporting_damage(f"{location} is not a readable {kind} file"):
+        with reporting_damage(f"{location} is not a readable {kind} file"):
             for name, member in (self._zip if kind == "zip" else self._tar)(stream):
                 self._add(posixpath.normpath("/" + name.lstrip("/"))[1:], member)
 
@@ -85,7 +85,7 @@ class _Contents:
 
 
 @contextmanager
-def _reporting_damage(what: str) -> Iterator[None]:
+def reporting_damage(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -170,7 +170,7 @@ class _MemberReader(Reader):
         buffer = buffer[: max(self._member.size - offset, 0)]
         if not buffer:
             return 0
-        with _reporting_damage("the archive is damaged"):
+        with reporting_damage("the archive is damaged"):
             if self._member.locate is None:
                 with self._contents.mutex:
                     count = self._unpacked.read_into(offset, buffer)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from ckpt.fs import redact, urls
+from ckpt.fs.backends.lent_files import LentFile, SupportsWrite
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.backends.memory import MEMORY
 from ckpt.fs.contract import API_VERSION, FileSystem
@@ -19,6 +20,7 @@ from ckpt.fs.resolving.fork_safe import SharedFileSystem
 from ckpt.fs.translate_errors import Translated
 
 PathLike = str | os.PathLike[str]
+Writable = PathLike | SupportsWrite
 StorageOptions = Mapping[str, Any] | None
 
 # Clients read these environment variables once, so a change to them calls for a new client.
@@ -86,6 +88,8 @@ def _service_of(place: object) -> str | None:
 
 def canonical(place: Location) -> Location:
     """The place with its folder's links followed. A write replaces a link of the name itself."""
+    if isinstance(place.fs, LentFile) and place.fs.real_path and place == place.fs.location:
+        return Location(LOCAL, place.fs.real_path)
     if place.fs is not LOCAL:
         return place
     return Location(LOCAL, os.path.realpath(place.parent.path)) / place.name
