@@ -116,3 +116,11 @@ class Composite(Source):
         for source, wanted in self._by_source(keys).items():
             arrays.update(zip(wanted, read(source, list(wanted.values())), strict=True))
         return [arrays[position] for position in range(len(keys))]
+
+
+def are_equal(one: Home, other: Home) -> bool:
+    first, second = (source.infos()[key] for source, key in (one, other))
+    if one == other or (first.dtype, first.shape) != (second.dtype, second.shape):
+        return one == other
+    pairs = zip(*(source.chunks(key, 1 << 20) for source, key in (one, other)), strict=True)
+    return all(a.tobytes() == b.tobytes() for (_, a), (_, b) in pairs)

@@ -111,6 +111,20 @@ def position(start: Sequence[int], shape: Shape) -> int:
     return count
 
 
+def boxes_between(first: int, stop: int, shape: Shape) -> Iterator[Box]:
+    """The few boxes that have the elements from `first` up to `stop` in C order."""
+    if not shape and first < stop:
+        yield whole(shape)
+    while shape and first < stop:
+        start = tuple(first // math.prod(shape[at + 1 :]) % size for at, size in enumerate(shape))
+        axis, inner = len(shape) - 1, 1
+        while axis and not start[axis] and inner * shape[axis] <= stop - first:
+            axis, inner = axis - 1, inner * shape[axis]
+        count = min(shape[axis] - start[axis], (stop - first) // inner)
+        yield Box(start, (*(1,) * axis, count, *shape[axis + 1 :]))
+        first += count * inner
+
+
 def is_run(box: Box, shape: Shape) -> bool:
     """Whether the elements of a box that is not empty follow one another in C order."""
     return position(last_of(box), shape) - position(box.start, shape) + 1 == math.prod(box.shape)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpt.core.composite import Composite, Home
+from ckpt.core.composite import Composite, Home, are_equal
 from ckpt.core.geometry import Shape
 from ckpt.core.keys import some
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.role import Role
-from ckpt.edits.lora.model import EMBEDDING, TASK_HEAD, Model, Tie, are_equal
+from ckpt.edits.lora.model import EMBEDDING, TASK_HEAD, Model, Tie
 from ckpt.edits.lora.names import StoredNames
 from ckpt.edits.lora.settings import USE_PEFT, Settings
 from ckpt.edits.lora.view import Adapted, LowRank, NewRows, Recipe, before_merges

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ckpt.core.composite import Home
+from ckpt.core.composite import are_equal
 from ckpt.core.geometry import Shape
 from ckpt.core.keys import some
 from ckpt.core.source import Source
@@ -176,11 +176,3 @@ class Model:
         if name and [name] != self._config.get("architectures"):
             fields["architectures"] = [name]
         return fields
-
-
-def are_equal(one: Home, other: Home) -> bool:
-    first, second = (source.infos()[key] for source, key in (one, other))
-    if one == other or (first.dtype, first.shape) != (second.dtype, second.shape):
-        return one == other
-    pairs = zip(*(source.chunks(key, 1 << 20) for source, key in (one, other)), strict=True)
-    return all(a.tobytes() == b.tobytes() for (_, a), (_, b) in pairs)

@@ -3,7 +3,6 @@ the chunk's own zip, which is looked into when the chunk is first wanted."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,12 +16,14 @@ from ckpt.core.geometry import Box, Region, region_of
 from ckpt.core.source import Advance, Chunk, Request, SourceInfo, TensorInfo, unobserved
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.permuted import PermutedSource
+from ckpt.formats.dcp.embedded import EmbeddedSafetensors
 from ckpt.formats.dcp.metadata import ZSTD, Entry, Piece
 from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
 from ckpt.formats.torch.storages import Place, StoredTensor, as_seen
 from ckpt.storage.ranges import Read, examine_heads, reader_in
 from ckpt.storage.reading.checksums import CRC32, Checksum
 from ckpt.storage.reading.extents import Decoded, Extent
+from ckpt.storage.reading.plan import in_c_order
 from ckpt.storage.versioned_files import FileSet
 from ckpt.storage.zip import MemberStream
 
@@ -44,6 +45,8 @@ class ChunkedTensors(PermutedSource):
         #: By a chunk's dtype, shape and length: the bytes before the values of the last such
         #: chunk, and its extent. A model has few shapes, so few zips need to be parsed.
         self._forms: dict[tuple[Any, ...], tuple[bytes, Extent]] = {}
+        self._names = {key: entry.name for key, entry in entries.items()}
+        self._embedded = EmbeddedSafetensors(files)
 
     def has_crcs(self) -> bool:
         """Whether the chunks have CRCs, which PyTorch can leave out. One chunk decides."""
@@ -116,7 +119,10 @@ class ChunkedTensors(PermutedSource):
         """Raises ValueError."""
         assert box is not None
         whole = self._infos[key]
-        info, place = (TensorInfo(whole.dtype, box.shape), box) if whole.slices else (whole, None)
+        info = TensorInfo(whole.dtype, piece.stretch.stored if piece.stretch else box.shape)
+        place = box if whole.slices else None
+        if piece.length == info.nbytes and not piece.transforms:  # a zip is always longer
+            return self._embedded.extent(self._names[key], box, info, piece)._replace(box=place)
         if piece.transforms:
             decode = partial(_decoded, info, self.verify)
             return Extent(*piece[:3], place, codec=Decoded(decode))
@@ -127,6 +133,10 @@ class ChunkedTensors(PermutedSource):
             extent = tensor.extent(at, self.verify)
             if extent.checksum and extent.offset <= _HEAD_BYTES:
                 self._forms[form] = within(0, extent.offset), extent
+        if stretch := piece.stretch:
+            if extent.strides and not in_c_order(info.shape, extent.strides):
+                raise ValueError("a flattened chunk has gaps")
+            extent = extent._replace(strides=stretch.strides, first=extent.first + stretch.first)
         return Extent(piece.file, piece.offset + extent.offset, extent.size, place, *extent[4:])
 
     def _like_the_last(self, form: tuple[Any, ...], piece: Piece, read: Read) -> Extent | None:
@@ -165,12 +175,9 @@ class _Extents(Sequence[Extent]):
 def _listed(entry: Entry) -> TensorInfo:
     info, boxes = entry.info, tuple(box for box in entry.pieces if box is not None)
     assert info is not None
-    for box, piece in zip(boxes, entry.pieces.values(), strict=True):
-        if piece.transforms not in ((), (ZSTD,)):
+    for piece in entry.pieces.values():
+        if piece.transforms and (piece.transforms != (ZSTD,) or piece.stretch):
             return replace(info, unreadable=f"it needs the extensions {piece.transforms}"[:200])
-        # A zip is always longer. These offsets take no account of safetensors' header and order.
-        if not piece.transforms and piece.length == math.prod(box.shape) * info.dtype.itemsize:
-            return replace(info, unreadable="it was saved with SerializationFormat.SAFETENSORS")
     is_whole = len(boxes) == 1 and boxes[0].shape == info.shape
     return info if is_whole else replace(info, slices=boxes)
 

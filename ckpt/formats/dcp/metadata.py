@@ -4,6 +4,7 @@ state_dict_metadata    {name: properties (dtype, ...), size, chunks [offsets, si
                        with none of these for a value that is no tensor
 storage_data           {(fqn, offset): relative_path, offset, length, transform_descriptors}
 planner_data           {name: the keys and positions that lead to it}, or None
+mcore_data             Megatron's only: {name: {its true shape}}
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import TensorInfo
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.dcp import RANK_METADATA
+from ckpt.formats.dcp.megatron import TRUE_SHAPE, Stretch, stretches
 from ckpt.formats.torch.storages import are_counts, described
 from ckpt.formats.torch.unpickle import Unsupported, unpickle
 from ckpt.formats.torch.values import dtype_name
@@ -33,16 +35,19 @@ _ZIP_BYTES = 2048
 
 
 class Piece(NamedTuple):
-    """Where one `torch.save` file lies."""
+    """Where one `torch.save` file lies. With safetensors, it has that file's offset instead."""
 
     file: int
     offset: int
     length: int
     transforms: tuple[str, ...]
+    #: Where a box lies in a chunk that Megatron has flattened.
+    stretch: Stretch | None = None
 
 
 @dataclass(eq=False)
 class Entry:
+    name: str
     route: tuple[str | int, ...]
     #: None for a value that is no tensor. Its one piece has no box.
     info: TensorInfo | None
@@ -98,14 +103,20 @@ class Metadata:
             is_tensor = not record.name.endswith("BytesStorageMetadata")
             info = _info(record.state) if is_tensor else None
             route = routes.get(name, (name,))
-            entry = self.entries.setdefault(_text(name), Entry(self._route(route), info))
-            if entry.info != info:
+            true = info and _true_info(info, (fields.get("mcore_data") or {}).get(name))
+            entry = self.entries.setdefault(_text(name), Entry(name, self._route(route), true))
+            if entry.info != true:
                 raise ValueError(f"the ranks disagree about the dtype or shape of {name!r}")
             for box in self._boxes(record.state["chunks"], info) if info else [None]:
                 if (piece := pieces.get((name, box and box.start))) is None:
                     raise ValueError(f"it does not say where {name!r} lies")
-                piece = entry.pieces.setdefault(box, self._piece(piece))
-                if info and box and _may_be_subclass(piece, box, info):
+                piece = self._piece(piece)
+                if info and true and box and true.shape != info.shape:
+                    for part, stretch in stretches(box, info.shape, true.shape):
+                        entry.pieces[part] = piece._replace(stretch=stretch)
+                else:
+                    piece = entry.pieces.setdefault(box, piece)
+                if info == true and info and box and _may_be_subclass(piece, box, info):
                     entry.is_pickled = True
                 elif info and box and not _can_hold(piece, box, info):
                     raise ValueError(f"{piece.length} bytes cannot hold {box} of {name!r}")
@@ -180,6 +191,11 @@ def _can_hold(piece: Piece, box: Box, info: TensorInfo) -> bool:
 
 def _info(fields: dict[str, Any]) -> TensorInfo:
     return described(dtype_name(fields["properties"].state[0]), _size(fields["size"]))
+
+
+def _true_info(stored: TensorInfo, noted: Any) -> TensorInfo:
+    shape = (noted or {}).get(TRUE_SHAPE)
+    return stored if shape is None else described(stored.dtype.name, _size(shape))
 
 
 def _size(record: Any) -> Shape:

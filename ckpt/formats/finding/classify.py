@@ -36,6 +36,7 @@ from ckpt.formats.finding.identify import Redirect, identify
 from ckpt.formats.finding.parts import Parts, parts_in
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.tf_v1 import V1_SHARD
+from ckpt.formats.trainers.layouts import cut_sets
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import is_draft_folder, marker_of
 from ckpt.storage.versioned_files import VersionedFile
@@ -86,10 +87,16 @@ class Meaning:
 
     @cached_property
     def names(self) -> list[str]:
-        """The listing, less hidden files and the files of steps that a manager has not recorded."""
+        """The listing, less hidden files and the files of steps that a manager has not recorded.
+
+        The files of ranks that say how they join have one name, with * for the rank.
+        """
         marked = marked_steps(self.listing)
         absent = unrecorded(self.folder, marked, self.state if marked else None)
         shown = folders.visible(self.listing)
+        if sets := self._rank_sets:
+            ranks = {name for files in sets.values() for name in files}
+            shown = [*sets, *(name for name in shown if name not in ranks)]
         return [name for name in shown if not absent or (prefix_of(name) or name) not in absent]
 
     @cached_property
@@ -119,7 +126,7 @@ class Meaning:
         What a trainer saves beside its model is left out.
         """
         names = {name for name in self.names if not naming.is_training_state(name)}
-        found = set(folders.named_in(names))
+        found = {*folders.named_in(names), *names.intersection(self._rank_sets)}
         # A step that the state file names and that has lost its index is damaged, and not absent.
         if (unindexed := set(filter(None, map(prefix_of, names))) - found) and self.state:
             found |= unindexed - unrecorded(self.folder, unindexed, self.state)
@@ -193,6 +200,10 @@ class Meaning:
             return True
         below = self._folders[-_MOST_FOLDERS_ENTERED:] if depth > 1 else []
         return any(self.leads_on(name, depth - 1) for name in below)
+
+    @cached_property
+    def _rank_sets(self) -> dict[str, list[str]]:
+        return cut_sets(self._probe, folders.visible(self.listing))
 
     @cached_property
     def _folders(self) -> list[str]:

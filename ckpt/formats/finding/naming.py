@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from ckpt.formats import registry
+from ckpt.formats.trainers import rank_names
 
 #: The weights of a Hugging Face folder, in the order in which its libraries look for them.
 MODEL_FILES = (
@@ -27,10 +28,10 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 SHARD_NUMBER = r"-\d+-of-\d+(?:-[0-9a-f]+)?"
 _LIGHTNING_LAST = "last.ckpt"
 
-#: What Trainer, Accelerate and DeepSpeed save beside a model.
+#: What Trainer and Accelerate save beside a model.
 _TRAINING_STATE = re.compile(
-    r"(optim(izer)?|(lr_)?scheduler|rng_state|random_states|scaler|sampler|training_args"
-    r"|.*_optim_states)([-_]\d+)?\.(pth?|bin|pkl)"
+    r"(optim(izer)?|(lr_)?scheduler|rng_state|random_states|scaler|sampler|training_args)"
+    r"([-_]\d+)?\.(pth?|bin|pkl)"
 )
 #: Lightning's folder for each start of a program.
 VERSION = re.compile(r"version_\d+")
@@ -93,7 +94,7 @@ def model_among(names: Collection[str], listing: Collection[str]) -> str | None:
 
 
 def is_training_state(name: str) -> bool:
-    return _TRAINING_STATE.fullmatch(name) is not None
+    return _TRAINING_STATE.fullmatch(name) is not None or rank_names.is_state(name)
 
 
 def parts_among(names: Collection[str]) -> list[list[str]]:

@@ -16,6 +16,7 @@ from ckpt.formats.common.probe import FolderProbe
 from ckpt.formats.driver import Driver, FolderClaim
 from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG, is_training_state
 from ckpt.formats.finding.weight_names import ADAPTER, DIFFUSION, Weights, weights_among
+from ckpt.formats.trainers.layouts import MODEL, has_verl_names, joined_parts, zero_parts
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import require_inside
 
@@ -52,6 +53,8 @@ class Part(NamedTuple):
     manifest: str
     #: What Hugging Face's libraries take it for.
     weights: Weights | None = None
+    #: Whether it is joined from the files of ranks, so that its path is no one file's.
+    is_joined: bool = False
 
     @property
     def subfolder(self) -> str:
@@ -70,8 +73,8 @@ class Parts(NamedTuple):
 
 
 def parts_in(folder: FolderProbe) -> Parts | None:
-    """The parts of a folder of Hugging Face's libraries. None for any other folder."""
-    if _SIGNS.isdisjoint(folder.names):
+    """The parts of a folder of Hugging Face's libraries, or of verl. None for any other folder."""
+    if _SIGNS.isdisjoint(folder.names) and not has_verl_names(folder.names):
         return None
     own = _weights_in(folder, "")
     parts, hollow = list(own), []
@@ -80,13 +83,14 @@ def parts_in(folder: FolderProbe) -> Parts | None:
             below = folder.below(name)
             parts += (found := _weights_in(below, name))
             hollow += [name] * (not found and _needs_weights(below))
-    if not parts:
-        return None
     parts = _with_lone_ones_promoted(parts)
+    parts += _of_ranks(folder, has_weights=bool(parts))
+    if all(part.kind is Kind.STATE for part in parts):
+        return None
     state = (name for name in sorted(folder.names) if is_training_state(name))
     parts += [Part(name.partition(".")[0], Kind.STATE, name) for name in state]
     components = [part for part in parts if part.kind is Kind.COMPONENT]
-    likely = [part for part in components if not part.subfolder] or components
+    likely = [part for part in components if part.is_joined or not part.subfolder] or components
     is_plain = len(likely) == 1 and not (hollow and likely[0].subfolder)
     return Parts(folder.location, _uniquely_named(parts), likely[0] if is_plain else None, hollow)
 
@@ -131,6 +135,17 @@ def _weights_in(folder: FolderProbe, subfolder: str) -> list[Part]:
             name, kind = f"{name}.{weights.variant}", Kind.VARIANT
         parts.append(Part(name, kind, posixpath.join(subfolder, manifest), weights))
     return parts
+
+
+def _of_ranks(folder: FolderProbe, *, has_weights: bool) -> list[Part]:
+    """Beside weights that a library loads, the ranks' own copy of the model is only carried."""
+    paths = joined_parts(folder) | zero_parts(folder, has_weights=has_weights)
+    parts = [
+        Part(name, Kind.COMPONENT if name == MODEL else Kind.STATE, path, is_joined=True)
+        for name, path in paths.items()
+        if not (has_weights and name.startswith(MODEL))
+    ]
+    return sorted(parts, key=lambda part: part.kind is Kind.STATE)
 
 
 def _subfolders(folder: FolderProbe, own: list[Part]) -> list[str]:

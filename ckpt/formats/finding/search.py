@@ -29,6 +29,8 @@ from ckpt.formats.finding.parts import Part, Parts, named_adapters, parts_claime
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.origins import open_with
 from ckpt.formats.tf_v1 import V1_SHARD
+from ckpt.formats.trainers import RANKS
+from ckpt.formats.trainers.rank_names import members_of
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -83,7 +85,7 @@ class Search:
         location = parts.folder / part.manifest
         if parts.format and part == parts.model:
             return Found(registry.named(parts.format), VersionedFile(location))
-        if not (parts.format or location.exists()):
+        if not (parts.format or part.is_joined or location.exists()):
             raise DataLossError(f"{location} is missing, though the model needs it; copy it too")
         return self.find(location)
 
@@ -145,6 +147,8 @@ class Search:
             raise _overtaken(location)
         if files := folders.v1_files(location, listing):
             return Found(V1, VersionedFile(files[0]))
+        if ranks := members_of(location.name, listing):
+            return Found(RANKS, VersionedFile(location.parent / ranks[0]))
         if parts := [name for name in sorted(listing) if prefix_of(name) == location.name]:
             lost = f"{index_file(location)} is missing, and {some(parts)} cannot be read without it"
             if _is_recorded(location, listing) and not is_prefix(location):
@@ -332,11 +336,11 @@ def _only_parts(folder: Location, parts: list[str]) -> Error:
     if count or naming.KERAS_SHARD.fullmatch(parts[0]):
         return FailedPreconditionError(
             f"{folder} has the shards {some(parts)}, but not the JSON file that lists them; "
-            "copy it too, or name a shard to open just that one"
+            "copy it too"
         )
     return FailedPreconditionError(
         f"{folder} holds a model in ranks or shards, {some(parts)}, and nothing says how they "
-        "join; join them with the program that wrote them, or name one to open just that part"
+        "join; give the axes to `ckpt join`, or join them with the program that wrote them"
     )
 
 

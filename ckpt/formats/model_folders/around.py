@@ -22,7 +22,8 @@ def whole_model(source: Source, *, as_opened: bool = False) -> ModelFolder | Non
     A view stands for nothing, unless it is `as_opened`: with its constants, or dequantized.
     """
     if isinstance(source, Joined):
-        return (ModelFolder if source.parts.format else HuggingFaceFolder)(source.parts)
+        is_loaded = any(part.weights for part in source.parts.all)
+        return (HuggingFaceFolder if is_loaded else ModelFolder)(source.parts)
     origin = origins_of(source)[-1] if as_opened else source.origin
     if not isinstance(origin, Origin):
         return None

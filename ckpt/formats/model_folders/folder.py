@@ -30,7 +30,8 @@ class ModelFolder:
         self.parts, self.folder = parts, parts.folder
 
     def files_of(self, part: Part) -> list[str]:
-        files = files_of(self.folder / part.manifest)
+        is_claimed = self.parts.format and part == self.parts.model
+        files = files_of(self.folder if is_claimed else self.folder / part.manifest)
         return [posixpath.relpath(file.path, self.folder.path) for file in files]
 
     @property

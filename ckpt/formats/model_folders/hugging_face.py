@@ -60,6 +60,8 @@ class HuggingFaceFolder(WritableFolder):
     formats = (SAFETENSORS, TORCH)
 
     def files_of(self, part: Part) -> list[str]:
+        if part.is_joined:
+            return super().files_of(part)
         return [part.manifest, *_listed(self.folder, part.manifest)]
 
     def subfolders(self) -> set[str]:
@@ -110,6 +112,11 @@ class HuggingFaceFolder(WritableFolder):
         self, part: Part, size: int, format: Driver | None, options: SaveOptions, in_place: bool
     ) -> Placement:
         """Shards stay shards, as large as they were, unless another size is asked for."""
+        if part.is_joined:
+            raise InvalidArgumentError(
+                f"{self.folder / part.manifest} is the files of ranks, which ckpt cannot write; "
+                f"leave the part {part.name!r} as it is, or convert it by itself"
+            )
         shards, asked = _listed(self.folder, part.manifest), options.max_shard_size
         if asked and part != self.parts.model and not self._takes_shards(part):
             asked = None  # the size is meant for the others

@@ -41,6 +41,7 @@ from ckpt.formats.common.packed_bits import NARROW, packed_size
 from ckpt.fs.location import Location
 from ckpt.storage.bad_downloads import HEAD_BYTES, what_is
 from ckpt.storage.block_sums import pack_crcs
+from ckpt.storage.ranges import Read
 from ckpt.storage.reading.checksums import MISMATCH
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -165,22 +166,23 @@ def read_header(file: VersionedFile, verify: bool) -> Header:
     with file.parsing("a safetensors file"):
         if impostor := what_is(file.head[:HEAD_BYTES]):
             raise DataLossError(f"{file.location} is {impostor}")
-        return _parse(file, file.head, verify)
+        return parse_header(file.head, file.file.read, file.size, file.location, verify)
 
 
-def _parse(file: VersionedFile, head: bytes, verify: bool) -> Header:
+def parse_header(head: bytes, read: Read, size: int, where: Location, verify: bool) -> Header:
+    """`head` is the first bytes, at least 8 of them. Raises ValueError."""
     start = 8 + int.from_bytes(head[:8], "little")
-    if start > file.size:
-        raise ValueError(f"its header takes {start} bytes, but the file has {file.size}")
+    if start > size:
+        raise ValueError(f"its header takes {start} bytes, but the file has {size}")
     if fault := _size_fault(start - 8):
         raise ValueError(fault)
-    rest = file.file.read(len(head), start - len(head)) if start > len(head) else b""
+    rest = read(len(head), start - len(head)) if start > len(head) else b""
     text = head[8:start] + rest
     is_sealed = verify and text.startswith(_OWN_START)
     if is_sealed and sealed(text, _CRCS_AT) != text:
         raise ValueError(f"its header {MISMATCH} (verify=False reads it as it is)")
     fields = _split(text)
-    notes = _notes_in(parse_json(bytes(fields.pop(METADATA, b"{}"))) or {}, file.location)
+    notes = _notes_in(parse_json(bytes(fields.pop(METADATA, b"{}"))) or {}, where)
     names = list(fields)
     infos, places = _describe(fields)
     order = np.lexsort(places[::-1])
@@ -193,7 +195,7 @@ def _parse(file: VersionedFile, head: bytes, verify: bool) -> Header:
             f"{names[at]!r} starts at {places[0, at]}, and the tensor before ends at {ends[at]}"
         )
     # A file that is too short still lists, so that the tensors before the cut can be read.
-    trailing = max(0, file.size - start - int(ends[-1]))
+    trailing = max(0, size - start - int(ends[-1]))
     keys = _keys(names, notes)
     if notes.dtypes:
         infos = list(map(_as_noted, infos, map(notes.dtypes.get, keys)))

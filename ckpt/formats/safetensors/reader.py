@@ -17,6 +17,7 @@ from ckpt.formats.common.notes import believed_ties, with_noted_values
 from ckpt.formats.common.packed_bits import NARROW, packed_extent
 from ckpt.formats.common.shard_sets import examine_shards, homes_of, listed_shards
 from ckpt.formats.safetensors.header import Header, read_header
+from ckpt.formats.safetensors.rank_shards import refuse_shard
 from ckpt.fs.location import Location
 from ckpt.storage.block_sums import unpack_crcs
 from ckpt.storage.options import ReadOptions
@@ -35,8 +36,8 @@ _UNBOUND_HINT = (
 
 
 def open_safetensors(file: VersionedFile, options: ReadOptions) -> Source:
-    headers = [read_header(file, options.verify)]
-    return _assemble(FileSet(file), headers, [], options)
+    refuse_shard(header := read_header(file, options.verify), file.location)
+    return _assemble(FileSet(file), [header], [], options)
 
 
 def open_safetensors_shards(listing: VersionedFile, options: ReadOptions) -> Source:

@@ -1,0 +1,86 @@
+"""The parts that a trainer's ranks put in a step's folder, beside its weights or without any."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from contextlib import closing, suppress
+
+from ckpt.errors import FailedPreconditionError, PathNotFoundError
+from ckpt.formats.common.probe import FolderProbe
+from ckpt.formats.trainers.claims import claim_zero, tagged
+from ckpt.formats.trainers.rank_names import OPTIMIZER, SHARDS, is_state, rank_sets
+from ckpt.storage.versioned_files import VersionedFile
+
+MODEL = "model"
+#: What verl calls the model in a step, and its other models.
+_ACTOR, _ROLES = "actor", ("critic", "ref")
+_OF_VERL = re.compile(r"(model|optim|extra_state)_world_size_\d+_rank_(\*|\d+)\.pt")
+#: A file, a folder of DCP's, or a set of ranks. The first of several models has no number, or 0.
+_OF_ACCELERATE = re.compile(
+    r"(?:pytorch_(model)_fsdp|(optimizer)(?=_\d+(?:$|_rank)))(?:_0|(_\d+))?(?:(?:_rank\*)?\.bin)?"
+)
+
+
+def has_verl_names(listing: Collection[str]) -> bool:
+    is_step = _ACTOR in listing and not {"data.pt", *_ROLES}.isdisjoint(listing)
+    return is_step or any(map(_OF_VERL.fullmatch, listing))
+
+
+def joined_parts(folder: FolderProbe) -> dict[str, str]:
+    """By name, the path of each part. Raises if `latest` names a step that is missing."""
+    parts = {}
+    for name in sorted([*folder.names, *rank_sets(folder.names)]):
+        if (match := _OF_VERL.fullmatch(name)) and match[2] == "*":
+            parts[name if _stem(match) in parts else _stem(match)] = name
+        elif match := _OF_ACCELERATE.fullmatch(name):
+            parts[(match[1] or match[2]) + (match[3] or "")] = name
+    if _ACTOR in folder.names and has_verl_names(folder.names):
+        for role in filter(set(folder.subfolders).__contains__, (_ACTOR, *_ROLES)):
+            for name, path in (joined_parts(folder.below(role)) or {MODEL: ""}).items():
+                own = role if name == MODEL else f"{role}.{name}"
+                parts[name if role == _ACTOR else own] = f"{role}/{path}".rstrip("/")
+        parts |= {"data": "data.pt"} if "data.pt" in folder.names else {}
+    return parts
+
+
+def zero_parts(folder: FolderProbe, *, has_weights: bool) -> dict[str, str]:
+    """The parts of the step that DeepSpeed's `latest` names.
+
+    People delete that step once they have other weights, which need none of it.
+    """
+    if (latest := tagged(folder)) is None or (latest.fault and has_weights):
+        return {}
+    if latest.fault:
+        raise latest.fault
+    assert latest.latest
+    claim = claim_zero(folder.below(latest.latest))
+    if has_weights and not (claim and claim.manifest):
+        return {}
+    others = (
+        {name: f"{latest.latest}/{path}" for name, path in claim.parts.items()} if claim else {}
+    )
+    return {"masters" if has_weights else MODEL: latest.latest, **others}
+
+
+def cut_sets(folder: FolderProbe, names: Collection[str]) -> dict[str, list[str]]:
+    """The sets among `names` that say how they join, and the training state beside those."""
+    sets = rank_sets(names)
+    cut = {
+        pattern: files
+        for pattern, files in sets.items()
+        if pattern == SHARDS or _names_a_cut(folder, files[0])
+    }
+    return cut and cut | {pattern: files for pattern, files in sets.items() if is_state(pattern)}
+
+
+def _stem(match: re.Match[str]) -> str:
+    return OPTIMIZER if match[1] == "optim" else match[1]
+
+
+def _names_a_cut(folder: FolderProbe, name: str) -> bool:
+    """The pickle comes first in the file."""
+    gone = suppress(PathNotFoundError, FailedPreconditionError)
+    with gone, closing(VersionedFile(folder.location / name)) as file:
+        return b"DTensor" in file.head or b"ShardedTensor" in file.head
+    return False
