@@ -94,7 +94,9 @@ def write_folder(
                     "one would replace it; move it, or name another folder"
                 )
             manifests = list(dict.fromkeys([*old[:1], claim.manifest]))
-            swap = Swap(draft, files_below(draft), sorted({*old, *in_the_way}), manifests)
+            # A mark that says that the folder is whole lies at its top, so that comes last.
+            new = sorted(files_below(draft), key=lambda name: -name.count("/"))
+            swap = Swap(draft, new, sorted({*old, *in_the_way}), manifests)
             for name in swap.new:  # a private checkpoint stays private
                 like = name if name in swap.old else next(iter(old), name)
                 inherit_permissions(folder / like, draft / name)

@@ -15,6 +15,7 @@ from ckpt.errors import (
     PathNotFoundError,
     UnimplementedError,
 )
+from ckpt.formats import registry
 from ckpt.formats.builtin import BUNDLE, KERAS, TORCH
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.common.notes import tensor_keys
@@ -84,15 +85,20 @@ def refuse_own_source(place: Location, source: Source) -> None:
 
 
 def refuse_lessening(place: Location, source: Source) -> None:
-    """A file is not replaced by an edit of itself that lacks what its reader simplified."""
+    """A checkpoint is not replaced by an edit of itself that lacks what its reader simplified."""
     if not isinstance(origin := source.origin, Origin):
         for each in source.inputs:
             refuse_lessening(place, each)
-    elif (lost := source.about.simplified) and canonical(origin.location) == canonical(place):
+    elif (lost := source.about.simplified) and canonical(_place_of(origin)) == canonical(place):
         raise InvalidArgumentError(
             f"cannot edit {place} in place: ckpt reads only plain values, and cannot write back "
             f"{some(sorted(lost))}; give the result another name"
         )
+
+
+def _place_of(origin: Origin) -> Location:
+    is_folder = registry.named(origin.format).can(Feature.FOLDER)
+    return origin.location.parent if is_folder else origin.location
 
 
 def refuse_unpacking_archive(place: Location, format: Driver, source: Source) -> None:

@@ -72,8 +72,11 @@ def _is_flat(nested: dict[Any, object]) -> bool:
 
 
 def _branch_for(container: object) -> Branch:
-    if isinstance(container, list | tuple):
-        return Branch("list" if isinstance(container, list) else "tuple", {})
+    if isinstance(container, list):
+        return Branch("list", {})
+    if isinstance(container, tuple):
+        fields = getattr(container, "_fields", None)
+        return Branch("tuple", {}, fields=None if fields is None else tuple(map(str, fields)))
     return Branch("dict", {}, versions_of(container))
 
 

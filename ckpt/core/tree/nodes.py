@@ -14,6 +14,7 @@ for a tensor that is gone, and passes over it.
 If any role is known, the top's entries end with ["versions", null, {"roles": "wwb-o"}] and then its
 true versions, even if empty. There is a letter for each leaf with a key, in order. ckpt 0.2 takes
 both entries for versions and keeps the last, whereas it would stumble on a new kind or type.
+With named tuples that entry also has "fields": for each tuple in order, its names or null.
 An optimizer's entries end likewise, with ["versions", null, {"weights": [key or null, ...]}].
 """
 
@@ -58,6 +59,8 @@ class Branch:
     #: For an optimizer's state: the key of each of its parameters in order, where that is known.
     #: It is "" if the parameter was dropped, and a rename gave its key to another tensor.
     weights: Sequence[str | None] = ()
+    #: For a named tuple: its fields as they were saved. No key tells of one that holds nothing.
+    fields: tuple[str, ...] | None = None
 
 
 Node = Leaf | Branch
@@ -99,12 +102,24 @@ def stored_leaves(branch: Branch) -> list[Leaf]:
     return leaves
 
 
+def _tuples_in(branch: Branch) -> list[Branch]:
+    tuples = [branch] if branch.kind == "tuple" else []
+    for child in branch.children.values():
+        if isinstance(child, Branch):
+            tuples += _tuples_in(child)
+    return tuples
+
+
 def encode(root: Branch) -> Any:
     letters: list[str] = []
     kind, entries, *types = _encode(root, letters)
-    if (roles := "".join(letters)).strip("-"):
+    fields = [branch.fields for branch in _tuples_in(root)]
+    known: dict[str, Any] = {"roles": "".join(letters)}
+    if any(names is not None for names in fields):
+        known["fields"] = fields
+    if known["roles"].strip("-") or "fields" in known:
         entries = entries[: len(root.children)]
-        for name, facts in ("_roles", {"roles": roles}), ("_metadata", root.versions or {}):
+        for name, facts in ("_roles", known), ("_metadata", root.versions or {}):
             entry = "versions", None, facts
             entries.append((name, entry) if kind == "dict" else entry)
     return kind, entries, *types
@@ -136,9 +151,12 @@ def decode(stored: Any, depth: int = 0) -> Node:
         branch = Branch(kind, {}, None, types)
         for name, child in content if kind == "dict" else enumerate(content):
             match child:
-                case ["versions", None, {"roles": str(letters)}] if not depth:
+                case ["versions", None, {"roles": str(letters), **more}] if not depth:
                     for leaf, letter in zip(stored_leaves(branch), letters, strict=True):
                         leaf.role = _ROLES.get(letter)
+                    if isinstance(fields := more.get("fields"), list):
+                        for each, names in zip(_tuples_in(branch), fields, strict=True):
+                            each.fields = None if names is None else tuple(map(str, names))
                 case ["versions", None, {"weights": list(keys)}]:
                     branch.weights = [key if isinstance(key, str) else None for key in keys]
                 case ["versions", None, dict(versions)]:

@@ -44,6 +44,7 @@ class _Draft:
         self.versions: ModuleVersions = {}
         self.types: tuple[str, ...] = ()
         self.weights: Sequence[str | None] = ()
+        self.fields: tuple[str, ...] | None = None
         #: The children by the spelling of their names, in which 0 and "0" are one name.
         self.children: dict[str, tuple[Name, Node | _Draft]] = {}
 
@@ -59,9 +60,8 @@ class _Draft:
         if self.kind == "dict" or len(positions) < len(children):
             return Branch("dict", children, self.versions or None, self.types, self.weights)
         length = max(self.length, max(positions, default=-1) + 1)
-        return Branch(
-            self.kind, {at: items.get(at, NONE) for at in range(length)}, None, self.types
-        )
+        filled: dict[Name, Node] = {at: items.get(at, NONE) for at in range(length)}
+        return Branch(self.kind, filled, None, self.types, fields=self.fields)
 
 
 class _Renaming:
@@ -149,6 +149,7 @@ class _Renaming:
             if draft := self._draft_at(path):
                 draft.kind = sequence.kind if stayed else draft.kind
                 draft.length = max(draft.length, len(sequence.children))
+                draft.fields = sequence.fields if draft.kind == sequence.kind else None
         for path, versions in self._versions:
             if draft := self._draft_at(path):
                 draft.versions |= versions

@@ -15,10 +15,12 @@ from ckpt.core.dtypes import BY_NAME, STRING, as_dtype, object_array, unknown_dt
 from ckpt.core.limits import MAX_EXPANSION, MAX_FILL_BYTES, MAX_NESTING, refuse_inflated
 from ckpt.core.parsing import malformed_as
 from ckpt.core.progress import total_bytes
-from ckpt.core.source import CHUNK_BYTES, SourceInfo, TensorInfo, shape_fault
+from ckpt.core.source import CHUNK_BYTES, Source, SourceInfo, TensorInfo, shape_fault
 from ckpt.core.tree.nodes import NONE, Branch, Leaf, Node
 from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, Error
+from ckpt.formats.common.notes import Notes
+from ckpt.formats.common.spelled import unspelled
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.extent_reader import ExtentSource
 from ckpt.storage.reading.extents import Decoded, Extent
@@ -36,6 +38,7 @@ class StoredArray:
     locate: Callable[[], Sequence[Extent]] = tuple
     #: As in `Leaf`.
     kind: str = "array"
+    types: tuple[str, ...] = ()
 
 
 def described(dtype: Any, shape: Any) -> TensorInfo:
@@ -68,6 +71,8 @@ class NestedSource(ExtentSource):
         noted: set[str] = set()
         self._faults = faults
         self.salvage = options.salvage
+        #: What ckpt's writer noted of the whole content, if the reader finds that.
+        self.notes: Notes | None = None
         about = SourceInfo(str(manifest.location), format)
         files = FileSet(manifest, numbers.locations.__getitem__)
         super().__init__(about, files, verify=options.verify)
@@ -98,14 +103,14 @@ class NestedSource(ExtentSource):
                 raise
             self._faults.append(fault)
 
-    def holding(self, nested: Any) -> NestedSource:
+    def holding(self, nested: Any) -> Source:
         """Take dicts, lists and tuples of `StoredArray`s and Python values as the content."""
         with malformed_as(lambda cause: self._damaged(self.name, cause)):
             root = self._node(nested, ())
         assert isinstance(root, Branch)
         self._infos = {key: array.info for key, array in self._arrays.items()}
         self.about = SourceInfo(self.name, self.about.format, {}, Tree(root), False, self._faults)
-        return self
+        return self if self.notes is None else unspelled(self, self.notes)
 
     def extents(self, key: str) -> Sequence[Extent]:
         if key not in self._located:
@@ -158,7 +163,7 @@ class NestedSource(ExtentSource):
         if key in self._arrays:
             raise ValueError(f"two of its values have the key {key!r}")
         array = self._arrays[key] = value if isinstance(value, StoredArray) else _setting(value)
-        return Leaf(array.kind, key)
+        return Leaf(array.kind, key, array.types)
 
 
 def _setting(value: object) -> StoredArray:

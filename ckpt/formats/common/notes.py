@@ -7,6 +7,7 @@
  "structure": "[\\"dict\\", ...]",         the nesting, for `load_tree`
  "keys": {"%2Fabs": "/abs"},             the true key of a tensor stored under another name
  "dtypes": {"w": "qint8"},               the true dtype of a tensor stored as another
+ "lists": {"losses": 2000},              the length of a list that is stored item by item
  "object_graph": "CgQ...",               base64
  "block_bytes": 524288,                  the size of every block of a tensor but its last
  "checksums": {"w": "9ac3..."},          what ckpt 0.2 wrote in place of `crcs`
@@ -17,7 +18,8 @@
  "follows": "5be0c1d4"}                  the CRC of the header of the shard before it
 
 safetensors has it as the metadata entry `__ckpt__`, npz as the zip's comment, and a PyTorch file as
-the attribute `_ckpt` of its `OrderedDict`. A flat dict of ordinary arrays needs none.
+the attribute `_ckpt` of its `OrderedDict`. A flat dict of ordinary arrays needs none. DCP and Orbax
+have it as `_ckpt` in their metadata, and flax/writer.py says where a Flax file has it.
 """
 
 from __future__ import annotations
@@ -64,6 +66,7 @@ class Notes:
     adds_format: bool = False
     ties: dict[str, str] = field(default_factory=dict)
     shard: tuple[int, int] | None = None
+    lists: dict[str, int] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self != Notes()
@@ -91,6 +94,8 @@ class Notes:
                 raise ValueError("a field is not text")
             if notes.shard is not None and [*map(type, notes.shard)] != [int, int]:
                 raise ValueError("the shard has no proper number")
+            if any(type(length) is not int for length in notes.lists.values()):
+                raise ValueError("a list has no proper length")
             if notes.checksums != {} or notes.block_bytes != 0:
                 if type(notes.block_bytes) is not int or not 0 < notes.block_bytes < 1 << 62:
                     raise ValueError("the checksums have no proper block size")

@@ -3,7 +3,7 @@
 import re
 
 from ckpt.formats.common.probe import FolderProbe, Probe, is_file
-from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match, lacking
+from ckpt.formats.driver import Driver, Feature, FolderClaim, FormatWriter, Lazy, Match, lacking
 
 METADATA, SHARD_ENDING = ".metadata", ".distcp"
 #: Ranks that save without collectives each write their own.
@@ -35,8 +35,14 @@ DCP = Driver(
     "dcp",
     "The folders of torch.distributed.checkpoint",
     _detect,
-    Lazy(f"{__name__}.reader", "open_dcp"),
+    Lazy(f"{__name__}.noted", "open_noted"),
     Lazy(f"{__name__}.metadata", "dcp_files"),
     claim=_claim,
     member_suffixes=(SHARD_ENDING,),
+    writer=FormatWriter(
+        Lazy(f"{__name__}.writer", "write_dcp"),
+        rejects=Lazy(f"{__name__}.writer", "unsupported"),
+        features=Feature.FOLDER,
+        check=Lazy(f"{__name__}.writer", "check"),
+    ),
 )

@@ -22,11 +22,11 @@ from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.limits import MAX_ENTRIES, MAX_HEADER_BYTES, MAX_NESTING
 from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described, unreadable
+from ckpt.formats.common.notes import Notes
+from ckpt.formats.flax import ARRAY, CHUNKED, COMPLEX, NOTES, NUMPY_SCALAR
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import VersionedFile
 
-_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
-_CHUNKED = "__msgpack_chunked_array__"
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 #: The first bytes that a length follows, each with what it starts and the length's form.
@@ -55,6 +55,8 @@ def scan(file: VersionedFile, source: NestedSource, resolve: Resolve) -> dict[An
         kind, count = scanner.header()
         if kind != "map":
             raise ValueError("it does not start with a msgpack map")
+        if count > 1 and (text := scanner.notes()) is not None:
+            source.notes, count = Notes.decode(text, file.location), count - 1
         scanner.fill(top, count, 0)
     return top
 
@@ -90,6 +92,16 @@ class _Scanner:
             return "extension", 1 << first - 0xD4
         raise ValueError(f"the byte at offset {self._at - 1} starts no msgpack value")
 
+    def notes(self) -> bytes | None:
+        """The text of the next entry if that is ckpt's. Any other is left to be read."""
+        start = self._at
+        self._plain()
+        kind, size = self.header()
+        if kind == "extension" and self._unpack("b") == NOTES:
+            return self._take(size)
+        self._cursor.at = start
+        return None
+
     def fill(self, entries: dict[Any, Any], count: int, depth: int) -> None:
         """In place, so that what came before any damage is kept."""
         for _ in range(count):
@@ -107,9 +119,9 @@ class _Scanner:
             try:
                 self.fill(entries, size, depth)
             finally:
-                if _CHUNKED in entries:  # of no use unless it is whole
+                if CHUNKED in entries:  # of no use unless it is whole
                     parent[name] = LOST
-            parent[name] = _joined(entries) if _CHUNKED in entries else self._resolve(entries)
+            parent[name] = _joined(entries) if CHUNKED in entries else self._resolve(entries)
         elif kind == "list":
             items: dict[Any, Any] = {}
             for position in range(size):
@@ -140,7 +152,7 @@ class _Scanner:
             raise ValueError(f"it ends inside the value at offset {self._at}")
         end = self._at + size
         value: object
-        if code in (_ARRAY, _SCALAR):
+        if code in (ARRAY, NUMPY_SCALAR):
             self._length_of("list")
             shape = [self._plain() for _ in range(self._length_of("list"))]
             info = described(self._plain(), shape)
@@ -150,7 +162,7 @@ class _Scanner:
             extents = [Extent(self._number, self._at, length)]
             value = StoredArray(info, lambda: extents)
             self._cursor.skip(length)
-        elif code == _COMPLEX:
+        elif code == COMPLEX:
             parts = [self._plain() for _ in range(self._length_of("list"))]
             if list(map(type, parts)) != [float, float]:
                 raise ValueError(f"there is no complex number before offset {self._at}")

@@ -3,8 +3,8 @@
 import re
 
 from ckpt.formats.common.probe import FolderProbe, Probe, is_file
-from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match, lacking
-from ckpt.formats.flax import is_msgpack
+from ckpt.formats.driver import Driver, Feature, FolderClaim, FormatWriter, Lazy, Match, lacking
+from ckpt.formats.flax import is_named_map
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import entries_below
 from ckpt.storage.versioned_files import VersionedFile
@@ -12,12 +12,19 @@ from ckpt.storage.versioned_files import VersionedFile
 #: A tree's nesting, a step's list of items, and the msgpack file that came before both.
 TREE_FILE, STEP_FILE, AGGREGATE_FILE = "_METADATA", "_CHECKPOINT_METADATA", "checkpoint"
 OCDBT_FILE, STRINGS_FILE = "manifest.ocdbt", "_strings.json"
-UNFINISHED = ".orbax-checkpoint-tmp"
+COMMIT_FILE, UNFINISHED = "commit_success.txt", ".orbax-checkpoint-tmp"
+#: Says which arrays are random keys.
+KEYS_FILE = "array_metadatas/process_0"
+#: The item of a manager that was given no names.
+ONLY_ITEM = "default"
+#: The codes for what a name in a route stands in.
+IN_SEQUENCE, IN_MAPPING = 1, 2
+#: The entry of a tree's metadata that holds ckpt's notes.
+NOTES = "_ckpt"
 
 #: Any one of these shows that Orbax wrote a folder.
 _SIGNS = {TREE_FILE, STEP_FILE, OCDBT_FILE, "_sharding"}
-_COMMIT_FILE = "commit_success.txt"
-_OWN_FILES = {*_SIGNS, AGGREGATE_FILE, STRINGS_FILE, _COMMIT_FILE, "orbax.checkpoint"}
+_OWN_FILES = {*_SIGNS, AGGREGATE_FILE, STRINGS_FILE, COMMIT_FILE, "orbax.checkpoint"}
 _NO_COMMIT_TIME = re.compile(rb'"commit_timestamp_nsecs":\s*null')
 
 
@@ -41,7 +48,7 @@ def _is_committed(step: FolderProbe) -> bool | None:
     Where it renames the folder instead, older versions write no such file. So its absence counts
     only along with another sign.
     """
-    if _COMMIT_FILE in step.names:
+    if COMMIT_FILE in step.names:
         return True
     if STEP_FILE not in step.names:
         return None
@@ -50,7 +57,7 @@ def _is_committed(step: FolderProbe) -> bool | None:
     for item in [step] if TREE_FILE in step.names else map(step.below, step.subfolders):
         if "ocdbt.process_0" in item.names and OCDBT_FILE not in item.names:
             run = FolderProbe(step.location.parent)
-            marks = (run.location / name / _COMMIT_FILE for name in run.subfolders)
+            marks = (run.location / name / COMMIT_FILE for name in run.subfolders)
             return False if any(map(is_file, marks)) else None
     return None
 
@@ -58,7 +65,8 @@ def _is_committed(step: FolderProbe) -> bool | None:
 def _detect(file: Probe) -> Match:
     name = file.file.location.name
     is_ours = name in (TREE_FILE, STEP_FILE) and file.head.lstrip().startswith(b"{")
-    return Match.CERTAIN if is_ours or (name == AGGREGATE_FILE and is_msgpack(file)) else Match.NO
+    is_aggregate = name == AGGREGATE_FILE and is_named_map(file.head)
+    return Match.CERTAIN if is_ours or is_aggregate else Match.NO
 
 
 def files_below(folder: Location) -> list[Location]:
@@ -77,6 +85,11 @@ ORBAX = Driver(
     "Orbax's folders: one tree, or a step of several items",
     _detect,
     Lazy(f"{__name__}.reader", "open_orbax"),
-    folder_files,
+    Lazy(f"{__name__}.files", "orbax_files"),
     claim=_claim,
+    writer=FormatWriter(
+        Lazy(f"{__name__}.writer", "write_orbax"),
+        rejects=Lazy(f"{__name__}.writer", "unsupported"),
+        features=Feature.FOLDER,
+    ),
 )

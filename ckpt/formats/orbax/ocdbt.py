@@ -29,7 +29,7 @@ from ckpt.formats.orbax.stores import FileRange, NoteTrailing, Store, Value, rea
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import file_inside
 
-_MANIFEST, _NODE = bytes.fromhex("0cdb3a2a"), bytes.fromhex("0cdb20de")
+MANIFEST, NODE = bytes.fromhex("0cdb3a2a"), bytes.fromhex("0cdb20de")
 _NO_ROOT = (1 << 64) - 1
 
 
@@ -77,7 +77,7 @@ class _Walk:
 
     def read_manifest(self, data: bytes, note_trailing: Callable[[], None]) -> None:
         frame = data[: _stated_length(data)]
-        body = self._unframed(frame, _MANIFEST)
+        body = self._unframed(frame, MANIFEST)
         if len(frame) < len(data):
             note_trailing()
         body.read(16)
@@ -99,7 +99,7 @@ class _Walk:
         if (place := (subtree.node.file.path, subtree.node.offset)) in self._seen:
             raise ValueError("two branches lead to one node")
         self._seen.add(place)
-        body = self._unframed(read(subtree.node), _NODE)
+        body = self._unframed(read(subtree.node), NODE)
         if body.read(1)[0] != subtree.height:
             raise ValueError("a node is not at the height that its parent states")
         files = self._files(body, subtree.base)

@@ -15,11 +15,17 @@ import msgspec
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.source import Source
 from ckpt.errors import FailedPreconditionError
-from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described
+from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described, unreadable
+from ckpt.formats.common.notes import Notes
 from ckpt.formats.flax.scan import scan
 from ckpt.formats.orbax import (
     AGGREGATE_FILE,
+    COMMIT_FILE,
+    IN_SEQUENCE,
+    KEYS_FILE,
+    NOTES,
     OCDBT_FILE,
+    ONLY_ITEM,
     STEP_FILE,
     STRINGS_FILE,
     TREE_FILE,
@@ -27,8 +33,9 @@ from ckpt.formats.orbax import (
     files_below,
 )
 from ckpt.formats.orbax.ocdbt import open_ocdbt
-from ckpt.formats.orbax.stores import FileRange, Store, plain_files, read_json
+from ckpt.formats.orbax.stores import FileRange, Store, plain_files, read, read_json
 from ckpt.formats.orbax.zarr import Arrays, as_model
+from ckpt.frameworks.objects.jax import KEY
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.extents import Extent
@@ -36,10 +43,12 @@ from ckpt.storage.threads import each
 from ckpt.storage.versioned_files import VersionedFile
 
 _PLACEHOLDER = "PLACEHOLDER://"
-_IN_SEQUENCE = 1
 _EMPTY: dict[str, Any] = {"None": None, "NamedTuple": None, "Dict": {}, "List": [], "Tuple": ()}
 _JSON_ITEMS = ("metadata", "data.json")
-_MARKS = {"commit_success.txt", STEP_FILE}
+_MARKS = {COMMIT_FILE, STEP_FILE}
+#: Orbax restores neither: metrics choose among steps, and only Google's builds write a descriptor.
+_NOT_RESTORED = {"metrics", "descriptor"}
+_ARRAY_TYPES = {"jax.Array", "np.ndarray", "scalar"}
 
 
 class _Key(msgspec.Struct):
@@ -61,6 +70,16 @@ class _TreeMetadata(msgspec.Struct):
     tree_metadata: dict[str, _Entry]
     use_ocdbt: bool | None = None
     store_array_data_equal_to_fill_value: bool = False
+    notes: str | None = msgspec.field(default=None, name=NOTES)
+
+
+class _ArrayFacts(msgspec.Struct):
+    param_name: str
+    ext_metadata: dict[str, Any] | None = None
+
+
+class _ArrayList(msgspec.Struct):
+    array_metadatas: list[dict[str, _ArrayFacts]]
 
 
 class _StepMetadata(msgspec.Struct):
@@ -83,7 +102,10 @@ def open_orbax(manifest: VersionedFile, options: ReadOptions) -> Source:
     with manifest.reading(), source.parsing(manifest.location):
         is_step = manifest.location.name == STEP_FILE
         nested = _step(source, folder) if is_step else _item(source, folder)
-    return source.holding(nested if isinstance(nested, dict | list) else {"default": nested})
+    opened = source.holding(nested if isinstance(nested, dict | list) else {ONLY_ITEM: nested})
+    if source.notes is None:
+        opened.about = replace(opened.about, simplified={"Orbax's shardings and handlers"})
+    return opened
 
 
 def _json(source: NestedSource, folder: Location, name: str) -> Any:
@@ -99,8 +121,7 @@ def _step(source: NestedSource, folder: Location) -> Any:
     is_old_tree = AGGREGATE_FILE in listing and AGGREGATE_FILE not in names
     if isinstance(handlers, str) or is_old_tree or OCDBT_FILE in listing:
         return _item(source, folder)
-    # A manager's metrics are for choosing among its steps, and Orbax does not restore them.
-    wanted, items = sorted({*(handlers or names)} - {"metrics"}), {}
+    wanted, items = sorted({*(handlers or names)} - _NOT_RESTORED), {}
     for name in wanted:
         with source.parsing(f"{folder}: the item {name!r}"):
             if name not in names or UNFINISHED in name:
@@ -108,20 +129,30 @@ def _step(source: NestedSource, folder: Location) -> Any:
             items[name] = _item(source, folder / name)
     if not wanted:
         raise ValueError("its folder has no items")
-    # This is Orbax's name for the item of a manager that was given no names.
-    return items["default"] if wanted == list(items) == ["default"] else items
+    if wanted == list(items) == [ONLY_ITEM]:
+        return items[ONLY_ITEM]
+    source.notes = None  # they are of one item, and not of the whole
+    return items
 
 
 def _item(source: NestedSource, folder: Location) -> Any:
     listing = folder.scan()
     files = {name for name, stat in listing.items() if not stat.is_dir} - _MARKS
     if TREE_FILE in files:
-        return _tree(source, folder, AGGREGATE_FILE in files)
+        return _tree(source, folder, AGGREGATE_FILE in files, KEYS_FILE.split("/")[0] in listing)
     if AGGREGATE_FILE in files:
         return _aggregate(source, folder, _arrays(source, folder, None, True))
     if len(files) == 1 and (name := min(files)) in _JSON_ITEMS:
         return _json(source, folder, name)
     others = [file for file in files_below(folder) if file.name not in _MARKS]
+    if OCDBT_FILE not in files and any(file.name == TREE_FILE for file in others):
+        # It is made of items itself, as a random key is.
+        inner = {
+            name: _raw(source, folder / name) if name in files else _item(source, folder / name)
+            for name in sorted(listing.keys() - _MARKS)
+        }
+        source.notes = None
+        return inner
     if not others or any(file.name in (OCDBT_FILE, ".zarray", "zarr.json") for file in others):
         raise ValueError(f"{folder / TREE_FILE} is missing")
     # Only its own handler knows what the item means, so its files are kept as they are.
@@ -154,7 +185,7 @@ def _aggregate(source: NestedSource, folder: Location, arrays: Arrays) -> dict[A
         return scan(file, source, resolve)
 
 
-def _tree(source: NestedSource, folder: Location, has_aggregate: bool) -> Any:
+def _tree(source: NestedSource, folder: Location, has_aggregate: bool, has_facts: bool) -> Any:
     metadata = as_model(_json(source, folder, TREE_FILE), _TreeMetadata)
     entries: list[_Entry] = list(metadata.tree_metadata.values())
     omits_fill = not metadata.store_array_data_equal_to_fill_value
@@ -166,6 +197,9 @@ def _tree(source: NestedSource, folder: Location, has_aggregate: bool) -> Any:
             strings = as_model(_json(source, folder, STRINGS_FILE), dict[str, str])
     inline = has_aggregate and any(t.skip_deserialize and t.value_type not in _EMPTY for t in types)
     aggregate = _aggregate(source, folder, arrays) if inline else {}
+    random_keys = _random_keys(source, folder) if has_facts else {}
+    if metadata.notes is not None:
+        source.notes = Notes.decode(metadata.notes, folder / TREE_FILE)
 
     def leaf(entry: _Entry) -> Any:
         route, kind = [str(key.key) for key in entry.key_metadata], entry.value_metadata.value_type
@@ -177,7 +211,11 @@ def _tree(source: NestedSource, folder: Location, has_aggregate: bool) -> Any:
                 return _at(aggregate, route)
             if kind == "string":
                 return _at(strings, [name])
+            if kind not in _ARRAY_TYPES and not arrays.has(name):
+                return unreadable(f"only its own handler knows the type {kind[:80]!r}")
             array = arrays.named(name)
+            if name in random_keys:
+                return replace(array, types=(f"{KEY}:{random_keys[name]}", "jax"))
             is_number = kind == "scalar" and array.info.dtype.is_numeric
             return replace(array, kind=array.info.dtype.kind) if is_number else array
         return LOST
@@ -185,6 +223,21 @@ def _tree(source: NestedSource, folder: Location, has_aggregate: bool) -> Any:
     # Threads pay only where each array's description is a request.
     near = source.files.pinned or metadata.use_ocdbt
     return _nested(entries, list(map(leaf, entries)) if near else each(leaf, entries, folder))
+
+
+def _random_keys(source: NestedSource, folder: Location) -> dict[str, str]:
+    """The algorithm of each array that is a random key."""
+    with source.parsing(folder / KEYS_FILE):
+        value = plain_files(folder)(KEYS_FILE)
+        if value is not None and b"random_key_impl" in (text := read(value)):
+            listed = as_model(read_json(text, source.note_trailing), _ArrayList).array_metadatas
+            return {
+                facts.param_name: str(algorithm)
+                for entry in listed
+                for facts in entry.values()
+                if (algorithm := (facts.ext_metadata or {}).get("random_key_impl"))
+            }
+    return {}
 
 
 def _at(nested: Any, route: list[str]) -> Any:
@@ -206,7 +259,7 @@ def _nested(entries: list[_Entry], leaves: list[Any]) -> Any:
         parent, name = top, ""
         for key in entry.key_metadata:
             if name not in parent:
-                parent[name] = _Sequence() if key.key_type == _IN_SEQUENCE else {}
+                parent[name] = _Sequence() if key.key_type == IN_SEQUENCE else {}
                 branches.add(id(parent[name]))
             elif id(parent[name]) not in branches:
                 raise ValueError(f"{name!r} is both a value and a container")

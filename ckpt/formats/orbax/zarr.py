@@ -107,6 +107,9 @@ class Arrays:
     #: Whether the writer left out the zarr chunks that hold only the fill value.
     omits_fill: bool
 
+    def has(self, name: str) -> bool:
+        return any(self.store(f"{name}/{file}") is not None for file in (".zarray", "zarr.json"))
+
     def named(self, name: str) -> StoredArray:
         if (value := self.store(f"{name}/.zarray")) is not None:
             return self.of_zarr2(name, read_json(value, self.note_trailing))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import pickle
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,24 @@ class TorchName(str):
     """Stands for a dtype or a device of PyTorch's, as that prints it."""
 
 
+@dataclass(eq=False, slots=True)
+class Call:
+    """Stands for what a class or a function gives for these arguments."""
+
+    module: str
+    name: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Instance:
+    """Stands for an object that is made bare, and then given its state."""
+
+    module: str
+    name: str
+    state: Any
+
+
 def pickled(nested: Any) -> bytes:
     """The pickle of dicts, lists and tuples. A dict with attributes becomes an `OrderedDict`."""
     return pickle.PROTO + b"\x02" + _Pickler().value(nested) + pickle.STOP
@@ -68,6 +87,14 @@ class _Pickler:
         self._memo: dict[str, bytes] = {}
 
     def value(self, value: Any) -> bytes:
+        if type(value) in (str, int, bool, float):  # the usual cases, ahead of the slow tests
+            return _plain(value)
+        if isinstance(value, Instance):
+            bare = self._global(value.module, value.name) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+            return bare + self.value(value.state) + pickle.BUILD
+        if isinstance(value, Call):
+            function = self._global(value.module, value.name)
+            return function + self.value(value.arguments) + pickle.REDUCE
         if isinstance(value, Placeholder):
             return self._tensor(value)
         if isinstance(value, Numbers):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,9 @@ _MOST_LISTED = MAX_UNFOLDED_VALUES // 2
 _CONFIGS: dict[type, type] = {dict: DictConfig, list: ListConfig, str: DictConfigClass}
 _ALIGNMENT = 64  # as PyTorch's own, for `mmap=True`
 
+#: A storage's name, its size and its bytes.
+Storage = tuple[str, int, Iterable[memoryview]]
+
 
 def unsupported(source: Source) -> dict[str, str]:
     return {
@@ -67,13 +71,20 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     index = pickled(_saved(source, {key: leaves[key] for key in keys}, graph))
     size_hint = len(index) + sum(infos[key].nbytes + 256 for key in numbers) + 1024
     with new_file(target, options, size_hint) as file:
-        archive = ZipWriter(file, _ALIGNMENT)
-        for name, data in {"data.pkl": index, "byteorder": b"little", "version": b"3\n"}.items():
-            archive.add(f"archive/{name}", len(data), [data])
-        for key, info, chunks in stream(source, numbers):
-            elements = (bytes_of(array) for _, array in chunks)
-            archive.add(f"archive/data/{numbers[key]}", info.nbytes, elements)
-        archive.finish()
+        write_archive(ZipWriter(file, _ALIGNMENT), index, storages_of(source, numbers))
+
+
+def write_archive(archive: ZipWriter, pickle: bytes, storages: Iterable[Storage]) -> None:
+    for name, data in {"data.pkl": pickle, "byteorder": b"little", "version": b"3\n"}.items():
+        archive.add(f"archive/{name}", len(data), [data])
+    for name, size, elements in storages:
+        archive.add(f"archive/data/{name}", size, elements)
+    archive.finish()
+
+
+def storages_of(source: Source, names: Mapping[str, str]) -> Iterator[Storage]:
+    for key, info, chunks in stream(source, names):
+        yield names[key], info.nbytes, (bytes_of(array) for _, array in chunks)
 
 
 def _values_in_pickle(source: Source, keys: list[str]) -> dict[str, Any]:
@@ -119,13 +130,13 @@ def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
 def _nested(source: Source, leaves: dict[str, Any]) -> Any:
     """The saved nesting, unless it would be read back under other keys, as TF2's would."""
     with suppress(InvalidArgumentError, DataLossError):
-        nested = source.about.tree.unflatten(leaves, source.name, _Classes())
+        nested = source.about.tree.unflatten(leaves, source.name, Classes())
         if flatten(nested)[0].keys() == leaves.keys():
             return nested
     return leaves
 
 
-class _Classes(Reviver):
+class Classes(Reviver):
     def revived(self, types: tuple[str, ...], value: Any) -> Any:
         if types == ("omegaconf",) and type(value) in _CONFIGS:
             return _CONFIGS[type(value)](value)
