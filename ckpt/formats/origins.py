@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from ckpt.core.source import Source
 from ckpt.errors import AbortedError, Error
-from ckpt.formats import registry
 from ckpt.formats.driver import Driver
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -23,18 +22,6 @@ class Origin:
     version: str
     size: int
 
-    def reopen(self) -> Source:
-        """Raises `AbortedError` if the checkpoint has been replaced since."""
-        try:
-            manifest = VersionedFile(self.location)
-        except Error:
-            self.confirm()
-            raise
-        if (manifest.version, manifest.size) != (self.version, self.size):
-            manifest.close()
-            raise self._replaced()
-        return open_with(registry.named(self.format), manifest, self.options)
-
     def confirm(self) -> None:
         stat = self.location.find()
         if stat is None:
@@ -44,6 +31,18 @@ class Origin:
             )
         if (stat.version, stat.size) != (self.version, self.size):
             raise self._replaced()
+
+    def reopen(self, driver: Driver) -> Source:
+        """Raises `AbortedError` if the checkpoint has been replaced since."""
+        try:
+            manifest = VersionedFile(self.location)
+        except Error:
+            self.confirm()
+            raise
+        if (manifest.version, manifest.size) != (self.version, self.size):
+            manifest.close()
+            raise self._replaced()
+        return open_with(driver, manifest, self.options)
 
     def _replaced(self) -> AbortedError:
         return AbortedError(f"{self.location} was replaced since it was opened; open it again")

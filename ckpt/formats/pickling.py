@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.edits.view import View
+from ckpt.formats import registry
 from ckpt.formats.origins import Origin
 
 
@@ -69,7 +70,9 @@ class Shipped(View):
         with self._opening:
             if self._opened is None:
                 unpickler = _Unpickler(io.BytesIO(self._recipe.views))
-                unpickler.sources = list(map(Origin.reopen, self._recipe.origins))
+                unpickler.sources = [
+                    origin.reopen(registry.named(origin.format)) for origin in self._recipe.origins
+                ]
                 self._opened = unpickler.load()
             return self._opened
 

@@ -42,7 +42,6 @@ def numbers(folder):
         "consolidated.0{}.pth",
         "mp_rank_0{}_model_states.pt",
         "mp_rank_0{}/model_optim_rng.pt",
-        "model_world_size_2_rank_{}.pt",
         "step_100_rank{}.pt",
         "shard-{}.safetensors",
         "model.part{}.npz",

@@ -35,8 +35,8 @@ from ckpt.formats.finding import folders, naming
 from ckpt.formats.finding.identify import Redirect, identify
 from ckpt.formats.finding.parts import Parts, parts_in
 from ckpt.formats.finding.pending import marked_steps, unrecorded
+from ckpt.formats.finding.rank_parts import cut_sets
 from ckpt.formats.tf_v1 import V1_SHARD
-from ckpt.formats.trainers.layouts import cut_sets
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import is_draft_folder, marker_of
 from ckpt.storage.versioned_files import VersionedFile

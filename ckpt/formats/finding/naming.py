@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from ckpt.formats import registry
-from ckpt.formats.trainers import rank_names
+from ckpt.formats.common import rank_names
 
 #: The weights of a Hugging Face folder, in the order in which its libraries look for them.
 MODEL_FILES = (

@@ -15,8 +15,8 @@ from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import FolderProbe
 from ckpt.formats.driver import Driver, FolderClaim
 from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG, is_training_state
+from ckpt.formats.finding.rank_parts import MODEL, has_verl_names, joined_parts, zero_parts
 from ckpt.formats.finding.weight_names import ADAPTER, DIFFUSION, Weights, weights_among
-from ckpt.formats.trainers.layouts import MODEL, has_verl_names, joined_parts, zero_parts
 from ckpt.fs.location import Location
 from ckpt.storage.inner_names import require_inside
 

@@ -19,6 +19,7 @@ from ckpt.formats import registry
 from ckpt.formats.builtin import BUILT_IN, BUNDLE, V1
 from ckpt.formats.bundle.file_names import index_file, prefix_of
 from ckpt.formats.common.probe import LIST_ENDING, FolderProbe, Probe, is_file
+from ckpt.formats.common.rank_names import members_of
 from ckpt.formats.driver import Driver
 from ckpt.formats.exported import FIRST_GGUF
 from ckpt.formats.finding import folders, naming
@@ -30,7 +31,6 @@ from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.origins import open_with
 from ckpt.formats.tf_v1 import V1_SHARD
 from ckpt.formats.trainers import RANKS
-from ckpt.formats.trainers.rank_names import members_of
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile

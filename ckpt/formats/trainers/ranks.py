@@ -11,9 +11,9 @@ from ckpt.core.geometry import Box, whole
 from ckpt.core.source import Source
 from ckpt.core.tiling import Gap, cover_fault
 from ckpt.errors import DataLossError, FailedPreconditionError
+from ckpt.formats.common import rank_names
 from ckpt.formats.torch.cuts import Cut
 from ckpt.formats.torch.storages import Piece, StoredTensor
-from ckpt.formats.trainers import rank_names
 from ckpt.formats.trainers.saved_ranks import SavedRanks, tensors_in
 from ckpt.formats.trainers.shards import join_shards
 from ckpt.formats.trainers.zero import open_zero_part

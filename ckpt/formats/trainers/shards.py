@@ -18,10 +18,10 @@ from ckpt.errors import DataLossError, FailedPreconditionError
 from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.packed_bits import packed_extent
 from ckpt.formats.common.probe import is_file
+from ckpt.formats.common.rank_names import SHARD
 from ckpt.formats.common.shard_sets import examine_shards
 from ckpt.formats.safetensors.header import Header, read_header
 from ckpt.formats.safetensors.rank_shards import SHARDING, starts_in
-from ckpt.formats.trainers.rank_names import SHARD
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.extent_reader import ExtentSource

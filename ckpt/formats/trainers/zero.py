@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from itertools import accumulate
@@ -24,11 +25,7 @@ from ckpt.core.geometry import Shape, whole
 from ckpt.core.keys import some
 from ckpt.core.source import Source
 from ckpt.errors import DataLossError, Error
-from ckpt.formats.torch.partial import ZERO_2_WEIGHTS, ZERO_3_WEIGHTS, is_emptied
-from ckpt.formats.torch.storages import StoredTensor, described, unreadable
-from ckpt.formats.trainers.claims import unjoinable
-from ckpt.formats.trainers.flat import Run, unflattened
-from ckpt.formats.trainers.rank_names import (
+from ckpt.formats.common.rank_names import (
     ENGINE,
     OPTIMIZER,
     ZERO_MODELS,
@@ -36,6 +33,10 @@ from ckpt.formats.trainers.rank_names import (
     members_of,
     rank_of,
 )
+from ckpt.formats.torch.partial import ZERO_2_WEIGHTS, ZERO_3_WEIGHTS, is_emptied
+from ckpt.formats.torch.storages import StoredTensor, described, unreadable
+from ckpt.formats.trainers import unjoinable
+from ckpt.formats.trainers.flat import Run, unflattened
 from ckpt.formats.trainers.saved_ranks import SavedRanks
 from ckpt.frameworks.objects.torch_modules import plain_name
 from ckpt.storage.options import ReadOptions
@@ -117,10 +118,8 @@ class _Zero:
         module = copy(first["module"])
         names = {plain_name(name): name for name in module}
         found = {names.get(plain_name(name), name): tensor for name, tensor in found.items()}
-        for alias, owner in (first.get("shared_params") or {}).items():
-            alias, owner = (names.get(plain_name(name), name) for name in (alias, owner))
-            if owner in found:
-                found[alias] = found[owner]
+        for alias, owner in _ties(module, first.get("shared_params") or {}, set(found)):
+            found.setdefault(alias, found[owner])
         if self._is_stage_3:
             emptied = {name for name, value in module.items() if is_emptied(value)}
             for name in emptied.difference(found, first.get("buffer_names") or ()):
@@ -191,7 +190,7 @@ class _Zero:
     def _refuse_other_layouts(self) -> None:
         if self._models[0].get("mp_world_size", 1) != 1:
             raise unjoinable(self._folder, "tensor or pipeline parallelism")
-        if any("ds_zero_partition_groups" in each for each in (self._models[0], self._ranks[0])):
+        if self._ranks[0].get("ds_zero_partition_groups"):
             raise unjoinable(self._folder, "groups of ranks that each split their own parameters")
 
     def _refuse_miscount(self, names: list[str]) -> None:
@@ -223,6 +222,27 @@ class _Zero:
 
 def _shapes(listed: Mapping[str, Any]) -> Shapes:
     return {name: described("uint8", shape).shape for name, shape in listed.items()}
+
+
+def _ties(
+    module: Mapping[str, Any], shared: Mapping[str, str], owners: Collection[str]
+) -> Iterator[tuple[str, str]]:
+    """Each further name of a parameter, with its first.
+
+    `shared` goes by addresses, which empty tensors share, and omits a module that has two names.
+    """
+    names = {plain_name(name): name for name in module}
+    tensors = {name: one for name, one in module.items() if type(one) is StoredTensor}
+    for alias, owner in (map(names.get, map(plain_name, pair)) for pair in shared.items()):
+        if alias in tensors and owner in owners and tensors[alias].info == tensors[owner].info:
+            yield alias, owner
+    views = defaultdict(list)
+    for name, tensor in tensors.items():
+        if tensor.storage:
+            views[tensor.storage.key, tensor.first, tensor.strides, tensor.info].append(name)
+    for alike in views.values():
+        if len(owned := [name for name in alike if name in owners]) == 1:
+            yield from ((name, owned[0]) for name in alike)
 
 
 def _lengths(vectors: Sequence[StoredTensor]) -> list[int]:

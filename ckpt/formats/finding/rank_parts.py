@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 
 from ckpt.errors import FailedPreconditionError, PathNotFoundError
 from ckpt.formats.common.probe import FolderProbe
-from ckpt.formats.trainers.claims import claim_zero, tagged
-from ckpt.formats.trainers.rank_names import OPTIMIZER, SHARDS, is_state, rank_sets
+from ckpt.formats.common.rank_names import OPTIMIZER, SHARDS, is_state, rank_sets
+from ckpt.formats.trainers import claim_zero, tagged
 from ckpt.storage.versioned_files import VersionedFile
 
 MODEL = "model"
