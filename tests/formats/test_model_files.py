@@ -140,6 +140,28 @@ def test_a_model_beside_a_checkpoint_does_not_change_what_the_folder_means(tmp_p
     assert list(ckpt.open(tmp_path)) == ["w"]
 
 
+def test_sparse_weights_are_read_in_parts_and_dequantized():
+    with ckpt.open(MODELS / "sparse.tflite", dequantize=True) as opened:
+        assert_same(opened["q"], v.SPARSE["q"] * v.SPARSE["q/scale"])
+        assert_same(opened.read("rows", np.s_[1:, ::-1]), v.SPARSE["rows"][1:, ::-1])
+
+
+@pytest.mark.parametrize(
+    ("message", "old", "new"),
+    [
+        ("over the limit", np.int32([2, 2, 3]), np.int32([2, 2, 1 << 30])),
+        ("dense size 2", np.int32([2, 2, 3]), np.int32([2, 1 << 30, 3])),
+        ("segments do not fit", np.int32([0, 2, 3]), np.int32([0, 4, 3])),
+        ("index outside", np.uint16([3, 0, 0, 2, 1]), np.uint16([3, 0, 0, 3, 1])),
+        ("index twice", np.uint16([3, 0, 0, 2, 1]), np.uint16([3, 0, 2, 2, 1])),
+    ],
+)
+def test_sparse_weights_that_are_absurd(tmp_path, message, old, new):
+    data = (MODELS / "sparse.tflite").read_bytes().replace(old.tobytes(), new.tobytes())
+    with allocating_at_most(10 << 20), pytest.raises(ckpt.Error, match=message):
+        ckpt.load(written(tmp_path / "model", data))
+
+
 def test_names_that_repeat_are_numbered(tmp_path):
     nodes = b"".join(constant(b"w", 3, [], field(7, number)) for number in range(3))
     expected = {"w": np.int32(0), "w#2": np.int32(1), "w#3": np.int32(2)}

@@ -4,7 +4,13 @@ from fixtures.model_values import MODELS
 from tests.robustness.forging import written
 from tests.support import FIXTURES
 
-_FILES = {"graph": "frozen.pb", "onnx": "m.onnx", "tflite": "m.tflite", "gguf": "m.gguf"}
+_FILES = {
+    "graph": "frozen.pb",
+    "onnx": "m.onnx",
+    "tflite": "m.tflite",
+    "gguf": "m.gguf",
+    "tflite_sparse": "sparse.tflite",
+}
 
 
 def _whole_file(name):

@@ -21,11 +21,11 @@ class Table:
 
     def __init__(self, pages: Pages, pointer: int) -> None:
         self._pages = pages
-        self._start = pointer + self._number(pointer, "I")
-        self._vtable = self._start - self._number(self._start, "i")
+        self.start = pointer + self._number(pointer, "I")
+        self._vtable = self.start - self._number(self.start, "i")
         self._slots = (self._number(self._vtable, "H") - 4) // 2
         if self._slots < 0:
-            raise ValueError(f"there is no table at offset {self._start}")
+            raise ValueError(f"there is no table at offset {self.start}")
 
     def number(self, slot: int, form: str) -> int:
         """`form` is a letter of `struct`. An absent number is 0."""
@@ -59,7 +59,7 @@ class Table:
 
     def _place(self, slot: int) -> int:
         offset = self._number(self._vtable + 4 + 2 * slot, "H") if slot < self._slots else 0
-        return offset and self._start + offset
+        return offset and self.start + offset
 
     def _number(self, at: int, form: str) -> int:
         data = self._pages.read(at, struct.calcsize(f"<{form}"))

@@ -16,12 +16,14 @@ import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, STRING, Array, object_array
 from ckpt.core.geometry import Shape
-from ckpt.core.limits import MAX_RANK
+from ckpt.core.limits import MAX_EXPANSION, MAX_RANK, MAX_REPEATED_BYTES
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.dequantize import Linear
+from ckpt.errors import ResourceExhaustedError
 from ckpt.formats.common.packed_bits import packed_extent, packed_size
 from ckpt.formats.exported.flatbuffer import Table
 from ckpt.formats.exported.listing import Listing, Stored, described, dtype_numbered, unreadable
+from ckpt.formats.exported.tflite_sparse import sparse
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.pages import Pages
 from ckpt.storage.reading.extents import Decoded, Extent
@@ -39,7 +41,12 @@ _BLOCKWISE = 2
 def open_tflite(file: VersionedFile, options: ReadOptions) -> Source:
     listing = Listing(file, "tflite", "a TensorFlow Lite model", options)
     with listing.parsing():
-        _Walk(Pages.of_file(file), listing)
+        pruned = _Walk(Pages.of_file(file), listing).pruned_bytes
+        if pruned > (most := MAX_REPEATED_BYTES + MAX_EXPANSION * file.size):
+            raise ResourceExhaustedError(
+                f"{file.location}: its sparse tensors stand for {pruned} bytes, which is over the "
+                f"limit of {most}"
+            )
     return listing.source()
 
 
@@ -49,7 +56,9 @@ class _Walk:
         model = Table(pages, 0)
         self._buffers = model.pointers(4)
         #: Subgraphs list again the tensors that they share.
-        self._keys: dict[tuple[str, int, TensorInfo], str] = {}
+        self._keys: dict[tuple[str, int, int, TensorInfo], str] = {}
+        #: The size of the sparse tensors once they are dense.
+        self.pruned_bytes = 0
         self._quantized: list[tuple[str, Table, dict[int, str]]] = []
         if not (subgraphs := model.pointers(2)):
             raise ValueError("it has no graph")
@@ -78,8 +87,10 @@ class _Walk:
                         keys[number] = self._add(name, tensor, stored, keys)
 
     def _add(self, name: str, tensor: Table, stored: Stored, neighbours: dict[int, str]) -> str:
-        identity = name, tensor.number(2, "I"), stored[0]
+        sparsity = tensor.table(6)
+        identity = name, tensor.number(2, "I"), sparsity.start if sparsity else 0, stored[0]
         if identity not in self._keys or stored[1] is None:
+            self.pruned_bytes += stored[0].nbytes if sparsity else 0
             quantization = tensor.table(4) if stored[0].dtype.kind == "int" else None
             is_quantized = quantization and (
                 quantization.vector(2)[1] or quantization.number(4, "B")
@@ -93,8 +104,8 @@ class _Walk:
     def _stored(self, tensor: Table) -> Stored | None:
         """None for an activation, which has no values."""
         start, size = self._buffer(tensor.number(2, "I"))
-        is_external = tensor.number(10, "I") != 0
-        if not size and not is_external:
+        is_external, sparsity = tensor.number(10, "I") != 0, tensor.table(6)
+        if not (size or is_external or sparsity):
             return None
         code = tensor.number(1, "b")
         dtype = _DTYPES.get(code) or dtype_numbered(code)
@@ -103,8 +114,8 @@ class _Walk:
             return info, None
         if is_external:
             return unreadable(info, "it is stored outside this file")
-        if tensor.table(6):
-            return unreadable(info, "it is stored in a sparse form")
+        if sparsity:
+            return sparse(info, sparsity, start, size)
         if dtype is STRING and size >= 4 * (info.size + 2):
             return info, Extent(0, start, size, codec=Decoded(partial(_strings, info.shape)))
         if size != packed_size(dtype, info.size):
