@@ -1,4 +1,7 @@
+import bz2
+import gzip
 import shutil
+import struct
 import tarfile
 import zipfile
 
@@ -13,6 +16,7 @@ from ckpt.formats.finding.steps import steps_in
 from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.versioned_files import VersionedFile
 from tests.formats.support import refuses
+from tests.robustness.forging import field, written
 from tests.support import FIXTURES, Store
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12\n"
@@ -218,16 +222,38 @@ def test_failed_downloads_are_named(tmp_path, name, content, message):
     refuses(tmp_path, errors.DataLossError, f"{name}.*{message}")
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'node {\n  name: "input"', "graph as text"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_other_formats_are_named(tmp_path, content, message):
-    (tmp_path / "model").write_bytes(content)
-    refuses(tmp_path / "model", errors.UnimplementedError, message)
+FOREIGN = {
+    "graph as text": b'node {\n  name: "input"',
+    "MXNet": struct.pack("<3Q", 0x112, 0, 1),
+    "Caffe model": field(1, b"net") + field(100, field(1, b"fc") + field(2, b"Scale")),
+    "Torch7": struct.pack("<3i", 4, 1, 3) + b"V 1",
+    "Darknet": struct.pack("<3iqf", 0, 2, 5, 32013312, 1),
+    "Core ML": field(1, 4) + field(2, field(1, field(1, b"image") + field(3, field(4, b"")))),
+    "MindSpore": field(1, field(1, b"fc.weight") + field(2, field(1, 300) + field(2, b"Float32"))),
+    "Paddle": bytes(16) + struct.pack("<i", 4) + field(1, 5) + field(2, 8),
+    "TensorRT": struct.pack("<i", 2) + b"{}ftrt\0",
+    "ncnn": b"7767517\n3 3\n",
+    "OpenVINO": b'<?xml version="1.0"?>\n<net name="m" version="11">',
+    "ExecuTorch": b"\x1c\0\0\0ET12",
+    "GGML": struct.pack("<II", 0x67676A74, 3),
+    "XGBoost": b"{L\0\0\0\0\0\0\0\x07learner{",
+    "gzip, and is no tar": gzip.compress(b"\x93NUMPY" * 100),
+    "bz2, and is no tar": bz2.compress(b"\x93NUMPY"),
+}
+
+
+@pytest.mark.parametrize("message", FOREIGN)
+def test_other_formats_are_named(tmp_path, message):
+    refuses(written(tmp_path / "model", FOREIGN[message]), errors.UnimplementedError, message)
+
+
+def test_a_name_counts_only_where_the_content_tells_nothing(tmp_path):
+    noise = bytes(range(1, 99))
+    refuses(written(tmp_path / "m.t7", noise), errors.UnimplementedError, "named as a Lua Torch7")
+    refuses(written(tmp_path / "m.bin", noise), errors.DataLossError, "no format that ckpt knows")
+    (tmp_path / "m.xml").write_bytes(FOREIGN["OpenVINO"])
+    refuses(tmp_path / "m.bin", errors.UnimplementedError, "OpenVINO")
+    assert step_at(written(tmp_path / "m.weights", b"\x81\xa4step\x07")) == 7
 
 
 def test_an_orbax_folder(tmp_path):
