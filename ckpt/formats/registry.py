@@ -132,7 +132,7 @@ def for_file_object(name: str, format: str | None = None) -> Driver:
     if driver and _is_one_file(driver):
         return driver
     cause = (
-        f"a file object is one file, and a {driver.name} checkpoint has several; give a path, or"
+        f"a file object is one file, and the format {driver.name} has several; give a path, or"
         if driver
         else "the file object has no name that tells a format;"
     )

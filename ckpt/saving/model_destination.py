@@ -272,9 +272,8 @@ def destination_for(
         )
 
     def folder_like(model: Source, intent: Intent) -> Destination:
-        (
-            target := ModelDestination.like(model, folder, storage_options, intent, **settings)
-        ).begin()
+        target = ModelDestination.like(model, folder, storage_options, intent, **settings)
+        target.begin()
         return target
 
     return folder_like

@@ -243,3 +243,11 @@ def test_a_failure_is_raised_and_leaves_no_whole_file(format):
 def test_a_damaged_gzip_file_is_damage():
     report = ckpt.verify(gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(saved(), 0)[:-9])))
     assert "cannot be unpacked" in report.faults[0].message
+
+
+@pytest.mark.heavy
+def test_the_files_of_s3fs(s3):
+    with fsspec.open(f"{s3.url}/m.safetensors", "wb", **s3.options) as file:
+        ckpt.save(file, STATE)
+    with fsspec.open(f"{s3.url}/m.safetensors", **s3.options) as file:
+        assert_same(ckpt.load(file), STATE)

@@ -103,7 +103,7 @@ def test_the_name_of_an_empty_temporary_file_is_a_prefix():
     assert os.path.exists(f"{ckpt.save('tmp', W)}.index")
 
 
-OTHERS_NAMES = ["a.pth.tar", "a.safetenors", "a.tflite", "a.msgpack", "a.PKL", "a.weights.json"]
+OTHERS_NAMES = ["a.pth.tar", "a.safetenors", "a.tflite", "a.mlmodel", "a.PKL", "a.weights.json"]
 
 
 @pytest.mark.parametrize("name", OTHERS_NAMES)
