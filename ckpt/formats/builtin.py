@@ -15,6 +15,7 @@ from ckpt.formats.exported import GGUF, GRAPH, ONNX, TFLITE, claim_variables
 from ckpt.formats.flax import FLAX
 from ckpt.formats.orbax import ORBAX
 from ckpt.formats.t5x import T5X
+from ckpt.formats.torch import PICKLE, PT2, claim_agent, is_package
 from ckpt.formats.trainers import TRAINERS
 from ckpt.fs.location import Location
 from ckpt.storage.options import ReadOptions
@@ -28,7 +29,7 @@ _OLD_TORCH = re.compile(
     re.DOTALL,
 )
 #: The first member of a zip from PyTorch, which tells even if the directory is lost.
-_TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/]{1,255}/(data\.pkl|data/0|version)FB", re.DOTALL)
+_TORCH_ZIP = re.compile(rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|data/0|version)FB", re.DOTALL)
 _SAFETENSORS_START = re.compile(rb"....\x00{4}[ \t\r\n]*\{", re.DOTALL)
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?[\s\x00]*\{")
 _TORCH_SHARD = re.compile(rb'"weight_map"\s*:\s*\{\s*"[^"]*"\s*:\s*"[^"]*\.(bin|pth?)"')
@@ -76,7 +77,7 @@ def _is_torch(file: Probe) -> Match:
     if _OLD_TORCH.match(file.head) or _TORCH_ZIP.match(file.head):
         return Match.CERTAIN
     is_zip = any(name.partition("/")[2] == "data.pkl" for name in file.zip_names)
-    return _certain(is_zip or _format_of_listed(file) == "torch")
+    return _certain(is_zip or is_package(file.zip_names) or _format_of_listed(file) == "torch")
 
 
 def _is_keras(file: Probe) -> Match:
@@ -126,12 +127,13 @@ SAFETENSORS = Driver(
 )
 TORCH = Driver(
     "torch",
-    "The files of torch.save and TorchScript: one file, or shards and their list",
+    "The files of torch.save, TorchScript and torch.package: one, or shards and their list",
     _is_torch,
     _one_or_listed("torch.reader", "open_torch", "open_torch_shards"),
     _listed_files,
     suffixes=(".pt", ".pth"),
     manifest_ending=LIST_ENDING,
+    claim=claim_agent,
     aliases=("pt", "pth", "pytorch"),
     writer=FormatWriter(
         _lazy("torch.writer", "write_torch"),
@@ -220,10 +222,12 @@ BUILT_IN = (
     *TRAINERS,
     SAFETENSORS,
     TORCH,
+    PT2,
     DCP,
     KERAS,
     NPZ,
     NPY,
+    PICKLE,
     HDF5,
     T5X,
     ORBAX,

@@ -44,11 +44,10 @@ def test_types_that_numpy_spells_oddly_in_an_npz(tmp_path):
 
 def test_arrays_saved_one_after_another(tmp_path):
     with open(path := tmp_path / "a.npy", "wb") as file:
-        for array in np.array(["é", "ab"]), GRID, np.array([{}]):
+        for array in np.array(["é", "ab"]), GRID, np.array([{"a": 1}]), GRID:
             np.save(file, array)
     expected = {"arr_0": np.array(["é".encode(), b"ab"], object), "arr_1": GRID}
-    assert_same(ckpt.load(path, exclude="arr_2"), expected)
-    refuses(path, ckpt.UnimplementedError, "arr_2.*pickled")
+    assert_same(ckpt.load(path), expected | {"arr_2/0/a": np.int64(1), "arr_3": GRID})
 
 
 def test_a_huge_claim_allocates_nothing(tmp_path):

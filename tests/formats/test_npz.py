@@ -77,16 +77,14 @@ def test_no_member_would_unpack_outside_its_folder(tmp_path):
         assert not any("/" in name or "\\" in name for name in archive.namelist())
 
 
-def test_pickles_are_never_loaded(tmp_path, monkeypatch):
+def test_pickles_are_read_as_data(tmp_path, monkeypatch):
     np.savez(tmp_path / "m.npz", w=GRID, config=np.array({"lr": 1}), day=np.datetime64("2020"))
     monkeypatch.delattr(pickle, "load")
-    refuses(tmp_path / "m.npz", errors.UnimplementedError, "'config': it holds pickled.*--exclude")
-    with pytest.raises(errors.UnimplementedError, match=r"'day'.*datetime64"):
-        ckpt.open(tmp_path / "m.npz")["day"]
-    assert_same(ckpt.load(tmp_path / "m.npz", exclude=["config", "day"]), {"w": GRID})
-    config, day = map(ckpt.open(tmp_path / "m.npz").info, ["config", "day"])
-    assert (str(config.dtype), str(day.dtype)) == ("object", "datetime64[Y]")
-    assert config.unreadable and day.unreadable
+    refuses(tmp_path / "m.npz", errors.UnimplementedError, "'day'.*datetime64.*--exclude")
+    expected = {"w": GRID, "config/lr": np.int64(1)}
+    assert_same(ckpt.load(tmp_path / "m.npz", exclude="day"), expected)
+    day = ckpt.open(tmp_path / "m.npz").info("day")
+    assert day.unreadable and str(day.dtype) == "datetime64[Y]"
 
 
 @pytest.mark.filterwarnings("ignore:Data type alias")

@@ -34,8 +34,9 @@ PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 MEMBERS = members_of("zip.pt")
 
 
-def with_pickle(folder, data):
-    return written(folder / "m.pt", zipped(MEMBERS | {"m/data.pkl": data}))
+def with_pickle(folder, data, *keys):
+    storages = {f"m/data/{key}": MEMBERS[f"m/data/{key}"] for key in keys}
+    return written(folder / "m.pt", zipped({"m/data.pkl": data} | storages))
 
 
 def salvaged(path, folder):
@@ -210,7 +211,8 @@ def test_claimed_sizes_cost_nothing(tmp_path):
         tensor = b"ctorch._utils\n_rebuild_tensor\n((Vstorage\nctorch\nFloatStorage\nV0\nNK\x1etQ"
         tensor += b"K\0L1000000000000L\n\x85K%c\x85tR."
         refuses(with_pickle(tmp_path, tensor % 1), errors.DataLossError, "cannot hold")
-        refuses(with_pickle(tmp_path, tensor % 0), errors.ResourceExhaustedError, "over the limit")
+        expanded = with_pickle(tmp_path, tensor % 0, 0)
+        refuses(expanded, errors.ResourceExhaustedError, "over the limit")
 
 
 def test_a_compressed_and_a_big_endian_file(tmp_path):

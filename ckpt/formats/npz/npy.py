@@ -40,7 +40,6 @@ MAGIC = b"\x93NUMPY"
 _START = struct.Struct("<6sBxH")
 _MAX_HEADER_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 20
-_PICKLED = "it holds pickled objects, and loading those can run any code"
 _NUMPY_LACKS = re.compile(r"q|bfloat|float[468]_|u?int[24]$")
 #: What NumPy writes for two types of ml_dtypes. The others all become "V1", which says too little.
 _ML_DTYPES = {"<V2": "bfloat16", "|V2": "bfloat16", "<f1": "float8_e5m2", "|f1": "float8_e5m2"}
@@ -111,7 +110,7 @@ def _parse(header: bytes) -> Layout:
     unreadable = None
     if dtype is None:
         dtype = unknown_dtype(str(stored)[:100])
-        unreadable = _PICKLED if stored.hasobject else f"a checkpoint has no dtype {dtype}"
+        unreadable = f"a checkpoint has no dtype {dtype}"
     if fault := shape_fault(shape, dtype):
         raise ValueError(fault)
     return Layout(

@@ -10,6 +10,7 @@ import re
 import zlib
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from ckpt.core.dtypes import unknown_dtype
 from ckpt.core.parsing import malformed_as
@@ -51,6 +52,8 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
     everything, comment, faults = _contents(file, options.salvage)
     members = [member for member in everything if not member.name.endswith("/")]
     infos, extents, crcs, simplified = {}, {}, {}, set[str]()
+    #: By where its member starts: what an array of objects holds.
+    objects: dict[int, Any] = {}
     with file.reading():
         try:
             kept = _read_notes(file, comment, options.verify)
@@ -58,8 +61,9 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
             kept = notes.Notes()
             faults.append(fault)
         found = examine_members(
-            files, members, partial(_tensor_or_fault, name, options, simplified)
+            files, members, partial(_tensor_or_fault, name, options, simplified, objects)
         )
+    last: dict[str, int] = {}
     for member, tensor in zip(members, found, strict=True):
         if isinstance(tensor, DataLossError):
             faults.append(tensor)
@@ -67,7 +71,10 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
             stem = member.name.removesuffix(SUFFIX)
             key = kept.keys.get(stem, stem)
             infos[key], extents[key] = tensor
-            crcs[key] = member.crc, member.size
+            crcs[key], last[key] = (member.crc, member.size), member.start
+    pickled = {key: objects[start] for key, start in last.items() if start in objects}
+    for key in pickled:
+        del infos[key]
     if faults and not options.salvage:
         raise faults[0]
     if comment and not _OURS.search(comment):
@@ -76,7 +83,11 @@ def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
     about = SourceInfo(name, "npz", kept.metadata, tree, options.verify, faults, simplified)
     source = _Npz(about, files, infos, extents, verify=options.verify)
     source.tied = notes.believed_ties(source, kept.ties if options.verify else {}, crcs.get)
-    return source
+    if not pickled:
+        return source
+    from ckpt.formats.npz.pickled import with_pickled
+
+    return with_pickled(source, last, pickled)
 
 
 class _Npz(PermutedSource):
@@ -102,7 +113,12 @@ def _contents(
 
 
 def _tensor_or_fault(
-    name: str, options: ReadOptions, simplified: set[str], member: Member, read: Read
+    name: str,
+    options: ReadOptions,
+    simplified: set[str],
+    objects: dict[int, Any],
+    member: Member,
+    read: Read,
 ) -> _Tensor | DataLossError:
     def explain(cause: ValueError) -> DataLossError:
         return DataLossError(
@@ -112,7 +128,7 @@ def _tensor_or_fault(
 
     try:
         with malformed_as(explain):
-            info, extents = _tensor(member, read, options.verify, simplified)
+            info, extents = _tensor(member, read, options.verify, simplified, objects)
             if info.unreadable:  # only a search for damage pays to read what it cannot use
                 check_undecoded(member, read, whole=options.verify and options.salvage)
             return info, extents
@@ -120,7 +136,9 @@ def _tensor_or_fault(
         return fault
 
 
-def _tensor(member: Member, read: Read, verify: bool, simplified: set[str]) -> _Tensor:
+def _tensor(
+    member: Member, read: Read, verify: bool, simplified: set[str], objects: dict[int, Any]
+) -> _Tensor:
     """Raises ValueError."""
     offset, is_stored = member.data_offset(read), member.is_stored
     if not is_stored and not member.is_deflated:
@@ -130,6 +148,11 @@ def _tensor(member: Member, read: Read, verify: bool, simplified: set[str]) -> _
     stream = MemberStream(member, read, offset, verify)
     layout = npy.read_layout(stream)
     info, size = layout.info, stream.left
+    if layout.stored.hasobject:
+        from ckpt.formats.npz.pickled import pickled_member  # slow to import
+
+        objects[member.start] = pickled_member(member, read, stream)
+        return info, ()
     if layout.stored.kind == "U":  # ckpt's strings are bytes
         simplified.add("numpy.str_")
     if not info.dtype.is_numeric:

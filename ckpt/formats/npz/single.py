@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from ckpt.core.limits import MAX_ENTRIES
 from ckpt.core.parsing import malformed_as
@@ -13,6 +14,7 @@ from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.common.probe import Probe
 from ckpt.formats.npz import npy
 from ckpt.storage.options import ReadOptions
+from ckpt.storage.pages import Pages
 from ckpt.storage.reading.diagnose import ADVICE
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import FileSet, VersionedFile
@@ -21,7 +23,9 @@ _HEADER_BYTES = 128  # the usual header, which is then one read
 
 
 def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
-    """The keys are those that `np.savez` gives to arrays without names."""
+    """The keys are those that `np.savez` gives to arrays without names. A lone dict has its own."""
+    keys: list[Any] = []
+    pickled: dict[Any, Any] = {}
     infos: dict[str, TensorInfo] = {}
     extents: dict[str, list[Extent]] = {}
     faults: list[Error] = []
@@ -29,28 +33,41 @@ def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
 
     def damaged(cause: ValueError) -> DataLossError:
         problem = f"{file.location}: the array at offset {start} is damaged: {cause}"
-        return DataLossError(problem + ADVICE if infos else problem)
+        return DataLossError(problem + ADVICE if keys else problem)
 
     try:
         with file.reading(), malformed_as(damaged):
-            while not infos or probe.has_at(start, npy.MAGIC):
-                if len(infos) == MAX_ENTRIES:
+            while not keys or probe.has_at(start, npy.MAGIC):
+                if len(keys) == MAX_ENTRIES:
                     raise ValueError(f"it is over the limit of {MAX_ENTRIES} arrays")
                 stream = _PlainStream(file.file.read, start, file.size, _HEADER_BYTES)
-                layout, key = npy.read_header(stream), f"arr_{len(infos)}"
+                layout, key = npy.read_header(stream), f"arr_{len(keys)}"
+                if layout.stored.hasobject:
+                    from ckpt.formats.npz.pickled import pickled_at  # slow to import
+
+                    pickled[key], stop = pickled_at(Pages.of_file(file), stream.at)
+                    keys.append(key)
+                    start = stop or file.size
+                    continue
+                keys.append(key)
                 infos[key] = layout.info
                 if not layout.info.dtype.is_numeric:
                     infos[key] = replace(layout.info, _object_bytes=layout.size)
-                if layout.stored.hasobject:  # only unpickling would show where it ends
-                    break
                 extents[key] = [_extent(layout, start, stream.at)]
                 start = stream.at + layout.size
     except DataLossError as fault:
-        if not (options.salvage and infos):
+        if not (options.salvage and keys):
             raise
         faults.append(fault)
     about = SourceInfo(str(file.location), "npy", faults=faults)
-    return PermutedSource(about, FileSet(file), infos, extents)
+    arrays = PermutedSource(about, FileSet(file), infos, extents)
+    if not pickled:
+        return arrays
+    from ckpt.formats.npz.pickled import with_pickled
+
+    if len(keys) == 1 and isinstance(only := pickled[keys[0]], dict):
+        return with_pickled(arrays, only, only)
+    return with_pickled(arrays, keys, pickled)
 
 
 def _extent(layout: npy.Layout, header: int, data: int) -> Extent:

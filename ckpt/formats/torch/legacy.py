@@ -7,10 +7,9 @@ each storage    u64 count of elements | the elements, little-endian; in the orde
 from __future__ import annotations
 
 from typing import Any
-from zipfile import ZipInfo
 
 from ckpt.core.dtypes import BY_NAME
-from ckpt.formats.torch.storages import Place, Storage, Storages
+from ckpt.formats.torch.storages import Place, Storage, Storages, bare_member
 from ckpt.formats.torch.unpickle import CutShort, unpickle
 from ckpt.formats.torch.values import plain_values
 from ckpt.fs.zip_members import Member
@@ -20,7 +19,6 @@ from ckpt.storage.zip import examine_members
 
 _VERSION = 1001
 _COUNT_BYTES = 8
-_STORED = ZipInfo()
 
 
 def read_legacy(file: VersionedFile, files: FileSet) -> tuple[Any, set[str], list[str]]:
@@ -35,9 +33,9 @@ def read_legacy(file: VersionedFile, files: FileSet) -> tuple[Any, set[str], lis
     if type(keys) is not list or {*map(type, keys)} - {str} or sorted(keys) != sorted(by_key):
         raise ValueError("its list of storages is not that of its tensors")
     members = []
-    for key in keys:  # each is described as the member that it would be in a zip
+    for key in keys:
         size = max(storage.nbytes for storage in by_key[key])
-        members.append(Member(key, at, at + _COUNT_BYTES + size, size, size, 0, _STORED))
+        members.append(bare_member(key, at, size, size)._replace(stop=at + _COUNT_BYTES + size))
         at = members[-1].stop
 
     def place(member: Member, read: Read) -> str | None:
@@ -67,7 +65,7 @@ def _pickles(file: VersionedFile) -> tuple[Any, Storages, Any, int]:
                 raise ValueError(f"its version is not {_VERSION}")
             root, at = unpickle(data, unpickle(data, at)[1], storages.named)
             keys, at = unpickle(data, at)
-            return plain_values(root, at), storages, keys, at
+            return plain_values(root, at, storages=storages), storages, keys, at
         except CutShort:
             if not (more := file.file.read(len(data), min(3 * len(data), file.size - len(data)))):
                 raise

@@ -17,15 +17,17 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.value import Tree
-from ckpt.errors import DataLossError, Error, UnimplementedError
+from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.notes import Notes
 from ckpt.formats.common.shard_sets import listed_shards, open_shards
+from ckpt.formats.torch import is_export, is_package
 from ckpt.formats.torch.archive import Archive
+from ckpt.formats.torch.export import Export
 from ckpt.formats.torch.legacy import read_legacy
+from ckpt.formats.torch.package import Package
 from ckpt.formats.torch.partial import refuse_part
-from ckpt.formats.torch.source import leaves_of, source_of
+from ckpt.formats.torch.source import damaged, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor
-from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.tensor import SlicedTensor
 from ckpt.fs.zip_members import Member
@@ -50,19 +52,19 @@ class Saved(NamedTuple):
 
 
 def read_saved(file: VersionedFile, files: FileSet, options: ReadOptions) -> Saved:
-    damaged = partial(_damaged, str(file.location))
-    with file.reading(), malformed_as(damaged):
+    explain = partial(damaged, str(file.location))
+    with file.reading(), malformed_as(explain):
         if file.head.startswith(b"PK"):
             saved, simplified, has_crcs, problems = _read_zip(file, files, options)
         else:
             (saved, simplified, problems), has_crcs = read_legacy(file, files), False
         if problems and not options.salvage:
-            raise damaged(problems[0], _SALVAGE)
-    return Saved(saved, simplified, has_crcs, list(map(damaged, problems)))
+            raise explain(problems[0], _SALVAGE)
+    return Saved(saved, simplified, has_crcs, list(map(explain, problems)))
 
 
 @collector_paused()
-def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
+def open_torch(file: VersionedFile, options: ReadOptions, format: str = "torch") -> Source:
     name, files = str(file.location), FileSet(file)
     saved, simplified, has_crcs, faults = read_saved(file, files, options)
     if (text := getattr(saved, NOTES, None)) is None:
@@ -75,14 +77,18 @@ def open_torch(file: VersionedFile, options: ReadOptions) -> Source:
         leaves, _ = leaves_of(saved, name, _packing(tree, name))
         simplified -= _noted(tree, leaves, name) if simplified else set()
     refuse_part(saved, leaves, file.location)
-    with malformed_as(partial(_damaged, name)):
+    with malformed_as(partial(damaged, name)):
         for key in notes.dtypes.keys() & leaves.keys():
             leaves[key] = _retyped(leaves[key], BY_NAME[notes.dtypes[key]])
     if notes.object_graph is not None:
         leaves[OBJECT_GRAPH_KEY] = notes.object_graph
     checked = has_crcs and options.verify
-    about = SourceInfo(name, "torch", notes.metadata, tree, checked, faults, simplified)
+    about = SourceInfo(name, format, notes.metadata, tree, checked, faults, simplified)
     return source_of(about, files, leaves, options.verify)
+
+
+def open_pt2(file: VersionedFile, options: ReadOptions) -> Source:
+    return open_torch(file, options, "pt2")
 
 
 def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
@@ -99,14 +105,6 @@ def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
     return source
 
 
-def _damaged(name: str, cause: object, advice: str = "") -> Error:
-    if isinstance(cause, Unsupported):
-        return UnimplementedError(f"{name} cannot be read: {cause}")
-    return DataLossError(
-        f"{name} is damaged or cut short: {cause}; copy or download it again{advice}"
-    )
-
-
 def _read_zip(
     file: VersionedFile, files: FileSet, options: ReadOptions
 ) -> tuple[Any, set[str], bool, list[str]]:
@@ -119,7 +117,9 @@ def _read_zip(
         if not options.salvage:
             return None, set(), False, problems
         members = recover_members(file)
-    archive = Archive(members, reader_of(files), options.verify)
+    names = [member.name for member in members]
+    layout = Export if is_export(names) else Package if is_package(names) else Archive
+    archive = layout(members, reader_of(files), options.verify)
 
     def place(member: Member, read: Read) -> str | None:
         try:

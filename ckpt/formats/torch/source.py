@@ -11,17 +11,18 @@ import numpy as np
 
 from ckpt.core.composite import Composite
 from ckpt.core.limits import MAX_FILL_BYTES, refuse_inflated
-from ckpt.core.source import Source, SourceInfo, ties_among
+from ckpt.core.source import Source, SourceInfo, TensorInfo, ties_among
 from ckpt.core.tree.containers import Place, Unwrap
 from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.module_versions import versions_of
 from ckpt.core.tree.nodes import NUMPY, Branch, Leaf
 from ckpt.core.tree.role import Role
 from ckpt.core.tree.value import Tree
-from ckpt.errors import InvalidArgumentError, UnimplementedError
+from ckpt.errors import DataLossError, Error, InvalidArgumentError, UnimplementedError
 from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.torch.parameter_names import ParameterNames
 from ckpt.formats.torch.storages import StoredTensor
+from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import Parts
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.storage.reading.extents import Extent
@@ -29,6 +30,14 @@ from ckpt.storage.versioned_files import FileSet
 
 #: The name that a tree has for the type.
 COUNTER = "counter"
+
+
+def damaged(name: str, cause: object, advice: str = "") -> Error:
+    if isinstance(cause, Unsupported):
+        return UnimplementedError(f"{name} cannot be read: {cause}")
+    return DataLossError(
+        f"{name} is damaged or cut short: {cause}; copy or download it again{advice}"
+    )
 
 
 def note_counter(place: Place) -> None:
@@ -75,6 +84,10 @@ def _is_lost(leaf: Any) -> bool:
     return type(leaf) is StoredTensor and leaf.storage is not None and leaf.storage.place is None
 
 
+def _has_values(info: TensorInfo) -> bool:
+    return info.size > 0 and not info.unreadable
+
+
 def source_of(
     about: SourceInfo,
     files: FileSet,
@@ -106,7 +119,7 @@ class _Tensors(PermutedSource):
         infos = {key: tensor.info for key, tensor in tensors.items()}
         extents: dict[str, tuple[Extent]] = {}
         for key, tensor in tensors.items():
-            if tensor.storage and tensor.storage.place and tensor.info.size:
+            if tensor.storage and tensor.storage.place and _has_values(tensor.info):
                 extents[key] = (tensor.extent(tensor.storage.place, verify),)
         super().__init__(about, files, infos, extents, verify=verify)
         self._signs = {key: tensor.signs for key, tensor in tensors.items() if tensor.signs}

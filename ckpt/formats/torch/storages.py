@@ -8,15 +8,17 @@ A pickle names a storage by a persistent id, and only a legacy file has the last
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+from zipfile import ZipInfo
 
 import numpy as np
 
 from ckpt.core.dtypes import BY_NAME, STRING, Array, bytes_of, unknown_dtype
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo, shape_fault
+from ckpt.formats.torch.spans import Span, SpanStream
 from ckpt.fs.zip_members import Member
 from ckpt.storage.reading.checksums import CRC32, Checksum
 from ckpt.storage.reading.extents import Extent, StoredBytes, Streamed
@@ -44,6 +46,7 @@ STORAGE_CLASSES = {
 _DTYPES = {kind: dtype for dtype, kind in STORAGE_CLASSES.items()} | {"UntypedStorage": "uint8"}
 #: Protocol 0 keeps only the text of an id.
 _ID_AS_TEXT = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', (\d+)(, None)?\)")
+_STORED = ZipInfo()
 
 
 class Place(NamedTuple):
@@ -54,19 +57,42 @@ class Place(NamedTuple):
     member: Member
     has_crc: bool
     big_endian: bool = False
+    #: Only for bytes that lie within a pickle.
+    parts: Sequence[Span | bytes] = ()
+
+
+def bare_member(name: str, start: int, stored_size: int, size: int) -> Member:
+    """Bytes that lie in no zip, described as the member that they would be."""
+    return Member(name, start, start + stored_size, size, stored_size, 0, _STORED)
+
+
+def place_of(parts: Sequence[Span | bytes], size: int, big_endian: bool = False) -> Place:
+    """The place of the `size` bytes that these parts stand for. At least one is a span."""
+    spans = [part for part in parts if isinstance(part, Span)]
+    start, stop = min(each.offset for each in spans), max(each.offset + each.size for each in spans)
+    return Place(0, start, bare_member("", start, stop - start, size), False, big_endian, parts)
 
 
 class Storage:
-    __slots__ = ("dtype", "first", "key", "nbytes", "place")
+    __slots__ = ("count", "dtype", "first", "key", "nbytes", "place")
 
-    def __init__(self, kind: str, key: str, count: int, first: int = 0) -> None:
-        if type(key) is not str or not are_counts((count, first)):
+    def __init__(self, kind: str, key: str, count: int, view: Any = None) -> None:
+        #: The elements that the pickle means, of those that lie under the key.
+        self.first: int = view[1] if view else 0
+        self.count: int = view[2] if view else count
+        if type(key) is not str or not are_counts((count, self.first, self.count)):
             raise ValueError("a storage has no key or no size")
-        self.key, self.first = key, first
+        self.key = key
         self.dtype, itemsize = _element_of(kind)
         self.nbytes = count * itemsize
         #: None until it is found, and for good if it is lost.
         self.place: Place | None = None
+
+
+def untyped(key: str, size: int, place: Place | None = None) -> Storage:
+    storage = Storage("UntypedStorage", key, size)
+    storage.place = place
+    return storage
 
 
 class Storages(list[Storage]):
@@ -80,14 +106,14 @@ class Storages(list[Storage]):
             return name[1]
         elif name[0] == "storage":
             view = name[5] if len(name) > 5 else None
-            self.append(Storage(name[1].name, name[2], name[4], view[1] if view else 0))
+            self.append(Storage(name[1].name, name[2], name[4], view))
         else:
             raise ValueError("a persistent id names no storage")
         return self[-1]
 
 
 class StoredTensor:
-    """A view of a storage. An unreadable tensor has no storage, nor has one that lies in pieces."""
+    """A view of a storage. A tensor without values has none, nor has one that lies in pieces."""
 
     __slots__ = ("first", "info", "is_parameter", "pieces", "signs", "storage", "strides")
 
@@ -108,10 +134,10 @@ class StoredTensor:
         self.is_parameter = False
 
     def extent(self, place: Place, verify: bool) -> Extent:
-        file, offset, member, has_crc, big_endian = place
+        file, offset, member, has_crc, big_endian, parts = place
         is_all = member.size == self.info.nbytes and in_c_order(self.info.shape, self.strides)
         strides = None if is_all else self.strides
-        if self.signs or not member.is_stored:
+        if self.signs or not member.is_stored or (parts and not _is_raw(parts)):
             codec = Streamed(partial(_Elements, self, place, verify))
             size = member.stored_size
             return Extent(file, offset, size, strides=strides, codec=codec, first=self.first)
@@ -135,7 +161,7 @@ def view_of(
     if len(strides) != len(shape):
         raise ValueError(f"a tensor of shape {info.shape} has {len(strides)} strides")
     if info.unreadable:
-        return StoredTensor(info)
+        return StoredTensor(info, storage)
     first += storage.first
     if info.size and (first + span(shape, strides)) * info.dtype.itemsize > storage.nbytes:
         raise ValueError(f"a storage of {storage.nbytes} bytes cannot hold the shape {info.shape}")
@@ -186,12 +212,20 @@ def _element_of(storage_class: str) -> tuple[str, int]:
     return (dtype, BY_NAME[dtype].itemsize) if dtype else (kind.removesuffix("Storage").lower(), 1)
 
 
+def _is_raw(parts: Sequence[Span | bytes]) -> bool:
+    return len(parts) == 1 and isinstance(parts[0], Span) and not parts[0].is_text
+
+
 class _Elements:
-    """A pass over a storage that is compressed, or whose values a tensor sees changed."""
+    """A pass over a storage that is compressed or coded, or whose values a tensor sees changed."""
 
     def __init__(self, tensor: StoredTensor, place: Place, verify: bool, stored: StoredBytes):
         self._tensor, self._big_endian = tensor, place.big_endian
-        self._stream = MemberStream(place.member, stored.read, 0, verify and place.has_crc)
+        self._stream = (
+            SpanStream(place.parts, place.member.size, stored.read, place.offset)
+            if place.parts
+            else MemberStream(place.member, stored.read, 0, verify and place.has_crc)
+        )
 
     def read_into(self, out: Array) -> None:
         self._stream.read_into(bytes_of(out))

@@ -15,15 +15,41 @@ from typing import Any
 
 from ckpt.core.limits import MAX_PICKLE_STEPS
 from ckpt.core.parsing import integer_fault
+from ckpt.errors import Error
+from ckpt.formats.torch.spans import Span, string_of
+from ckpt.storage.pages import Pages
+from ckpt.storage.ranges import reader_in
 
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _MOST_KEY_PARTS = 64
+#: A longer string may stay in the file. Any storage that a plain pickle holds is longer.
+_SHORT = 200
+#: The bytes at hand when an opcode is decoded, which suffice for all but the kinds below.
+_AHEAD = 260
+#: The size of the count that comes before a string or a number of any length.
+_COUNTED = {"SHORT_BINBYTES": 1, "BINBYTES": 4, "BINSTRING": 4, "BINUNICODE": 4, "LONG4": 4}
+_COUNTED |= {"BINBYTES8": 8, "BINUNICODE8": 8, "BYTEARRAY8": 8}
+#: The number of lines that follow an opcode of the first protocol.
+_LINES = dict.fromkeys(["INT", "LONG", "FLOAT", "STRING", "UNICODE", "GET", "PUT", "PERSID"], 1)
+_LINES |= {"GLOBAL": 2, "INST": 2}
+_LONG = {code for code, opcode in _OPCODES.items() if opcode.name in _COUNTED | _LINES}
+JOBLIB = (
+    "it is a file of joblib, which is more than a pickle; if you trust it, "
+    "read it with joblib.load and pass the arrays to ckpt.save"
+)
 _u32 = struct.Struct("<I").unpack_from
 
 
 class CutShort(ValueError):
     """The pickle goes on past the bytes that were given."""
+
+    def __init__(self, message: str = "its pickle is cut short") -> None:
+        super().__init__(message)
+
+
+class Malformed(ValueError):
+    """The bytes are no pickle."""
 
 
 class Unsupported(ValueError):
@@ -36,6 +62,8 @@ class Global:
     __slots__ = ("name",)
 
     def __init__(self, module: str, name: str) -> None:
+        if module.endswith("joblib.numpy_pickle"):
+            raise Unsupported(JOBLIB)
         self.name = ".".join((_PYTHON_2_MODULES.get(module, module), name))
 
 
@@ -57,19 +85,27 @@ _SET = Global("builtins", "set")
 
 
 def unpickle(
-    data: bytes, at: int = 0, persistent: Callable[[Any], Any] = lambda name: name
+    content: bytes | Pages, at: int = 0, persistent: Callable[[Any], Any] = lambda name: name
 ) -> tuple[Any, int]:
     """The value of the pickle that starts at `at`, and where it ends. Raises ValueError.
 
-    `persistent` gives what stands for a persistent id.
+    `persistent` gives what stands for a persistent id. Given a file's pages, it leaves each long
+    string where it is, as a `Span`.
     """
-    stream = io.BytesIO(data)
+    is_lazy = isinstance(content, Pages)
+    pages = content if isinstance(content, Pages) else _pages_of(content)
+    # `at` counts from the `start` of the bytes at hand, and more are fetched past their `edge`.
+    start, data, edge, stream = 0, b"", -1, io.BytesIO()
     stack: list[Any] = []
     below: list[list[Any]] = []  # the stacks that marks have put aside
     memo: dict[int, Any] = {}
     try:
         # The opcodes that come with every tensor are decoded here, ten times as fast as the rest.
         for _ in itertools.repeat(None, MAX_PICKLE_STEPS):
+            if at > edge:
+                at += start
+                start, data = pages.holding(at, _AHEAD)
+                at, edge, stream = at - start, len(data) - _AHEAD, io.BytesIO(data)
             code = data[at]
             at += 1
             if code == 0x72:  # LONG_BINPUT
@@ -94,10 +130,11 @@ def unpickle(
                 stack = below.pop()
             elif code == 0x85:  # TUPLE1
                 stack[-1] = (stack[-1],)
-            elif code == 0x58:  # BINUNICODE
-                at += 4
-                start, at = at, at + _u32(data, at - 4)[0]
-                stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+            elif (
+                code == 0x58 and at <= edge and (size := _u32(data, at)[0]) <= _SHORT
+            ):  # BINUNICODE
+                at += 4 + size
+                stack.append(data[at - size : at].decode("utf-8", "surrogatepass"))
             elif code == 0x29:  # EMPTY_TUPLE
                 stack.append(())
             elif code == 0x89:  # NEWFALSE
@@ -122,26 +159,31 @@ def unpickle(
                 at += 4
                 stack.append(memo[_u32(data, at - 4)[0]])
             elif code == 0x2E:  # STOP
-                return stack[-1], at
+                return stack[-1], start + at
             else:
-                stream.seek(at)
-                try:
-                    name, argument = _decoded(code, stream)
-                finally:
-                    at = stream.tell()
+                if code in _LONG:
+                    name, argument, size = _long(code, pages, start + at, is_lazy)
+                    at += size
+                else:
+                    stream.seek(at)
+                    try:
+                        name, argument = _decoded(code, stream)
+                    finally:
+                        at = stream.tell()
                 if name in _AFTER_A_MARK:
                     items, stack = stack, below.pop()
-                    _AFTER_A_MARK[name](stack, items)
+                    _AFTER_A_MARK[name](stack, [argument, *items] if name == "INST" else items)
                 elif name == "PERSID":
                     stack.append(persistent(argument))
                 else:
                     _step(name, argument, stack, memo)
-    except Unsupported:
+    except (Unsupported, CutShort, Error):
         raise
     except (ValueError, LookupError, TypeError, AttributeError, struct.error, Warning) as error:
-        if at >= len(data):
-            raise CutShort("its pickle is cut short") from None
-        raise ValueError(f"its pickle is malformed at byte {at}: {str(error)[:100]}") from None
+        at += start
+        if at >= pages.size:
+            raise CutShort from None
+        raise Malformed(f"its pickle is malformed at byte {at}: {str(error)[:100]}") from None
     raise Unsupported(f"its pickle is over the limit of {MAX_PICKLE_STEPS} steps")
 
 
@@ -156,6 +198,33 @@ def is_small(key: Any) -> bool:
     return True
 
 
+def _pages_of(data: bytes) -> Pages:
+    return Pages(reader_in(data), len(data), len(data), forward=True, head=data)
+
+
+def _long(code: int, pages: Pages, at: int, is_lazy: bool) -> tuple[str, Any, int]:
+    """An opcode whose argument may have any length: its name, that argument, and its size."""
+    name = _OPCODES[code].name
+    if name in _LINES:
+        data = pages.peek(at, size := _AHEAD)
+        while data.count(b"\n") < _LINES[name]:
+            if at + size >= pages.size:
+                raise CutShort
+            data = pages.peek(at, size := 4 * size)
+        return *_decoded(code, stream := io.BytesIO(data)), stream.tell()
+    width = _COUNTED[name]
+    size = int.from_bytes(pages.peek(at, width), "little")
+    if at + width + size > pages.size:
+        raise CutShort
+    if name == "LONG4":
+        value: Any = int.from_bytes(pages.peek(at + width, size), "little", signed=True)
+    elif is_lazy and size > _SHORT:
+        value = Span(pages.peek, at + width, size, name)
+    else:
+        value = string_of(name, pages.peek(at + width, size))
+    return name, value, width + size
+
+
 def _decoded(code: int, stream: io.BytesIO) -> tuple[str, Any]:
     if code not in _OPCODES:
         raise ValueError(f"there is no opcode {code}")
@@ -163,6 +232,8 @@ def _decoded(code: int, stream: io.BytesIO) -> tuple[str, Any]:
     if opcode.name in ("GLOBAL", "INST"):
         module, name = (stream.readline().decode().removesuffix("\n") for _ in range(2))
         return opcode.name, Global(module, name)
+    if opcode.name == "STRING":  # `pickletools` takes only ASCII, and Python 2 wrote arrays so
+        return opcode.name, stream.readline().rstrip()[1:-1].decode("unicode-escape")
     return opcode.name, opcode.arg.reader(stream) if opcode.arg else None
 
 
@@ -189,10 +260,8 @@ def _step(name: str, argument: Any, stack: list[Any], memo: dict[int, Any]) -> N
         case "NEWOBJ_EX":
             stack.append(Record(stack.pop(-3), stack.pop(-2)))
             stack[-1].state = stack.pop(-2) or None
-        case "STRING" | "BINSTRING" | "SHORT_BINSTRING":  # Python 2's, which may be text or bytes
-            stack.append(argument.encode("latin-1").decode("utf-8", "surrogateescape"))
-        case "BYTEARRAY8":
-            stack.append(bytes(argument))
+        case "STRING" | "SHORT_BINSTRING":
+            stack.append(string_of(name, argument.encode("latin-1")))
         case "EXT1" | "EXT2" | "EXT4":
             stack.append(Global("copyreg", f"extension_{argument}"))
         case "DUP":
@@ -201,8 +270,8 @@ def _step(name: str, argument: Any, stack: list[Any], memo: dict[int, Any]) -> N
             stack.pop()
         case "PROTO" | "FRAME" | "READONLY_BUFFER":
             pass
-        case "NEXT_BUFFER" | "INST":
-            raise ValueError(f"{name} has no place in a checkpoint")
+        case "NEXT_BUFFER":
+            raise Unsupported("its arrays were saved outside of its pickle, as out-of-band buffers")
         case "LONG4" if fault := integer_fault(argument):
             raise Unsupported(fault)
         case _:  # a number, text, bytes or a global
@@ -231,6 +300,10 @@ def _new_dict(stack: list[Any], pairs: list[Any]) -> None:
     _put(stack[-1], pairs)
 
 
+def _new_instance(stack: list[Any], items: list[Any]) -> None:
+    stack.append(Record(items[0], tuple(items[1:])))
+
+
 #: What is done with the stack, and the items that were above its last mark.
 _AFTER_A_MARK: dict[str, Callable[[list[Any], list[Any]], None]] = {
     "APPENDS": lambda stack, items: _extend(stack[-1], items),
@@ -238,6 +311,7 @@ _AFTER_A_MARK: dict[str, Callable[[list[Any], list[Any]], None]] = {
     "LIST": lambda stack, items: stack.append(items),
     "DICT": _new_dict,
     "FROZENSET": lambda stack, items: stack.append(Record(_SET, (items,))),
-    "OBJ": lambda stack, items: stack.append(Record(items[0], tuple(items[1:]))),
+    "OBJ": _new_instance,
+    "INST": _new_instance,
     "POP_MARK": lambda stack, items: None,
 }

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import datetime
 import posixpath
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
+from ckpt.errors import Error
 from ckpt.formats.torch import cuts, numpy_values
+from ckpt.formats.torch.pickled_storages import is_storage, storage_of
+from ckpt.formats.torch.spans import Span
 from ckpt.formats.torch.storages import Storage, StoredTensor, unreadable, view_of
 from ckpt.formats.torch.unpickle import Global, Record, Unsupported, is_small
+from ckpt.formats.torch.unplaced import MODULE_PARTS, UNSAVED_BUFFERS, is_module, with_unplaced
 from ckpt.frameworks.objects.torch_tensors import SPARSE, subclass_type
 
 #: The attribute of the saved `OrderedDict` that holds ckpt's notes.
@@ -21,14 +28,19 @@ NOTES = "_ckpt"
 _ATOMS = {str, int, float, bool, bytes, type(None)}
 #: What comes of a record that has not the form that its name promises.
 _UNEXPECTED = (TypeError, LookupError, AttributeError, OverflowError)
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+#: The classes of tensors that PyTorch once pickled as any other object, and those with no values.
+_TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?[A-Z]\w*Tensor|torch\.nn\.parameter\.Uninitialized\w+")
 #: The records, beside tensors, that the writer makes again. A parameter comes back as its tensor.
 _WRITTEN_BACK = {"collections.OrderedDict", "collections.Counter", "_codecs.encode"}
 _WRITTEN_BACK |= {"builtins.bytes", "builtins.bytearray", "builtins.complex"}
 _WRITTEN_BACK |= {"torch._utils._rebuild_parameter"}
 #: A value counts as one more for each so many characters of its key and its text.
 _TEXT_PER_VALUE = 256
+#: What a storage within the pickle counts as, since it has pickles of its own.
+_VALUES_PER_STORAGE = 64
 FREE_VALUES = 1 << 19
+#: For a pickle of which one file may have many.
+FEW_FREE_VALUES = 1 << 14
 
 
 class _Module(dict[str, Any]):
@@ -44,15 +56,18 @@ class Parts(dict[str, Any]):
         self.type_name = type_name
 
 
-def plain_values(root: Any, pickle_bytes: int, free: int = FREE_VALUES) -> tuple[Any, set[str]]:
+def plain_values(
+    root: Any, pickle_bytes: int, free: int = FREE_VALUES, storages: Iterable[Storage] = ()
+) -> tuple[Any, set[str]]:
     """Dicts, lists and tuples, whose leaves are `StoredTensor`s, arrays and Python values.
 
     Also gives the names of what was simplified to make them. The pickle may unfold to `free`
-    values more than it has bytes. Raises ValueError.
+    values more than it has bytes. `storages` are those of its file, of which none is dropped.
+    Raises ValueError.
     """
     most = free + min(pickle_bytes, MAX_UNFOLDED_VALUES + pickle_bytes // _TEXT_PER_VALUE)
     values = _Values(most)
-    return values.plain(root), values.simplified
+    return with_unplaced(root, storages, values.plain, most), values.simplified
 
 
 class _Values:
@@ -76,7 +91,12 @@ class _Values:
         if kind is Record and node.name in _TENSORS:
             self._charge(1)
             try:
+                if type(first := node.args[0]) is Record:
+                    self._charge(_VALUES_PER_STORAGE)
+                    return _TENSORS[node.name](storage_of(first), *node.args[1:])
                 return _TENSORS[node.name](*node.args)
+            except Error:
+                raise
             except _UNEXPECTED as error:
                 raise ValueError(f"a tensor is malformed: {str(error)[:100]}") from None
         if made := self._made.get(id(node)):
@@ -88,6 +108,8 @@ class _Values:
         self._charge(1)
         try:
             value = self._make(node)
+        except Error:
+            raise
         except _UNEXPECTED:  # one odd object does not block the rest
             value = unreadable(f"ckpt cannot make out this {getattr(node, 'name', 'value')[:80]}")
         self._depth -= 1
@@ -109,11 +131,13 @@ class _Values:
             return self._dict(node.items())
         if type(node) in (list, tuple):
             return type(node)([self.plain(item) for item in node])
+        if type(node) is Span:
+            return self.plain(node.value())
         if (name := getattr(node, "name", "torch.Storage")) not in _WRITTEN_BACK:
             self.simplified.add(name.removeprefix("torch._utils._rebuild_")[:80] or "object")
-        if type(node) is Storage:
-            count = node.nbytes // BY_NAME.get(node.dtype, BY_NAME["uint8"]).itemsize
-            return view_of(node, 0, (count - node.first,), (1,))
+        if is_storage(node):
+            storage = storage_of(node)
+            return view_of(storage, 0, (storage.count,), (1,))
         if node.name in numpy_values.MAKERS:
             return numpy_values.numpy_value(node, self.plain)
         if node.name in _OF_ARGUMENTS:
@@ -138,11 +162,11 @@ class _Values:
             case "_io.BytesIO":
                 return self.plain(state[0])
             case "torch.nn.parameter.Parameter" | "torch.autograd.variable.Variable":
-                return self.plain((state or args)[0])
+                # A state of five begins with the tensor. One of three has only flags.
+                data = state[0] if type(state) is tuple and len(state) == 5 else args[0]
+                return self._tensor(data, record.name.endswith("Parameter"))
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
-                if type(data := self.plain(args[0])) is StoredTensor:
-                    data.is_parameter = True
-                return data
+                return self._tensor(args[0], is_parameter=True)
             case "torch._tensor._rebuild_from_type" | "torch._tensor._rebuild_from_type_v2":
                 if args[0].name != "torch._utils._rebuild_wrapper_subclass":
                     return self.plain(Record(args[0], args[2]))
@@ -155,10 +179,37 @@ class _Values:
             case "torch._utils._rebuild_qtensor":
                 names = ("scale", "zero_point", "axis")
                 parameters = self._dict(zip(names, args[4][1:], strict=False))
-                return {"values": view_of(*args[:4]), **parameters}
+                return {"values": view_of(storage_of(args[0]), *args[1:4]), **parameters}
+            case "torch.fx.graph_module.reduce_graph_module" | (
+                "torch.fx.graph_module.reduce_package_graph_module"
+            ):
+                return self._module(args[0])
+            case "jax._src.array._reconstruct_array" | (
+                "jax._src.device_array.reconstruct_device_array"
+            ):
+                return self.plain(_remade(args[0], args[1], state=args[2]))
+            case "builtins.tuple" if len(args[0]) == 2 and type(args[0][0]) is str:
+                return self.plain(args[0][1])  # a tensor of Paddle's, after its name
+            case "builtins.eval" if args[0] == "data":  # and one without a name
+                return self.plain(args[1]["data"])
             case "copyreg._reconstructor":  # an instance, before protocol 2
-                return self._instance(record, () if args[2] is None else args[2:])
-        return self._instance(record, args)
+                given = () if args[2] is None else args[2:]
+                return self.plain(_remade(args[0], given, state, record))
+            case "copyreg.__newobj__":
+                return self.plain(_remade(args[0], args[1:], state, record))
+            case name if _TENSOR_CLASS.fullmatch(name):
+                if type(state) is tuple and type(state[0]) is Storage:
+                    return view_of(*state)
+                return unreadable(f"it is a {name[:80]} with no stored values")
+            case name if name.startswith("omegaconf.") and type(state) is dict:
+                for field in state.keys() & {"_content", "_val", "content", "val"}:
+                    return self.plain(state[field])
+        return self._instance(record)
+
+    def _tensor(self, node: Any, is_parameter: bool) -> Any:
+        if type(data := self.plain(node)) is StoredTensor:
+            data.is_parameter = is_parameter
+        return _if_tensor(data)
 
     def _state_dict(self, record: Record) -> dict[Any, Any]:
         pairs = record.args[0] if record.args else (record.entries or {}).items()
@@ -169,36 +220,39 @@ class _Values:
             vars(items).update({name: self.plain(record.state[name]) for name in kept})
         return items
 
-    def _instance(self, record: Record, args: tuple[Any, ...]) -> Any:
+    def _instance(self, record: Record) -> Any:
         """Whatever an instance of an unknown class holds."""
-        attributes = _attributes(record.state)
-        if all(part in attributes for part in _MODULE_PARTS):
+        args, attributes = record.args, _attributes(record.state)
+        if is_module(attributes):
             return self._module(attributes)
         if record.name.startswith("__torch__.") and type(record.state) is dict:
             return self._script_module(attributes)
+        fields = {"args": args, **attributes} if args else attributes
         if record.entries is not None:
-            beside = self._dict(
-                pair for pair in attributes.items() if pair[0] not in record.entries
-            )
-            tensors = {name: value for name, value in beside.items() if _has_tensor(value)}
-            return self._dict(record.entries.items()) | tensors
+            beside = (pair for pair in fields.items() if pair[0] not in record.entries)
+            return self._dict(record.entries.items()) | self._with_tensors(beside)
         if record.items is not None:
-            return self.plain(record.items)
+            items, tensors = self.plain(record.items), self._with_tensors(fields.items())
+            return dict(enumerate(items)) | tensors if tensors else items
         if args and not attributes:  # a named tuple, or one value such as an enum's
             return self.plain(args[0] if len(args) == 1 else args)
-        return self._dict(({"args": args, **attributes} if args else attributes).items())
+        return self._dict(fields.items())
+
+    def _with_tensors(self, pairs: Iterable[Any]) -> dict[Any, Any]:
+        return {name: value for name, value in self._dict(pairs).items() if _has_tensor(value)}
 
     def _module(self, attributes: dict[Any, Any]) -> _Module:
-        parameters, buffers, modules = (self.plain(attributes[part]) for part in _MODULE_PARTS)
-        unsaved = self.plain(attributes.get("_non_persistent_buffers_set", ()))
+        parameters, buffers, modules = (self.plain(attributes[part]) for part in MODULE_PARTS)
+        unsaved = self.plain(attributes.get(UNSAVED_BUFFERS, ()))
         buffers = {name: buffer for name, buffer in buffers.items() if name not in unsaved}
-        return _dotted({**parameters, **buffers, **modules})
+        own = {name: each for name, each in {**parameters, **buffers}.items() if each is not None}
+        return _dotted({**{name: _if_tensor(each) for name, each in own.items()}, **modules})
 
     def _script_module(self, attributes: dict[Any, Any]) -> _Module:
         """Only its code says which attributes are parameters, so all tensors are kept."""
         # A recurrent layer lists its parameters a second time.
-        members = self._dict(pair for pair in attributes.items() if pair[0] != "_flat_weights")
-        return _dotted({name: member for name, member in members.items() if _has_tensor(member)})
+        members = (pair for pair in attributes.items() if pair[0] != "_flat_weights")
+        return _dotted(self._with_tensors(members))
 
     def _dict(self, pairs: Iterable[Any]) -> dict[Any, Any]:
         made: dict[Any, Any] = {}
@@ -239,6 +293,20 @@ def _attributes(state: Any) -> dict[Any, Any]:
     return {"state": state}
 
 
+def _remade(maker: Any, args: Any, state: Any, filled: Record | None = None) -> Record:
+    """The record of a call that another call makes."""
+    record = Record(maker, args)
+    record.state = state
+    if filled:
+        record.entries, record.items = filled.entries, filled.items
+    return record
+
+
+def _if_tensor(value: Any) -> Any:
+    """A weight of an unknown class must not pass for one of its flags."""
+    return value if _has_tensor(value) else unreadable("ckpt finds no values in this weight")
+
+
 def _dotted(members: dict[Any, Any]) -> _Module:
     state = _Module()
     for name, member in members.items():
@@ -252,7 +320,7 @@ def _dotted(members: dict[Any, Any]) -> _Module:
 def _has_tensor(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
-    return type(value) is StoredTensor
+    return isinstance(value, StoredTensor | np.ndarray)
 
 
 def _rank(item: Any) -> str:
@@ -305,6 +373,15 @@ def _first(value: Any, *_: Any) -> Any:
     return value
 
 
+def _from_device(data: Any, dtype: str, *_: Any) -> Any:
+    """NumPy has no bfloat16, so PyTorch hands it such a tensor as float32."""
+    wanted = BY_NAME[dtype.removeprefix("torch.")]
+    if type(data) is not StoredTensor:
+        return data.astype(wanted.dtype)
+    why = f"it is stored as {data.info.dtype}, and PyTorch would cast it to {wanted}"
+    return data if data.info.dtype is wanted else unreadable(why, wanted.name, data.info.shape)
+
+
 #: Given a record's own arguments.
 _TENSORS: dict[str, Callable[..., StoredTensor]] = {
     "torch._utils._rebuild_tensor": _tensor,
@@ -323,8 +400,9 @@ _OF_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "datetime.timedelta": lambda *parts: datetime.timedelta(*parts).total_seconds(),
     "torch.device": lambda kind, *index: ":".join([kind, *(f"{number:d}" for number in index)]),
     "torch.jit._pickle.restore_type_tag": _first,
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
-    "torch._utils._rebuild_device_tensor_from_numpy": _first,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
+    "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
+    "torch._utils._rebuild_xla_tensor": _from_device,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     **{
         f"{module}.{pure}{system}Path": _path
