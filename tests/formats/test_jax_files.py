@@ -101,6 +101,12 @@ def test_a_missing_item_is_damage(copy, tmp_path):
     assert set(salvaged(run / "10", tmp_path)) == set(under("state", TINY))
 
 
+def test_a_descriptor_that_is_only_listed_is_no_damage(copy):
+    step = copy("run") / "10"
+    edit_json(step / "_CHECKPOINT_METADATA", item_handlers={"state": "", "descriptor": ""})
+    assert_holds(step, under("state", TINY))
+
+
 def test_an_item_of_another_kind_is_kept_as_its_files(copy):
     run = copy("run")
     (run / "10/config/metadata").rename(run / "10/config/process_0.bin")

@@ -1,5 +1,6 @@
 """What ckpt writes for DCP, Orbax and Flax: as ckpt reads it back, and as those libraries do."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -41,6 +42,16 @@ def test_a_tensorflow_checkpoint_comes_back_with_its_graph(tmp_path, format):
     assert_same(ckpt.load(ckpt.convert(step, tmp_path / "out", format=format)), ckpt.load(step))
 
 
+def test_a_named_tuples_fields_follow_a_rename(tmp_path):
+    step = ckpt.save(tmp_path / "step", {"moments": Moments(W, {"w": W + 1}, None)})
+    path = ckpt.convert(
+        step, tmp_path / "out", format="orbax", rename={"moments/count": "moments/n"}
+    )
+    listed = json.loads((tmp_path / "out/_METADATA").read_text())["tree_metadata"]
+    assert list(listed) == ["('moments', 'n')", "('moments', 'mu', 'w')", "('moments', 'nu')"]
+    assert sorted(ckpt.load(path)) == ["moments/mu/w", "moments/n"]
+
+
 @pytest.mark.parametrize("format", ["dcp", "orbax"])
 def test_names_that_dots_would_join_are_refused(tmp_path, format):
     with pytest.raises(ckpt.InvalidArgumentError, match=r"both be called 'a\.b'"):
@@ -50,7 +61,7 @@ def test_names_that_dots_would_join_are_refused(tmp_path, format):
 
 @pytest.mark.parametrize("format", ["orbax", "flax"])
 def test_a_number_that_would_come_back_as_text_is_refused(tmp_path, format):
-    with pytest.raises(ckpt.InvalidArgumentError, match="over 64 bits"):
+    with pytest.raises(ckpt.InvalidArgumentError, match="beyond int64"):
         ckpt.save(tmp_path / "out", {"seed": 1 << 100}, format=format)
 
 

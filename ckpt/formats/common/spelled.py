@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.composite import Composite, Home
 from ckpt.core.dtypes import STRING, Array
 from ckpt.core.limits import MAX_NESTING
@@ -31,6 +32,7 @@ _MOST_ITEMS = 1 << 16
 class Spelled:
     """`source` has the values under the keys that `root` spells."""
 
+    @collector_paused()
     def __init__(self, original: Source) -> None:
         keys, graph = split_object_graph(original)
         tree = original.about.tree
@@ -126,7 +128,7 @@ def long_integers(source: Source, format: str) -> dict[str, str]:
     """The integers that ckpt stores as digits, and that `format` would give back as text."""
     texts = [key for key, info in source.infos().items() if info.dtype is STRING]
     kinds = source.about.tree.settings(source.name) if texts else {}
-    why = f"{format} has no whole numbers of over 64 bits"
+    why = f"{format} gets no whole numbers beyond int64"
     return {key: why for key in texts if kinds.get(key) == "int"}
 
 

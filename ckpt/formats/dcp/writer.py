@@ -5,10 +5,12 @@ A rank loads the whole of each chunk that it needs a part of, so large tensors a
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import DType, bytes_of
 from ckpt.core.geometry import Shape
 from ckpt.core.source import Chunk, Source, TensorInfo, stream
@@ -60,13 +62,17 @@ def write_dcp(source: Source, draft: Location, options: SaveOptions) -> None:
             shard.add_tensor(tensors[key], info, chunks)
         if not items:  # the metadata would not name it
             file.abort()
+    about_save = {"save_id": str(uuid.uuid4()), "modules": []}
     fields = {
         NOTES: spelled.notes.encode(),
         "state_dict_metadata": {name: shard.records[name] for name in names.values()},
         "planner_data": {name: route for route, name in names.items()},
         "storage_data": shard.pieces,
+        # A store may know a file by its content, and a reader must notice another save.
+        "storage_meta": Instance(_MODULE, "StorageMeta", about_save),
     }
-    metadata = pickled(Instance(_MODULE, "Metadata", fields))
+    with collector_paused():
+        metadata = pickled(Instance(_MODULE, "Metadata", fields))
     with new_file(draft / METADATA, options, len(metadata)) as file:
         file.write(metadata)
 
@@ -131,6 +137,7 @@ def _chunk_pickle(dtype: DType, shape: Shape) -> bytes:
     return pickled(Placeholder(TensorInfo(dtype, shape), "0"))
 
 
+@lru_cache(1024)
 def _tensor_record(dtype: DType, shape: Shape, boxes: tuple[tuple[Shape, Shape], ...]) -> Instance:
     contiguous = Call(_MODULE, "_MEM_FORMAT_ENCODING", (0,))
     properties = TorchName(f"torch.{dtype}"), TorchName("torch.strided"), False, contiguous, False
@@ -143,5 +150,6 @@ def _tensor_record(dtype: DType, shape: Shape, boxes: tuple[tuple[Shape, Shape],
     return Instance(_MODULE, "TensorStorageMetadata", fields)
 
 
+@lru_cache(1024)
 def _size(shape: Shape) -> Call:
     return Call("torch", "Size", (tuple(map(int, shape)),))

@@ -27,6 +27,8 @@ from ckpt.storage.options import SaveOptions
 
 #: Flax's limit for an array in one piece.
 _MOST_ARRAY_BYTES = 1 << 30
+#: Below this size a copy of an array costs less than a view of its bytes.
+_COPIED_BYTES = 1 << 14
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -46,8 +48,8 @@ def write_flax(source: Source, target: Location, options: SaveOptions) -> None:
 def _start(spelled: Spelled, target: Location) -> bytes:
     """All that comes before the first entry."""
     names, notes = list(spelled.root.children), spelled.notes
-    if notes.structure and _is_plain(spelled.root):
-        notes.structure = notes.structure if notes.keys else None
+    if not (notes.keys or notes.lists) and _is_plain(spelled.root):
+        notes.structure = None
     if not names:
         if notes != Notes(structure=notes.structure) or not target.name.lower().endswith(SUFFIXES):
             raise InvalidArgumentError(
@@ -86,22 +88,29 @@ class _Packer:
 
     def entries(self, branch: Branch) -> None:
         for name, child in branch.children.items():
-            self._write(_value(str(name)))
+            start = _value(str(name))
             if isinstance(child, Branch):
-                self._write(_map(len(child.children)))
+                self._write(start + _map(len(child.children)))
                 self.entries(child)
             elif child.key is None or child.kind != "array":
-                self._write(_value(None if child.key is None else self._settings[child.key]))
+                self._write(
+                    start + _value(None if child.key is None else self._settings[child.key])
+                )
             else:
-                self._tensor(child, *next(self._tensors)[1:])
+                self._tensor(start, child)
 
-    def _tensor(self, leaf: Leaf, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
-        if info.nbytes <= _MOST_ARRAY_BYTES:
-            code = NUMPY_SCALAR if SCALAR in leaf.types and not info.shape else ARRAY
-            self._write(_array(code, info.dtype.name, info.shape, info.nbytes))
-            for _, array in chunks:
-                self._write(bytes_of(array))
+    def _tensor(self, start: bytes, leaf: Leaf) -> None:
+        _, info, chunks = next(self._tensors)
+        if info.nbytes > _MOST_ARRAY_BYTES:
+            self._write(start)
+            self._in_parts(info, chunks)
             return
+        code = NUMPY_SCALAR if SCALAR in leaf.types and not info.shape else ARRAY
+        self._write(start + _array(code, info.dtype.name, info.shape, info.nbytes))
+        for _, array in chunks:
+            self._write(array.tobytes() if info.nbytes < _COPIED_BYTES else bytes_of(array))
+
+    def _in_parts(self, info: TensorInfo, chunks: Iterable[Chunk]) -> None:
         count = sum(1 for _ in runs(info.shape, CHUNK_BYTES // info.dtype.itemsize))
         shape = {str(axis): size for axis, size in enumerate(info.shape)}
         self._write(_map(3) + b"".join(map(_value, [CHUNKED, True, "shape", shape, "chunks"])))

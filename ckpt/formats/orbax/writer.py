@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import time
+import uuid
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -90,6 +91,8 @@ def _write_tree(spelled: Spelled, folder: Location, options: SaveOptions, shown:
         "use_zarr3": False,
         "store_array_data_equal_to_fill_value": True,  # or a lost chunk would load as zeros
         NOTES: spelled.notes.encode(),
+        # A store may know a file by its content, and a reader must notice another save.
+        f"{NOTES}_save_id": uuid.uuid4().hex,
     }
     _write_json(folder / TREE_FILE, metadata, options)
     if texts:

@@ -85,16 +85,15 @@ def pickled(nested: Any) -> bytes:
 class _Pickler:
     def __init__(self) -> None:
         self._memo: dict[str, bytes] = {}
+        self._objects: dict[Call | Instance, bytes] = {}
 
     def value(self, value: Any) -> bytes:
         if type(value) in (str, int, bool, float):  # the usual cases, ahead of the slow tests
             return _plain(value)
-        if isinstance(value, Instance):
-            bare = self._global(value.module, value.name) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-            return bare + self.value(value.state) + pickle.BUILD
-        if isinstance(value, Call):
-            function = self._global(value.module, value.name)
-            return function + self.value(value.arguments) + pickle.REDUCE
+        if isinstance(value, Call | Instance):
+            if value not in self._objects:  # one may stand at thousands of places
+                self._objects[value] = self._object(value)
+            return self._objects[value]
         if isinstance(value, Placeholder):
             return self._tensor(value)
         if isinstance(value, Numbers):
@@ -123,6 +122,12 @@ class _Pickler:
             return self._marked(value, pickle.TUPLE)
         # `weights_only` refuses the pickle of empty bytes.
         return _plain(bytearray() if value == b"" else value)
+
+    def _object(self, value: Call | Instance) -> bytes:
+        maker = self._global(value.module, value.name)
+        if isinstance(value, Call):
+            return maker + self.value(value.arguments) + pickle.REDUCE
+        return maker + pickle.EMPTY_TUPLE + pickle.NEWOBJ + self.value(value.state) + pickle.BUILD
 
     def _marked(self, values: Iterable[Any], opcode: bytes) -> bytes:
         return b"".join([pickle.MARK, *map(self.value, values), opcode])
