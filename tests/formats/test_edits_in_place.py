@@ -10,12 +10,10 @@ import pytest
 
 import ckpt
 from tests.robustness.forging import written, zipped
-from tests.robustness.torch_parsers import members_of
 
 
 def pickled(folder, value):
-    members = members_of("zip.pt") | {"m/data.pkl": pickle.dumps(value, 2)}
-    return written(folder / "m.pt", zipped(members))
+    return written(folder / "m.pt", zipped({"m/data.pkl": pickle.dumps(value, 2)}))
 
 
 def assert_kept(path, lost):

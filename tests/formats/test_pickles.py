@@ -79,6 +79,8 @@ def test_what_is_more_than_a_pickle_is_refused_by_name(tmp_path):
         refuses(PICKLES / name, errors.UnimplementedError, "a file of joblib")
     apart = pickle.dumps(WIDE, 5, buffer_callback=[].append)
     refuses(written(tmp_path / "m.pkl", apart), errors.UnimplementedError, "out-of-band")
+    masked = pickle.dumps(np.ma.masked_array(GRID, GRID > 1))
+    refuses(written(tmp_path / "m.pkl", masked), errors.UnimplementedError, "subclass of NumPy")
     unpacked = members_of("zip.pt")["m/data.pkl"]
     refuses(written(tmp_path / "m.pkl", unpacked), errors.UnimplementedError, "outside of it")
 
@@ -145,4 +147,5 @@ def test_older_and_compiled_exports(tmp_path):
 )
 def test_a_storage_that_nothing_names_gets_a_key(tmp_path, members, folder, expected):
     path = written(tmp_path / "m.pt", zipped(members | {f"m/{folder}/9": b"\1\2"}))
-    assert_same(ckpt.load(path), expected | {"UNPLACED.9": np.uint8([1, 2])})
+    key = f"UNPLACED.{folder.replace('/', '.')}.9"
+    assert_same(ckpt.load(path), expected | {key: np.uint8([1, 2])})

@@ -26,8 +26,7 @@ _OWN_MEMBERS = {
     *("data.pkl", "byteorder", "version", ".format_version", ".storage_alignment"),
     *(".data/version", ".data/serialization_id"),
 }
-#: How much of an inner zip's end is tried for its directory, before the most that one may take.
-_TAIL_BYTES = (4 << 10, 1 << 20)
+_TAIL_BYTES = (4 << 10, 1 << 20, MAX_HEADER_BYTES)
 
 
 class Archive:
@@ -100,7 +99,7 @@ class Archive:
             self.storages.setdefault(folder + storage.key, []).append(storage)
         for name, member in self._members.items():
             if name not in self.storages and name.startswith(folder) and self._is_storage(name):
-                storages.append(untyped(name.removeprefix(folder), member.size))
+                storages.append(untyped(name.replace("/", "."), member.size))
                 self.storages[name] = storages[-1:]
         value, simplified = plain_values(root, size, self._free, storages)
         self.simplified |= simplified
@@ -113,6 +112,8 @@ class Archive:
     def _inner(self, name: str, read: Read) -> Any:
         """The object in a member that is itself a zip of `torch.save`, with its places."""
         member = self._member(name)
+        if name in self._checked:
+            raise ValueError(f"it names {name} twice")
         if not member.is_stored:
             raise Unsupported(f"its member {name} is a zip that was compressed again; unpack it")
         start, size = member.data_offset(read), member.size
@@ -122,16 +123,7 @@ class Archive:
                 raise ValueError(f"{name} ends too soon")
             return read(start + offset, count)
 
-        def members_in(tail: int) -> list[Member]:
-            return members_from_tail(
-                within(max(0, size - tail), min(size, tail)), max(0, size - tail)
-            )
-
-        members = None
-        for tail in _TAIL_BYTES:
-            with suppress(ValueError):
-                members = members or members_in(tail)
-        members = members or members_in(MAX_HEADER_BYTES)
+        members = _members_of(within, size)
         inner = Archive(members, within, self._verify, FEW_FREE_VALUES)
         if missing := inner.missing():
             raise ValueError(f"{name} lacks {missing[0]}")
@@ -170,6 +162,15 @@ def constants_in(root: Any) -> dict[str, Any]:
     """TorchScript's constants, as its code calls them."""
     constants = root if type(root) is tuple else [root]
     return {f"CONSTANTS.c{number}": constant for number, constant in enumerate(constants)}
+
+
+def _members_of(read: Read, size: int) -> list[Member]:
+    """Nothing outside a zip says how long its directory is, so more and more is tried."""
+    *starts, first = (max(0, size - tail) for tail in _TAIL_BYTES)
+    for start in starts:
+        with suppress(ValueError):
+            return members_from_tail(read(start, size - start), start)
+    return members_from_tail(read(first, size - first), first)
 
 
 def _data_offset(member: Member, read: Read) -> int:

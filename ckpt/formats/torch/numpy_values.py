@@ -34,7 +34,7 @@ MAKERS = {
     f"numpy.{core}.{function}"
     for core in ("core", "_core")
     for function in ("multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer")
-}
+} | {"numpy.ma.core._mareconstruct"}
 _PLAIN_CODE = re.compile(r"b1|[iu][1248]|f[248]|c8|c16|[SU]\d{1,8}")
 
 

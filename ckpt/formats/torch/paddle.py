@@ -18,8 +18,8 @@ from ckpt.formats.torch.storages import StoredTensor, described, place_of, untyp
 from ckpt.storage.reading.plan import c_strides
 
 NAMES, _SPLIT = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
-#: What Paddle pickles a tensor as a call of, in anything but a state dict.
-TENSOR = "builtins.tuple"
+#: Among what a pickle has that was simplified, it tells a file of Paddle's that is no state dict.
+TENSOR = "a tensor of Paddle's"
 
 
 def without_tables(saved: dict[Any, Any]) -> dict[str, str]:
@@ -29,9 +29,8 @@ def without_tables(saved: dict[Any, Any]) -> dict[str, str]:
     """
     try:
         for key, split in saved.pop(_SPLIT, {}).items():
-            saved[key] = _joined(
-                [saved.pop(part) for part in split["slices"]], split["OriginShape"]
-            )
+            slices = [saved.pop(part) for part in split["slices"]]
+            saved[key] = _joined(slices, split["OriginShape"])
         return {NAMES: json.dumps(saved.pop(NAMES))} if NAMES in saved else {}
     except (TypeError, LookupError, AttributeError):
         raise ValueError("its tables are not those of Paddle") from None

@@ -1,4 +1,4 @@
-"""Opening a file of `torch.save` or `torch.jit.save`, or a list of such files."""
+"""Opening a file of `torch.save`, a list of such files, or another of PyTorch's archives."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ import numpy as np
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
 from ckpt.errors import Error
-from ckpt.formats.torch import cuts, numpy_values
+from ckpt.formats.torch import cuts, numpy_values, paddle
 from ckpt.formats.torch.pickled_storages import is_storage, storage_of
 from ckpt.formats.torch.spans import Span
 from ckpt.formats.torch.storages import Storage, StoredTensor, unreadable, view_of
@@ -189,8 +189,9 @@ class _Values:
             ):
                 return self.plain(_remade(args[0], args[1], state=args[2]))
             case "builtins.tuple" if len(args[0]) == 2 and type(args[0][0]) is str:
-                return self.plain(args[0][1])  # a tensor of Paddle's, after its name
-            case "builtins.eval" if args[0] == "data":  # and one without a name
+                self.simplified.add(paddle.TENSOR)  # which it pickles after its name
+                return self.plain(args[0][1])
+            case "builtins.eval" if args[0] == "data":  # one of Paddle's without a name
                 return self.plain(args[1]["data"])
             case "copyreg._reconstructor":  # an instance, before protocol 2
                 given = () if args[2] is None else args[2:]
