@@ -36,6 +36,8 @@ nav:
       - guides/inspect.md
       - guides/rescue.md
       - guides/convert.md
+      - guides/large-trainers.md
+      - guides/other-frameworks.md
       - guides/model-folders.md
       - guides/saved-model.md
       - guides/remote-storage.md

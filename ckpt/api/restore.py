@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
 from ckpt.edits.names.rename import Rename
+from ckpt.formats.finding.joined import Choice
 from ckpt.fs.resolving.resolve import StorageOptions
 from ckpt.restoring.match import RestoreReport
 from ckpt.restoring.restore import Restoring
@@ -45,6 +47,8 @@ def restore(
     them; if several were saved and differ, `exclude` must leave one. A tuple or a frozen dataclass
     that holds a replaced value needs a mutable container somewhere above it.
 
+    A dict whose keys all name parts of a folder, such as "model" and "optimizer", gets those parts.
+
     A name may take any route through TensorFlow's object graph, such as a shared variable's second
     name, and the filters go by that name. The graph and `save_counter` are never unexpected.
     """
@@ -59,4 +63,6 @@ def restore_from(path: Readable, restoring: Restoring, **how: Any) -> RestoreRep
     """One process starts again if a writer replaces the checkpoint. Several ranks raise."""
     path = reopenable(path)
     can_reopen = restoring.group.size == 1 and not isinstance(path, Checkpoint)
+    if isinstance(restoring.into, Mapping):
+        how = how | {"parts": how.get("parts") or Choice(names=frozenset(restoring.into))}
     return retried(partial(restoring.run, partial(opened, path, **how)), can_reopen=can_reopen)

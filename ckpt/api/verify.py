@@ -17,7 +17,13 @@ from ckpt.core.selection import Patterns
 from ckpt.core.source import Advance, Source, unobserved
 from ckpt.edits.names.empty_weights import empty_weights
 from ckpt.edits.names.rekey import selected
-from ckpt.errors import DataLossError, Error, PermissionDeniedError, UnimplementedError
+from ckpt.errors import (
+    DataLossError,
+    Error,
+    FailedPreconditionError,
+    PermissionDeniedError,
+    UnimplementedError,
+)
 from ckpt.formats.finding.joined import Choice
 from ckpt.formats.finding.parts import Kind
 from ckpt.formats.finding.steps import steps_in
@@ -167,7 +173,7 @@ def _faults_in_files(
                 unread.append(name)
         except DataLossError as error:
             faults.append(as_damage(None, error))
-        except (UnimplementedError, PermissionDeniedError):
+        except (UnimplementedError, PermissionDeniedError, FailedPreconditionError):
             unread.append(name)
     return faults, unread
 

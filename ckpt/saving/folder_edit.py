@@ -130,6 +130,12 @@ class FolderEdit:
             reason = "not selected" if part in excluded else None
             if self._is_superseded(part):
                 reason = "the adapter has modules of its own"
+            elif in_place and part.is_joined:
+                if reason or (intent.strips_optimizer and part.name.startswith("optim")):
+                    raise InvalidArgumentError(
+                        f"{model.folder / part.manifest} is the files of ranks, which may hold the "
+                        "only full weights; delete them yourself, or name another folder"
+                    )
             elif in_place:
                 is_stripped = intent.strips_optimizer and part.name.startswith("optim")
                 reason = _STATE if is_stripped and part.kind is Kind.STATE else reason

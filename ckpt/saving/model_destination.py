@@ -67,7 +67,8 @@ class ModelDestination(Destination):
         **settings: Any,
     ) -> Destination:
         """The destination for a folder like the source's. `settings` go to `Destination.of`."""
-        own = format or next((origin.format for origin in origins_of(source)), None)
+        has_more = isinstance(source, Joined) and len(source.parts.all) > len(source.sources)
+        own = format or next((o.format for o in origins_of(source) if not has_more), None)
         if own and registry.named(own).can(Feature.FOLDER):
             return Destination.of(path, storage_options, format=own, **settings)
         (model, stored), folder = _model_of(source), resolve(path, storage_options)

@@ -81,6 +81,8 @@ class ReadOnlyFormatConformance:
     """
 
     format = ""
+    #: Whether its checkpoints are known only by their folders, and open by none of their files.
+    by_folder = False
 
     @pytest.fixture
     def url(self, tmp_path: Path) -> str:
@@ -101,7 +103,8 @@ class ReadOnlyFormatConformance:
             copy.parent.make_dirs()
             file.copy(copy)
         arrays = {key: np.asarray(array) for key, array in tensors.items()}
-        return _Copy(f"{url}/{files[-1].name}", storage_options, copies, arrays)
+        named = url if self.by_folder else f"{url}/{files[-1].name}"
+        return _Copy(named, storage_options, copies, arrays)
 
     @pytest.fixture
     def _opened(self, _copy: _Copy) -> Iterator[ckpt.Checkpoint]:
@@ -167,7 +170,8 @@ class ReadOnlyFormatConformance:
 
     def test_verifies(self, _copy: _Copy) -> None:
         report = ckpt.verify(_copy.url, storage_options=_copy.options)
-        assert (report.faults, report.tensors) == ((), len(_copy.tensors))
+        with _copy.open(parts=True) as whole:
+            assert (report.faults, report.tensors) == ((), len(whole))
 
     @pytest.mark.parametrize("target", _TARGETS)
     def test_converts(

@@ -47,7 +47,8 @@ def command(
 ) -> None:
     """Join the checkpoints of tensor-parallel ranks, given in rank order.
 
-    A tensor without an axis must be the same on all ranks, or nothing is written.
+    A tensor without an axis must be the same on all ranks, or nothing is written. Files that
+    state their own cut, as those with DTensors do, need no axes.
 
     \b
     Example:

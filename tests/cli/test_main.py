@@ -103,7 +103,7 @@ def test_completion():
         ("diff m m --include layer_1", ["layer_10/kernel"]),
         ("inspect absent layer_", []),
         ("convert m out --format sa", ["safetensors"]),
-        ("convert m out --format o", []),
+        ("convert m out --format o", ["orbax"]),
         ("inspect m --format o", ["onnx", "orbax"]),
         ("verify m --format sa", ["safetensors"]),
         ("inspect m --format npz layer_", []),

@@ -1,5 +1,6 @@
 """Every built-in format passes the kit that plugins use, on a local disk and on S3."""
 
+import pickle
 import zipfile
 
 import h5py
@@ -11,13 +12,18 @@ from ckpt.formats.builtin import BUILT_IN
 from ckpt.testing import FormatConformance, ReadOnlyFormatConformance
 from fixtures.jax_values import TINY
 from fixtures.model_values import MODELS
+from fixtures.pickle_values import EXPORTED, LAYER, WIDE
 from fixtures.torch_values import STATE
+from fixtures.trainer_values import MEGATRON, TRAINERS, weights
 from tests.formats.test_v1 import expected
+from tests.robustness.trainer_parsers import TRAINER_VALUES
 from tests.support import FIXTURES
 
 PLAIN = ("float32", "float16", "float64", "int8", "int32", "int64", "uint8", "bool", "complex64")
 SMALL_FLOATS = ("bfloat16", "float8_e5m2", "float8_e4m3fn")
 EVERY = (*PLAIN, *SMALL_FLOATS, "complex128", "int4", "string")
+SOME = ("float32", "bfloat16", "int64", "bool", "complex64", "float8_e4m3fn")
+PICKLED = {"wide": WIDE, "fortran": np.asfortranarray(WIDE), "row": WIDE[0]}
 
 
 class TestBundle(FormatConformance):
@@ -78,12 +84,100 @@ class TestTorchViews(ReadOnlyFormatConformance):
         return FIXTURES / "torch" / request.param, STATE
 
 
+class TestPickle(ReadOnlyFormatConformance):
+    """Protocol 2 has the bytes as text. Only with Paddle's suffix does a folder mean a pickle."""
+
+    format = "pickle"
+
+    @pytest.fixture
+    def sample(self, tmp_path):
+        (path := tmp_path / "m.pdparams").write_bytes(pickle.dumps(PICKLED, 2))
+        return path, PICKLED
+
+
+class TestPickledNpy(ReadOnlyFormatConformance):
+    format = "npy"
+
+    @pytest.fixture
+    def sample(self, tmp_path):
+        np.save(tmp_path / "m.npy", PICKLED)
+        return tmp_path / "m.npy", PICKLED
+
+
+class TestPt2(ReadOnlyFormatConformance):
+    format = "pt2"
+
+    @pytest.fixture
+    def sample(self):
+        return FIXTURES / "pickles/export.pt2", EXPORTED
+
+
+class TestTorchPackage(ReadOnlyFormatConformance):
+    format = "torch"
+
+    @pytest.fixture
+    def sample(self):
+        return FIXTURES / "pickles/package.pt", LAYER
+
+
+class TestDcpWriter(FormatConformance):
+    format, file_name, dtypes = "dcp", "step", SOME
+
+
+class TestOrbaxWriter(FormatConformance):
+    format, file_name, dtypes = "orbax", "step", (*SOME, "int4")
+
+
+class TestFlaxWriter(FormatConformance):
+    format, file_name, dtypes = "flax", "model.msgpack", (*SOME, "int4")
+
+
 class TestDcp(ReadOnlyFormatConformance):
     format = "dcp"
 
     @pytest.fixture
     def sample(self):
         return FIXTURES / "torch/dcp", STATE
+
+
+class OfRanks(ReadOnlyFormatConformance):
+    by_folder = True
+
+    @pytest.fixture
+    def sample(self):
+        return TRAINERS / self.case, weights(self.case)
+
+
+class TestZero2(OfRanks):
+    format, case = "zero", "zero2"
+
+
+class TestZero3(OfRanks):
+    format, case = "zero", "mixed3"
+
+
+class TestDTensors(OfRanks):
+    format, case = "ranks", "fsdp2"
+
+
+class TestRankShards(OfRanks):
+    format, case = "ranks", "shards"
+
+
+class TestDcpWithSafetensors(ReadOnlyFormatConformance):
+    format = "dcp"
+
+    @pytest.fixture
+    def sample(self):
+        return TRAINERS / "distcp", TRAINER_VALUES["dcp_safetensors"]
+
+
+class TestMegatron(ReadOnlyFormatConformance):
+    format = "dcp"
+
+    @pytest.fixture
+    def sample(self):
+        return TRAINERS / "megatron", MEGATRON
 
 
 class TestKeras(ReadOnlyFormatConformance):
@@ -177,7 +271,11 @@ class OnS3:
         return minio.options
 
 
-globals().update({f"{kit.__name__}OnS3": type(kit.__name__, (OnS3, kit), {}) for kit in LOCAL})
+#: These reach the storage just as another kit does.
+REMOTE = set(LOCAL) - {TestZero2, TestMegatron, TestPickledNpy, TestPt2, TestTorchPackage}
+globals().update(
+    {f"{kit.__name__}OnS3": type(kit.__name__, (OnS3, kit), {}) for kit in LOCAL if kit in REMOTE}
+)
 
 
 def test_no_built_in_format_is_missing():

@@ -77,10 +77,3 @@ def test_a_folder_without_crcs(tmp_path, torch, dcp):
         dcp.save({"a": torch.ones(2), "b": torch.ones(2)}, checkpoint_id=tmp_path)
     report = ckpt.verify(tmp_path)
     assert report.ok and not report.checksummed
-
-
-def test_safetensors_bodies_are_not_called_damaged(tmp_path, torch, dcp):
-    form = dcp.filesystem.SerializationFormat.SAFETENSORS
-    writer = dcp.FileSystemWriter(tmp_path, serialization_format=form)
-    dcp.save({"w": torch.ones(2)}, storage_writer=writer)
-    refuses(tmp_path, errors.UnimplementedError, "SAFETENSORS")

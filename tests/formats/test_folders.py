@@ -310,3 +310,11 @@ def test_a_dcp_folder_that_has_lost_every_shard_is_damaged(tmp_path):
     shutil.copy(FIXTURES / "torch/dcp/.metadata", tmp_path)
     with pytest.raises(ckpt.DataLossError, match="distcp"):
         ckpt.load(tmp_path)
+
+
+def test_the_names_that_an_archive_offers_lead_into_it(tmp_path):
+    put(tmp_path / "models", {"a/best.pt": 1, "a/other.pt": 2})
+    for kind in "zip", "gztar":
+        archive = shutil.make_archive(tmp_path / "all", kind, tmp_path / "models")
+        refuses(f"{archive}/a", errors.FailedPreconditionError, "add one of these names")
+        assert step_at(f"{archive}/a/other.pt") == 2

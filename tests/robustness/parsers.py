@@ -7,6 +7,7 @@ import json
 import warnings
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.robustness import forging as f
 from tests.robustness.jax_parsers import JAX_PARSERS
 from tests.robustness.model_parsers import MODEL_PARSERS
 from tests.robustness.torch_parsers import TORCH_PARSERS
+from tests.robustness.trainer_parsers import TRAINER_PARSERS
 from tests.support import assert_same
 
 GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -41,7 +43,11 @@ def exercise(path):
     """Read in every way. Only a `ckpt.Error` may come of it, and the ways must agree."""
     loaded = _unless_refused(ckpt.load, path)
     report = _unless_refused(ckpt.verify, path)
-    assert (report is not None and report.ok and not report.unchecked) == (loaded is not None)
+    is_sound = report is not None and report.ok and not report.unchecked
+    if not is_sound and loaded is not None:  # verify also reads the parts beside the model
+        assert _unless_refused(partial(ckpt.load, parts=True), path) is None
+        return None
+    assert is_sound == (loaded is not None)
     if report is not None and not report.tensors and not report.ok:
         return None
     if loaded is None:
@@ -222,6 +228,7 @@ PARSERS = {
     **{name: Parser(*parser) for name, parser in JAX_PARSERS.items()},
     **{name: Parser(*parser) for name, parser in TORCH_PARSERS.items()},
     **{name: Parser(*parser) for name, parser in MODEL_PARSERS.items()},
+    **{name: Parser(*parser) for name, parser in TRAINER_PARSERS.items()},
     "shard_list": Parser(b'{"weight_map": {"x": "m-00001-of-00001.safetensors"}}', as_shard_list),
     "npy": Parser(_ARRAY, as_array),
     "npy_file": Parser(_ARRAY * 2, lambda folder, data: f.written(folder / "m.npy", data)),

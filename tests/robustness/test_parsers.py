@@ -23,6 +23,7 @@ from tests.robustness.jax_parsers import JAX_VALUES
 from tests.robustness.model_parsers import MODEL_VALUES
 from tests.robustness.parsers import FOUR, PARSERS, exercise
 from tests.robustness.torch_parsers import TORCH_VALUES
+from tests.robustness.trainer_parsers import TRAINER_VALUES
 from tests.support import assert_same, assert_same_tree
 
 # Each example reads its file in a dozen ways.
@@ -63,6 +64,7 @@ SQUARE, ROW = BYTES.reshape(2, 2), BYTES.view("<u2").reshape(1, 2)
 SOUND_VALUES = {
     **JAX_VALUES,
     **TORCH_VALUES,
+    **TRAINER_VALUES,
     **MODEL_VALUES,
     **dict.fromkeys(["block", "snappy", "block_list", "header", "entry"], BUNDLE),
     **dict.fromkeys(["sliced_entry", "slice_key", "state"], BUNDLE),
@@ -91,13 +93,14 @@ def test_the_sound_input_reads(tmp_path, name):
     if name == "nesting":
         tree = {"a": [math.inf, None], 1: 1 << 40, "w": BUNDLE["w"]}
         assert_same_tree(ckpt.load_tree(path), tree)
-    elif name not in JAX_VALUES | TORCH_VALUES:  # their formats' own tests check the nesting
+    elif name not in JAX_VALUES | TORCH_VALUES | TRAINER_VALUES:  # their own tests check nesting
         assert_same(ckpt.load_tree(path), SOUND_VALUES[name])
 
 
 def named(names):
     """These samples take longest, and most of their parsers' code is shared with others."""
     slow = {"torch_module", "torch_zip", "torch_legacy", "dcp_chunks"}
+    slow |= {"sharded_tensor", "dcp_safetensors", "megatron"}
     return [pytest.param(name, marks=[pytest.mark.long] * (name in slow)) for name in sorted(names)]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import re
 import shutil
 import sys
@@ -212,12 +211,6 @@ DAMAGE = {
         lambda: write("m.pb", b"\n\x2f\n\x05input\x12\x0bPlaceholder"),
         ckpt.DataLossError,
         "m.pb .*graph that is damaged or cut short",
-    ),
-    "pickle": (
-        "m.pkl",
-        lambda: write("m.pkl", pickle.dumps(RIGHT)),
-        ckpt.UnimplementedError,
-        "m.pkl .*pickle.*not supported",
     ),
     "unknown scheme": ("nope://b/m", nothing, ckpt.UnimplementedError, "nope://.*file.*s3"),
 }

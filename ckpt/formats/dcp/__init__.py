@@ -9,6 +9,8 @@ METADATA, SHARD_ENDING = ".metadata", ".distcp"
 #: Ranks that save without collectives each write their own.
 RANK_METADATA = re.compile(r"__\d+\.metadata")
 
+#: Where Megatron keeps the values that it does not shard, such as the iteration.
+_COMMON = "common.pt"
 _METADATA_PICKLE = re.compile(
     rb"\x80.{1,14}torch\.distributed\.(_shard\.)?checkpoint\.metadata.{1,4}Metadata", re.DOTALL
 )
@@ -23,7 +25,7 @@ def _claim(folder: FolderProbe) -> FolderClaim | None:
     # A shard that is named directly comes with no listing.
     unlisted = (name for name in (METADATA, "__0.metadata") if is_file(folder.location / name))
     if manifest := min(listed, default=None) or next(unlisted, None):
-        return FolderClaim(manifest)
+        return FolderClaim(manifest, parts={"common": _COMMON} if _COMMON in folder.names else {})
     return lacking(folder, "torch.distributed.checkpoint", f"hidden file {METADATA}")
 
 

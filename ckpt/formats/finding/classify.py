@@ -37,6 +37,7 @@ from ckpt.formats.finding.parts import Parts, parts_in
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.finding.rank_parts import cut_sets
 from ckpt.formats.tf_v1 import V1_SHARD
+from ckpt.formats.torch import PICKLE
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import is_draft_folder, marker_of
 from ckpt.storage.versioned_files import VersionedFile
@@ -217,7 +218,7 @@ def _is_checkpoint(file: Location) -> bool:
     with suppress(DataLossError, UnimplementedError):
         if stat.size:  # or it may be a pipe, which would block
             with closing(VersionedFile(file)) as opened:
-                found = identify(Probe(opened))
-                return isinstance(found, Driver) and not found.export_suffixes
+                if (found := identify(Probe(opened))) is not PICKLE:  # which may hold anything
+                    return isinstance(found, Driver) and not found.export_suffixes
     # A damaged newest step must be reported, not passed over for an older one.
     return file.name in naming.MODEL_FILES or bool(re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name))

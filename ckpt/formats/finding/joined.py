@@ -24,6 +24,8 @@ class Choice(NamedTuple):
     kinds: Kind = Kind.NONE
     #: Whether the model's keys begin with its name too.
     named: bool = False
+    #: The top of a state that is to be filled. If all these are parts, just those are opened.
+    names: frozenset[object] = frozenset()
 
 
 MODEL, EVERY_PART = Choice(), Choice(Kind.ALL, named=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Set
 from contextlib import ExitStack, closing, suppress
 
 from ckpt.core.source import Source
@@ -105,8 +106,10 @@ def files_of(location: Location) -> list[Location]:
 def _open(search: Search, location: Location, options: ReadOptions, choice: Choice) -> Source:
     try:
         found = search.reach(location)
-        if isinstance(found, Parts) and (choice.kinds or found.model is None):
-            source: Source = _open_parts(search, found, options, choice)
+        if isinstance(found, Parts) and (named := _open_named(found, options, choice.names)):
+            source: Source = named
+        elif isinstance(found, Parts) and (choice.kinds or found.model is None):
+            source = _open_parts(search, found, options, choice)
         else:
             found = search.model_of(found) if isinstance(found, Parts) else found
             source = open_with(*_if_wanted(search, found), options)
@@ -123,8 +126,21 @@ def _open(search: Search, location: Location, options: ReadOptions, choice: Choi
     return source
 
 
+def _open_named(parts: Parts, options: ReadOptions, names: Set[object]) -> Joined | None:
+    """The parts of these names, unless the model's own keys begin with one of them."""
+    chosen = [part for part in parts.all if part.name in names]
+    if not names or len(chosen) < len(names):
+        return None
+    joined = _open_parts(Search(), parts._replace(all=chosen), options, EVERY_PART)
+    model = joined.sources.get(parts.model) if parts.model else None
+    if model and any(key.partition("/")[0] in names for key in model.infos()):
+        joined.close()
+        return None
+    return joined
+
+
 def _open_parts(search: Search, parts: Parts, options: ReadOptions, choice: Choice) -> Joined:
-    kinds, named = choice if choice.kinds else EVERY_PART
+    kinds, named, _ = choice if choice.kinds else EVERY_PART
     sources = {}
     advice = "copy them too. If an edit was killed, they are in a hidden folder .ckpt-new-*"
     faults: list[Error] = [

@@ -8,13 +8,15 @@ from contextlib import closing, suppress
 
 from ckpt.errors import FailedPreconditionError, PathNotFoundError
 from ckpt.formats.common.probe import FolderProbe
-from ckpt.formats.common.rank_names import OPTIMIZER, SHARDS, is_state, rank_sets
+from ckpt.formats.common.rank_names import OPTIMIZER, is_state, rank_sets
 from ckpt.formats.trainers import claim_zero, tagged
+from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
 
 MODEL = "model"
 #: What verl calls the model in a step, and its other models.
 _ACTOR, _ROLES = "actor", ("critic", "ref")
+_CUT = re.compile(rb"torch\.distributed.{1,50}(D|Sharded)Tensor|DCP_SHARDING_INFO", re.DOTALL)
 _OF_VERL = re.compile(r"(model|optim|extra_state)_world_size_\d+_rank_(\*|\d+)\.pt")
 #: A file, a folder of DCP's, or a set of ranks. The first of several models has no number, or 0.
 _OF_ACCELERATE = re.compile(
@@ -69,7 +71,7 @@ def cut_sets(folder: FolderProbe, names: Collection[str]) -> dict[str, list[str]
     cut = {
         pattern: files
         for pattern, files in sets.items()
-        if pattern == SHARDS or _names_a_cut(folder, files[0])
+        if states_its_cut(folder.location / files[0])
     }
     return cut and cut | {pattern: files for pattern, files in sets.items() if is_state(pattern)}
 
@@ -78,9 +80,9 @@ def _stem(match: re.Match[str]) -> str:
     return OPTIMIZER if match[1] == "optim" else match[1]
 
 
-def _names_a_cut(folder: FolderProbe, name: str) -> bool:
-    """The pickle comes first in the file."""
+def states_its_cut(rank: Location) -> bool:
+    """Goes by the file's start, where its pickle or its header lies."""
     gone = suppress(PathNotFoundError, FailedPreconditionError)
-    with gone, closing(VersionedFile(folder.location / name)) as file:
-        return b"DTensor" in file.head or b"ShardedTensor" in file.head
+    with gone, closing(VersionedFile(rank)) as file:
+        return _CUT.search(file.head) is not None
     return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
@@ -128,10 +129,7 @@ class Search:
                 return Found(found, file)
         if found is Redirect.STATE_FILE:
             return self._follow(location, hops)
-        from ckpt.fs.resolving.resolve import inside_archive
-
-        inside = inside_archive(location, "zip" if found is Redirect.ZIP else "tar")
-        return self._in_folder(self._classified(inside), hops)
+        return self._in_folder(self._classified(_inside(location, found)), hops)
 
     def _without_a_file(self, location: Location, hops: int) -> Found | Parts:
         """Find a checkpoint whose name is no file's, but stands for several."""
@@ -139,6 +137,8 @@ class Search:
             return self._in_file(shard_list, hops)
         if self.wanted and is_prefix(location):
             return bundle_at(location)
+        if member := _in_an_archive(location):
+            return self.reach(member, hops)
         try:
             listing = location.parent.children()
         except (PathNotFoundError, FailedPreconditionError, UnimplementedError):
@@ -278,6 +278,24 @@ class Search:
             f"{state_file} names {latest!r} as the latest checkpoint, which is missing; copy it "
             f"too, or add another's name to the path{offer(others)}"
         )
+
+
+def _inside(archive: Location, kind: Redirect) -> Location:
+    from ckpt.fs.resolving.resolve import inside_archive
+
+    return inside_archive(archive, "zip" if kind is Redirect.ZIP else "tar")
+
+
+def _in_an_archive(location: Location) -> Location | None:
+    """What a path such as `models.zip/a/best.pt` names."""
+    if found := re.fullmatch(r".*\.(zip|tar|tgz|tar\.\w+|nemo)/(.+)", location.path, re.IGNORECASE):
+        archive = location
+        for _ in found[2].split("/"):
+            archive = archive.parent
+        if is_file(archive):
+            kind = Redirect.ZIP if found[1].lower() == "zip" else Redirect.TAR
+            return _inside(archive, kind) / found[2]
+    return None
 
 
 def _holds_model_in(meaning: Meaning, format: Driver) -> bool:

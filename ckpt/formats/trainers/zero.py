@@ -233,7 +233,8 @@ def _ties(
     """
     names = {plain_name(name): name for name in module}
     tensors = {name: one for name, one in module.items() if type(one) is StoredTensor}
-    for alias, owner in (map(names.get, map(plain_name, pair)) for pair in shared.items()):
+    for pair in shared.items():
+        alias, owner = (names.get(plain_name(name), "") for name in pair)
         if alias in tensors and owner in owners and tensors[alias].info == tensors[owner].info:
             yield alias, owner
     views = defaultdict(list)
