@@ -23,6 +23,7 @@ from benchmarks import (
     remote,
     trainer,
     training,
+    zero,
 )
 
 BENCHMARKS = {
@@ -43,6 +44,7 @@ BENCHMARKS = {
     "orbax": orbax.orbax,
     "pytorch": pytorch.pytorch,
     "history": history.history,
+    "zero": zero.zero,
     "lora": lora.lora,
     "optimizer_ops": optimizer_ops.optimizer_ops,
     "incremental": incremental.times,

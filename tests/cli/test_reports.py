@@ -61,7 +61,7 @@ def test_inspect_tells_of_a_cut_file(run, name, ending):
 
 
 def test_what_ckpt_cannot_decode_is_not_damage(run):
-    np.savez("m.npz", w=np.ones(2), odd=np.array([{}], object))
+    np.savez("m.npz", w=np.ones(2), odd=np.zeros(1, "M8[s]"))
     listing = run("inspect", "m.npz")
     assert [row.split()[0] for row in listing.rows if row.endswith("unreadable")] == ["odd"]
     assert "ckpt cannot read 'odd'" in listing.out
