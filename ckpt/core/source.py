@@ -35,6 +35,8 @@ from ckpt.core.tree.value import Tree
 from ckpt.errors import Error, ResourceExhaustedError, UnimplementedError
 
 CHUNK_BYTES = 16 << 20
+#: The formats whose tensors were PyTorch's.
+OF_PYTORCH = ("torch", "dcp", "zero", "ranks", "pt2")
 
 #: A callback for progress. It gets each further count of bytes done, from any thread.
 Advance = Callable[[int], object]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ckpt.core.source import OF_PYTORCH
 from ckpt.core.tree.containers import Place, children, walk
 from ckpt.core.tree.nodes import Leaf
 from ckpt.errors import InvalidArgumentError
@@ -121,7 +122,7 @@ def _guess_frameworks(targets: list[Target], owners: dict[Place, Place], records
         if isinstance(target, TensorTarget):
             owner = owners.get(target.place)
             held[owner] = target.adapter.name or held.get(owner)
-    is_pickle = records.matching.format in ("torch", "dcp")
+    is_pickle = records.matching.format in OF_PYTORCH
     stored = "torch" if is_pickle and "torch" in sys.modules else None
     for target in targets:
         if isinstance(target, SavedTarget) and (owner := owners.get(target.place)):

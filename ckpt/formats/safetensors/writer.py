@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 from ckpt.core.dtypes import bytes_of
 from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.source import CHUNK_BYTES, Chunk, Source, batches, has_object_graph, stream
+from ckpt.core.source import (
+    CHUNK_BYTES,
+    OF_PYTORCH,
+    Chunk,
+    Source,
+    batches,
+    has_object_graph,
+    stream,
+)
 from ckpt.edits.metered import Metered
 from ckpt.edits.scratch import scratch_file
 from ckpt.errors import AbortedError, InvalidArgumentError
@@ -124,7 +132,7 @@ def _shard_list(shards: list[_File], file_names: list[str]) -> bytes:
 
 
 def _is_from_pytorch(source: Source) -> bool:
-    return source.about.format in ("torch", "dcp") or source.about.tree.is_state_dict()
+    return source.about.format in OF_PYTORCH or source.about.tree.is_state_dict()
 
 
 def _is_name(key: str) -> bool:
