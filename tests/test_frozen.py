@@ -5,6 +5,8 @@ import pytest
 import ckpt
 from fixtures import values
 from fixtures.make_frozen import FOLDER, METADATA, NAMES, tree
+from fixtures.make_frozen_exports import EXPORTS
+from fixtures.make_frozen_exports import tree as exported_tree
 from fixtures.make_frozen_sums import ROLES, SUMMED
 from fixtures.make_frozen_sums import tree as summed_tree
 from tests.formats.support import weights_in_order
@@ -71,6 +73,14 @@ def test_checksums_that_are_bound_to_their_file(path, tmp_path):
     (tmp_path / path.name).write_bytes(data[:start] + bytes(end - start) + data[end:])
     with pytest.raises(ckpt.DataLossError):
         ckpt.load(tmp_path / path.name)
+
+
+@pytest.mark.parametrize("format", EXPORTS)
+def test_the_notes_in_other_frameworks_formats(format):
+    expected = exported_tree()
+    expected["state"] = tuple(expected["state"])
+    assert_same_tree(ckpt.load_tree(EXPORTS[format]), expected)
+    assert ckpt.open(EXPORTS[format]).metadata == METADATA
 
 
 def test_recorded_roles_come_before_names():

@@ -4,6 +4,7 @@
 .ckpt-0123abcd-7    a file staged under that marker
 .ckpt-00000000      the marker that stands for its folder, while someone commits there
 .ckpt-new-0123abcd  a folder with a whole model, on its way into the folder above
+.ckpt-0123abcd.new  holds a new folder until that is whole; the marker is that of its name
 """
 
 import os
@@ -34,6 +35,10 @@ def staged_name(marker: str, number: int) -> str:
 def lock_name(subject: str) -> str:
     """The marker that all who work on `subject` lock in turn."""
     return f".ckpt-{zlib.crc32(subject.encode(errors='surrogatepass')):08x}"
+
+
+def shell_name(subject: str) -> str:
+    return f"{lock_name(subject)}.new"
 
 
 def marker_of(name: str) -> str | None:

@@ -29,7 +29,12 @@ from ckpt.storage.commit.by_rename import inherit_permissions
 from ckpt.storage.commit.numbered_shards import lies_inside
 from ckpt.storage.commit.single_file import taken
 from ckpt.storage.commit.swap import Swap
-from ckpt.storage.commit.whole_folder import delete_if_empty, held_folder, new_draft
+from ckpt.storage.commit.whole_folder import (
+    appearing_whole,
+    delete_if_empty,
+    held_folder,
+    new_draft,
+)
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -76,9 +81,9 @@ def occupant_of(folder: Location, format: Driver, overwrite: bool) -> Occupant:
 
 
 def write_folder(
-    folder: Location, format: Driver, fill: Callable[[Location], None], options: SaveOptions
+    target: Location, format: Driver, fill: Callable[[Location], None], options: SaveOptions
 ) -> None:
-    with held_folder(folder, options):
+    with appearing_whole(target, options) as folder, held_folder(folder, options):
         old, has_strays = occupant_of(folder, format, options.overwrite)
         with new_draft(folder) as draft:
             fill(draft)

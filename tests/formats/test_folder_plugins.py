@@ -15,6 +15,7 @@ import ckpt
 from ckpt import errors
 from ckpt.formats import Contents, FolderClaim, Format, StoredTensor
 from ckpt.fs.resolving.resolve import resolve
+from ckpt.fs.temp_names import shell_name
 from ckpt.testing import FormatConformance
 from tests.support import Store, assert_same
 
@@ -393,3 +394,17 @@ def test_a_checkpoint_that_grows_replaces_no_file_of_the_users(tmp_path):
     with pytest.raises(ckpt.FailedPreconditionError, match="is no file of a tree"):
         ckpt.save(f"{tmp_path}/m/", OLD, format="tree")
     assert contents(f"{tmp_path}/m") == before
+
+
+def test_a_new_folder_on_a_disk_appears_only_when_it_is_whole(tmp_path, register):
+    seen = []
+
+    def write_and_look(*arguments):
+        seen.append((tmp_path / "100").exists())
+        return write_tree(*arguments)
+
+    register(TREE, write_folder=write_and_look)
+    (tmp_path / shell_name("100") / "100").mkdir(parents=True)  # as a killed write leaves it
+    ckpt.save(tmp_path / "100", {"w": np.ones(2, "f4")}, format="tree")
+    assert seen == [False]
+    assert [file.name for file in tmp_path.iterdir()] == ["100"]

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from ckpt.errors import Error
+from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.markers import hold_name
 from ckpt.fs.operations.permissions import OWNER_ONLY, Access, access_to, narrow, set_mode
 from ckpt.fs.operations.trees import delete_tree, files_below
-from ckpt.fs.temp_names import draft_folder_name, is_draft_folder
+from ckpt.fs.temp_names import draft_folder_name, is_draft_folder, shell_name
 from ckpt.storage.commit.swap import RECORD, unfinished_swap
 from ckpt.storage.commit.temp_files import sweep
 from ckpt.storage.options import SaveOptions
@@ -39,6 +40,31 @@ def held_folder(
             sweep(folder, listing := folder.children())
             if is_alone or options.overwrite:
                 _delete_drafts([folder / name for name in filter(is_draft_folder, listing)])
+
+
+@contextmanager
+def appearing_whole(folder: Location, options: SaveOptions) -> Iterator[Location]:
+    """Where to write a folder. A new one on a disk is made out of sight, and renamed at the end.
+
+    Other tools, such as Orbax's manager, take a step's folder for finished as soon as it exists.
+    """
+    with ExitStack() as held:
+        if folder.fs is LOCAL and not folder.exists():
+            folder.parent.make_dirs(durable=options.durable)
+            hold_name(folder, held)
+        if folder.fs is not LOCAL or folder.exists():
+            yield folder
+            return
+        if (shell := folder.parent / shell_name(folder.name)).exists():  # a dead writer's
+            delete_tree(shell)
+        try:
+            yield shell / folder.name
+            (shell / folder.name).rename(folder)
+            if options.durable:
+                folder.parent.sync()
+        finally:
+            with suppress(Error):
+                delete_tree(shell)
 
 
 def finish_killed_write(folder: Location, options: SaveOptions) -> None:
