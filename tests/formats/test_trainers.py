@@ -14,7 +14,7 @@ import ckpt
 from ckpt.core.geometry import boxes_between, index_of, region_of
 from fixtures.trainer_values import MEGATRON, TRAINERS, gathered, weights
 from tests.formats.support import refuses
-from tests.support import assert_same
+from tests.support import FIXTURES, assert_same
 
 OPTIM = "global_step2/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt"
 MODEL = "global_step2/zero_pp_rank_{}_mp_rank_00_model_states.pt"
@@ -210,6 +210,12 @@ def test_sets_under_other_names_are_steps_or_go_by_a_pattern(tmp_path):
     assert ckpt.verify(tmp_path).steps == (9, 10)
     with ckpt.join([tmp_path / f"step9_rank{rank}.pt" for rank in (1, 0)]) as joined:
         assert_same(dict(joined), weights("fsdp1"))
+
+
+@pytest.mark.parametrize("version", ["2.6", "2.10"])
+def test_the_meshes_of_older_pytorch(version):
+    whole = np.arange(35, dtype="f4").reshape(7, 5)
+    assert_same(ckpt.load(FIXTURES / "dtensors" / version), {"grid": whole, "line": whole})
 
 
 def test_ranks_that_state_no_cut_are_not_joined(tmp_path):
