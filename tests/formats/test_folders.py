@@ -318,3 +318,12 @@ def test_the_names_that_an_archive_offers_lead_into_it(tmp_path):
         archive = shutil.make_archive(tmp_path / "all", kind, tmp_path / "models")
         refuses(f"{archive}/a", errors.FailedPreconditionError, "add one of these names")
         assert step_at(f"{archive}/a/other.pt") == 2
+
+
+@pytest.mark.parametrize("sample", ["model.pdparams", "agent.zip"])
+def test_paddles_files_and_agents_are_checkpoints_of_their_folder(tmp_path, sample):
+    for step in 9, 10:
+        shutil.copy(FIXTURES / "pickles" / sample, tmp_path / f"{step}_steps_{sample}")
+    assert "10_steps" in ckpt.inspect(tmp_path).path
+    put(tmp_path, {"evaluations.npz": 1})
+    refuses(tmp_path, errors.FailedPreconditionError, "add one of these names")

@@ -37,7 +37,7 @@ from ckpt.formats.finding.parts import Parts, parts_in
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.finding.rank_parts import cut_sets
 from ckpt.formats.tf_v1 import V1_SHARD
-from ckpt.formats.torch import PICKLE
+from ckpt.formats.torch import PICKLE, is_agent
 from ckpt.fs.location import Location
 from ckpt.fs.temp_names import is_draft_folder, marker_of
 from ckpt.storage.versioned_files import VersionedFile
@@ -46,6 +46,7 @@ from ckpt.tensorflow.state_file import STATE_FILE, State, read_state
 _NEVER_A_CHECKPOINT = re.compile(
     r"\.(txt|md|json|py|pb|pbtxt|meta|csv|ya?ml|log|distcp|metrics|pending)$|tfevents"
 )
+_LIKELY = re.compile(r"ckpt|\.zip$")
 _MOST_FILES_EXAMINED = 200
 #: The limit for each level below the first, since a folder of logs or data may have thousands.
 _MOST_FOLDERS_ENTERED = 8
@@ -141,7 +142,10 @@ class Meaning:
         likely = [
             name
             for name in unknown
-            if not found or "ckpt" in name or f"{name}.meta" in names or name in naming.MODEL_FILES
+            if not found
+            or _LIKELY.search(name)
+            or f"{name}.meta" in names
+            or name in naming.MODEL_FILES
         ]
         for name in sorted(likely, key=natural_order)[-_MOST_FILES_EXAMINED:]:
             if _is_checkpoint(self.folder / name):
@@ -218,7 +222,9 @@ def _is_checkpoint(file: Location) -> bool:
     with suppress(DataLossError, UnimplementedError):
         if stat.size:  # or it may be a pipe, which would block
             with closing(VersionedFile(file)) as opened:
-                if (found := identify(Probe(opened))) is not PICKLE:  # which may hold anything
+                if (found := identify(probe := Probe(opened))) is Redirect.ZIP:
+                    return is_agent(probe.zip_names)
+                if found is not PICKLE:  # which may hold anything
                     return isinstance(found, Driver) and not found.export_suffixes
     # A damaged newest step must be reported, not passed over for an older one.
     return file.name in naming.MODEL_FILES or bool(re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name))

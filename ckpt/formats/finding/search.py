@@ -212,6 +212,8 @@ class Search:
         if names:
             if state:
                 self.reasons.append(f"not the training state in {some(state)}")
+            if meaning.files and (beside := folders.exports_in(meaning.names)):
+                self.reasons.append(f"not the exported {some(beside)}")
             if meaning.unfinished:
                 self.reasons.append(f"not the unfinished {some(meaning.unfinished)}")
             return self._choose(meaning, names, hops)

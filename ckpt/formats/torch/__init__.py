@@ -22,6 +22,10 @@ def is_export(members: Collection[str]) -> bool:
     return OLD_EXPORT in members or _has(members, "archive_format")
 
 
+def is_agent(members: Collection[str]) -> bool:
+    return _POLICY in members and _AGENT_VERSION in members
+
+
 def is_package(members: Collection[str]) -> bool:
     return _has(members, ".data/extern_modules")
 
@@ -33,7 +37,7 @@ def _has(members: Collection[str], name: str) -> bool:
 def claim_agent(folder: FolderProbe) -> FolderClaim | None:
     """What stable-baselines3 puts in its zip: the policy, its optimizers and other variables."""
     names = set(folder.names)
-    if not {_POLICY, _AGENT_VERSION} <= names:
+    if not is_agent(names):
         return None
     others = sorted(name for name in names - {_POLICY} if name.endswith(".pth") and name[0] != ".")
     return FolderClaim(_POLICY, parts={name.removesuffix(".pth"): name for name in others})
@@ -63,6 +67,6 @@ PICKLE = Driver(
     _detect_pickle,
     Lazy(f"{__name__}.plain_pickle", "open_pickle"),
     # A .pkl may hold anything, such as a tokenizer, so a folder never means one.
-    export_suffixes=(".pdparams",),
+    suffixes=(".pdparams",),
     aliases=("pkl", "paddle"),
 )
