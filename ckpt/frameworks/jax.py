@@ -31,8 +31,7 @@ class JaxAdapter(Adapter):
         return jax is not None and issubclass(kind, jax.Array | jax.ShapeDtypeStruct)
 
     def describe(self, leaf: Any) -> tuple[DType, Shape]:
-        if not isinstance(leaf.dtype, np.dtype) or (dtype := from_numpy(leaf.dtype)) is None:
-            raise TypeError(f"a checkpoint cannot hold dtype {leaf.dtype}")
+        dtype = _dtype_of(leaf)
         _require_kept(leaf.dtype)
         return dtype, tuple(leaf.shape)
 
@@ -48,6 +47,7 @@ class JaxAdapter(Adapter):
             raise TypeError("it is a ShapeDtypeStruct or a tracer, which has no values")
         if leaf.is_deleted():
             raise TypeError("it has been deleted, as by donating it to a jitted function")
+        _dtype_of(leaf)
         if isinstance(data, _Shard):
             return np.asarray(data.array())
         if leaf.is_fully_replicated or not leaf.size:
@@ -121,6 +121,13 @@ class _Shard:
         return next(
             each.data for each in self.leaf.addressable_shards if each.device == self._device
         )
+
+
+def _dtype_of(leaf: Any) -> DType:
+    """Raises TypeError for a dtype that ckpt lacks."""
+    if not isinstance(leaf.dtype, np.dtype) or (dtype := from_numpy(leaf.dtype)) is None:
+        raise TypeError(f"a checkpoint cannot hold dtype {leaf.dtype}")
+    return dtype
 
 
 def _require_kept(dtype: np.dtype[Any]) -> None:

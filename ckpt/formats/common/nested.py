@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -171,8 +171,8 @@ def _setting(value: object) -> StoredArray:
     if isinstance(value, str | bytes):
         data = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
         array, info = object_array([data], ()), TensorInfo(STRING, (), (), len(data))
-    elif (array := np.array(value)).dtype.hasobject:
-        return unreadable("it is a whole number of over 64 bits")
+    elif (array := np.array(value)).dtype.hasobject:  # an integer of over 64 bits
+        return replace(_setting(str(value)), kind="int")
     else:
         info = TensorInfo(as_dtype(array.dtype), ())
     extents = [Extent(0, 0, 0, codec=Decoded(lambda _: array))]
