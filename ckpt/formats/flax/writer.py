@@ -18,6 +18,7 @@ from ckpt.core.geometry import Shape, runs
 from ckpt.core.source import CHUNK_BYTES, Chunk, Source, TensorInfo, stream
 from ckpt.core.tree.nodes import SCALAR, Branch, Leaf, stored_leaves
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.common.jax_containers import with_empty_states
 from ckpt.formats.common.notes import Notes
 from ckpt.formats.common.spelled import Spelled, long_integers, unspellable
 from ckpt.formats.flax import ARRAY, CHUNKED, COMPLEX, NOTES, NUMPY_SCALAR, SUFFIXES, is_named_map
@@ -36,7 +37,7 @@ def unsupported(source: Source) -> dict[str, str]:
 
 
 def write_flax(source: Source, target: Location, options: SaveOptions) -> None:
-    spelled = Spelled(source)
+    spelled = Spelled(with_empty_states(source))
     start = _start(spelled, target)
     infos = spelled.source.infos()
     size_hint = len(start) + sum(info.nbytes + len(key) + 64 for key, info in infos.items())

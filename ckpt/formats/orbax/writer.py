@@ -18,6 +18,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.parsing import dump_json
 from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, stream
 from ckpt.core.tree.nodes import Branch, Leaf, Node
+from ckpt.formats.common.jax_containers import with_sequences
 from ckpt.formats.common.spelled import (
     Spelled,
     long_integers,
@@ -61,7 +62,8 @@ def unsupported(source: Source) -> dict[str, str]:
 
 def write_orbax(source: Source, draft: Location, options: SaveOptions) -> None:
     is_step = draft.parent.name.isascii() and draft.parent.name.isdecimal()
-    _write_tree(Spelled(source), draft / ONLY_ITEM if is_step else draft, options, draft.parent)
+    spelled = Spelled(with_sequences(source))
+    _write_tree(spelled, draft / ONLY_ITEM if is_step else draft, options, draft.parent)
     now = time.time_ns()
     step = {
         "item_handlers": {ONLY_ITEM: _HANDLER} if is_step else _HANDLER,
