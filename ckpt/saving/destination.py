@@ -37,6 +37,7 @@ from ckpt.saving import overwrite_checks, save_queue
 from ckpt.saving.folder_write import occupant_of, write_folder
 from ckpt.saving.name_checks import broken_promise, refuse_short_names
 from ckpt.saving.outline import Outline
+from ckpt.saving.overlap import refuse_overlap
 from ckpt.storage.commit.single_file import taken
 from ckpt.storage.incremental import Incremental
 from ckpt.storage.options import SaveOptions
@@ -216,6 +217,7 @@ class Destination:
         overwrite_checks.refuse_own_source(place, source)
         overwrite_checks.refuse_lessening(place, source)
         overwrite_checks.refuse_unpacking_archive(place, self.format, source)
+        refuse_overlap(place, self.format, source)
         if self._writer.check:
             self._writer.check(source, place)
         if self._writer.check_if_guessed and not self.deliberate:

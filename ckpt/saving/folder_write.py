@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+from ckpt.core.keys import some
 from ckpt.errors import (
     DataLossError,
     FailedPreconditionError,
@@ -24,6 +25,8 @@ from ckpt.formats.finding.classify import classify
 from ckpt.formats.finding.folders import is_built_in
 from ckpt.fs.location import Location
 from ckpt.fs.operations.trees import files_below
+from ckpt.fs.overlaid import underlying
+from ckpt.fs.resolving.resolve import canonical
 from ckpt.fs.temp_names import is_draft_folder
 from ckpt.storage.commit.by_rename import inherit_permissions
 from ckpt.storage.commit.numbered_shards import lies_inside
@@ -69,6 +72,11 @@ def occupant_of(folder: Location, format: Driver, overwrite: bool) -> Occupant:
         raise FailedPreconditionError(
             f"{folder} holds a run, or a checkpoint that is not {format.name}; name another folder"
         )
+    if claim.parts and not claim.manifest:
+        raise FailedPreconditionError(
+            f"{folder} holds the checkpoints {some(sorted(claim.parts))}; add one of these names "
+            "to the path, or name another folder"
+        )
     if not claim.manifest:
         return Occupant([], True)
     with closing(VersionedFile(folder / claim.manifest)) as manifest:
@@ -109,6 +117,11 @@ def write_folder(
         swap.finish(options.durable)
         for parent in sorted({posixpath.dirname(name) for name in old} - {""}, reverse=True):
             delete_if_empty(folder / parent)
+
+
+def real_folder(folder: Location) -> Location:
+    """The folder itself, where it is named through a link."""
+    return canonical(underlying(folder) / "any").parent
 
 
 def is_in_the_way(folder: Location, name: str) -> bool:

@@ -95,6 +95,51 @@ def test_the_folder_of_the_library_itself_is_not_edited_in_place(tmp_path, name)
         ckpt.convert(folder, folder, cast="float64", overwrite=True)
 
 
+@pytest.mark.parametrize(
+    ("source", "destination", "format"),
+    [
+        ("run/10/state", "run/10/", None),
+        ("run/10/state", "link/", None),
+        ("run/10", "run/10/state/", None),
+        ("link", "run/10/state", "orbax"),
+        ("run/10", "run/10/state/manifest.ocdbt", "npz"),
+    ],
+)
+def test_a_step_and_its_item_do_not_replace_each_other(tmp_path, source, destination, format):
+    step = shutil.copytree(FIXTURES / "jax/run/10", tmp_path / "run/10")
+    (tmp_path / "link").symlink_to(step)
+    with pytest.raises(ckpt.InvalidArgumentError, match="the source"):
+        ckpt.convert(tmp_path / source, f"{tmp_path}/{destination}", format=format, overwrite=True)
+    assert_same(ckpt.load(step), ckpt.load(FIXTURES / "jax/run/10"))
+
+
+def test_an_added_item_is_read_and_replaced_with_its_step(tmp_path):
+    step = shutil.copytree(FIXTURES / "jax/run/10", tmp_path / "10")
+    ckpt.convert(step / "state", f"{step}/ema/")
+    shutil.copytree(step / "config", step / "data")
+    shutil.copytree(step / "state", step / "next.orbax-checkpoint-tmp")
+    assert list(ckpt.load_tree(step)) == ["config", "data", "ema", "state"]
+    ckpt.save(step, {"w": W}, format="orbax")
+    assert_same(ckpt.load(step), {"w": W})
+
+
+def test_items_without_a_steps_metadata_are_a_step(tmp_path):
+    run = tmp_path / "run"
+    for item in "1/state", "1/ema", "2/state", "2/ema":
+        ckpt.save(run / item, {"w": W * int(item[0])}, format="orbax", durable=False)
+    assert_same(ckpt.load(run), {"ema/w": W * 2, "state/w": W * 2})
+    assert list(ckpt.inspect(run).steps) == list(ckpt.verify(run).steps) == [1, 2]
+    with pytest.raises(ckpt.FailedPreconditionError, match="holds the checkpoints 'ema', 'state'"):
+        ckpt.save(run / "2", {"w": W}, format="orbax")
+    with pytest.raises(ckpt.InvalidArgumentError, match="part of the source"):
+        ckpt.convert(run, f"{run}/2/ema/", overwrite=True)
+    with pytest.raises(ckpt.FailedPreconditionError, match="which checkpoint is meant"):
+        ckpt.load((run / "1").rename(tmp_path / "models"))
+    for old, new in ("state", "10"), ("ema", "20"):
+        (run / "2" / old).rename(run / "2" / new)
+    assert list(ckpt.load(run / "2")) == ["w"]
+
+
 @pytest.mark.heavy
 def test_two_fsdp2_ranks_resume_with_dcp(tmp_path, torch):
     run = torchrun(2, "-m", "tests.formats.dcp_resuming_ranks", tmp_path)
@@ -188,6 +233,56 @@ def test_flax_restores_a_train_state(tmp_path):
     ckpt.convert(step, path := tmp_path / "run/checkpoint_1", format="flax")
     assert to_bytes(from_bytes(target, path.read_bytes())) == to_bytes(state)
     assert to_bytes(checkpoints.restore_checkpoint(path.parent, target)) == to_bytes(state)
+
+
+@pytest.mark.heavy
+def test_a_train_state_resumes_between_orbax_and_flax(tmp_path):
+    ocp, optax = pytest.importorskip("orbax.checkpoint"), pytest.importorskip("optax")
+    import jax
+    from flax.serialization import from_bytes, to_bytes
+    from flax.training.train_state import TrainState
+
+    class State(TrainState):
+        batch_stats: dict | None = None
+
+    adam = optax.chain(*[optax.clip(1)] * 10, optax.adamw(1, mask={"w": True, "b": False}))
+    parts = {"w": optax.MultiSteps(adam, 2), "b": optax.set_to_zero()}
+    optimizers = [optax.sgd(1), optax.inject_hyperparams(optax.adam)(1.0)]
+    optimizers.append(optax.multi_transform(parts, {"w": "w", "b": "b"}))
+    states = [State.create(apply_fn=None, params={"w": W, "b": W}, tx=tx) for tx in optimizers]
+    saved = {"sgd": states[0], "injected": states[1], "parts": states[2]}
+    saved |= {"bare": adam.init(states[0].params), "optimizer": {"clip": None, "rate": 0.5}}
+    (tmp_path / "theirs.msgpack").write_bytes(to_bytes(saved))
+    ckpt.convert(tmp_path / "theirs.msgpack", tmp_path / "ours", format="orbax")
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "theirs", saved)
+        by_orbax = checkpointer.restore(tmp_path / "ours", saved)
+    ckpt.convert(tmp_path / "theirs", file := tmp_path / "ours.msgpack")
+    for restored in by_orbax, from_bytes(saved, file.read_bytes()):
+        assert jax.tree.structure(restored) == jax.tree.structure(saved)
+        assert jax.tree.all(jax.tree.map(np.array_equal, restored, saved))
+
+
+@pytest.mark.heavy
+def test_orbax_and_ckpt_find_the_same_items(tmp_path):
+    ocp, random = pytest.importorskip("orbax.checkpoint"), np.random.default_rng(0)
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.Composite(rng=ocp.args.JsonSave(random.bit_generator.state)))
+    for item in "1/ema", "2/ema", "2/state":
+        ckpt.save(tmp_path / item, {"w": W}, format="orbax")
+    assert ckpt.load_tree(tmp_path / "1")["rng"] == random.bit_generator.state
+    ema = ocp.args.Composite(ema=ocp.args.StandardRestore({"w": W}))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in 1, 2:
+            ours = ckpt.load_tree(tmp_path / str(step))
+            assert_same(ours["ema"], manager.restore(step, args=ema)["ema"])
+
+
+@pytest.mark.heavy
+def test_a_jax_array_of_a_dtype_that_ckpt_lacks_is_refused(tmp_path):
+    jnp = pytest.importorskip("jax.numpy")
+    with pytest.raises(ckpt.InvalidArgumentError, match=r"'a'.*cannot hold dtype float8_e4m3"):
+        ckpt.save(tmp_path / "m.msgpack", {"a": jnp.ones(2, "float8_e4m3")})
 
 
 @pytest.mark.heavy

@@ -1,7 +1,9 @@
 """Orbax's folders: trees of zarr arrays, in plain files or in an OCDBT database."""
 
 import re
+from collections.abc import Collection
 
+from ckpt.errors import PathNotFoundError, PermissionDeniedError
 from ckpt.formats.common.probe import FolderProbe, Probe, is_file
 from ckpt.formats.driver import Driver, Feature, FolderClaim, FormatWriter, Lazy, Match, lacking
 from ckpt.formats.flax import is_named_map
@@ -17,6 +19,8 @@ COMMIT_FILE, UNFINISHED = "commit_success.txt", ".orbax-checkpoint-tmp"
 KEYS_FILE = "array_metadatas/process_0"
 #: The item of a manager that was given no names.
 ONLY_ITEM = "default"
+#: Orbax restores neither: metrics choose among steps, and only Google's builds write a descriptor.
+NOT_RESTORED = {"metrics", "descriptor"}
 #: The codes for what a name in a route stands in.
 IN_SEQUENCE, IN_MAPPING = 1, 2
 #: The entry of a tree's metadata that holds ckpt's notes.
@@ -26,11 +30,14 @@ NOTES = "_ckpt"
 _SIGNS = {TREE_FILE, STEP_FILE, OCDBT_FILE, "_sharding"}
 _OWN_FILES = {*_SIGNS, AGGREGATE_FILE, STRINGS_FILE, COMMIT_FILE, "orbax.checkpoint"}
 _NO_COMMIT_TIME = re.compile(rb'"commit_timestamp_nsecs":\s*null')
+#: The name of a manager's step, with or without one of the usual prefixes.
+_STEP = re.compile(r"(\w*(step|ckpt|checkpoint)_)?[0-9]+")
+_SUFFIX = re.compile(r"\.[a-zA-Z]")
 
 
 def _claim(folder: FolderProbe) -> FolderClaim | None:
     if not (signs := _SIGNS.intersection(folder.names)):
-        return None
+        return _claim_bare_step(folder)
     if TREE_FILE in signs:
         manifest = TREE_FILE
     elif AGGREGATE_FILE in folder.names and signs != {STEP_FILE}:
@@ -40,6 +47,35 @@ def _claim(folder: FolderProbe) -> FolderClaim | None:
     else:
         return lacking(folder, "Orbax", f"file {TREE_FILE}")
     return FolderClaim(manifest, committed=_is_committed(folder))
+
+
+def _claim_bare_step(step: FolderProbe) -> FolderClaim | None:
+    """A step that was written item by item has no metadata, so its items are parts.
+
+    A folder with a single checkpoint, with numbered ones, or with anything else is not claimed.
+    """
+    names = sorted({name for name in step.names if name[0] != "."} - {COMMIT_FILE, *NOT_RESTORED})
+    if len(names) < 2 or not _STEP.fullmatch(step.location.name) or any(map(_SUFFIX.search, names)):
+        return None
+    if all(re.search("[0-9]", name) for name in names) or not {*names} <= {*step.subfolders}:
+        return None
+    committed = None
+    for name in names:
+        try:
+            item = step.below(name)
+        except (PathNotFoundError, PermissionDeniedError):
+            return None
+        if _SIGNS.isdisjoint(item.names):
+            return None
+        if _is_committed(item) is False:
+            committed = False
+    return FolderClaim(parts={name: name for name in names}, committed=committed)
+
+
+def is_added_item(name: str, listing: Collection[str]) -> bool:
+    """Whether a subfolder is an item though its step does not list it. Orbax restores it too."""
+    is_finished = not name.startswith(".") and UNFINISHED not in name
+    return is_finished and not {*_SIGNS, COMMIT_FILE}.isdisjoint(listing)
 
 
 def _is_committed(step: FolderProbe) -> bool | None:

@@ -9,7 +9,7 @@ from typing import Any
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.parsing import malformed_as, parse_json
 from ckpt.errors import DataLossError
-from ckpt.formats.orbax import OCDBT_FILE, STEP_FILE, TREE_FILE, folder_files
+from ckpt.formats.orbax import OCDBT_FILE, STEP_FILE, TREE_FILE, folder_files, is_added_item
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -35,7 +35,8 @@ def _own_subfolders(manifest: VersionedFile, paths: list[list[str]]) -> Callable
     name = manifest.location.name
     try:
         if name == STEP_FILE and isinstance(items := _json(manifest).get("item_handlers"), dict):
-            return {*items, "metrics"}.__contains__
+            added = {path[0] for path in paths if is_added_item(path[0], path[1:2])}
+            return {*items, *added, "metrics"}.__contains__
         if name == TREE_FILE and [OCDBT_FILE] not in paths:
             routes = (each["key_metadata"] for each in _json(manifest)["tree_metadata"].values())
             arrays = {".".join(str(key["key"]) for key in route).split("/")[0] for route in routes}

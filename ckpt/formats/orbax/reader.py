@@ -23,6 +23,7 @@ from ckpt.formats.orbax import (
     COMMIT_FILE,
     IN_SEQUENCE,
     KEYS_FILE,
+    NOT_RESTORED,
     NOTES,
     OCDBT_FILE,
     ONLY_ITEM,
@@ -31,6 +32,7 @@ from ckpt.formats.orbax import (
     TREE_FILE,
     UNFINISHED,
     files_below,
+    is_added_item,
 )
 from ckpt.formats.orbax.ocdbt import open_ocdbt
 from ckpt.formats.orbax.stores import FileRange, Store, plain_files, read, read_json
@@ -46,8 +48,6 @@ _PLACEHOLDER = "PLACEHOLDER://"
 _EMPTY: dict[str, Any] = {"None": None, "NamedTuple": None, "Dict": {}, "List": [], "Tuple": ()}
 _JSON_ITEMS = ("metadata", "data.json")
 _MARKS = {COMMIT_FILE, STEP_FILE}
-#: Orbax restores neither: metrics choose among steps, and only Google's builds write a descriptor.
-_NOT_RESTORED = {"metrics", "descriptor"}
 _ARRAY_TYPES = {"jax.Array", "np.ndarray", "scalar"}
 
 
@@ -121,7 +121,10 @@ def _step(source: NestedSource, folder: Location) -> Any:
     is_old_tree = AGGREGATE_FILE in listing and AGGREGATE_FILE not in names
     if isinstance(handlers, str) or is_old_tree or OCDBT_FILE in listing:
         return _item(source, folder)
-    wanted, items = sorted({*(handlers or names)} - _NOT_RESTORED), {}
+    listed = {*(handlers or names)}
+    unlisted = {*names} - listed - NOT_RESTORED
+    added = {name for name in unlisted if is_added_item(name, (folder / name).children())}
+    wanted, items = sorted((listed | added) - NOT_RESTORED), {}
     for name in wanted:
         with source.parsing(f"{folder}: the item {name!r}"):
             if name not in names or UNFINISHED in name:
