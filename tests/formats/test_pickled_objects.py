@@ -60,6 +60,27 @@ def test_only_what_a_state_dict_leaves_out_goes_without_a_key(tmp_path, torch, h
     assert_same(ckpt.load(path), arrays(net.state_dict() | more))
 
 
+def test_a_pickle_whose_every_tensor_is_unplaced(tmp_path, torch):
+    net = torch.nn.Module()
+    net.layers = [torch.nn.Linear(1, 2, bias=False)]
+    np.save(tmp_path / "m.npy", {"net": net})
+    for path in tmp_path / "m.npy", written(tmp_path / "m.pkl", pickle.dumps({"net": net})):
+        ((key, weight),) = ckpt.load(path).items()
+        assert key.startswith("UNPLACED.") and key.endswith("net.layers.0.weight")
+        assert_same(weight, net.layers[0].weight.detach().numpy())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_module_and_a_conjugate_in_torchscript(tmp_path, torch):
+    net = torch.nn.Linear(2, 2)
+    net.register_buffer("phase", torch.tensor([1 + 2j]).conj())
+    expected = arrays({key: each.resolve_conj() for key, each in net.state_dict().items()})
+    torch.jit.save(torch.jit.trace(net, torch.ones(2)), path := tmp_path / "m.pt")
+    assert_same(ckpt.load(path), expected)
+    torch.save(torch.compile(net, backend="eager"), path)
+    assert_same(ckpt.load(path), {f"_orig_mod.{key}": each for key, each in expected.items()})
+
+
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_tensors_and_jax_arrays_in_a_plain_pickle(tmp_path, torch, protocol):
     jnp = pytest.importorskip("jax.numpy")

@@ -1,5 +1,6 @@
 """Plain pickles, those in NumPy's files, and PyTorch's other archives: no framework is needed."""
 
+import io
 import json
 import pickle
 import shutil
@@ -72,6 +73,31 @@ def test_nothing_after_the_first_pickle_is_dropped(tmp_path):
     assert_same(ckpt.load(written(path, first + b"\n")), {"tensor": WIDE})
     assert_same(ckpt.load(written(path, first + pickle.dumps(GRID))), {"0": WIDE, "1": GRID})
     refuses(written(path, first + b"\xff" * 9), errors.UnimplementedError, "followed.*other data")
+
+
+def dumped(values, protocol, is_shared):
+    file = io.BytesIO()
+    one = pickle.Pickler(file, protocol)
+    for value in values:
+        (one if is_shared else pickle.Pickler(file, protocol)).dump(value)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_several_dumps_of_one_pickler_or_of_many(tmp_path, protocol, is_shared):
+    for values in (
+        [{"w": GRID}, {"w": GRID + 1, "b": WIDE}],
+        [{"name": "net", "size": "small"}, {"w": GRID}],
+        [{"log": [{"loss": step}, {"loss": 0.5}]} for step in (1.0, 2.0)],
+    ):
+        path = written(tmp_path / "m.pkl", dumped(values, protocol, is_shared))
+        assert_same_tree(ckpt.load_tree(path), values)
+
+
+def test_dumps_that_can_be_read_in_two_ways_are_refused(tmp_path):
+    data = dumped([{"optimizer": "adam"}, {"first": "sgd", "second": "adam"}], 4, is_shared=True)
+    refuses(written(tmp_path / "m.pkl", data), errors.UnimplementedError, "one Pickler")
 
 
 def test_what_is_more_than_a_pickle_is_refused_by_name(tmp_path):

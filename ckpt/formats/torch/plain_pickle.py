@@ -5,19 +5,16 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from ckpt.core.collector import collector_paused
-from ckpt.core.limits import MAX_ENTRIES
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo
 from ckpt.formats.torch import is_joblibs_zlib, paddle
+from ckpt.formats.torch.several_pickles import records_in
 from ckpt.formats.torch.source import damaged, leaves_of, note_counter, source_of
-from ckpt.formats.torch.unpickle import JOBLIB, Malformed, Unsupported, unpickle
+from ckpt.formats.torch.unpickle import JOBLIB, Unsupported, unpickle
 from ckpt.formats.torch.values import FEW_FREE_VALUES, plain_values
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.pages import Pages
 from ckpt.storage.versioned_files import FileSet, VersionedFile
-
-#: What may follow the last pickle, and how much of it.
-_PADDING, _MOST_PADDING = b"\0\n\r ", 4096
 
 
 @collector_paused()
@@ -26,7 +23,8 @@ def open_pickle(file: VersionedFile, options: ReadOptions) -> Source:
     with file.reading(), malformed_as(lambda cause: damaged(name, cause)):
         if is_joblibs_zlib(file.head):
             raise Unsupported(JOBLIB)
-        saved, simplified = plain_values(_records(Pages.of_file(file)), file.size)
+        records = records_in(Pages.of_file(file), _refuse_outside)
+        saved, simplified = plain_values(records, file.size)
         metadata = paddle.without_tables(saved) if isinstance(saved, dict) else {}
     is_nested = isinstance(saved, dict | list | tuple)
     leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name, note_counter)
@@ -40,26 +38,6 @@ def value_at(content: bytes | Pages, start: int) -> tuple[Any, int]:
     """The plain value of the pickle at `start`, and where that ends. Raises ValueError."""
     root, stop = unpickle(content, start, _refuse_outside)
     return plain_values(root, stop - start, FEW_FREE_VALUES)[0], stop
-
-
-def _records(pages: Pages) -> Any:
-    """A file that `pickle.dump` was given again and again is a list of what it was given."""
-    roots, at = list[Any](), 0
-    while not roots or not _is_padding(pages, at):
-        if len(roots) == MAX_ENTRIES:
-            raise Unsupported(f"it is over the limit of {MAX_ENTRIES} pickles")
-        try:
-            root, at = unpickle(pages, at, _refuse_outside)
-        except Malformed:
-            if roots and pages.peek(at, 1) != pages.peek(0, 1):
-                raise Unsupported(f"its pickle is followed at byte {at} by other data") from None
-            raise
-        roots.append(root)
-    return roots if len(roots) > 1 else roots[0]
-
-
-def _is_padding(pages: Pages, at: int) -> bool:
-    return pages.size - at <= _MOST_PADDING and not pages.peek(at, _MOST_PADDING).strip(_PADDING)
 
 
 def _refuse_outside(name: Any) -> NoReturn:

@@ -85,12 +85,15 @@ _SET = Global("builtins", "set")
 
 
 def unpickle(
-    content: bytes | Pages, at: int = 0, persistent: Callable[[Any], Any] = lambda name: name
+    content: bytes | Pages,
+    at: int = 0,
+    persistent: Callable[[Any], Any] = lambda name: name,
+    memo: dict[int, Any] | None = None,
 ) -> tuple[Any, int]:
     """The value of the pickle that starts at `at`, and where it ends. Raises ValueError.
 
     `persistent` gives what stands for a persistent id. Given a file's pages, it leaves each long
-    string where it is, as a `Span`.
+    string where it is, as a `Span`. `memo` has the objects of earlier pickles, and gains its own.
     """
     is_lazy = isinstance(content, Pages)
     pages = content if isinstance(content, Pages) else _pages_of(content)
@@ -98,7 +101,7 @@ def unpickle(
     start, data, edge, stream = 0, b"", -1, io.BytesIO()
     stack: list[Any] = []
     below: list[list[Any]] = []  # the stacks that marks have put aside
-    memo: dict[int, Any] = {}
+    memo = {} if memo is None else memo
     try:
         # The opcodes that come with every tensor are decoded here, ten times as fast as the rest.
         for _ in itertools.repeat(None, MAX_PICKLE_STEPS):

@@ -1,9 +1,10 @@
 """Keys for the storages that a pickle's values do not reach, so that none is dropped unseen.
 
-Only what a state dict leaves out too goes without a key:
+Only what a state dict usually leaves out too goes without a key:
 
 - a module's buffers that are not persistent
-- a module's attributes that are plain tensors, or lists and dicts of them
+- a module's attributes that are plain tensors, or lists and dicts of them; only its code could
+  say that one of them is its extra state
 - the gradient of an old `Variable`
 - the tensors in which a DTensor lists its ranks
 """
@@ -29,6 +30,7 @@ _PREFIX = "UNPLACED"
 #: A key has only the last names on the way to its tensor, and only their starts.
 _MOST_NAMES, _MOST_LETTERS = 12, 80
 _STEPS_PER_VALUE = 4
+_MAY_HOLD_TENSORS = frozenset({Record, Storage, dict, list, tuple})
 
 
 class _Spare(enum.Enum):
@@ -46,19 +48,24 @@ _Route = tuple[str, ...]
 
 
 def with_unplaced(
-    root: Any, storages: Iterable[Storage], plain: Callable[[Any], Any], most_values: int
+    root: Any, storages: Iterable[Storage] | None, plain: Callable[[Any], Any], most_values: int
 ) -> Any:
-    """What `plain` makes of `root`, with what that lacks. `storages` are all that the file has."""
+    """What `plain` makes of `root`, with what that lacks.
+
+    `storages` are all that the file has, or None if they lie in the pickle, which lists none.
+    """
     value = plain(root)
-    named = {storage.key: storage for storage in storages if storage.nbytes}
-    if (reached := _keys_in(value)) == named.keys():
+    named = {storage.key: storage for storage in storages or () if storage.nbytes}
+    if (reached := _keys_in(value)) == named.keys() and storages is not None:
         return value
-    lost = []
+    lost, named = [], {key: named[key] for key in named if key not in reached}
     for route, node, spare, storage in _tensors_in(root, most_values):
         named.pop(storage.key, None)
         if spare is _Spare.NONE and storage.nbytes and storage.key not in reached:
             lost.append((route, node))
-    lost += [((key[:_MOST_LETTERS],), named[key]) for key in named if key not in reached]
+        elif spare is _Spare.ALL and not named:
+            break
+    lost += [((key[:_MOST_LETTERS],), storage) for key, storage in named.items()]
     if not lost:
         return value
     if not isinstance(value, dict):
@@ -77,6 +84,8 @@ def _keys_in(value: Any) -> set[str]:
         if type(each) is StoredTensor:
             if each.storage and each.storage.nbytes and each.storage.key:
                 keys.add(each.storage.key)
+            if each.pieces is not None:
+                values += (piece for _, piece in each.pieces)
         elif isinstance(each, dict | list | tuple) and id(each) not in seen:
             seen.add(id(each))
             values += each.values() if isinstance(each, dict) else each
@@ -84,10 +93,14 @@ def _keys_in(value: Any) -> set[str]:
 
 
 def _tensors_in(root: Any, most: int) -> Iterator[tuple[_Route, Any, _Spare, Storage]]:
-    """Each tensor or bare storage among the records, by the shortest route to it."""
+    """Each tensor or bare storage among the records, by the shortest route to it.
+
+    Those that are wholly spare come last, depth first, so that a caller can stop at the first mesh.
+    """
     seen, steps = set(), itertools.count()
     nodes: list[tuple[_Route, Any, _Spare]] = [((), root, _Spare.NONE)]
-    for route, node, spare in nodes:
+    spared: list[tuple[_Route, Any, _Spare]] = []
+    for route, node, spare in itertools.chain(nodes, _popped(spared)):
         first = node.args[0] if type(node) is Record and node.args else None
         if is_storage(node) or is_storage(first):
             yield route, node, spare, storage_of(node if is_storage(node) else first)
@@ -95,13 +108,19 @@ def _tensors_in(root: Any, most: int) -> Iterator[tuple[_Route, Any, _Spare, Sto
         for child, name, below in _children(node, spare):
             if next(steps) > _STEPS_PER_VALUE * most:
                 raise Unsupported(f"it unfolds to over the limit of {most} values")
-            if type(child) in (Record, Storage, dict, list, tuple):
+            if type(child) in _MAY_HOLD_TENSORS:
                 below = _Spare.ALL if spare is _Spare.ALL else below
                 if (id(child), below) not in seen:
                     seen.add((id(child), below))
                     is_said = type(name) in (str, int) and name not in MODULE_PARTS
                     names = (*route, str(name)[:_MOST_LETTERS]) if is_said else route
-                    nodes.append((names[-_MOST_NAMES:], child, below))
+                    later = spared if below is _Spare.ALL else nodes
+                    later.append((names[-_MOST_NAMES:], child, below))
+
+
+def _popped(stack: list[Any]) -> Iterator[Any]:
+    while stack:
+        yield stack.pop()
 
 
 def _children(node: Any, spare: _Spare) -> Iterator[_Child]:
@@ -111,6 +130,8 @@ def _children(node: Any, spare: _Spare) -> Iterator[_Child]:
         case dict():
             yield from ((child, name, spare) for name, child in node.items())
             yield from ((name, None, spare) for name in node)
+        case list() | tuple() if _MAY_HOLD_TENSORS.isdisjoint(map(type, node)):
+            pass  # a long list of numbers would be slow to walk
         case [str(name), child]:  # an item of an old `OrderedDict`
             yield child, name, spare
         case list() | tuple():

@@ -34,6 +34,7 @@ _TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?[A-Z]\w*Tensor|torch\.nn\.parameter
 _WRITTEN_BACK = {"collections.OrderedDict", "collections.Counter", "_codecs.encode"}
 _WRITTEN_BACK |= {"builtins.bytes", "builtins.bytearray", "builtins.complex"}
 _WRITTEN_BACK |= {"torch._utils._rebuild_parameter"}
+_TYPE_TAG = "torch.jit._pickle.restore_type_tag"
 #: A value counts as one more for each so many characters of its key and its text.
 _TEXT_PER_VALUE = 256
 #: What a storage within the pickle counts as, since it has pickles of its own.
@@ -57,13 +58,13 @@ class Parts(dict[str, Any]):
 
 
 def plain_values(
-    root: Any, pickle_bytes: int, free: int = FREE_VALUES, storages: Iterable[Storage] = ()
+    root: Any, pickle_bytes: int, free: int = FREE_VALUES, storages: Iterable[Storage] | None = None
 ) -> tuple[Any, set[str]]:
     """Dicts, lists and tuples, whose leaves are `StoredTensor`s, arrays and Python values.
 
     Also gives the names of what was simplified to make them. The pickle may unfold to `free`
-    values more than it has bytes. `storages` are those of its file, of which none is dropped.
-    Raises ValueError.
+    values more than it has bytes. `storages` are those that lie beside it in its file. No storage
+    is dropped. Raises ValueError.
     """
     most = free + min(pickle_bytes, MAX_UNFOLDED_VALUES + pickle_bytes // _TEXT_PER_VALUE)
     values = _Values(most)
@@ -184,6 +185,8 @@ class _Values:
                 "torch.fx.graph_module.reduce_package_graph_module"
             ):
                 return self._module(args[0])
+            case "torch._dynamo.eval_frame.OptimizedModule" if args:  # from `torch.compile`
+                return _dotted({"_orig_mod": self.plain(args[0])})
             case "jax._src.array._reconstruct_array" | (
                 "jax._src.device_array.reconstruct_device_array"
             ):
@@ -335,12 +338,18 @@ def dtype_name(dtype: Global) -> str:
 
 def _tensor(*args: Any) -> StoredTensor:
     storage, first, shape, strides = args[:4]
-    return view_of(storage, first, shape, strides, args[6] if len(args) > 6 else None)
+    return view_of(storage, first, shape, strides, _untagged(args[6]) if len(args) > 6 else None)
 
 
 def _tensor_with_dtype(*args: Any) -> StoredTensor:
     storage, first, shape, strides, _, _, dtype, *flags = args
-    return view_of(storage, first, shape, strides, flags[0] if flags else None, dtype_name(dtype))
+    signs = _untagged(flags[0]) if flags else None
+    return view_of(storage, first, shape, strides, signs, dtype_name(dtype))
+
+
+def _untagged(node: Any) -> Any:
+    """TorchScript wraps each dict in a note of its type."""
+    return node.args[0] if type(node) is Record and node.name == _TYPE_TAG else node
 
 
 def _meta_tensor(dtype: Global, shape: Any, *_: Any) -> StoredTensor:
@@ -400,7 +409,7 @@ _OF_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "datetime.datetime": _date(datetime.datetime),
     "datetime.timedelta": lambda *parts: datetime.timedelta(*parts).total_seconds(),
     "torch.device": lambda kind, *index: ":".join([kind, *(f"{number:d}" for number in index)]),
-    "torch.jit._pickle.restore_type_tag": _first,
+    _TYPE_TAG: _first,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
     "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
     "torch._utils._rebuild_xla_tensor": _from_device,
