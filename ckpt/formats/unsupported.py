@@ -15,6 +15,7 @@ _SOURCE = "open the checkpoint that it was made from"
 _TREES = "it holds trees, not tensors"
 _TABLE = "read it with pyarrow, and pass the arrays to ckpt.save"
 _UNPACK = "unpack it first"
+_MATLAB = "save it with -v7.3, which is HDF5"
 
 _SIZE = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _NAME = _SIZE + rb"[ -~]{0,200}"
@@ -54,6 +55,13 @@ _FOREIGN = (
     _Foreign(
         "a Lua Torch7 file", _EXPORT, rb"\x04\0{3}\x01\0{3}\x03\0{3}V 1|4\n1\n3\nV 1", (".t7",)
     ),
+    # It comes before Darknet's weights, whose version reads as the start of a small matrix.
+    _Foreign(
+        "a MATLAB 4 file",
+        _MATLAB,
+        rb"[\0-\x34]\0{3}.{8}[\0\x01]\0{3}[\x02-\x40]\0{3}[A-Za-z]\w*\0"
+        rb"|\0\0[\x03\x04].{9}\0{3}[\0\x01]\0{3}[\x02-\x40][A-Za-z]\w*\0",
+    ),
     _Foreign(
         "a file of Darknet weights",
         _EXPORT,
@@ -85,10 +93,12 @@ _FOREIGN = (
     _Foreign("an ncnn model", _SOURCE, rb"7767517\s|\xdd\x85\x76\0|\x47\x6b\x30\x01", (), ".param"),
     _Foreign("an OpenVINO model", _SOURCE, rb"(<\?xml[^>]*>\s*)?<net\s", (), ".xml"),
     _Foreign("an ExecuTorch program", _SOURCE, rb"..\0\0ET\d\d", (".pte",)),
+    _Foreign("a PyTorch Mobile flatbuffer", _SOURCE, rb"....PTMF"),
     _Foreign("an ONNX Runtime model", "open the .onnx that it was made from", rb"..\0\0ORTM"),
     _Foreign("an MNN model", _SOURCE, suffixes=(".mnn",)),
     _Foreign("a GGML model from before GGUF", "convert it to GGUF", rb"(lm|fm|tj|al)gg"),
-    _Foreign("a MATLAB 5 file", "save it with -v7.3, which is HDF5", rb"MATLAB 5\.0 MAT-file"),
+    _Foreign("a MATLAB 5 file", _MATLAB, rb"MATLAB 5\.0 MAT-file"),
+    _Foreign("a classic netCDF file", "make it HDF5 with `nccopy -k nc4`", rb"CDF[\x01\x02\x05]"),
     _Foreign(
         "an XGBoost model", _TREES, rb'binf|\{L\0{7}.(learner|Config)|\{\s*"learner"', (".ubj",)
     ),
@@ -98,6 +108,11 @@ _FOREIGN = (
     _Foreign("an Arrow table", _TABLE, rb"ARROW1", (".arrow", ".arrows", ".feather")),
     _Foreign("a zstd file", _UNPACK, rb"\x28\xb5\x2f\xfd"),
     _Foreign("an lz4 file", _UNPACK, rb"\x04\x22\x4d\x18"),
+    _Foreign(
+        "an lzma file",
+        "unpack it first, or if joblib wrote it and you trust it, read it with joblib.load",
+        rb"\x5d\0\0..\xff{8}",
+    ),
     _Foreign("a 7z archive", _UNPACK, rb"7z\xbc\xaf\x27\x1c"),
     _Foreign("a RAR archive", _UNPACK, rb"Rar!\x1a\x07"),
 )
