@@ -20,7 +20,8 @@ from typing import IO, NamedTuple
 from ckpt.errors import UnimplementedError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_END_RECORD = struct.Struct("<4s6xH4xI2x")  # signature, count of members, directory's offset
+_END_RECORD = struct.Struct("<10xH4xI2x")  # the count of members, and the directory's offset
+_END_SIGNATURE, _MOST_AFTER_END = b"PK\x05\x06", 1 << 16
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _FOLDER = 0x10  # among the DOS attributes
 _MAX_DEFLATE_RATIO = 1032  # the densest code turns 2 bits into 258 bytes
@@ -87,9 +88,10 @@ class ZipDirectory:
     def __init__(self, stream: IO[bytes]) -> None:
         self._archive = zipfile.ZipFile(stream)
         self.comment = self._archive.comment
-        end = stream.seek(-len(self.comment) - _END_RECORD.size, io.SEEK_END)
-        signature, count, offset = _END_RECORD.unpack(stream.read(_END_RECORD.size))
-        size = end + _END_RECORD.size + len(self.comment)
+        size = stream.seek(0, io.SEEK_END)
+        at, count, offset = _end_record(stream, size, len(self.comment))
+        #: Where the zip ends, which other bytes may follow.
+        self.end = at + _END_RECORD.size + len(self.comment)
         entries = sorted(self._archive.infolist(), key=lambda entry: entry.header_offset)
         # `zipfile` passes over whatever lies before the last of several, without a word.
         shift = self._archive.start_dir - offset
@@ -113,13 +115,25 @@ class ZipDirectory:
             for entry, stop in zip(entries, stops, strict=False)
         ]
         #: Whether the file ends with a record that counts just these members.
-        self.complete = signature == b"PK\x05\x06" and count in (len(entries) & 0xFFFF, 0xFFFF)
+        self.complete = self.end == size and count in (len(entries) & 0xFFFF, 0xFFFF)
 
     def open(self, member: Member) -> IO[bytes]:
         """A member as a stream, in any compression of `zipfile`. The last read checks the CRC."""
         if member.is_encrypted:
             raise UnimplementedError("the zip file is encrypted; unpack it first")
         return self._archive.open(member.entry)
+
+
+def _end_record(stream: IO[bytes], size: int, comment_size: int) -> tuple[int, int, int]:
+    """Where the record lies that `zipfile` has found, and its fields."""
+    for after in comment_size, _MOST_AFTER_END:
+        start = stream.seek(max(0, size - after - _END_RECORD.size))
+        tail = stream.read(size - start)
+        last = len(tail) - comment_size - _END_RECORD.size
+        if (at := tail.rfind(_END_SIGNATURE, 0, last + len(_END_SIGNATURE))) >= 0:
+            count, offset = _END_RECORD.unpack_from(tail, at)
+            return start + at, count, offset
+    raise zipfile.BadZipFile("it has no end record")
 
 
 def _has_members_at(stream: IO[bytes], *offsets: int) -> bool:

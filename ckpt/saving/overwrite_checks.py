@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -30,8 +31,9 @@ from ckpt.formats.finding.locate import open_source
 from ckpt.formats.model_folders.saved_model_graph import graph_beside, refuse_misfits
 from ckpt.formats.origins import Origin, origins_of
 from ckpt.fs.backends.lent_files import LentFile
+from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
-from ckpt.fs.resolving.resolve import canonical
+from ckpt.fs.resolving.resolve import archives_around, canonical
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE
 
@@ -73,15 +75,23 @@ def format_to_keep(place: Location, in_place: bool, as_folder: bool) -> Driver |
 
 def refuse_own_source(place: Location, source: Source) -> None:
     """A file object is written where it lies, so an edit of it would destroy what it reads."""
-    if not isinstance(place.fs, LentFile):
-        return
-    for read in (origin.location for origin in origins_of(source)):
-        is_same = isinstance(read.fs, LentFile) and read.fs.file is place.fs.file
-        if is_same or canonical(read) == canonical(place):
-            raise InvalidArgumentError(
-                f"{place} is being read, and a file object cannot be edited in place; "
-                "write to another, or give a path"
-            )
+    is_lent = isinstance(place.fs, LentFile)
+    if is_lent and any(_replaces(place, origin.location) for origin in origins_of(source)):
+        raise InvalidArgumentError(
+            f"{place} is being read, and a file object cannot be edited in place; "
+            "write to another, or give a path"
+        )
+
+
+def _replaces(place: Location, read: Location) -> bool:
+    """Whether a write to `place` replaces what is read, which may be a link to it."""
+    ours, theirs = place.fs, read.fs
+    if isinstance(ours, LentFile) and isinstance(theirs, LentFile) and ours.file is theirs.file:
+        return True
+    place, read = canonical(place), canonical(read)
+    return place == read or (
+        read.fs is LOCAL and place == Location(LOCAL, os.path.realpath(read.path))
+    )
 
 
 def refuse_lessening(place: Location, source: Source) -> None:
@@ -89,7 +99,7 @@ def refuse_lessening(place: Location, source: Source) -> None:
     if not isinstance(origin := source.origin, Origin):
         for each in source.inputs:
             refuse_lessening(place, each)
-    elif (lost := source.about.simplified) and canonical(_place_of(origin)) == canonical(place):
+    elif (lost := source.about.simplified) and _replaces(place, _place_of(origin)):
         raise InvalidArgumentError(
             f"cannot edit {place} in place: ckpt reads only plain values, and cannot write back "
             f"{some(sorted(lost))}; give the result another name"
@@ -102,9 +112,15 @@ def _place_of(origin: Origin) -> Location:
 
 
 def refuse_unpacking_archive(place: Location, format: Driver, source: Source) -> None:
-    """A Keras archive is not replaced by just its weights, even in a format that was asked for."""
+    """An archive is not replaced by a member or by just its weights, whatever `format` says."""
+    for origin in origins_of(source):
+        if any(_replaces(place, archive) for archive in archives_around(origin.location)):
+            raise InvalidArgumentError(
+                f"cannot edit {place} in place: it is an archive, which would be replaced by its "
+                f"member {origin.location.name}; give the result another name"
+            )
     archives = (each.location for each in origins_of(source) if each.format == KERAS.name)
-    if format is not KERAS and any(canonical(each) == canonical(place) for each in archives):
+    if format is not KERAS and any(_replaces(place, each) for each in archives):
         raise InvalidArgumentError(
             f"cannot edit {place} in place as {format.name}, which holds only its weights; "
             "drop format= (--format), or give the result another name"

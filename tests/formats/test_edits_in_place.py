@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import shutil
 from collections import Counter, OrderedDict
 
 import h5py
@@ -44,6 +45,23 @@ def assert_kept(path, lost):
 )
 def test_a_pickled_object(tmp_path, value, lost):
     assert_kept(pickled(tmp_path, value), lost)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_archive_is_not_replaced_by_its_member(tmp_path, kind):
+    ckpt.save(tmp_path / "in/w.pt", {"w": np.ones(2)})
+    path = shutil.make_archive(str(tmp_path / "m"), kind, tmp_path / "in")
+    (tmp_path / "link").symlink_to(path)
+    for source in path, f"{path}/w.pt", tmp_path / "link":
+        with pytest.raises(ckpt.InvalidArgumentError, match=r"archive.*member w\.pt"):
+            ckpt.convert(source, path, overwrite=True, format="torch")
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.h5"])
+def test_bytes_after_the_end(tmp_path, name):
+    path = tmp_path / name
+    ckpt.save(path, {"w": np.ones(2)})
+    assert_kept(written(path, path.read_bytes() + b"signed"), "bytes after its end")
 
 
 def test_plain_values_are_written_back(tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 import re
 import shutil
 import warnings
@@ -87,6 +88,20 @@ def test_trailing_bytes_cost_nothing(tmp_path, name, extra):
     with warnings.catch_warnings():
         # Elsewhere they may be the remains of further tensors.
         warnings.simplefilter("error" if name == "m.safetensors" else "ignore")
+        assert_same(salvaged(path), tensors)
+
+
+@pytest.mark.parametrize("name", ["m.npy", "m.h5", "h5py.h5", "m.msgpack", "zip.pt", "legacy.pt"])
+def test_a_second_save_is_not_dropped_unseen(tmp_path, name):
+    make = FILES[name][0] if name in FILES else _copy(f"torch/{name}")
+    make(path := tmp_path / name)
+    data, tensors = path.read_bytes(), salvaged(path)
+    is_repeatable = name not in ("m.npy", "zip.pt")  # those are a list of arrays, and joined zips
+    path.write_bytes(data + (data if is_repeatable else pickle.dumps(1)))
+    with pytest.raises(ckpt.DataLossError, match=f"{name} has a second save after.* {len(data)},"):
+        ckpt.load(path)
+    assert not ckpt.verify(path).ok
+    with pytest.warns(UserWarning, match="may have lost"):
         assert_same(salvaged(path), tensors)
 
 

@@ -24,6 +24,7 @@ from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.common.nested import LOST, NestedSource, StoredArray, described, unreadable
 from ckpt.formats.common.notes import Notes
 from ckpt.formats.flax import ARRAY, CHUNKED, COMPLEX, NOTES, NUMPY_SCALAR
+from ckpt.fs.trailing import check_trailing
 from ckpt.storage.reading.extents import Elements, Extent, StoredBytes, Streamed
 from ckpt.storage.versioned_files import VersionedFile
 
@@ -58,6 +59,9 @@ def scan(file: VersionedFile, source: NestedSource, resolve: Resolve) -> dict[An
         if count > 1 and (text := scanner.notes()) is not None:
             source.notes, count = Notes.decode(text, file.location), count - 1
         scanner.fill(top, count, 0)
+        if scanner.at < file.size:  # Flax refuses even padding
+            check_trailing(file.location, file.file.read, scanner.at, file.size)
+            source.note_trailing(file.location)
     return top
 
 
@@ -67,7 +71,7 @@ class _Scanner:
         self._resolve, self._values = resolve, 0
 
     @property
-    def _at(self) -> int:
+    def at(self) -> int:
         return self._cursor.at
 
     def header(self) -> tuple[str, Any]:
@@ -90,11 +94,11 @@ class _Scanner:
             return _SIZED[first][0], self._unpack(_SIZED[first][1])
         if 0xD4 <= first <= 0xD8:
             return "extension", 1 << first - 0xD4
-        raise ValueError(f"the byte at offset {self._at - 1} starts no msgpack value")
+        raise ValueError(f"the byte at offset {self.at - 1} starts no msgpack value")
 
     def notes(self) -> bytes | None:
         """The text of the next entry if that is ckpt's. Any other is left to be read."""
-        start = self._at
+        start = self.at
         self._plain()
         kind, size = self.header()
         if kind == "extension" and self._unpack("b") == NOTES:
@@ -137,20 +141,20 @@ class _Scanner:
     def _plain(self) -> Any:
         kind, size = self.header()
         if kind not in ("plain", "text"):
-            raise ValueError(f"there is no name or number before offset {self._at}")
+            raise ValueError(f"there is no name or number before offset {self.at}")
         return self._take(size).decode() if kind == "text" else size
 
     def _length_of(self, wanted: str) -> int:
         kind, size = self.header()
         if kind != wanted:
-            raise ValueError(f"there is no {wanted} before offset {self._at}")
+            raise ValueError(f"there is no {wanted} before offset {self.at}")
         return int(size)
 
     def _extension(self, size: int) -> object:
         code = self._unpack("b")
         if size > self._cursor.left:
-            raise ValueError(f"it ends inside the value at offset {self._at}")
-        end = self._at + size
+            raise ValueError(f"it ends inside the value at offset {self.at}")
+        end = self.at + size
         value: object
         if code in (ARRAY, NUMPY_SCALAR):
             self._length_of("list")
@@ -158,19 +162,19 @@ class _Scanner:
             info = described(self._plain(), shape)
             length = self._length_of("bytes")
             if not info.unreadable and length != info.nbytes:
-                raise ValueError(f"{length} bytes at offset {self._at} are no {info.shape} array")
-            extents = [Extent(self._number, self._at, length)]
+                raise ValueError(f"{length} bytes at offset {self.at} are no {info.shape} array")
+            extents = [Extent(self._number, self.at, length)]
             value = StoredArray(info, lambda: extents)
             self._cursor.skip(length)
         elif code == COMPLEX:
             parts = [self._plain() for _ in range(self._length_of("list"))]
             if list(map(type, parts)) != [float, float]:
-                raise ValueError(f"there is no complex number before offset {self._at}")
+                raise ValueError(f"there is no complex number before offset {self.at}")
             value = complex(*parts)
         else:
             value = unreadable(f"it has the msgpack extension type {code}")
             self._cursor.skip(size)
-        if self._at != end:
+        if self.at != end:
             raise ValueError(f"the value before offset {end} does not have the length it states")
         return value
 

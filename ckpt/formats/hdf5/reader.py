@@ -43,7 +43,8 @@ from ckpt.formats.hdf5.attributes import Skeleton
 from ckpt.formats.hdf5.listing import DANGLING, Dataset, chunk_offsets, list_file
 from ckpt.formats.hdf5.names import RootNotes
 from ckpt.formats.hdf5.session import Session, Window
-from ckpt.formats.hdf5.trailer import Trailer
+from ckpt.formats.hdf5.trailer import Trailer, end_of
+from ckpt.fs.trailing import check_trailing
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.reading.checksums import Checksum
 from ckpt.storage.reading.diagnose import ADVICE
@@ -75,6 +76,9 @@ class Hdf5Source(ExtentSource):
             attempt = partial(session.salvaging, faults) if options.salvage else nullcontext
             self._datasets, notes, simplified = list_file(session.file, window.name, attempt)
             self._trailer = Trailer.of(window, bool(notes or faults)) if verify else None
+            end = end_of(window, session.file.userblock_size)
+            with attempt("what follows its end"):
+                simplified |= check_trailing(window.name, window.read, end, window.size)
         self._refuse_inflated(faults)
         if options.salvage:
             for key in [key for key, dataset in self._datasets.items() if dataset is DANGLING]:

@@ -29,6 +29,8 @@ _MAGIC = b"CKPTCRC1"
 _HEAD, _ENTRY, _CRC = struct.Struct("<8sQ"), struct.Struct("<QII?"), struct.Struct("<I")
 #: The superblock as ckpt writes it, in version 3, up to the address of the file's end.
 _SUPERBLOCK, _SUPERBLOCK_START = struct.Struct("<11s17xQ"), b"\x89HDF\r\n\x1a\n\x03\x08\x08"
+#: By the version of any superblock: where it has the width of an address, and its first address.
+_ADDRESSES, _MOST_SUPERBLOCK_BYTES = ((13, 24), (13, 28), (9, 12)), 128
 #: Without its CRC, a chunk of zeros may have been wiped.
 _UNLESS_ZEROS = Checksum(Algorithm(FLETCHER32.update, stored=lambda value: value or -1))
 
@@ -44,6 +46,17 @@ def encode(entries: Iterable[Entry]) -> bytes:
     body = b"".join(_ENTRY.pack(*entry) for entry in entries)
     data = _HEAD.pack(_MAGIC, len(body) // _ENTRY.size) + body
     return data + _CRC.pack(crc32c(data))
+
+
+def end_of(window: Window, user_block: int) -> int:
+    """Where HDF5's bytes end, or ckpt's trailer if one follows them."""
+    block = window.read(user_block, _MOST_SUPERBLOCK_BYTES)
+    width_at, at = _ADDRESSES[min(block[8], 2)]
+    width = block[width_at]
+    base, _, end = (int.from_bytes(block[at + n * width :][:width], "little") for n in range(3))
+    end = max(0, end - base) + user_block  # a user block may have been put before it since
+    magic, count = _HEAD.unpack(window.read(end, _HEAD.size).ljust(_HEAD.size))
+    return end + (_HEAD.size + count * _ENTRY.size + _CRC.size if magic == _MAGIC else 0)
 
 
 @dataclass(frozen=True)

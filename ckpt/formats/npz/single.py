@@ -13,6 +13,7 @@ from ckpt.formats.common.cursor import Cursor
 from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.common.probe import Probe
 from ckpt.formats.npz import npy
+from ckpt.fs.trailing import check_trailing
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.pages import Pages
 from ckpt.storage.reading.diagnose import ADVICE
@@ -29,7 +30,7 @@ def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
     infos: dict[str, TensorInfo] = {}
     extents: dict[str, list[Extent]] = {}
     faults: list[Error] = []
-    probe, start = Probe(file), 0
+    probe, start, simplified = Probe(file), 0, set[str]()
 
     def damaged(cause: ValueError) -> DataLossError:
         problem = f"{file.location}: the array at offset {start} is damaged: {cause}"
@@ -55,11 +56,12 @@ def open_npy(file: VersionedFile, options: ReadOptions) -> Source:
                     infos[key] = replace(layout.info, _object_bytes=layout.size)
                 extents[key] = [_extent(layout, start, stream.at)]
                 start = stream.at + layout.size
+            simplified = check_trailing(file.location, file.file.read, start, file.size)
     except DataLossError as fault:
         if not (options.salvage and keys):
             raise
         faults.append(fault)
-    about = SourceInfo(str(file.location), "npy", faults=faults)
+    about = SourceInfo(str(file.location), "npy", faults=faults, simplified=simplified)
     arrays = PermutedSource(about, FileSet(file), infos, extents)
     if not pickled:
         return arrays

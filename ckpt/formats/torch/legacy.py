@@ -21,11 +21,9 @@ _VERSION = 1001
 _COUNT_BYTES = 8
 
 
-def read_legacy(file: VersionedFile, files: FileSet) -> tuple[Any, set[str], list[str]]:
-    """The object, what was simplified, and what is wrong with the storages that got no place.
-
-    Raises ValueError.
-    """
+def read_legacy(file: VersionedFile, files: FileSet) -> tuple[Any, set[str], list[str], int]:
+    """The object, what was simplified, what is wrong with the storages that got no place, and
+    where the save ends. Raises ValueError."""
     (value, simplified), storages, keys, at = _pickles(file)
     by_key: dict[str, list[Storage]] = {}
     for storage in storages:
@@ -51,7 +49,7 @@ def read_legacy(file: VersionedFile, files: FileSet) -> tuple[Any, set[str], lis
     problems = list(filter(None, examine_members(files, whole, place)))
     if at > file.size:
         problems.append(f"it has {file.size} bytes of the {at} expected")
-    return value, simplified, problems
+    return value, simplified, problems, at
 
 
 def _pickles(file: VersionedFile) -> tuple[Any, Storages, Any, int]:

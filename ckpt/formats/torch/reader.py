@@ -30,6 +30,7 @@ from ckpt.formats.torch.source import damaged, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.tensor import SlicedTensor
+from ckpt.fs.trailing import check_trailing
 from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.ranges import Read, reader_of
@@ -55,12 +56,19 @@ def read_saved(file: VersionedFile, files: FileSet, options: ReadOptions) -> Sav
     explain = partial(damaged, str(file.location))
     with file.reading(), malformed_as(explain):
         if file.head.startswith(b"PK"):
-            saved, simplified, has_crcs, problems = _read_zip(file, files, options)
+            saved, simplified, has_crcs, problems, end = _read_zip(file, files, options)
         else:
-            (saved, simplified, problems), has_crcs = read_legacy(file, files), False
+            (saved, simplified, problems, end), has_crcs = read_legacy(file, files), False
         if problems and not options.salvage:
             raise explain(problems[0], _SALVAGE)
-    return Saved(saved, simplified, has_crcs, list(map(explain, problems)))
+        faults = list(map(explain, problems))
+        try:
+            simplified |= check_trailing(file.location, file.file.read, end, file.size)
+        except DataLossError as fault:
+            if not options.salvage:
+                raise
+            faults.append(fault)
+    return Saved(saved, simplified, has_crcs, faults)
 
 
 @collector_paused()
@@ -107,16 +115,18 @@ def open_torch_shards(listing: VersionedFile, options: ReadOptions) -> Source:
 
 def _read_zip(
     file: VersionedFile, files: FileSet, options: ReadOptions
-) -> tuple[Any, set[str], bool, list[str]]:
-    """The object, what was simplified, whether it has CRCs, and damage that spares some tensors."""
+) -> tuple[Any, set[str], bool, list[str], int]:
+    """The object, what was simplified, whether it has CRCs, damage that spares some tensors, and
+    where the zip ends."""
     problems: list[str] = []
     try:
-        members = read_directory(file).members
+        directory = read_directory(file)
+        members, end = directory.members, directory.end
     except DataLossError:
         problems.append("the zip's directory, at its end, cannot be read")
         if not options.salvage:
-            return None, set(), False, problems
-        members = recover_members(file)
+            return None, set(), False, problems, file.size
+        members, end = recover_members(file), file.size
     names = [member.name for member in members]
     layout = Export if is_export(names) else Package if is_package(names) else Archive
     archive = layout(members, reader_of(files), options.verify)
@@ -133,7 +143,7 @@ def _read_zip(
     problems += filter(None, examine_members(files, members, place))
     if missing := archive.missing():
         problems.append(f"it lacks the storages {some(missing)}")
-    return archive.value, archive.simplified, archive.has_crcs, problems
+    return archive.value, archive.simplified, archive.has_crcs, problems, end
 
 
 def _noted(tree: Tree, leaves: dict[str, Any], name: str) -> set[str]:

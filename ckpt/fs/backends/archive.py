@@ -21,6 +21,7 @@ from ckpt.errors import AbortedError, DataLossError, Error
 from ckpt.fs.contract import Reader, ReaderBacked, Stat
 from ckpt.fs.file_objects import ReadStream, SeekBeforeStartError
 from ckpt.fs.location import Location
+from ckpt.fs.trailing import check_trailing
 from ckpt.fs.withheld import PickledAs
 from ckpt.fs.zip_members import Unpacked, ZipDirectory
 
@@ -41,7 +42,7 @@ class _Contents:
     """The archive, open, with its table of members."""
 
     def __init__(self, location: Location, kind: str) -> None:
-        self.pid = os.getpid()
+        self.pid, self._location = os.getpid(), location
         self.file = location.open()
         self.stat = self.file.stat()
         self.mutex = threading.Lock()
@@ -63,6 +64,7 @@ class _Contents:
 
     def _zip(self, stream: IO[bytes]) -> Iterator[tuple[str, _File | None]]:
         directory = ZipDirectory(stream)
+        check_trailing(self._location, self.file.read, directory.end, self.stat.size)
         for zipped in directory.members:
             name = zipped.entry.filename.replace("\\", "/")  # as some Windows tools write them
             locate = partial(zipped.data_offset, self.file.read) if zipped.is_stored else None
@@ -109,19 +111,19 @@ class ArchiveFileSystem(ReaderBacked):
             conditional_writes=False,
             thread_safe=True,
         )
-        self._location, self._kind = location, kind
+        self._archive_file, self._kind = location, kind
         self._endpoint = location.fs._endpoint
         self._opened: _Contents | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._location, self._kind)
+        return type(self), (self._archive_file, self._kind)
 
     def _entrusted(self) -> object:
-        return PickledAs((type(self), (self._location.entrusted(), self._kind)))
+        return PickledAs((type(self), (self._archive_file.entrusted(), self._kind)))
 
     def _contents(self) -> _Contents:
         if self._opened is None or self._opened.pid != os.getpid():
-            self._opened = _Contents(self._location, self._kind)
+            self._opened = _Contents(self._archive_file, self._kind)
         return self._opened
 
     def stat(self, path: str) -> Stat:

@@ -103,6 +103,12 @@ def inside_archive(location: Location, kind: str) -> Location:
     return Location(fs, "", f"{kind}://", f"::{location.url}")
 
 
+def archives_around(location: Location) -> list[Location]:
+    """The zip and tar files that a place lies in, from the innermost."""
+    archive = getattr(location.fs, "_archive_file", None)  # its class is slow to import
+    return [archive, *archives_around(archive)] if archive else []
+
+
 def _in_archive(url: urls.Url, options: dict[str, Any]) -> Location:
     outer = url.tail[2:] or options.pop("fo", "")
     if not outer:
