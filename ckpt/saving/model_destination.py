@@ -30,12 +30,11 @@ from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
 from ckpt.fs.operations.permissions import OWNER_ONLY, Access, access_to, narrow, set_mode
 from ckpt.fs.operations.trees import files_below
-from ckpt.fs.overlaid import underlying
-from ckpt.fs.resolving.resolve import PathLike, StorageOptions, Writable, canonical, resolve
+from ckpt.fs.resolving.resolve import PathLike, StorageOptions, Writable, resolve
 from ckpt.saving import save_queue
 from ckpt.saving.destination import Destination
 from ckpt.saving.folder_edit import FolderEdit, Intent
-from ckpt.saving.folder_write import is_in_the_way
+from ckpt.saving.folder_write import is_in_the_way, real_folder
 from ckpt.saving.overwrite_checks import refuse_lessening
 from ckpt.storage.commit.by_rename import inherit_permissions
 from ckpt.storage.commit.single_file import taken
@@ -81,7 +80,7 @@ class ModelDestination(Destination):
             )
         usual = (asked or model.formats[0]).name
         plain = Destination.of((folder / "weights").url, storage_options, format=usual, **settings)
-        in_place = _real(model.folder) == _real(folder)
+        in_place = real_folder(model.folder) == real_folder(folder)
         if plain.in_place and intent.as_template and not in_place:
             raise InvalidArgumentError(
                 f"{folder} is the source, and a release with like= (--like) would replace its "
@@ -169,7 +168,7 @@ class ModelDestination(Destination):
                 raise _in_the_way(folder, unread)
             if self.in_place or part.weights is None:
                 refuse_lessening(origins_of(change.old)[0].location, change.old)
-        if (ours := _real(self.location)).same_store(theirs := _real(model.folder)):
+        if (ours := real_folder(self.location)).same_store(theirs := real_folder(model.folder)):
             inside = f"{posixpath.relpath(ours.path, theirs.path)}/"  # it may lie in the source
             copies = {name: file for name, file in copies.items() if not name.startswith(inside)}
         model.refuse_mixture(folder, {} if self.in_place else copies)
@@ -295,11 +294,6 @@ def _most_private(files: Mapping[str, Access | None]) -> str:
     """The file whose permissions count for a new file with no namesake."""
     modes = {each: access.mode & ~OWNER_ONLY if access else 0 for each, access in files.items()}
     return min(modes, key=modes.__getitem__, default="")
-
-
-def _real(folder: Location) -> Location:
-    """The folder itself, where it is named through a link."""
-    return canonical(underlying(folder) / "any").parent
 
 
 def _model_of(source: Source) -> tuple[WritableFolder, Joined]:

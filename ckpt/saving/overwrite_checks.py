@@ -34,6 +34,7 @@ from ckpt.fs.backends.lent_files import LentFile
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import archives_around, canonical
+from ckpt.saving.folder_write import real_folder
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.tensorflow.state_file import STATE_FILE
 
@@ -99,16 +100,17 @@ def refuse_lessening(place: Location, source: Source) -> None:
     if not isinstance(origin := source.origin, Origin):
         for each in source.inputs:
             refuse_lessening(place, each)
-    elif (lost := source.about.simplified) and _replaces(place, _place_of(origin)):
+    elif (lost := source.about.simplified) and _is_in_place(place, origin):
         raise InvalidArgumentError(
             f"cannot edit {place} in place: ckpt reads only plain values, and cannot write back "
             f"{some(sorted(lost))}; give the result another name"
         )
 
 
-def _place_of(origin: Origin) -> Location:
-    is_folder = registry.named(origin.format).can(Feature.FOLDER)
-    return origin.location.parent if is_folder else origin.location
+def _is_in_place(place: Location, origin: Origin) -> bool:
+    if registry.named(origin.format).can(Feature.FOLDER):
+        return real_folder(place) == real_folder(origin.location.parent)
+    return _replaces(place, origin.location)
 
 
 def refuse_unpacking_archive(place: Location, format: Driver, source: Source) -> None:

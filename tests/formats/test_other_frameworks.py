@@ -91,8 +91,10 @@ def test_an_overwrite_replaces_the_checkpoint_and_nothing_else(tmp_path, name):
 @pytest.mark.parametrize("name", ["jax/run/10", "torch/dcp"])
 def test_the_folder_of_the_library_itself_is_not_edited_in_place(tmp_path, name):
     shutil.copytree(FIXTURES / name, folder := tmp_path / "out")
-    with pytest.raises(ckpt.InvalidArgumentError, match="in place"):
-        ckpt.convert(folder, folder, cast="float64", overwrite=True)
+    (link := tmp_path / "latest").symlink_to(folder)
+    for source, destination in (folder, folder), (folder, link), (link, folder):
+        with pytest.raises(ckpt.InvalidArgumentError, match="in place"):
+            ckpt.convert(source, destination, cast="float64", overwrite=True)
 
 
 @pytest.mark.parametrize(
