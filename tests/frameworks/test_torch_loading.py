@@ -1,6 +1,7 @@
 """Restoring into PyTorch's objects where they differ from those that were saved."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -135,6 +136,33 @@ def test_the_names_follow_a_rename(tmp_path, save, name, layers, edit):
     assert ckpt.restore(path, new.state, **edit).ok
     assert moments(new)["a.weight"] == moments(old)["b.weight"]
     assert torch.equal(new.model.a.weight, old.model.b.weight)
+
+
+def swapped(key):
+    return re.sub(r"/([ab])\.", lambda found: "/b." if found[1] == "a" else "/a.", key)
+
+
+@pytest.mark.parametrize("name", ["m", "m.pt", None])
+@pytest.mark.parametrize("edit", [{}, {"exclude": "*/c.*"}, {"include": "optimizer/*"}])
+def test_a_rename_may_change_the_names_of_the_state_too(tmp_path, name, edit):
+    old, new = trained(adam()), named(alike())
+    path, rename = by_dcp(old, tmp_path / "old"), swapped
+    if name:
+        path, rename = ckpt.convert(path, tmp_path / name, rename=rename), None
+    state = {"optimizer": new.optimizer} if "include" in edit else new.state
+    assert ckpt.restore(path, state, rename=rename, **edit).ok
+    assert moments(new)["a.weight"] == moments(old)["b.weight"]
+    assert moments(new)["b.bias"] == moments(old)["a.bias"]
+
+
+def test_state_of_no_parameter_is_not_loaded(tmp_path):
+    old, new = trained(adam()), adam()
+    model, optimizer = get_state_dict(old.model, old.optimizer)
+    optimizer["state"]["z.bias"] = optimizer["state"].pop("a.bias")
+    torch.save({"model": model, "optimizer": optimizer}, path := tmp_path / "m.pt")
+    assert_refused(path, new.state, r"(?s)unexpected.*z\.bias")
+    ckpt.restore(path, new.state, strict=False)
+    assert len(new.optimizer.state) == 5
 
 
 def test_positions_do_not_follow_a_rename(tmp_path):

@@ -16,6 +16,7 @@ true versions, even if empty. There is a letter for each leaf with a key, in ord
 both entries for versions and keeps the last, whereas it would stumble on a new kind or type.
 With named tuples that entry also has "fields": for each tuple in order, its names or null.
 An optimizer's entries end likewise, with ["versions", null, {"weights": [key or null, ...]}].
+Those of one parameter's state that was renamed end with ["versions", null, {"listed_as": name}].
 """
 
 from __future__ import annotations
@@ -61,6 +62,8 @@ class Branch:
     weights: Sequence[str | None] = ()
     #: For a named tuple: its fields as they were saved. No key tells of one that holds nothing.
     fields: tuple[str, ...] | None = None
+    #: For one parameter's state that was renamed: the name that the optimizer's groups still list.
+    listed_as: str | None = None
 
 
 Node = Leaf | Branch
@@ -134,7 +137,9 @@ def _encode(node: Node, letters: list[str]) -> Any:
         entries = [(name, _encode(child, letters)) for name, child in node.children.items()]
         if has_weights := any(node.weights):
             entries.append(("_weights", ("versions", None, {"weights": node.weights})))
-        if node.versions or has_weights:
+        if node.listed_as:
+            entries.append(("_listed_as", ("versions", None, {"listed_as": node.listed_as})))
+        if node.versions or has_weights or node.listed_as:
             entries.append(("_metadata", ("versions", None, node.versions or {})))
         return "dict", entries, *node.types
     return node.kind, [_encode(child, letters) for child in node.children.values()], *node.types
@@ -159,6 +164,8 @@ def decode(stored: Any, depth: int = 0) -> Node:
                             each.fields = None if names is None else tuple(map(str, names))
                 case ["versions", None, {"weights": list(keys)}]:
                     branch.weights = [key if isinstance(key, str) else None for key in keys]
+                case ["versions", None, {"listed_as": str(listed)}]:
+                    branch.listed_as = listed
                 case ["versions", None, dict(versions)]:
                     branch.versions = versions or None
                 case _:

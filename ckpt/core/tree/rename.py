@@ -10,6 +10,7 @@ from ckpt.core.keys import readable_name
 from ckpt.core.limits import MAX_NESTING
 from ckpt.core.tree.module_versions import ModuleVersions, following, modules_above
 from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node
+from ckpt.core.tree.optimizers import STATE, is_optimizer
 
 
 class _Step(NamedTuple):
@@ -45,6 +46,7 @@ class _Draft:
         self.types: tuple[str, ...] = ()
         self.weights: Sequence[str | None] = ()
         self.fields: tuple[str, ...] | None = None
+        self.listed_as: str | None = None
         #: The children by the spelling of their names, in which 0 and "0" are one name.
         self.children: dict[str, tuple[Name, Node | _Draft]] = {}
 
@@ -58,7 +60,8 @@ class _Draft:
         items = {_number(str(name)): child for name, child in children.items()}
         positions = [at for at in items if at is not None and at < room]
         if self.kind == "dict" or len(positions) < len(children):
-            return Branch("dict", children, self.versions or None, self.types, self.weights)
+            versions, listed = self.versions or None, self.listed_as
+            return Branch("dict", children, versions, self.types, self.weights, listed_as=listed)
         length = max(self.length, max(positions, default=-1) + 1)
         filled: dict[Name, Node] = {at: items.get(at, NONE) for at in range(length)}
         return Branch(self.kind, filled, None, self.types, fields=self.fields)
@@ -80,10 +83,15 @@ class _Renaming:
         self._versions: list[tuple[_Path, ModuleVersions]] = []
         #: Each container that stands for something else, by its new path.
         self._typed: dict[_Path, Branch] = {}
+        #: The old path of each optimizer's `state`, and what its groups call each renamed entry.
+        self._states: set[_Path] = set()
+        self._listed: dict[_Path, str] = {}
 
     def carry(self, branch: Branch, path: _Path) -> _Path | None:
         """Plan the moves of all that a container holds, and give its own new path, if any."""
         homes, keyless, arrivals = [], [], {}
+        if is_optimizer(branch):
+            self._states.add((*path, _Step("dict", STATE)))
         for name, child in branch.children.items():
             step = _Step(branch.kind, name)
             if not _has_keys(child):
@@ -104,7 +112,14 @@ class _Renaming:
             self._sequences.append((branch, home, home == path))
         if (branch.types or branch.weights) and home:
             self._typed[home] = branch
+        if home and path[:-1] in self._states:
+            self._note_listed(branch.listed_as or str(path[-1].name), home)
         return home
+
+    def _note_listed(self, name: str, home: _Path) -> None:
+        """A number is a position, so state that gets another is meant for another parameter."""
+        if name != str(home[-1].name) and type(home[-1].name) is not int:
+            self._listed[home] = name
 
     def _carry_versions(
         self, versions: ModuleVersions, names: list[str], arrivals: Mapping[str, _Path]
@@ -156,6 +171,9 @@ class _Renaming:
         for path, branch in self._typed.items():
             if draft := self._draft_at(path):
                 draft.types, draft.weights = branch.types, list(map(self._weight, branch.weights))
+        for path, name in self._listed.items():
+            if draft := self._draft_at(path):
+                draft.listed_as = name
         return self._root.finish()
 
     def _weight(self, key: str | None) -> str | None:

@@ -1,33 +1,39 @@
 """An optimizer's state under its parameters' names, as DCP's `get_state_dict` gives it.
 
-`Optimizer.state_dict` numbers the parameters, and the tree may know the weight of each number.
+The tree may know the weight of each parameter. That weight's place then gives the name, since the
+numbers and names that the optimizer has itself follow no rename.
 """
 
 from __future__ import annotations
 
-import posixpath
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from typing import Any
 
+from ckpt.caching import cached_property
 from ckpt.core.composite import Composite
 from ckpt.core.source import Source
-from ckpt.core.tree.nodes import Branch, Leaf, Name, Node, stored_leaves
+from ckpt.core.tree.containers import Route
+from ckpt.core.tree.nodes import Branch, Leaf, Name, Node, leaves_of, stored_leaves
+from ckpt.core.tree.optimizers import GROUPS, STATE, map_optimizers, states_of
 from ckpt.core.tree.value import Tree
 from ckpt.errors import InvalidArgumentError
+from ckpt.formats.torch.parameter_names import MEMBERS, members_of
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.frameworks.objects.torch_modules import bare_name
+from ckpt.frameworks.objects.torch_modules import bare_name, plain_name
 
-_STATE, _GROUPS = "state", "param_groups"
+_LEAVE_OUT = "leave it out with strip_optimizer=True (--strip-optimizer)"
 
 
 def with_named_parameters(source: Source) -> Source:
-    """Raises if an optimizer has numbered state whose names cannot be known."""
+    """Drops the state of dropped weights. Raises if the name for some state cannot be known."""
     if (root := source.about.tree.root(source.name)) is None:
         return source
-    naming = _Naming(source)
-    root = naming.below(root, "")
-    if not naming.names:
+    naming = _Naming(source, root)
+    root = map_optimizers(root, naming.named)
+    if not naming.replaced:
         return source
     names = InMemory(naming.names)
     tied = {leaf.key for leaf in stored_leaves(root)}.difference(naming.moved, naming.names)
@@ -40,97 +46,160 @@ def with_named_parameters(source: Source) -> Source:
     return Composite(replace(source.about, tree=Tree(root)), [source, names], homes)
 
 
+@dataclass
+class _Parameter:
+    group: int
+    #: What `params` and `param_names` call it.
+    id: Any
+    label: Any
+    weight: str | None
+    #: What DCP is to call it.
+    name: str = ""
+
+
 class _Naming:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, root: Branch) -> None:
+        self._source, self._root = source, root
         #: The keys that go, the old key for each that takes their place, and the new values.
         self.replaced: set[str] = set()
         self.moved: dict[str, str] = {}
         self.names: dict[str, str] = {}
 
-    def below(self, branch: Branch, start: str) -> Branch:
-        state, groups = map(branch.children.get, (_STATE, _GROUPS))
-        if isinstance(groups, Branch) and groups.kind == "list" and isinstance(state, Branch):
-            return self._optimizer(branch, state, groups, start)
-        children = {
-            name: self.below(child, f"{start}{name}/") if isinstance(child, Branch) else child
-            for name, child in branch.children.items()
-        }
-        return replace(branch, children=children)
-
-    def _optimizer(self, whole: Branch, state: Branch, groups: Branch, start: str) -> Branch:
-        members = self._members(groups, "params")
-        numbers = [number for group in members for number in group]
-        if any(type(number) is not int for number in numbers):
-            return whole
-        labels = [label for group in self._members(groups, "param_names") for label in group]
-        names = _names_of(whole.weights) or [bare_name(str(label)) for label in labels]
-        if not numbers or not len(numbers) == len(set(numbers)) == len(set(names)) == len(names):
-            if not any(type(name) is int for name in state.children):
-                return whole  # PyTorch loads what has no numbered state as it is
+    def named(self, optimizer: Branch, start: str) -> Branch:
+        listed, states = list(self._parameters(optimizer)), states_of(optimizer)
+        has_model = any(self._is_in_model(each.weight) for each in listed)
+        kept = [each for each in listed if not (has_model and self._is_dropped(each.weight))]
+        for each, name in zip(kept, self._names_of([each.weight for each in kept]), strict=True):
+            own, _ = states.get(str(each.id), (each.id, None))
+            each.name = _name_for(each, own, name)
+            if isinstance(each.id, str) and own not in (each.id, each.name):
+                raise self._refusal(start, f"has the state of {each.weight!r} renamed to {own!r}")
+        ids, names = {str(each.id) for each in listed}, [each.name for each in kept]
+        if not listed or not all(names) or len(ids) < len(listed):
+            if not any(type(name) is int for name, _ in states.values()):
+                return optimizer  # PyTorch loads what has no numbered state as it is
             raise InvalidArgumentError(
                 f"{self._source.name}: DCP needs the names of the parameters of the optimizer "
                 f"{start[:-1] or 'in it'!r}, which only numbers them. Save the model and the "
                 "optimizer themselves with ckpt.save, make the optimizer from named_parameters(), "
-                "or leave it out with strip_optimizer=True (--strip-optimizer)"
+                f"or {_LEAVE_OUT}"
             )
-        by_number = dict(zip(map(str, numbers), names, strict=True))
-        slots: dict[Name, Node] = {}
-        for number, slot in state.children.items():
-            name = by_number.get(str(number), number)
-            slots[name] = self._moved(slot, f"{start}{_STATE}/{name}")
-        named_groups = {
-            at: self._group(group, [by_number[str(n)] for n in own], f"{start}{_GROUPS}/{at}")
-            for (at, group), own in zip(groups.children.items(), members, strict=True)
-        }
-        named: dict[Name, Node] = {
-            _STATE: replace(state, children=slots),
-            _GROUPS: replace(groups, children=named_groups),
-        }
-        return replace(whole, children={**whole.children, **named})
+        # Some optimizers also keep values that are no parameter's.
+        others = {name: node for id_, (name, node) in states.items() if id_ not in ids}
+        if twice := [name for name, count in Counter([*names, *others]).items() if count > 1]:
+            raise self._refusal(start, f"would have two parameters called {twice[0]!r}")
+        own = {each.name: states[str(each.id)][1] for each in kept if str(each.id) in states}
+        children = dict(optimizer.children)
+        if isinstance(state := children.get(STATE), Branch):
+            self._drop(state)
+            below = {
+                name: self._moved(node, f"{start}{STATE}/{name}")
+                for name, node in (own | others).items()
+            }
+            children[STATE] = replace(state, children=below)
+        children[GROUPS] = self._groups(children[GROUPS], kept, f"{start}{GROUPS}")
+        return replace(optimizer, children=children, weights=[each.weight for each in kept])
 
-    def _members(self, groups: Branch, field: str) -> list[list[Any]]:
-        """A list of each group's, which may be stored as one array."""
-        lists = Branch("list", {})
-        for at, group in groups.children.items():
-            node = group.children.get(field) if isinstance(group, Branch) else None
-            lists.children[at] = node or Branch("list", {})
-        keys = [
-            each.key for each in stored_leaves(lists) if each.key and self._source.info(each.key)
-        ]
-        arrays = dict(zip(keys, self._source.borrow(keys), strict=True))
-        found = Tree(lists).unflatten(arrays, self._source.name)
-        found = [each.tolist() if hasattr(each, "tolist") else each for each in found]
-        return [each if isinstance(each, list) else [] for each in found]
+    def _refusal(self, start: str, fault: str) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"{self._source.name}: the optimizer {start[:-1] or 'in it'!r} {fault}. Rename only "
+            f"the weights, which their state follows, or {_LEAVE_OUT}"
+        )
+
+    def _parameters(self, optimizer: Branch) -> Iterator[_Parameter]:
+        weights = chain(optimizer.weights, repeat(None))
+        for at, group in enumerate(members_of(optimizer, self._source)):
+            labels = chain(group.get("param_names", ()), repeat(None))
+            for each in group.get("params", ()):
+                yield _Parameter(at, each, next(labels), next(weights))
+
+    @cached_property
+    def _routes(self) -> dict[str, Route]:
+        """Where each tensor and each container is. A key cannot tell, as a name may have a `/`."""
+        routes: dict[str, Route] = {}
+        for route, leaf in leaves_of(self._root):
+            if leaf.key and self._source.info(leaf.key):
+                routes.setdefault(leaf.key, route)
+                routes |= {"/".join(route[:end]): route[:end] for end in range(1, len(route))}
+        return routes
+
+    def _is_in_model(self, key: str | None) -> bool:
+        """An optimizer that is converted without its model keeps all its state."""
+        return key == "" or bool(key and {key, key.rpartition("/")[0]} & self._routes.keys())
+
+    def _is_dropped(self, key: str | None) -> bool:
+        return key is not None and key not in self._routes
+
+    def _names_of(self, weights: Sequence[str | None]) -> list[str]:
+        """The routes from the container that holds all. Several modules count as a `ModuleDict`."""
+        routes = {key: self._routes.get(key, (*key.split("/"),)) for key in weights if key}
+        if len({route[:-1] for route in routes.values()}) > 1:
+            routes = self._in_one_module(routes) or routes
+        above = zip(*(route[:-1] for route in routes.values()), strict=False)
+        shared = [*(len({*names}) == 1 for names in above), False].index(False)
+        return [plain_name(".".join(routes[key][shared:])) if key else "" for key in weights]
+
+    def _in_one_module(self, routes: dict[str, Route]) -> dict[str, Route] | None:
+        """A part of a model may be saved a second time, and the model then has its ties."""
+        ties = self._source.ties()
+        modules: dict[Route, dict[str, Route]] = defaultdict(dict)
+        for route, leaf in leaves_of(self._root):
+            if leaf.key:
+                modules[route[:-1]].setdefault(ties.get(leaf.key, leaf.key), route)
+        firsts = {key: ties.get(key, key) for key in routes}
+        whole = (each for each in modules.values() if all(map(each.get, firsts.values())))
+        return next(({key: each[first] for key, first in firsts.items()} for each in whole), None)
+
+    def _drop(self, node: Node) -> None:
+        self.replaced.update(leaf.key for leaf in _leaves(node) if leaf.key)
 
     def _moved(self, node: Node, key: str) -> Node:
         if isinstance(node, Branch):
             below = {
                 name: self._moved(each, f"{key}/{name}") for name, each in node.children.items()
             }
-            return replace(node, children=below)
+            return replace(node, children=below, listed_as=None)
         if node.key is None or node.key not in self._source.infos():
             return node
-        self.replaced.add(node.key)
         self.moved[key] = node.key
         return replace(node, key=key)
 
-    def _group(self, group: Node, names: list[str], key: str) -> Node:
-        if not isinstance(group, Branch) or not names:
-            return group
-        numbers = stored_leaves(Branch("list", {0: group.children["params"]}))
-        self.replaced.update(leaf.key for leaf in numbers if leaf.key)
-        listed = Branch("list", {})
+    def _groups(self, groups: Node, parameters: list[_Parameter], key: str) -> Node:
+        assert isinstance(groups, Branch)
+        named: dict[Name, Node] = dict(groups.children)
+        for at, group in groups.children.items():
+            if isinstance(group, Branch):
+                own = [each for each in parameters if each.group == at]
+                lists = [each.name for each in own], list(map(_label_for, own))
+                members: dict[Name, Node] = {
+                    field: self._listed(group.children[field], names, f"{key}/{at}/{field}")
+                    for field, names in zip(MEMBERS, lists, strict=True)
+                    if _leaves(group.children.get(field))
+                }
+                named[at] = replace(group, children=group.children | members)
+        return replace(groups, children=named)
+
+    def _listed(self, old: Node, names: list[str], key: str) -> Branch:
+        self._drop(old)
+        listed, role = Branch("list", {}), _leaves(old)[0].role
         for at, name in enumerate(names):
-            self.names[item := f"{key}/params/{at}"] = name
-            listed.children[at] = Leaf("str", item, role=numbers[0].role)
-        return replace(group, children={**group.children, "params": listed})
+            self.names[item := f"{key}/{at}"] = name
+            listed.children[at] = Leaf("str", item, role=role)
+        return listed
 
 
-def _names_of(weights: Sequence[str | None]) -> list[str]:
-    """The keys from the container that holds them all. Several modules count as a `ModuleDict`."""
-    keys = list(filter(None, weights))
-    if not keys or len(keys) < len(weights):
-        return []
-    start = posixpath.commonprefix(keys).rfind("/") + 1
-    return [key[start:].replace("/", ".") for key in keys]
+def _leaves(node: Node | None) -> list[Leaf]:
+    return stored_leaves(Branch("list", {0: node})) if node else []
+
+
+def _name_for(parameter: _Parameter, own: Any, of_weight: str) -> str:
+    """`own` is the name of its state, which lacks the step that DDP may add to a weight's."""
+    if isinstance(parameter.id, str) and bare_name(of_weight) in ("", own):
+        return str(own)
+    return of_weight or (bare_name(parameter.label) if isinstance(parameter.label, str) else "")
+
+
+def _label_for(parameter: _Parameter) -> str:
+    """One of `param_names` stays while it fits the name, with or without a prefix."""
+    label, name = f".{bare_name(str(parameter.label))}", f".{parameter.name}"
+    return parameter.label if label.endswith(name) or name.endswith(label) else parameter.name

@@ -14,10 +14,10 @@ from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import DType, bytes_of
 from ckpt.core.geometry import Shape
 from ckpt.core.source import Chunk, Source, TensorInfo, stream
-from ckpt.core.tree.containers import map_leaves
 from ckpt.formats.common.spelled import Spelled, require_distinct_when_dotted, unspellable
 from ckpt.formats.dcp import METADATA, SHARD_ENDING
 from ckpt.formats.dcp.optimizers import with_named_parameters
+from ckpt.formats.dcp.values import PickledClasses, deques, numpy_values, tensors_in
 from ckpt.formats.torch import writer as torch_writer
 from ckpt.formats.torch.pickler import Call, Instance, Placeholder, TorchName, pickled
 from ckpt.formats.torch.values import NOTES
@@ -33,7 +33,7 @@ _Route = tuple[str | int, ...]
 
 
 def unsupported(source: Source) -> dict[str, str]:
-    return unspellable(source, "DCP") | torch_writer.unsupported(source)
+    return unspellable(source, "DCP") | torch_writer.unsupported(source) | deques(source)
 
 
 def check(source: Source, folder: Location) -> None:
@@ -47,7 +47,8 @@ def write_dcp(source: Source, draft: Location, options: SaveOptions) -> None:
     leaves: dict[str, Any] = {key: Placeholder(infos[key], str(n)) for n, key in enumerate(keys)}
     settings = list(source.about.tree.settings(source.name))
     leaves.update(zip(settings, source.borrow(settings), strict=True))
-    state = source.about.tree.unflatten(leaves, source.name, torch_writer.Classes())
+    leaves.update(numpy_values(source))
+    state = source.about.tree.unflatten(leaves, source.name, PickledClasses())
     items = dict(_items(state if isinstance(state, dict) else dict(enumerate(state)), ()))
     names = {route: ".".join(map(str, route)) for route in items}
     require_distinct_when_dotted({"/".join(map(str, r)): names[r] for r in names}, draft.parent)
@@ -106,9 +107,7 @@ class _Shard:
         self.pieces: dict[Instance, Instance] = {}
 
     def add_value(self, name: str, value: Any, source: Source, keys: list[str]) -> None:
-        leaves: list[Any] = []
-        map_leaves(value, leaves.append)
-        numbers = {keys[int(v.storage)]: v.storage for v in leaves if type(v) is Placeholder}
+        numbers = {keys[int(each.storage)]: each.storage for each in tensors_in(value)}
         self._add({"fqn": name}, pickled(value), torch_writer.storages_of(source, numbers))
         self.records[name] = Instance(_MODULE, "BytesStorageMetadata", {})
 

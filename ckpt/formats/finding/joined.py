@@ -11,11 +11,13 @@ from typing import NamedTuple
 from ckpt.core.composite import Composite, Home
 from ckpt.core.source import Source, SourceInfo
 from ckpt.core.tree.nodes import Branch, Name, Node
+from ckpt.core.tree.optimizers import map_optimizers
 from ckpt.core.tree.value import Tree
 from ckpt.edits.names.rekey import rekeyed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.finding.parts import Kind, Part, Parts
+from ckpt.formats.torch.parameter_names import ParameterNames
 
 
 class Choice(NamedTuple):
@@ -56,6 +58,10 @@ class Joined(Composite):
             faults=[*faults, *found],
         )
         super().__init__(about, list(sources.values()), homes)
+        self._unpaired = about.tree
+        if len(sources) > 1 and parts.model and parts.model in sources:
+            with suppress(Error):  # a part that cannot be read says so when it is asked for
+                self.about = replace(about, tree=self._with_weights(parts.model))
 
     def start_of(self, part: Part) -> str:
         return "" if part == self.bare else f"{part.name}/"
@@ -80,7 +86,7 @@ class Joined(Composite):
             if part and self.sources[part].about.tree == Tree():
                 about = replace(about, tree=Tree())
             elif part and part != self.bare:
-                tree = view.about.tree.below(part.name, view.name) or Tree()
+                tree = self._alone(part, view.about.tree.below(part.name, view.name) or Tree())
                 about = replace(about, tree=tree.relabel(names, view.name))
             pieces[part] = View(piece, about)
         return dict(pieces)
@@ -98,6 +104,21 @@ class Joined(Composite):
             assert root is not None
             children |= root.children if part == self.bare else {part.name: root}
         return Tree(Branch("dict", children))
+
+    def _with_weights(self, model: Part) -> Tree:
+        """The tree, in which an optimizer that is a part of its own knows the model's weights."""
+        names, root = ParameterNames(), self.about.tree.root(self.name)
+        assert root is not None
+        root = names.noted(root, self)
+        names.finish([self.start_of(model) + key for key in self.sources[model].infos()])
+        return Tree(root)
+
+    def _alone(self, part: Part, tree: Tree) -> Tree:
+        """A part's tree without what `_with_weights` added: those keys depend on what is opened."""
+        trees = {each.below(part.name, self.name) for each in (self.about.tree, self._unpaired)}
+        if len(trees) == 1 or (root := tree.root(self.name)) is None:
+            return tree
+        return Tree(map_optimizers(root, lambda optimizer, _: replace(optimizer, weights=())))
 
 
 def in_each_part(source: Source, edit: Callable[[Source], Source]) -> Source:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.dtypes import Array
 from ckpt.core.source import TensorInfo
 from ckpt.formats.torch.storages import STORAGE_CLASSES
 from ckpt.storage.reading.plan import c_strides
@@ -41,6 +42,13 @@ class Numbers:
 
     def __init__(self, items: list[Any] | tuple[Any, ...]) -> None:
         self.items = items
+
+
+class NumpyValue:
+    """A scalar or an array that is to stay NumPy's, which `weights_only` refuses."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.ndim = array, array.ndim
 
 
 class DictConfig(dict[Any, Any]):
@@ -98,6 +106,8 @@ class _Pickler:
             return self._tensor(value)
         if isinstance(value, Numbers):
             return _plain(value.items)
+        if isinstance(value, NumpyValue):
+            return _plain(value.array[()])
         if isinstance(value, np.ndarray):  # a string or a setting
             return self.value(value.item())
         if isinstance(value, Counter):  # as in the state of `MultiStepLR`

@@ -14,6 +14,7 @@ import torch
 from ckpt.core.keys import some
 from ckpt.core.tree.containers import Place, Route
 from ckpt.core.tree.nodes import Branch, Leaf, Node
+from ckpt.core.tree.optimizers import GROUPS, STATE, states_of
 from ckpt.frameworks.objects.torch_optimizers import OptimizerForm
 from ckpt.restoring.pytorch import moments
 from ckpt.restoring.pytorch.entries import is_array, is_lazy
@@ -22,12 +23,10 @@ from ckpt.restoring.pytorch.slots import Parameter, pair, parameters_of, slots_o
 from ckpt.restoring.records import Records, Weight
 from ckpt.restoring.reviving import read_now
 
-_STATE, _GROUPS = "state", "param_groups"
-
 
 def is_usual(state: Any) -> bool:
     """Some optimizers have a state of their own making, and get it as it was saved."""
-    return isinstance(state, dict) and isinstance(state.get(_STATE), dict) and _GROUPS in state
+    return isinstance(state, dict) and isinstance(state.get(STATE), dict) and GROUPS in state
 
 
 def _children(node: Node | None) -> dict[Any, Node]:
@@ -47,17 +46,17 @@ class OptimizerLoad(OptimizerForm):
         self._route, self._records, self._own, self._saved = place.route, records, own, saved
         self._stepper, elsewhere = form.stepper(place.value), form.elsewhere(place.value)
         matching, whole = records.matching.unfiltered(saved)
-        if not isinstance(groups := whole.children.get(_GROUPS), Branch):
+        if not isinstance(groups := whole.children.get(GROUPS), Branch):
             raise TypeError(
                 "what was saved has no param_groups: it is no optimizer's state, or DCP wrote it "
                 "with flatten_optimizer_state_dict"
             )
-        self._stored_state = whole.children.get(_STATE)
+        self._stored_states = states_of(whole)
         (self._saved_groups,) = read_now(matching, [groups])
-        self._slots = slots_of(self._saved_groups, saved.weights)
-        self._parameters = parameters_of(place.value, own[_GROUPS], records.matching, weights)
+        self._slots = slots_of(self._saved_groups, saved)
+        self._parameters = parameters_of(place.value, own[GROUPS], records.matching, weights)
         self._pairs = pair(self._parameters, self._slots)
-        self._groups = Groups(own[_GROUPS], self._saved_groups, self._pairs)
+        self._groups = Groups(own[GROUPS], self._saved_groups, self._pairs)
         #: The parameters that get their saved state. The others keep what they have.
         self._restored = {
             parameter: slot
@@ -75,27 +74,27 @@ class OptimizerLoad(OptimizerForm):
         """What is wanted of the saved state, and the optimizer's own in the same order."""
         self._check()
         wanted, state = dict(self._saved.children), self._own_state()
-        if isinstance(saved := wanted.get(_STATE), Branch):
-            wanted[_STATE] = self._wanted_state(saved, state)
-        if isinstance(saved := wanted.get(_GROUPS), Branch):
-            wanted[_GROUPS] = self._groups.wanted(saved, self._records)
-        content = self._own | {_STATE: state, _GROUPS: self._groups.content()}
+        if isinstance(saved := wanted.get(STATE), Branch):
+            wanted[STATE] = self._wanted_state(saved, state)
+        if isinstance(saved := wanted.get(GROUPS), Branch):
+            wanted[GROUPS] = self._groups.wanted(saved, self._records)
+        content = self._own | {STATE: state, GROUPS: self._groups.content()}
         return replace(self._saved, children=wanted), content
 
     def rebuilt(self, value: Any, content: Any) -> Any:
-        filled = {str(name): (name, each) for name, each in content.get(_STATE, {}).items()}
-        state, own = {}, self._own[_STATE]
+        filled = {str(name): (name, each) for name, each in content.get(STATE, {}).items()}
+        state, own = {}, self._own[STATE]
         for parameter in self._parameters:
             if (slot := self._restored.get(parameter)) is None and parameter.number in own:
                 state[parameter.number] = own[parameter.number]
             elif slot and str(slot.id) in filled:
                 state[parameter.number] = filled.pop(str(slot.id))[1]
-        groups = self._groups.rebuilt(content.get(_GROUPS, []))
-        return {**content, _STATE: state | dict(filled.values()), _GROUPS: groups}
+        groups = self._groups.rebuilt(content.get(GROUPS, []))
+        return {**content, STATE: state | dict(filled.values()), GROUPS: groups}
 
     def update(self, value: Any, content: Any) -> None:
         state, matching = self.rebuilt(value, content), self._records.matching
-        given = moments.copied(state[_STATE])
+        given = moments.copied(state[STATE])
         value.load_state_dict(state)
         for parameter in self._parameters:
             infos = filter(None, map(matching.info, parameter.keys))
@@ -109,23 +108,23 @@ class OptimizerLoad(OptimizerForm):
         if lacked := moments.lacked_settings(self._stepper, self._saved_groups):
             kind = type(self._stepper).__name__
             raise TypeError(f"it was not saved by {kind}, since it lacks {', '.join(lacked)}")
-        extras = [each for name, each in self._own.items() if name not in (_STATE, _GROUPS)]
+        extras = [each for name, each in self._own.items() if name not in (STATE, GROUPS)]
         is_ordered = isinstance(self._stepper, torch.optim.LBFGS) or any(
             isinstance(each, dict | list) for each in extras
         )
         if is_ordered and [*map(self._pairs.get, self._parameters)] != self._slots:
             raise TypeError("its state spans its parameters, which are others or in another order")
-        self._groups.check((*route, _GROUPS), records)
+        self._groups.check((*route, GROUPS), records)
         for parameter in self._parameters:
             if parameter not in self._pairs and not parameter.is_skipped:
                 name = next(iter(parameter.keys), parameter.own_name or parameter.number)
-                records.misfits[(*route, _STATE, str(parameter.number))] = (
+                records.misfits[(*route, STATE, str(parameter.number))] = (
                     f"none of the {len(self._slots)} saved parameters is surely {name!r}"
                 )
 
     def _own_state(self) -> dict[Any, Any]:
         """Under the saved numbers. Some optimizers also keep values that are no parameter's."""
-        own, numbers = self._own[_STATE], {parameter.number for parameter in self._parameters}
+        own, numbers = self._own[STATE], {parameter.number for parameter in self._parameters}
         state = {s.id: own[p.number] for p, s in self._restored.items() if p.number in own}
         return state | {name: each for name, each in own.items() if name not in numbers}
 
@@ -134,9 +133,10 @@ class OptimizerLoad(OptimizerForm):
         records, owners = self._records, {slot: each for each, slot in self._pairs.items()}
         slots, wanted = {str(slot.id): slot for slot in self._slots}, replace(saved, children={})
         for name, node in saved.children.items():
-            route = (*self._route, _STATE, str(name))
+            route = (*self._route, STATE, str(name))
             if (slot := slots.get(str(name))) is None:
-                wanted.children[name] = node
+                if name in state or not self._is_stray(name, node):
+                    wanted.children[name] = node
             elif (parameter := owners.get(slot)) and parameter in self._restored:
                 wanted.children[name] = node
                 state[slot.id] = self._room(parameter, node, route) | state.get(slot.id, {})
@@ -147,12 +147,19 @@ class OptimizerLoad(OptimizerForm):
                 records.pass_over(node, skipped_at=route)
         return wanted
 
+    def _is_stray(self, name: Any, saved: Node) -> bool:
+        """Whether an entry that no group lists is laid out and named as a parameter's state is."""
+        is_named = any(isinstance(slot.id, str) for slot in self._slots)
+        is_dict = isinstance(saved, Branch) and saved.kind == "dict"
+        return is_dict and (is_named or str(name).isdigit())
+
     def _refuse_part(self, name: Any, saved: Node, own: dict[Any, Any]) -> None:
         """An optimizer makes all of a parameter's state or none."""
-        stored = _children(_children(self._stored_state).get(name))
+        listed = (isinstance(saved, Branch) and saved.listed_as) or str(name)
+        stored = _children(self._stored_states.get(listed, (name, None))[1])
         if lacked := sorted(map(str, stored.keys() - _children(saved).keys() - own.keys())):
             reason = f"it would lack {some(lacked)}; leave out all of it or none"
-            self._records.refuse((*self._route, _STATE, str(name)), reason)
+            self._records.refuse((*self._route, STATE, str(name)), reason)
 
     def _room(self, parameter: Parameter, saved: Node, route: Route) -> dict[Any, Any]:
         tensor, matching, room = parameter.tensor, self._records.matching, {}

@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpt.core.tree.nodes import Branch
+from ckpt.core.tree.optimizers import states_of
 from ckpt.frameworks.objects.torch_modules import bare_name
 from ckpt.frameworks.torch import identity_of
 from ckpt.restoring.match import Matching
@@ -48,11 +50,20 @@ class Parameter:
     is_skipped: bool = False
 
 
-def slots_of(groups: list[dict[str, Any]], weights: Sequence[str | None]) -> list[Slot]:
-    slots, keys = [], iter(weights if any(weights) else ())
+def slots_of(groups: list[dict[str, Any]], optimizer: Branch) -> list[Slot]:
+    slots, keys = [], iter(optimizer.weights if any(optimizer.weights) else ())
     for at, group in enumerate(groups):
         ids, names = group.get("params", ()), iter(group.get("param_names", ()))
         slots += [Slot(each, at, next(keys, None), next(names, None)) for each in ids]
+    renamed = {old: str(new) for old, (new, _) in states_of(optimizer).items() if old != str(new)}
+    taken = {*renamed.values()} - renamed.keys()
+    slots = [slot for slot in slots if slot.id not in taken]
+    for slot in slots:
+        if name := renamed.get(str(slot.id)):
+            slot.id = name
+            # State that was renamed otherwise than its weight is meant for the weight of that name.
+            if slot.key != "" and bare_name(name) not in _dotted_names([slot.key or ""]):
+                slot.key = name
     return slots
 
 
