@@ -17,6 +17,7 @@ from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, listed, reusable
 from ckpt.core.source import Source
 from ckpt.edits.average import averaged
+from ckpt.edits.names.empty_weights import refuse_ungathered
 from ckpt.edits.names.rekey import without
 from ckpt.errors import FailedPreconditionError, InvalidArgumentError
 from ckpt.formats.finding.joined import MODEL, Choice, Joined
@@ -106,6 +107,7 @@ def average(
         views = [without(view, unreadable) for view in views]
         mean, _ = target.fit(averaged(views, shares), skip_unsupported)
         refuse_if_emptied(sources[-1], mean)
+        refuse_ungathered(mean)
         if files := target.left_out(mean):
             note(f"left out {some(files)}")
         if on_sources:

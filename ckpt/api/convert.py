@@ -22,6 +22,7 @@ from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns
 from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.cast import cast as with_cast
+from ckpt.edits.names.empty_weights import refuse_ungathered
 from ckpt.edits.names.near_misses import refuse_missed_excludes
 from ckpt.edits.names.rekey import without
 from ckpt.edits.names.rename import Rename
@@ -240,6 +241,7 @@ def convert(
         if not (has_graph or constants or parts) and (kept_out := constants_beside(stored)):
             note(f"{stored.name}: not converted: {some(kept_out)}; --constants takes them too")
         refuse_if_emptied(stored, result)
+        refuse_ungathered(result)
         if target.format.can(Feature.SLICES):
             left_out = source.infos().keys() - names
             _check_slices(source, without(edited, left_out), bool(partition) or target.deliberate)

@@ -7,6 +7,7 @@ from collections.abc import Set
 from ckpt.core.keys import some
 from ckpt.core.source import Source
 from ckpt.edits.lora.merge import with_lora
+from ckpt.edits.names.empty_weights import refuse_ungathered
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.common.json_files import read_json
 from ckpt.formats.common.probe import is_file
@@ -40,6 +41,7 @@ def merge_adapter(
             f"{adapter.name} has no {ADAPTER_CONFIG} beside it, so nothing says how it is merged; "
             "give the folder that PEFT's save_pretrained wrote"
         )
+    refuse_ungathered(adapter)
     config = {**config_beside(base), **earlier.settings}
     merged = with_lora(base, adapter, read_json(settings), config, earlier.merged | overlaid)
     return merged.source, Intent(

@@ -22,6 +22,7 @@ from ckpt.core.source import Infos, Source, TensorInfo
 from ckpt.core.tree.role import Role
 from ckpt.core.tree.value import Tree
 from ckpt.edits.cast import cast
+from ckpt.edits.names.empty_weights import is_ungathered
 from ckpt.edits.names.roles import roles_of
 from ckpt.errors import FailedPreconditionError
 from ckpt.storage.digests import digest_of
@@ -96,6 +97,8 @@ def fit_to(
     pairs, inside = counterparts(found, wanted, is_adapter, component)
     origins = {key: keys[0] for key, keys in pairs.items()}
     rest = set(found).difference(*pairs.values())
+    for key in origins if is_ungathered(like) else ():  # it still has the names and the dtypes
+        wanted[key] = replace(wanted[key], shape=found[origins[key]].shape)
     for key in _listed(_OPTIONAL, config, rest & inside):
         name, neighbour = _beside(key, origins)
         origins[name], wanted[name] = key, replace(found[key], dtype=wanted[neighbour].dtype)

@@ -89,7 +89,6 @@ def test_weights_that_were_saved_empty(tmp_path):
         {"a.weight": OLD, "a.bias": EMPTY, "dummy_param": EMPTY, "loss.class_weight": EMPTY},
         {"pruned.weight": np.empty((0, 4), np.float32)},
         {"model": {"a.weight": OLD}, "optimizer": {"exp_avg": {"a.weight": EMPTY}}},
-        {"module": {"a.weight": EMPTY}, "ds_version": "0.15.0"},
     ],
 )
 def test_other_empty_tensors_are_no_fault(tmp_path, state):

@@ -1,5 +1,6 @@
 """The folders of the large trainers: their parts, their pointers, and all that is refused."""
 
+import itertools
 import json
 import math
 import pickle
@@ -153,6 +154,56 @@ def test_a_config_shows_that_the_last_shards_are_missing(tmp_path):
     assert ckpt.load(tmp_path)["wte.weight"][:, 0].tolist() == [0, 0, 1, 1, 2, 2]
 
 
+@pytest.mark.parametrize("lost", [["2-model-00001", "2-model-00002"], ["3-model-00002"]])
+def test_a_hole_among_the_shards_is_seen_where_the_pieces_show_none(tmp_path, lost):
+    for rank, place in itertools.product(range(3), (1, 2)):
+        key, row = f"w{place}", rank if len(lost) == 1 else [0, 1, 0][rank]
+        offsets = json.dumps({(key := key + "x" * (row != rank)): {"saved_offsets": [row]}})
+        name = f"shard-0000{rank + 1}-model-0000{place}-of-00002.safetensors"
+        ckpt.save(tmp_path / name, {key: np.ones(1)}, metadata={"DCP_SHARDING_INFO": offsets})
+    assert len(ckpt.load(tmp_path)["w2"]) > 1
+    for name in lost:
+        (tmp_path / f"shard-0000{name}-of-00002.safetensors").unlink()
+    refuses(tmp_path, ckpt.DataLossError, "only a part")
+
+
+def test_steps_that_have_lost_all_their_weights_are_damaged(copy):
+    (folder := copy("zero2") / "zero_to_fp32.py").touch()
+    for file in folder.parent.glob("*/*optim_states.pt"):
+        file.unlink()
+    refuses(folder.parent, ckpt.DataLossError, "without its files .*optim_states")
+    for file in (folder := copy("megatron")).glob("*/*"):
+        if file.name != "common.pt":
+            file.unlink()
+    refuses(folder, ckpt.DataLossError, "Megatron without its hidden file")
+
+
+def test_accelerates_several_models_and_verls_two_saves(copy, tmp_path):
+    for case, tag in ("zero2", "pytorch_model"), ("mixed3", "pytorch_model_1"):
+        copy(f"{case}/global_step2", f"state/{tag}")
+    (tmp_path / "state/latest").write_text("pytorch_model_1")
+    ckpt.save(tmp_path / "state/random_states_0.pkl", {"step": 0}, format="torch")
+    both = ckpt.load_tree(tmp_path / "state")
+    assert_same(both["model"], weights("zero2"))
+    assert_same(both["model_1"], weights("mixed3"))
+    shutil.copy((actor := copy("fsdp2")) / RANK.format(0), actor / "model_world_size_1_rank_0.pt")
+    refuses(actor, ckpt.FailedPreconditionError, "two saves; add 'model_world_size_1")
+
+
+def test_empty_weights_are_refused_and_serve_as_a_template(copy, tmp_path):
+    folder, expected = copy("zero2"), weights("zero2")
+    (folder / "config.json").write_text("{}")
+    ckpt.convert(folder, f"{tmp_path}/own/", strip_optimizer=True)
+    empty = {key: value if key == "seen" else np.zeros(0, "f4") for key, value in expected.items()}
+    ckpt.save(folder / "model.safetensors", empty)
+    for job in ckpt.convert, lambda path, out: ckpt.average([path, path], out):
+        with pytest.raises(ckpt.FailedPreconditionError, match="saved empty"):
+            job(folder, tmp_path / "out.safetensors")
+    ckpt.convert(folder / "global_step2", f"{tmp_path}/like/", like=folder)
+    for name in "own", "like":
+        assert_same(ckpt.load(tmp_path / name / "model.safetensors"), expected)
+
+
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
@@ -239,5 +290,7 @@ def test_a_trainers_step_has_the_ranks_state_beside_its_weights(copy, tmp_path):
     }
     with pytest.raises(ckpt.InvalidArgumentError, match="delete them yourself"):
         ckpt.convert(folder, f"{folder}/", strip_optimizer=True, overwrite=True)
+    (folder / "global_step2/mp_rank_00_model_states.pt").unlink()
+    assert not ckpt.verify(folder).ok
     shutil.rmtree(folder / "global_step2")
     assert ckpt.verify(folder).ok

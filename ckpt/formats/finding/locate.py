@@ -122,7 +122,7 @@ def _open(search: Search, location: Location, options: ReadOptions, choice: Choi
             raise DataLossError(f"{error}{offer(others, 'also has')}") from None
         raise
     if search.reasons:
-        note(f"{location} means {source.name}: {'; '.join(search.reasons)}")
+        note(f"{location} means {source.name}: {'; '.join(dict.fromkeys(search.reasons))}")
     return source
 
 

@@ -140,11 +140,14 @@ def _weights_in(folder: FolderProbe, subfolder: str) -> list[Part]:
 def _of_ranks(folder: FolderProbe, *, has_weights: bool) -> list[Part]:
     """Beside weights that a library loads, the ranks' own copy of the model is only carried."""
     paths = joined_parts(folder) | zero_parts(folder, has_weights=has_weights)
-    parts = [
-        Part(name, Kind.COMPONENT if name == MODEL else Kind.STATE, path, is_joined=True)
-        for name, path in paths.items()
-        if not (has_weights and name.startswith(MODEL))
-    ]
+    parts = []
+    for name, path in paths.items():
+        if not name.startswith(MODEL):
+            parts.append(Part(name, Kind.STATE, path, is_joined=True))
+        elif not has_weights:
+            # With a config, the folder is written as one that its library loads.
+            weights = Weights(MODEL) if name == MODEL and CONFIG in folder.names else None
+            parts.append(Part(name, Kind.COMPONENT, path, weights, is_joined=True))
     return sorted(parts, key=lambda part: part.kind is Kind.STATE)
 
 

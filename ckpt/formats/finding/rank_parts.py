@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from ckpt.errors import FailedPreconditionError, PathNotFoundError
 from ckpt.formats.common.probe import FolderProbe
 from ckpt.formats.common.rank_names import OPTIMIZER, is_state, rank_sets
+from ckpt.formats.driver import FolderClaim
 from ckpt.formats.trainers import claim_zero, tagged
 from ckpt.fs.location import Location
 from ckpt.storage.versioned_files import VersionedFile
@@ -22,6 +23,7 @@ _OF_VERL = re.compile(r"(model|optim|extra_state)_world_size_\d+_rank_(\*|\d+)\.
 _OF_ACCELERATE = re.compile(
     r"(?:pytorch_(model)_fsdp|(optimizer)(?=_\d+(?:$|_rank)))(?:_0|(_\d+))?(?:(?:_rank\*)?\.bin)?"
 )
+_TAG_OF_ACCELERATE = re.compile(r"pytorch_model(_\d+)?")
 
 
 def has_verl_names(listing: Collection[str]) -> bool:
@@ -30,11 +32,14 @@ def has_verl_names(listing: Collection[str]) -> bool:
 
 
 def joined_parts(folder: FolderProbe) -> dict[str, str]:
-    """By name, the path of each part. Raises if `latest` names a step that is missing."""
+    """By name, the path of each part that FSDP's ranks wrote."""
     parts = {}
-    for name in sorted([*folder.names, *rank_sets(folder.names)]):
+    for name in sorted([*folder.names, *rank_sets(folder.names)], key=_model_first):
         if (match := _OF_VERL.fullmatch(name)) and match[2] == "*":
-            parts[name if _stem(match) in parts else _stem(match)] = name
+            if (other := parts.setdefault(_stem(match), name)) != name:
+                raise FailedPreconditionError(
+                    f"{folder} has the files of two saves; add {other!r} or {name!r} to the path"
+                )
         elif match := _OF_ACCELERATE.fullmatch(name):
             parts[(match[1] or match[2]) + (match[3] or "")] = name
     if _ACTOR in folder.names and has_verl_names(folder.names):
@@ -47,22 +52,33 @@ def joined_parts(folder: FolderProbe) -> dict[str, str]:
 
 
 def zero_parts(folder: FolderProbe, *, has_weights: bool) -> dict[str, str]:
-    """The parts of the step that DeepSpeed's `latest` names.
+    """The parts of the step that DeepSpeed's `latest` names, or of each of accelerate's models.
 
-    People delete that step once they have other weights, which need none of it.
+    People delete those once they have other weights, which need none of them.
     """
     if (latest := tagged(folder)) is None or (latest.fault and has_weights):
         return {}
     if latest.fault:
         raise latest.fault
     assert latest.latest
-    claim = claim_zero(folder.below(latest.latest))
-    if has_weights and not (claim and claim.manifest):
-        return {}
-    others = (
-        {name: f"{latest.latest}/{path}" for name, path in claim.parts.items()} if claim else {}
-    )
-    return {"masters" if has_weights else MODEL: latest.latest, **others}
+    steps, parts = {latest.latest: ""}, {}
+    if _TAG_OF_ACCELERATE.fullmatch(latest.latest):
+        tags = filter(None, map(_TAG_OF_ACCELERATE.fullmatch, folder.subfolders))
+        steps = {tag[0]: tag[1] or "" for tag in tags}
+    for step, number in steps.items():
+        claim = claim_zero(folder.below(step)) or FolderClaim()
+        if claim.manifest or not has_weights:
+            parts[("masters" if has_weights else MODEL) + number] = step
+            parts |= {name + number: f"{step}/{path}" for name, path in claim.parts.items()}
+    return parts
+
+
+def check_latest(folder: FolderProbe) -> None:
+    """Raise if the step that DeepSpeed's `latest` names has lost only some of its files."""
+    step = (tagged(folder) or FolderClaim()).latest
+    claim = claim_zero(folder.below(step)) if step else None
+    if claim and claim.fault:
+        raise claim.fault
 
 
 def cut_sets(folder: FolderProbe, names: Collection[str]) -> dict[str, list[str]]:
@@ -74,6 +90,10 @@ def cut_sets(folder: FolderProbe, names: Collection[str]) -> dict[str, list[str]
         if states_its_cut(folder.location / files[0])
     }
     return cut and cut | {pattern: files for pattern, files in sets.items() if is_state(pattern)}
+
+
+def _model_first(name: str) -> tuple[bool, str]:
+    return MODEL not in name, name
 
 
 def _stem(match: re.Match[str]) -> str:

@@ -20,6 +20,7 @@ from ckpt.formats.hdf5.reader import Hdf5Source
 from ckpt.formats.hdf5.session import Window
 from ckpt.formats.keras.averages import averages_by_position
 from ckpt.fs.resolving.resolve import inside_archive
+from ckpt.fs.trailing import check_trailing
 from ckpt.fs.zip_members import Member, ZipDirectory
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
@@ -36,6 +37,7 @@ def open_keras(file: VersionedFile, options: ReadOptions) -> Source:
 def _open_archive(file: VersionedFile, options: ReadOptions) -> Source:
     """The weights of a `.keras` file. Its configuration can name code, which is never run."""
     directory = read_directory(file)
+    check_trailing(file.location, file.file.read, directory.end, file.size)
     member = _weights_of(file, directory)
     with file.reading(), malformed_as(partial(damaged_member, file, member)):
         start = member.data_offset(file.file.read)

@@ -21,16 +21,18 @@ from ckpt.errors import (
 )
 from ckpt.formats.builtin import SAFETENSORS, TORCH
 from ckpt.formats.common.json_files import read_json
-from ckpt.formats.common.probe import LIST_ENDING, is_file
+from ckpt.formats.common.probe import LIST_ENDING, FolderProbe, is_file
 from ckpt.formats.common.shard_sets import read_weight_map
 from ckpt.formats.driver import Driver
 from ckpt.formats.finding.naming import ADAPTER_CONFIG, CONFIG
 from ckpt.formats.finding.parts import ACCELERATE, MODULES, PIPELINE, TRAINER_STATE, Kind, Part
+from ckpt.formats.finding.rank_parts import check_latest
 from ckpt.formats.finding.weight_names import ADAPTER, BIN, SAFE, suffix_of
 from ckpt.formats.model_folders.folder import Edit, ModelFolder, Placement, WritableFolder
 from ckpt.formats.model_folders.hugging_face_config import following, without_fields
 from ckpt.formats.model_folders.tokenizer_files import MORE_TEMPLATES, is_of_tokenizer, outranking
 from ckpt.formats.origins import folder_of
+from ckpt.formats.trainers import LATEST
 from ckpt.fs.location import Location
 from ckpt.fs.operations.compare import same_content
 from ckpt.storage.options import SaveOptions
@@ -89,6 +91,8 @@ class HuggingFaceFolder(WritableFolder):
         return False
 
     def check(self, name: str) -> bool:
+        if name == LATEST:
+            check_latest(FolderProbe(self.folder))
         if not _PARSED.fullmatch(name):
             return False
         for subfolder in needed_by(name, read_json(self.folder / name, object)):
@@ -112,7 +116,7 @@ class HuggingFaceFolder(WritableFolder):
         self, part: Part, size: int, format: Driver | None, options: SaveOptions, in_place: bool
     ) -> Placement:
         """Shards stay shards, as large as they were, unless another size is asked for."""
-        if part.is_joined:
+        if part.is_joined and not part.weights:
             raise InvalidArgumentError(
                 f"{self.folder / part.manifest} is the files of ranks, which ckpt cannot write; "
                 f"leave the part {part.name!r} as it is, or convert it by itself"
@@ -124,7 +128,8 @@ class HuggingFaceFolder(WritableFolder):
         options = replace(options, max_shard_size=asked or max(sizes, default=None))
         if part.weights is None:
             return Placement(part.manifest, TORCH, options, part.manifest)
-        has_own_name = posixpath.basename(part.manifest) not in part.weights.manifests()
+        is_usual = posixpath.basename(part.manifest) in part.weights.manifests()
+        has_own_name = not (is_usual or part.is_joined)
         if asked and (not self._takes_shards(part) or (has_own_name and not shards)):
             raise InvalidArgumentError(
                 f"{self.folder / part.manifest} is loaded only as one file; "
@@ -156,7 +161,7 @@ class HuggingFaceFolder(WritableFolder):
     def manifests(self, part: Part) -> list[str]:
         usual = part.weights.manifests() if part.weights else []
         names = [posixpath.join(part.subfolder, name) for name in usual]
-        return names if part.manifest in names else [part.manifest]
+        return names if names and (part.manifest in names or part.is_joined) else [part.manifest]
 
     def replaced(self, part: Part, manifest: str, folder: Location) -> list[str]:
         """What the library now loads there, and whatever it would take before the new files."""

@@ -25,6 +25,8 @@ from ckpt.formats.driver import Driver, FolderClaim, Lazy, Match, lacking
 
 #: The files that name the step to resume from: DeepSpeed's, and that of Megatron and verl.
 LATEST, TRACKER = "latest", "latest_checkpointed_iteration.txt"
+#: DeepSpeed puts this beside the steps of ZeRO.
+_CONVERTER = "zero_to_fp32.py"
 #: A folder with one of these is a model's or a step's own, whose `latest` names one of its parts.
 _SIGNS = {"config.json", "adapter_config.json", "trainer_state.json", "random_states_0.pkl"}
 #: DeepSpeed's layouts that need other rules, by the name of a file that only they have.
@@ -37,15 +39,24 @@ _OTHER_LAYOUTS = {
 
 
 def claim_zero(folder: FolderProbe) -> FolderClaim | None:
-    """A model file by itself, of a stage under 3, is an ordinary and whole PyTorch file."""
+    """Without ZeRO, DeepSpeed writes only a model file, which is an ordinary PyTorch file."""
     if not (own := list(filter(is_zero, folder.names))):
         return None
     for pattern, layout in _OTHER_LAYOUTS.items():
         if any(re.fullmatch(pattern, name) for name in folder.names):
             return FolderClaim(fault=unjoinable(folder, layout))
     if not any(map(ZERO_OPTIMIZER.fullmatch, own)):
-        is_part = any(name.startswith("zero_pp") for name in own)
-        return lacking(folder, "ZeRO 3", "files *_optim_states.pt") if is_part else None
+        if any(name.startswith("zero_pp") for name in own):
+            return lacking(folder, "ZeRO 3", "files *_optim_states.pt")
+        if own != [ZERO_MODELS[1]] or not is_file(folder.location.parent / _CONVERTER):
+            return None
+        return FolderClaim(
+            fault=DataLossError(
+                f"{folder} is a folder of ZeRO without its files *_optim_states.pt; copy those "
+                f"too, or for the weights in the training dtype name {own[0]}, and its subtree "
+                "'module'"
+            )
+        )
     if model := next((name for name in ZERO_MODELS if name in own), None):
         return FolderClaim(model, parts={OPTIMIZER: OPTIMIZER, ENGINE: ENGINE})
     return lacking(folder, "DeepSpeed", "first file *_model_states.pt")
@@ -61,8 +72,8 @@ def unjoinable(folder: object, layout: str) -> UnimplementedError:
 def claim_latest(folder: FolderProbe) -> FolderClaim | None:
     if TRACKER in folder.names:
         return _pointed_at(folder, TRACKER, _numbered)
-    if "common.pt" in folder.names and "metadata.json" in folder.names:
-        return _claim_zarr(folder)
+    if "common.pt" in folder.names and ".metadata" not in folder.names:
+        return _claim_without_tensors(folder)
     return tagged(folder) if _SIGNS.isdisjoint(folder.names) else None
 
 
@@ -71,7 +82,7 @@ def tagged(folder: FolderProbe) -> FolderClaim | None:
     if LATEST not in folder.names or not is_file(folder.location / LATEST):
         return None
     steps = (name for name in sorted(folder.subfolders, key=natural_order)[-8:])
-    if "zero_to_fp32.py" in folder.names or any(_is_deepspeed(folder, name) for name in steps):
+    if _CONVERTER in folder.names or any(_is_deepspeed(folder, name) for name in steps):
         return _pointed_at(folder, LATEST, lambda tag, names: tag if tag in names else None)
     return None
 
@@ -101,10 +112,13 @@ def _numbered(tag: str, names: Collection[str]) -> str | None:
     return next((name for name in spellings if name in names), None)
 
 
-def _claim_zarr(folder: FolderProbe) -> FolderClaim | None:
-    """Such a folder would otherwise open as its `common.pt`, without any weights."""
-    if b'"zarr"' not in folder.read("metadata.json"):
+def _claim_without_tensors(folder: FolderProbe) -> FolderClaim | None:
+    """Such a step of Megatron's would otherwise open as its `common.pt`, which has no weights."""
+    backends = folder.read("metadata.json") if "metadata.json" in folder.names else b""
+    if b"sharded_backend" not in backends and not re.fullmatch(r"iter_\d+", folder.location.name):
         return None
+    if b'"zarr"' not in backends:
+        return lacking(folder, "Megatron", "hidden file .metadata")
     return FolderClaim(
         fault=UnimplementedError(
             f"{folder} is a Megatron checkpoint with the zarr backend, whose rules ckpt lacks; "

@@ -7,7 +7,7 @@ only a model's config can show that the last ranks are missing.
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -54,7 +54,8 @@ def join_shards(
             box = Box(tuple(starts[key]), info.shape)
             pieces[key].append((info, packed_extent(info.dtype, number, *place)._replace(box=box)))
     infos = {key: _whole_of(name, key, own) for key, own in pieces.items()}
-    _refuse_absent(name, shards, infos)
+    _refuse_holes(name, shards, [header.keys for header, _ in found])
+    _refuse_short(name, shards, infos)
     extents = {key: [one for info, one in own if info.size] for key, own in pieces.items()}
     return ExtentSource(SourceInfo(name, "ranks"), files, infos, extents)
 
@@ -71,11 +72,22 @@ def _whole_of(name: str, key: str, pieces: list[tuple[TensorInfo, Extent]]) -> T
     return TensorInfo(first.dtype, shape, unreadable=first.unreadable)
 
 
-def _refuse_absent(name: str, shards: Sequence[Location], infos: Mapping[str, TensorInfo]) -> None:
-    numbers = [tuple(map(int, m.groups())) for one in shards if (m := SHARD.fullmatch(one.name))]
-    ranks, places, counts = ({each[at] for each in numbers} for at in range(3))
-    if len(places) < max(counts, default=0):
-        raise _only_part(name, f"they have {len(places)} of each rank's {max(counts)} files")
+def _refuse_holes(name: str, shards: Sequence[Location], keys: Sequence[list[str]]) -> None:
+    """A rank with nothing for a file writes none, but then others have all the pieces of it."""
+    pieces = Counter(key for own in keys for key in own)
+    ranks, most, count = set[int](), Counter[int](), 0
+    for shard, own in zip(shards, keys, strict=True):
+        if numbers := SHARD.fullmatch(shard.name):
+            rank, place, count = map(int, numbers.groups())
+            ranks.add(rank)
+            most[place] = max(most[place], *map(pieces.__getitem__, own), 0)
+    if len(ranks) < max(ranks, default=0):
+        raise _only_part(name, f"they are of {len(ranks)} ranks, and the last is {max(ranks)}")
+    if len(most) < count or (len(shards) < len(ranks) * count and len(set(most.values())) > 1):
+        raise _only_part(name, f"they are {len(shards)} files, for {count} from each rank")
+
+
+def _refuse_short(name: str, shards: Sequence[Location], infos: Mapping[str, TensorInfo]) -> None:
     config = shards[0].parent / "config.json"
     tokens = read_json(config).get("vocab_size") if is_file(config) else None
     rows = {key: sum(info.shape[:1]) for key, info in infos.items() if key.endswith(_EMBEDDINGS)}
@@ -83,7 +95,7 @@ def _refuse_absent(name: str, shards: Sequence[Location], infos: Mapping[str, Te
         if max(rows.values()) < tokens:
             cause = f"{max(rows, key=rows.__getitem__)!r} lacks some of the config's {tokens} rows"
             raise _only_part(name, cause)
-    elif len(ranks) == 1:
+    elif all(shard.name.startswith("shard-00001-") for shard in shards):
         raise _only_part(
             name,
             "they are one rank's. If the job had no other, take `shard-00001-` off their names",

@@ -118,12 +118,16 @@ class _Zero:
         module = copy(first["module"])
         names = {plain_name(name): name for name in module}
         found = {names.get(plain_name(name), name): tensor for name, tensor in found.items()}
-        for alias, owner in _ties(module, first.get("shared_params") or {}, set(found)):
+        shared = first.get("shared_params") or {}
+        for alias, owner in _ties(module, shared, set(found)):
             found.setdefault(alias, found[owner])
         if self._is_stage_3:
             emptied = {name for name, value in module.items() if is_emptied(value)}
             for name in emptied.difference(found, first.get("buffer_names") or ()):
-                module[name] = unreadable("ZeRO 3 has stored no values for it")
+                if shared.get(name, name) in first["module"]:
+                    module[name] = unreadable("ZeRO 3 has stored no values for it")
+                else:  # it is tied to a frozen parameter that the job chose to leave out
+                    del module[name]
         module.update(found)
         return module
 
