@@ -103,6 +103,12 @@ def test_state_that_is_renamed_otherwise_than_its_weight_is_refused(tmp_path):
         ckpt.convert(step, tmp_path / "new", format="dcp", rename=[("state/a", "state/z")])
 
 
+def test_a_pytorch_file_whose_groups_would_not_find_their_state_is_refused(tmp_path):
+    step = by_dcp(Job("ab"), tmp_path / "old")
+    with pytest.raises(ckpt.InvalidArgumentError, match="rename only the weights"):
+        ckpt.convert(step, tmp_path / "new.pt", rename=[(r"a\.", "z.")])
+
+
 def test_each_of_two_optimizers_follows_its_own_model(tmp_path):
     g, d = Job("ab").state(), Job("ab").state()
     state = {"g": g["model"], "d": d["model"], "of_g": g["optimizer"], "of_d": d["optimizer"]}

@@ -17,7 +17,6 @@ from ckpt.edits.names.rekey import rekeyed
 from ckpt.edits.view import View
 from ckpt.errors import DataLossError, Error
 from ckpt.formats.finding.parts import Kind, Part, Parts
-from ckpt.formats.torch.parameter_names import ParameterNames
 
 
 class Choice(NamedTuple):
@@ -107,6 +106,8 @@ class Joined(Composite):
 
     def _with_weights(self, model: Part) -> Tree:
         """The tree, in which an optimizer that is a part of its own knows the model's weights."""
+        from ckpt.formats.torch.parameter_names import ParameterNames
+
         names, root = ParameterNames(), self.about.tree.root(self.name)
         assert root is not None
         root = names.noted(root, self)

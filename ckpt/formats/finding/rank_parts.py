@@ -33,7 +33,7 @@ def has_verl_names(listing: Collection[str]) -> bool:
 
 def joined_parts(folder: FolderProbe) -> dict[str, str]:
     """By name, the path of each part that FSDP's ranks wrote."""
-    parts = {}
+    parts: dict[str, str] = {}
     for name in sorted([*folder.names, *rank_sets(folder.names)], key=_model_first):
         if (match := _OF_VERL.fullmatch(name)) and match[2] == "*":
             if (other := parts.setdefault(_stem(match), name)) != name:
