@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import replace
 
 from ckpt.api import load
 from ckpt.api.checkpoint import Checkpoint, source_of
@@ -17,6 +18,8 @@ from ckpt.edits.names.rules import Rules, asked_once
 from ckpt.edits.surgery.ranks import Cut, joined_ranks
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.finding.rank_parts import states_its_cut
+from ckpt.formats.origins import open_with
+from ckpt.formats.trainers import RANKS
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import StorageOptions, resolve
 from ckpt.storage.options import ReadOptions
@@ -67,8 +70,5 @@ def join(
 def _as_stated(files: list[Location]) -> Source:
     from ckpt.formats.trainers.ranks import join_files
 
-    with ExitStack() as on_failure:
-        manifest = on_failure.enter_context(closing(VersionedFile(files[0])))
-        source = join_files(manifest, files, ReadOptions())
-        on_failure.pop_all()
-    return source
+    of_these = replace(RANKS, open=lambda manifest, options: join_files(manifest, files, options))
+    return open_with(of_these, VersionedFile(files[0]), ReadOptions())

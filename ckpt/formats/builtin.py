@@ -139,7 +139,6 @@ TORCH = Driver(
         _lazy("torch.writer", "write_torch"),
         (".pt", ".pth"),
         _lazy("torch.writer", "unsupported"),
-        check=_lazy("torch.parameter_names", "refuse_renamed_state"),
     ),
 )
 KERAS = Driver(

@@ -71,10 +71,13 @@ class FolderEdit:
 
         pieces = _pieces(stored, source)
         for part, new in pieces.items():
-            if self._is_superseded(part):
+            is_ranks_state = part.is_joined and part.kind is Kind.STATE
+            if self._is_superseded(part) or (is_ranks_state and intent.strips_optimizer):
                 continue
             old = first_stored(stored.sources[part])
-            is_due = part.kind is Kind.COMPONENT and (reformats or part == stored.bare)
+            is_due = part.kind is Kind.COMPONENT and (
+                reformats or part.is_joined or part == stored.bare
+            )
             if is_due or not _is_same(new, old):
                 start, keys = stored.start_of(part), {*new.infos(), *old.infos()}
                 merged = {key for key in keys if start + key in intent.merged}
@@ -136,6 +139,11 @@ class FolderEdit:
                         f"{model.folder / part.manifest} is the files of ranks, which may hold the "
                         "only full weights; delete them yourself, or name another folder"
                     )
+            elif reason and part.is_joined and not self._drops_state():
+                raise InvalidArgumentError(
+                    f"{model.folder / part.manifest} lies in the files of ranks, which go along "
+                    "whole or not at all; leave them out with strip_optimizer (--strip-optimizer)"
+                )
             elif in_place:
                 is_stripped = intent.strips_optimizer and part.name.startswith("optim")
                 reason = _STATE if is_stripped and part.kind is Kind.STATE else reason

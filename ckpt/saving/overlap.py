@@ -10,6 +10,7 @@ from ckpt.formats import registry
 from ckpt.formats.driver import Driver, Feature
 from ckpt.formats.finding.joined import joined_under
 from ckpt.formats.origins import Origin, origins_of
+from ckpt.formats.trainers import TRAINERS
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import canonical
 from ckpt.saving.folder_write import occupant_of, real_folder
@@ -47,7 +48,8 @@ def _parts_of(source: Source) -> list[Location]:
 def _has_files_at(origin: Origin, place: Location) -> bool:
     if not _name_in((manifest := canonical(origin.location)).parent, place):
         return False
-    if not (driver := registry.named(origin.format)).can(Feature.FOLDER):
+    driver = registry.named(origin.format)
+    if not (driver.can(Feature.FOLDER) or driver in TRAINERS):
         return False
     with closing(VersionedFile(manifest)) as opened:
         return any(file == place or _name_in(place, file) for file in driver.files(opened))

@@ -103,10 +103,13 @@ def test_state_that_is_renamed_otherwise_than_its_weight_is_refused(tmp_path):
         ckpt.convert(step, tmp_path / "new", format="dcp", rename=[("state/a", "state/z")])
 
 
-def test_a_pytorch_file_whose_groups_would_not_find_their_state_is_refused(tmp_path):
-    step = by_dcp(Job("ab"), tmp_path / "old")
-    with pytest.raises(ckpt.InvalidArgumentError, match="rename only the weights"):
-        ckpt.convert(step, tmp_path / "new.pt", rename=[(r"a\.", "z.")])
+@pytest.mark.parametrize("rename", [moving(c="b"), [(r"c\.", "b.")]])
+def test_named_state_follows_its_weights_into_a_pytorch_file(tmp_path, rename):
+    step, new = by_dcp(old := Job("abc"), tmp_path / "old"), Job("ab")
+    saved = torch.load(ckpt.convert(step, tmp_path / "new.pt", exclude="*/b.*", rename=rename))
+    model, optimizer = saved["model"], saved["optimizer"]
+    set_state_dict(*vars(new).values(), model_state_dict=model, optim_state_dict=optimizer)
+    assert new.layers() == old.layers()[::2]
 
 
 def test_each_of_two_optimizers_follows_its_own_model(tmp_path):

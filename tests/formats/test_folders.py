@@ -327,3 +327,10 @@ def test_paddles_files_and_agents_are_checkpoints_of_their_folder(tmp_path, samp
     assert "10_steps" in ckpt.inspect(tmp_path).path
     put(tmp_path, {"evaluations.npz": 1})
     refuses(tmp_path, errors.FailedPreconditionError, "add one of these names")
+
+
+def test_a_side_file_is_not_taken_for_the_model_of_a_trainers_steps(tmp_path):
+    put(tmp_path, {"checkpoint-9/model.safetensors": 9, "stats.npz": 0})
+    refuses(tmp_path, errors.FailedPreconditionError, "'checkpoint-9', 'stats.npz'")
+    (tmp_path / "stats.npz").rename(tmp_path / "final.npz")
+    assert step_at(tmp_path) == 0

@@ -193,7 +193,7 @@ def test_accelerates_several_models_and_verls_two_saves(copy, tmp_path):
 def test_empty_weights_are_refused_and_serve_as_a_template(copy, tmp_path):
     folder, expected = copy("zero2"), weights("zero2")
     (folder / "config.json").write_text("{}")
-    ckpt.convert(folder, f"{tmp_path}/own/", strip_optimizer=True)
+    ckpt.convert(folder, f"{tmp_path}/own/", strip_optimizer=True, parts=True)
     empty = {key: value if key == "seen" else np.zeros(0, "f4") for key, value in expected.items()}
     ckpt.save(folder / "model.safetensors", empty)
     for job in ckpt.convert, lambda path, out: ckpt.average([path, path], out):
@@ -269,6 +269,27 @@ def test_the_meshes_of_older_pytorch(version):
     assert_same(ckpt.load(FIXTURES / "dtensors" / version), {"grid": whole, "line": whole})
 
 
+@pytest.mark.parametrize(("case", "file"), [("fsdp2", RANK), ("mixed3", OPTIM)])
+def test_no_file_of_the_source_is_written_over(copy, case, file):
+    folder = copy(case)
+    for rank in 0, 1:
+        with pytest.raises(ckpt.InvalidArgumentError, match="another name"):
+            ckpt.convert(folder, folder / file.format(rank), overwrite=True)
+
+
+def test_strays_with_the_trainers_names_leave_a_model_alone(tmp_path):
+    ckpt.save(tmp_path / "model.safetensors", {"w": np.ones(2)})
+    (tmp_path / "optimizer_0").mkdir()
+    for name in (
+        "config.json",
+        "optimizer_0/notes.txt",
+        "latest",
+        "latest_checkpointed_iteration.txt",
+    ):
+        (tmp_path / name).write_text("{}")
+    assert ckpt.verify(tmp_path).ok
+
+
 def test_ranks_that_state_no_cut_are_not_joined(tmp_path):
     for rank in 0, 1:
         ckpt.save(tmp_path / RANK.format(rank), {"w": np.full(2, rank)})
@@ -283,6 +304,11 @@ def test_a_trainers_step_has_the_ranks_state_beside_its_weights(copy, tmp_path):
     assert ckpt.verify(folder).parts == ("model", "masters", "optimizer", "engine")
     ckpt.convert(folder, f"{tmp_path}/all/")
     assert ckpt.diff(folder, tmp_path / "all").equal
+    (tmp_path / "all" / OPTIM.format(2)).touch()  # as an export of a larger job leaves it
+    ckpt.convert(folder, f"{tmp_path}/all/", overwrite=True)
+    assert ckpt.diff(folder, tmp_path / "all").equal
+    with pytest.raises(ckpt.InvalidArgumentError, match="whole or not at all"):
+        ckpt.convert(folder, f"{tmp_path}/some/", parts=True, exclude="optimizer/*")
     ckpt.convert(folder, f"{tmp_path}/release/", strip_optimizer=True)
     assert {*(file.name for file in (tmp_path / "release").iterdir())} == {
         "config.json",

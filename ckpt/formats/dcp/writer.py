@@ -16,9 +16,9 @@ from ckpt.core.geometry import Shape
 from ckpt.core.source import Chunk, Source, TensorInfo, stream
 from ckpt.formats.common.spelled import Spelled, require_distinct_when_dotted, unspellable
 from ckpt.formats.dcp import METADATA, SHARD_ENDING
-from ckpt.formats.dcp.optimizers import with_named_parameters
 from ckpt.formats.dcp.values import PickledClasses, deques, numpy_values, tensors_in
 from ckpt.formats.torch import writer as torch_writer
+from ckpt.formats.torch.named_optimizers import with_named_parameters
 from ckpt.formats.torch.pickler import Call, Instance, Placeholder, TorchName, pickled
 from ckpt.formats.torch.values import NOTES
 from ckpt.fs.location import Location, NewFile

@@ -46,7 +46,6 @@ from ckpt.tensorflow.state_file import STATE_FILE, State, read_state
 _NEVER_A_CHECKPOINT = re.compile(
     r"\.(txt|md|json|py|pb|pbtxt|meta|csv|ya?ml|log|distcp|metrics|pending)$|tfevents"
 )
-_LIKELY = re.compile(r"ckpt|\.zip$")
 _MOST_FILES_EXAMINED = 200
 #: The limit for each level below the first, since a folder of logs or data may have thousands.
 _MOST_FOLDERS_ENTERED = 8
@@ -142,15 +141,14 @@ class Meaning:
         likely = [
             name
             for name in unknown
-            if not found
-            or _LIKELY.search(name)
-            or f"{name}.meta" in names
-            or name in naming.MODEL_FILES
+            if not found or "ckpt" in name or f"{name}.meta" in names or name in naming.MODEL_FILES
         ]
         for name in sorted(likely, key=natural_order)[-_MOST_FILES_EXAMINED:]:
             if _is_checkpoint(self.folder / name):
                 shard = V1_SHARD.fullmatch(name)
                 found.add(shard[1] if shard else name)
+        zips = sorted((name for name in unknown if name.endswith(".zip")), key=natural_order)
+        found.update(n for n in zips[-_MOST_FILES_EXAMINED:] if _is_agent(self.folder / n))
         return sorted(found, key=natural_order)
 
     @cached_property
@@ -215,6 +213,15 @@ class Meaning:
         return sorted(folders.visible(self._probe.subfolders), key=natural_order)
 
 
+def _is_agent(file: Location) -> bool:
+    """Whether a zip is one of stable-baselines3. Any other may hold anything."""
+    with suppress(DataLossError, PathNotFoundError):
+        if is_file(file):
+            with closing(VersionedFile(file)) as opened:
+                return is_agent(Probe(opened).zip_names)
+    return False
+
+
 def _is_checkpoint(file: Location) -> bool:
     stat = file.find()
     if stat is None or stat.is_dir:
@@ -222,9 +229,7 @@ def _is_checkpoint(file: Location) -> bool:
     with suppress(DataLossError, UnimplementedError):
         if stat.size:  # or it may be a pipe, which would block
             with closing(VersionedFile(file)) as opened:
-                if (found := identify(probe := Probe(opened))) is Redirect.ZIP:
-                    return is_agent(probe.zip_names)
-                if found is not PICKLE:  # which may hold anything
+                if (found := identify(Probe(opened))) is not PICKLE:  # which may hold anything
                     return isinstance(found, Driver) and not found.export_suffixes
     # A damaged newest step must be reported, not passed over for an older one.
     return file.name in naming.MODEL_FILES or bool(re.search(r"ckpt(-\d+)*(-of-\d+)?$", file.name))

@@ -93,6 +93,10 @@ def model_among(names: Collection[str], listing: Collection[str]) -> str | None:
     return next((name for name in MODEL_FILES if name in names), None)
 
 
+def may_be_model(name: str) -> bool:
+    return bool(_STEP_WORD.search(name) or re.search(r"model|weight|final|best|last", name, re.I))
+
+
 def is_training_state(name: str) -> bool:
     return _TRAINING_STATE.fullmatch(name) is not None or rank_names.is_state(name)
 

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from ckpt.errors import FailedPreconditionError, PathNotFoundError
 from ckpt.formats.common.probe import FolderProbe
 from ckpt.formats.common.rank_names import OPTIMIZER, is_state, rank_sets
+from ckpt.formats.dcp import DCP
 from ckpt.formats.driver import FolderClaim
 from ckpt.formats.trainers import claim_zero, tagged
 from ckpt.fs.location import Location
@@ -40,7 +41,7 @@ def joined_parts(folder: FolderProbe) -> dict[str, str]:
                 raise FailedPreconditionError(
                     f"{folder} has the files of two saves; add {other!r} or {name!r} to the path"
                 )
-        elif match := _OF_ACCELERATE.fullmatch(name):
+        elif (match := _OF_ACCELERATE.fullmatch(name)) and _is_saved(folder, name):
             parts[(match[1] or match[2]) + (match[3] or "")] = name
     if _ACTOR in folder.names and has_verl_names(folder.names):
         for role in filter(set(folder.subfolders).__contains__, (_ACTOR, *_ROLES)):
@@ -90,6 +91,13 @@ def cut_sets(folder: FolderProbe, names: Collection[str]) -> dict[str, list[str]
         if states_its_cut(folder.location / files[0])
     }
     return cut and cut | {pattern: files for pattern, files in sets.items() if is_state(pattern)}
+
+
+def _is_saved(folder: FolderProbe, name: str) -> bool:
+    """A folder of such a name is accelerate's only if it is DCP's."""
+    return name.endswith(".bin") or (
+        name in folder.subfolders and bool(DCP.claim(folder.below(name)))
+    )
 
 
 def _model_first(name: str) -> tuple[bool, str]:

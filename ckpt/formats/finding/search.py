@@ -6,7 +6,7 @@ import re
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
-from ckpt.core.keys import some
+from ckpt.core.keys import natural_order, some
 from ckpt.errors import (
     AbortedError,
     DataLossError,
@@ -27,7 +27,7 @@ from ckpt.formats.finding import folders, naming
 from ckpt.formats.finding.classify import Meaning, classify
 from ckpt.formats.finding.folders import is_prefix
 from ckpt.formats.finding.identify import Redirect, identify
-from ckpt.formats.finding.parts import Part, Parts, named_adapters, parts_claimed
+from ckpt.formats.finding.parts import Part, Parts, is_step, named_adapters, parts_claimed
 from ckpt.formats.finding.pending import marked_steps, unrecorded
 from ckpt.formats.origins import open_with
 from ckpt.formats.tf_v1 import V1_SHARD
@@ -209,6 +209,11 @@ class Search:
         exports = [] if meaning.files or state or prefix else folders.exports_in(meaning.names)
         if exports and not any(map(meaning.leads_on, names)):
             return self._only_export(folder, exports, hops)
+        if steps := _steps_beside_side_files(meaning):
+            raise FailedPreconditionError(
+                f"{folder} has both files and a trainer's steps; add one of these names to the "
+                f"path: {some([steps[-1], *names], 20)}"
+            )
         if names:
             if state:
                 self.reasons.append(f"not the training state in {some(state)}")
@@ -280,6 +285,14 @@ class Search:
             f"{state_file} names {latest!r} as the latest checkpoint, which is missing; copy it "
             f"too, or add another's name to the path{offer(others)}"
         )
+
+
+def _steps_beside_side_files(meaning: Meaning) -> list[str]:
+    """The steps in a folder whose own files, such as `stats.npz`, may well be no model."""
+    steps = sorted(filter(is_step, meaning.names), key=natural_order)
+    if not steps or not meaning.files or any(map(naming.may_be_model, meaning.files)):
+        return []
+    return steps if steps[-1] in meaning.subfolders and meaning.leads_on(steps[-1]) else []
 
 
 def _inside(archive: Location, kind: Redirect) -> Location:

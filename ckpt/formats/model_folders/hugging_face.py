@@ -15,6 +15,7 @@ from ckpt.core.source import Source
 from ckpt.edits.view import View
 from ckpt.errors import (
     DataLossError,
+    Error,
     FailedPreconditionError,
     InvalidArgumentError,
     PathNotFoundError,
@@ -165,6 +166,10 @@ class HuggingFaceFolder(WritableFolder):
 
     def replaced(self, part: Part, manifest: str, folder: Location) -> list[str]:
         """What the library now loads there, and whatever it would take before the new files."""
+        if part.is_joined and not part.weights:  # another job may have had more ranks
+            with suppress(Error):
+                return ModelFolder(self.parts._replace(folder=folder)).files_of(part)
+            return []
         names = self.manifests(part)
         there = [name for name in names if is_file(folder / name)]
         going = {*there[:1], *set(there).intersection(names[: names.index(manifest) + 1])}

@@ -7,18 +7,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ckpt.core.source import Source
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, stored_leaves
-from ckpt.core.tree.optimizers import GROUPS, STATE, map_optimizers, states_of
+from ckpt.core.tree.optimizers import GROUPS, map_optimizers
 from ckpt.core.tree.value import Tree
-from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.frameworks.objects.torch_modules import bare_name
-from ckpt.fs.location import Location
 
 #: How many state dicts with one name are weighed, so that the time stays linear in a forged file.
 _MOST_MODELS = 16
@@ -72,23 +69,6 @@ class ParameterNames:
         if 0 < len(set(names)) == len(listed):
             self._optimizers.append((weights, names))
         return weights
-
-
-def refuse_renamed_state(source: Source, target: Location) -> None:
-    """PyTorch would load state under a name that no group lists as that of no parameter."""
-
-    def check(optimizer: Branch, start: str) -> Branch:
-        for listed, (name, _) in states_of(optimizer).items():
-            if listed != str(name):
-                raise InvalidArgumentError(
-                    f"{target}: PyTorch would not find the state {f'{start}{STATE}/{name}'!r}, "
-                    f"which the optimizer's groups list as {listed!r}; rename only the weights"
-                )
-        return optimizer
-
-    with suppress(DataLossError):  # the tensors still convert
-        if root := source.about.tree.root(source.name):
-            map_optimizers(root, check)
 
 
 def members_of(optimizer: Branch, source: Source) -> list[dict[str, list[Any]]]:

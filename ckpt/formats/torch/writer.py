@@ -22,6 +22,7 @@ from ckpt.core.tree.flatten import flatten
 from ckpt.core.tree.nodes import Leaf, Reviver
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.common.notes import Notes, split_object_graph
+from ckpt.formats.torch.named_optimizers import with_named_parameters
 from ckpt.formats.torch.pickler import (
     DictConfig,
     DictConfigClass,
@@ -59,6 +60,8 @@ def unsupported(source: Source) -> dict[str, str]:
 
 
 def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
+    with suppress(DataLossError):  # the tensors still convert if their nesting is damaged
+        source = with_named_parameters(source, numbered_too=False)
     keys, graph = split_object_graph(source)
     infos, ties = source.infos(), source.ties()
     leaves = _values_in_pickle(source, keys)

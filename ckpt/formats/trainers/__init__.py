@@ -70,11 +70,13 @@ def unjoinable(folder: object, layout: str) -> UnimplementedError:
 
 
 def claim_latest(folder: FolderProbe) -> FolderClaim | None:
-    if TRACKER in folder.names:
+    is_own = not _SIGNS.isdisjoint(folder.names)
+    has_weights = is_own and any(name.endswith((".safetensors", ".bin")) for name in folder.names)
+    if TRACKER in folder.names and not has_weights:
         return _pointed_at(folder, TRACKER, _numbered)
     if "common.pt" in folder.names and ".metadata" not in folder.names:
         return _claim_without_tensors(folder)
-    return tagged(folder) if _SIGNS.isdisjoint(folder.names) else None
+    return None if is_own else tagged(folder)
 
 
 def tagged(folder: FolderProbe) -> FolderClaim | None:

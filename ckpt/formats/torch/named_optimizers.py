@@ -27,12 +27,12 @@ from ckpt.frameworks.objects.torch_modules import bare_name, plain_name
 _LEAVE_OUT = "leave it out with strip_optimizer=True (--strip-optimizer)"
 
 
-def with_named_parameters(source: Source) -> Source:
+def with_named_parameters(source: Source, *, numbered_too: bool = True) -> Source:
     """Drops the state of dropped weights. Raises if the name for some state cannot be known."""
     if (root := source.about.tree.root(source.name)) is None:
         return source
     naming = _Naming(source, root)
-    root = map_optimizers(root, naming.named)
+    root = map_optimizers(root, naming.named if numbered_too else naming.renamed)
     if not naming.replaced:
         return source
     names = InMemory(naming.names)
@@ -64,6 +64,12 @@ class _Naming:
         self.replaced: set[str] = set()
         self.moved: dict[str, str] = {}
         self.names: dict[str, str] = {}
+
+    def renamed(self, optimizer: Branch, start: str) -> Branch:
+        """`named`, for an optimizer that goes by names already and knows its weights."""
+        names = [name for name, _ in states_of(optimizer).values()]
+        is_named = names and {*map(type, names)} == {str} and any(optimizer.weights)
+        return self.named(optimizer, start) if is_named else optimizer
 
     def named(self, optimizer: Branch, start: str) -> Branch:
         listed, states = list(self._parameters(optimizer)), states_of(optimizer)
