@@ -10,6 +10,7 @@ from ckpt.core.keys import some
 from ckpt.core.progress import total_bytes
 from ckpt.core.source import Source
 from ckpt.edits.cast import home_before_casts
+from ckpt.edits.names.empty_weights import refuse_ungathered
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.driver import Driver
 from ckpt.formats.finding.joined import Joined
@@ -90,6 +91,9 @@ class FolderEdit:
                     self.left_out[name] = "weights that its library does not load"
         absent = {part for part, old in stored.sources.items() if old.infos()} - pieces.keys()
         self._sort_out_parts(stored, set() if intent.as_template else absent, in_place)
+        if intent.strips_optimizer and not intent.as_template:  # or the only values would go
+            for piece in pieces.values():
+                refuse_ungathered(piece)
         if not in_place:
             self._sort_out_files()
         self.left_out = {

@@ -249,7 +249,7 @@ def test_a_train_state_resumes_between_orbax_and_flax(tmp_path):
 
     adam = optax.chain(*[optax.clip(1)] * 10, optax.adamw(1, mask={"w": True, "b": False}))
     parts = {"w": optax.MultiSteps(adam, 2), "b": optax.set_to_zero()}
-    optimizers = [optax.sgd(1), optax.inject_hyperparams(optax.adam)(1.0)]
+    optimizers = [optax.sgd(1), optax.identity(), optax.inject_hyperparams(optax.adam)(1.0)]
     optimizers.append(optax.multi_transform(parts, {"w": "w", "b": "b"}))
     states = [State.create(apply_fn=None, params={"w": W, "b": W}, tx=tx) for tx in optimizers]
     saved = {"sgd": states[0], "injected": states[1], "parts": states[2]}

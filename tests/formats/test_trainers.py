@@ -199,6 +199,8 @@ def test_empty_weights_are_refused_and_serve_as_a_template(copy, tmp_path):
     for job in ckpt.convert, lambda path, out: ckpt.average([path, path], out):
         with pytest.raises(ckpt.FailedPreconditionError, match="saved empty"):
             job(folder, tmp_path / "out.safetensors")
+    with pytest.raises(ckpt.FailedPreconditionError, match="saved empty"):
+        ckpt.convert(folder, f"{tmp_path}/out/", parts=True, strip_optimizer=True)
     ckpt.convert(folder / "global_step2", f"{tmp_path}/like/", like=folder)
     for name in "own", "like":
         assert_same(ckpt.load(tmp_path / name / "model.safetensors"), expected)

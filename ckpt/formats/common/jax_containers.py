@@ -41,10 +41,10 @@ def with_empty_states(source: Source) -> Source:
         is_optax = not any(map(_is_setting, branch.children.values()))
         children = dict(branch.children)
         for name, child in children.items():
-            is_state = in_chain or name in ("inner_state", "opt_state") or f"{start}{name}" in state
+            is_state = in_chain or name == "inner_state" or f"{start}{name}" in state
             if isinstance(child, Branch):
                 children[name] = filled(child, f"{start}{name}/", in_chain)
-            elif child == NONE and is_optax and is_state:
+            elif child == NONE and (name == "opt_state" or (is_optax and is_state)):
                 children[name] = Branch("dict", {})
         return replace(branch, children=children)
 
