@@ -7,6 +7,7 @@ measures something else and gives its own verdicts.
 from benchmarks import (
     background,
     distributed,
+    exports,
     foreign_memory,
     history,
     incremental,
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "orbax": orbax.orbax,
     "pytorch": pytorch.pytorch,
     "history": history.history,
+    "exports": exports.exports,
     "zero": zero.zero,
     "lora": lora.lora,
     "optimizer_ops": optimizer_ops.optimizer_ops,
