@@ -57,6 +57,17 @@ def reader_of(files: FileSet, number: int = 0, start: int = 0, stop: int = 0) ->
     return read
 
 
+def reader_within(whole: Read, start: int, length: int, name: str = "it") -> Read:
+    """A `Read` of a file that lies inside another."""
+
+    def read(offset: int, size: int) -> bytes:
+        if not 0 <= offset <= length - size:
+            raise ValueError(f"{name} ends too soon")
+        return whole(start + offset, size)
+
+    return read
+
+
 def reader_in(data: bytes) -> Read:
     def read(offset: int, size: int) -> bytes:
         if not 0 <= offset <= len(data) - size:

@@ -18,9 +18,9 @@ from ckpt.errors import DataLossError, Error
 from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.dcp.embedded import EmbeddedSafetensors
 from ckpt.formats.dcp.metadata import ZSTD, Entry, Piece
-from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
+from ckpt.formats.dcp.pieces import archive_in, decompressed
 from ckpt.formats.torch.storages import Place, StoredTensor, as_seen
-from ckpt.storage.ranges import Read, examine_heads, reader_in
+from ckpt.storage.ranges import Read, examine_heads, reader_in, reader_within
 from ckpt.storage.reading.checksums import CRC32, Checksum
 from ckpt.storage.reading.extents import Decoded, Extent
 from ckpt.storage.reading.plan import in_c_order
@@ -128,7 +128,7 @@ class ChunkedTensors(PermutedSource):
             return Extent(*piece[:3], place, codec=Decoded(decode))
         form = info.dtype.name, info.shape, piece.length
         if (extent := self._like_the_last(form, piece, read)) is None:
-            within = reader_within(piece, read)
+            within = reader_within(read, piece.offset, piece.length)
             tensor, at = _tensor_in(within, piece.length, info, self.verify)
             extent = tensor.extent(at, self.verify)
             if extent.checksum and extent.offset <= _HEAD_BYTES:

@@ -4,22 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpt.formats.dcp.metadata import Piece
 from ckpt.formats.torch.archive import Archive
+from ckpt.formats.torch.values import FEW_FREE_VALUES
 from ckpt.storage.ranges import Read
 from ckpt.storage.zip import members_from_tail
-
-#: The values that a piece may unfold to: fewer than a whole file, as a folder has many pieces.
-_FREE_VALUES = 1 << 14
-
-
-def reader_within(piece: Piece, read: Read) -> Read:
-    def within(offset: int, size: int) -> bytes:
-        if not 0 <= offset <= piece.length - size:
-            raise ValueError("it ends too soon")
-        return read(piece.offset + offset, size)
-
-    return within
 
 
 def archive_in(
@@ -28,7 +16,7 @@ def archive_in(
     """The object in a zip whose directory lies within its last `tail_bytes`."""
     tail_start = max(0, size - tail_bytes)
     members = members_from_tail(read(tail_start, size - tail_start), tail_start)
-    archive = Archive(members, read, verify, _FREE_VALUES)
+    archive = Archive(members, read, verify, FEW_FREE_VALUES)
     if missing := archive.missing():
         raise ValueError(f"it lacks {missing[0]}")
     for member in members:

@@ -13,13 +13,13 @@ from ckpt.core.tree.containers import map_leaves
 from ckpt.errors import DataLossError, Error, UnimplementedError
 from ckpt.formats.dcp.chunks import ChunkedTensors
 from ckpt.formats.dcp.metadata import ZSTD, Entry, read_metadata
-from ckpt.formats.dcp.pieces import archive_in, decompressed, reader_within
+from ckpt.formats.dcp.pieces import archive_in, decompressed
 from ckpt.formats.torch.source import leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor, unreadable
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import Parts
 from ckpt.storage.options import ReadOptions
-from ckpt.storage.ranges import Read, examine_heads, reader_in
+from ckpt.storage.ranges import Read, examine_heads, reader_in, reader_within
 from ckpt.storage.versioned_files import FileSet, VersionedFile
 
 #: For a value that is no tensor: the bytes fetched at once, and the most for its zip's directory.
@@ -66,7 +66,7 @@ def _read_values(files: FileSet, entries: list[Entry], verify: bool) -> dict[Ent
 
     def value_of(number: int, read: Read) -> Any:
         piece = entries[number].piece
-        within = reader_within(piece, read)
+        within = reader_within(read, piece.offset, piece.length)
         try:
             if piece.transforms not in ((), (ZSTD,)):
                 raise Unsupported(f"it needs the extensions {piece.transforms}"[:200])

@@ -18,7 +18,7 @@ from ckpt.formats.torch.storages import Place, Storage, Storages, untyped
 from ckpt.formats.torch.unpickle import Unsupported, unpickle
 from ckpt.formats.torch.values import FEW_FREE_VALUES, FREE_VALUES, plain_values
 from ckpt.fs.zip_members import Member
-from ckpt.storage.ranges import Read
+from ckpt.storage.ranges import Read, reader_within
 from ckpt.storage.zip import OTHER_METHOD, MemberStream, members_from_tail
 
 #: What `torch.save` writes beside the storages.
@@ -117,12 +117,7 @@ class Archive:
         if not member.is_stored:
             raise Unsupported(f"its member {name} is a zip that was compressed again; unpack it")
         start, size = member.data_offset(read), member.size
-
-        def within(offset: int, count: int) -> bytes:
-            if not 0 <= offset <= size - count:
-                raise ValueError(f"{name} ends too soon")
-            return read(start + offset, count)
-
+        within = reader_within(read, start, size, name)
         members = _members_of(within, size)
         inner = Archive(members, within, self._verify, FEW_FREE_VALUES)
         if missing := inner.missing():
