@@ -116,6 +116,15 @@ def _is_within(place: Place | None, container: object) -> bool:
     return place is not None and (place.value is container or _is_within(place.parent, container))
 
 
+def leaves_in(node: Any) -> Iterator[Any]:
+    """What lies in nested dicts, lists and tuples, and in their subclasses."""
+    if isinstance(node, dict | list | tuple):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from leaves_in(child)
+    else:
+        yield node
+
+
 def map_leaves(node: Any, change: Callable[[Any], Any]) -> Any:
     """New dicts, lists and tuples with the leaves changed. Any other class counts as a leaf."""
     if isinstance(node, Mapping):

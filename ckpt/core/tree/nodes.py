@@ -105,12 +105,17 @@ def stored_leaves(branch: Branch) -> list[Leaf]:
     return leaves
 
 
-def _tuples_in(branch: Branch) -> list[Branch]:
-    tuples = [branch] if branch.kind == "tuple" else []
+def branches_of(branch: Branch) -> list[Branch]:
+    """The branch and all those below it, each before its children."""
+    branches = [branch]
     for child in branch.children.values():
         if isinstance(child, Branch):
-            tuples += _tuples_in(child)
-    return tuples
+            branches += branches_of(child)
+    return branches
+
+
+def _tuples_in(root: Branch) -> list[Branch]:
+    return [branch for branch in branches_of(root) if branch.kind == "tuple"]
 
 
 def encode(root: Branch) -> Any:

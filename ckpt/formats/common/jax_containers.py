@@ -7,11 +7,10 @@ writer infers what it needs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ckpt.core.source import Source
-from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node, leaves_of
+from ckpt.core.tree.nodes import NONE, Branch, Leaf, Name, Node, branches_of, leaves_of
 from ckpt.core.tree.value import Tree
 from ckpt.edits.names.optimizer_keys import containers_above, optimizer_state
 from ckpt.edits.view import View
@@ -21,7 +20,7 @@ def with_sequences(source: Source) -> Source:
     """A Flax file with a list for each map from "0"."""
     root = source.about.tree.root(source.name) if source.about.format == "flax" else None
     # A file with any sequence has the containers that were saved.
-    if root is None or any(branch.kind != "dict" for branch in _branches(root)):
+    if root is None or any(branch.kind != "dict" for branch in branches_of(root)):
         return source
     return _with_root(source, _listed(root))
 
@@ -30,7 +29,7 @@ def with_empty_states(source: Source) -> Source:
     """An Orbax checkpoint with an empty map for each None in an Optax state."""
     root = source.about.tree.root(source.name) if source.about.format == "orbax" else None
     # A folder that ckpt wrote from a live state knows its named tuples, the empty ones too.
-    if root is None or any(branch.fields is not None for branch in _branches(root)):
+    if root is None or any(branch.fields is not None for branch in branches_of(root)):
         return source
     state = optimizer_state(["/".join(route) for route, _ in leaves_of(root)])
     holders = {container for path in state for container in containers_above(path)}
@@ -60,13 +59,6 @@ def _listed(branch: Branch) -> Branch:
         return replace(branch, children=children)
     items: dict[Name, Node] = {at: children[str(at)] for at in range(len(children))}
     return Branch("list", items)
-
-
-def _branches(branch: Branch) -> Iterator[Branch]:
-    yield branch
-    for child in branch.children.values():
-        if isinstance(child, Branch):
-            yield from _branches(child)
 
 
 def _is_setting(node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt.core.source import Source
 from ckpt.core.tree.containers import map_leaves
-from ckpt.core.tree.nodes import NUMPY, SCALAR, Branch, stored_leaves
+from ckpt.core.tree.nodes import NUMPY, SCALAR, Branch, branches_of, stored_leaves
 from ckpt.formats.torch.pickler import Call, NumpyValue, Placeholder
 from ckpt.formats.torch.writer import Classes
 
@@ -53,9 +53,7 @@ def deques(source: Source) -> dict[str, str]:
     return dict.fromkeys(keys, "ckpt writes no deque for DCP; save it as a list")
 
 
-def _in_deques(branch: Branch) -> Iterator[str]:
-    if "deque" in branch.types:
-        yield from (leaf.key for leaf in stored_leaves(branch) if leaf.key)
-    for child in branch.children.values():
-        if isinstance(child, Branch):
-            yield from _in_deques(child)
+def _in_deques(root: Branch) -> Iterator[str]:
+    for branch in branches_of(root):
+        if "deque" in branch.types:
+            yield from (leaf.key for leaf in stored_leaves(branch) if leaf.key)

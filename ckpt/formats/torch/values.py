@@ -13,6 +13,7 @@ import numpy as np
 
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_NESTING, MAX_UNFOLDED_VALUES
+from ckpt.core.tree.containers import leaves_in
 from ckpt.errors import Error
 from ckpt.formats.torch import cuts, numpy_values, paddle
 from ckpt.formats.torch.pickled_storages import is_storage, storage_of
@@ -322,9 +323,7 @@ def _dotted(members: dict[Any, Any]) -> _Module:
 
 
 def _has_tensor(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, StoredTensor | np.ndarray)
+    return any(isinstance(leaf, StoredTensor | np.ndarray) for leaf in leaves_in(value))
 
 
 def _rank(item: Any) -> str:

@@ -12,6 +12,7 @@ from ckpt.core.composite import are_equal
 from ckpt.core.limits import refuse_inflated
 from ckpt.core.progress import total_bytes
 from ckpt.core.source import Source, SourceInfo
+from ckpt.core.tree.containers import leaves_in
 from ckpt.formats.common.shard_sets import examine_shards
 from ckpt.formats.torch.reader import Saved, read_saved
 from ckpt.formats.torch.source import leaves_of, source_of
@@ -84,11 +85,7 @@ class SavedRanks:
 
 
 def tensors_in(value: Any) -> Iterator[StoredTensor]:
-    if isinstance(value, dict | list | tuple):
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(child)
-    elif type(value) is StoredTensor:
-        yield value
+    return (leaf for leaf in leaves_in(value) if type(leaf) is StoredTensor)
 
 
 def _identity(view: StoredTensor) -> tuple[Any, ...]:
