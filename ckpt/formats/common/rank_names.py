@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ckpt.core.keys import natural_order
 from ckpt.fs.location import Location
@@ -29,16 +29,19 @@ _WORLD_SIZE = re.compile(r"(?:world_size[-_]?|\*[-_]of[-_])(\d{1,9})")
 _STATE = re.compile(r"(optim(izer)?|extra_state|(lr_)?scheduler|rng|random_states)(?![a-z]).*\*.*")
 
 
+def _rank_number(name: str) -> re.Match[str] | None:
+    return _LABELLED.match(name) or _LAST_NUMBER.match(name)
+
+
 def pattern_of(name: str) -> str:
     if SHARD.fullmatch(name):
         return SHARDS
-    number = _LABELLED.match(name) or _LAST_NUMBER.match(name)
+    number = _rank_number(name)
     return f"{name[: number.start(1)]}*{name[number.end(1) :]}" if number else name
 
 
 def rank_of(name: str) -> int | None:
-    number = _LABELLED.match(name) or _LAST_NUMBER.match(name)
-    return int(number[1]) if number else None
+    return int(number[1]) if (number := _rank_number(name)) else None
 
 
 def world_size_in(pattern: str) -> int:
@@ -65,14 +68,15 @@ def rank_sets(listing: Iterable[str]) -> dict[str, list[str]]:
     return {pattern: sorted(names, key=natural_order) for pattern, names in sets.items()}
 
 
-def members_of(name: str, listing: Iterable[str]) -> list[str]:
+def members_of(name: str, listing: Collection[str]) -> list[str]:
     """The files that a pattern or a part of a ZeRO folder stands for, in rank order."""
-    names = sorted(listing, key=natural_order)
     if name == OPTIMIZER:
-        return list(filter(ZERO_OPTIMIZER.fullmatch, names))
+        return sorted(filter(ZERO_OPTIMIZER.fullmatch, listing), key=natural_order)
     if name == ENGINE:
-        return [model for model in ZERO_MODELS if model in names][:1]
-    return [each for each in names if "*" in name and pattern_of(each) == name]
+        return [model for model in ZERO_MODELS if model in listing][:1]
+    if "*" not in name:
+        return []
+    return sorted((each for each in listing if pattern_of(each) == name), key=natural_order)
 
 
 def set_of(file: Location) -> list[Location]:
