@@ -44,14 +44,13 @@ def join(
     paths = [] if is_readable(ranks) else list(ranks)
     if len(paths) < 2:
         raise InvalidArgumentError("give a list of two or more checkpoints, one for each rank")
+    are_paths = all(isinstance(path, str | os.PathLike) for path in paths)
     # A sorted listing has `rank_10` before `rank_2`, which nobody means.
-    if all(isinstance(path, str | os.PathLike) for path in paths) and paths == sorted(
-        paths, key=str
-    ):
+    if are_paths and paths == sorted(paths, key=str):
         paths.sort(key=lambda path: natural_order(str(path)))
     include, exclude = asked_once(include), asked_once(exclude)
     files = [resolve(p, storage_options) for p in paths if isinstance(p, str | os.PathLike)]
-    if len(files) == len(paths) and not axes and states_its_cut(files[0]):
+    if are_paths and not axes and states_its_cut(files[0]):
         return Checkpoint(selected(_as_stated(files), include, exclude))
     with ExitStack() as on_failure:
         sources = []
