@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from ckpt.errors import DataLossError
 
-_LOOKED_AT, _PADDING = 64 << 10, b"\0\n\r "
+#: The bytes that may follow a saved file without being more data.
+PADDING = b"\0\n\r "
+_LOOKED_AT = 64 << 10
 _MSGPACK_NAME = b"|".join(b"%c[ -~]{%d}" % (0xA0 + size, size) for size in range(1, 32))
 #: The starts of what can be saved to an open file: a zip, a pickle, an npy or HDF5 file, msgpack,
 #: and safetensors.
@@ -26,7 +28,7 @@ def check_trailing(
     Other bytes are no fault, since the tools that wrote such files read them as they are.
     """
     data = read(end, min(size - end, _LOOKED_AT)) if end < size else b""
-    rest = data.lstrip(_PADDING)
+    rest = data.lstrip(PADDING)
     if _SAVE.match(data) or _SAVE.match(rest):
         raise DataLossError(
             f"{name} has a second save after byte {end}, as when one open file is saved to twice. "

@@ -9,7 +9,7 @@ from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo
 from ckpt.formats.torch import is_joblibs_zlib, paddle
 from ckpt.formats.torch.several_pickles import records_in
-from ckpt.formats.torch.source import damaged, leaves_of, note_counter, source_of
+from ckpt.formats.torch.source import as_nested, damaged, leaves_of, note_counter, source_of
 from ckpt.formats.torch.unpickle import JOBLIB, Unsupported, unpickle
 from ckpt.formats.torch.values import FEW_FREE_VALUES, plain_values
 from ckpt.storage.options import ReadOptions
@@ -26,8 +26,7 @@ def open_pickle(file: VersionedFile, options: ReadOptions) -> Source:
         records = records_in(Pages.of_file(file), _refuse_outside)
         saved, simplified = plain_values(records, file.size)
         metadata = paddle.without_tables(saved) if isinstance(saved, dict) else {}
-    is_nested = isinstance(saved, dict | list | tuple)
-    leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name, note_counter)
+    leaves, tree = leaves_of(as_nested(saved), name, note_counter)
     if metadata or paddle.TENSOR in simplified:
         leaves = {key: paddle.as_paddle_sees(leaf) for key, leaf in leaves.items()}
     about = SourceInfo(name, "pickle", metadata, tree, simplified={"a pickle", *simplified})

@@ -26,7 +26,7 @@ from ckpt.formats.torch.export import Export
 from ckpt.formats.torch.legacy import read_legacy
 from ckpt.formats.torch.package import Package
 from ckpt.formats.torch.partial import refuse_part
-from ckpt.formats.torch.source import damaged, leaves_of, source_of
+from ckpt.formats.torch.source import as_nested, damaged, leaves_of, source_of
 from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.tensor import SlicedTensor
@@ -76,9 +76,9 @@ def open_torch(file: VersionedFile, options: ReadOptions, format: str = "torch")
     name, files = str(file.location), FileSet(file)
     saved, simplified, has_crcs, faults = read_saved(file, files, options)
     if (text := getattr(saved, NOTES, None)) is None:
-        notes, is_nested = Notes(), isinstance(saved, dict | list | tuple)
-        leaves, tree = leaves_of(saved if is_nested else {"tensor": saved}, name)
-        simplified |= set() if is_nested else {"a value outside any dict"}
+        notes, nested = Notes(), as_nested(saved)
+        leaves, tree = leaves_of(nested, name)
+        simplified |= set() if nested is saved else {"a value outside any dict"}
     else:
         notes = Notes.decode(text, name)
         tree = Tree.from_json(notes.structure)

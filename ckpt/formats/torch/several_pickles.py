@@ -22,10 +22,11 @@ from ckpt.formats.torch.unpickle import (
     is_small,
     unpickle,
 )
+from ckpt.fs.trailing import PADDING
 from ckpt.storage.pages import Pages
 
-#: What may follow the last pickle, and how much of it.
-_PADDING, _MOST_PADDING = b"\0\n\r ", 4096
+#: How much may follow the last pickle.
+_MOST_PADDING = 4096
 #: The starts of the pickles that only count.
 _COUNTING = (b"\x80\x04", b"\x80\x05")
 _UNCLEAR = (
@@ -124,4 +125,4 @@ def _is_array(node: Any) -> bool:
 
 
 def _is_padding(pages: Pages, at: int) -> bool:
-    return pages.size - at <= _MOST_PADDING and not pages.peek(at, _MOST_PADDING).strip(_PADDING)
+    return pages.size - at <= _MOST_PADDING and not pages.peek(at, _MOST_PADDING).strip(PADDING)

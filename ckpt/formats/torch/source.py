@@ -58,6 +58,11 @@ def _note_facts(names: ParameterNames, place: Place) -> None:
         place.roles = Role.WEIGHT
 
 
+def as_nested(saved: Any) -> Any:
+    """A value that was saved outside any container needs a key."""
+    return saved if isinstance(saved, dict | list | tuple) else {"tensor": saved}
+
+
 def leaves_of(nested: Any, name: str, unwrap: Unwrap | None = None) -> tuple[dict[str, Any], Tree]:
     """The leaves by key, less the tensors whose storage is lost, and their tree."""
     names = ParameterNames()

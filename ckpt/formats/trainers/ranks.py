@@ -13,6 +13,7 @@ from ckpt.core.tiling import Gap, cover_fault
 from ckpt.errors import DataLossError, FailedPreconditionError
 from ckpt.formats.common import rank_names
 from ckpt.formats.torch.cuts import Cut
+from ckpt.formats.torch.source import as_nested
 from ckpt.formats.torch.storages import Piece, StoredTensor
 from ckpt.formats.trainers.saved_ranks import SavedRanks, tensors_in
 from ckpt.formats.trainers.shards import join_shards
@@ -49,8 +50,7 @@ def join_files(manifest: VersionedFile, files: Sequence[Location], options: Read
     if count and count != len(files):
         raise _miscounted(name, files, count)
     joined = _Joiner(name, saved).joined(dict(enumerate(saved.values)), "")
-    is_nested = isinstance(joined, dict | list | tuple)
-    return saved.source(joined if is_nested else {"tensor": joined}, name, "ranks")
+    return saved.source(as_nested(joined), name, "ranks")
 
 
 class _Joiner:
