@@ -26,6 +26,7 @@ from benchmarks import (
     training,
     zero,
 )
+from benchmarks.everyday import computing, formats, growth, saves
 
 BENCHMARKS = {
     "load": races.load,
@@ -65,4 +66,8 @@ BENCHMARKS = {
     "commit_requests": distributed.requests,
     "command_memory": memory.command_memory,
     "foreign_memory": foreign_memory.foreign_memory,
+    **computing.BENCHMARKS,
+    **saves.BENCHMARKS,
+    **formats.BENCHMARKS,
+    **growth.BENCHMARKS,
 }

@@ -1,0 +1,1 @@
+"""Everyday jobs, each beside the fastest other way to do it."""
