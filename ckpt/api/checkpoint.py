@@ -24,6 +24,7 @@ from ckpt.edits.names.rekey import orphans, refuse_averages, rekeyed, selected, 
 from ckpt.edits.names.rename import Rename, Renaming
 from ckpt.edits.names.rules import Rules, asked_once
 from ckpt.edits.partition import Partitioning, partitioned, warn_of_unjoinable
+from ckpt.edits.settled import Settled
 from ckpt.edits.surgery import operations as surgery
 from ckpt.edits.surgery.derived import DerivedSource, Stored
 from ckpt.edits.surgery.rows import Taken, as_rows
@@ -131,10 +132,10 @@ class Checkpoint(Mapping[str, Array]):
         Its moving average must be excluded too, unless that is in a copy of a model that all goes.
         """
         include, exclude = asked_once(include), asked_once(exclude)
-        left = orphans(self._source, include, exclude)
-        refuse_averages(self._source, moving_averages(left))
-        view = without(selected(self._source, include, exclude), left)
-        refuse_missed_excludes(self._source, exclude, view.infos())
+        left = orphans(self._settled, include, exclude)
+        refuse_averages(self._settled, moving_averages(left))
+        view = without(selected(self._settled, include, exclude), left)
+        refuse_missed_excludes(self._settled, exclude, view.infos())
         return Checkpoint(view)
 
     def rename(self, names: Rename) -> Checkpoint:
@@ -147,9 +148,9 @@ class Checkpoint(Mapping[str, Array]):
         keeps its suffix, which TensorFlow needs. A regex is tried on the stored key, and then on
         the short name.
         """
-        renaming = Renaming(self._source, self._source.infos())
+        renaming = Renaming(self._settled, self._settled.infos())
         renaming.edit(names)
-        return Checkpoint(rekeyed(self._source, renaming.names))
+        return Checkpoint(rekeyed(self._settled, renaming.names))
 
     def cast(self, dtype: Any, *, allow_overflow: bool = False) -> Checkpoint:
         """A view with the floats in another float type: one for all, or `{pattern: dtype}`.
@@ -160,19 +161,19 @@ class Checkpoint(Mapping[str, Array]):
         Python floats stay as they are. So do counters, settings and the parts of a quantized
         weight, unless a pattern matches only those. Tied weights need a rule each, or none.
         """
-        return Checkpoint(cast(self._source, dtype, allow_overflow))
+        return Checkpoint(cast(self._settled, dtype, allow_overflow))
 
     def transpose(self, axes: Rules[Sequence[int]]) -> Checkpoint:
         """A view with axes in a new order, as in `c.transpose({"*/kernel": (1, 0)})`."""
-        return Checkpoint(transposed(self._source, axes))
+        return Checkpoint(transposed(self._settled, axes))
 
     def partition(self, parts: Rules[Partitioning]) -> Checkpoint:
         """A view that a bundle stores as slices: `{pattern: parts}` or `{pattern: (parts, axis)}`.
 
         One part means whole, so `{"*": 1}` undoes every partition.
         """
-        view = partitioned(self._source, parts)
-        warn_of_unjoinable(self._source, view)
+        view = partitioned(self._settled, parts)
+        warn_of_unjoinable(self._settled, view)
         return Checkpoint(view)
 
     def replace(self, values: Rules[Any]) -> Checkpoint:
@@ -183,7 +184,7 @@ class Checkpoint(Mapping[str, Array]):
         """
         from ckpt.edits.surgery.overlay import replaced
 
-        return Checkpoint(replaced(self._source, values))
+        return Checkpoint(replaced(self._settled, values))
 
     def __or__(self, other: Mapping[str, Any]) -> Checkpoint:
         """A view with the tensors of both, where `other` wins: a checkpoint, or a dict to save."""
@@ -191,7 +192,7 @@ class Checkpoint(Mapping[str, Array]):
 
         if not isinstance(other, Mapping):
             return NotImplemented
-        return Checkpoint(overlaid(self._source, as_source(other)))
+        return Checkpoint(overlaid(self._settled, Settled.of(as_source(other))))
 
     def reshape(self, shapes: Rules[int | Sequence[int]]) -> Checkpoint:
         """A view with the same values in other shapes, as in `c.reshape({"*/q": (768, -1)})`.
@@ -201,23 +202,23 @@ class Checkpoint(Mapping[str, Array]):
         Partitions stay, and an axis that changes its length is cut evenly again. An edit must
         name the keys that are tied to one that it changes, and any optimizer state that lies apart.
         """
-        return Checkpoint(surgery.reshaped(self._source, shapes))
+        return Checkpoint(surgery.reshaped(self._settled, shapes))
 
     def split(self, key: str, into: Sequence[str] | Mapping[str, int], axis: int = 0) -> Checkpoint:
         """A view with a tensor cut into equal parts with these names, or into `{name: size}`."""
-        return Checkpoint(surgery.split(self._source, self._stored(key), into, axis))
+        return Checkpoint(surgery.split(self._settled, self._stored(key), into, axis))
 
     def concat(self, keys: Patterns, into: str, axis: int = 0) -> Checkpoint:
         """A view with these tensors end to end as one. A glob's matches go in natural order."""
-        return Checkpoint(surgery.concatenated(self._source, keys, into, axis))
+        return Checkpoint(surgery.concatenated(self._settled, keys, into, axis))
 
     def stack(self, keys: Patterns, into: str, axis: int = 0) -> Checkpoint:
         """Like `concat`, along a new axis."""
-        return Checkpoint(surgery.stacked(self._source, keys, into, axis))
+        return Checkpoint(surgery.stacked(self._settled, keys, into, axis))
 
     def unstack(self, key: str, into: str | Sequence[str], axis: int = 0) -> Checkpoint:
         """A view with a tensor for each position on an axis, named like `"layer_{}/w"`."""
-        return Checkpoint(surgery.unstacked(self._source, self._stored(key), into, axis))
+        return Checkpoint(surgery.unstacked(self._settled, self._stored(key), into, axis))
 
     def take(
         self, key: Patterns, rows: Any, fill: Any = 0, *, axis: int = 0, slot_fill: Any = None
@@ -228,7 +229,7 @@ class Checkpoint(Mapping[str, Array]):
         `slot_fill`: zero by default, but Adagrad and Ftrl divide by theirs and need it given.
         Saving a large result needs room for it in the temporary folder.
         """
-        return Checkpoint(surgery.taken(self._source, key, rows, fill, axis, slot_fill))
+        return Checkpoint(surgery.taken(self._settled, key, rows, fill, axis, slot_fill))
 
     def _read_rows(self, key: str, index: Any, out: Array | None) -> Array:
         info = self.info(key)
@@ -247,6 +248,11 @@ class Checkpoint(Mapping[str, Array]):
             return values
         out[...] = values
         return out
+
+    @cached_property
+    def _settled(self) -> Source:
+        """What an edit begins with."""
+        return Settled.of(self._source)
 
     @cached_property
     def _sorted_keys(self) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ckpt.converting.plan import ORPHANED, ConversionPlan, PlannedTensor, left_out
 from ckpt.core.keys import readable_name, some
 from ckpt.core.progress import Progress, reporting, total_bytes
-from ckpt.core.selection import Pattern, Patterns, select
+from ckpt.core.selection import Pattern, Patterns, Selector
 from ckpt.core.source import Source
 from ckpt.edits.cast import reached_by
 from ckpt.edits.names.real_names import real_aliases
@@ -58,11 +58,9 @@ class Conversion:
         self.source, new_keys = subtree_of(whole, subtree)
         below = self.source.infos()
         # A pattern that matches nothing is no error, so this slip would be silent.
+        old, new = Selector(new_keys), Selector(below)
         for pattern in exclude:
-            fits_old, fits_new = (
-                len(select(keys, None, pattern)) < len(keys) for keys in (new_keys, below)
-            )
-            if fits_old and not fits_new:
+            if old.matches(pattern) and not new.matches(pattern):
                 raise InvalidArgumentError(
                     f"{whole.name}: with a subtree, patterns go by the names below {subtree!r}, "
                     f"such as {some(below, 2)}; {pattern!r} fits only the whole names"

@@ -17,7 +17,8 @@ from ckpt.core.geometry import Box
 from ckpt.core.source import Infos, Source
 from ckpt.edits.names.spellings import PLAIN, RENAMED, Spelling, spelled, spelling_of
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
-from ckpt.edits.surgery.shapes import Cropped, Reshaped
+from ckpt.edits.surgery.parts import parts_of
+from ckpt.edits.surgery.shapes import Reshaped
 
 #: The kinds of PEFT adapter whose file is a part of the state dict.
 ADAPTER_TYPES = "LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "TRAINABLE_TOKENS"
@@ -59,18 +60,23 @@ def with_experts_apart(source: Source, wanted: Infos) -> tuple[Source, dict[str,
     """
     if not any(map(_ONE_EXPERT.search, wanted)) or any(map(_FUSED_EXPERTS.fullmatch, wanted)):
         return source, {}
-    pieces: dict[str, Derived] = {}
+    pieces, stacks = dict[str, Derived](), dict[str, str]()
     for key, info in source.infos().items():
         if (fused := _FUSED_EXPERTS.fullmatch(key)) and len(info.shape) == 3:
             (count, rows, columns), layers = info.shape, fused[2].split("_")
             if rows % len(layers):
                 continue
             shape = rows // len(layers), columns
-            for expert, (at, layer) in product(range(count), enumerate(layers)):
-                box = Box((expert, at * shape[0], 0), (1, *shape))
-                piece = Reshaped(Cropped(Stored(source, key), box), shape)
-                pieces[f"{fused[1]}.{expert}.{layer}_proj.weight"] = piece
-    stacks = {key: piece.origins[0][1] for key, piece in pieces.items()}
+            boxes = {
+                f"{fused[1]}.{expert}.{layer}_proj.weight": Box(
+                    (expert, at * shape[0], 0), (1, *shape)
+                )
+                for expert, (at, layer) in product(range(count), enumerate(layers))
+            }
+            for name, part in zip(
+                boxes, parts_of(Stored(source, key), [*boxes.values()]), strict=True
+            ):
+                pieces[name], stacks[name] = Reshaped(part, shape), key
     apart, gone = DerivedSource(source.about, pieces), set(stacks.values())
     homes = {
         key: (each, key) for each in (source, apart) for key in each.infos() if key not in gone

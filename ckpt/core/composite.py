@@ -36,9 +36,11 @@ class Composite(Source):
         homes: Mapping[str, Home],
         base: Source | None = None,
     ):
-        self.about, self.inputs, self._homes, self._base = about, inputs, homes, base
+        self.about, self.inputs, self.homes, self.base = about, inputs, homes, base
         listings = {source: source.infos() for source in inputs}
-        self._infos = {key: listings[source][there] for key, (source, there) in homes.items()}
+        self._infos: Mapping[str, TensorInfo] = {
+            key: listings[source][there] for key, (source, there) in homes.items()
+        }
 
     @classmethod
     def joining(cls, about: SourceInfo, inputs: Sequence[Source]) -> Composite:
@@ -52,23 +54,25 @@ class Composite(Source):
     def order(self) -> list[str]:
         stored = ((source, key) for source in self.inputs for key in source.order())
         places = {home: place for place, home in enumerate(stored)}
-        return sorted(self._homes, key=lambda key: places[self._homes[key]])
+        return sorted(self.homes, key=lambda key: places[self.homes[key]])
 
     def ties(self) -> Mapping[str, str]:
         inner = {source: source.ties() for source in self.inputs}
+        if not any(inner.values()) and len(set(self.homes.values())) == len(self.homes):
+            return {}
         return ties_among(
             (key, (source, inner[source].get(there, there)))
-            for key, (source, there) in self._homes.items()
+            for key, (source, there) in self.homes.items()
         )
 
     def stored_as(self, key: str) -> tuple[Source, str]:
-        if self._base is not None and key in self._base.infos():
-            return self._base.stored_as(key)
-        source, there = self._homes[key]
+        if self.base is not None and key in self.base.infos():
+            return self.base.stored_as(key)
+        source, there = self.homes[key]
         return source.stored_as(there)
 
     def home(self, key: str) -> tuple[Source, str]:
-        source, there = self._homes[key]
+        source, there = self.homes[key]
         return source.home(there)
 
     def check(self, keys: Sequence[str]) -> None:
@@ -86,26 +90,26 @@ class Composite(Source):
         return self._gathered(keys, lambda source, wanted: source.borrow(wanted))
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        source, there = self._homes[key]
+        source, there = self.homes[key]
         return source.chunks(there, max_elements)
 
     def chunks_of(self, key: str, box: Box, max_elements: int) -> Iterator[Chunk]:
-        source, there = self._homes[key]
+        source, there = self.homes[key]
         return source.chunks_of(there, box, max_elements)
 
     def checked_boxes(self, key: str) -> Sequence[Box]:
-        source, there = self._homes[key]
+        source, there = self.homes[key]
         return source.checked_boxes(there)
 
     def map(self, key: str) -> Array | None:
-        source, there = self._homes[key]
+        source, there = self.homes[key]
         return source.map(there)
 
     def _by_source(self, keys: Iterable[str]) -> dict[Source, dict[int, str]]:
         """For each source: the positions among `keys` that it serves, and its own keys for them."""
         wanted: dict[Source, dict[int, str]] = defaultdict(dict)
         for position, key in enumerate(keys):
-            source, there = self._homes[key]
+            source, there = self.homes[key]
             wanted[source][position] = there
         return wanted
 

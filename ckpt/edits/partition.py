@@ -5,30 +5,18 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 
-from ckpt.core.geometry import Box, partition
+from ckpt.core.geometry import partition
 from ckpt.core.keys import some
 from ckpt.core.limits import MAX_CUT_AXES, MAX_SLICES
 from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.names.rules import Rules, matched, refusal
-from ckpt.edits.view import View
+from ckpt.edits.view import Resliced
 from ckpt.errors import InvalidArgumentError
 from ckpt.tensorflow.dtype_codes import TENSORFLOW_JOINS
 
 #: How many parts, or that and the axis. One part is a tensor stored whole.
 Partitioning = int | tuple[int, int]
-
-
-class Resliced(View):
-    def __init__(self, inner: Source, slices: Mapping[str, tuple[Box, ...]]) -> None:
-        super().__init__(inner)
-        self._infos = dict(inner.infos())
-        for key, boxes in slices.items():
-            self._infos[key] = replace(self._infos[key], slices=boxes)
-
-    def infos(self) -> Mapping[str, TensorInfo]:
-        return self._infos
 
 
 def unpartitioned(source: Source) -> Source:

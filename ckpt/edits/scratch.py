@@ -6,15 +6,17 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from typing import IO, Any
 
 import numpy as np
 
 from ckpt.caching import cached_property
-from ckpt.core.dtypes import bytes_of
+from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import index_of
+from ckpt.core.keys import some
 from ckpt.core.source import Advance, Request, Source, SourceInfo, TensorInfo, stream, unobserved
 from ckpt.errors import Error, FailedPreconditionError, ResourceExhaustedError
 
@@ -23,6 +25,15 @@ from ckpt.errors import Error, FailedPreconditionError, ResourceExhaustedError
 def scratch_file(source: Source, action: str, key: str) -> Iterator[IO[bytes]]:
     with _needing_room(source, f"{action} {key!r}"), tempfile.TemporaryFile() as file:
         yield file
+
+
+def has_room(size: int) -> bool:
+    """Whether the temporary folder can well afford a copy that is made only for speed."""
+    import shutil
+
+    with suppress(OSError):
+        return 2 * size < shutil.disk_usage(tempfile.gettempdir()).free
+    return False
 
 
 @contextmanager
@@ -62,17 +73,27 @@ class Spilled(Source):
         return {name: value for name, value in vars(self).items() if name != "_file"}
 
     def add(self, source: Source, key: str) -> None:
-        with _needing_room(self, f"replacing {key!r}"):
-            self._infos[key], self._offsets[key] = source.infos()[key], self._file.tell()
-            for _, _, chunks in stream(source, [key]):
-                self._file.writelines(bytes_of(array) for _, array in chunks)
+        arrays = ((key, array) for _, _, chunks in stream(source, [key]) for _, array in chunks)
+        self.write({key: source.infos()[key]}, arrays)
+
+    def write(self, infos: Mapping[str, TensorInfo], arrays: Iterable[tuple[str, Array]]) -> None:
+        """Add tensors. The arrays of each come in C order, but may lie among those of others."""
+        with _needing_room(self, f"replacing {some(infos)}"):
+            sizes = (info.nbytes for info in infos.values())
+            starts = accumulate(sizes, initial=self._file.seek(0, os.SEEK_END))
+            ends = dict(zip(infos, starts, strict=False))
+            self._infos |= infos
+            self._offsets |= ends
+            for key, array in arrays:
+                self._file.seek(ends[key])
+                ends[key] += self._file.write(bytes_of(array))
             self._file.flush()
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return self._infos
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        for key, region, out in requests:
+        for key, region, out in (each for each in requests if each.out.size):
             # A map that ends with the request keeps no pages in this process's memory.
             pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
             values = np.ndarray(self._infos[key].shape, out.dtype, pages, self._offsets[key])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckpt.core.composite import Composite, Home
@@ -65,6 +66,19 @@ class View(Source):
 
     def map(self, key: str) -> Array | None:
         return self.inner.map(key)
+
+
+class Resliced(View):
+    """The same tensors, described as stored in other slices."""
+
+    def __init__(self, inner: Source, slices: Mapping[str, tuple[Box, ...]]) -> None:
+        super().__init__(inner)
+        self._infos = dict(inner.infos())
+        for key, boxes in slices.items():
+            self._infos[key] = replace(self._infos[key], slices=boxes)
+
+    def infos(self) -> Mapping[str, TensorInfo]:
+        return self._infos
 
 
 class Edited(View):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckpt.core.source import Source, SourceInfo, TensorInfo
+from ckpt.edits.settled import oldest_first
 from ckpt.edits.view import View
 from ckpt.formats import registry
 from ckpt.formats.origins import Origin
@@ -40,7 +41,7 @@ class Shipped(View):
         if isinstance(source, Shipped):
             return source
         pickler = _Pickler(views := io.BytesIO())
-        pickler.dump(source)
+        pickler.dump([*oldest_first(source), source])
         return cls(_Recipe(source.about, views.getvalue(), pickler.origins), source)
 
     @classmethod
@@ -73,7 +74,7 @@ class Shipped(View):
                 unpickler.sources = [
                     origin.reopen(registry.named(origin.format)) for origin in self._recipe.origins
                 ]
-                self._opened = unpickler.load()
+                self._opened = unpickler.load()[-1]
             return self._opened
 
     @property

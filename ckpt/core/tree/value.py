@@ -33,6 +33,8 @@ from ckpt.errors import DataLossError
 _SETTINGS = {"bool", "int", "float", "complex", "bytes", "str"}
 #: An integer of over 64 bits is stored as its digits, of which Python parses only so many.
 _LONG_INTEGER = re.compile(rb"-?[1-9]\d{18,4299}")
+#: Each rename that waits holds all the keys, so a long chain applies them as it goes.
+_MOST_PENDING = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,7 +114,12 @@ class Tree:
         """Only the leaves in `new_keys`, each at the place that its new key spells."""
         if self._origin is None:
             return self
-        return Tree(self._origin, (*self._renames, dict(new_keys)))
+        if len(self._renames) < _MOST_PENDING and "_edited_root" not in vars(self):
+            return Tree(self._origin, (*self._renames, dict(new_keys)))
+        try:
+            return Tree(self.root("the checkpoint"), (dict(new_keys),))
+        except DataLossError:
+            return self
 
     def spread(self, new_keys: Mapping[str, Sequence[str]], where: str) -> Tree:
         """`rename`, where a leaf may get several keys, or none."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ckpt.core.keys import readable_name, some
 from ckpt.core.selection import Patterns, listed
 from ckpt.core.source import Source, TensorInfo
-from ckpt.edits.names.real_names import real_names, select_in
+from ckpt.edits.names.real_names import real_names, selector_of
 from ckpt.errors import KeyNotFoundError
 
 #: The escapes and the sets of a glob or a regex, whose letters spell no word.
@@ -17,13 +18,17 @@ _NOT_LITERAL = re.compile(r"\\\w|\[.*?\]")
 
 def refuse_missed_excludes(source: Source, exclude: Patterns, kept: Collection[str]) -> None:
     """Raise if a pattern matches nothing, though a kept name has all its words, or nearly."""
-    for pattern in listed(exclude):
-        if callable(pattern) or len(select_in(source, None, pattern)) < len(source.infos()):
+    if not (patterns := listed(exclude)):
+        return
+    selector, index = selector_of(source), None
+    for pattern in patterns:
+        if callable(pattern) or selector.matches(pattern):
             continue
         text = pattern if isinstance(pattern, str) else pattern.pattern
-        names = [*map(readable_name, kept)]
-        names += [name for key, name in real_names(source).items() if key in kept]
-        if near := _with_words(_words(_NOT_LITERAL.sub(" ", text)), names):
+        if index is None:
+            real = (name for key, name in real_names(source).items() if key in kept)
+            index = _WordIndex([*map(readable_name, kept), *real])
+        if near := index.with_words(_words(_NOT_LITERAL.sub(" ", text))):
             raise KeyNotFoundError(
                 f"{source.name}: exclude= (--exclude) {text!r} matches no tensor, so "
                 f"{some(near, 3)} would stay; mend the pattern, or drop it. A glob must match the "
@@ -50,18 +55,34 @@ def _endings(words: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [words[at:] for at in range(len(words))]
 
 
-def _with_words(wanted: Collection[str], names: Collection[str]) -> list[str]:
-    from difflib import get_close_matches
+class _WordIndex:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = list(dict.fromkeys(names))
+        #: For each word, the numbers of the names that have it.
+        self._holders: dict[str, set[int]] = defaultdict(set)
+        for number, name in enumerate(self._names):
+            for word in _words(name):
+                self._holders[word].add(number)
+        self._spelled = [word for word in self._holders if not word.isdigit()]
+        self._near: dict[str, set[int]] = {}
 
-    words = {name: set(_words(name)) for name in names if wanted}
-    for word in wanted:
-        known = set().union(*words.values())
-        near = {word}
-        if not word.isdigit():
-            near.update(get_close_matches(word, known, cutoff=0.75))
-            near.update(each for each in known if len(word) > 3 and each.startswith(word))
-        words = {name: its for name, its in words.items() if its & near}
-    return list(words)
+    def with_words(self, wanted: Collection[str]) -> list[str]:
+        """The names that have each of the words, or one like it."""
+        if not wanted:
+            return []
+        rarest, *others = sorted(map(self._holding, wanted), key=len)
+        return [self._names[number] for number in sorted(rarest.intersection(*others))]
+
+    def _holding(self, word: str) -> set[int]:
+        from difflib import get_close_matches
+
+        if word.isdigit():
+            return self._holders.get(word, set())
+        if word not in self._near:
+            near = get_close_matches(word, self._spelled, len(self._spelled) or 1, cutoff=0.75)
+            near += [each for each in self._spelled if len(word) > 3 and each.startswith(word)]
+            self._near[word] = set().union(*map(self._holders.__getitem__, near))
+        return self._near[word]
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
 from ckpt.core.keys import VALUE_SUFFIX, aliases, readable_name, some
-from ckpt.core.selection import Pattern, Patterns, listed, select
+from ckpt.core.selection import Pattern, Patterns, Selector
 from ckpt.core.source import Source, has_object_graph
 from ckpt.edits.names.optimizer_keys import LISTED_WEIGHTS
 from ckpt.errors import (
@@ -80,32 +80,44 @@ def reached_from(source: Source, route: Sequence[str] = ()) -> dict[str, str]:
     return found
 
 
-def select_in(source: Source, include: Patterns, exclude: Patterns, real: bool = True) -> list[str]:
-    """`select`, which reads the `real` names only for a pattern that fits no key.
+def select_in(source: Source, include: Patterns, exclude: Patterns) -> list[str]:
+    if include is None and exclude is None:
+        return list(source.infos())
+    return selector_of(source).select(include, exclude)
 
-    A weight that is stored under a Keras 3 optimizer also goes by its place in the model.
-    """
+
+def selector_of(source: Source, real: bool = True) -> Selector:
+    """It reads the `real` names only for a pattern that fits no key."""
     keys, named = source.infos(), cache(lambda: real_names(source) if real else {})
-    is_filtered = (include is not None or exclude is not None) and has_object_graph(source)
-    lent = [key for key in keys if LISTED_WEIGHTS in key] if is_filtered else []
+    lent = [key for key in keys if LISTED_WEIGHTS in key] if has_object_graph(source) else []
     if not (places := reached_from(source) if lent else {}):
-        return select(keys, include, exclude, source.name, named)
-    weights = {places[key]: key for key in lent if key in places}
-    counters = {key: key.partition(LISTED_WEIGHTS)[0] + _ITERATIONS for key in weights.values()}
+        return Selector(keys, source.name, named)
+    return _WithLent(source, named, {places[key]: key for key in lent if key in places})
 
-    def matches(pattern: Pattern) -> set[str]:
-        names = {*keys} if callable(pattern) else {*keys, *weights, *counters.values()}
-        found = names.difference(select(names, None, pattern, source.name, named))
+
+class _WithLent(Selector):
+    """A weight that is stored under a Keras 3 optimizer also goes by its place in the model."""
+
+    def __init__(
+        self, source: Source, named: Callable[[], Mapping[str, str]], weights: Mapping[str, str]
+    ) -> None:
+        super().__init__(source.infos(), source.name, named)
+        self._weights = weights
+        self._counters = {
+            key: key.partition(LISTED_WEIGHTS)[0] + _ITERATIONS for key in weights.values()
+        }
+        self._all = Selector({*self._keys, *weights, *self._counters.values()}, source.name, named)
+
+    def included(self, pattern: Pattern) -> set[str]:
+        return self.matches(pattern) or super().matches(pattern)
+
+    def matches(self, pattern: Pattern) -> set[str]:
+        if callable(pattern):
+            return super().matches(pattern)
+        found = self._all.matches(pattern)
         # A pattern for the whole optimizer, as its counter shows, does not mean the weights.
-        meant = (name for name in found if callable(pattern) or counters.get(name) not in found)
-        return {weights.get(name, name) for name in meant} & keys.keys()
-
-    chosen: set[str] = set()
-    for pattern in (patterns := listed(include)):
-        chosen.update(matches(pattern) or select(keys, pattern, None, source.name, named))
-    chosen.update(() if patterns else select(keys, include, None, source.name))
-    chosen.difference_update(*map(matches, listed(exclude)))
-    return [key for key in keys if key in chosen]
+        meant = (name for name in found if self._counters.get(name) not in found)
+        return {key for name in meant if (key := self._weights.get(name, name)) in self._keys}
 
 
 def warn_of_shared_names(source: Source, keys: Collection[str]) -> None:

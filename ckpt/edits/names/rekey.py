@@ -15,6 +15,7 @@ from ckpt.edits.names.optimizer_keys import followers
 from ckpt.edits.names.real_names import select_in
 from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import refusal
+from ckpt.edits.settled import narrowed
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 
@@ -113,7 +114,8 @@ class _RewrittenGraph(Source):
     """
 
     def __init__(self, original: Source, fates: Mapping[str, str | None]) -> None:
-        self.about, self._original, self._fates = original.about, original, fates
+        self._original, self._fates = narrowed(original, [OBJECT_GRAPH_KEY]), fates
+        self.about, self.inputs = self._original.about, [self._original]
 
     def infos(self) -> Mapping[str, TensorInfo]:
         return {OBJECT_GRAPH_KEY: self._original.infos()[OBJECT_GRAPH_KEY]}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
+from ckpt.caching import cached_property
 from ckpt.core.keys import OBJECT_GRAPH_KEY
-from ckpt.core.selection import Pattern, Patterns, listed, select
+from ckpt.core.selection import Pattern, Patterns, Selector, listed
 from ckpt.core.source import Source
-from ckpt.edits.names.real_names import real_names, select_in
-from ckpt.errors import InvalidArgumentError, KeyNotFoundError
+from ckpt.edits.names.real_names import real_names, selector_of
+from ckpt.errors import InvalidArgumentError
 
 _Setting = TypeVar("_Setting")
 
@@ -34,22 +34,36 @@ def matched(
         raise InvalidArgumentError(
             f"{rules!r} does not map patterns to settings, as {{'*/kernel': ...}} does"
         ) from None
-    return [(_keys(source, pattern, new_names), setting) for pattern, setting in rule_list]
+    matcher = _Matcher(source, new_names)
+    return [(matcher.keys_for(pattern), setting) for pattern, setting in rule_list]
 
 
-def _keys(source: Source, pattern: Any, new_names: Mapping[str, str] | None) -> list[str]:
-    kept, stored = source.infos() if new_names is None else new_names, []
-    pattern = asked_once(pattern)
-    with suppress(KeyNotFoundError):
-        stored = select_in(source, pattern, None, real=False)
-    keys = [key for key in stored if key in kept]
-    if not keys:
-        origins = {key: key for key in source.infos()}
-        origins |= {name: key for key, name in (new_names or {}).items()}
-        named = real_names(source)
-        real = {name: named[key] for name, key in origins.items() if key in named}
-        keys = [origins[name] for name in select(origins, pattern, None, source.name, real.copy)]
-    return [key for key in keys if key in kept and key != OBJECT_GRAPH_KEY]
+class _Matcher:
+    def __init__(self, source: Source, new_names: Mapping[str, str] | None) -> None:
+        self._source, self._new_names = source, new_names or {}
+        self._kept = source.infos() if new_names is None else new_names
+        self._stored = selector_of(source, real=False)
+
+    def keys_for(self, pattern: Any) -> list[str]:
+        if (patterns := asked_once(pattern)) is None:
+            keys = list(self._source.infos())
+        else:
+            found = list(map(self._stored.included, patterns))
+            keys = self._stored.in_order(set().union(*found)) if all(found) else []
+        if not any(key in self._kept for key in keys):
+            keys = [self._origins[name] for name in self._renamed.select(patterns)]
+        return [key for key in keys if key in self._kept and key != OBJECT_GRAPH_KEY]
+
+    @cached_property
+    def _origins(self) -> dict[str, str]:
+        origins = {key: key for key in self._source.infos()}
+        return origins | {name: key for key, name in self._new_names.items()}
+
+    @cached_property
+    def _renamed(self) -> Selector:
+        named = real_names(self._source)
+        real = {name: named[key] for name, key in self._origins.items() if key in named}
+        return Selector(self._origins, self._source.name, real.copy)
 
 
 def asked_once(patterns: Patterns) -> list[Pattern] | None:

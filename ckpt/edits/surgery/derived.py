@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,8 @@ from ckpt.core.source import (
 )
 from ckpt.edits.lockstep import recut
 
+Read = tuple[Source, Request]
+
 
 class Derived(ABC):
     def __init__(self, parts: Sequence[Derived], shape: Shape) -> None:
@@ -32,8 +35,11 @@ class Derived(ABC):
             self.info = replace(self.info, unreadable=unreadable)
 
     @abstractmethod
+    def reads(self, region: Region, out: Array) -> Iterable[Read]:
+        """Put a region, which is never empty, in `out`, or give the reads that will."""
+
     def fill(self, region: Region, out: Array) -> None:
-        """Put the values of a region, which is never empty, in `out`."""
+        _carry_out(self.reads(region, out))
 
     def arrays(self, max_elements: int) -> Iterator[Array]:
         """The tensor's elements in C order, in borrowed arrays of about `max_elements` or less."""
@@ -56,8 +62,8 @@ class Stored(Derived):
         self.source, self.key = source, key
         self.origins, self.info = [(source, key)], source.infos()[key]
 
-    def fill(self, region: Region, out: Array) -> None:
-        self.source.fill([Request(self.key, region, out)])
+    def reads(self, region: Region, out: Array) -> Iterable[Read]:
+        return [(self.source, Request(self.key, region, out))]
 
     def arrays(self, max_elements: int) -> Iterator[Array]:
         return (array for _, array in self.source.chunks(self.key, max_elements))
@@ -74,15 +80,14 @@ class DerivedSource(Source):
         return self._infos
 
     def check(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            for source, stored in self._tensors[key].origins:
-                source.check([stored])
+        for source, stored in dict.fromkeys(o for key in keys for o in self._tensors[key].origins):
+            source.check([stored])
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
-        for key, region, out in requests:
-            if out.size:
-                self._tensors[key].fill(region, out)
-            advance(out.nbytes)
+        wanted = ((self._tensors[key], region, out) for key, region, out in requests if out.size)
+        _carry_out(read for tensor, region, out in wanted for read in tensor.reads(region, out))
+        for request in requests:
+            advance(request.out.nbytes)
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         tensor = self._tensors[key]
@@ -90,3 +95,12 @@ class DerivedSource(Source):
             return super().chunks(key, max_elements)
         self.check([key])
         return tensor.as_shape(tensor.info.shape, max_elements)
+
+
+def _carry_out(reads: Iterable[Read]) -> None:
+    """Each source gets its reads together, so that it can serve them from one pass."""
+    wanted = defaultdict(list)
+    for source, request in reads:
+        wanted[source].append(request)
+    for source, requests in wanted.items():
+        source.fill(requests)

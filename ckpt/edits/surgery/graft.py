@@ -28,6 +28,7 @@ from ckpt.edits.names.rekey import in_graph, rekeyed
 from ckpt.edits.names.rename import following_name
 from ckpt.edits.names.roles import slots_of
 from ckpt.edits.names.rules import refusal
+from ckpt.edits.settled import narrowed
 from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
 
 Make = Callable[[Sequence[Stored]], Sequence[Derived]]
@@ -53,11 +54,12 @@ def operated(source: Source, operations: Sequence[Operation]) -> Source:
     made: dict[str, Derived] = {}
     homes: dict[str, str] = {}
     firsts: dict[object, Sequence[str]] = {}
+    read = narrowed(source, [key for operation in operations for key in operation.old])
     for old, new, make, axes in operations:
         heirs |= dict.fromkeys(old, ()) | {old[0]: new}
         alike = make, tuple(ties.get(key, key) for key in old)
         if firsts.setdefault(alike, new) is new:
-            for key, tensor in zip(new, make([Stored(source, key) for key in old]), strict=True):
+            for key, tensor in zip(new, make([Stored(read, key) for key in old]), strict=True):
                 slices = slices_like(infos[old[0]], tensor.info.shape, axes)
                 tensor.info = replace(tensor.info, slices=slices)
                 made[key] = tensor
@@ -65,7 +67,7 @@ def operated(source: Source, operations: Sequence[Operation]) -> Source:
     _check_names(source, heirs)
     # No tie can undo the edit of a key that is gone.
     refuse_broken_ties(source, tied_to(source, heirs, homes), TIE_ADVICE)
-    return _grafted(source, heirs, DerivedSource(source.about, made), homes)
+    return _grafted(source, heirs, DerivedSource(read.about, made), homes)
 
 
 def _with_slots(source: Source, operations: Sequence[Operation]) -> list[Operation]:

@@ -23,8 +23,9 @@ from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import Rules, matched
 from ckpt.edits.surgery.derived import Derived, Stored
 from ckpt.edits.surgery.graft import Make, Operation, operated
+from ckpt.edits.surgery.parts import parts_of
 from ckpt.edits.surgery.rows import NEW, Taken, as_rows
-from ckpt.edits.surgery.shapes import Cropped, Joined, Reshaped, boxes_along, with_size
+from ckpt.edits.surgery.shapes import Joined, Reshaped, boxes_along, with_size
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.values import adapter_for
@@ -41,8 +42,8 @@ def reshaped(source: Source, rules: Rules[int | Sequence[int]]) -> Source:
             return [Reshaped(parts[0], hollow.reshape(shape).shape)]
 
     makes: dict[str, Make] = {}
-    for keys, shape in matched(source, rules):
-        makes |= dict.fromkeys(_variables(source, keys), partial(make, shape))
+    for keys, shape in _variables(source, rules):
+        makes |= dict.fromkeys(keys, partial(make, shape))
     return operated(source, [Operation([key], [key], each) for key, each in makes.items()])
 
 
@@ -60,7 +61,7 @@ def split(source: Source, key: str, into: Sequence[str] | Mapping[str, int], axi
         names = _names(key, into)
 
     def make(parts: Sequence[Stored]) -> list[Derived]:
-        return [Cropped(parts[0], box) for box in boxes_along(shape, axis, sizes)]
+        return [*parts_of(parts[0], boxes_along(shape, axis, sizes))]
 
     return operated(source, [Operation([key], names, make)])
 
@@ -76,8 +77,8 @@ def unstacked(source: Source, key: str, into: str | Sequence[str], axis: int) ->
         names = _names(key, into)
 
     def make(parts: Sequence[Stored]) -> list[Derived]:
-        boxes = boxes_along(shape, axis, [1] * shape[axis])
-        return [Reshaped(Cropped(parts[0], box), shape[:axis] + shape[axis + 1 :]) for box in boxes]
+        layers = parts_of(parts[0], boxes_along(shape, axis, [1] * shape[axis]))
+        return [Reshaped(layer, shape[:axis] + shape[axis + 1 :]) for layer in layers]
 
     axes = [each for each in range(len(shape)) if each != axis]
     return operated(source, [Operation([key], names, make, axes)])
@@ -114,6 +115,7 @@ def taken(
 ) -> Source:
     keys, averages = _in_order(source, patterns), roles_of(source).averages
     checked: dict[int, Any] = {}
+    named = set(keys)
 
     def make(parts: Sequence[Stored]) -> list[Derived]:
         (part,) = parts
@@ -124,7 +126,7 @@ def taken(
                 checked[count] = as_rows(rows, count, NEW)
             if checked[count].ndim != 1:
                 raise ValueError("rows must be a flat list")
-            is_weight = part.key in keys or part.key in averages
+            is_weight = part.key in named or part.key in averages
             shape = with_size(shape, along, int(np.count_nonzero(checked[count] == NEW)))
             if not is_weight and slot_fill is None and shape[along] and _DIVISOR.search(part.key):
                 raise ValueError(
@@ -204,14 +206,17 @@ def _names(key: str, names: Any) -> list[str]:
 
 def _in_order(source: Source, patterns: Patterns) -> list[str]:
     """The keys in the order of the patterns, and those of one pattern as people count."""
-    found = matched(source, [(pattern, None) for pattern in listed(patterns)])
-    keys = [key for each, _ in found for key in sorted(_variables(source, each), key=natural_order)]
+    found = _variables(source, [(pattern, None) for pattern in listed(patterns)])
+    keys = [key for each, _ in found for key in sorted(each, key=natural_order)]
     if not keys:
         raise InvalidArgumentError(f"{source.name}: name at least one tensor")
     return keys
 
 
-def _variables(source: Source, keys: Sequence[str]) -> list[str]:
-    """The keys, less the slots that a pattern matched beside their variable: those follow it."""
-    owners, chosen = followers(source.infos()) if len(keys) > 1 else {}, set(keys)
-    return [key for key in keys if owners.get(key) not in chosen]
+def _variables(source: Source, rules: Rules[Any]) -> Iterator[tuple[list[str], Any]]:
+    """`matched`, less the slots that a pattern matched beside their variable: those follow it."""
+    found = matched(source, rules)
+    owners = followers(source.infos()) if any(len(keys) > 1 for keys, _ in found) else {}
+    for keys, setting in found:
+        chosen = set(keys)
+        yield [key for key in keys if owners.get(key) not in chosen], setting

@@ -28,10 +28,10 @@ from ckpt.edits.names.rekey import in_graph, rekeyed
 from ckpt.edits.names.rename import key_like
 from ckpt.edits.names.roles import slots_of
 from ckpt.edits.names.rules import Rules, matched
-from ckpt.edits.partition import Resliced
 from ckpt.edits.scratch import Spilled
 from ckpt.edits.surgery.graft import STATE_ADVICE, TIE_ADVICE, slices_like, with_variables
 from ckpt.edits.surgery.operations import as_dtype_of
+from ckpt.edits.view import Resliced
 from ckpt.errors import InvalidArgumentError
 from ckpt.frameworks.in_memory import InMemory
 

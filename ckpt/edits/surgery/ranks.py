@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +14,10 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.source import Source
 from ckpt.edits.names.roles import slots_of
 from ckpt.edits.names.rules import Rules, matched, refusal
-from ckpt.edits.surgery.derived import Derived, DerivedSource, Stored
+from ckpt.edits.surgery.derived import Derived, DerivedSource, Read, Stored
 from ckpt.edits.surgery.operations import as_axis, check_alike, joined
-from ckpt.edits.surgery.shapes import Cropped, boxes_along
+from ckpt.edits.surgery.parts import parts_of
+from ckpt.edits.surgery.shapes import boxes_along
 from ckpt.errors import InvalidArgumentError
 
 #: The axis; or that and how many tensors are fused along it; or None for the first rank's value.
@@ -67,8 +68,8 @@ def _one_of(parts: Sequence[Stored], cut: Cut) -> Derived:
     if fused < 1 or any(part.info.shape[axis] % fused for part in parts):
         raise ValueError(f"axis {axis} of {parts[0].info.shape} does not hold {fused} equal parts")
     boxes = [boxes_along(p.info.shape, axis, [p.info.shape[axis] // fused] * fused) for p in parts]
-    in_turn = (zip(parts, each, strict=True) for each in zip(*boxes, strict=True))
-    return joined([Cropped(part, box) for pairs in in_turn for part, box in pairs], axis)
+    in_turn = zip(*map(parts_of, parts, boxes), strict=True)
+    return joined([piece for pieces in in_turn for piece in pieces], axis)
 
 
 class _Replicated(Derived):
@@ -78,12 +79,13 @@ class _Replicated(Derived):
         super().__init__(copies, copies[0].info.shape)
         self._copies = copies
 
-    def fill(self, region: Region, out: Array) -> None:
+    def reads(self, region: Region, out: Array) -> Iterable[Read]:
         self._copies[0].fill(region, out)
         other = np.empty(out.shape, out.dtype)
         for copy in self._copies[1:]:
             copy.fill(region, other)
             self._compare(out, other, copy)
+        return ()
 
     def arrays(self, max_elements: int) -> Iterator[Array]:
         share = max(1, max_elements // len(self._copies))

@@ -13,7 +13,7 @@ from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Region, index_of, shape_of
 from ckpt.core.source import Request
 from ckpt.edits.scratch import scratch_file
-from ckpt.edits.surgery.derived import Derived, Stored
+from ckpt.edits.surgery.derived import Derived, Read, Stored
 from ckpt.edits.surgery.shapes import with_size
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 
@@ -44,7 +44,7 @@ class Taken(Derived):
         self._inner, self._rows, self._axis, self._new = inner, rows, axis, new
         self._new_at = np.flatnonzero(rows == NEW)
 
-    def fill(self, region: Region, out: Array) -> None:
+    def reads(self, region: Region, out: Array) -> Iterable[Read]:
         axis = self._axis
         wanted = self._rows[index_of(region)[axis]]
         target = np.moveaxis(out, axis, 0)
@@ -66,6 +66,7 @@ class Taken(Derived):
             for window, (_, part, values) in zip(windows, requests, strict=True):
                 rows = ascending[window] - part[axis].start
                 target[order[window]] = np.moveaxis(values, axis, 0)[rows]
+        return ()
 
     def arrays(self, max_elements: int) -> Iterator[Array]:
         """One pass over the old tensor, taken as a stack of tables of rows."""

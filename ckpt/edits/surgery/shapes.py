@@ -1,10 +1,11 @@
-"""Tensors whose values are those of others, in the same order: reshaped, cropped and joined."""
+"""Tensors whose values are those of others, in the same order: reshaped and joined."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,10 +18,9 @@ from ckpt.core.geometry import (
     overlap,
     position,
     shape_of,
-    shifted,
     whole_region,
 )
-from ckpt.edits.surgery.derived import Derived, Stored
+from ckpt.edits.surgery.derived import Derived, Read
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
@@ -43,17 +43,17 @@ class Reshaped(Derived):
     def arrays(self, max_elements: int) -> Iterator[Array]:
         return self._inner.arrays(max_elements)
 
-    def fill(self, region: Region, out: Array) -> None:
+    def reads(self, region: Region, out: Array) -> Iterable[Read]:
         old, new = self._inner.info.shape, self.info.shape
         if out.shape == new and out.flags.c_contiguous:
-            self._inner.fill(whole_region(old), out.reshape(old))
-        elif [size for size in old if size != 1] == [size for size in new if size != 1]:
+            return self._inner.reads(whole_region(old), out.reshape(old))
+        if [size for size in old if size != 1] == [size for size in new if size != 1]:
             # Only axes of one element come and go, so the region is a region of the old tensor.
             long = (axis for axis, size in zip(region, new, strict=True) if size != 1)
             inner = tuple(range(1) if size == 1 else next(long) for size in old)
-            self._inner.fill(inner, out.reshape(shape_of(inner)))
-        else:
-            self._fill_from_cover(region, out)
+            return self._inner.reads(inner, out.reshape(shape_of(inner)))
+        self._fill_from_cover(region, out)
+        return ()
 
     def _fill_from_cover(self, region: Region, out: Array) -> None:
         """Read the old rows from the region's first element to its last, in halves if many."""
@@ -83,19 +83,6 @@ def _rows_between(first: int, last: int, shape: Shape) -> Region:
     return tuple(region)
 
 
-class Cropped(Derived):
-    def __init__(self, inner: Stored, box: Box) -> None:
-        super().__init__([inner], box.shape)
-        self._inner, self._box = inner, box
-
-    def fill(self, region: Region, out: Array) -> None:
-        self._inner.fill(shifted(region, self._box.start), out)
-
-    def arrays(self, max_elements: int) -> Iterator[Array]:
-        chunks = self._inner.source.chunks_of(self._inner.key, self._box, max_elements)
-        return (array for _, array in chunks)
-
-
 class Joined(Derived):
     def __init__(self, parts: Sequence[Derived], axis: int) -> None:
         sizes = [part.info.shape[axis] for part in parts]
@@ -103,10 +90,14 @@ class Joined(Derived):
         self._parts, self._axis = parts, axis
         self._boxes = boxes_along(self.info.shape, axis, sizes)
 
-    def fill(self, region: Region, out: Array) -> None:
-        for part, box in zip(self._parts, self._boxes, strict=True):
-            if shared := overlap(region, box):
-                part.fill(shared[0], out[index_of(shared[1])])
+    def reads(self, region: Region, out: Array) -> Iterable[Read]:
+        first, last = (
+            bisect_right(self._boxes, region[self._axis][end], key=lambda b: b.start[self._axis])
+            for end in (0, -1)
+        )
+        for at in range(first - 1, last):
+            if shared := overlap(region, self._boxes[at]):
+                yield from self._parts[at].reads(shared[0], out[index_of(shared[1])])
 
     def arrays(self, max_elements: int) -> Iterator[Array]:
         """Taken as matrices, the parts lie side by side. Each is passed over once."""
