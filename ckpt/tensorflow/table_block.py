@@ -8,24 +8,20 @@ A restart point is an entry that shares nothing.
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.limits import MAX_BLOCK_ENTRIES, MAX_HEADER_BYTES, MAX_KEY_BYTES
-from ckpt.tensorflow.varint import decode_varint, encode_varint, varint_sizes
+from ckpt.tensorflow.varint import decode_varint, varint_digits, varint_sizes
 
 EMPTY_BLOCK = bytes.fromhex("00000000 01000000")
 
 # Restart points come every 16 entries, so honest keys take at most 16 times their block.
 _MAX_KEY_EXPANSION = 64
 _COMPARED_IN_BULK = 128
-
-_varint = lru_cache(maxsize=1024)(encode_varint)
 
 
 def decode_block(data: bytes) -> tuple[list[bytes], list[bytes]]:
@@ -83,9 +79,9 @@ def encode_blocks(
     """Each block, with the number of the entry after it. One ends on reaching `full_size`."""
     key_sizes, value_sizes = _lengths(keys), _lengths(values)
     prefixes = _shared_prefixes(keys, key_sizes)
-    first = 0
+    first, least_ends = 0, np.cumsum(3 + key_sizes - prefixes + value_sizes)
     while first < len(keys):
-        ahead = slice(first, first + full_size // 3 + 1)  # no entry is under 3 bytes
+        ahead = slice(first, least_ends.searchsorted(least_ends[first] + full_size) + 1)
         shared = prefixes[ahead].copy()
         shared[::restart_interval] = 0
         numbers = np.stack([shared, key_sizes[ahead] - shared, value_sizes[ahead]])
@@ -94,14 +90,28 @@ def encode_blocks(
         last[:-1] |= (key_sizes[ahead] + value_sizes[ahead])[1:] >= 2 * full_size  # stands alone
         count = int(last.argmax()) + 1 if last.any() else len(last)
 
-        columns = numbers[:, :count].tolist()
         stop = first + count
-        suffixes = [key[size:] for key, size in zip(keys[first:stop], columns[0], strict=True)]
-        fields = [*(map(_varint, column) for column in columns), suffixes, values[first:stop]]
-        restarts = [0, *ends[restart_interval - 1 : count - 1 : restart_interval]]
-        entries = b"".join(itertools.chain.from_iterable(zip(*fields, strict=True)))
+        entries = _entries(numbers[:, :count], keys[first:stop], values[first:stop])
+        restarts = [0, *ends[restart_interval - 1 : count - 1 : restart_interval].tolist()]
         yield entries + np.array([*restarts, len(restarts)], "<u4").tobytes(), stop
         first = stop
+
+
+def _entries(numbers: Array, keys: Sequence[bytes], values: Sequence[bytes]) -> bytes:
+    """The entries, whose three numbers are the rows of `numbers`. One kind of part at a time."""
+
+    def kind_of_each_byte(*sizes: Array) -> Array:
+        kinds = np.tile(np.arange(len(sizes), dtype=np.uint8), len(keys))
+        return np.repeat(kinds, np.column_stack(sizes).ravel())
+
+    (shared, unshared, value_sizes), (digits, used) = numbers, varint_digits(numbers.T)
+    kinds = kind_of_each_byte(used.sum(axis=(1, 2)), unshared, value_sizes)
+    data = np.empty(len(kinds), np.uint8)
+    data[kinds == 0] = digits[used]
+    is_unshared = kind_of_each_byte(shared, unshared) == 1
+    data[kinds == 1] = np.frombuffer(b"".join(keys), np.uint8)[is_unshared]
+    data[kinds == 2] = np.frombuffer(b"".join(values), np.uint8)
+    return data.tobytes()
 
 
 def shared_prefix(a: bytes, b: bytes) -> int:

@@ -19,6 +19,14 @@ def varint_sizes(values: Array) -> Array:
     return np.searchsorted(1 << np.arange(7, 63, 7), values, "right") + 1
 
 
+def varint_digits(values: Array) -> tuple[Array, Array]:
+    """Each value's bytes along a new last axis as long as the widest, and which of them it uses."""
+    sizes = varint_sizes(values)[..., None]
+    places = np.arange(sizes.max(initial=1))
+    digits = values[..., None] >> 7 * places & 0x7F | 0x80 * (places + 1 < sizes)
+    return digits.astype(np.uint8), places < sizes
+
+
 def decode_varint(data: bytes, at: int) -> tuple[int, int]:
     """The value at `at`, and the position after it."""
     value = 0

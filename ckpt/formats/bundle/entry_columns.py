@@ -11,9 +11,11 @@ Each distinct form is coded once, and the rest of all entries together, a field 
 from __future__ import annotations
 
 import itertools
+import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import add, attrgetter
 
 import numpy as np
 
@@ -22,12 +24,14 @@ from ckpt.core.source import TensorInfo
 from ckpt.formats.bundle.entries import DIGEST_START, decode_form, encode_form
 from ckpt.formats.bundle.sums import DIGEST_BYTES
 from ckpt.tensorflow.table_bulk import Spans
-from ckpt.tensorflow.varint import varint_sizes
+from ckpt.tensorflow.varint import varint_digits
 
 _VARINT_TAGS = (0x18, 0x20, 0x28)
 _CRC_TAG = 0x35
 _MAX_VARINT_BYTES = 8  # so that no value can overflow, or pass the limit on sizes
 _OVERRUN = 320  # more than the parse of one entry can advance
+#: `struct` cuts bytes into many pieces faster than slicing does.
+_BYTES_OF_LENGTH = [f"{length}s" for length in range(64)]
 
 
 def decode_columns(
@@ -85,17 +89,14 @@ def encode_columns(infos: Sequence[TensorInfo], rows: Array) -> list[bytes]:
     fields, used = [], []
     for column, tag in enumerate((*_VARINT_TAGS, _CRC_TAG)):
         value = rows[:, column, None]
-        sizes = np.full_like(value, 4) if tag == _CRC_TAG else varint_sizes(value)
-        places = np.arange(sizes.max(initial=1))
         if tag == _CRC_TAG:
-            digits = value >> 8 * places
+            digits, places = value.astype("<u4").view(np.uint8), np.ones(4, bool)
         else:
-            digits = value >> 7 * places & 0x7F | 0x80 * (places + 1 < sizes)
-        fields += [np.full(value.shape, tag, np.uint8), digits.astype(np.uint8)]
-        used += [value != 0, (value != 0) & (places < sizes)]
+            digits, places = varint_digits(value[:, 0])
+        fields += [np.full(value.shape, tag, np.uint8), digits]
+        used += [value != 0, (value != 0) & places]
     kept = np.hstack(used)
-    data, ends = np.hstack(fields)[kept].tobytes(), kept.sum(axis=1).cumsum().tolist()
-    return [
-        encode_form(info.dtype.name, info.shape) + data[start:end]
-        for info, start, end in zip(infos, [0, *ends], ends, strict=False)
-    ]
+    lengths = "".join(map(_BYTES_OF_LENGTH.__getitem__, kept.sum(axis=1).tolist()))
+    rests = struct.Struct(lengths).unpack(np.hstack(fields)[kept].tobytes())
+    forms = map(encode_form, map(attrgetter("dtype.name"), infos), map(attrgetter("shape"), infos))
+    return list(map(add, forms, rests))
