@@ -1,1 +1,98 @@
-BENCHMARKS = {}
+"""Everyday saves, without fsync: large, of many tensors, of a training run, and of 1 MB."""
+
+import os
+import shutil
+from functools import cache, partial
+
+import numpy as np
+
+import ckpt
+from benchmarks import peers, workloads
+from benchmarks.harness import OURS, Race, Target
+
+
+def _empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    os.sync()
+
+
+def _given(make, save, folder):
+    return save(folder, make())
+
+
+def _race(title, folder, make, savers, most):
+    """`savers` has ckpt's way and one other. The contender's own process makes the state."""
+    contenders = {name: partial(_given, make, save, folder) for name, save in savers.items()}
+    targets = [Target([name for name in savers if name != OURS], most)]
+    return Race(title, contenders, targets, partial(_empty, folder))
+
+
+@cache
+def _layers():
+    """500 MB in 120 equal matrices."""
+    random = np.random.default_rng(0)
+    return {f"layer{n}.weight": random.random((1024, 1017), np.float32) for n in range(120)}
+
+
+@cache
+def _gpt2():
+    return workloads.gpt2()
+
+
+@cache
+def _many(count):
+    return workloads.many(count)
+
+
+def save_bundles(folder, options):
+    savers = {OURS: peers.save_ckpt, "safetensors": peers.save_safetensors}
+    yield _race("Save a large bundle of equal layers", folder, _layers, savers, 1 / 1.5)
+    yield _race("Save a large bundle of GPT-2 small", folder, _gpt2, savers, 1 / 1.5)
+    savers = {OURS: peers.save_ckpt, "TensorFlow SaveV2": peers.save_tensorflow}
+    title = "Save 50,000 small tensors as a bundle"
+    yield _race(title, folder, partial(_many, 50_000), savers, 1 / 1.5)
+
+
+def save_hdf5_files(folder, options):
+    savers = {OURS: peers.save_hdf5_with_ckpt, "h5py": peers.save_h5py}
+    yield _race("Save HDF5, large", folder, _layers, savers, 1)
+    yield _race("Save HDF5, 10,000 small tensors", folder, partial(_many, 10_000), savers, 1)
+
+
+@cache
+def _training(layers, width):
+    """A model with two parameters to a layer, and AdamW after one step."""
+    import torch
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(width)).sum().backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def _save_step(folder, state):
+    """A run's second step, since the first also sets the folder up."""
+    manager = ckpt.CheckpointManager(folder / "run", durable=False)
+    manager.save(0, state)
+    return partial(manager.save, 1, state)
+
+
+def _save_with_torch(folder, state):
+    import torch
+
+    return lambda: torch.save({n: each.state_dict() for n, each in state.items()}, folder / "m.pt")
+
+
+def save_steps(folder, options):
+    savers = {OURS: _save_step, "torch.save": _save_with_torch}
+    title = "manager.save of 3,000 parameters with AdamW"
+    yield _race(title, folder, partial(_training, 1500, 32), savers, 1 / 2)
+
+
+BENCHMARKS = {
+    "save_bundles": save_bundles,
+    "save_hdf5_files": save_hdf5_files,
+    "save_steps": save_steps,
+}

@@ -34,6 +34,8 @@ class InMemory(Source):
         self.values: dict[str, Value] = dict(leaves)
         #: The keys whose values no later update can change.
         self.snapshots: set[str] = set()
+        #: Whether all values have been replaced by a background save's copies.
+        self.is_captured = False
         infos = []
         # Models repeat a few dtypes and shapes many times over: check and describe each once.
         plain: dict[object, TensorInfo] = {}

@@ -88,6 +88,7 @@ def capture(source: Source, buffer: Buffer) -> None:
         ) from None
     for holder, values, tied in ties:
         values.update({key: values[to] for key, to in tied.items() if to not in holder.snapshots})
+        holder.is_captured = True
     copier.finish()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from ckpt.threads import ahead
 #: One read from a local disk. The checksums are then 0.0008% of the data.
 BLOCK_BYTES = 512 << 10
 
-_COPY_BYTES = 1 << 20
-_COPIES = 4
+_COPY_BYTES = 2 << 20
+_COPIES = 3
+_SMALL_BYTES = 128 << 10
 
 Sink = Callable[[bytes | memoryview], object]
 
@@ -38,26 +40,34 @@ class BlockSummer:
 class SummedCopier:
     """Another thread may be updating an array, so what is summed and written has to be a copy.
 
-    The kernel lets one writer at a time into a file, so a second core makes the copies.
+    `private` arrays, which nobody else can reach, need none. The kernel lets one writer at a time
+    into a file, so a second core makes the copies and the sums, whenever one is spare.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, private: bool = False, has_spare_core: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._private, self._has_spare_core = private, has_spare_core
         self._buffers = np.empty((_COPIES, _COPY_BYTES), np.uint8)
 
     def copy(self, array: Array, add_to_sum: Sink, write: Sink) -> None:
-        if array.nbytes < _COPY_BYTES // 8:
+        if array.nbytes < _SMALL_BYTES:
             add_to_sum(whole := array.tobytes())
             write(whole)
             return
         data = np.frombuffer(bytes_of(array), np.uint8)
 
         def summed_copy(at: int) -> memoryview:
-            copy = self._buffers[at // _COPY_BYTES % _COPIES, : len(data) - at]
-            copy[:] = data[at : at + _COPY_BYTES]
-            add_to_sum(copy.data)
-            return copy.data
+            part = data[at : at + _COPY_BYTES]
+            if not self._private:
+                part, live = self._buffers[at // _COPY_BYTES % turns, : len(part)], part
+                part[:] = live
+            add_to_sum(part.data)
+            return part.data
 
-        with ahead(summed_copy, range(0, len(data), _COPY_BYTES), _COPIES) as copies:
+        starts, turns = range(0, len(data), _COPY_BYTES), _COPIES if self._has_spare_core() else 1
+        in_turn = nullcontext(map(summed_copy, starts))
+        with ahead(summed_copy, starts, turns) if turns > 1 else in_turn as copies:
             for each in copies:
                 write(each)
 

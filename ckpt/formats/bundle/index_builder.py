@@ -83,13 +83,16 @@ class IndexBuilder:
         text = "".join(keys)
         ordinary = text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys)
         stored_keys = list(map(str.encode if ordinary else encode_key, keys))
-        if all(
-            taken.isdisjoint(stored_keys)
-            for taken in (self.stored, self._sliced.keys(), self._ties.keys())
-        ):
-            return stored_keys
-        twice = next(key for key in keys if key in self)
-        raise InvalidArgumentError(f"{self.name}: the tensor {twice!r} is given twice")
+        self._refuse_taken(stored_keys)
+        return stored_keys
+
+    def extend(self, file: int, other: IndexBuilder) -> None:
+        """Take over the tensors of another builder, whose one shard is our number `file`."""
+        self._refuse_taken([*other.stored, *other._sliced])
+        other._pieces[::4] = array("q", [file]) * len(other._infos)
+        self.add_columns(list(other.stored), other._infos, other._pieces, [])
+        self._sums |= other._sums
+        self._sliced |= other._sliced
 
     def reserve_slice(self, key: str, full: TensorInfo, extents: Extents) -> bytes:
         """Note a slice under its tensor, and give its stored key. A refusal changes nothing."""
@@ -219,6 +222,12 @@ class IndexBuilder:
     def _has_whole(self, key: str, info: TensorInfo) -> bool:
         stored_key = encode_key(key)
         return stored_key in self.stored and self.info(stored_key) == info
+
+    def _refuse_taken(self, stored_keys: Sequence[bytes]) -> None:
+        for taken in self.stored, self._sliced.keys(), self._ties.keys():
+            if taken and not taken.isdisjoint(stored_keys):
+                twice = decode_key(next(filter(self._taken, stored_keys)))
+                raise InvalidArgumentError(f"{self.name}: the tensor {twice!r} is given twice")
 
     def _taken(self, stored_key: bytes) -> bool:
         return stored_key in self._numbers or stored_key in self._sliced or stored_key in self._ties

@@ -5,25 +5,33 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 from ckpt.core.limits import MAX_TIED_KEYS
-from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, batches, stream
+from ckpt.core.source import CHUNK_BYTES, Infos, Source, TensorInfo, batches, stream
 from ckpt.formats.bundle.incremental.base import Base, open_base
 from ckpt.formats.bundle.incremental.compaction import choose_shards, must_purge
 from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared, boxes_of, remainder
 from ckpt.formats.bundle.incremental.recheck import are_sound
 from ckpt.formats.bundle.incremental.unchanged import Unchanged, find_unchanged
 from ckpt.formats.bundle.shard_writer import Packer, planned_size
+from ckpt.formats.bundle.side_by_side import Crew, dealt
 from ckpt.formats.bundle.slice_writer import slice_infos
 from ckpt.formats.bundle.sums import Summing
 from ckpt.formats.bundle.writer import BundleWriter, stored_form
+from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import SummedCopier
+from ckpt.storage.commit.base import can_rename
 from ckpt.storage.options import SaveOptions
+from ckpt.storage.reading.extent_reader import ExtentSource
+from ckpt.threads import cores
 
 #: An incremental save cuts a tensor of over twice this size, so that a local change costs a slice.
 _SLICE_BYTES = 4 << 20
 _MOST_SLICES = 1 << 14
+_LEAST_BATCH_BYTES = 4 << 20
 
 
 def write_bundle(source: Source, target: Location, options: SaveOptions) -> None:
@@ -71,7 +79,7 @@ def _write_changes(
     found: list[Unchanged],
 ) -> None:
     purging, limit = must_purge(base, source.infos()), options.max_shard_size
-    sizes = _shard_sizes([list(forms)], forms, limit)
+    _, sizes = _plan([list(forms)], forms, limit)
     shards = choose_shards(found, base, purging, sum(sizes), len(sizes), limit)
     is_sound = are_sound(chain.from_iterable(shards.values()), base)
     inheritance = Inheritance(base, shards if is_sound else {})
@@ -82,52 +90,82 @@ def _write_changes(
     _write(source, groups, left, ties, target, options, inheritance)
 
 
-def _shard_sizes(
-    groups: list[list[str]], forms: Mapping[str, TensorInfo], max_shard_size: int | None
-) -> list[int]:
-    packer = Packer(max_shard_size)
+def _plan(
+    groups: list[list[str]], forms: Infos, max_shard_size: int | None
+) -> tuple[list[list[str]], list[int]]:
+    """The groups, with the large ones dealt out if no size is asked for, and each shard's size."""
+    packer, runs = Packer(max_shard_size), []
     for keys in filter(None, groups):
-        infos = map(forms.__getitem__, keys)
+        infos = list(map(forms.__getitem__, keys))
         if max_shard_size is None:
-            packer.place(sum(map(planned_size, infos)))
-        else:
-            for info in infos:
-                form = stored_form(info, max_shard_size)
-                for piece in slice_infos(form) or [form]:
-                    packer.place(planned_size(piece))
+            for first, stop in dealt(sizes := list(map(planned_size, infos))):
+                runs.append(keys[first:stop])
+                packer.place(sum(sizes[first:stop]))
+                packer.end_group()
+            continue
+        for info in infos:
+            form = stored_form(info, max_shard_size)
+            for piece in slice_infos(form) or [form]:
+                packer.place(planned_size(piece))
+        runs.append(keys)
         packer.end_group()
-    return packer.sizes
+    return runs, packer.sizes
 
 
 def _write(
     source: Source,
     groups: list[list[str]],
-    forms: Mapping[str, TensorInfo],
+    forms: Infos,
     ties: Mapping[str, str],
     target: Location,
     options: SaveOptions,
     inheritance: Inheritance | None = None,
 ) -> None:
     """No two `groups` of keys share a shard."""
-    sizes = _shard_sizes(groups, forms, options.max_shard_size)
+    runs, sizes = _plan(groups, forms, options.max_shard_size)
+    private, crew = _is_private(source), Crew()
+
+    def fill(writer: BundleWriter, keys: list[str], max_bytes: int) -> None:
+        for batch in crew.taking(batches(forms, keys, max_bytes)):
+            if len(batch) > 1:
+                writer.add_many(batch, list(map(forms.__getitem__, batch)), source.borrow(batch))
+                continue
+            for key, _, chunks in stream(source, batch, max_bytes):
+                writer.add(key, forms[key], crew.taking(chunks))
+        writer.end_shard()
+
     with BundleWriter(
         target,
         overwrite=options.overwrite,
         durable=options.durable,
         tidy=options.tidy,
         max_shard_size=options.max_shard_size,
-        planned=[] if inheritance and not any(groups) else sizes,
+        planned=[] if inheritance and not runs else sizes,
         summing=Summing.of(options),
         inheritance=inheritance,
         metadata=source.about.metadata,
         structure=source.about.tree.to_json(),
+        copier=SummedCopier(private),
     ) as writer:
-        for keys in groups:
-            for batch in batches(forms, keys, CHUNK_BYTES):
-                if len(batch) > 1:
-                    writer.add_many(batch, [forms[key] for key in batch], source.borrow(batch))
-                    continue
-                for key, _, chunks in stream(source, batch):
-                    writer.add(key, forms[key], chunks)
-            writer.end_shard()
+        # An upload already sends its parts at once, and each more would hold as many in memory.
+        is_disk = can_rename(target) and target.fs.capabilities.thread_safe
+        if is_disk and len(sizes) == len(runs) > sum(map(bool, groups)):
+            copiers = [SummedCopier(private, crew.has_spare_core) for _ in runs]
+            writers = writer.split(sizes, copiers)
+            share = max(CHUNK_BYTES // min(len(runs), cores()), _LEAST_BATCH_BYTES)
+            crew.run([partial(fill, *job, share) for job in zip(writers, runs, strict=True)])
+            for each in writers:
+                each.commit()
+        else:
+            for keys in runs:
+                fill(writer, keys, CHUNK_BYTES)
         writer.tie(ties)
+
+
+def _is_private(source: Source) -> bool:
+    """Whether no other thread can change what the source lends: a snapshot, or newly read."""
+    if isinstance(source, InMemory):
+        return source.is_captured or len(source.snapshots) == len(source.values)
+    if source.inputs:
+        return all(map(_is_private, source.inputs))
+    return isinstance(source, ExtentSource)

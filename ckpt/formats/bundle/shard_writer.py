@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array as int_array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from ckpt.core.source import TensorInfo
 from ckpt.errors import InvalidArgumentError
 from ckpt.formats.bundle.commit import NewIndex
 from ckpt.formats.bundle.entries import Piece, Stored
+from ckpt.formats.bundle.index_builder import IndexBuilder
 from ckpt.formats.bundle.strings import encode_objects
 from ckpt.formats.bundle.sums import NO_SUMS, Summer, Summing, Sums, digest_of
 from ckpt.fs.location import Location, NewFile
@@ -68,11 +69,36 @@ class Output(Protocol):
     def abort(self) -> None: ...
 
 
+class OpenShard:
+    """The `Output` of one shard that is already open. Publishing hands its index to `take`."""
+
+    fixed_count: int | None = None
+
+    def __init__(self, file: NewFile, take: Callable[[IndexBuilder], object]) -> None:
+        self.shards: list[Location] = []
+        self._file, self._take = file, take
+
+    def add_shard(self, size_hint: int | None = None) -> NewFile:
+        self.shards.append(self._file.location)
+        return self._file
+
+    def publish(self, manifest: NewIndex) -> None:
+        self._take(manifest.builder)
+
+    def abort(self) -> None:
+        """The file is its commit's to drop."""
+
+
 class ShardWriter:
     """`planned` has the size of each group to come, as far as it is known."""
 
     def __init__(
-        self, output: Output, limit: int | None, planned: Sequence[int | None], summing: Summing
+        self,
+        output: Output,
+        limit: int | None,
+        planned: Sequence[int | None],
+        summing: Summing,
+        copier: SummedCopier,
     ) -> None:
         self.summing = summing
         self._output, self._packer, self._planned = output, Packer(limit), planned
@@ -81,7 +107,7 @@ class ShardWriter:
         self._spare = (output.fixed_count or foreseen) - foreseen
         self._file: NewFile | None = None
         self._size = 0
-        self._copier = SummedCopier()
+        self._copier = copier
 
     def write(self, info: TensorInfo, arrays: Iterable[Array]) -> Stored:
         """Store one piece, given its values in C order."""

@@ -7,6 +7,8 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -19,10 +21,11 @@ from ckpt.formats.bundle.commit import BundleLayout, NewIndex
 from ckpt.formats.bundle.entries import Header
 from ckpt.formats.bundle.incremental.inheritance import Inheritance
 from ckpt.formats.bundle.index_builder import IndexBuilder, Review
-from ckpt.formats.bundle.shard_writer import Output, ShardWriter
+from ckpt.formats.bundle.shard_writer import OpenShard, Output, ShardWriter
 from ckpt.formats.bundle.slice_writer import slice_infos, write_slices
 from ckpt.formats.bundle.sums import Summing
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import SummedCopier
 from ckpt.storage.commit.base import Commit
 from ckpt.storage.commit.begin import begin_commit
 from ckpt.storage.options import SaveOptions
@@ -79,10 +82,11 @@ class BundleWriter:
         metadata: Mapping[str, str] | None = None,
         structure: str | None = None,
         output: Output | None = None,
+        copier: SummedCopier | None = None,
     ) -> None:
         if planned is None:
             planned = [] if max_shard_size else [None]
-        self._max_shard_size, self._partial = max_shard_size, partial
+        self._prefix, self._max_shard_size, self._partial = prefix, max_shard_size, partial
         self._expected: dict[str, TensorInfo] = {}
         self._index = IndexBuilder(
             str(prefix), Header(metadata=metadata or {}, structure=structure)
@@ -91,7 +95,8 @@ class BundleWriter:
         self._output: Output = output or _begin(
             prefix, SaveOptions(overwrite, durable, tidy=tidy), len(planned), inheritance
         )
-        self._shards = ShardWriter(self._output, max_shard_size, planned, summing or Summing())
+        summing, copier = summing or Summing(), copier or SummedCopier()
+        self._shards = ShardWriter(self._output, max_shard_size, planned, summing, copier)
         self._undo = weakref.finalize(self, _undo, self._output, os.getpid())
         self._all_or_nothing = _OnFailure(self._undo)  # half a tensor must never be committed
 
@@ -149,6 +154,21 @@ class BundleWriter:
     def end_shard(self) -> None:
         """Keep what is added next out of the shards so far."""
         self._shards.end_shard()
+
+    def split(self, sizes: Sequence[int], copiers: Sequence[SummedCopier]) -> list[BundleWriter]:
+        """Writers of a new shard each, for a thread each. Committing one adds its tensors here."""
+        assert isinstance(self._output, Commit) and self._output.fixed_count is None
+        first, files = len(self._output.shards), self._output.add_shards(sizes)
+        return [
+            BundleWriter(
+                self._prefix,
+                partial=True,
+                summing=self._shards.summing,
+                output=OpenShard(file, partial(self._index.extend, number)),
+                copier=copier,
+            )
+            for number, file, copier in zip(count(first), files, copiers)
+        ]
 
     def expect(self, key: str, full: TensorInfo) -> None:
         """Note a sliced tensor of which this writer may hold nothing, as after an empty slice."""

@@ -69,7 +69,7 @@ class Commit(ABC):
         self.layout, self.options, self.folder = layout, options, layout.folder
         #: The shards so far, wherever they are for now.
         self.shards: list[Location] = []
-        self._writing: NewFile | None = None
+        self._writing: list[NewFile] = []
         self._check_replaceable()
         self.folder.make_dirs(durable=options.durable)
 
@@ -81,9 +81,14 @@ class Commit(ABC):
 
     def add_shard(self, size_hint: int | None = None) -> NewFile:
         """Finish the shard before, and start the next."""
-        self._finish_shard()
-        self._writing = self._create_shard(size_hint)
-        return self._writing
+        return self.add_shards([size_hint])[0]
+
+    def add_shards(self, size_hints: Sequence[int | None]) -> list[NewFile]:
+        """`add_shard` for several, which may then be written at once."""
+        self._finish_shards()
+        for size_hint in size_hints:
+            self._create_shard(size_hint)
+        return list(self._writing)
 
     @abstractmethod
     def adopt(self, file: Location, *, may_link: bool) -> None:
@@ -99,16 +104,17 @@ class Commit(ABC):
 
     def abort(self) -> None:
         """Delete whatever no manifest names. Never raises."""
-        if self._writing:
-            self._writing.abort()
+        for file in self._writing:
+            file.abort()
 
     @abstractmethod
-    def _create_shard(self, size_hint: int | None) -> NewFile: ...
+    def _create_shard(self, size_hint: int | None) -> None:
+        """Add a file to `_writing`."""
 
-    def _finish_shard(self) -> None:
-        if self._writing:
-            self._writing.commit()
-            self._writing = None
+    def _finish_shards(self) -> None:
+        for file in self._writing:
+            file.commit()
+        self._writing = []
         stop_if_abandoned()  # every `publish` comes by here before it changes anything
 
     def _check_replaceable(self) -> None:
@@ -129,7 +135,7 @@ class Commit(ABC):
         while len(self.shards) < count:
             assert isinstance(manifest, WideningManifest)
             manifest.widen(self)
-            self._finish_shard()
+            self._finish_shards()
 
     def _delete_single(self) -> None:
         """Delete the single file, which hides the new manifest from readers."""

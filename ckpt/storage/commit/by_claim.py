@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ckpt.errors import AbortedError, AlreadyExistsError, Error
 from ckpt.fs.contract import WriteOptions
-from ckpt.fs.location import Location, NewFile
+from ckpt.fs.location import Location
 from ckpt.fs.temp_names import temporary_name
 from ckpt.storage.commit.base import Commit, Manifest
 from ckpt.storage.commit.claim import Claim, ReplacedGroup, delete_group
@@ -36,15 +36,15 @@ class ClaimCommit(Commit):
             self._choose_names(num_shards, self._in_use, self._reserve)
 
     def adopt(self, file: Location, *, may_link: bool) -> None:
-        self._finish_shard()
+        self._finish_shards()
         file.copy(self._next_name())
 
     def share(self, file: Location) -> None:
-        self._finish_shard()
+        self._finish_shards()
         file.copy_within(self._next_name())
 
     def publish(self, manifest: Manifest) -> None:
-        self._finish_shard()
+        self._finish_shards()
         claim = self.claim or self._claim_late()
         self._widen(manifest, len(claim.files))
         data = manifest.encode([file.name for file in claim.files])
@@ -68,13 +68,14 @@ class ClaimCommit(Commit):
             self.claim.release()
         self._delete_drafts()
 
-    def _create_shard(self, size_hint: int | None) -> NewFile:
-        return self._next_name().create(WriteOptions(size_hint, self.options.durable), gather=True)
+    def _create_shard(self, size_hint: int | None) -> None:
+        options = WriteOptions(size_hint, self.options.durable)
+        self._writing.append(self._next_name().create(options, gather=True))
 
-    def _finish_shard(self) -> None:
+    def _finish_shards(self) -> None:
         if self.claim:
             self.claim.confirm()
-        super()._finish_shard()
+        super()._finish_shards()
 
     def _next_name(self) -> Location:
         if self.claim:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ckpt.errors import AlreadyExistsError, Error, PathNotFoundError, UnimplementedError
 from ckpt.fs.contract import WriteOptions
-from ckpt.fs.location import Location, NewFile
+from ckpt.fs.location import Location
 from ckpt.storage.commit.base import Commit, Manifest, WideningManifest, locked
 from ckpt.storage.commit.claim import Claim
 from ckpt.storage.commit.layout import Layout, Live
@@ -33,7 +33,7 @@ class RenameCommit(Commit):
 
     def adopt(self, file: Location, *, may_link: bool) -> None:
         """Link or copy a file, and never move it: a crash would then lose the only copy."""
-        self._finish_shard()
+        self._finish_shards()
         staged = self.staging.new_file()
         if not (may_link and try_to_link(file, staged)):
             file.copy(staged)
@@ -43,14 +43,14 @@ class RenameCommit(Commit):
         self.shards.append(staged)
 
     def share(self, file: Location) -> None:
-        self._finish_shard()
+        self._finish_shards()
         file.link(staged := self.staging.new_file())
         if self.options.durable:  # the save that wrote it may not have been
             staged.sync()
         self.shards.append(staged)
 
     def publish(self, manifest: Manifest) -> None:
-        self._finish_shard()
+        self._finish_shards()
         with locked(self.folder) as self._alone:
             if not self.options.overwrite:
                 self._check_replaceable()
@@ -70,12 +70,11 @@ class RenameCommit(Commit):
         super().abort()
         self.staging.close()
 
-    def _create_shard(self, size_hint: int | None) -> NewFile:
+    def _create_shard(self, size_hint: int | None) -> None:
         self.shards.append(self.staging.new_file())
         options = WriteOptions(size_hint, self.options.durable, scratch=True)
-        self._writing = self.shards[-1].create(options, gather=True)
+        self._writing.append(self.shards[-1].create(options, gather=True))
         inherit_permissions(self._old_shard, self.shards[-1])
-        return self._writing
 
     def _files_replaced(self) -> tuple[Location | None, Location | None]:
         """The old files whose permissions the new manifest and the new shards take."""

@@ -36,7 +36,7 @@ class LocalWriter:
         self._fs, self._path, self._options = fs, path, options
         self._folder = os.path.dirname(path) or "."
         self._held = ExitStack()
-        self._end = self._written_back = 0
+        self._end = self._at = self._written_back = 0
         replaces = not options.scratch and _is_file(path)
         self._draft = self._marker = ""
         try:
@@ -76,7 +76,9 @@ class LocalWriter:
         """Write anywhere in the file. `write` carries on after the furthest byte."""
         rest = memoryview(data)
         self._end = max(self._end, offset + len(rest))
-        self._file.seek(offset)
+        if offset != self._at:  # each system call hands the GIL to another writer
+            self._file.seek(offset)
+        self._at = offset + len(rest)
         while rest:
             rest = rest[self._file.write(rest[: system.MOST_PER_CALL]) :]
         dirty = self._end - self._written_back
