@@ -5,19 +5,20 @@ from __future__ import annotations
 import io
 import struct
 import weakref
-import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import IO, TypeVar, cast
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.crc32c import crc32
 from ckpt.core.dtypes import BY_NAME
 from ckpt.core.limits import MAX_HEADER_BYTES
 from ckpt.core.parsing import malformed_as
 from ckpt.core.source import SourceInfo, TensorInfo
 from ckpt.errors import DataLossError, UnimplementedError
-from ckpt.fs.zip_members import Member, ZipDirectory
+from ckpt.fs.zip_directory import ZipDirectory
+from ckpt.fs.zip_members import Member
 from ckpt.storage.ranges import Read, examine_heads
 from ckpt.storage.reading.checksums import CRC32, MISMATCH, Checksum
 from ckpt.storage.reading.extent_reader import ExtentSource
@@ -34,6 +35,7 @@ _STEP_BYTES = 1 << 20
 _identified: weakref.WeakKeyDictionary[VersionedFile, ZipDirectory] = weakref.WeakKeyDictionary()
 
 
+@collector_paused()
 def read_directory(file: VersionedFile) -> ZipDirectory:
     if directory := _identified.pop(file, None):
         return directory
@@ -53,7 +55,7 @@ def members_from_tail(tail: bytes, start: int) -> list[Member]:
     """A zip's members, given only its bytes from `start` on. Raises ValueError."""
     try:
         return ZipDirectory(_Tail(tail, start)).members
-    except (zipfile.BadZipFile, NotImplementedError, OverflowError, struct.error) as error:
+    except ValueError as error:
         raise ValueError(f"its zip directory cannot be read: {error}") from None
 
 
@@ -79,7 +81,9 @@ def examine_members(
     """The results for members that are in the order of the file. `examine` may read anywhere, but
     each member's first bytes cost it no request: neighbours' are fetched together."""
     heads = [
-        (0, max(0, min(m.start, m.stop)), max(0, min(m.stop - m.start, len(m.name) + _HEAD_BYTES)))
+        (0, m.start, min(m.stop - m.start, len(m.name) + _HEAD_BYTES))
+        if 0 <= m.start <= m.stop
+        else (0, max(0, min(m.start, m.stop)), 0)
         for m in members
     ]
     return examine_heads(files, heads, lambda number, read: examine(members[number], read))
@@ -151,7 +155,7 @@ class MemberStream:
 def check_undecoded(member: Member, read: Read, whole: bool) -> None:
     """Raise ValueError if damage is why a member cannot be decoded. With `whole`, check its CRC."""
     flags, method = struct.unpack("<HH", read(member.start + 6, 4))
-    if (bool(flags & 1), method) != (member.is_encrypted, member.entry.compress_type):
+    if (bool(flags & 1), method) != (member.is_encrypted, member.method):
         raise ValueError("its header does not match the zip's directory")
     if whole and (member.is_stored or member.is_deflated):
         MemberStream(member, read, member.data_offset(read), verify=True).finish()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from zipfile import ZipInfo
 
 from ckpt.fs.zip_members import Member
 from ckpt.storage.pages import Pages
@@ -44,10 +43,8 @@ def _member_at(pages: Pages, start: int) -> Member | None:
         size, stored_size = struct.unpack_from("<QQ", rest, name_size + 4)
     if offset + stored_size > pages.size:
         return None
-    entry = ZipInfo()
-    entry.flag_bits, entry.compress_type = flags, method
     name = rest[:name_size].decode("utf-8", "replace")
-    return Member(name, start, offset + stored_size, size, stored_size, crc, entry)
+    return Member(name, start, offset + stored_size, size, stored_size, crc, flags, method)
 
 
 def _descriptor(pages: Pages, offset: int) -> tuple[int, int, int] | None:

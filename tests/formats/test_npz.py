@@ -15,6 +15,7 @@ from ckpt import errors
 from ckpt.core.geometry import Box, index_of, region_of
 from ckpt.formats.finding.locate import open_source
 from ckpt.fs.resolving.resolve import resolve
+from ckpt.fs.zip_directory import ZipDirectory
 from ckpt.storage import zip_writer
 from tests.formats.support import allocating_at_most, assert_right_or_refused, cuts, flips, refuses
 from tests.support import Store, assert_same
@@ -199,8 +200,8 @@ def test_offsets_and_sizes_past_four_gibibytes(tmp_path):
 def test_a_zip_that_is_identified_and_then_opened_is_parsed_once(tmp_path, monkeypatch):
     with (file := tmp_path / "weights").open("wb") as stream:
         np.savez(stream, a=GRID)
-    parsed, parse = [], zipfile.ZipFile
-    monkeypatch.setattr(zipfile, "ZipFile", lambda stream: parsed.append(stream) or parse(stream))
+    parsed, parse = [], ZipDirectory.__init__
+    monkeypatch.setattr(ZipDirectory, "__init__", lambda *given: parsed.append(parse(*given)))
     assert_same(ckpt.load(file), {"a": GRID})
     assert len(parsed) == 1
 

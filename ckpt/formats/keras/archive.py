@@ -71,7 +71,7 @@ def write_archive(source: Source, target: Location, options: SaveOptions) -> Non
     with new_file(target, options, size + others) as file, closing(weights):
         output = ZipWriter(file)
         for member in archive.members:
-            mode = member.entry.external_attr >> 16
+            mode = member.attributes >> 16
             if member is archive.weights:
                 output.add(member.name, size, weights, mode)
             else:

@@ -21,7 +21,8 @@ from ckpt.formats.hdf5.session import Window
 from ckpt.formats.keras.averages import averages_by_position
 from ckpt.fs.resolving.resolve import inside_archive
 from ckpt.fs.trailing import check_trailing
-from ckpt.fs.zip_members import Member, ZipDirectory
+from ckpt.fs.zip_directory import ZipDirectory
+from ckpt.fs.zip_members import Member
 from ckpt.storage.options import ReadOptions
 from ckpt.storage.versioned_files import VersionedFile
 from ckpt.storage.zip import MemberStream, damaged_member, match_crcs, read_directory

@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import unknown_dtype
-from ckpt.core.parsing import malformed_as
 from ckpt.core.source import Source, SourceInfo, TensorInfo
 from ckpt.core.tree.value import Tree
-from ckpt.errors import DataLossError
+from ckpt.errors import DataLossError, Error
 from ckpt.formats.common import notes
 from ckpt.formats.common.permuted import PermutedSource
 from ckpt.formats.npz import npy
@@ -47,6 +47,7 @@ _OURS = re.compile(rb'^\{"ckpt":|^.{10}"crcs":"|^ckpt notes: |^.{12}\d+ \d+ \d+$
 _Tensor = tuple[TensorInfo, tuple[Extent, ...]]
 
 
+@collector_paused()
 def open_npz(file: VersionedFile, options: ReadOptions) -> Source:
     name, files = str(file.location), FileSet(file)
     everything, comment, faults = _contents(file, options.salvage)
@@ -120,20 +121,20 @@ def _tensor_or_fault(
     member: Member,
     read: Read,
 ) -> _Tensor | DataLossError:
-    def explain(cause: ValueError) -> DataLossError:
+    try:
+        info, extents = _tensor(member, read, options.verify, simplified, objects)
+        if info.unreadable:  # only a search for damage pays to read what it cannot use
+            check_undecoded(member, read, whole=options.verify and options.salvage)
+        return info, extents
+    except DataLossError as fault:
+        return fault
+    except Error:
+        raise
+    except (ValueError, OverflowError) as cause:
         return DataLossError(
             f"{name}: {member.name.removesuffix(SUFFIX)!r}, at offset {member.start}, is "
             f"damaged: {cause}. `ckpt convert --salvage` keeps the other tensors"
         )
-
-    try:
-        with malformed_as(explain):
-            info, extents = _tensor(member, read, options.verify, simplified, objects)
-            if info.unreadable:  # only a search for damage pays to read what it cannot use
-                check_undecoded(member, read, whole=options.verify and options.salvage)
-            return info, extents
-    except DataLossError as fault:
-        return fault
 
 
 def _tensor(

@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
-from zipfile import ZipInfo
 
 import numpy as np
 
@@ -46,7 +45,6 @@ STORAGE_CLASSES = {
 _DTYPES = {kind: dtype for dtype, kind in STORAGE_CLASSES.items()} | {"UntypedStorage": "uint8"}
 #: Protocol 0 keeps only the text of an id.
 _ID_AS_TEXT = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', (\d+)(, None)?\)")
-_STORED = ZipInfo()
 
 
 class Place(NamedTuple):
@@ -63,7 +61,7 @@ class Place(NamedTuple):
 
 def bare_member(name: str, start: int, stored_size: int, size: int) -> Member:
     """Bytes that lie in no zip, described as the member that they would be."""
-    return Member(name, start, start + stored_size, size, stored_size, 0, _STORED)
+    return Member(name, start, start + stored_size, size, stored_size, 0)
 
 
 def place_of(parts: Sequence[Span | bytes], size: int, big_endian: bool = False) -> Place:
@@ -80,7 +78,7 @@ class Storage:
         #: The elements that the pickle means, of those that lie under the key.
         self.first: int = view[1] if view else 0
         self.count: int = view[2] if view else count
-        if type(key) is not str or not are_counts((count, self.first, self.count)):
+        if type(key) is not str or not are_counts((count, view[1], view[2]) if view else (count,)):
             raise ValueError("a storage has no key or no size")
         self.key = key
         self.dtype, itemsize = _element_of(kind)
@@ -133,11 +131,22 @@ class StoredTensor:
         self.pieces = pieces
         self.is_parameter = False
 
+    def is_plain(self, place: Place) -> bool:
+        """Whether its storage has just its values, as an array's memory would."""
+        _, _, member, _, big_endian, parts = place
+        is_changed = big_endian or self._is_coded(member, parts)
+        return not is_changed and not self.first and self._is_all_of(member)
+
+    def _is_all_of(self, member: Member) -> bool:
+        return member.size == self.info.nbytes and in_c_order(self.info.shape, self.strides)
+
+    def _is_coded(self, member: Member, parts: Sequence[Span | bytes]) -> bool:
+        return bool(self.signs or not member.is_stored or (parts and not _is_raw(parts)))
+
     def extent(self, place: Place, verify: bool) -> Extent:
         file, offset, member, has_crc, big_endian, parts = place
-        is_all = member.size == self.info.nbytes and in_c_order(self.info.shape, self.strides)
-        strides = None if is_all else self.strides
-        if self.signs or not member.is_stored or (parts and not _is_raw(parts)):
+        strides = None if self._is_all_of(member) else self.strides
+        if self._is_coded(member, parts):
             codec = Streamed(partial(_Elements, self, place, verify))
             size = member.stored_size
             return Extent(file, offset, size, strides=strides, codec=codec, first=self.first)
@@ -157,20 +166,28 @@ def view_of(
     """The tensor that a pickle describes. Raises ValueError."""
     if type(storage) is not Storage or not are_counts((first, *strides)):
         raise ValueError("a tensor has no storage, or no place in it")
-    info = described(dtype or storage.dtype, shape)
-    if len(strides) != len(shape):
-        raise ValueError(f"a tensor of shape {info.shape} has {len(strides)} strides")
+    info, strides, reach = _layout(dtype or storage.dtype, _shape(shape), tuple(strides))
     if info.unreadable:
         return StoredTensor(info, storage)
     first += storage.first
-    if info.size and (first + span(shape, strides)) * info.dtype.itemsize > storage.nbytes:
+    if info.size and (first + reach) * info.dtype.itemsize > storage.nbytes:
         raise ValueError(f"a storage of {storage.nbytes} bytes cannot hold the shape {info.shape}")
-    if 1 in shape:  # the stride of such an axis may be any number
-        strides = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
     signs = tuple(sign for sign in ("conj", "neg") if flags.get(sign)) if flags else ()
     if signs and info.dtype.kind == "bool":
         raise ValueError("a tensor of booleans has a sign")
-    return StoredTensor(info, storage, first, tuple(strides), signs)
+    return StoredTensor(info, storage, first, strides, signs)
+
+
+@lru_cache(maxsize=1024)
+def _layout(dtype: str, shape: Shape, strides: Shape) -> tuple[TensorInfo, Shape, int]:
+    """A view's description, its strides, and how many stored elements it spans."""
+    info = _described(dtype, shape)
+    if len(strides) != len(shape):
+        raise ValueError(f"a tensor of shape {shape} has {len(strides)} strides")
+    reach = span(shape, strides)
+    if 1 in shape:  # the stride of such an axis may be any number
+        strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+    return info, strides, reach
 
 
 def unreadable(why: str, dtype: str = "unknown", shape: Any = ()) -> StoredTensor:
@@ -180,9 +197,13 @@ def unreadable(why: str, dtype: str = "unknown", shape: Any = ()) -> StoredTenso
 
 def described(dtype: str, shape: Any) -> TensorInfo:
     """Raises ValueError."""
-    if not are_counts(shape):
+    return _described(dtype, _shape(shape))
+
+
+def _shape(sizes: Any) -> Shape:
+    if not are_counts(sizes):
         raise ValueError("a shape is not a list of sizes")
-    return _described(dtype, tuple(shape))
+    return tuple(sizes)
 
 
 def are_counts(numbers: Any) -> bool:

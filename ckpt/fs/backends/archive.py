@@ -23,7 +23,8 @@ from ckpt.fs.file_objects import ReadStream, SeekBeforeStartError
 from ckpt.fs.location import Location
 from ckpt.fs.trailing import check_trailing
 from ckpt.fs.withheld import PickledAs
-from ckpt.fs.zip_members import Unpacked, ZipDirectory
+from ckpt.fs.zip_directory import ZipDirectory
+from ckpt.fs.zip_members import Unpacked
 
 _BUFFER_BYTES = 64 << 10
 
@@ -66,7 +67,8 @@ class _Contents:
         directory = ZipDirectory(stream)
         check_trailing(self._location, self.file.read, directory.end, self.stat.size)
         for zipped in directory.members:
-            name = zipped.entry.filename.replace("\\", "/")  # as some Windows tools write them
+            # Some Windows tools write backslashes.
+            name = zipped.name.partition("\0")[0].replace("\\", "/")
             locate = partial(zipped.data_offset, self.file.read) if zipped.is_stored else None
             member = _File(zipped.size, locate, partial(directory.open, zipped))
             yield name, None if name.endswith("/") else member
