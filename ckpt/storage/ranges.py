@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
 from ckpt.storage.reading.plan import batches
+from ckpt.storage.reading.small_reads import table_of
 from ckpt.storage.versioned_files import FileSet
 from ckpt.threads import for_each
 
@@ -28,7 +27,7 @@ def examine_heads(
     """
     if not heads:
         return []
-    rows = np.array(heads)
+    rows = table_of(heads, 3)
     results: dict[int, list[_Result]] = {}
 
     def run(batch: slice) -> None:

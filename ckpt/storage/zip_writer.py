@@ -23,7 +23,9 @@ from ckpt.fs.location import NewFile
 #: The most bytes in the comment, or in a member's name.
 MAX_FIELD_BYTES = 0xFFFF
 
-_FIELDS = struct.Struct("<5H3I2H")
+_FIELDS = "2H4xH3I2H"  # the method and the time are 0
+_HEADER, _ENTRY = struct.Struct(f"<4s{_FIELDS}"), struct.Struct(f"<4s2s{_FIELDS}6x2I")
+_PADDING = struct.Struct("<2sH")
 _CRC_AT = 14  # in a member's header
 _MAX_PLAIN = (1 << 31) - 1  # some readers take 32-bit numbers as signed
 _IN_EXTRA, _MANY_MEMBERS = 0xFFFFFFFF, 0xFFFF
@@ -88,24 +90,24 @@ class ZipWriter:
         self.write(b"PK\x05\x06" + end + comment)
 
     def _header(self, name: bytes, flags: int, crc: int, size: int) -> bytes:
-        extra = _extra(size, size)
+        version, extra = _VERSION, b""
+        if size > _MAX_PLAIN:
+            version, extra, size = _ZIP64_VERSION, _extra(size, size), _IN_EXTRA
         if self._alignment > 1:
-            end = self.position + 4 + _FIELDS.size + len(name) + len(extra)
-            padding = -(end + 4) % self._alignment
-            extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
-        return b"PK\x03\x04" + _fields(name, flags, crc, size, extra) + name + extra
+            end = self.position + _HEADER.size + len(name) + len(extra)
+            padding = -(end + _PADDING.size) % self._alignment
+            extra += _PADDING.pack(b"FB", padding) + bytes(padding)
+        fields = version, flags, _FIRST_DATE, crc, size, size, len(name), len(extra)
+        return _HEADER.pack(b"PK\x03\x04", *fields) + name + extra
 
 
 def _entry(name: bytes, flags: int, crc: int, size: int, start: int, mode: int) -> bytes:
-    extra = _extra(size, size, start)
-    fields = _fields(name, flags, crc, size, extra)
-    place = struct.pack("<6xII", mode << 16, _plain(start))
-    return b"PK\x01\x02" + _MADE_ON_UNIX + fields + place + name + extra
-
-
-def _fields(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
-    version, size = _ZIP64_VERSION if extra.startswith(b"\1") else _VERSION, _plain(size)
-    return _FIELDS.pack(version, flags, 0, 0, _FIRST_DATE, crc, size, size, len(name), len(extra))
+    version, extra = _VERSION, b""
+    if size > _MAX_PLAIN or start > _MAX_PLAIN:
+        version, extra = _ZIP64_VERSION, _extra(size, size, start)
+        size, start = _plain(size), _plain(start)
+    fields = version, flags, _FIRST_DATE, crc, size, size, len(name), len(extra)
+    return _ENTRY.pack(b"PK\x01\x02", _MADE_ON_UNIX, *fields, mode << 16, start) + name + extra
 
 
 def _plain(number: int) -> int:
@@ -114,4 +116,4 @@ def _plain(number: int) -> int:
 
 def _extra(*numbers: int) -> bytes:
     large = [number for number in numbers if number > _MAX_PLAIN]
-    return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
+    return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large)

@@ -5,7 +5,6 @@ A module that finds no version takes its state for an old one, and may migrate i
 
 from __future__ import annotations
 
-import copy
 import json
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
@@ -21,11 +20,18 @@ def versions_of(container: object) -> ModuleVersions | None:
     found = getattr(container, "_metadata", None) if isinstance(container, dict) else None
     if not isinstance(found, Mapping):
         return None
-    versions = {}
-    for module, facts in found.items():
-        with suppress(TypeError, ValueError, RecursionError):
-            versions[str(module)] = json.loads(json.dumps(facts, allow_nan=False))
+    named = {str(module): facts for module, facts in found.items()}
+    if (versions := _copied(named)) is None:
+        parts = filter(None, (_copied({module: facts}) for module, facts in named.items()))
+        versions = {module: facts for part in parts for module, facts in part.items()}
     return versions or None
+
+
+def _copied(versions: ModuleVersions) -> ModuleVersions | None:
+    """None unless they are plain data."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return dict(json.loads(json.dumps(versions, allow_nan=False)))
+    return None
 
 
 def with_versions(items: dict[Any, Any], versions: ModuleVersions | None) -> dict[Any, Any]:
@@ -33,7 +39,7 @@ def with_versions(items: dict[Any, Any], versions: ModuleVersions | None) -> dic
     if not versions:
         return items
     state: Any = OrderedDict(items)
-    state._metadata = OrderedDict(copy.deepcopy(versions))
+    state._metadata = OrderedDict(json.loads(json.dumps(versions)))
     return state  # type: ignore[no-any-return]
 
 

@@ -31,7 +31,8 @@ def is_package(members: Collection[str]) -> bool:
 
 
 def _has(members: Collection[str], name: str) -> bool:
-    return any(member.partition("/")[2] == name for member in members)
+    is_anywhere = name in "".join(members)  # far quicker, and seldom so
+    return is_anywhere and any(member.partition("/")[2] == name for member in members)
 
 
 def claim_agent(folder: FolderProbe) -> FolderClaim | None:

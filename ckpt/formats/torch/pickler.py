@@ -9,11 +9,13 @@ import pickle
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Shape
 from ckpt.core.source import TensorInfo
 from ckpt.formats.torch.storages import STORAGE_CLASSES
 from ckpt.storage.reading.plan import c_strides
@@ -92,18 +94,21 @@ def pickled(nested: Any) -> bytes:
 
 class _Pickler:
     def __init__(self) -> None:
-        self._memo: dict[str, bytes] = {}
+        self._memo: dict[bytes, bytes] = {}
+        self._tensors: dict[tuple[str, Shape], tuple[bytes, bytes]] = {}
         self._objects: dict[Call | Instance, bytes] = {}
 
     def value(self, value: Any) -> bytes:
-        if type(value) in (str, int, bool, float):  # the usual cases, ahead of the slow tests
+        if (kind := type(value)) in (str, int, bool, float):  # the usual cases come first
             return _plain(value)
+        if kind is Placeholder:
+            return self._tensor(value)
+        if kind is dict:
+            return self._dict(value)
         if isinstance(value, Call | Instance):
             if value not in self._objects:  # one may stand at thousands of places
                 self._objects[value] = self._object(value)
             return self._objects[value]
-        if isinstance(value, Placeholder):
-            return self._tensor(value)
         if isinstance(value, Numbers):
             return _plain(value.items)
         if isinstance(value, NumpyValue):
@@ -145,37 +150,64 @@ class _Pickler:
     def _dict(self, value: dict[Any, Any]) -> bytes:
         attributes = getattr(value, "__dict__", None)
         start = self._ordered_dict() if attributes else pickle.EMPTY_DICT
-        items = self._marked((part for pair in value.items() for part in pair), pickle.SETITEMS)
+        items = self._marked(chain.from_iterable(value.items()), pickle.SETITEMS)
         return start + items + (self._dict(attributes) + pickle.BUILD if attributes else b"")
 
     def _tensor(self, tensor: Placeholder) -> bytes:
-        info, dtype = tensor.info, tensor.info.dtype.dtype.name
+        """Tensors of one dtype and shape differ only in the name of their storage."""
+        form = tensor.info.dtype.name, tensor.info.shape
+        if (around := self._tensors.get(form)) is None:
+            known, around = len(self._memo), self._around_storage(tensor.info)
+            if len(self._memo) == known:  # or the next is shorter, as it defines nothing
+                self._tensors[form] = around
+        return _text(tensor.storage).join(around)
+
+    def _around_storage(self, info: TensorInfo) -> tuple[bytes, bytes]:
+        """In the opcodes of `torch.save`, which ckpt's reader takes in one step."""
+        dtype = info.dtype.name.removeprefix("q")
         kind = STORAGE_CLASSES.get(dtype)
-        parts = [
+        before = [
             self._global("torch._utils", "_rebuild_tensor_v2" if kind else "_rebuild_tensor_v3"),
             pickle.MARK * 2,
-            _plain("storage"),
-            self._global("torch", kind)
-            if kind
-            else self._global("torch.storage", "UntypedStorage"),
-            *map(_plain, (tensor.storage, "cpu", info.size if kind else info.nbytes)),
+            self._shared(_text("storage")),
+            self._global(*(("torch", kind) if kind else ("torch.storage", "UntypedStorage"))),
+        ]
+        after = [
+            self._shared(_text("cpu")),
+            _plain(info.size if kind else info.nbytes),
             pickle.TUPLE + pickle.BINPERSID,
-            *map(_plain, (0, tuple(map(int, info.shape)), c_strides(info.shape), False)),
+            _plain(0),
+            *map(_sizes, (info.shape, c_strides(info.shape))),
+            pickle.NEWFALSE,
             self._ordered_dict(),  # of hooks
             b"" if kind else self._global("torch", dtype),
             pickle.TUPLE + pickle.REDUCE,
         ]
-        return b"".join(parts)
+        return b"".join(before), b"".join(after)
 
     def _ordered_dict(self) -> bytes:
         return self._global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
 
     def _global(self, module: str, name: str) -> bytes:
-        if name in self._memo:
-            return pickle.BINGET + self._memo[name]
-        number = self._memo[name] = bytes([_FIRST_MEMO + len(self._memo)])
-        return pickle.GLOBAL + f"{module}\n{name}\n".encode() + pickle.BINPUT + number
+        return self._shared(pickle.GLOBAL + f"{module}\n{name}\n".encode())
+
+    def _shared(self, opcodes: bytes) -> bytes:
+        """A value that is spelled once, and fetched from the memo from then on."""
+        if opcodes in self._memo:
+            return pickle.BINGET + self._memo[opcodes]
+        number = self._memo[opcodes] = bytes([_FIRST_MEMO + len(self._memo)])
+        return opcodes + pickle.BINPUT + number
 
 
 def _plain(value: Any) -> bytes:
     return pickle.dumps(value, 2)[2:-1]
+
+
+def _text(text: str) -> bytes:
+    """Without the entry in the memo that `_plain` makes."""
+    encoded = text.encode()
+    return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
+
+
+def _sizes(sizes: Shape) -> bytes:
+    return b"".join([pickle.MARK, *map(_plain, map(int, sizes)), pickle.TUPLE])

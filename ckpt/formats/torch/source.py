@@ -25,7 +25,9 @@ from ckpt.formats.torch.storages import StoredTensor
 from ckpt.formats.torch.unpickle import Unsupported
 from ckpt.formats.torch.values import Parts
 from ckpt.frameworks.in_memory import InMemory
-from ckpt.storage.reading.extents import Extent
+from ckpt.storage.reading.checksums import CRC32
+from ckpt.storage.reading.extents import Columns, Extent
+from ckpt.storage.reading.small_reads import NO_ROW, table_of
 from ckpt.storage.versioned_files import FileSet
 
 #: The name that a tree has for the type.
@@ -67,7 +69,7 @@ def leaves_of(nested: Any, name: str, unwrap: Unwrap | None = None) -> tuple[dic
     """The leaves by key, less the tensors whose storage is lost, and their tree."""
     names = ParameterNames()
     try:
-        leaves, tree = _flattened(nested, unwrap or partial(_note_facts, names))
+        leaves, tree = flattened(nested, unwrap or partial(_note_facts, names), StoredTensor)
     except InvalidArgumentError as error:
         raise UnimplementedError(f"{name} cannot be given keys: {error}") from None
     names.finish(leaves)
@@ -75,10 +77,10 @@ def leaves_of(nested: Any, name: str, unwrap: Unwrap | None = None) -> tuple[dic
     return kept, tree if len(kept) == len(leaves) else tree.select(kept)
 
 
-def _flattened(nested: Any, unwrap: Unwrap) -> tuple[dict[str, Any], Tree]:
-    """The usual file is one state dict, which needs no walk."""
+def flattened(nested: Any, unwrap: Unwrap, tensor: type) -> tuple[dict[str, Any], Tree]:
+    """`flatten`. The usual file is one state dict of the type `tensor`, which needs no walk."""
     is_named = isinstance(nested, dict) and {*map(type, nested)} == {str}
-    if not is_named or {*map(type, nested.values())} != {StoredTensor}:
+    if not is_named or {*map(type, nested.values())} != {tensor}:
         return flatten(nested, unwrap)
     if versions := versions_of(nested):
         return nested, Tree(Branch("dict", {key: Leaf("array", key) for key in nested}, versions))
@@ -118,38 +120,58 @@ def source_of(
 
 
 class _Tensors(PermutedSource):
+    """Extents are made on first use: small tensors need none, and one of a large job has a
+    thousand."""
+
     def __init__(
         self, about: SourceInfo, files: FileSet, tensors: Mapping[str, StoredTensor], verify: bool
     ) -> None:
         infos = {key: tensor.info for key, tensor in tensors.items()}
-        extents: dict[str, tuple[Extent]] = {}
-        for key, tensor in tensors.items():
-            if tensor.storage and tensor.storage.place and _has_values(tensor.info):
-                extents[key] = (tensor.extent(tensor.storage.place, verify),)
-        super().__init__(about, files, infos, extents, verify=verify)
-        self._signs = {key: tensor.signs for key, tensor in tensors.items() if tensor.signs}
-        self._pieces = {key: one.pieces for key, one in tensors.items() if one.pieces is not None}
-        self._joined: dict[str, list[Extent]] = {}
-        if (shown := sum(infos[key].nbytes for key in extents)) > MAX_FILL_BYTES:
-            stored = sum(size for _, _, size in {extent[:3] for (extent,) in extents.values()})
+        super().__init__(about, files, infos, verify=verify)
+        self._tensors = tensors
+        self._places = {
+            key: place
+            for key, tensor in tensors.items()
+            if tensor.storage and (place := tensor.storage.place) and _has_values(tensor.info)
+        }
+        self._made: dict[str, list[Extent]] = {}
+        if (shown := sum([infos[key].nbytes for key in self._places])) > MAX_FILL_BYTES:
+            stored = sum(size for _, _, size in {self.extents(key)[0][:3] for key in self._places})
             refuse_inflated(about.name, shown, stored)
 
     def extents(self, key: str) -> Sequence[Extent]:
-        """A tensor of a large job has a thousand pieces, so they are placed on first use."""
-        if key not in self._pieces:
-            return super().extents(key)
-        if key not in self._joined:
-            shape = self._infos[key].shape
-            self._joined[key] = [
-                piece.extent(place, self.verify)._replace(box=None if box.shape == shape else box)
-                for box, piece in self._pieces[key]
-                if piece.storage and (place := piece.storage.place)
-            ]
-        return self._joined[key]
+        if key not in self._made:
+            self._made[key] = self._placed(key, self._tensors[key])
+        return self._made[key]
+
+    def _placed(self, key: str, tensor: StoredTensor) -> list[Extent]:
+        if tensor.pieces is None:
+            return [tensor.extent(self._places[key], self.verify)] if key in self._places else []
+        shape = tensor.info.shape
+        return [
+            piece.extent(place, self.verify)._replace(box=None if box.shape == shape else box)
+            for box, piece in tensor.pieces
+            if piece.storage and (place := piece.storage.place)
+        ]
+
+    def columns(self, keys: Sequence[str]) -> Columns:
+        places = [self._places.get(key) for key in keys]
+        if len(with_crc := {place.has_crc for place in places if place}) != 1:
+            return super().columns(keys)
+        rows = [
+            (place.file, place.offset, place.member.size, place.member.crc)
+            if place and tensor.is_plain(place)
+            else NO_ROW
+            for tensor, place in zip(map(self._tensors.__getitem__, keys), places, strict=True)
+        ]
+        return Columns(table_of(rows, len(NO_ROW)), CRC32 if True in with_crc else None)
 
     def ties(self) -> Mapping[str, str]:
+        tensors, sharers = self._tensors, Counter([place.offset for place in self._places.values()])
+        shared = (key for key, place in self._places.items() if sharers[place.offset] > 1)
         whole = ties_among(
-            (key, (extent._replace(codec=None), self._infos[key], self._signs.get(key)))
-            for key, (extent,) in self._extents.items()
+            (key, (self.extents(key)[0]._replace(codec=None), self._infos[key], tensors[key].signs))
+            for key in shared
         )
-        return whole | ties_among((key, id(pieces)) for key, pieces in self._pieces.items())
+        pieces = ((key, id(one.pieces)) for key, one in tensors.items() if one.pieces is not None)
+        return whole | ties_among(pieces)

@@ -11,12 +11,13 @@ import itertools
 import pickletools
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from ckpt.core.limits import MAX_PICKLE_STEPS
 from ckpt.core.parsing import integer_fault
 from ckpt.errors import Error
 from ckpt.formats.torch.spans import Span, string_of
+from ckpt.formats.torch.tensor_calls import CALL_STEPS, TensorCalls
 from ckpt.storage.pages import Pages
 from ckpt.storage.ranges import reader_in
 
@@ -101,10 +102,12 @@ def unpickle(
     start, data, edge, stream = 0, b"", -1, io.BytesIO()
     stack: list[Any] = []
     below: list[list[Any]] = []  # the stacks that marks have put aside
+    is_usual = memo is None and isinstance(content, bytes) and content.startswith(b"\x80\2", at)
+    call_at = TensorCalls(cast(bytes, content) if is_usual else b"").at
     memo = {} if memo is None else memo
     try:
         # The opcodes that come with every tensor are decoded here, ten times as fast as the rest.
-        for _ in itertools.repeat(None, MAX_PICKLE_STEPS):
+        for _ in (steps := itertools.repeat(None, MAX_PICKLE_STEPS)):
             if at > edge:
                 at += start
                 start, data = pages.holding(at, _AHEAD)
@@ -123,8 +126,15 @@ def unpickle(
                 stack.append(data[at])
                 at += 1
             elif code == 0x28:  # MARK
-                below.append(stack)
-                stack = []
+                if is_usual and stack and (call := call_at(start + at)):
+                    end, key, (tag, kind, device, hooks, count, view) = call
+                    storage = persistent((memo[tag], memo[kind], key, memo[device], count))
+                    stack[-1] = Record(stack[-1], (storage, *view, Record(memo[hooks], ())))
+                    at = end - start
+                    next(itertools.islice(steps, CALL_STEPS, CALL_STEPS), None)
+                else:
+                    below.append(stack)
+                    stack = []
             elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                 args = stack.pop()
                 stack[-1] = Record(stack[-1], args)
@@ -155,6 +165,8 @@ def unpickle(
             elif code == 0x75:  # SETITEMS
                 _put(below[-1][-1], stack)
                 stack = below.pop()
+            elif code == 0x73:  # SETITEM
+                _put(stack[-3], [stack.pop(-2), stack.pop()])
             elif code == 0x62:  # BUILD
                 state = stack.pop()
                 stack[-1].state = state
@@ -250,8 +262,6 @@ def _step(name: str, argument: Any, stack: list[Any], memo: dict[int, Any]) -> N
             stack.append([])
         case "APPEND":
             _extend(stack[-2], [stack.pop()])
-        case "SETITEM":
-            _put(stack[-3], [stack.pop(-2), stack.pop()])
         case "TUPLE3":
             stack.append((stack.pop(-3), stack.pop(-2), stack.pop()))
         case "NONE" | "NEWTRUE":

@@ -10,16 +10,19 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import BY_NAME, STRING, bytes_of, from_numpy
 from ckpt.core.limits import MAX_UNFOLDED_VALUES
 from ckpt.core.source import Source, TensorInfo, stream
 from ckpt.core.tree.containers import Place
-from ckpt.core.tree.flatten import flatten
-from ckpt.core.tree.nodes import Leaf, Reviver
+from ckpt.core.tree.nodes import Leaf, Reviver, stored_leaves
+from ckpt.core.tree.value import Tree
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.formats.common.notes import Notes, split_object_graph
 from ckpt.formats.torch.named_optimizers import with_named_parameters
@@ -32,7 +35,7 @@ from ckpt.formats.torch.pickler import (
     TorchName,
     pickled,
 )
-from ckpt.formats.torch.source import COUNTER, note_counter
+from ckpt.formats.torch.source import COUNTER, flattened, note_counter
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
@@ -46,9 +49,11 @@ _LACKED |= {"float6_e2m3fn", "float6_e3m2fn"}
 _MOST_LISTED = MAX_UNFOLDED_VALUES // 2
 _CONFIGS: dict[type, type] = {dict: DictConfig, list: ListConfig, str: DictConfigClass}
 _ALIGNMENT = 64  # as PyTorch's own, for `mmap=True`
+_COPIED_BYTES = 16 << 10  # a copy of so few is quicker to make than a view
+_VALUES = itemgetter(1)
 
 #: A storage's name, its size and its bytes.
-Storage = tuple[str, int, Iterable[memoryview]]
+Storage = tuple[str, int, Iterable[bytes | memoryview]]
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -62,6 +67,15 @@ def unsupported(source: Source) -> dict[str, str]:
 def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     with suppress(DataLossError):  # the tensors still convert if their nesting is damaged
         source = with_named_parameters(source, numbered_too=False)
+    infos, (index, numbers) = source.infos(), _index_of(source)
+    size_hint = len(index) + sum(infos[key].nbytes + 256 for key in numbers) + 1024
+    with new_file(target, options, size_hint) as file:
+        write_archive(ZipWriter(file, _ALIGNMENT), index, storages_of(source, numbers))
+
+
+@collector_paused()
+def _index_of(source: Source) -> tuple[bytes, dict[str, str]]:
+    """The pickle, and the name of the storage for each key that gets one."""
     keys, graph = split_object_graph(source)
     infos, ties = source.infos(), source.ties()
     leaves = _values_in_pickle(source, keys)
@@ -70,11 +84,8 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     for key in (key for key in keys if key not in leaves):
         number, _ = storages.setdefault(ties.get(key, key), (str(len(storages)), key))
         leaves[key] = Placeholder(infos[key], number)
-    numbers = {key: number for number, key in storages.values()}
     index = pickled(_saved(source, {key: leaves[key] for key in keys}, graph))
-    size_hint = len(index) + sum(infos[key].nbytes + 256 for key in numbers) + 1024
-    with new_file(target, options, size_hint) as file:
-        write_archive(ZipWriter(file, _ALIGNMENT), index, storages_of(source, numbers))
+    return index, {key: number for number, key in storages.values()}
 
 
 def write_archive(archive: ZipWriter, pickle: bytes, storages: Iterable[Storage]) -> None:
@@ -87,7 +98,8 @@ def write_archive(archive: ZipWriter, pickle: bytes, storages: Iterable[Storage]
 
 def storages_of(source: Source, names: Mapping[str, str]) -> Iterator[Storage]:
     for key, info, chunks in stream(source, names):
-        yield names[key], info.nbytes, (bytes_of(array) for _, array in chunks)
+        as_bytes: Any = np.ndarray.tobytes if info.nbytes <= _COPIED_BYTES else bytes_of
+        yield names[key], info.nbytes, map(as_bytes, map(_VALUES, chunks))
 
 
 def _values_in_pickle(source: Source, keys: list[str]) -> dict[str, Any]:
@@ -96,7 +108,8 @@ def _values_in_pickle(source: Source, keys: list[str]) -> dict[str, Any]:
     wanted = dict.fromkeys(key for key in keys if not infos[key].dtype.is_numeric)
     packed = {}
     with suppress(DataLossError):
-        for _, leaf in source.about.tree.leaves(source.name):
+        root = source.about.tree.root(source.name)
+        for leaf in stored_leaves(root) if root else ():
             if leaf.kind == "array" or leaf.key is None or leaf.key not in infos:
                 continue
             if not (info := infos[leaf.key]).shape:
@@ -114,15 +127,15 @@ def _packed_kind(leaf: Leaf, info: TensorInfo) -> type | None:
 
 def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
     """The object for the pickle, with notes if it would not be read back as it is."""
-    nested = _nested(source, leaves)
-    saved, implied_tree = flatten(nested, _as_read)
+    nested, saved, implied_tree = _nested(source, leaves)
     infos, tree = source.infos(), source.about.tree
     plain = {k: v for k, v in saved.items() if type(v) not in (Placeholder, Numbers)}
-    implied = {key: from_numpy(infos[key].dtype.dtype) for key in saved}
+    as_stored = cache(lambda name: from_numpy(BY_NAME.get(name, STRING).dtype))
+    implied = {key: as_stored(infos[key].dtype.name) for key in saved}
     implied |= {key: info.dtype for key, info in InMemory(plain).infos().items()}
     dtypes = {key: str(infos[key].dtype) for key in saved if implied[key] is not infos[key].dtype}
     notes = Notes(dict(source.about.metadata), tree.to_json(), {}, dtypes, graph)
-    if not replace(notes, structure=None) and implied_tree.listing(saved) == tree.listing(saved):
+    if not replace(notes, structure=None) and _is_implied(tree, implied_tree, saved):
         return nested
     if not isinstance(nested, OrderedDict):
         nested = OrderedDict(nested if isinstance(nested, dict) else saved)
@@ -130,13 +143,25 @@ def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
     return nested
 
 
-def _nested(source: Source, leaves: dict[str, Any]) -> Any:
-    """The saved nesting, unless it would be read back under other keys, as TF2's would."""
+def _is_implied(tree: Tree, implied: Tree, keys: Iterable[str]) -> bool:
+    """Whether a reader would find the same tree with no notes."""
+    with suppress(DataLossError):
+        root = tree.root("the checkpoint")
+        # The usual answer, without the cost of encoding both.
+        if root and any(leaf.types[-1:] == ("torch",) for leaf in stored_leaves(root)):
+            return False
+    return implied.listing(keys) == tree.listing(keys)
+
+
+def _nested(source: Source, leaves: dict[str, Any]) -> tuple[Any, dict[str, Any], Tree]:
+    """The saved nesting, unless it would be read back under other keys, as TF2's would. With it
+    come the leaves and the tree that a reader would find."""
     with suppress(InvalidArgumentError, DataLossError):
         nested = source.about.tree.unflatten(leaves, source.name, Classes())
-        if flatten(nested)[0].keys() == leaves.keys():
-            return nested
-    return leaves
+        saved, tree = flattened(nested, _as_read, Placeholder)
+        if saved.keys() == leaves.keys():
+            return nested, saved, tree
+    return leaves, *flattened(leaves, _as_read, Placeholder)
 
 
 class Classes(Reviver):

@@ -18,14 +18,15 @@ from ckpt.storage.versioned_files import FileSet
 from ckpt.threads import for_each
 
 SMALL_BYTES = 32 << 10
-_NO_ROW = (0, 0, -1, 0, 0)
+#: In `Columns`, the row of a tensor that is not plain.
+NO_ROW = (0, 0, -1, 0)
 
 
 def columns_of(tensors: Iterable[tuple[TensorInfo, Sequence[Extent]]]) -> Columns:
     """A plain tensor gets a row if it has the same kind of checksum as the first plain one."""
     rows, kinds = [], list[Algorithm | None]()
     for info, extents in tensors:
-        row = _NO_ROW
+        row = (*NO_ROW, 0)
         if len(extents) == 1 and is_plain(info, extents[0]) and extents[0].size == info.nbytes:
             file, offset, size, _, _, checksum = extents[0][:6]
             algorithm, values, _, seed = checksum or (None, (0,), 0, 0)
@@ -33,8 +34,14 @@ def columns_of(tensors: Iterable[tuple[TensorInfo, Sequence[Extent]]]) -> Column
             if len(values) == 1 and algorithm is kinds[0] and not extents[0].first:
                 row = file, offset, size, values[0], seed
         rows.append(row)
-    table = np.fromiter(itertools.chain.from_iterable(rows), np.int64, 5 * len(rows)).reshape(-1, 5)
+    table = table_of(rows, 5)
     return Columns(table[:, :4], kinds[0] if kinds else None, table[:, 4])
+
+
+def table_of(rows: Sequence[Sequence[int]], width: int) -> Array:
+    """In a third of the time that `np.array` takes."""
+    numbers = itertools.chain.from_iterable(rows)
+    return np.fromiter(numbers, np.int64, width * len(rows)).reshape(-1, width)
 
 
 def is_plain(info: TensorInfo, extent: Extent) -> bool:
