@@ -15,6 +15,7 @@ from ckpt.api.opening import Readable, Reopenable, is_readable, opened, reopenab
 from ckpt.converting.conversion import Conversion
 from ckpt.converting.like import check_like
 from ckpt.converting.metadata import refuse_partial_removal, with_metadata
+from ckpt.converting.moved_weights import refuse_stale_moments
 from ckpt.converting.plan import ConversionPlan
 from ckpt.core.keys import OBJECT_GRAPH_KEY, some
 from ckpt.core.metadata import checked_metadata
@@ -57,7 +58,7 @@ from ckpt.fs.resolving.resolve import (
 )
 from ckpt.saving.destination import Destination, place_of, refuse_if_emptied
 from ckpt.saving.folder_edit import Intent
-from ckpt.saving.model_destination import destination_for
+from ckpt.saving.model_destination import ModelDestination, destination_for
 
 _COMPONENTS = Choice(Kind.COMPONENT)
 _NO_GRAPH = (
@@ -236,6 +237,8 @@ def convert(
 
         unwritten = {**misfits, **target.ignores(result)}
         plan = conversion.plan(target, result, unwritten, turned.changed)
+        if isinstance(target, ModelDestination) and not (strip_optimizer or template):
+            refuse_stale_moments(target.stored, result, plan.files_left_out)
         _report_losses(plan)
         has_graph = names_a_folder(dst) or is_variables(target.location)
         if not (has_graph or constants or parts) and (kept_out := constants_beside(stored)):

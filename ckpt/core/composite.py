@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -52,9 +53,12 @@ class Composite(Source):
         return self._infos
 
     def order(self) -> list[str]:
-        stored = ((source, key) for source in self.inputs for key in source.order())
-        places = {home: place for place, home in enumerate(stored)}
-        return sorted(self.homes, key=lambda key: places[self.homes[key]])
+        numbers = itertools.count()
+        places = {
+            source: dict(zip(source.order(), numbers, strict=False)) for source in self.inputs
+        }
+        place_of = {key: places[source][there] for key, (source, there) in self.homes.items()}
+        return sorted(place_of, key=place_of.__getitem__)
 
     def ties(self) -> Mapping[str, str]:
         inner = {source: source.ties() for source in self.inputs}

@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeGuard
 
 from ckpt.caching import cached_property
 from ckpt.core.keys import aliases, missing_key
@@ -73,7 +74,7 @@ class Selector:
         return self.matches(pattern)
 
     def matches(self, pattern: Pattern) -> set[str]:
-        if isinstance(pattern, str) and pattern in self._keys and not _WILDCARD.search(pattern):
+        if _is_exact(pattern) and pattern in self._keys:
             return {pattern}
         if callable(pattern):
             return set(filter(pattern, self._keys))
@@ -94,6 +95,23 @@ class Selector:
             if key in self._keys and names.setdefault(name, key) != key:
                 shared[name].append(key)
         return _Names(names, shared)
+
+
+class Sieve:
+    """The same patterns for many short lists of keys. An exact name costs only where it fits."""
+
+    def __init__(self, patterns: Patterns) -> None:
+        given = listed(patterns)
+        self._exact = {each for each in given if _is_exact(each)}
+        self._others = [each for each in given if not _is_exact(each)]
+
+    def matches(self, keys: Collection[str]) -> set[str]:
+        exact = self._exact.intersection([*keys, *aliases(keys)]) if self._exact else ()
+        return set().union(*map(Selector(keys).matches, [*exact, *self._others]))
+
+
+def _is_exact(pattern: object) -> TypeGuard[str]:
+    return isinstance(pattern, str) and not _WILDCARD.search(pattern)
 
 
 class _Names:

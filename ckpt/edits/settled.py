@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 
 
 class Settled(Composite):
-    """Its `inputs` are the stored sources and the arrays under all the edits."""
+    """Its `inputs` are the stored sources under all the edits, and the arrays still in use."""
 
     def __init__(
         self, about: SourceInfo, infos: Infos, homes: Mapping[str, Home], under: Iterable[Source]
@@ -43,7 +43,10 @@ class Settled(Composite):
     def of(cls, view: Source) -> Source:
         if isinstance(view, Settled) or _is_root(view):
             return view
-        result = cls(view.about, view.infos(), _homes(view), [view])
+        homes, (first, *others) = _homes(view), _roots([view])[0]
+        # Files must be closed in the end, but arrays may go once they have been replaced.
+        files = (root for root in others if root.about.format != "memory")
+        result = cls(view.about, view.infos(), homes, [first, *files, *_sources(homes)])
         result.stored, result._order, result._ties = _stored(view), view.order(), view.ties()
         return result
 
@@ -156,8 +159,11 @@ def _stored(source: Source) -> Mapping[str, Home]:
 
 
 def _followed(view: Composite, find: Callable[[Source], Mapping[str, Home]]) -> dict[str, Home]:
-    below = {source: find(source) for source in view.inputs}
-    return {key: below[source][there] for key, (source, there) in view.homes.items()}
+    below = {source: find(source) for source in view.inputs if not _is_root(source)}
+    return {
+        key: below[home[0]][home[1]] if home[0] in below else home
+        for key, home in view.homes.items()
+    }
 
 
 def _alone(view: Edited) -> Source:

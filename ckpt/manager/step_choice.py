@@ -33,6 +33,8 @@ _Result = TypeVar("_Result")
 
 
 def read_step(folder: Folder, step: int, read: Callable[[Location], _Result]) -> _Result:
+    if folder.plainly_has(step):
+        return read(folder.prefix(step))
     steps = folder.survey().steps
     if step not in steps:
         near = sorted(sorted(steps, key=lambda other: abs(other - step))[:5])

@@ -177,6 +177,14 @@ class Folder:
     def having(self, ending: str, names: Iterable[str]) -> set[int]:
         return set(self._numbers_in(names, ending))
 
+    def plainly_has(self, step: int) -> bool:
+        """Whether `survey` is sure to find the step in its own place. It needs no listing."""
+        state, prefix = self.read_state()[0], self.prefix(step)
+        named = "".join([*state.paths, state.latest]) if state else ""
+        if "/" in named or "\\" in named:
+            return False
+        return prefix.with_ending(INDEX).exists() and not prefix.with_ending(PENDING).exists()
+
     def survey(self) -> Survey:
         """The folder now. A failure of the storage is raised, never taken for an empty folder."""
         survey = self._survey()

@@ -10,7 +10,7 @@ from ckpt.caching import cached_property
 from ckpt.core.dtypes import BY_NAME, Array, DType
 from ckpt.core.geometry import Box
 from ckpt.core.keys import OBJECT_GRAPH_KEY, printable, readable_names
-from ckpt.core.selection import Patterns, select
+from ckpt.core.selection import Patterns, Sieve, select
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree.containers import Place, Route
 from ckpt.core.tree.nodes import NUMPY, Branch, leaves_of
@@ -90,6 +90,7 @@ class Matching:
         self.where, self.cast, self.includes = source.name, cast, include is not None
         self.filters = include is not None or exclude is not None
         self._stored, self._include, self._exclude = source, include, exclude
+        self._included, self._excluded = Sieve(include), Sieve(exclude)
         self._renamed = rename is not None
         self.format = source.about.format
         #: The stored tensors, unless a filter or a rename stands between them and the tree.
@@ -98,7 +99,7 @@ class Matching:
         graph = select(source.infos().keys() & {OBJECT_GRAPH_KEY}, None, exclude)
         self._filters_graph = self.filters and bool(graph)
         if self._filters_graph:  # a pattern may match only a second name, which `pair` finds out
-            kept = self._passing(source.infos(), include)
+            kept = self._passing(source.infos(), self.includes)
         else:
             kept = select(source.infos(), include, exclude, source.name)
         self._second_names: dict[Route, SecondName] = {}
@@ -139,7 +140,7 @@ class Matching:
         return self._origins.get(self.key_at(route) or "") or self._by_old_name.key_at(route)
 
     def excludes(self, names: Collection[str]) -> bool:
-        return len(self._passing(names, None)) < len({*names})
+        return bool(self._excluded.matches(names))
 
     def leaves_out(self, name: object) -> bool:
         """Whether the filters remove a tensor with this key, or with this as its last step."""
@@ -282,7 +283,7 @@ class Matching:
             return set()
         names = list(map("/".join, routes))
         # `include` speaks of stored names, so it says nothing of a name that a rename may give.
-        passing = set(self._passing(names, None if self._renamed else self._include))
+        passing = set(self._passing(names, self.includes and not self._renamed))
         return {
             route
             for route, name in zip(routes, names, strict=True)
@@ -291,10 +292,11 @@ class Matching:
             or ((key := self._by_old_name.key_at(route)) and key not in self._new_keys)
         }
 
-    def _passing(self, names: Collection[str], include: Patterns) -> list[str]:
+    def _passing(self, names: Collection[str], includes: bool) -> list[str]:
         """As `select`, but a pattern of `include` need not match."""
-        others = set() if include is None else set(select(names, None, include))
-        return [name for name in select(names, None, self._exclude) if name not in others]
+        chosen = self._included.matches(names) if includes else set(names)
+        chosen -= self._excluded.matches(names)
+        return [name for name in names if name in chosen]
 
     def _left_out(self, targets: list[Target]) -> set[Target]:
         routes = self.filtered_out([target.place.route for target in targets])

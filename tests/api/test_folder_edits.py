@@ -618,3 +618,37 @@ def test_every_file_is_rewritten_from_what_was_read_or_untouched(seed):
     for name in there.keys() - replaced - copied:
         assert now[name] == there[name], name
     assert all("model" in name for name in now.keys() - there.keys() - copied - configs)
+
+
+def _step_with_named_moments():
+    trainer_step("step")
+    state = {name: {"exp_avg": values} for name, values in weights().items()}
+    optimizer = {"state": state, "param_groups": [{"params": ["a", "b"]}]}
+    ckpt.save("step/optimizer.pt", optimizer, durable=False)
+
+
+@pytest.mark.parametrize("destination", ["out/", "step/"])
+@pytest.mark.parametrize("parts", [False, True])
+def test_swapped_weights_do_not_keep_each_others_moments(destination, parts):
+    _step_with_named_moments()
+    start, before = "model/" * parts, files_in(".")
+    swap = {f"{start}a": f"{start}b", f"{start}b": f"{start}a"}
+    with pytest.raises(ckpt.errors.InvalidArgumentError, match=r"own state in optimizer\.pt"):
+        ckpt.convert("step", destination, rename=swap, parts=parts, overwrite=True)
+    assert files_in(".") == before
+    ckpt.convert(
+        "step", destination, rename=swap, parts=parts, overwrite=True, strip_optimizer=True
+    )
+    assert ckpt.load(destination)["b"].tolist() == weights()["a"].tolist()
+    assert not Path(destination, "optimizer.pt").exists()
+
+
+def test_moments_may_be_swapped_along_with_their_weights():
+    _step_with_named_moments()
+    places = ["model/{}", "optimizer/state/{}/exp_avg"]
+    swap = {each.format(old): each.format(new) for each in places for old, new in ["ab", "ba"]}
+    ckpt.convert("step", "out/", rename=swap, parts=True)
+    optimizer = ckpt.load_tree("out/optimizer.pt")
+    assert optimizer["param_groups"][0]["params"] == ["a", "b"]
+    for name, values in ckpt.load("out").items():
+        assert optimizer["state"][name]["exp_avg"].tolist() == values.tolist()

@@ -104,3 +104,11 @@ def test_the_quick_coding_of_the_state_file_is_protobufs(latest, paths, times, p
         patch.setattr(plain_state, "parse", lambda text: None)
         assert data == encode_state(value)
         assert quick == [parse_state(each, "file") for each in variants]
+
+
+def test_one_steps_metrics_need_no_listing(tmp_path, monkeypatch):
+    manager = CheckpointManager(tmp_path, durable=False)
+    manager.save(1, state(1), metrics={"loss": 2})
+    monkeypatch.setattr(Location, "children", lambda folder: pytest.fail(f"{folder} was listed"))
+    manager.add_metrics(1, {"score": 3})
+    assert manager.metrics(1) == {"loss": 2, "score": 3}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from ckpt.core.geometry import Shape
 from ckpt.core.keys import readable_name, some
 from ckpt.core.selection import Patterns, listed
 from ckpt.core.source import Source, TensorInfo
@@ -14,6 +15,7 @@ from ckpt.errors import KeyNotFoundError
 
 #: The escapes and the sets of a glob or a regex, whose letters spell no word.
 _NOT_LITERAL = re.compile(r"\\\w|\[.*?\]")
+_MOST_OF_A_KIND, _MOST_COMPARED = 32, 1000
 
 
 def refuse_missed_excludes(source: Source, exclude: Patterns, kept: Collection[str]) -> None:
@@ -44,11 +46,25 @@ def lookalikes(
 
     whole = {_words(key): key for key in others if added}
     endings = {ending: key for words, key in whole.items() for ending in _endings(words)}
+    # difflib is slow, so it sees only a few of the names that differ in nothing but numbers.
+    alike: dict[Shape, dict[str, str]] = defaultdict(dict)
+    for key in _samples(others) if added else ():
+        if len(names := alike[others[key].shape]) < _MOST_COMPARED:
+            names[readable_name(key)] = key
+    samples = set(_samples(added))
     for key, info in added.items():
         found = [endings.get(_words(key)), *map(whole.get, _endings(_words(key)))]
         yield from ((key, other) for other in found if other)
-        alike = {readable_name(each): each for each in others if others[each].shape == info.shape}
-        yield from ((key, alike[name]) for name in get_close_matches(readable_name(key), alike))
+        names = alike[info.shape] if key in samples else {}
+        yield from ((key, names[name]) for name in get_close_matches(readable_name(key), names))
+
+
+def _samples(infos: Mapping[str, TensorInfo]) -> Iterator[str]:
+    seen = Counter[object]()
+    for key, info in infos.items():
+        seen[kind := (re.sub(r"\d+", "", key), info.shape)] += 1
+        if seen[kind] <= _MOST_OF_A_KIND:
+            yield key
 
 
 def _endings(words: tuple[str, ...]) -> list[tuple[str, ...]]:

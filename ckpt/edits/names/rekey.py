@@ -15,7 +15,7 @@ from ckpt.edits.names.optimizer_keys import followers
 from ckpt.edits.names.real_names import select_in
 from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import refusal
-from ckpt.edits.settled import narrowed
+from ckpt.edits.settled import Settled, narrowed
 from ckpt.errors import DataLossError, InvalidArgumentError
 
 
@@ -114,7 +114,12 @@ class _RewrittenGraph(Source):
     """
 
     def __init__(self, original: Source, fates: Mapping[str, str | None]) -> None:
-        self._original, self._fates = narrowed(original, [OBJECT_GRAPH_KEY]), fates
+        earlier = original.homes[OBJECT_GRAPH_KEY][0] if isinstance(original, Settled) else None
+        if isinstance(earlier, _RewrittenGraph):  # a chain of renames rewrites it once
+            original = earlier._original
+            fates = {old: new and fates.get(new) for old, new in earlier._fates.items()}
+        self._original: Source = narrowed(original, [OBJECT_GRAPH_KEY])
+        self._fates: Mapping[str, str | None] = fates
         self.about, self.inputs = self._original.about, [self._original]
 
     def infos(self) -> Mapping[str, TensorInfo]:
