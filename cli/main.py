@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import os
@@ -10,13 +11,14 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
 import click
 
 import ckpt
+from ckpt.core.collector import collector_paused
 
 from .display.output import FAILURE, complain, note, warn
 
@@ -43,9 +45,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        if "numpy" not in sys.modules:  # no command multiplies matrices, and idle threads cost time
-            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        command: click.Command = import_module(f".commands.{cmd_name}", __package__).command
+        with nullcontext() if "numpy" in sys.modules else _starting_up():
+            command: click.Command = import_module(f".commands.{cmd_name}", __package__).command
         command.name, command.short_help = cmd_name, _COMMANDS[cmd_name]
         return command
 
@@ -73,6 +74,16 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             finally:
                 sys.stdout.flush()  # while a closed pipe can still be handled
+
+
+@contextmanager
+def _starting_up() -> Iterator[None]:
+    """For a command's imports, in a process that runs nothing else."""
+    # No command multiplies matrices, and idle threads cost time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with collector_paused():
+        yield
+        gc.freeze()  # modules are never garbage, and looking through them slows even the exit
 
 
 @contextmanager

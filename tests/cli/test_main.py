@@ -130,6 +130,15 @@ def test_a_listing_imports_little(model, tmp_path):
     assert not loaded & {"tensorflow", "torch", "fsspec", "h5py", "ml_dtypes", "rich"}
 
 
+@pytest.mark.parametrize(("name", "paths"), [("inspect", 1), ("verify", 1), ("diff", 2)])
+def test_safetensors_need_no_other_formats_libraries(tmp_path, name, paths):
+    path = ckpt.save(tmp_path / "m.safetensors", {"w": np.ones(2)})
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], name, *[path] * paths]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert not loaded & {"google.protobuf", "zipfile", "numkong", "fsspec", "h5py", "rich"}
+
+
 def test_a_closed_pipe_is_quiet(tmp_path):
     ckpt.save(tmp_path / "m", {f"w{number}": np.ones(1) for number in range(9000)})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

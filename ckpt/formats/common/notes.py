@@ -38,7 +38,6 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY, decode_key, encode_key
 from ckpt.core.parsing import dump_json, parse_json
 from ckpt.core.source import Source, has_object_graph, ties_among
 from ckpt.errors import DataLossError, UnimplementedError
-from ckpt.frameworks.in_memory import InMemory
 
 #: What precedes the digits of `crcs`, and what holds the place of one CRC among them.
 BEFORE_CRCS = '{"ckpt":1,"crcs":"'
@@ -201,6 +200,8 @@ def with_noted_values(source: Source, notes: Iterable[Notes]) -> Source:
     values = {key: value for key, value in values.items() if not source.info(key)}
     if not values:
         return source
+    from ckpt.frameworks.in_memory import InMemory  # slow to import
+
     return Composite.joining(source.about, [source, InMemory(values)])
 
 
