@@ -136,7 +136,7 @@ class Checkpoint(Mapping[str, Array]):
         refuse_averages(self._settled, moving_averages(left))
         view = without(selected(self._settled, include, exclude), left)
         refuse_missed_excludes(self._settled, exclude, view.infos())
-        return Checkpoint(view)
+        return Checkpoint(self._source if view is self._settled else view)
 
     def rename(self, names: Rename) -> Checkpoint:
         """A view under other names, with any object graph made to match.

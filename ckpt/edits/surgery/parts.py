@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -60,9 +62,11 @@ class _Parts(Windows):
         self._copy: Source | None = None
         #: The passes since there last was a copy, and the elements that are still to be read.
         self._spent, self._unread = 0.0, tensor.info.size
+        #: One for each process, since a fork may copy a lock that is held.
+        self._locks: dict[int, threading.Lock] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copy": None, "_spent": 0.0, "_unread": self._tensor.info.size}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Parts, (self._tensor, self._boxes)
 
     def check(self, keys: Sequence[str]) -> None:
         self._inner.check([self._tensor.key])
@@ -101,14 +105,15 @@ class _Parts(Windows):
 
     def _copy_for(self, elements: int, cost: float) -> Source | None:
         """Count a read, and give the copy that is to serve it, if any."""
-        before, self._unread = self._unread, self._unread - elements
-        if (copy := self._copy) is None:
-            self._spent += cost
-            if self._spent > (len(self._boxes) if len(self._boxes) <= _FEW else 2):
-                self._spent = -math.inf  # other threads do without, and a failure is not repeated
-                copy = self._copy = self._copied()
-        if copy and self._unread <= 0 < before:  # one that is needed again will stay
-            self._copy, self._spent = None, 0
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            before, self._unread = self._unread, self._unread - elements
+            if (copy := self._copy) is None:
+                self._spent += cost
+                if self._spent > (len(self._boxes) if len(self._boxes) <= _FEW else 2):
+                    copy = self._copy = self._copied()
+                    self._spent = -math.inf  # a copy that cannot be had is not tried again
+            if copy and self._unread <= 0 < before:  # one that is needed again will stay
+                self._copy, self._spent = None, 0
         return copy
 
     def _copied(self) -> Source | None:
