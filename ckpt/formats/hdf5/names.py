@@ -30,13 +30,15 @@ MANIFEST_CRC = "ckpt_crc32c"
 
 _VERSION = 1
 _LONGEST_NAME = 4096  # characters; HDF5 allows a link about 64 KB
+_ORDINARY = re.compile(r"(?:[\w-][\w.:-]*/){0,16}[\w-][\w.:-]*", re.ASCII)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 def paths_for(keys: Collection[str]) -> dict[str, str]:
     """A dataset's path for each key: the key itself, wherever HDF5 allows that."""
     wanted = {key: _legal(key) for key in keys}
-    groups = {path[:at] for path in wanted.values() for at in _slashes(path)}
+    parents = {path[: path.rfind("/") + 1] for path in wanted.values()}
+    groups = {path[:at] for path in parents for at in _slashes(path)}
     paths = {key: key for key, path in wanted.items() if path == key and key not in groups}
     taken = groups | paths.keys()
     for key, path in wanted.items():
@@ -57,6 +59,8 @@ def _slashes(path: str) -> list[int]:
 
 def _legal(key: str) -> str:
     encode_key(key)
+    if len(key) < _LONGEST_NAME and _ORDINARY.fullmatch(key):
+        return key
     text = _NOT_TEXT.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", key)
     names = text.split("/", MAX_NESTING - 2)
     return "/".join(

@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import lru_cache
+from operator import sub
 from typing import Any, NamedTuple
 
 import h5py
@@ -24,28 +25,34 @@ from h5py import h5d, h5f, h5fd, h5p, h5s, h5t
 from ckpt.core.crc32c import crc32c
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Shape, runs
-from ckpt.core.source import Chunk, Source, stream
+from ckpt.core.source import Chunk, Source, TensorInfo, stream
 from ckpt.formats.hdf5 import dtype_codes, fletcher32, trailer
+from ckpt.formats.hdf5.image import CHUNK_BYTES, ZEROS, Image
 from ckpt.formats.hdf5.session import LIBRARY
 from ckpt.fs.location import Location
 from ckpt.storage.commit.single_file import new_file, prepare
 from ckpt.storage.options import SaveOptions
-from ckpt.threads import ahead
+from ckpt.threads import one_ahead
 
-_CHUNK_BYTES = 1 << 20
-#: How many HDF5 chunks a second core checksums while they are written.
-_BATCH = 12
-_PAGE_BYTES = 4 << 10
-_ZEROS = bytes(_CHUNK_BYTES + fletcher32.SIZE)
+#: A second core copies and checksums so much while as much is written.
+_BATCH_BYTES = 8 << 20
+#: HDF5's cache of headers. Each is needed twice, and one that has left is parsed again.
+_HEADERS_BYTES = 4 << 20
 
 Pieces = Generator[bytes | memoryview, None, None]
+#: Bytes of the file, and whether they are an HDF5 chunk. A span is a part's place in its batch.
+_Part = tuple[memoryview, bool]
+_Span = tuple[int, int, bool]
 
 
-class _Hole(NamedTuple):
-    offset: int
-    #: The bytes of the HDF5 chunk, and how many are values. The rest lie past the tensor's edge.
+class _Cut(NamedTuple):
+    """A dataset's HDF5 chunks, in C order."""
+
+    shape: Shape
     size: int
-    used: int
+    starts: list[Shape]
+    #: How many bytes of each are values. The rest lie past the tensor's edge.
+    used: list[int]
 
 
 def write_file(
@@ -76,101 +83,116 @@ def encode(
     early = [key for key in paths if not (infos[key].dtype.is_numeric and infos[key].shape)]
     values = dict(zip(early, source.borrow(early), strict=True))
 
-    image = _Image()
+    image = Image()
     with LIBRARY, _create(image) as file:
         layout = _Layout(file)
-        late = {}
+        cuts = {}
         for key, path in paths.items():
-            if form := layout.add(path, source, key, values.pop(key, None)):
-                late[key] = form
+            if cut := layout.add(path, infos[key], values.pop(key, None)):
+                cuts[key] = cut
         annotate(file)
         front_size = file.id.get_filesize()
-        holes = {key: layout.reserve(paths[key], *form) for key, form in late.items()}
+        offsets = {key: layout.reserve(paths[key], cut) for key, cut in cuts.items()}
+
+    def parts() -> Iterator[_Part]:
+        given = 0
+        for key, _, chunks in stream(source, cuts):
+            for data, offset in zip(_contents(cuts[key], chunks), offsets[key], strict=True):
+                if offset != given:
+                    yield from _between(image, given, offset)
+                yield data, True
+                given = offset + len(data) + fletcher32.SIZE
+        yield from _between(image, given, image.size)
 
     def pieces() -> Pieces:
-        filler = _Filler(image, front_size)
-        for key, _, chunks in stream(source, holes):
-            yield from filler.fill(holes[key], chunks)
-        yield from filler.copy_image(image.size)
+        entries, offset = [], 0
+        for batch, spans in one_ahead(_batches(parts(), image.size)):
+            for start, stop, is_chunk in spans if with_trailer else ():
+                data = batch[start:stop]
+                if data := data if is_chunk else data[: max(0, front_size - offset - start)]:
+                    entries.append(trailer.Entry(offset + start, len(data), crc32c(data), is_chunk))
+            offset += len(batch)
+            yield batch
         if with_trailer:
-            yield trailer.encode(filler.entries)
+            yield trailer.encode(entries)
 
     return image.size, pieces()
 
 
-def _create(image: _Image) -> h5py.File:
+def _create(image: Image) -> h5py.File:
     """Through the low level, where the root group can be told not to record the time."""
     creation, access = h5p.create(h5p.FILE_CREATE), h5p.create(h5p.FILE_ACCESS)
     creation.set_obj_track_times(False)
     access.set_libver_bounds(h5f.LIBVER_V110, h5f.LIBVER_V110)
+    cache = access.get_mdc_config()
+    cache.set_initial_size, cache.initial_size = True, _HEADERS_BYTES
+    cache.min_size = _HEADERS_BYTES
+    access.set_mdc_config(cache)
     access.set_fileobj_driver(h5fd.fileobj_driver, image)
     return h5py.File(h5f.create(b"image", h5f.ACC_TRUNC, creation, access))
 
 
-def _chunk_shape(shape: Shape, itemsize: int) -> Shape:
-    """A run in C order. HDF5 pads its last chunk to full size, so the axis is cut evenly."""
-    cell = next(runs(shape, _CHUNK_BYTES // itemsize)).shape
-    return tuple(-(-full // -(-full // size)) for full, size in zip(shape, cell, strict=True))
+def _cut(shape: Shape, itemsize: int) -> _Cut:
+    """Runs in C order. HDF5 pads its last chunk to full size, so the axis is cut evenly."""
+    cell = next(runs(shape, CHUNK_BYTES // itemsize)).shape
+    chunk = tuple(-(-full // -(-full // size)) for full, size in zip(shape, cell, strict=True))
+    starts = list(itertools.product(*map(range, itertools.repeat(0), shape, chunk)))
+    used = [math.prod(map(min, chunk, map(sub, shape, start))) * itemsize for start in starts]
+    return _Cut(chunk, math.prod(chunk) * itemsize, starts, used)
+
+
+def _form(stored: np.dtype[Any], shape: Shape) -> tuple[_Cut | None, Any, Any, Any]:
+    """The chunks of such a dataset, if it has any, and HDF5's type, space and properties."""
+    cut, properties = None, h5p.create(h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    if not shape:
+        properties.set_layout(h5d.COMPACT)
+    elif math.prod(shape):
+        cut = _cut(shape, stored.itemsize)
+        properties.set_chunk(cut.shape)
+        properties.set_fletcher32()
+    return cut, h5t.py_create(stored, logical=True), h5s.create_simple(shape), properties
 
 
 class _Layout:
     """Creates datasets through h5py's low level, which is several times quicker."""
 
     def __init__(self, file: h5py.File) -> None:
-        self._file = file
+        self._file = file.id
         self._links = h5p.create(h5p.LINK_CREATE)
         self._links.set_create_intermediate_group(True)
         self._links.set_char_encoding(h5t.CSET_UTF8)
+        self._numeric_form = lru_cache(maxsize=256)(_form)  # models repeat a few shapes
 
-    def add(
-        self, path: str, source: Source, key: str, values: Array | None
-    ) -> tuple[Shape, int] | None:
-        """Create a dataset. If it has holes to be filled, give its shape and item size."""
-        info = source.infos()[key]
+    def add(self, path: str, info: TensorInfo, values: Array | None) -> _Cut | None:
+        """Create a dataset. If it has holes to be filled, give their cut."""
         if info.dtype.is_numeric:
             stored, label = dtype_codes.stored_as(info.dtype)
-            shape, attributes = info.shape, {dtype_codes.DTYPE: np.bytes_(label)} if label else {}
+            attributes = {dtype_codes.DTYPE: np.bytes_(label)} if label else {}
             values = None if values is None else np.array(values, info.dtype.dtype).view(stored)
+            cut, kind, *rest = self._numeric_form(stored, info.shape)
         else:
             assert values is not None
             values, attributes = dtype_codes.store_objects(values, info.dtype)
-            shape, stored = values.shape, values.dtype
+            cut, kind, *rest = _form(values.dtype, values.shape)
 
-        properties = h5p.create(h5p.DATASET_CREATE)
-        properties.set_obj_track_times(False)
-        if not shape:
-            properties.set_layout(h5d.COMPACT)
-        elif math.prod(shape):
-            properties.set_chunk(_chunk_shape(shape, stored.itemsize))
-            properties.set_fletcher32()
-        kind, space = h5t.py_create(stored, logical=True), h5s.create_simple(shape)
-        handle = h5d.create(self._file.id, path.encode(), kind, space, properties, self._links)
+        handle = h5d.create(self._file, path.encode(), kind, *rest, self._links)
         for name, value in attributes.items():
             h5py.Dataset(handle).attrs[name] = value
-        if not math.prod(shape):
-            return None
         if values is None:
-            return shape, stored.itemsize
-        handle.write(h5s.ALL, h5s.ALL, values, kind)
+            return cut
+        if values.size:
+            handle.write(h5s.ALL, h5s.ALL, values, kind)
         return None
 
-    def reserve(self, path: str, shape: Shape, itemsize: int) -> list[_Hole]:
-        """Have HDF5 give each of its chunks a place. They are returned in C order."""
-        handle = h5d.open(self._file.id, path.encode())
-        chunk = _chunk_shape(shape, itemsize)
-        size = math.prod(chunk) * itemsize
-        zeros = memoryview(_ZEROS)[: size + fletcher32.SIZE]
-        starts = list(itertools.product(*map(range, itertools.repeat(0), shape, chunk)))
-        for start in starts:
+    def reserve(self, path: str, cut: _Cut) -> list[int]:
+        """Have HDF5 give each of its chunks a place, and return their offsets."""
+        handle = h5d.open(self._file, path.encode())
+        zeros = memoryview(ZEROS)[: cut.size + fletcher32.SIZE]
+        for start in cut.starts:
             handle.write_direct_chunk(start, zeros)
         offsets = {stored.chunk_offset: stored.byte_offset for stored in _stored_chunks(handle)}
-        holes = []
-        for start in starts:
-            used = (
-                min(step, full - at) for at, step, full in zip(start, chunk, shape, strict=True)
-            )
-            holes.append(_Hole(offsets[start], size, math.prod(used) * itemsize))
-        return holes
+        return list(map(offsets.__getitem__, cut.starts))
 
 
 def _stored_chunks(handle: h5d.DatasetID) -> list[Any]:
@@ -181,103 +203,44 @@ def _stored_chunks(handle: h5d.DatasetID) -> list[Any]:
     return stored
 
 
-class _Image:
-    """A sparse file in memory, for h5py to write. Zeros added to its end are not kept."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._at = 0
-        self._pages: dict[int, bytearray] = {}
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (self.size if whence == os.SEEK_END else 0)
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
-
-    def truncate(self, size: int) -> None:
-        self.size = size
-
-    def flush(self) -> None:
-        return
-
-    def write(self, buffer: Any) -> int:
-        data = memoryview(buffer).cast("B")
-        if self._at < self.size or not _ZEROS.startswith(data):
-            for number, within, done, count in _spans(self._at, len(data)):
-                if number not in self._pages:
-                    self._pages[number] = bytearray(_PAGE_BYTES)
-                self._pages[number][within : within + count] = data[done : done + count]
-        self._at += len(data)
-        self.size = max(self.size, self._at)
-        return len(data)
-
-    def read(self, size: int) -> bytes:
-        data = bytearray(size)
-        for number, within, done, count in _spans(self._at, size):
-            if page := self._pages.get(number):
-                data[done : done + count] = page[within : within + count]
-        self._at += size
-        return bytes(data)
-
-
-def _spans(offset: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each page's share of a range: (page number, offset in page, offset in range, size)."""
-    done = 0
-    while done < size:
-        number, within = divmod(offset + done, _PAGE_BYTES)
-        count = min(size - done, _PAGE_BYTES - within)
-        yield number, within, done, count
-        done += count
-
-
-def _contents(holes: list[_Hole], chunks: Iterable[Chunk]) -> Iterator[memoryview]:
+def _contents(cut: _Cut, chunks: Iterable[Chunk]) -> Iterator[memoryview]:
     """The bytes for each hole of a tensor."""
     values = (bytes_of(array) for _, array in chunks)
     rest = memoryview(b"")
-    for hole in holes:
-        data, rest = rest[: hole.used], rest[hole.used :]
-        while len(data) < hole.used:
-            more, missing = next(values), hole.used - len(data)
+    for used in cut.used:
+        data, rest = rest[:used], rest[used:]
+        while len(data) < used:
+            more, missing = next(values), used - len(data)
             data = memoryview(b"".join([data, more[:missing]])) if data else more[:missing]
             rest = more[missing:]
-        yield data if hole.used == hole.size else memoryview(bytes(data).ljust(hole.size, b"\0"))
+        yield data if used == cut.size else memoryview(bytes(data).ljust(cut.size, b"\0"))
     for _ in values:  # the source's own checksum fails only when it is asked for more
         raise AssertionError("the source gave more than the tensor holds")
 
 
-def _checksums(data: memoryview) -> tuple[bytes, int]:
-    """A chunk's Fletcher-32, and the CRC of both."""
-    fletcher = fletcher32.checksum(data)
-    return fletcher, crc32c(fletcher, crc32c(data))
+def _between(image: Image, start: int, stop: int) -> Iterator[_Part]:
+    assert stop >= start, "HDF5 placed chunks out of order"
+    for offset in range(image.seek(start), stop, CHUNK_BYTES):
+        yield memoryview(image.read(min(stop - offset, CHUNK_BYTES))), False
 
 
-class _Filler:
-    """Gives the image's bytes, with the tensors' values in its holes."""
+def _batches(parts: Iterator[_Part], left: int) -> Iterator[tuple[memoryview, list[_Span]]]:
+    """The parts end to end, each chunk with its Fletcher-32. `left` is their size in all.
 
-    def __init__(self, image: _Image, front_size: int) -> None:
-        self._image, self._front_size = image, front_size
-        self._given = 0
-        self.entries: list[trailer.Entry] = []
-
-    def fill(self, holes: list[_Hole], chunks: Iterable[Chunk]) -> Pieces:
-        contents, places = _contents(holes, chunks), iter(holes)
-        while batch := list(itertools.islice(contents, _BATCH)):
-            with ahead(_checksums, batch, _BATCH) as checksums:
-                for data in batch:
-                    yield from self.copy_image(offset := next(places).offset)
-                    yield data
-                    fletcher, crc = next(checksums)
-                    yield fletcher
-                    self._given += len(data) + len(fletcher)
-                    self.entries.append(trailer.Entry(offset, self._given - offset, crc, True))
-
-    def copy_image(self, end: int) -> Pieces:
-        assert end >= self._given, "HDF5 placed chunks out of order"
-        while (offset := self._given) < end:
-            self._image.seek(offset)
-            yield (data := self._image.read(min(end - offset, _CHUNK_BYTES)))
-            self._given += len(data)
-            if front := data[: max(0, self._front_size - offset)]:
-                self.entries.append(trailer.Entry(offset, len(front), crc32c(front), False))
+    What is summed is a copy, so the file loads even if another thread updates an array meanwhile.
+    """
+    while True:
+        batch, spans, end = np.empty(min(left, _BATCH_BYTES + len(ZEROS)), np.uint8), [], 0
+        for data, is_chunk in parts:
+            start, end = end, end + len(data)
+            batch[start:end] = data
+            if is_chunk:
+                batch.data[end : end + fletcher32.SIZE] = fletcher32.checksum(batch.data[start:end])
+                end += fletcher32.SIZE
+            spans.append((start, end, is_chunk))
+            if end >= _BATCH_BYTES:
+                break
+        if not spans:
+            return
+        left -= end
+        yield batch.data[:end], spans
