@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import region_of, runs, whole_region
 from ckpt.core.source import (
@@ -29,6 +31,7 @@ from ckpt.frameworks.values import as_value
 class InMemory(Source):
     """Holds the leaves themselves, not copies; variables give a snapshot at construction."""
 
+    @collector_paused()
     def __init__(self, leaves: Mapping[str, Any], tree: Tree | None = None) -> None:
         self.about = SourceInfo("the tensors", "memory", tree=tree or Tree())
         self.values: dict[str, Value] = dict(leaves)
@@ -36,18 +39,22 @@ class InMemory(Source):
         self.snapshots: set[str] = set()
         #: Whether all values have been replaced by a background save's copies.
         self.is_captured = False
-        infos = []
+        infos, array = [], np.ndarray  # NumPy's module is slow to give an attribute
         # Models repeat a few dtypes and shapes many times over: check and describe each once.
         plain: dict[object, TensorInfo] = {}
-        for key, leaf in leaves.items():
-            if type(leaf) is not np.ndarray and hasattr(leaf, "__ckpt_value__"):
-                leaf = self.values[key] = leaf.__ckpt_value__()
-                self.snapshots.add(key)
-            form = (leaf.dtype, leaf.shape) if type(leaf) is np.ndarray else None
+        for key, value in leaves.items():
+            if type(value) is not array:
+                if hasattr(value, "__ckpt_value__"):
+                    value = value.__ckpt_value__()
+                    self.snapshots.add(key)
+                if type(value) is not array:
+                    value = as_value(key, value)
+                self.values[key] = value
+            form = (value.dtype, value.shape) if type(value) is array else None
             if (info := plain.get(form)) is None:
-                value = self.values[key] = as_value(key, leaf)
-                info = info_of(value)
-                if form and value is leaf:
+                info = info_of(checked := as_value(key, value) if form else value)
+                self.values[key] = checked
+                if form and checked is value:
                     plain[form] = info
             infos.append(info)
         self._infos = dict(zip(leaves, infos, strict=True))
@@ -58,11 +65,17 @@ class InMemory(Source):
     def ties(self) -> Mapping[str, str]:
         # Asking for an address is slow. It is needless for an array that owns its memory, has no
         # view here, and is here once.
-        owners = Counter([id(_owner_of(value)) for value in self.values.values()])
+        values = self.values.values()
+        owners = [v if (base := getattr(v, "base", self)) is None else base for v in values]
+        if len(set(map(id, owners))) == len(owners) and all(map(is_, owners, values)):
+            return {}
+        uses = Counter(map(id, owners))
+        addresses = {key: _address_of(v) for key, v in self.values.items() if uses[id(v)] != 1}
+        sharers = Counter(addresses.values())
         return ties_among(
-            (key, _memory_of(value))
-            for key, value in self.values.items()
-            if owners[id(value)] != 1 and self._infos[key].size
+            (key, (address, _view_of(self.values[key])))
+            for key, address in addresses.items()
+            if sharers[address] > 1 and self._infos[key].size
         )
 
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
@@ -71,31 +84,27 @@ class InMemory(Source):
             advance(out.nbytes)
 
     def borrow(self, keys: Sequence[str]) -> list[Array]:
-        return [
-            value if type(value) is np.ndarray else _whole(value)
-            for value in map(self.values.__getitem__, keys)
-        ]
+        values, plain = map(self.values.__getitem__, keys), np.ndarray
+        return [value if type(value) is plain else _whole(value) for value in values]
 
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         for box in runs(self._infos[key].shape, max_elements):
             yield box.start, borrow(self.values[key], region_of(box))
 
 
-def _owner_of(value: Value) -> object:
-    if not isinstance(value, np.ndarray):
-        return None
-    return value if value.base is None else value.base
+def _address_of(value: Value) -> int:
+    if isinstance(value, np.ndarray):
+        quickly = getattr(value.base, "data_ptr", None)  # the array is all of a PyTorch tensor
+        return int(quickly() if quickly else value.__array_interface__["data"][0])
+    return (isinstance(value, DeviceTensor) and value.tensor.data_ptr()) or id(value)
 
 
-def _memory_of(value: Value) -> Hashable:
-    """Equal for two values only if they are the same view of the same memory."""
+def _view_of(value: Value) -> Hashable:
+    """Equal for two values at one address only if they are the same view of that memory."""
     if isinstance(value, DeviceTensor):
         held = value.tensor
-        view = held.dtype, held.shape, held.stride(), held.is_conj(), held.is_neg()
-        return held.device, held.data_ptr() or id(value), view
-    if isinstance(value, Tensor):
-        return id(value)
-    return value.__array_interface__["data"][0], value.dtype, value.shape, value.strides
+        return held.device, held.dtype, held.shape, held.stride(), held.is_conj(), held.is_neg()
+    return id(value) if isinstance(value, Tensor) else (value.dtype, value.shape, value.strides)
 
 
 def _whole(value: Value) -> Array:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.dtypes import Array
 from ckpt.core.group import Group
 from ckpt.core.limits import MAX_NESTING
@@ -36,6 +37,7 @@ LONG_LIST = 1024
 _PACKED_AS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
+@collector_paused()
 def flatten_state(state: object, group: Group | None = None) -> tuple[dict[str, Any], Tree]:
     """`flatten`, with objects taken apart, long lists packed, and frameworks and roles noted."""
     links = WeightLinks()
@@ -103,6 +105,7 @@ def _unwrap(group: Group, links: WeightLinks, place: Place) -> None:
         place.types += (SCALAR,)
     elif (adapter := values.adapter_for(kind)) and adapter.name:
         place.types += (WEAK if getattr(value, "weak_type", False) else adapter.name,)
+        place.is_leaf = True
         if kind.__name__ == "Parameter":
             place.roles = Role.WEIGHT
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,18 +28,11 @@ class TorchAdapter(Adapter):
         return torch is not None and issubclass(kind, torch.Tensor)
 
     def describe(self, leaf: Any) -> tuple[DType, Shape]:
-        if leaf.is_meta:
-            raise TypeError(
-                "a tensor on the meta device has no values; to fill one, restore into its module "
-                "or use load_tree(like=)"
-            )
-        return self.describe_like(leaf)
+        _require_values(leaf)
+        return _dtype_of(leaf), tuple(leaf.shape)
 
     def describe_like(self, leaf: Any) -> tuple[DType, Shape]:
-        if sys.modules["torch"].nn.parameter.is_lazy(leaf):
-            raise TypeError("it belongs to a lazy module that has not run yet")
-        if str(leaf.layout) != "torch.strided":
-            raise TypeError(f"its layout is {leaf.layout}; use `.to_dense()`")
+        _require_dense(leaf)
         return _dtype_of(leaf), tuple(leaf.shape)
 
     def slices(self, leaf: Any) -> list[LocalSlice] | None:
@@ -47,7 +41,7 @@ class TorchAdapter(Adapter):
     def read(self, data: Any) -> Value:
         if is_dtensor(data):
             data = _all_of(data)
-        self.describe(data)
+        _require_values(data)
         return torch_as_array(data) if data.is_cpu else DeviceTensor(data.detach())
 
     def sink(self, data: Any) -> Sink:
@@ -116,14 +110,16 @@ def torch_as_array(tensor: Any) -> Array:
     """A CPU tensor's own memory as an array, which holds only until the tensor is resized."""
     torch = sys.modules["torch"]
     tensor = (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
-    tensor, dtype = tensor.resolve_conj().resolve_neg(), _dtype_of(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    dtype = _dtype_of(tensor)
     if is_wrapper(tensor) or (tensor.numel() and not tensor.untyped_storage().nbytes()):
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own")
-    if dtype.kind == "float" and dtype.itemsize <= 2:
-        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    if as_bits := dtype.itemsize <= 2 and dtype.kind == "float":
+        tensor = tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8)
     # `numpy()` forbids resizing a storage for good, so it is given a second one on the same memory.
-    array: Array = torch.from_dlpack(torch.to_dlpack(tensor)).numpy().view(dtype.dtype)
-    return array
+    array: Array = torch.from_dlpack(torch.to_dlpack(tensor)).numpy()
+    return array.view(dtype.dtype) if as_bits else array
 
 
 def is_wrapper(tensor: Any) -> bool:
@@ -150,11 +146,32 @@ def array_as_torch(array: Array) -> Any:
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
 
 
+def _require_values(tensor: Any) -> None:
+    if tensor.is_meta:
+        raise TypeError(
+            "a tensor on the meta device has no values; to fill one, restore into its module "
+            "or use load_tree(like=)"
+        )
+    _require_dense(tensor)
+
+
+def _require_dense(tensor: Any) -> None:
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(tensor):
+        raise TypeError("it belongs to a lazy module that has not run yet")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"its layout is {tensor.layout}; use `.to_dense()`")
+
+
 def _dtype_of(tensor: Any) -> DType:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in BY_NAME or tensor.is_quantized:
+    if (dtype := _stored_as(tensor.dtype)) is None or tensor.is_quantized:
         raise TypeError(f"a checkpoint cannot hold {tensor.dtype}")
-    return BY_NAME[name]
+    return dtype
+
+
+@cache
+def _stored_as(dtype: Any) -> DType | None:
+    return BY_NAME.get(str(dtype).removeprefix("torch."))
 
 
 def is_dtensor(tensor: Any) -> bool:

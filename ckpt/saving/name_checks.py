@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import repeat
+
 from ckpt.core.keys import VALUE_SUFFIX, readable_name, some
 from ckpt.core.source import Source, has_object_graph
 from ckpt.errors import InvalidArgumentError
@@ -45,4 +47,4 @@ def refuse_short_names(place: Location, source: Source) -> None:
 
 def _lacks_its_graph(source: Source) -> bool:
     keys = source.infos()
-    return not has_object_graph(source) and any(key.endswith(VALUE_SUFFIX) for key in keys)
+    return not has_object_graph(source) and any(map(str.endswith, keys, repeat(VALUE_SUFFIX)))

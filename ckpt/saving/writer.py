@@ -128,5 +128,5 @@ def checked_slice(
 
 
 def _chunks_of(key: str, value: object) -> tuple[TensorInfo, Iterable[Chunk]]:
-    ((_, info, chunks),) = stream(InMemory({key: value}))
+    _, info, chunks = next(stream(InMemory({key: value})))
     return info, chunks

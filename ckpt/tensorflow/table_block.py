@@ -15,7 +15,7 @@ import numpy as np
 
 from ckpt.core.dtypes import Array
 from ckpt.core.limits import MAX_BLOCK_ENTRIES, MAX_HEADER_BYTES, MAX_KEY_BYTES
-from ckpt.tensorflow.varint import decode_varint, varint_digits, varint_sizes
+from ckpt.tensorflow.varint import decode_varint, packed, varint_digits, varint_sizes
 
 EMPTY_BLOCK = bytes.fromhex("00000000 01000000")
 
@@ -104,10 +104,11 @@ def _entries(numbers: Array, keys: Sequence[bytes], values: Sequence[bytes]) -> 
         kinds = np.tile(np.arange(len(sizes), dtype=np.uint8), len(keys))
         return np.repeat(kinds, np.column_stack(sizes).ravel())
 
-    (shared, unshared, value_sizes), (digits, used) = numbers, varint_digits(numbers.T)
-    kinds = kind_of_each_byte(used.sum(axis=(1, 2)), unshared, value_sizes)
+    shared, unshared, value_sizes = numbers
+    heads, head_sizes = packed(place for row in numbers for place in varint_digits(row))
+    kinds = kind_of_each_byte(head_sizes, unshared, value_sizes)
     data = np.empty(len(kinds), np.uint8)
-    data[kinds == 0] = digits[used]
+    data[kinds == 0] = heads
     is_unshared = kind_of_each_byte(shared, unshared) == 1
     data[kinds == 1] = np.frombuffer(b"".join(keys), np.uint8)[is_unshared]
     data[kinds == 2] = np.frombuffer(b"".join(values), np.uint8)

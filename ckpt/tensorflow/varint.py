@@ -1,5 +1,7 @@
 """Base-128 integers, low seven bits first, outside a protocol buffer."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from ckpt.core.dtypes import Array
@@ -19,12 +21,19 @@ def varint_sizes(values: Array) -> Array:
     return np.searchsorted(1 << np.arange(7, 63, 7), values, "right") + 1
 
 
-def varint_digits(values: Array) -> tuple[Array, Array]:
-    """Each value's bytes along a new last axis as long as the widest, and which of them it uses."""
-    sizes = varint_sizes(values)[..., None]
-    places = np.arange(sizes.max(initial=1))
-    digits = values[..., None] >> 7 * places & 0x7F | 0x80 * (places + 1 < sizes)
-    return digits.astype(np.uint8), places < sizes
+def varint_digits(values: Array) -> Iterator[tuple[Array, Array]]:
+    """Each place in turn: the byte that each value has there, and whether it has one."""
+    used = np.ones(len(values), bool)
+    while used.any():
+        more = values >= 0x80
+        yield values.astype(np.uint8) | more.view(np.uint8) << 7, used
+        values, used = values >> 7, more
+
+
+def packed(places: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """The used bytes of records that are given place by place, and the size of each record."""
+    digits, used = map(np.array, zip(*places, strict=True))
+    return digits.T.ravel()[used.T.ravel()], used.sum(axis=0, dtype=np.uint8)
 
 
 def decode_varint(data: bytes, at: int) -> tuple[int, int]:

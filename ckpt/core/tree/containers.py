@@ -30,6 +30,7 @@ class Place:
     parent: Place | None = None
     name: Any = None
     position: int = 0
+    #: An `Unwrap` that knows a tensor may set this, which spares the walk its slow tests.
     is_leaf: bool = False
     #: As in a node of the tree: what `value` stands for, if it is the content of something else.
     types: tuple[str, ...] = ()
@@ -98,7 +99,7 @@ def walk(
             continue
         if unwrap:
             unwrap(place)
-        place.is_leaf = children(place.value) is None
+        place.is_leaf = place.is_leaf or children(place.value) is None
         yield place
         if not place.is_leaf:
             yield from walk(place, unwrap, skip_cycles=skip_cycles)

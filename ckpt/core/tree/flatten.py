@@ -35,7 +35,7 @@ def flatten(nested: object, unwrap: Unwrap | None = None) -> tuple[dict[str, Any
     for place in walk(top, unwrap):
         node: Node = NONE
         if place.parent and (above := place.parent.roles):  # the outermost object knows best
-            place.roles = above if isinstance(above, Role) else above.get(place.name, place.roles)
+            place.roles = above if type(above) is Role else above.get(place.name, place.roles)
         if not place.is_leaf:
             node = branches[place] = _branch_for(place.value)
             node.types, node.weights = place.types, place.weights
@@ -84,16 +84,18 @@ def _leaf_for(place: Place, key: str) -> Leaf:
     """A list or tuple that is stored as one array is a setting, as each of its items would be."""
     is_packed = place.types[-1:] in (("list",), ("tuple",))
     kind = _kind_of(place.value.item(0) if is_packed else place.value)
-    return Leaf(kind, key, place.types, place.roles if isinstance(place.roles, Role) else None)
+    return Leaf(kind, key, place.types, place.roles if type(place.roles) is Role else None)
 
 
 def _kind_of(value: object) -> str:
-    if isinstance(value, np.generic) or not isinstance(value, _SETTING_TYPES):
+    if not isinstance(value, _SETTING_TYPES) or isinstance(value, np.generic):
         return "array"
     return next(kind.__name__ for kind in _SETTING_TYPES if isinstance(value, kind))
 
 
 def _name_of(place: Place) -> Name:
+    if type(place.name) is str:
+        return place.name
     name = place.name.item() if isinstance(place.name, np.generic) else place.name
     if name is None or isinstance(name, str | int | float):
         # JSON turns a subclass, such as an enum's member, into its plain value.

@@ -15,7 +15,6 @@ import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from operator import add, attrgetter
 
 import numpy as np
 
@@ -24,14 +23,14 @@ from ckpt.core.source import TensorInfo
 from ckpt.formats.bundle.entries import DIGEST_START, decode_form, encode_form
 from ckpt.formats.bundle.sums import DIGEST_BYTES
 from ckpt.tensorflow.table_bulk import Spans
-from ckpt.tensorflow.varint import varint_digits
+from ckpt.tensorflow.varint import packed, varint_digits
 
 _VARINT_TAGS = (0x18, 0x20, 0x28)
 _CRC_TAG = 0x35
 _MAX_VARINT_BYTES = 8  # so that no value can overflow, or pass the limit on sizes
 _OVERRUN = 320  # more than the parse of one entry can advance
 #: `struct` cuts bytes into many pieces faster than slicing does.
-_BYTES_OF_LENGTH = [f"{length}s" for length in range(64)]
+_BYTES_OF_SIZE = [f"{size}s" for size in range(64)]
 
 
 def decode_columns(
@@ -85,18 +84,16 @@ def _numeric_form(form: bytes) -> TensorInfo | None:
 
 def encode_columns(infos: Sequence[TensorInfo], rows: Array) -> list[bytes]:
     """The entries of stored pieces of any dtype, from their (shard, offset, size, crc) rows."""
-    # Each field is laid out at its widest, and then the unused bytes are dropped.
-    fields, used = [], []
-    for column, tag in enumerate((*_VARINT_TAGS, _CRC_TAG)):
-        value = rows[:, column, None]
+    places = []
+    for tag, values in zip((*_VARINT_TAGS, _CRC_TAG), rows.T.copy(), strict=True):
+        places.append((np.full(len(rows), tag, np.uint8), present := values != 0))
         if tag == _CRC_TAG:
-            digits, places = value.astype("<u4").view(np.uint8), np.ones(4, bool)
+            places += [((values >> shift).astype(np.uint8), present) for shift in (0, 8, 16, 24)]
         else:
-            digits, places = varint_digits(value[:, 0])
-        fields += [np.full(value.shape, tag, np.uint8), digits]
-        used += [value != 0, (value != 0) & places]
-    kept = np.hstack(used)
-    lengths = "".join(map(_BYTES_OF_LENGTH.__getitem__, kept.sum(axis=1).tolist()))
-    rests = struct.Struct(lengths).unpack(np.hstack(fields)[kept].tobytes())
-    forms = map(encode_form, map(attrgetter("dtype.name"), infos), map(attrgetter("shape"), infos))
-    return list(map(add, forms, rests))
+            places += [(digit, used & present) for digit, used in varint_digits(values)]
+    data, sizes = packed(places)
+    rests = struct.Struct(sizes.tobytes().decode().translate(_BYTES_OF_SIZE)).unpack(data.data)
+    return [
+        encode_form(info.dtype.name, info.shape) + rest
+        for info, rest in zip(infos, rests, strict=True)
+    ]

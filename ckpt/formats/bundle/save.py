@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 
+from ckpt.core.collector import collector_paused
 from ckpt.core.limits import MAX_TIED_KEYS
 from ckpt.core.source import CHUNK_BYTES, Infos, Source, TensorInfo, batches, stream
 from ckpt.formats.bundle.incremental.base import Base, open_base
@@ -15,7 +16,7 @@ from ckpt.formats.bundle.incremental.compaction import choose_shards, must_purge
 from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared, boxes_of, remainder
 from ckpt.formats.bundle.incremental.recheck import are_sound
 from ckpt.formats.bundle.incremental.unchanged import Unchanged, find_unchanged
-from ckpt.formats.bundle.shard_writer import Packer, planned_size
+from ckpt.formats.bundle.shard_writer import Packer, planned_sizes
 from ckpt.formats.bundle.side_by_side import Crew, dealt
 from ckpt.formats.bundle.slice_writer import slice_infos
 from ckpt.formats.bundle.sums import Summing
@@ -98,15 +99,16 @@ def _plan(
     for keys in filter(None, groups):
         infos = list(map(forms.__getitem__, keys))
         if max_shard_size is None:
-            for first, stop in dealt(sizes := list(map(planned_size, infos))):
+            sizes = planned_sizes(infos)
+            for first, stop in pairwise(accumulate(dealt(sizes), initial=0)):
                 runs.append(keys[first:stop])
                 packer.place(sum(sizes[first:stop]))
                 packer.end_group()
             continue
         for info in infos:
             form = stored_form(info, max_shard_size)
-            for piece in slice_infos(form) or [form]:
-                packer.place(planned_size(piece))
+            for size in planned_sizes(slice_infos(form) or [form]):
+                packer.place(size)
         runs.append(keys)
         packer.end_group()
     return runs, packer.sizes
@@ -124,6 +126,8 @@ def _write(
     """No two `groups` of keys share a shard."""
     runs, sizes = _plan(groups, forms, options.max_shard_size)
     private, crew = _is_private(source), Crew()
+    with collector_paused():
+        structure = source.about.tree.to_json()
 
     def fill(writer: BundleWriter, keys: list[str], max_bytes: int) -> None:
         for batch in crew.taking(batches(forms, keys, max_bytes)):
@@ -144,7 +148,7 @@ def _write(
         summing=Summing.of(options),
         inheritance=inheritance,
         metadata=source.about.metadata,
-        structure=source.about.tree.to_json(),
+        structure=structure,
         copier=SummedCopier(private),
     ) as writer:
         # An upload already sends its parts at once, and each more would hold as many in memory.
@@ -153,7 +157,8 @@ def _write(
             copiers = [SummedCopier(private, crew.has_spare_core) for _ in runs]
             writers = writer.split(sizes, copiers)
             share = max(CHUNK_BYTES // min(len(runs), cores()), _LEAST_BATCH_BYTES)
-            crew.run([partial(fill, *job, share) for job in zip(writers, runs, strict=True)])
+            largest_first = sorted(range(len(runs)), key=sizes.__getitem__, reverse=True)
+            crew.run([partial(fill, writers[at], runs[at], share) for at in largest_first])
             for each in writers:
                 each.commit()
         else:

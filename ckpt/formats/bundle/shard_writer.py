@@ -30,6 +30,10 @@ def planned_size(info: TensorInfo) -> int:
     return info.nbytes if info.dtype.is_numeric else info.nbytes + 9 * info.size + 4
 
 
+def planned_sizes(infos: Iterable[TensorInfo]) -> list[int]:
+    return [i.nbytes if i.dtype.itemsize and not i.slices else planned_size(i) for i in infos]
+
+
 class Packer:
     """Deals pieces into groups of at most `limit` bytes. A larger piece is a group of its own."""
 
@@ -117,6 +121,7 @@ class ShardWriter:
             summer = Summer(self.summing)
             for array in arrays:
                 self._copier.copy(array, summer.update, self._append)
+            assert self._size - offset == info.nbytes, "the source gave too few or too many values"
             crc, sums = summer.crc(), summer.sums()
         else:
             (array,) = arrays

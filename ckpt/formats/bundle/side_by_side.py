@@ -10,36 +10,28 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import TypeVar
 
 from ckpt.threads import cores, for_each
 
-#: The count of shards doubles as long as each still gets this much.
-_SHARD_BYTES = 64 << 20
-_MOST_SHARDS = 8
+#: A shard of this size is halved, up to three times over.
+_LARGE_BYTES = 128 << 20
+_HALVINGS = 3
 
 _Item = TypeVar("_Item")
 
 
-def dealt(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Each shard's range of the tensors. None is cut, since slices cannot be mapped."""
-    total, count = sum(sizes), 1
-    while count < _MOST_SHARDS and total >= 2 * count * _SHARD_BYTES:
-        count *= 2
-    starts, cuts = [0, *accumulate(sizes)] if count > 1 else [], [0]
-    for left in range(count, 1, -1):
-        start = starts[cuts[-1]]
-        goal = min(total, start + max((total - start) // left, _SHARD_BYTES))
-        cut = bisect_left(starts, goal)
-        near = sorted([cut - 1, cut], key=lambda at: abs(starts[at] - goal))
-        # A few small tensors beside a huge one are not worth a file.
-        cuts += [at for at in near if _is_worth_a_file(starts[at] - start, total - starts[at])][:1]
-    return pairwise([*cuts, len(sizes)])
-
-
-def _is_worth_a_file(*sizes: int) -> bool:
-    return min(sizes) > _SHARD_BYTES // 8
+def dealt(sizes: Sequence[int], halvings: int = _HALVINGS) -> list[int]:
+    """How many of the tensors each shard takes. None is cut, since slices cannot be mapped."""
+    if halvings and (total := sum(sizes)) >= _LARGE_BYTES:
+        ends = list(accumulate(sizes))
+        middle = bisect_left(ends, total / 2)
+        cut = middle + (ends[middle] - sizes[middle] / 2 <= total / 2)
+        halves = sizes[:cut], sizes[cut:]
+        if min(map(sum, halves)) >= _LARGE_BYTES / 16:  # or the smaller is not worth a file
+            return [count for half in halves for count in dealt(half, halvings - 1)]
+    return [len(sizes)]
 
 
 class _Halted(Exception):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -33,7 +33,8 @@ from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of
 
 _SMALL_BYTES = 32 << 10
-_RUN = 256  # so many small tensors are written in one go
+#: So many small tensors are written in one go.
+_LEAST_RUN, _MOST_RUN = 4, 512
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -124,9 +125,9 @@ class BundleWriter:
     ) -> None:
         """`add` for each of some distinct keys, but runs of small tensors go in bulk."""
         self._check_open()
-        for at in range(0, len(keys), _RUN):
-            names, run, values = keys[at : at + _RUN], infos[at : at + _RUN], arrays[at : at + _RUN]
-            if all(i.dtype.is_numeric and i.nbytes <= _SMALL_BYTES and not i.slices for i in run):
+        for at, stop in _runs(infos):
+            names, run, values = keys[at:stop], infos[at:stop], arrays[at:stop]
+            if len(run) >= _LEAST_RUN:
                 stored_keys = self._index.reserve(names)
                 with self._all_or_nothing:
                     if (columns := self._shards.write_small(values)) is not None:
@@ -234,6 +235,15 @@ class BundleWriter:
             raise FailedPreconditionError(
                 f"the writer of {self._index.name} has committed or failed; make a new one"
             )
+
+
+def _runs(infos: Sequence[TensorInfo]) -> Iterator[tuple[int, int]]:
+    """The ranges of small, whole, numeric tensors. Every other tensor is a range of its own."""
+    cuts = {*range(0, len(infos), _MOST_RUN), len(infos)}
+    for at, info in enumerate(infos):
+        if info.nbytes > _SMALL_BYTES or info.slices or not info.dtype.itemsize:
+            cuts.update((at, at + 1))
+    return pairwise(sorted(cuts))
 
 
 class _OnFailure:

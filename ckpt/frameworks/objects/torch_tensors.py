@@ -84,8 +84,8 @@ class SubclassForm(Form):
 
 def tensor_form(value: Any) -> Form | None:
     """None for a tensor that is one array, or a DTensor."""
-    if hasattr(kind := type(value), "__tensor_flatten__") and is_wrapper(value):
-        return None if kind.__module__.startswith("torch.distributed") else SubclassForm()
+    if hasattr(value, "__tensor_flatten__") and is_wrapper(value):
+        return None if type(value).__module__.startswith("torch.distributed") else SubclassForm()
     is_dense = value.layout is sys.modules["torch"].strided
     return None if is_dense or str(value.layout) not in (_COO, *_COMPRESSED) else SparseForm()
 
