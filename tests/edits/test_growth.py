@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -195,7 +196,7 @@ def test_parts_read_one_by_one_cost_a_few_passes(tmp_path, monkeypatch, passes, 
             if number == 10:
                 assert pickle.dumps(view)
         assert len(passes) == 3
-        assert not parts._files
+        assert not any(holder() and holder()._copy for holder in parts._holders)
 
 
 def test_parts_read_together_cost_one_pass(tmp_path, passes):
@@ -205,13 +206,25 @@ def test_parts_read_together_cost_one_pass(tmp_path, passes):
     assert len(passes) == 1
 
 
-def test_rounds_of_cutting_do_not_multiply_the_passes(tmp_path):
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
+def test_rounds_of_cutting_do_not_multiply_the_passes(tmp_path, monkeypatch, kept_bytes):
+    monkeypatch.setattr(parts, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(parts, "_MOST_FILES", 6)
+    monkeypatch.setattr(parts, "_holders", deque())
     with saved(tmp_path / "m", {"w": W}) as stored:
         c = ckpt.Checkpoint(counting := Counting(stored))
         for number in range(12):
             c = regrouped(c, "w", number % 2).cast("float32" if number % 2 else "float64")
         assert_same(np.concatenate([rows for _, rows in c.chunks("w", 32)]), W)
     assert counting.total <= 8 * W.nbytes
+
+
+def test_rounds_of_cutting_do_not_shrink_the_chunks(tmp_path, passes):
+    with saved(tmp_path / "m", {"w": np.ones((64, 64))}) as c:
+        for _ in range(2):
+            c = regrouped(c, "w", 1)
+        assert sum(rows.sum() for _, rows in c.chunks("w", 4096)) == 64 * 64
+    assert len(passes) <= 3
 
 
 def test_parts_are_read_without_room_for_a_copy(tmp_path, monkeypatch):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import os
 import threading
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
 from ckpt.caching import cached_property
 from ckpt.core.dtypes import Array
@@ -27,6 +28,7 @@ from ckpt.core.source import Advance, Chunk, Request, Source, unobserved
 from ckpt.core.tiling import BoxIndex
 from ckpt.edits.cast import home_before_casts
 from ckpt.edits.crop import Windows
+from ckpt.edits.lockstep import recut
 from ckpt.edits.scratch import Spilled, has_room
 from ckpt.edits.surgery.derived import Stored
 from ckpt.errors import ResourceExhaustedError
@@ -37,9 +39,9 @@ from ckpt.storage.reading.extent_reader import ExtentSource
 _FEW = 4
 #: A copy of up to this size stays in memory.
 _KEPT_BYTES = 64 << 10
-#: Each larger copy holds a file open.
+#: Each larger copy holds a file open, so only the latest stay.
 _MOST_FILES = 128
-_files: WeakSet[Spilled] = WeakSet()
+_holders: deque[weakref.ref[_Parts]] = deque()
 
 
 def parts_of(tensor: Stored, boxes: Sequence[Box]) -> list[Stored]:
@@ -86,8 +88,12 @@ class _Parts(Windows):
     def chunks(self, key: str, max_elements: int) -> Iterator[Chunk]:
         if not self._cost and self._inner.home(self._tensor.key)[0].inputs:
             return Source.chunks(self, key, max_elements)  # a cast would compute all for each
-        copy = self._copy_for(self._infos[key].size, self._cost)
-        return copy.chunks(key, max_elements) if copy else super().chunks(key, max_elements)
+        if copy := self._copy_for(self._infos[key].size, self._cost):
+            return copy.chunks(key, max_elements)
+        # A join shares a chunk among its parts, so rounds of cuts and joins would halve it each.
+        least = self._tensor.chunk_elements // (16 * len(self._boxes)) if self._cost else 0
+        arrays = (array for _, array in super().chunks(key, max(max_elements, least)))
+        return recut(arrays, self._infos[key], max_elements)
 
     @cached_property
     def _cost(self) -> float:
@@ -113,8 +119,11 @@ class _Parts(Windows):
                     copy = self._copy = self._copied()
                     self._spent = -math.inf  # a copy that cannot be had is not tried again
             if copy and self._unread <= 0 < before:  # one that is needed again will stay
-                self._copy, self._spent = None, 0
+                self._drop_copy()
         return copy
+
+    def _drop_copy(self) -> None:
+        self._copy, self._spent = None, 0
 
     def _copied(self) -> Source | None:
         info, key = self._tensor.info, self._tensor.key
@@ -123,7 +132,7 @@ class _Parts(Windows):
         if info.nbytes <= _KEPT_BYTES:
             (array,), windows = self._inner.load([key]), self._windows.items()
             return InMemory({name: array[index_of(region_of(box))] for name, (_, box) in windows})
-        if info.dtype.is_numeric and len(_files) < _MOST_FILES and has_room(info.nbytes):
+        if info.dtype.is_numeric and has_room(info.nbytes):
             names, copy = (
                 [name for name in self._infos if self._infos[name].size],
                 Spilled(self.name),
@@ -131,7 +140,9 @@ class _Parts(Windows):
             strewn = self._strewn([region_of(self._windows[name][1]) for name in names])
             with suppress(ResourceExhaustedError):  # the parts can still be read, more slowly
                 copy.write(self._infos, ((names[at], values) for at, _, values in strewn))
-                _files.add(copy)
+                _holders.append(weakref.ref(self))
+                if len(_holders) > _MOST_FILES and (oldest := _holders.popleft()()):
+                    oldest._drop_copy()
                 return copy
         return None
 
