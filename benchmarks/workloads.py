@@ -24,6 +24,28 @@ def gpt2():
     return {name: random.random(shape, np.float32) for name, shape in gpt2_shapes().items()}
 
 
+def large():
+    """A Llama's shapes: 111 tensors, 499 MB in float32."""
+    width, inner = 768, 2048
+    shapes = {"embed": (32000, width), "norm": (width,), "head": (32000, width)}
+    for layer in range(12):
+        rows = {"q": width, "k": 256, "v": 256, "o": width, "gate": inner, "up": inner}
+        shapes |= {f"layers.{layer}.{name}": (count, width) for name, count in rows.items()}
+        shapes[f"layers.{layer}.down"] = (width, inner)
+        shapes |= {f"layers.{layer}.{name}": (width,) for name in ("norm_1", "norm_2")}
+    random = np.random.default_rng(0)
+    return {name: random.random(shape, np.float32) for name, shape in shapes.items()}
+
+
+def small():
+    """10,000 tensors of 64 bytes to 3.5 KB, in 28 shapes."""
+    random = np.random.default_rng(0)
+    return {
+        f"layers.{number}.weight": random.random((1 + number % 7, 16 << number % 4), np.float32)
+        for number in range(10_000)
+    }
+
+
 def one_matrix():
     """As many bytes as `gpt2`."""
     return np.random.default_rng(0).random((15190, 8192), np.float32)

@@ -13,11 +13,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from queue import SimpleQueue
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+class _ThisThread(threading.local):
+    #: Under `on_all_cores`, how many threads share the cores.
+    among = 1
+    #: Under `one_ahead`, takes work for the caller to do while it waits.
+    idler: SimpleQueue[Callable[[], None] | None] | None = None
+
+
+_this = _ThisThread()
 
 
 class Latch:
@@ -47,7 +58,7 @@ def cores() -> int:
 
 def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
     """Call `work` on every item. After a failure no more are started, and none is left running."""
-    if threads < 2 or len(items) < 2:
+    if threads <= _this.among or len(items) < 2:
         for item in items:
             work(item)
         return
@@ -65,10 +76,16 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: i
             except BaseException as error:
                 failures.append(error)
 
-    helpers = []
+    def drain_as_guest() -> None:
+        with visit:
+            drain()
+
+    helpers, visit = [], threading.RLock()
     try:
+        if _this.idler:
+            _this.idler.put(drain_as_guest)
         with suppress(RuntimeError):  # no new threads to be had: do with fewer
-            for _ in range(min(threads, len(items)) - 1):
+            for _ in range(min(threads - bool(_this.idler), len(items)) - 1):
                 helper = threading.Thread(target=drain, name="ckpt-io", daemon=True)
                 helper.start()
                 helpers.append(helper)
@@ -77,11 +94,63 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: i
         waiting.clear()
         for helper in helpers:
             helper.join()
+        with visit:
+            pass
     if failures:
         try:
             raise failures[0]
         finally:
             failures.clear()  # or a reference cycle would keep the arrays alive
+
+
+def on_all_cores(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
+    """`for_each` for work that keeps a core busy. What it calls starts no threads to no gain."""
+    among = max(_this.among, min(threads, len(items)))
+
+    def work_alone(item: _Item) -> None:
+        before, _this.among = _this.among, among
+        try:
+            work(item)
+        finally:
+            _this.among = before
+
+    for_each(work_alone, items, threads)
+
+
+def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """The items, each made on another thread while the caller uses the one before.
+
+    The caller then helps, as one of the threads of any `for_each` in the making: a further thread
+    would leave cores idle while the system moves it about. Each item has a thread of its own, so
+    none is left waiting for a caller that stopped early.
+    """
+    chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+    made, failures = list(islice(items, 1)), list[BaseException]()
+
+    def make() -> None:
+        _this.idler = chores
+        try:
+            made.extend(islice(items, 1))
+        except BaseException as error:
+            failures.append(error)
+        chores.put(None)
+
+    while made:
+        item, helper = [made.pop()], threading.Thread(target=make, name="ckpt-ahead", daemon=True)
+        try:
+            if _this.among == 1:
+                with suppress(RuntimeError):  # no new threads to be had
+                    helper.start()
+            yield item.pop()
+            if not helper.ident:
+                made.extend(islice(items, 1))
+            while helper.ident and (chore := chores.get()):
+                chore()
+        finally:
+            if helper.ident:
+                helper.join()
+        if failures:
+            raise failures.pop()
 
 
 @contextmanager

@@ -9,12 +9,14 @@ import numpy as np
 from ckpt.core.tree.containers import map_leaves
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks.torch import array_as_torch
+from ckpt.fs.private_pages import is_privately_mapped
 
 
 def as_torch(tree: Any) -> Any:
     """The result of `load` or `load_tree` with PyTorch tensors in place of its numeric arrays.
 
     They share the arrays' memory where PyTorch can use it. All else is left as it is.
+    Those of a load with `mmap` may be written to, which never changes the file.
     """
     return map_leaves(tree, _as_tensor)
 
@@ -22,6 +24,9 @@ def as_torch(tree: Any) -> Any:
 def _as_tensor(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray) or leaf.dtype == object:
         return leaf
+    if not leaf.flags.writeable and is_privately_mapped(leaf):
+        leaf = leaf.view()
+        leaf.flags.writeable = True
     try:
         return array_as_torch(leaf)
     except ImportError:

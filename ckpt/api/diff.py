@@ -8,18 +8,15 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ckpt.api.checkpoint import Checkpoint
 from ckpt.api.opening import Readable, Reopenable, opened, reopenable
 from ckpt.core.composite import Composite
-from ckpt.core.dtypes import Array
+from ckpt.core.computing.differences import gaps_between
+from ckpt.core.computing.norms import relative_change
 from ckpt.core.keys import OBJECT_GRAPH_KEY, natural_order, readable_names
 from ckpt.core.progress import Progress, reporting
 from ckpt.core.selection import Patterns, select
-from ckpt.core.source import Advance, Source, TensorInfo
-from ckpt.core.statistics import norm_of, reals, relative_change
-from ckpt.edits.lockstep import ChunksInStep, in_step
+from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.names.lining_up import lined_up
 from ckpt.edits.names.real_names import real_aliases, select_in, warn_of_shared_names
 from ckpt.edits.names.real_names import real_names as real_names_in
@@ -214,8 +211,9 @@ def _compared(
         for key in same:
             results[key] = Difference(key, ours[key], theirs[key], count=0)
             advance(ours[key].nbytes)
-        for key, chunks in in_step([a, b], [key for key in paired if key not in same]):
-            results[key] = _measured(results[key], chunks, rtol, atol, advance)
+        unknown = [key for key in paired if key not in same]
+        for key, gaps in gaps_between(a, b, unknown, rtol, atol, advance).items():
+            results[key] = Difference(key, ours[key], theirs[key], *gaps)
     return results
 
 
@@ -279,50 +277,3 @@ def _largest(values: Iterable[float | None]) -> float:
 
 def _comparable(a: TensorInfo, b: TensorInfo) -> bool:
     return a.shape == b.shape and a.dtype.is_numeric == b.dtype.is_numeric
-
-
-def _measured(
-    pair: Difference, chunks: Iterable[ChunksInStep], rtol: float, atol: float, advance: Advance
-) -> Difference:
-    key, a, b = pair.key, pair.a, pair.b
-    if not a.dtype.is_numeric:
-        advance(a.nbytes)
-        return Difference(key, a, b, sum(int(np.count_nonzero(x != y)) for x, y in chunks))
-    kinds: set[str] = {a.dtype.kind, b.dtype.kind}
-    count, max_abs, max_rel, norm_a, norm_b, distance = 0, 0.0, 0.0, 0.0, 0.0, 0.0
-    for x, y in chunks:
-        advance(x.nbytes)
-        is_same = x.dtype == y.dtype and x.tobytes() == y.tobytes()
-        norm_a = math.hypot(norm_a, part := _finite_norm(x))
-        norm_b = math.hypot(norm_b, part if is_same else _finite_norm(y))
-        if is_same:
-            continue
-        with np.errstate(all="ignore"):
-            gap, size = _gaps(x, y, kinds)
-            count += int(np.count_nonzero((gap > atol + rtol * size) | np.isinf(gap)))
-            max_abs = max(max_abs, float(gap.max()))
-            distance = math.hypot(distance, norm_of(gap))
-            # Any change to a zero is infinitely large, which would hide all others.
-            max_rel = max(max_rel, float((gap / size).max(initial=0, where=size > 0)))
-    max_rel = max_rel if max_rel or not max_abs else math.inf
-    return Difference(key, a, b, count, max_abs, max_rel, norm_a, norm_b, distance)
-
-
-def _finite_norm(chunk: Array) -> float:
-    values = reals(np.ascontiguousarray(chunk))
-    norm = norm_of(values)
-    return norm if math.isfinite(norm) else norm_of(values[np.isfinite(values)])
-
-
-def _gaps(x: Array, y: Array, kinds: set[str]) -> tuple[Array, Array]:
-    """|x - y| and |y| in float64, never NaN: a NaN is infinitely far from all but another."""
-    wide = np.complex128 if "complex" in kinds else np.float64
-    u, v = x.astype(wide), y.astype(wide)
-    gap, size = np.abs(u - v), np.abs(v)
-    if not kinds & {"float", "complex"}:
-        if (huge := size >= 2.0**53).any():  # where float64 no longer tells integers apart
-            gap[huge] = np.abs(x[huge].astype(object) - y[huge].astype(object))
-    elif (odd := ~np.isfinite(gap)).any():
-        same = (u[odd] == v[odd]) | (np.isnan(u[odd]) & np.isnan(v[odd]))
-        gap[odd], size[odd] = np.where(same, 0, np.inf), 1
-    return gap, size

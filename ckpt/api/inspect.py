@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from ckpt.api.opening import Readable, opened, reopenable, run_at
-from ckpt.core.dtypes import Array
+from ckpt.core.computing.statistics import Statistics, statistics_of
 from ckpt.core.keys import natural_order, readable_names
 from ckpt.core.progress import Progress, reporting
 from ckpt.core.selection import Patterns
-from ckpt.core.source import Advance, Source, TensorInfo
-from ckpt.core.statistics import Statistics, statistics_of
-from ckpt.edits.lockstep import ChunksInStep, in_step
+from ckpt.core.source import Source, TensorInfo
 from ckpt.edits.names.real_names import real_names, select_in
 from ckpt.edits.names.roles import roles_of
 from ckpt.errors import DataLossError, PathNotFoundError, PermissionDeniedError
@@ -166,13 +164,4 @@ def _measured(source: Source, chosen: set[str], progress: Progress) -> dict[str,
     keys = [key for key in source.order() if key in numeric]
     source.check(keys)
     with reporting(progress, "reading", sum(infos[key].nbytes for key in keys)) as advance:
-        return {
-            key: statistics_of(_counted(chunks, advance), infos[key])
-            for key, chunks in in_step([source], keys)
-        }
-
-
-def _counted(chunks: Iterable[ChunksInStep], advance: Advance) -> Iterator[Array]:
-    for (chunk,) in chunks:
-        yield chunk
-        advance(chunk.nbytes)
+        return statistics_of(source, keys, advance)

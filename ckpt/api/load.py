@@ -78,15 +78,16 @@ def load(
 
     Each key gets an array of its own, even where tensors are tied; `load_tree` keeps ties.
     With `mmap` the arrays are read-only, and views of the file wherever it holds them whole.
+    `as_torch` makes tensors of them without a copy, which may be written to.
 
     Scalars are 0-d arrays, strings are object arrays of bytes, and TensorFlow's quantized types are
     plain integers. A sliced tensor is copied even with `mmap`. So are the shards beyond a quarter
     of the process's limit on open files, since each map holds one open.
     """
     filters = reusable(include), reusable(exclude)
-    return read_afresh(
+    arrays = read_afresh(
         path,
-        lambda source: load_all(edited(source, *filters, rename, cast), mmap, progress, tied=mmap),
+        lambda source: load_all(edited(source, *filters, rename, cast), mmap, progress, tied=False),
         dequantize=dequantize,
         constants=constants,
         parts=parts,
@@ -94,6 +95,9 @@ def load(
         verify=verify,
         storage_options=storage_options,
     )
+    for array in arrays.values() if mmap else ():
+        array.flags.writeable = False
+    return arrays
 
 
 def edited(
@@ -109,22 +113,19 @@ def edited(
 
 
 def load_all(source: Source, mmap: bool, progress: Progress, tied: bool) -> dict[str, Array]:
-    """Tied keys are read once. With `tied` they get one array between them, and else copies."""
+    """Tied keys are read once. With `tied` they get one array between them, and else their own."""
     keys, ties = sorted(source.infos()), source.ties()
-    if not ties:
-        return _load_keys(source, keys, mmap, progress)
-    arrays = _load_keys(source, [key for key in keys if key not in ties], mmap, progress)
-    arrays |= {key: arrays[first] if tied else arrays[first].copy() for key, first in ties.items()}
-    return {key: arrays[key] for key in keys}
-
-
-def _load_keys(source: Source, keys: list[str], mmap: bool, progress: Progress) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
     with reporting(progress, "loading", total_bytes(source) if progress else 0) as advance:
-        if not mmap:
+        if mmap:
+            wanted = [key for key in keys if not (tied and key in ties)]
+            views = zip(wanted, source.mapped(wanted), strict=True)
+            arrays = {key: view for key, view in views if view is not None}
+            advance(sum(view.nbytes for view in arrays.values()))
+        if not (arrays or ties):
             return dict(zip(keys, source.load(keys, advance), strict=True))
-        arrays = {key: view for key in keys if (view := source.map(key)) is not None}
-        rest = [key for key in keys if key not in arrays]
+        rest = [key for key in keys if key not in arrays and key not in ties]
         arrays.update(zip(rest, source.load(rest, advance), strict=True))
-    for array in arrays.values():
-        array.flags.writeable = False
+    for key in ties.keys() - arrays.keys():
+        arrays[key] = arrays[ties[key]] if tied else arrays[ties[key]].copy()
     return {key: arrays[key] for key in keys}

@@ -31,6 +31,7 @@ def load_tree(
     cast: Any = False,
     format: str | None = None,
     verify: bool = True,
+    mmap: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Any:
@@ -40,13 +41,16 @@ def load_tree(
     dataclass comes back as a dict, a named tuple as a tuple, and an object as its state. `rename`
     and `cast`, which is a float type, are those of `open`.
 
+    With `mmap`, tensors are views of the file where `load` would give those. They may be written
+    to, which copies the pages concerned and never changes the file.
+
     With `like`, the result has that tree's classes, static fields, devices and shardings instead.
     It must fit as for `restore`, whose `rename` and `cast` these then are. `like` stays as it is,
     and may describe its tensors as `ShapeDtypeStruct`s. What `include` or `exclude` leaves out is
     taken from it. A `RandomState` in it sets the generators. Any other object with a `state_dict`
     cannot be made anew, and comes back as its state.
     """
-    read = tree_reader(Group(), like, native, include, exclude, rename, cast, progress)
+    read = tree_reader(Group(), like, native, include, exclude, rename, cast, progress, mmap)
     return read(path, format=format, verify=verify, storage_options=storage_options)
 
 
@@ -59,17 +63,24 @@ def tree_reader(
     rename: Rename | None,
     cast: Any,
     progress: Progress,
+    mmap: bool = False,
 ) -> Callable[..., Any]:
     """`load_tree` as a function of a path and of how to open it. Bad options are refused now."""
     if like is None and cast is True:
         raise InvalidArgumentError("cast=True needs like=; without it, name a type such as 'bf16'")
     if like is not None and native:
         raise InvalidArgumentError("like= decides each tensor's framework; drop native=True")
+    if like is not None and mmap:
+        raise InvalidArgumentError("like= decides where each tensor lies; drop mmap=True")
     filters = reusable(include), reusable(exclude)
 
     def as_saved(source: Source) -> Any:
         source = edited(source, *filters, rename, cast)
-        arrays = load_all(source, False, progress, tied=True)
+        arrays = load_all(source, mmap, progress, tied=True)
+        if mmap:  # some stores map their very own memory
+            locked = {id(each): each for each in arrays.values() if not each.flags.writeable}
+            copies = {identity: each.copy() for identity, each in locked.items()}
+            arrays = {key: copies.get(id(each), each) for key, each in arrays.items()}
         return source.about.tree.unflatten(arrays, source.name, StateReviver(source.name, native))
 
     if like is None:

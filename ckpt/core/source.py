@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +35,7 @@ from ckpt.core.keys import OBJECT_GRAPH_KEY
 from ckpt.core.limits import MAX_RANK, MAX_TENSOR_BYTES
 from ckpt.core.tree.value import Tree
 from ckpt.errors import Error, ResourceExhaustedError, UnimplementedError
+from ckpt.threads import one_ahead
 
 CHUNK_BYTES = 16 << 20
 #: The formats whose tensors were PyTorch's.
@@ -167,6 +170,10 @@ class Source(ABC):
         """The last source or view that gave the tensor new values, and its key there."""
         return self, key
 
+    def is_private(self) -> bool:
+        """Whether no other thread can change what the source lends: a snapshot, or newly read."""
+        return bool(self.inputs) and all(source.is_private() for source in self.inputs)
+
     def check(self, keys: Sequence[str]) -> None:
         """Raise if these tensors are known not to read. Asked before allocating for them."""
         require_readable(self, keys)
@@ -229,9 +236,12 @@ class Source(ABC):
         """
         return [whole(self.infos()[key].shape)]
 
-    def map(self, key: str) -> Array | None:
-        """A read-only view of the file's own pages, where the tensor is stored in that form."""
-        return None
+    def mapped(self, keys: Sequence[str]) -> list[Array | None]:
+        """A view of the file's own pages for each tensor that is stored in that form.
+
+        It is writable if writing to it would change neither the file nor any other view.
+        """
+        return [None] * len(keys)
 
     def close(self) -> None:
         """Release the files. Arrays that were handed out stay valid."""
@@ -302,15 +312,32 @@ def stream(
     """Each tensor with its chunks, in bounded memory: the way writers read.
 
     Small tensors are fetched many at a time, so a remote source does not pay a request for each.
+    A stored source is read, and its edits computed, one step ahead of the caller.
     Use up a tensor's chunks before taking the next: its checksum is checked at their end.
     """
     infos = source.infos()
-    for batch in batches(infos, source.order() if keys is None else keys, max_bytes):
-        first = infos[batch[0]]
-        if first.nbytes > max_bytes and first.dtype.is_numeric:
-            yield batch[0], first, source.chunks(batch[0], max_bytes // first.dtype.itemsize)
+    groups = list(batches(infos, source.order() if keys is None else keys, max_bytes))
+
+    def is_chunked(key: str) -> bool:
+        return infos[key].nbytes > max_bytes and infos[key].dtype.is_numeric
+
+    def read() -> Iterator[Any]:
+        for group in groups:
+            if is_chunked(key := group[0]):
+                yield from source.chunks(key, max_bytes // infos[key].dtype.itemsize)
+                yield None
+            else:
+                yield source.borrow(group)
+
+    is_long = len(groups) > 1 or any(is_chunked(group[0]) for group in groups)
+    is_read = is_long and source.about.format != "memory" and source.is_private()
+    reads = one_ahead(read()) if is_read and max_bytes >= CHUNK_BYTES else read()
+    for group in groups:
+        if is_chunked(key := group[0]):
+            yield key, infos[key], (chunks := iter(partial(next, reads), None))
+            deque(chunks, 0)
             continue
-        for key, array in zip(batch, source.borrow(batch), strict=True):
+        for key, array in zip(group, next(reads), strict=True):
             yield key, infos[key], (((0,) * array.ndim, array),)
 
 

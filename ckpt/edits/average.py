@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from ckpt.core.computing.casts import cast_into, is_finite, widened
+from ckpt.core.computing.engine import Block, Kernel
+from ckpt.core.computing.norms import reals
 from ckpt.core.dtypes import Array
+from ckpt.core.geometry import Region
 from ckpt.core.keys import ATTRIBUTES, OBJECT_GRAPH_KEY, VALUE_SUFFIX, readable_name
 from ckpt.core.source import Source, TensorInfo
 from ckpt.core.tree.role import Role
 from ckpt.edits.elementwise import Elementwise
-from ckpt.edits.lockstep import ChunksInStep
 from ckpt.edits.names.roles import roles_of
 from ckpt.errors import InvalidArgumentError
 
-_WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
 _GENERATOR = re.compile(r"rng|random|seed|(?:^|[/._])keys?(?:/value)?$", re.I)
 _SPARSE = re.compile(r"(.*?)(?:(?:compressed_|plain_|c?row_|c?col_)?indices|indptr)", re.S)
 _TABLE = (
@@ -104,36 +107,65 @@ class _Mean(Elementwise):
         weights: Sequence[float],
         fixed: Mapping[str, str],
     ) -> None:
-        super().__init__(sources, changed)
-        self._weights, self._fixed = weights, fixed
+        super().__init__(sources[-1], changed)
+        self.inputs, self._weights, self._fixed = sources, weights, fixed
 
-    def compute(self, key: str, chunks: ChunksInStep) -> Array:
-        if key in self._fixed:
-            return self._shared(key, chunks)
-        dtype = self.changed[key].dtype
-        wide = _WIDER.get(dtype.name, np.float64)
-        with np.errstate(all="ignore"):
-            pairs = zip(chunks, self._weights, strict=True)
-            terms = (_scaled(chunk.astype(wide), weight) for chunk, weight in pairs if weight)
-            total = next(terms)
-            for term in terms:
-                total += term
-            total /= sum(self._weights)
-            return total.view(wide).astype(dtype.dtype)
+    @property
+    def operands(self) -> Sequence[Source]:
+        return self.inputs
 
-    def _shared(self, key: str, chunks: ChunksInStep) -> Array:
+    def change_of(self, key: str) -> Hashable:
+        """What is tied in every input stays so."""
+        return self.changed[key], *(ties.get(key, key) for ties in self._other_ties)
+
+    @cached_property
+    def _other_ties(self) -> list[Mapping[str, str]]:
+        return [source.ties() for source in self.inputs[:-1]]
+
+    def check(self, keys: Sequence[str]) -> None:
+        self.inner.check(keys)
+        for source in self.inputs[:-1]:
+            source.check([key for key in keys if key in self.changed])
+
+    def kernel(self, key: str, region: Region) -> Kernel:
+        return self._shared if key in self._fixed else self._mean
+
+    def _mean(self, block: Block, out: Array) -> None:
+        # As real numbers, since complex arithmetic would spread an infinity to the other part.
+        *values, out = map(_as_reals, (*block.values, out))
+        if [*self._weights] == [1, 1] and out.itemsize in (2, 4) and _halved_sum(values, out):
+            return
+        wide = np.longdouble if out.itemsize > 4 else np.float64
+        terms = (
+            widened(rows) if weight == 1 else np.multiply(widened(rows), weight, dtype=wide)
+            for rows, weight in zip(values, self._weights, strict=True)
+            if weight
+        )
+        total: Array = next(terms).astype(wide)
+        for term in terms:
+            total += term
+        total /= sum(self._weights)
+        cast_into(total, out)
+
+    def _shared(self, block: Block, out: Array) -> None:
         """Codes, scales and indices have no mean, unless they are frozen, as under QLoRA."""
-        if len({chunk.tobytes() for chunk in chunks}) > 1:
-            raise InvalidArgumentError(
-                f"cannot average with {self.name}: {key!r} differs between the checkpoints, and "
-                f"{self._fixed[key]}, or leave it out with --exclude."
-            )
-        return chunks[-1]
+        for key, *rows in zip(block.keys, *block.values, strict=True):
+            if len({row.tobytes() for row in rows}) > 1:
+                raise InvalidArgumentError(
+                    f"cannot average with {self.name}: {key!r} differs between the checkpoints, "
+                    f"and {self._fixed[key]}, or leave it out with --exclude."
+                )
+        out[...] = block.values[-1]
 
 
-def _scaled(values: Array, weight: float) -> Array:
-    """As real numbers, since complex arithmetic would spread an infinity to the other part."""
-    reals = values.view(values.real.dtype)
-    if weight != 1:
-        reals *= weight
-    return reals
+def _halved_sum(pair: Sequence[Array], out: Array) -> bool:
+    """One sum in float32 gives the bits that float64 would, unless it overflows."""
+    a, b = map(widened, pair)
+    total = np.add(a, b, out=None if a is pair[0] else a)
+    total *= 0.5
+    cast_into(total, out)
+    return is_finite(out)
+
+
+def _as_reals(rows: Array) -> Array:
+    return reals(rows) if rows.dtype.kind == "c" else rows

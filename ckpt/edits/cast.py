@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ckpt.core.computing.casts import convert, largest, vanished_square
+from ckpt.core.computing.engine import Block, Kernel
 from ckpt.core.dtypes import BY_NAME, Array, DType, as_dtype
+from ckpt.core.geometry import Region
 from ckpt.core.source import Source
 from ckpt.core.tree.role import Role
 from ckpt.edits.elementwise import Elementwise
-from ckpt.edits.lockstep import ChunksInStep
 from ckpt.edits.names.dependents import refuse_broken_ties, tied_to
 from ckpt.edits.names.quantized_keys import quantized_weights
 from ckpt.edits.names.roles import roles_of
 from ckpt.edits.names.rules import matched
-from ckpt.edits.overflow import converted, largest, vanished_square
 from ckpt.edits.view import unrounded
 from ckpt.errors import InvalidArgumentError, OutOfRangeError
 
@@ -79,7 +80,7 @@ def cast(
         dropped = () if new_names is None else infos.keys() - new_names.keys()
         left = tied_to(source, {*targets, *spared, *dropped}, narrowed)
         refuse_broken_ties(source, left, "add a rule for each, which may give its present dtype")
-    view = _Cast([unrounded(source, changed)], changed)
+    view = _Cast(unrounded(source, changed), changed)
     view.allow_overflow, view.moments = allow_overflow, roles.having(Role.OPTIMIZER_STATE)
     return view
 
@@ -104,24 +105,35 @@ class _Cast(Elementwise):
     moments: Collection[str] = ()
     _warned: frozenset[str] = frozenset()
 
-    def compute(self, key: str, chunks: ChunksInStep) -> Array:
+    def change_of(self, key: str) -> Hashable:
+        return self.changed[key]
+
+    def kernel(self, key: str, region: Region) -> Kernel:
+        return self._cast
+
+    def _cast(self, block: Block, out: Array) -> None:
+        target = self.changed[block.keys[0]].dtype
+        overflows = convert(block.values[0], out, target)
+        for number, key in enumerate(block.keys):
+            if overflows or key in self.moments:
+                self._check(key, block.values[0][number], out[number], bool(overflows))
+
+    def _check(self, key: str, before: Array, after: Array, may_overflow: bool) -> None:
         target = self.changed[key].dtype
-        result, loss = converted(chunks[0], target)
-        if loss:
+        if may_overflow and (loss := convert(before, after, target)):
             self._out_of_range(
                 key,
                 f"overflow in {key!r}: {loss.before:g} becomes {loss.after:g} "
                 f"in {target}, which ends at {largest(target):g}",
                 "keep this tensor with --cast KEY=float32",
             )
-        elif key in self.moments and (square := vanished_square(chunks[0], result, target)):
+        elif key in self.moments and (square := vanished_square(before, after, target)):
             self._out_of_range(
                 key,
                 f"underflow in {key!r}: {square:g} becomes 0 in {target}, "
                 "and the optimizer would divide by it",
                 "drop the optimizer with --strip-optimizer (strip_optimizer=True)",
             )
-        return result
 
     def _out_of_range(self, key: str, problem: str, advice: str) -> None:
         if not self.allow_overflow:

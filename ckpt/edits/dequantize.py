@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
 
 import numpy as np
 
+from ckpt.core.computing.casts import as_type, cast_into
+from ckpt.core.computing.engine import Block, Kernel, in_boxes, over_rows
 from ckpt.core.dtypes import BY_NAME, Array, DType
 from ckpt.core.geometry import (
     Box,
@@ -21,16 +21,13 @@ from ckpt.core.geometry import (
     shifted,
     whole_region,
 )
-from ckpt.core.source import Chunk, Request, Source, TensorInfo, cut, require_readable
+from ckpt.core.source import Chunk, Request, Source, TensorInfo, require_readable
+from ckpt.edits.elementwise import Elementwise
 from ckpt.edits.names.rekey import without
-from ckpt.edits.view import Edited
-from ckpt.threads import cores, for_each
 
 FLOAT32 = BY_NAME["float32"]
 
 _STEP = 1 << 22
-#: A thread computes this many values at a time, which stay in its cache.
-_PIECE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -56,36 +53,22 @@ class Linear:
     def info(self, stored: TensorInfo) -> TensorInfo:
         return TensorInfo(self.dtype, stored.shape)
 
-    def chunks(self, source: Source, key: str, region: Region, most: int) -> Iterator[Chunk]:
-        """The region's floats, cut as `Source.chunks` cuts a tensor."""
-        shape = source.infos()[key].shape
-        stored = (
-            source.chunks(key, most)
-            if shape_of(region) == shape
-            else (
-                (run.start, _read(source, key, _part(region, run)))
-                for run in runs(shape_of(region), most)
-            )
-        )
-        for start, codes in stored:
-            part = _part(region, Box(start, codes.shape))
-            yield start, self._decoded(source, self.grid(shape), part, codes)
+    def kernel(self, source: Source, key: str, region: Region) -> Kernel:
+        grid, blocks = self.grid(source.infos()[key].shape), self._blocks_of(region)
+        scales, *zero_points = (self._parameter(source, each, grid, blocks) for each in self.inputs)
 
-    def _decoded(self, source: Source, grid: Shape, region: Region, codes: Array) -> Array:
-        out, blocks = np.empty(codes.shape, self.dtype.dtype), self._blocks_of(region)
-        scales, *zero_points = (self._parameter(source, key, grid, blocks) for key in self.inputs)
-
-        def decode(piece: Box) -> None:
-            index, part = index_of(region_of(piece)), _part(region, piece)
-            values = _widened(codes[index])
-            with np.errstate(all="ignore"):
+        def decode(block: Block, out: Array) -> None:
+            for box, codes, results in in_boxes(block.at, shape_of(region), block.values[0], out):
+                part = _part(region, box)
+                values = results if out.dtype == np.float32 else np.empty(box.shape, np.float32)
+                cast_into(codes, values)
                 for each in zero_points:
                     values -= self._spread(each, blocks, part)
                 values *= self._spread(scales, blocks, part)
-                out[index] = values
+                if values is not results:
+                    cast_into(values, results)
 
-        for_each(decode, list(runs(codes.shape, _PIECE)), cores())
-        return out
+        return decode
 
     def _blocks_of(self, region: Region) -> Region:
         pairs = zip(region, self.block, strict=True)
@@ -98,12 +81,13 @@ class Linear:
             values = source.borrow([key])[0].reshape(grid)[index_of(blocks)]
         if self.exponents and key == self.scale:
             values = values.view(BY_NAME["float8_e8m0fnu"].dtype)
-        return _widened(values)
+        return values
 
     def _spread(self, values: Array, blocks: Region, region: Region) -> Array:
         """From a value for each of the blocks, one for each element in a shape that broadcasts."""
         own = self._blocks_of(region)
         values = values[index_of(shifted(own, tuple(-axis.start for axis in blocks)))]
+        values = as_type(np.asarray(values), np.float32)
         for number in reversed(range(len(region))):
             if len(own[number]) > 1:
                 axis = region[number]
@@ -140,8 +124,13 @@ class Blocks:
             source, key, (*rows, range(first * self.block_bytes, stop * self.block_bytes))
         )
         skipped = first * self.block_values
-        with np.errstate(all="ignore"):
-            values = self.decode(stored)
+        values = np.empty((*stored.shape[:-1], (stop - first) * self.block_values), np.float32)
+
+        def decode(rows: Box) -> None:
+            index = index_of(region_of(rows))
+            values[index] = self.decode(stored[index])
+
+        over_rows(values.shape, decode)
         return values[..., columns.start - skipped : columns.stop - skipped : columns.step]
 
 
@@ -159,7 +148,7 @@ def dequantized(
     return without(_Dequantized(source, quantized), parameters)
 
 
-class _Dequantized(Edited):
+class _Dequantized(Elementwise):
     def __init__(self, inner: Source, quantized: Mapping[str, Quantization]) -> None:
         infos = inner.infos()
         super().__init__(inner, {key: how.info(infos[key]) for key, how in quantized.items()})
@@ -178,37 +167,31 @@ class _Dequantized(Edited):
         ]
         self.inner.check([*keys, *inputs])
 
+    def kernel(self, key: str, region: Region) -> Kernel:
+        how = self._quantized[key]
+        assert isinstance(how, Linear)
+        require_readable(self.inner, how.inputs)
+        return how.kernel(self.inner, key, region)
+
     def fill_changed(self, requests: Sequence[Request]) -> None:
+        linear = []
         for key, region, out in requests:
-            for start, values in self._chunks(key, region, _STEP):
-                out[index_of(region_of(Box(start, values.shape)))] = values
+            if isinstance(how := self._quantized[key], Linear):
+                linear.append(Request(key, region, out))
+            elif out.size:
+                for start, values in how.chunks(self.inner, key, region, _STEP):
+                    out[index_of(region_of(Box(start, values.shape)))] = values
+        super().fill_changed(linear)
 
     def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        return self._chunks(key, whole_region(self.changed[key].shape), max_elements)
-
-    def _chunks(self, key: str, region: Region, most: int) -> Iterator[Chunk]:
-        how = self._quantized[key]
-        require_readable(self.inner, how.inputs)
-        if not all(region):
-            return cut(self.allocate(key, region).out, most)
-        return how.chunks(self.inner, key, region, most)
+        how, info = self._quantized[key], self.changed[key]
+        if isinstance(how, Blocks) and info.size:
+            return how.chunks(self.inner, key, whole_region(info.shape), max_elements)
+        return super().chunks_of_changed(key, max_elements)
 
 
 def _part(region: Region, box: Box) -> Region:
     return tuple(axis[at : at + size] for axis, at, size in zip(region, *box, strict=True))
-
-
-def _widened(stored: Array) -> Array:
-    """A new array of float32. A table converts small floats four times as fast as NumPy does."""
-    if stored.itemsize == 1 and stored.dtype.kind not in "iu" and stored.ndim:
-        return _table(stored.dtype).take(stored.view(np.uint8), mode="wrap")
-    return stored.astype(np.float32)
-
-
-@cache
-def _table(dtype: np.dtype[Any]) -> Array:
-    with np.errstate(all="ignore"):
-        return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
 
 
 def _read(source: Source, key: str, region: Region) -> Array:

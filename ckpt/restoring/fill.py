@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import Array, DType
+from ckpt.core.computing import engine
+from ckpt.core.computing.casts import cast_into, converted
+from ckpt.core.computing.engine import Block
+from ckpt.core.dtypes import Array, DType, as_dtype
 from ckpt.core.geometry import Box, region_of, whole, whole_region
 from ckpt.core.source import Advance, Request, Source, require_readable, stream
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.value import as_kind
 from ckpt.edits.crop import Windows
-from ckpt.edits.overflow import converted
 from ckpt.errors import OutOfRangeError, ResourceExhaustedError
 from ckpt.frameworks.adapter import Sink
 from ckpt.restoring.match import Match
@@ -152,10 +154,32 @@ class Filling:
             f"{key} {box}" if box else key: (key, box)
             for key, box in sorted(streams, key=lambda each: order[each[0]])
         }
-        for name, _, chunks in stream(self._cropped(wanted), wanted):
-            key, box = wanted[name]
+        source, casts, elsewhere = self._cropped(wanted), [], defaultdict(list)
+        for name, stored in wanted.items():
+            for sink, dtype in streams[stored]:
+                if sink.memory is None:
+                    elsewhere[name].append((sink, dtype))
+                else:
+                    casts.append(Request(name, whole_region(sink.memory.shape), sink.memory))
+
+        def cast(block: Block, out: Array) -> None:
+            """What may not fit is cast aside, so that no leaf gets a value that was lost."""
+            (values,), dtype = block.values, as_dtype(out.dtype)
+            if values.itemsize > 2 or out.dtype != np.float32:
+                aside, loss = converted(values, dtype)
+                for name, row in zip(block.keys, values, strict=True) if loss else ():
+                    self._converted(wanted[name][0], row, dtype)
+                values = aside
+            for name in block.keys:
+                for sink, _ in streams[wanted[name]]:
+                    self._begin(sink)
+            cast_into(values, out)
+
+        engine.fill([source], casts, lambda *_: cast, advance)
+        for name, _, chunks in stream(source, elsewhere):
+            key = wanted[name][0]
             for start, values in chunks:
-                for sink, dtype in streams[key, box]:
+                for sink, dtype in elsewhere[name]:
                     fitted = self._converted(key, values, dtype)
                     self._begin(sink)
                     sink.write(start, fitted)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ckpt.core.dtypes import Array
+from ckpt.core.computing.engine import Block, measure
 from ckpt.core.geometry import whole
 from ckpt.core.source import Source
 from ckpt.edits.crop import Windows
-from ckpt.edits.lockstep import in_step
 from ckpt.errors import InvalidArgumentError
 from ckpt.restoring.match import Match
 from ckpt.restoring.targets import bullets
@@ -50,9 +49,11 @@ def _differ(source: Source, ties: Mapping[str, str], match: Match, last: Match) 
         Windows(source, {name: (key, box) for name, box in boxes.items()})
         for key in (match.key, last.key)
     ]
-    return not all(_equal(*pair) for _, pairs in in_step(sides, boxes) for pair in pairs)
+    equal = measure(sides, boxes, _equal, lambda names, blocks: [all(blocks)] * len(names))
+    return not all(equal.values())
 
 
-def _equal(x: Array, y: Array) -> bool:
+def _equal(block: Block) -> bool:
+    x, y = block.values
     same = x == y
     return bool(same.all() or (same | ((x != x) & (y != y))).all())  # a NaN equals another

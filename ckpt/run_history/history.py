@@ -13,7 +13,7 @@ import numpy as np
 from ckpt.core.keys import natural_order, readable_names
 from ckpt.core.progress import Progress, reporting_totals, total_bytes
 from ckpt.core.selection import Patterns, listed, reusable, select
-from ckpt.core.source import CHUNK_BYTES, Source, TensorInfo, batches, stream
+from ckpt.core.source import Source, TensorInfo, read_through
 from ckpt.edits.names.real_names import real_names, select_in
 from ckpt.edits.names.roles import Roles, roles_of
 from ckpt.errors import (
@@ -28,17 +28,14 @@ from ckpt.formats.finding.naming import runs_of
 from ckpt.formats.finding.steps import Run, run_in
 from ckpt.fs.location import Location
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
-from ckpt.run_history.measure import Measure, measure
+from ckpt.run_history.measure import Measure, measures_of
 from ckpt.run_history.metrics import Scores
 from ckpt.run_history.records import HistoryStep, Suspect, TensorHistory
 from ckpt.run_history.suspects import suspects_in
 from ckpt.storage.reading.diagnose import ADVICE
-from ckpt.threads import cores, for_each
 
 #: What is wrong with one step alone. A run that is still going also deletes and replaces steps.
 _STEP_PROBLEMS = (DataLossError, PathNotFoundError, AbortedError, FailedPreconditionError)
-#: The most threads that read, since each holds a chunk or two in memory.
-_MOST_THREADS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,20 +191,12 @@ class _Table:
 
     def _measured(self, source: Source, keys: list[str]) -> dict[str, Measure]:
         source.check(keys)
-        measures = {}
-
-        def read(batch: list[str]) -> None:
-            for key, info, chunks in stream(source, batch):
-                if info.dtype.kind in ("float", "complex"):
-                    measures[key] = measure(chunks, info, self._advance)
-                    continue
-                for _ in chunks:  # for their checksums
-                    pass
-                self._advance(info.nbytes)
-
-        threads = min(cores(), _MOST_THREADS)
-        for_each(read, list(batches(source.infos(), keys, CHUNK_BYTES)), threads)
-        return measures
+        infos = source.infos()
+        floats = [key for key in keys if infos[key].dtype.kind in ("float", "complex")]
+        others = [key for key in keys if infos[key].dtype.kind not in ("float", "complex")]
+        read_through(source, others)
+        self._advance(sum(infos[key].nbytes for key in others))
+        return measures_of(source, floats, self._advance)
 
     def _advance(self, count: int) -> None:
         if self._report:

@@ -40,6 +40,11 @@ _MAX_OPEN = 64
 _HEAD_BYTES = 64 << 10
 
 
+def most_maps() -> int:
+    """For one load: each map holds a descriptor while it is in use."""
+    return _file_limit() // 4
+
+
 def _file_limit() -> int:
     """How many files the process may have open."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
@@ -205,7 +210,6 @@ class FileSet:
         #: By a file's number, and the place in it of a part.
         self._open: dict[tuple[int, int], VersionedFile] = {}
         self._starts: dict[int, list[int]] = {}
-        self._maps: dict[int, memoryview | None] = {}
         # Several checkpoints may be open at once, beside the program's own files.
         self._most_open = min(max(_file_limit() // 16, 2), _MAX_OPEN)
 
@@ -239,13 +243,12 @@ class FileSet:
         return bytes(buffer[: self.read_into(number, offset, buffer)])
 
     def map(self, number: int) -> memoryview | None:
-        """The file as memory, if it can be had: each map holds a descriptor while it is in use."""
-        mappable = number not in self._maps and len(self.parts(number)) == 1
-        if mappable and len(self._maps) < _file_limit() // 4:
+        """A new map of the file, if one can be had."""
+        if len(self.parts(number)) == 1:
             with suppress(PathNotFoundError):
                 file = self._opened(number, 0)
-                self._maps[number] = file.file.map()
-        return self._maps.get(number)
+                return file.file.map()
+        return None
 
     def require_open(self) -> VersionedFile:
         """The manifest, which stays open for as long as the caller holds it."""
@@ -276,7 +279,6 @@ class FileSet:
     def close(self) -> None:
         self._manifest = None
         self._open.clear()
-        self._maps.clear()
 
     def _opened(self, number: int, place: int) -> VersionedFile:
         """Hold the result while reading: the set may drop it at any time."""

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from ckpt.threads import ahead
+from ckpt.threads import ahead, for_each, one_ahead
 
 
 def test_work_is_in_order_and_never_further_ahead_than_the_lead():
@@ -41,3 +41,40 @@ def test_without_new_threads_the_caller_does_the_work(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     with ahead(str, range(9), 4) as results:
         assert "".join(results) == "012345678"
+
+
+def test_one_ahead_makes_one_item_early_and_raises_in_its_place():
+    made = []
+
+    def items():
+        for number in range(5):
+            made.append(number)
+            yield 1 // (3 - number)
+
+    with pytest.raises(ZeroDivisionError):
+        for number, _ in enumerate(one_ahead(items())):
+            assert len(made) <= number + 2
+    assert number == 2
+
+
+def test_the_caller_of_one_ahead_helps_while_it_waits():
+    together, workers = threading.Barrier(2, timeout=10), set()
+
+    def work(_):
+        together.wait()
+        workers.add(threading.current_thread())
+
+    def items():
+        yield 0
+        for_each(work, range(4), 2)
+        yield 1
+
+    assert list(one_ahead(items())) == [0, 1]
+    assert len(workers) == 2 and threading.current_thread() in workers
+
+
+def test_a_caller_that_stops_early_leaves_no_thread():
+    before, items = threading.active_count(), one_ahead(iter(range(9)))
+    next(items)
+    items.close()
+    assert threading.active_count() == before

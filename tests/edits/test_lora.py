@@ -10,7 +10,7 @@ import pytest
 
 import ckpt
 from ckpt.api.checkpoint import as_source
-from ckpt.edits.lora import view
+from ckpt.core.computing import engine
 from ckpt.edits.lora.merge import with_lora
 
 SETTINGS = {"peft_type": "LORA", "r": 2, "lora_alpha": 3}
@@ -41,8 +41,8 @@ def values(merged, key):
 @pytest.mark.parametrize("use_dora", [False, True])
 @pytest.mark.parametrize("kind", ["linear", "transposed", "convolution"])
 def test_any_region_and_any_chunks(kind, use_dora, monkeypatch):
-    monkeypatch.setattr(view, "_BLOCK_ELEMENTS", 500)
-    monkeypatch.setattr(view, "CHUNK_BYTES", 400)
+    monkeypatch.setattr(engine, "BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr(engine, "_CHUNK_BYTES", 400)
     inputs, kernel = ((15, 10), (1,)) if kind == "convolution" else ((150,), ())
     weight, a, b = noise(21, *inputs), noise(2, *inputs), noise(21, 2, *kernel)
     adapter = {"x.lora_A.weight": a, "x.lora_B.weight": b}

@@ -1,7 +1,6 @@
 """What the conformance suite cannot ask of every backend: links, text, archives, the watcher."""
 
 import errno
-import mmap
 import os
 import pickle
 import stat
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 
 from ckpt import errors, fs
+from ckpt.fs import private_pages
 from ckpt.fs.resolving.resolve import resolve
 from ckpt.fs.temp_names import temporary_name
 from ckpt.storage.commit.temp_files import Staging, sweep
@@ -81,7 +81,7 @@ def test_a_file_that_cannot_be_mapped_is_read(monkeypatch):
         raise OSError(errno.ENODEV, "No such device")
 
     Path("file").write_bytes(b"data")
-    monkeypatch.setattr(mmap, "mmap", refuse)
+    monkeypatch.setattr(private_pages, "_PrivatePages", refuse)
     assert fs.memory_region("file") == b"data"
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import ckpt
 from ckpt import CheckpointManager
+from ckpt.core.computing.casts import is_finite
 from ckpt.core.dtypes import BY_NAME
-from ckpt.core.statistics import is_finite
 from tests.manager.helpers import files, listing, python, state
 from tests.robustness.places import Model
 from tests.support import FIXTURES

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import resource
 import shutil
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs import private_pages
 from ckpt.fs.backends.local import system
 from tests.robustness.scenarios import NEW, check_recovery, each_scenario
 from tests.support import assert_same
@@ -140,7 +140,7 @@ LACKS = {
     "preadv": refused(os, "preadv", errno.ENOSYS),
     "fallocate": without_fallocate,
     "fsync": refused(os, "fsync", errno.EINVAL),
-    "mmap": refused(mmap, "mmap", errno.ENODEV),
+    "mmap": refused(private_pages, "_PrivatePages", errno.ENODEV),
     "all": like_windows,
 }
 

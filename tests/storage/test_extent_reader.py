@@ -194,7 +194,7 @@ def test_every_layout_reads_in_every_way(tmp_path, sizes, layout, verify, cuts):
         assert [Box(start, chunk.shape) for start, chunk in chunks] == list(runs(box.shape, most))
         joined = np.concatenate([chunk.ravel() for _, chunk in chunks])
         assert np.array_equal(joined, VALUES[index_of(region)].ravel())
-    mapped = source.map("w")
+    mapped = source.mapped(["w"])[0]
     in_one_run = layout in ("plain", "crc32c", "crc32 after a header", "blocks") and not cuts
     assert np.array_equal(mapped, VALUES) if in_one_run else mapped is None
 
@@ -209,7 +209,7 @@ def test_damage_is_found_by_every_way_of_reading(tmp_path, sizes, layout):
         lambda: read(source, "w", region_of(corner)),
         lambda: list(source.chunks("w", 9)),
         lambda: list(source.chunks_of("w", corner, 1)),
-        lambda: source.load(["w"]) if source.map("w") is None else None,
+        lambda: source.load(["w"]) if source.mapped(["w"])[0] is None else None,
     ):
         with pytest.raises(errors.DataLossError, match=r"data0: tensor 'w'.*checksum"):
             way()
@@ -327,7 +327,7 @@ def test_an_unreadable_tensor_raises_on_every_way_of_reading(tmp_path):
         lambda: source.check(["odd"]),
         lambda: read(source, "odd", (range(1),)),
         lambda: list(source.chunks("odd", 1)),
-        lambda: source.map("odd"),
+        lambda: source.mapped(["odd"])[0],
     ):
         with pytest.raises(errors.UnimplementedError, match="'odd': ckpt lacks its dtype"):
             way()

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpt.core.composite import Home
+from ckpt.core.computing.casts import as_type, convert
+from ckpt.core.computing.engine import Block, Kernel, in_boxes, measure
 from ckpt.core.dtypes import Array, DType
-from ckpt.core.geometry import Box, Region, index_of, region_of
-from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source
+from ckpt.core.geometry import Box, Region, index_of, region_of, shape_of, whole_region
+from ckpt.core.source import Source
 from ckpt.edits.dequantize import at_least_float32
-from ckpt.edits.overflow import converted
-from ckpt.edits.view import Edited, unrounded
+from ckpt.edits.elementwise import Elementwise
+from ckpt.edits.view import unrounded
 from ckpt.errors import OutOfRangeError
-from ckpt.threads import cores, for_each
 
-_BLOCK_ELEMENTS = 1 << 17
 #: OpenBLAS starts threads of its own for a product of more steps, and they would fight ours.
 _PRODUCT_STEPS = 1 << 18
 _TILE_COLUMNS = 128
@@ -58,7 +60,7 @@ class Recipe(NamedTuple):
     change: LowRank | NewRows | None
 
 
-class Adapted(Edited):
+class Adapted(Elementwise):
     """Tensors with their changes made in float32 or better, and then rounded once."""
 
     def __init__(self, inner: Source, adapter: Source, recipes: Mapping[str, Recipe]) -> None:
@@ -75,71 +77,42 @@ class Adapted(Edited):
     def change_of(self, key: str) -> Hashable:
         return self._recipes[key]
 
-    def fill_changed(self, requests: Sequence[Request]) -> None:
-        requests = [each for each in requests if each.out.size]
-        stored = self.inner.infos()
-        reads = [
-            each
-            if stored[each.key].dtype == self.changed[each.key].dtype
-            else self.inner.allocate(each.key, each.region)
-            for each in requests
-        ]
-        self.inner.fill(reads)
-        for read, request in zip(reads, requests, strict=True):
-            self._compute(read.out, request)
+    def kernel(self, key: str, region: Region) -> Kernel:
+        dtype, shape = self._recipes[key].dtype, shape_of(region)
+        changed, gains = self._changer(key, region), self._gains_in(key, region)
 
-    def chunks_of_changed(self, key: str, max_elements: int) -> Iterator[Chunk]:
-        for start, values in self.inner.chunks(key, max_elements):
-            request = self.allocate(key, region_of(Box(start, values.shape)))
-            if values.size:
-                self._compute(values, request)
-            yield start, request.out
+        def merge(block: Block, out: Array) -> None:
+            for box, values, results in in_boxes(block.at, shape, block.values[0], out):
+                sums = changed(box, values)
+                sums = sums if gains is None else sums * gains[index_of(region_of(box))]
+                if loss := convert(sums, results, dtype):
+                    raise OutOfRangeError(
+                        f"{self.name}: with {self._adapter.name}, {key!r} reaches {loss.before:g}, "
+                        f"which {dtype} cannot hold; cast the base to a wider type first"
+                    )
 
-    def _compute(self, values: Array, request: Request) -> None:
-        key, region, out = request
-        dtype, gains = self._recipes[key].dtype, self._gains_in(key, region)
-        values, out = np.atleast_1d(values, out)
+        return merge
 
-        def finish(rows: slice, sums: Array) -> None:
-            result, loss = converted(sums if gains is None else sums * gains[rows], dtype)
-            if loss:
-                raise OutOfRangeError(
-                    f"{self.name}: with {self._adapter.name}, {key!r} reaches {loss.before:g}, "
-                    f"which {dtype} cannot hold; cast the base to a wider type first"
-                )
-            out[rows] = result
-
-        self._in_blocks(key, region, values, finish)
-
-    def _in_blocks(
-        self, key: str, region: Region, values: Array, use: Callable[[slice, Array], None]
-    ) -> None:
-        """Give `use` each block of rows with its change made, on all cores."""
+    def _changer(self, key: str, region: Region) -> Callable[[Box, Array], Array]:
+        """What makes the change to the values in a box of the region."""
         dtype, change = self._recipes[key]
-        wide = np.float64 if dtype.itemsize > 4 else np.float32
-        height = max(1, _BLOCK_ELEMENTS // values[0].size)
-        if isinstance(change, LowRank):
-            left, right = change.factors(self._adapter, wide)
-            index = index_of(region)
-            product = _Product(left[index[0]], right[(slice(None), *index[1:])])
-            height = min(height, product.most_rows)
-        elif change:
-            new = self._adapter.borrow([change.values])[0][:, index_of(region)[1]]
-            values = values.astype(wide)
-            for row, each in zip(change.rows, new, strict=True):
-                if row in region[0]:
-                    values[region[0].index(row)] = each
+        wide, index = np.float64 if dtype.itemsize > 4 else np.float32, index_of(region)
+        if change is None:
+            return lambda _, values: values
+        if isinstance(change, NewRows):
+            new = self._adapter.borrow([change.values])[0][:, index[1]]
+            return partial(_with_rows, dict(zip(change.rows, new, strict=True)), region[0], wide)
+        left, right = change.factors(self._adapter, wide)
+        product = _Product(left[index[0]], right[(slice(None), *index[1:])])
 
-        def block(start: int) -> None:
-            rows = slice(start, start + height)
-            sums = values[rows]
-            if isinstance(change, LowRank):
-                sums = product.rows(rows).reshape(sums.shape)
-                sums += values[rows].astype(wide, copy=False)
-            use(rows, sums)
+        def add(box: Box, values: Array) -> Array:
+            rows, *within = index_of(region_of(box))
+            sums = product.rows(rows).reshape(len(values), *shape_of(region)[1:])
+            sums = sums[(slice(None), *within)]
+            sums += as_type(values, wide)
+            return sums
 
-        threads = min(cores(), values.size // _BLOCK_ELEMENTS)
-        for_each(block, range(0, len(values), height), threads)
+        return add
 
     def _gains_in(self, key: str, region: Region) -> Array | None:
         """DoRA's factor for each element."""
@@ -156,19 +129,31 @@ class Adapted(Edited):
         """The length of each output's weights, which takes a pass over the whole tensor."""
         info = self.inner.infos()[key]
         others = tuple(each for each in range(len(info.shape)) if each != axis)
-        squares = np.zeros(info.shape[axis])
-        parts: dict[int, Array] = {}
+        changed = self._changer(key, whole_region(info.shape))
 
-        def square(rows: slice, sums: Array) -> None:
-            parts[rows.start] = np.square(sums).sum(others, np.float64)
+        def squares_of(block: Block) -> list[tuple[Any, Array]]:
+            return [
+                (index_of(region_of(box))[axis], np.square(changed(box, values)).sum(others, "f8"))
+                for box, values in in_boxes(block.at, info.shape, block.values[0])
+            ]
 
-        for start, values in self.inner.chunks(key, CHUNK_BYTES // info.dtype.itemsize):
-            region = region_of(Box(start, values.shape))
-            self._in_blocks(key, region, values, square)
-            # The sum goes in the order of the rows, so that every run gives the same bits.
-            blocks = [parts.pop(at) for at in sorted(parts)]
-            squares[index_of(region)[axis]] += sum(blocks) if axis else np.concatenate(blocks)
-        return np.sqrt(np.expand_dims(squares, others))
+        def joined(_: object, blocks: list[list[tuple[Any, Array]]]) -> list[Array]:
+            squares = np.zeros(info.shape[axis])
+            for outputs, part in chain.from_iterable(blocks):
+                squares[outputs] += part
+            return [np.sqrt(np.expand_dims(squares, others))]
+
+        return measure([self.inner], [key], squares_of, joined)[key]
+
+
+def _with_rows(
+    new: Mapping[int, Array], wanted: range, wide: type, box: Box, values: Array
+) -> Array:
+    rows, columns = (slice(at, at + size) for at, size in zip(*box, strict=True))
+    values, held = values.astype(wide), wanted[rows]
+    for row in new.keys() & held:
+        values[held.index(row)] = new[row][columns]
+    return values
 
 
 def before_merges(source: Source, key: str) -> Home:
@@ -187,10 +172,12 @@ class _Product:
         padded = np.pad(right.reshape(rank, -1), [(0, 0), (0, -self._width % columns)])
         self._left = np.ascontiguousarray(left)
         self._tiles = padded.reshape(rank, -1, columns).swapaxes(0, 1).copy()
-        self.most_rows = max(1, _PRODUCT_STEPS // (rank * columns))
+        self._most_rows = max(1, _PRODUCT_STEPS // (rank * columns))
 
     def rows(self, rows: slice) -> Array:
         left, (count, _, columns) = self._left[rows], self._tiles.shape
         out = np.empty((len(left), count, columns), left.dtype)
-        np.matmul(left, self._tiles, out=out.swapaxes(0, 1))
+        for at in range(0, len(left), self._most_rows):
+            some = slice(at, at + self._most_rows)
+            np.matmul(left[some], self._tiles, out=out[some].swapaxes(0, 1))
         return out.reshape(len(left), -1)[:, : self._width]

@@ -212,7 +212,8 @@ def _is_worth_a_spool(source: Source, keys: list[str]) -> bool:
 
 def _copy_data(source: Source, keys: list[str], write: Sink) -> Iterator[list[int]]:
     """Write each tensor, and give the checksums of the very bytes that were written."""
-    copier = SummedCopier()
+    private = source.is_private()  # the other cores are then reading ahead
+    copier = SummedCopier(private, lambda: not private)
     for chunks in _as_stored(source, keys):
         summer = BlockSummer()
         for _, array in chunks:

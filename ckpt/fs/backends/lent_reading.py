@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import mmap
 import os
 import threading
 import weakref
@@ -26,6 +25,7 @@ from ckpt.fs.backends.lent_files import (
 from ckpt.fs.backends.local import LOCAL, system
 from ckpt.fs.contract import COPY_BYTES, Capabilities, Reader, Stat
 from ckpt.fs.location import Location
+from ckpt.fs.private_pages import map_file
 from ckpt.fs.translate_errors import Translated
 
 _MOST_IN_MEMORY = 64 << 20
@@ -113,8 +113,7 @@ class _OnDisk(Reader):
 
     def map(self) -> memoryview | None:
         with suppress(OSError):  # some FUSE mounts cannot be mapped
-            pages = mmap.mmap(_still_open(self._file).fileno(), 0, access=mmap.ACCESS_READ)
-            return memoryview(pages)[self._start :]
+            return map_file(_still_open(self._file).fileno())[self._start :]
         return None
 
 

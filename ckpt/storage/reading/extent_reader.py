@@ -44,6 +44,7 @@ from ckpt.storage.reading.diagnose import Damage
 from ckpt.storage.reading.extents import Columns, Extent, Streamed
 from ckpt.storage.reading.fetch import Fetch
 from ckpt.storage.reading.jobs import Job, RangesJob, StreamJob, WholeJob
+from ckpt.storage.reading.mapping import first_mismatch, mapped
 from ckpt.storage.reading.plan import c_strides, in_c_order, span, target_in
 from ckpt.storage.reading.small_reads import SMALL_BYTES, chosen, columns_of, is_plain, load_small
 from ckpt.storage.versioned_files import FileSet
@@ -101,6 +102,9 @@ class ExtentSource(Source):
         """What `extents` says of these tensors, for reading many small ones in bulk."""
         infos = map(self.infos().__getitem__, keys)
         return columns_of(zip(infos, map(self.extents, keys), strict=True))
+
+    def is_private(self) -> bool:
+        return True
 
     def close(self) -> None:
         self.files.close()
@@ -196,25 +200,33 @@ class ExtentSource(Source):
             return [box for box, skip in zip(self.boxes(key), by_block, strict=True) if not skip]
         return info.slices or [whole(info.shape)]
 
-    def map(self, key: str) -> Array | None:
+    def mapped(self, keys: Sequence[str]) -> list[Array | None]:
+        plain = [(at, found) for at, key in enumerate(keys) if (found := self._plain(key))]
+        arrays: list[Array | None] = [None] * len(keys)
+        pieces, extents, unproven = {}, dict[Hashable, Extent](), set()
+        for number, array, piece in mapped(self.files, [found for _, found in plain]):
+            at, (_, extent) = plain[number]
+            arrays[at] = array
+            if not (extent.checksum and self._must_verify(extent, partly=False)):
+                unproven.add(extent.file)
+            elif (name := _under(extent)) not in extents:
+                pieces[at], extents[name] = (extent.checksum, piece), extent
+        with self._confirming(unproven):
+            if (bad := first_mismatch(pieces)) is not None:
+                raise self._damage.error(keys[bad], self.extents(keys[bad])[0], MISMATCH)
+        for extent in extents.values():
+            self._remember(extent)
+        return arrays
+
+    def _plain(self, key: str) -> tuple[TensorInfo, Extent] | None:
+        """The tensor and its one piece, if that has it just as an array's memory does."""
         info = self._readable(key)
         if info.slices or not info.size or len(extents := self.extents(key)) != 1:
             return None
-        if not is_plain(info, extent := extents[0]):
+        if not is_plain(info, extents[0]):
             return None
-        self._check_fit(key, extent, info.shape, info.dtype.itemsize)
-        memory = self.files.map(extent.file)
-        if memory is None or len(memory) < extent.offset + extent.size:
-            return None  # the ordinary read finds out what is wrong
-        data = memory[extent.offset : extent.offset + extent.size]
-        if extent.checksum and self._must_verify(extent, partly=False):
-            if not extent.checksum.matches(data):
-                raise self._damage.error(key, extent, MISMATCH)
-            self._remember(extent)
-        else:
-            self.files.confirm_reads([extent.file])
-        start = extent.first * info.dtype.itemsize
-        return np.frombuffer(data, info.dtype.dtype, info.size, start).reshape(info.shape)
+        self._check_fit(key, extents[0], info.shape, info.dtype.itemsize)
+        return info, extents[0]
 
     def _small(self, keys: Sequence[str]) -> tuple[Columns, Array] | None:
         """The keys' columns and which of them are small, if reading those apart will pay."""

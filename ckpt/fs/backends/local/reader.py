@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import mmap
 import os
 import threading
 import weakref
@@ -12,6 +11,7 @@ from contextlib import closing
 from ckpt.errors import AbortedError, FailedPreconditionError
 from ckpt.fs.backends.local import system
 from ckpt.fs.contract import Reader, Stat
+from ckpt.fs.private_pages import map_file
 
 _REPLACED = "the file was replaced or deleted while it was being read"
 
@@ -65,7 +65,7 @@ class LocalReader(Reader):
         if not self.stat().size:
             return memoryview(b"")
         try:
-            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+            return map_file(self._file.fileno())
         except OSError as error:
             _raise_if_stale(error)
             if error.errno != errno.ENODEV:  # some FUSE mounts cannot be mapped
