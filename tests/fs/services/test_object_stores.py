@@ -1,9 +1,12 @@
 """Where S3's imitations, and the real services, differ from the servers that tests can run."""
 
+import base64
+import hashlib
 import json
 import os
 import re
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -153,6 +156,21 @@ def test_parts_carry_the_checksum_that_was_asked_for(minio):
     file = resolve(f"{minio.url}/file", options)
     file.write_bytes(LARGE)
     assert file.stat().size == len(LARGE)
+
+
+@heavy
+def test_each_part_is_signed_and_has_its_crc_though_their_memory_is_reused(minio):
+    data = np.random.default_rng(0).bytes(21 * MIB)
+    with proxied(minio) as folder:
+        fs.set_options(folder.url, part_bytes=1, upload_bytes=1, storage_options=folder.options)
+        (file := top_of(folder) / "file").write_bytes(data)
+        sent = [each.headers for each in folder.proxy.requests if "partNumber" in each.query]
+        assert file.read_bytes() == data
+    parts = [data[at : at + 5 * MIB] for at in range(0, len(data), 5 * MIB)]
+    crcs = [base64.b64encode(zlib.crc32(part).to_bytes(4, "big")).decode() for part in parts]
+    assert [headers["x-amz-checksum-crc32"] for headers in sent] == crcs
+    hashes = [hashlib.sha256(part).hexdigest() for part in parts]
+    assert [headers["x-amz-content-sha256"] for headers in sent] == hashes
 
 
 @heavy
