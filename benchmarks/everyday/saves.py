@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from functools import cache, partial
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 import ckpt
 from benchmarks import peers, workloads
 from benchmarks.harness import OURS, Race, Target
+
+_SAFETENSORS = "safetensors", peers.save_safetensors
 
 
 def _empty(folder):
@@ -45,6 +48,11 @@ def _many(count):
     return workloads.many(count)
 
 
+@cache
+def _ungrouped():
+    return {name.replace("/", "."): array for name, array in _many(10_000).items()}
+
+
 def save_bundles(folder, options):
     savers = {OURS: peers.save_ckpt, "safetensors": peers.save_safetensors}
     yield _race("Save a large bundle of equal layers", folder, _layers, savers, 1 / 1.5)
@@ -58,6 +66,7 @@ def save_hdf5_files(folder, options):
     savers = {OURS: peers.save_hdf5_with_ckpt, "h5py": peers.save_h5py}
     yield _race("Save HDF5, large", folder, _layers, savers, 1)
     yield _race("Save HDF5, 10,000 small tensors", folder, partial(_many, 10_000), savers, 1)
+    yield _race("Save HDF5, 10,000 small tensors in one group", folder, _ungrouped, savers, 1)
 
 
 @cache
@@ -91,8 +100,47 @@ def save_steps(folder, options):
     yield _race(title, folder, partial(_training, 1500, 32), savers, 1 / 2)
 
 
+@cache
+def _megabyte():
+    return workloads.many(16, 1 << 14)
+
+
+def _save_as(name, folder, tensors):
+    return partial(ckpt.save, folder / name, tensors, durable=False)
+
+
+def _save_behind(folder, tensors):
+    return lambda: ckpt.save_async(folder / "m", tensors, durable=False).result()
+
+
+def _with_allowance(save, folder, state):
+    """A sleep would take longer than it is asked to."""
+    other = save(folder, state)
+
+    def work():
+        other()
+        until = time.perf_counter() + 0.002
+        while time.perf_counter() < until:
+            pass
+
+    return work
+
+
+def save_small(folder, options):
+    small_model = partial(_training, 8, 104)
+    for call, make, ours, (name, other) in [
+        ("save as a bundle", _megabyte, peers.save_ckpt, _SAFETENSORS),
+        ("save as safetensors", _megabyte, partial(_save_as, "m.safetensors"), _SAFETENSORS),
+        ("save_async, to its end", _megabyte, _save_behind, _SAFETENSORS),
+        ("manager.save", small_model, _save_step, ("torch.save", _save_with_torch)),
+    ]:
+        savers = {OURS: ours, f"{name}, and 2 ms": partial(_with_allowance, other)}
+        yield _race(f"1 MB: {call}", folder, make, savers, 1)
+
+
 BENCHMARKS = {
     "save_bundles": save_bundles,
     "save_hdf5_files": save_hdf5_files,
     "save_steps": save_steps,
+    "save_small": save_small,
 }

@@ -63,6 +63,7 @@ def save(
     digits, and text as UTF-8. A list of 1,024 or more numbers of one type is one tensor. `metadata`
     maps text to text. `max_shard_size` is bytes, or text such as "2GB". In a bundle a larger tensor
     is cut into slices if TensorFlow can join them again, and else gets a shard to itself.
+    Without `max_shard_size`, a bundle of 128 MiB or more gets up to 8 shards, by its size alone.
     """
     return save_by(
         group_of(tensors),

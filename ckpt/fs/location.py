@@ -25,7 +25,7 @@ from ckpt.fs.contract import (
     WriteOptions,
 )
 from ckpt.fs.redact import redact_url
-from ckpt.fs.translate_errors import Translated
+from ckpt.fs.translate_errors import Translated, status_of
 from ckpt.fs.withheld import PickledAs, Reduced, Unreachable, withhold
 
 _DEFAULT = WriteOptions()
@@ -81,13 +81,13 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        return replace(self, path=posixpath.dirname(self.path))
+        return Location(self.fs, posixpath.dirname(self.path), self.root, self.tail)
 
     def __truediv__(self, name: str) -> Location:
-        return replace(self, path=_join(self.path, name))
+        return Location(self.fs, _join(self.path, name), self.root, self.tail)
 
     def with_ending(self, ending: str) -> Location:
-        return replace(self, path=self.path + ending)
+        return Location(self.fs, self.path + ending, self.root, self.tail)
 
     def same_store(self, other: Location) -> bool:
         """Whether `rename`, `link` and a server-side copy can reach `other`."""
@@ -100,7 +100,13 @@ class Location:
     def find(self) -> Stat | None:
         """`stat`, or None if nothing is here. Any other failure is raised."""
         try:
-            return self.stat()
+            with Translated(self):
+                try:
+                    return self.fs.stat(self.path)
+                except FileNotFoundError as error:
+                    if status_of(error) is None:  # wording an error costs more than the look
+                        return None
+                    raise
         except (errors.PathNotFoundError, errors.FailedPreconditionError):
             return None
 

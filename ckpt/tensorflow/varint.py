@@ -24,10 +24,11 @@ def varint_sizes(values: Array) -> Array:
 def varint_digits(values: Array) -> Iterator[tuple[Array, Array]]:
     """Each place in turn: the byte that each value has there, and whether it has one."""
     used = np.ones(len(values), bool)
-    while used.any():
+    for _ in range((int(values.max(initial=0)).bit_length() - 1) // 7):
         more = values >= 0x80
         yield values.astype(np.uint8) | more.view(np.uint8) << 7, used
         values, used = values >> 7, more
+    yield values.astype(np.uint8), used
 
 
 def packed(places: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:

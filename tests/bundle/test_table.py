@@ -17,8 +17,9 @@ from ckpt.tensorflow import table
 from ckpt.tensorflow.dtype_codes import BY_CODE
 from ckpt.tensorflow.slice_keys import WHOLE_AXIS, slice_key
 from ckpt.tensorflow.table import Table
-from ckpt.tensorflow.table_block import encode_blocks
+from ckpt.tensorflow.table_block import encode_blocks, shared_prefix
 from ckpt.tensorflow.table_bulk import split_one_by_one, split_side_by_side
+from ckpt.tensorflow.varint import encode_varint
 from tests.strategies import shapes
 from tests.support import build_table
 
@@ -34,6 +35,28 @@ def test_a_table_is_a_sorted_map(tmp_path, monkeypatch, items, probe, block_byte
         assert list(read.items()) == sorted(items.items())
         for key in [*items, probe]:
             assert read.get(key) == items.get(key)
+
+
+def blocks_one_by_one(items, interval, full_size):
+    block, restarts, before, count = b"", [], b"", 0
+    for number, (key, value) in enumerate(items, 1):
+        if count % interval == 0:
+            restarts, before = [*restarts, len(block)], b""
+        shared = shared_prefix(before, key)
+        block += b"".join(map(encode_varint, (shared, len(key) - shared, len(value))))
+        block, before, count = block + key[shared:] + value, key, count + 1
+        ended = block + np.array([*restarts, len(restarts)], "<u4").tobytes()
+        is_last = number == len(items) or sum(map(len, items[number])) >= 2 * full_size
+        if is_last or len(ended) >= full_size:
+            yield ended, number
+            block, restarts, count = b"", [], 0
+
+
+@given(st.dictionaries(odd_bytes, odd_bytes), st.sampled_from([1, 3]), st.integers(1, 2000))
+def test_blocks_in_bulk_agree_with_one_by_one(items, interval, full_size):
+    keys = sorted(items)
+    in_bulk = encode_blocks(keys, [items[key] for key in keys], interval, full_size)
+    assert list(in_bulk) == list(blocks_one_by_one(sorted(items.items()), interval, full_size))
 
 
 def one_block(keys, values):

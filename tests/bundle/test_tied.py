@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ckpt
+from ckpt.core.source import ties_among
+from ckpt.frameworks.in_memory import InMemory
 from tests.support import Store, assert_same
 
 W = np.arange(600.0).reshape(30, 20)
@@ -96,3 +100,18 @@ def test_a_tie_in_only_one_of_several_sources_merges_nothing(tmp_path, order):
         whole = ckpt.load(ckpt.save(tmp_path / "whole", ckpt.join([a, b][::order], {"*": 0})))
     assert_same(mean, {"embed": W, "head": W + 1})
     assert_same(whole, {"embed": np.vstack([W, W]), "head": np.vstack([W, W + 2][::order])})
+
+
+@given(st.lists(st.integers(0, 7)))
+def test_the_same_view_of_the_same_memory_is_a_tie(picks):
+    views = [W, W[:], W[1:], W[1:], W.T, W.view(np.int64), W.copy(), W[:0]]
+    state = {f"k{number}": views[pick] for number, pick in enumerate(picks)}
+    plain = ties_among((key, str(v.__array_interface__)) for key, v in state.items() if v.size)
+    assert InMemory(state).ties() == plain
+
+
+@pytest.mark.heavy
+def test_a_tensor_is_tied_to_an_array_on_its_memory(torch):
+    tensor, half = torch.from_numpy(W), torch.ones(4, dtype=torch.bfloat16)
+    state = {"a": W, "b": tensor, "c": tensor[1:], "d": tensor.numpy()[1:], "e": half, "f": half[:]}
+    assert InMemory(state).ties() == {"b": "a", "d": "c", "f": "e"}

@@ -2,7 +2,9 @@
 
 import io
 import json
+import re
 import tracemalloc
+from unittest import mock
 
 import h5py
 import ml_dtypes
@@ -20,6 +22,7 @@ from ckpt.formats.hdf5.names import paths_for
 from ckpt.formats.hdf5.plain import write_hdf5
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.frameworks.tensor import SlicedTensor
+from ckpt.fs.backends.local.writer import LocalWriter
 from ckpt.fs.resolving.resolve import resolve
 from ckpt.storage.options import SaveOptions
 from tests.support import assert_same
@@ -142,7 +145,7 @@ def test_a_file_edited_with_h5py_still_reads(tmp_path):
     assert_same(ckpt.load(path), {"a": np.array([0.0, 5, 0]), "added%20": np.array([1])})
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 131_069, 131_070, 131_071, 400_001])
+@pytest.mark.parametrize("size", [1, 2, 3, 514, 16_384, 16_386, 131_069, 131_070, 131_071, 400_001])
 @pytest.mark.parametrize("fill", [None, 0, 255])
 def test_checksum_is_hdf5s(size, fill):
     data = np.random.default_rng(size).integers(0, 256, size, "uint8")
@@ -151,6 +154,24 @@ def test_checksum_is_hdf5s(size, fill):
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = file.create_dataset("d", data=data, chunks=(size,), fletcher32=True)
         assert fletcher32(data.data) == dataset.id.read_direct_chunk((0,))[1][-4:]
+
+
+def test_the_file_loads_if_an_array_changes_while_it_is_written(tmp_path, monkeypatch):
+    array, write = np.arange(300_000, dtype=np.float32), LocalWriter.write
+
+    def change_and_write(self, data):
+        array[:] += 1
+        write(self, data)
+
+    monkeypatch.setattr(LocalWriter, "write", change_and_write)
+    ckpt.load(ckpt.save(tmp_path / "m.h5", {"w": array}, durable=False))
+
+
+@given(st.text("a.-:/%\n\0é", min_size=1, max_size=40))
+def test_ordinary_keys_have_the_paths_of_the_long_way(key):
+    with mock.patch("ckpt.formats.hdf5.names._ORDINARY", re.compile("(?!)")):
+        expected = paths_for([key])
+    assert paths_for([key]) == expected
 
 
 def test_no_flipped_bit_or_cut_gives_a_wrong_value(tmp_path, long_mode):

@@ -81,7 +81,8 @@ class IndexBuilder:
     def reserve(self, keys: Sequence[str]) -> list[bytes]:
         """The stored keys for some distinct whole tensors, refused if one is taken."""
         text = "".join(keys)
-        ordinary = text.isascii() and len(text) <= MAX_KEY_BYTES and all(keys)
+        longest = len(text) if len(text) <= MAX_KEY_BYTES else max(map(len, keys))
+        ordinary = text.isascii() and longest <= MAX_KEY_BYTES and all(keys)
         stored_keys = list(map(str.encode if ordinary else encode_key, keys))
         self._refuse_taken(stored_keys)
         return stored_keys

@@ -13,7 +13,7 @@ from contextvars import copy_context
 from itertools import accumulate
 from typing import TypeVar
 
-from ckpt.threads import cores, for_each
+from ckpt.threads import cores, on_all_cores
 
 #: A shard of this size is halved, up to three times over.
 _LARGE_BYTES = 128 << 20
@@ -71,7 +71,7 @@ class Crew:
                 self._unfinished.remove(number)
 
         try:
-            for_each(run_one, range(len(jobs)), cores())
+            on_all_cores(run_one, range(len(jobs)), cores())
         finally:  # Ctrl-C may end the wait for the threads, whose files are about to be closed
             self._is_halted = True
             for lock in running:

@@ -32,9 +32,9 @@ from ckpt.storage.options import SaveOptions
 from ckpt.tensorflow.dtype_codes import CODES, TENSORFLOW_JOINS
 from ckpt.tensorflow.slice_keys import Extents, extents_of
 
-_SMALL_BYTES = 32 << 10
-#: So many small tensors are written in one go.
-_LEAST_RUN, _MOST_RUN = 4, 512
+_SMALL_BYTES = 128 << 10
+#: Small tensors are written in one go: at least so many, and at most so much, to stay in the cache.
+_LEAST_RUN, _RUN_BYTES = 3, 512 << 10
 
 
 def unsupported(source: Source) -> dict[str, str]:
@@ -239,10 +239,14 @@ class BundleWriter:
 
 def _runs(infos: Sequence[TensorInfo]) -> Iterator[tuple[int, int]]:
     """The ranges of small, whole, numeric tensors. Every other tensor is a range of its own."""
-    cuts = {*range(0, len(infos), _MOST_RUN), len(infos)}
+    cuts, size = {0, len(infos)}, 0
     for at, info in enumerate(infos):
-        if info.nbytes > _SMALL_BYTES or info.slices or not info.dtype.itemsize:
+        if (each := info.nbytes) > _SMALL_BYTES or info.slices or not info.dtype.itemsize:
             cuts.update((at, at + 1))
+            size = 0
+        elif (size := size + each) > _RUN_BYTES:
+            cuts.add(at)
+            size = each
     return pairwise(sorted(cuts))
 
 

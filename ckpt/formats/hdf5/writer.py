@@ -35,7 +35,7 @@ from ckpt.storage.options import SaveOptions
 from ckpt.threads import one_ahead
 
 #: A second core copies and checksums so much while as much is written.
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 4 << 20
 #: HDF5's cache of headers. Each is needed twice, and one that has left is parsed again.
 _HEADERS_BYTES = 4 << 20
 

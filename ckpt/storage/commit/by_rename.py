@@ -62,8 +62,11 @@ class RenameCommit(Commit):
             try:
                 finished = self._replace(manifest, in_use)
             finally:
-                with suppress(Error):  # the next save tries again
-                    self._tidy(finished)
+                # A first save leaves nothing, and has tidied the folder under this same lock.
+                is_first = self._alone and live.version is None and not in_use
+                if not (finished and is_first):
+                    with suppress(Error):  # the next save tries again
+                        self._tidy(finished)
         self.staging.close()
 
     def abort(self) -> None:
