@@ -20,6 +20,8 @@ class Target:
 
     others: list
     most: float
+    #: In place of that ratio, how many seconds longer ckpt may take.
+    extra: float | None = None
 
 
 @dataclass
@@ -114,6 +116,11 @@ def report(race, times):
     for target in race.targets:
         best = min(target.others, key=medians.get)
         ratio = medians[OURS] / medians[best]
+        if target.extra is not None:
+            extra = (medians[OURS] - medians[best]) * 1e3
+            claim = f"{extra:+.1f} ms beside {best}, for at most {target.extra * 1e3:g}"
+            verdict(extra <= target.extra * 1e3, claim)
+            continue
         if target.most >= 1:
             claim = f"{ratio:.2f} times the time of {best}, for at most {target.most:g}"
         else:

@@ -160,9 +160,29 @@ def measuring(folder, options):
         )
 
 
+def small_calls(folder, options):
+    """What each call costs beside its work."""
+    tensors, out = workloads.many(16, 1 << 14), folder / "out.safetensors"
+    a, b = (_write(folder / f"{step}.safetensors", tensors, step=step) for step in range(2))
+    narrow = _write(folder / "narrow.safetensors", tensors, ml_dtypes.bfloat16)
+    jobs = {
+        "Map": ((_ready, _as_torch, a), (_ready, _load_file, a)),
+        "Restore and cast": ((_into_float32, _restore, narrow), (_into_float32, _copy_in, narrow)),
+        "Convert": [(_ready, job, a, out, "bfloat16") for job in (_convert, _convert_by_hand)],
+        "Average": [(_ready, job, [a, b], out) for job in (_average, _average_by_hand)],
+        "Diff": [(_ready, job, a, b) for job in (ckpt.diff, _diff_by_hand)],
+        "Statistics of": [(_ready, job, a) for job in (_statistics, _statistics_by_hand)],
+    }
+    for title, (ours, theirs) in jobs.items():
+        contenders = {OURS: partial(*ours), PEER: partial(*theirs)}
+        target = Target([PEER], 1, extra=0.002)
+        yield Race(f"{title} 1 MB", contenders, [target], partial(out.unlink, missing_ok=True))
+
+
 BENCHMARKS = {
     "mapping": mapping,
     "restoring": restoring,
     "converting": converting,
     "measuring": measuring,
+    "small_computations": small_calls,
 }

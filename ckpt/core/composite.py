@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from ckpt.core.dtypes import Array
 from ckpt.core.geometry import Box
@@ -21,6 +22,7 @@ from ckpt.core.source import (
 
 #: The source that has a tensor, and the key that it has there.
 Home = tuple[Source, str]
+_Read = TypeVar("_Read")
 
 
 class Composite(Source):
@@ -105,9 +107,8 @@ class Composite(Source):
         source, there = self.homes[key]
         return source.checked_boxes(there)
 
-    def map(self, key: str) -> Array | None:
-        source, there = self.homes[key]
-        return source.map(there)
+    def mapped(self, keys: Sequence[str]) -> list[Array | None]:
+        return self._gathered(keys, lambda source, wanted: source.mapped(wanted))
 
     def _by_source(self, keys: Iterable[str]) -> dict[Source, dict[int, str]]:
         """For each source: the positions among `keys` that it serves, and its own keys for them."""
@@ -118,9 +119,9 @@ class Composite(Source):
         return wanted
 
     def _gathered(
-        self, keys: Sequence[str], read: Callable[[Source, list[str]], list[Array]]
-    ) -> list[Array]:
-        arrays: dict[int, Array] = {}
+        self, keys: Sequence[str], read: Callable[[Source, list[str]], list[_Read]]
+    ) -> list[_Read]:
+        arrays: dict[int, _Read] = {}
         for source, wanted in self._by_source(keys).items():
             arrays.update(zip(wanted, read(source, list(wanted.values())), strict=True))
         return [arrays[position] for position in range(len(keys))]

@@ -64,8 +64,8 @@ class View(Source):
     def checked_boxes(self, key: str) -> Sequence[Box]:
         return self.inner.checked_boxes(key)
 
-    def map(self, key: str) -> Array | None:
-        return self.inner.map(key)
+    def mapped(self, keys: Sequence[str]) -> list[Array | None]:
+        return self.inner.mapped(keys)
 
 
 class Resliced(View):
@@ -143,8 +143,9 @@ class Edited(View):
             return Source.checked_boxes(self, key)
         return self.inner.checked_boxes(key)
 
-    def map(self, key: str) -> Array | None:
-        return None if key in self.changed else self.inner.map(key)
+    def mapped(self, keys: Sequence[str]) -> list[Array | None]:
+        views = iter(self.inner.mapped(self._unchanged(keys)))
+        return [None if key in self.changed else next(views) for key in keys]
 
     def _unchanged(self, keys: Sequence[str]) -> list[str]:
         return [key for key in keys if key not in self.changed]

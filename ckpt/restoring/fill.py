@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -97,7 +97,12 @@ class Filling:
             self._source.fill(requests, advance)
         for bulk in bulks:
             self._touched.add(bulk.identity)
-            self._source.load_into(bulk.keys, bulk.arrays, advance)
+            for sink in bulk.sinks:
+                sink.begin()
+            if bulk.needs_cast:
+                self._cast_into(self._source, zip(bulk.keys, bulk.arrays, strict=True), advance)
+            else:
+                self._source.load_into(bulk.keys, bulk.arrays, advance)
         if streams:
             self._stream(streams, advance)
 
@@ -160,22 +165,13 @@ class Filling:
                 if sink.memory is None:
                     elsewhere[name].append((sink, dtype))
                 else:
-                    casts.append(Request(name, whole_region(sink.memory.shape), sink.memory))
+                    casts.append((name, sink.memory))
 
-        def cast(block: Block, out: Array) -> None:
-            """What may not fit is cast aside, so that no leaf gets a value that was lost."""
-            (values,), dtype = block.values, as_dtype(out.dtype)
-            if values.itemsize > 2 or out.dtype != np.float32:
-                aside, loss = converted(values, dtype)
-                for name, row in zip(block.keys, values, strict=True) if loss else ():
-                    self._converted(wanted[name][0], row, dtype)
-                values = aside
-            for name in block.keys:
-                for sink, _ in streams[wanted[name]]:
-                    self._begin(sink)
-            cast_into(values, out)
+        def begin(name: str) -> None:
+            for sink, _ in streams[wanted[name]]:
+                self._begin(sink)
 
-        engine.fill([source], casts, lambda *_: cast, advance)
+        self._cast_into(source, casts, advance, begin, lambda name: wanted[name][0])
         for name, _, chunks in stream(source, elsewhere):
             key = wanted[name][0]
             for start, values in chunks:
@@ -184,6 +180,31 @@ class Filling:
                     self._begin(sink)
                     sink.write(start, fitted)
                     advance(values.nbytes)
+
+    def _cast_into(
+        self,
+        source: Source,
+        arrays: Iterable[tuple[str, Array]],
+        advance: Advance,
+        begin: Callable[[str], None] | None = None,
+        key_of: Callable[[str], str] = str,
+    ) -> None:
+        """`begin` is told each name in the source before its array is written to."""
+
+        def cast(block: Block, out: Array) -> None:
+            (values,) = block.values
+            # What may not fit is cast aside, so that no leaf gets a value that was lost.
+            if values.dtype != out.dtype and (values.itemsize > 2 or out.dtype != np.float32):
+                values, loss = converted(values, dtype := as_dtype(out.dtype))
+                for name, row in zip(block.keys, block.values[0], strict=True) if loss else ():
+                    self._converted(key_of(name), row, dtype)
+            if begin:
+                for name in block.keys:
+                    begin(name)
+            cast_into(values, out)
+
+        requests = [Request(name, whole_region(out.shape), out) for name, out in arrays]
+        engine.fill([source], requests, lambda *_: cast, advance)
 
     def _cropped(self, wanted: dict[str, _Wanted]) -> Source:
         if not any(box for _, box in wanted.values()):

@@ -175,7 +175,10 @@ class Matching:
         if info is None or (shape is not None and info.shape != tuple(shape)):
             return False
         wanted = BY_NAME.get(str(dtype).removeprefix("torch."), info.dtype)
-        return info.dtype is wanted or (self.cast and _castable(info.dtype, wanted))
+        return info.dtype is wanted or self.casts(info.dtype, wanted)
+
+    def casts(self, stored: DType, wanted: DType) -> bool:
+        return self.cast and _castable(stored, wanted)
 
     def info(self, key: str | None) -> TensorInfo | None:
         """The stored tensor behind a key in `root`."""

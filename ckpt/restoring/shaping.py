@@ -172,7 +172,8 @@ class Shaping:
         if record.owner:
             self._shape_free(place)
         elif type(place.value) is dict and not record.objects and not self.like:
-            if (infos := self.records.matching.unedited) and (bulk := bulk_target(place, infos)):
+            infos, takes = self.records.matching.unedited, self.records.matching.casts
+            if infos and (bulk := bulk_target(place, infos, takes)):
                 record.target, place.value = bulk, None
         elif type(place.value) in (list, tuple):
             self._shape_sequence(place, record)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ckpt.core.dtypes import Array, DType
+from ckpt.core.dtypes import Array, DType, from_numpy
 from ckpt.core.geometry import Box, Shape
 from ckpt.core.source import TensorInfo
 from ckpt.core.tree.containers import Place
 from ckpt.core.tree.nodes import Branch, Node, leaves_of
 from ckpt.frameworks.adapter import Adapter, Sink
+from ckpt.frameworks.objects.registry import form_of
 from ckpt.frameworks.values import adapter_for
 
 #: The types of the Python values that a restore replaces.
@@ -60,11 +63,14 @@ class SavedTarget(Target):
 
 @dataclass(eq=False, slots=True)
 class BulkTarget(Target):
-    """A dict of many arrays that fit as they are. A target each would cost more than the read."""
+    """A dict of many tensors that all fit. A target each would cost more than the read."""
 
     #: The arrays' keys in the dict's order, which are also their names.
     keys: list[str]
     arrays: list[Array]
+    #: Those whose memory the arrays are, unless they are the leaves themselves.
+    sinks: Sequence[Sink]
+    needs_cast: bool
 
     def names(self) -> list[str]:
         return self.keys
@@ -92,21 +98,60 @@ class TensorTarget(Target):
         return (box,) if box and (larger, box.shape) == (stored, self.shape) else None
 
 
-def bulk_target(place: Place, infos: Mapping[str, TensorInfo]) -> BulkTarget | None:
-    """One target for a dict, if each array owns its memory and is just like the stored tensor."""
+def bulk_target(
+    place: Place, infos: Mapping[str, TensorInfo], takes: Callable[[DType, DType], bool]
+) -> BulkTarget | None:
+    """One target for a dict of tensors that fit, are filled in place and share no memory.
+
+    `takes` says whether a stored dtype may fill another.
+    """
     held = place.value
     if len(held) < _MANY or set(map(type, held)) != {str}:
         return None
-    arrays, prefix = list(held.values()), "/".join((*place.route, ""))
-    if set(map(type, arrays)) != {np.ndarray} or len(set(map(id, arrays))) < len(arrays):
-        return None
+    arrays, sinks, prefix = list(held.values()), [], "/".join((*place.route, ""))
     keys = [prefix + name for name in held] if prefix else list(held)
-    for array, info in zip(arrays, map(infos.get, keys), strict=True):
-        if info is None or array.shape != info.shape or array.dtype != info.dtype.dtype:
+    if not all(map(infos.__contains__, keys)):
+        return None
+    if set(map(type, arrays)) != {np.ndarray}:
+        # Elsewhere than at the top, an optimizer beside them may need to find each tensor.
+        if place.parent or not (sinks := _sinks_in_memory(arrays)):
             return None
-        if array.base is not None or not array.flags.writeable:
+        arrays = [sink.memory for sink in sinks]
+    elif len(set(map(id, arrays))) < len(arrays) or not all(map(_owns_memory, arrays)):
+        return None
+    needs_cast = False
+    for array, info in zip(arrays, map(infos.__getitem__, keys), strict=True):
+        if array.shape != info.shape:
             return None
-    return BulkTarget(place, id(held), keys, arrays)
+        if array.dtype != info.dtype.dtype:
+            needs_cast, dtype = True, from_numpy(array.dtype)
+            if not (dtype and dtype.dtype == array.dtype and takes(info.dtype, dtype)):
+                return None
+    return BulkTarget(place, id(held), keys, arrays, sinks, needs_cast)
+
+
+def _owns_memory(array: Array) -> bool:
+    return array.base is None and array.flags.writeable
+
+
+def _sinks_in_memory(leaves: list[Any]) -> list[Sink]:
+    """A sink for each leaf, or none unless they are all plain tensors and no two are one."""
+    sinks = []
+    with suppress(TypeError):
+        for leaf in leaves:
+            adapter = adapter_for(type(leaf))
+            if (
+                not adapter
+                or adapter.immutable
+                or form_of(leaf)
+                or adapter.slices(leaf) is not None
+            ):
+                break
+            adapter.describe(leaf)
+            if not (sink := adapter.sink(leaf)) or sink.memory is None:
+                break
+            sinks.append(sink)
+    return sinks if len({sink.identity for sink in sinks}) == len(leaves) else []
 
 
 def hides_ties(targets: list[Target]) -> bool:

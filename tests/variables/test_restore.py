@@ -267,7 +267,7 @@ def test_tied_leaves_are_refused_only_if_a_value_would_be_lost(tmp_path, name, s
 
 
 def test_a_tie_that_the_file_records_is_not_compared(saved, monkeypatch):
-    monkeypatch.delattr("ckpt.restoring.ties.in_step")
+    monkeypatch.delattr("ckpt.restoring.ties.measure")
     into = dict.fromkeys("ab", filled(0))
     ckpt.restore(saved(dict.fromkeys("ab", filled(1))), into)
     assert into["a"].all()
@@ -410,3 +410,35 @@ def test_a_dict_of_many_arrays_is_restored_as_a_few_are(saved, odd):
     with pytest.raises(ckpt.DataLossError, match="'net/w77'") as raised:
         ckpt.restore(path, into)
     assert len(raised.value.overwritten) == 300
+
+
+@pytest.mark.parametrize("wanted", ["f8", "f2", ">f4", "i4"])
+def test_many_arrays_are_cast_as_a_few_are(saved, wanted):
+    tensors = {f"w{n}": np.full(n % 3, n, "f4") for n in range(300)}
+    path, into = (
+        saved(tensors),
+        {key: np.zeros(each.shape, wanted) for key, each in tensors.items()},
+    )
+    with (
+        pytest.raises(ckpt.InvalidArgumentError, match="cast=True")
+        if wanted != ">f4"
+        else nullcontext()
+    ):
+        ckpt.restore(path, into)
+    assert len(ckpt.restore(path, into, cast=True).restored) == 300
+    assert all(np.array_equal(into[key], each) for key, each in tensors.items())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("stored", ["f4", "f2"])
+def test_many_of_pytorchs_tensors_keep_their_ties_and_tell_autograd(saved, stored):
+    torch = pytest.importorskip("torch")
+    path = saved({f"w{n}": np.full(2, n, stored) for n in range(300)})
+    into = {f"w{n}": torch.zeros(2, requires_grad=True) for n in range(300)}
+    loss = into["w5"].square().sum()
+    ckpt.restore(path, into, cast=True)
+    assert all(into[f"w{n}"].tolist() == [n, n] for n in range(300))
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+    with pytest.raises(ckpt.InvalidArgumentError, match="'w1' and 'w2'"):
+        ckpt.restore(path, into | {"w2": into["w1"].detach()}, cast=True)

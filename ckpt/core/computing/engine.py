@@ -13,8 +13,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -38,8 +37,8 @@ _Result = TypeVar("_Result")
 
 #: With fewer, the threads would spend their time handing over the interpreter lock.
 BLOCK_ELEMENTS = 1 << 19
-#: A larger tensor has its blocks to itself.
-_STACKED_ELEMENTS = 1 << 14
+#: A stack is smaller, so that a small job touches little new memory. It takes four rows or more.
+_STACK_ELEMENTS = 1 << 15
 #: What a thread reads at a time: from each source, and from all of them together.
 _CHUNK_BYTES, _ALL_SOURCES_BYTES = 8 << 20, 16 << 20
 #: More would hold more chunks, and only wait for memory.
@@ -73,8 +72,9 @@ def fill(
 
     Small tensors share a block if their kernels are equal.
     """
-    parts = [_Part(*request) for request in requests if request.out.size]
-    _run(sources, parts, lambda part: _Putting(kernel_for(part.key, part.region)), advance)
+    parts = [request for request in requests if request.out.size]
+    putting = lru_cache(maxsize=2)(lambda kernel: partial(_put, kernel))
+    _run(sources, parts, lambda part: putting(kernel_for(part.key, part.region)), advance)
 
 
 def chunks(
@@ -89,7 +89,7 @@ def chunks(
     def put(_: Sequence[_Part], block: Block) -> None:
         _put_from(first, kernel, out, block)
 
-    reading, first = _Pass(sources, _Part(key), lambda _: put, unobserved), 0
+    reading, first = _Pass(sources, _Whole(key), lambda _: put, unobserved), 0
     for box in runs(info.shape, max_elements):
         out = np.empty(box.shape, info.dtype.dtype)
         reading.stop = first + out.size
@@ -109,7 +109,7 @@ def measure(
 
     `of_tensors` is given the keys of a block's rows, and the figures of all their blocks in order.
     """
-    infos, parts, lock = sources[0].infos(), list(map(_Part, keys)), threading.Lock()
+    infos, parts, lock = sources[0].infos(), list(map(_Whole, keys)), threading.Lock()
     results: dict[str, _Result] = {}
     unfinished: dict[str, dict[int, _Figures]] = defaultdict(dict)
     seen: dict[str, int] = defaultdict(int)
@@ -143,35 +143,32 @@ def in_boxes(first: int, shape: Shape, *rows: Array) -> Iterator[tuple[Any, ...]
         yield box, *(row[0, start:at].reshape(box.shape) for row in rows)
 
 
-class _Part(NamedTuple):
-    """A `Request`, or a whole tensor that is only measured."""
+class _Whole(NamedTuple):
+    """In place of a request: a tensor that is read whole, and has no array to fill."""
 
     key: str
     region: Any = None
     out: Any = None
 
 
+_Part = Request | _Whole
 #: Takes a block, with the part that each of its rows is of.
 _Use = Callable[[Sequence[_Part], Block], None]
 _UseFor = Callable[[_Part], _Use]
 
 
-@dataclass(frozen=True)
-class _Putting:
-    kernel: Kernel
-
-    def __call__(self, parts: Sequence[_Part], block: Block) -> None:
-        out = parts[0].out
-        if len(parts) == 1 and out.flags.c_contiguous:
-            return _put_from(0, self.kernel, out, block)
-        self.kernel(block, result := np.empty(block.values[0].shape, out.dtype))
-        if result.shape[1] == out.size:
-            for part, row in zip(parts, result.reshape(-1, *out.shape), strict=True):
-                part.out[...] = row
-        else:
-            for box, values in in_boxes(block.at, out.shape, result):
-                out[index_of(region_of(box))] = values
-        return None
+def _put(kernel: Kernel, parts: Sequence[_Part], block: Block) -> None:
+    out = parts[0].out
+    if len(parts) == 1 and out.flags.c_contiguous:
+        _put_from(0, kernel, out, block)
+        return
+    kernel(block, result := np.empty(block.values[0].shape, out.dtype))
+    if result.shape[1] == out.size:
+        for part, row in zip(parts, result.reshape(-1, *out.shape), strict=True):
+            part.out[...] = row
+    else:
+        for box, values in in_boxes(block.at, out.shape, result):
+            out[index_of(region_of(box))] = values
 
 
 def _put_from(first: int, kernel: Kernel, out: Array, block: Block) -> None:
@@ -222,7 +219,10 @@ def _spread(tasks: Sequence[_Task]) -> None:
             failed.set()
             raise
 
-    on_all_cores(run, tasks, min(cores(), _MOST_THREADS))
+    try:
+        on_all_cores(run, tasks, min(cores(), _MOST_THREADS))
+    finally:
+        failed.set()  # Ctrl-C may have ended the wait for the other threads
 
 
 def _budget(sources: Sequence[Source]) -> int:
@@ -238,22 +238,25 @@ def _work_together(
 ) -> None:
     """Whole tensors that are fetched at once."""
     keys, infos = [part.key for part in parts], sources[0].infos()
-    alike: dict[tuple[Any, ...], list[tuple[Any, ...]]] = defaultdict(list)
-    for each in zip(parts, *(source.borrow(keys) for source in sources), strict=True):
-        part, *arrays = each
-        use, shape = use_for(part), arrays[0].shape
-        if arrays[0].size > min(_STACKED_ELEMENTS, BLOCK_ELEMENTS):
-            for block in _blocks(part.key, shape, 0, [array.reshape(1, -1) for array in arrays]):
-                use([part], block)
-        else:
-            dtypes = [array.dtype for array in arrays]
-            alike[(use, shape, getattr(part.out, "dtype", None), *dtypes)].append(each)
-    for (use, shape, *_dtypes), small in alike.items():
-        count = BLOCK_ELEMENTS // max(1, math.prod(shape))
-        for at in range(0, len(small), count):
-            stacked, *columns = zip(*small[at : at + count], strict=True)
-            rows = [np.concatenate(each, axis=None).reshape(len(each), -1) for each in columns]
-            use(stacked, Block([part.key for part in stacked], 0, rows))
+    most = min(_STACK_ELEMENTS, BLOCK_ELEMENTS)
+    columns = [source.borrow(keys) for source in sources]
+    kinds = zip(*([array.dtype for array in column] for column in columns), strict=True)
+    alike: dict[tuple[_Use, Shape, object, object], list[int]] = defaultdict(list)
+    for number, (part, first, dtypes) in enumerate(zip(parts, columns[0], kinds, strict=True)):
+        use = use_for(part)
+        if 4 * first.size <= most:
+            alike[use, first.shape, dtypes, getattr(part.out, "dtype", None)].append(number)
+            continue
+        rows = [column[number].reshape(1, -1) for column in columns]
+        for block in _blocks(part.key, first.shape, 0, rows):
+            use([part], block)
+    for (use, shape, *_kinds), numbers in alike.items():
+        count = most // max(1, math.prod(shape))
+        for at in range(0, len(numbers), count):
+            some = numbers[at : at + count]
+            stacks = [np.concatenate([column[n] for n in some], axis=None) for column in columns]
+            rows = [stack.reshape(len(some), math.prod(shape)) for stack in stacks]
+            use([parts[n] for n in some], Block([keys[n] for n in some], 0, rows))
     advance(sum(infos[key].nbytes for key in keys))
 
 

@@ -116,13 +116,10 @@ def _of_tensors(
     infs = infos[keys[0]].size - count - nans.sum(0)
     histograms = _histograms(np.concatenate(samples, 1), low, high)
     figures = low, high, mean, std, zeros.sum(0), nans.sum(0), infs, histograms, joined([*norms])
-    for has_values, *row, histogram, norm in zip(
-        *(each.tolist() for each in (count, *figures)), strict=True
-    ):
-        if has_values:
-            yield Statistics(*[*row, tuple(histogram), norm])
-        else:
-            yield Statistics(None, None, None, None, row[4], row[5], row[6], ())
+    for has_values, *row in zip(*(each.tolist() for each in (count, *figures)), strict=True):
+        row[7] = tuple(row[7] if has_values else ())
+        row[:4] = row[:4] if has_values else [None] * 4
+        yield Statistics(*row)
 
 
 def _count(flags: Array) -> Array:
