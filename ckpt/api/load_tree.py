@@ -63,7 +63,7 @@ def tree_reader(
     rename: Rename | None,
     cast: Any,
     progress: Progress,
-    mmap: bool = False,
+    mmap: bool,
 ) -> Callable[..., Any]:
     """`load_tree` as a function of a path and of how to open it. Bad options are refused now."""
     if like is None and cast is True:

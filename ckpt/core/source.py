@@ -262,17 +262,7 @@ def _cropped(chunks: Iterable[Chunk], box: Box, dtype: DType, max_elements: int)
         for start, array in chunks
         if (shared := overlap(region_of(box), Box(start, array.shape))) is not None
     )
-    rest = np.empty(0, dtype.dtype)
-    for run in runs(box.shape, max_elements):
-        out, done = np.empty(math.prod(run.shape), dtype.dtype), 0
-        while done < len(out):
-            rest = rest if len(rest) else next(parts)
-            count = min(len(rest), len(out) - done)
-            out[done : done + count], rest = rest[:count], rest[count:]
-            done += count
-        yield run.start, out.reshape(run.shape)
-    for _ in parts:
-        pass
+    return recut(parts, TensorInfo(dtype, box.shape), max_elements)
 
 
 def require_readable(source: Source, keys: Iterable[str]) -> None:
@@ -304,6 +294,31 @@ def has_object_graph(source: Source) -> bool:
 def cut(array: Array, max_elements: int) -> Iterator[Chunk]:
     for box in runs(array.shape, max_elements):
         yield box.start, array[index_of(region_of(box))]
+
+
+def recut(arrays: Iterable[Array], info: TensorInfo, max_elements: int) -> Iterator[Chunk]:
+    """A tensor's elements, given in C order in arrays of any size, as `Source.chunks` cuts them."""
+    remaining = iter(arrays)
+    rest: Array = np.empty(0)
+    for box in runs(info.shape, max_elements):
+        size = math.prod(box.shape)
+        if size and not rest.size:
+            rest = next(remaining).reshape(-1)
+        if 0 < size <= rest.size:
+            yield box.start, rest[:size].reshape(box.shape)
+            rest = rest[size:] if size < rest.size else np.empty(0)  # lets the array go
+            continue
+        chunk = np.empty(box.shape, info.dtype.dtype)
+        empty = chunk.reshape(-1)
+        while empty.size:
+            if not rest.size:
+                rest = next(remaining).reshape(-1)
+            count = min(empty.size, rest.size)
+            empty[:count] = rest[:count]
+            empty, rest = empty[count:], rest[count:]
+        yield box.start, chunk
+    for _ in remaining:  # nothing is left but the checksum
+        pass
 
 
 def stream(

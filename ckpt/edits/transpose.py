@@ -12,8 +12,7 @@ import numpy as np
 
 from ckpt.core.dtypes import Array, bytes_of
 from ckpt.core.geometry import Box, Region, index_of, overlap, position, region_of, runs, shape_of
-from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo
-from ckpt.edits.lockstep import recut
+from ckpt.core.source import CHUNK_BYTES, Chunk, Request, Source, TensorInfo, recut
 from ckpt.edits.names.dependents import (
     refuse_broken_ties,
     refuse_stale_scales,

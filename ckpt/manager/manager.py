@@ -347,11 +347,12 @@ class CheckpointManager:
         exclude: Patterns = None,
         rename: Rename | None = None,
         cast: Any = False,
+        mmap: bool = False,
         progress: Progress = False,
     ) -> tuple[int, Any] | None:
         """As `restore`, but gives the step's number and its `ckpt.load_tree`."""
         group = self._group or group_of(like)
-        read = tree_reader(group, like, native, include, exclude, rename, cast, progress)
+        read = tree_reader(group, like, native, include, exclude, rename, cast, progress, mmap)
         found = read_with(group, self._saver, step, read)
         if found and like is None and self._store.writes_graph and isinstance(found[1], dict):
             counter = (tree := found[1]).get(SAVE_COUNTER)

@@ -33,6 +33,17 @@ def test_a_write_changes_neither_the_file_nor_another_load(tmp_path, name):
     assert contents(tmp_path) == before
 
 
+def test_a_mapped_step_outlives_its_files(tmp_path):
+    manager = ckpt.CheckpointManager(tmp_path, max_to_keep=1)
+    manager.save(1, {"w": VALUES})
+    _, tree = manager.load_tree(mmap=True)
+    assert is_privately_mapped(tree["w"])
+    tree["w"][0] = -1
+    manager.save(2, tree)
+    np.testing.assert_array_equal(tree["w"][1:], VALUES[1:])
+    np.testing.assert_array_equal(manager.load_tree()[1]["w"], tree["w"])
+
+
 def test_edits_that_keep_the_values_keep_the_map(tmp_path):
     path = ckpt.save(tmp_path / "m", {"a": VALUES, "b": VALUES.astype("f2"), "c": VALUES + 1})
     loaded = ckpt.load(path, mmap=True, exclude="c", rename={"a": "z"}, cast="float32")

@@ -20,9 +20,9 @@ from ckpt.core.source import (
     Source,
     SourceInfo,
     TensorInfo,
+    recut,
     unobserved,
 )
-from ckpt.edits.lockstep import recut
 
 Read = tuple[Source, Request]
 

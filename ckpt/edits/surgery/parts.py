@@ -24,11 +24,10 @@ from ckpt.core.geometry import (
     shifted,
     whole,
 )
-from ckpt.core.source import Advance, Chunk, Request, Source, unobserved
+from ckpt.core.source import Advance, Chunk, Request, Source, recut, unobserved
 from ckpt.core.tiling import BoxIndex
 from ckpt.edits.cast import home_before_casts
 from ckpt.edits.crop import Windows
-from ckpt.edits.lockstep import recut
 from ckpt.edits.scratch import Spilled, has_room
 from ckpt.edits.surgery.derived import Stored
 from ckpt.errors import ResourceExhaustedError
