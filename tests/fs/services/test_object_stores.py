@@ -159,17 +159,19 @@ def test_parts_carry_the_checksum_that_was_asked_for(minio):
 
 
 @heavy
-def test_each_part_is_signed_and_has_its_crc_though_their_memory_is_reused(minio):
-    data = np.random.default_rng(0).bytes(21 * MIB)
+@pytest.mark.parametrize("signed", [True, False])
+def test_each_part_has_its_crc_and_is_signed_unless_that_is_switched_off(minio, signed):
+    data = np.random.default_rng(0).bytes(9 * MIB)
+    unsigned = {} if signed else {"config_kwargs": {"s3": {"payload_signing_enabled": False}}}
     with proxied(minio) as folder:
-        fs.set_options(folder.url, part_bytes=1, upload_bytes=1, storage_options=folder.options)
-        (file := top_of(folder) / "file").write_bytes(data)
-        sent = [each.headers for each in folder.proxy.requests if "partNumber" in each.query]
+        (file := resolve(f"{folder.url}/file", folder.options | unsigned)).write_bytes(data)
+        sent = [each for each in folder.proxy.requests if "partNumber" in each.query]
         assert file.read_bytes() == data
-    parts = [data[at : at + 5 * MIB] for at in range(0, len(data), 5 * MIB)]
+    sent = [each.headers for each in sorted(sent, key=lambda each: -each.sent)]
+    parts = data[: 8 * MIB], data[8 * MIB :]
     crcs = [base64.b64encode(zlib.crc32(part).to_bytes(4, "big")).decode() for part in parts]
     assert [headers["x-amz-checksum-crc32"] for headers in sent] == crcs
-    hashes = [hashlib.sha256(part).hexdigest() for part in parts]
+    hashes = [hashlib.sha256(part).hexdigest() if signed else "UNSIGNED-PAYLOAD" for part in parts]
     assert [headers["x-amz-content-sha256"] for headers in sent] == hashes
 
 

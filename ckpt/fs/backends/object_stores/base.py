@@ -14,7 +14,6 @@ from typing import Any
 
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.backends.http_ranges import Fetched, VersionedReader
-from ckpt.fs.backends.object_stores.new_memory import fault_in
 from ckpt.fs.backends.object_stores.uploads import MIB, PartWriter, Upload, UploadingStore, conflict
 from ckpt.fs.backends.tuning import Tuned
 from ckpt.fs.contract import (
@@ -131,7 +130,6 @@ class ObjectStore(Tuned, ReaderBacked, UploadingStore):
         return VersionedReader(partial(self._stat_file, path), partial(self._fetch, path))
 
     def _fetch(self, path: str, offset: int, buffer: memoryview) -> Fetched:
-        fault_in(buffer)
         try:
             return self.run(self._get(*self._object(path), offset, buffer))
         except Exception as error:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import re
-from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -21,7 +20,6 @@ from botocore.exceptions import ClientError
 from botocore.session import Session
 from s3fs.errors import translate_boto_error
 
-from ckpt.core.crc32c import crc32
 from ckpt.errors import (
     AbortedError,
     InvalidArgumentError,
@@ -211,15 +209,6 @@ def _arguments_of(s3: Any, method: str) -> set[str]:
     return set(operation.input_shape.members if operation.input_shape else ())
 
 
-def _has_crc_in_header(s3: Any) -> bool:
-    """Whether botocore would compute that header for a part, in five times the time of ckpt.
-
-    Over TLS it sends a trailer instead, and a header would make it hash the body as well.
-    """
-    when = getattr(s3.meta.config, "request_checksum_calculation", None)
-    return when == "when_supported" and urlsplit(s3.meta.endpoint_url).scheme == "http"
-
-
 def _code_of(error: BaseException) -> str | None:
     """S3's name for the failure, from botocore's error or from the one that s3fs makes of it."""
     for link in (error, error.__cause__):
@@ -264,7 +253,6 @@ class _S3Upload:
         self._call, self._head = store._call, partial(store._head, bucket, key)
         self._target = {"Bucket": bucket, "Key": key}
         self._algorithm = client.s3_additional_kwargs.get("ChecksumAlgorithm")
-        self._sends_crc = not self._algorithm and _has_crc_in_header(client.s3)
         self.equal_parts = client.fixed_upload_size or is_r2(client.s3.meta.endpoint_url)
         self._conditions = {"IfNoneMatch": "*"} if options.exclusive else {}
         if options.if_version:
@@ -299,12 +287,8 @@ class _S3Upload:
 
     async def send(self, number: int, offset: int, part: io.BytesIO, last: bool) -> Any:
         # Sent as a file, since botocore would copy a body of bytes.
-        arguments = {**self._target, "PartNumber": number, "Body": part}
-        if self._sends_crc:
-            with part.getbuffer() as data:
-                crc = b64encode(crc32(data).to_bytes(4, "big")).decode()
-            arguments |= {"ChecksumAlgorithm": "CRC32", "ChecksumCRC32": crc}
-        answer = await self._call("upload_part", **arguments)
+        answer = await self._call("upload_part", **self._target, PartNumber=number, Body=part)
+        part.truncate(0)  # reference cycles in the request would keep its memory for a while
         return _receipt(number, answer, self._algorithm)
 
     async def copy_part(self, origin: dict[str, str], wanted: str, number: int) -> Any:

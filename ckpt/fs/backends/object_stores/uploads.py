@@ -91,8 +91,6 @@ class PartWriter:
         self._check_conditions = partial(store.check_conditions, path, options)
         self._store, self._upload, self._options = store, upload, options
         self._part = io.BytesIO()
-        #: Parts that have arrived. Filling one again costs a third of what new memory does.
-        self._spare: list[io.BytesIO] = []
         self._sent = 0
         self._least = store.part_bytes
         self._in_flight: deque[Request[Any]] = deque()
@@ -130,7 +128,7 @@ class PartWriter:
         return self._receipts
 
     def abort(self) -> None:
-        self._free_parts()
+        self._part = io.BytesIO()
         while is_abandoned() and self._in_flight:  # free the bandwidth for the next save
             self._in_flight.pop().cancel()
         if self._begun is not None:
@@ -157,25 +155,13 @@ class PartWriter:
     def _send(self, last: bool) -> None:
         if self._begun is None or last:
             self._check_conditions()
-        size = self._part.truncate()
+        part, size, self._part = self._part, self._part.tell(), io.BytesIO()
         room = self._store.upload_bytes // max(size, self._least) - 1
         self.add_part(
-            partial(self._send_part, self._part, self._sent, last),
+            lambda number: self._upload.send(number, self._sent, part, last),
             max(room, 1) if self._upload.parallel else 1,
         )
-        self._part = self._spare.pop() if self._spare else io.BytesIO()
         self._sent += size
-
-    async def _send_part(self, part: io.BytesIO, offset: int, last: bool, number: int) -> Any:
-        receipt = await self._upload.send(number, offset, part, last)
-        part.seek(0)
-        self._spare.append(part)
-        return receipt
-
-    def _free_parts(self) -> None:
-        self._part = io.BytesIO()
-        while self._spare:  # reference cycles in the requests would keep their memory for a while
-            self._spare.pop().close()
 
     def _collect_receipts(self, keep: int) -> None:
         """Take the receipts of finished parts, and wait until at most `keep` are in flight."""
@@ -194,7 +180,7 @@ class PartWriter:
         else:
             self._send(True)
             self._store.run(self._upload.finish(self.receipts()))
-        self._free_parts()
+        self._part = io.BytesIO()
 
     def _explaining_failure(self, step: Any, *arguments: object) -> None:
         options = self._options
