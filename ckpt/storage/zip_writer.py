@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
+from functools import cache
 
 from ckpt.core.crc32c import crc32
 from ckpt.fs.location import NewFile
@@ -25,7 +26,6 @@ MAX_FIELD_BYTES = 0xFFFF
 
 _FIELDS = "2H4xH3I2H"  # the method and the time are 0
 _HEADER, _ENTRY = struct.Struct(f"<4s{_FIELDS}"), struct.Struct(f"<4s2s{_FIELDS}6x2I")
-_PADDING = struct.Struct("<2sH")
 _CRC_AT = 14  # in a member's header
 _MAX_PLAIN = (1 << 31) - 1  # some readers take 32-bit numbers as signed
 _IN_EXTRA, _MANY_MEMBERS = 0xFFFFFFFF, 0xFFFF
@@ -95,10 +95,17 @@ class ZipWriter:
             version, extra, size = _ZIP64_VERSION, _extra(size, size), _IN_EXTRA
         if self._alignment > 1:
             end = self.position + _HEADER.size + len(name) + len(extra)
-            padding = -(end + _PADDING.size) % self._alignment
-            extra += _PADDING.pack(b"FB", padding) + bytes(padding)
-        fields = version, flags, _FIRST_DATE, crc, size, size, len(name), len(extra)
-        return _HEADER.pack(b"PK\x03\x04", *fields) + name + extra
+            extra += _padding(end % self._alignment, self._alignment)
+        header = _HEADER.pack(
+            b"PK\x03\x04", version, flags, _FIRST_DATE, crc, size, size, len(name), len(extra)
+        )
+        return header + name + extra
+
+
+@cache
+def _padding(position: int, alignment: int) -> bytes:
+    size = -(position + 4) % alignment
+    return b"FB" + struct.pack("<H", size) + bytes(size)
 
 
 def _entry(name: bytes, flags: int, crc: int, size: int, start: int, mode: int) -> bytes:

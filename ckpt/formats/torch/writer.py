@@ -10,14 +10,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from ckpt.core.collector import collector_paused
-from ckpt.core.dtypes import BY_NAME, STRING, bytes_of, from_numpy
+from ckpt.core.dtypes import BY_NAME, STRING, bytes_of
 from ckpt.core.limits import MAX_UNFOLDED_VALUES
 from ckpt.core.source import Source, TensorInfo, stream
 from ckpt.core.tree.containers import Place
@@ -130,10 +129,12 @@ def _saved(source: Source, leaves: dict[str, Any], graph: bytes | None) -> Any:
     nested, saved, implied_tree = _nested(source, leaves)
     infos, tree = source.infos(), source.about.tree
     plain = {k: v for k, v in saved.items() if type(v) not in (Placeholder, Numbers)}
-    as_stored = cache(lambda name: from_numpy(BY_NAME.get(name, STRING).dtype))
-    implied = {key: as_stored(infos[key].dtype.name) for key in saved}
-    implied |= {key: info.dtype for key, info in InMemory(plain).infos().items()}
-    dtypes = {key: str(infos[key].dtype) for key in saved if implied[key] is not infos[key].dtype}
+    implied = {key: info.dtype for key, info in InMemory(plain).infos().items()}
+    dtypes = {
+        key: dtype.name
+        for key in saved
+        if (dtype := infos[key].dtype).kind == "quantized" or implied.get(key, dtype) is not dtype
+    }
     notes = Notes(dict(source.about.metadata), tree.to_json(), {}, dtypes, graph)
     if not replace(notes, structure=None) and _is_implied(tree, implied_tree, saved):
         return nested
