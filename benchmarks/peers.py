@@ -8,7 +8,7 @@ function imports its own library, so that a process pays for no other.
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import numpy as np
@@ -165,6 +165,7 @@ def load_torch(folder):
 
 def load_raw(folder, shapes, into=None, checksum=False):
     """Positioned reads on all cores, with no index. With `checksum`, the least that CRCs add."""
+    shards = [(path, path.stat().st_size) for path in sorted(folder.glob("m.data-*"))]
 
     def read(descriptor, memory, offset):
         step = 512 << 10 if checksum else len(memory)
@@ -176,13 +177,17 @@ def load_raw(folder, shapes, into=None, checksum=False):
 
     def work():
         arrays = into.values() if into else [np.empty(shape, np.float32) for shape in shapes]
-        shares, offset = [], 0
-        for array in arrays:
-            memory = array.data.cast("B")
-            shares += [(memory[at:][:_SHARE], offset + at) for at in range(0, len(memory), _SHARE)]
-            offset += len(memory)
-        with open(folder / "m.data-00000-of-00001") as file, ThreadPoolExecutor(CORES) as pool:
-            list(pool.map(lambda share: read(file.fileno(), *share), shares))
+        shares, offset, size, unopened = [], 0, 0, iter(shards)
+        with ExitStack() as opened, ThreadPoolExecutor(CORES) as pool:
+            for array in arrays:
+                if offset == size:
+                    path, size = next(unopened)
+                    descriptor, offset = opened.enter_context(open(path)).fileno(), 0
+                memory = array.data.cast("B")
+                for at in range(0, len(memory), _SHARE):
+                    shares.append((descriptor, memory[at:][:_SHARE], offset + at))
+                offset += len(memory)
+            list(pool.map(lambda share: read(*share), shares))
         return arrays
 
     return work

@@ -9,7 +9,9 @@ import numpy as np
 
 import ckpt
 from benchmarks import peers, workloads
-from benchmarks.harness import OURS, Race, Target
+from benchmarks.harness import OURS, WITH_CRC, Race, Target
+from ckpt.core.crc32c import crc32c
+from ckpt.threads import for_each
 
 _SAFETENSORS = "safetensors", peers.save_safetensors
 
@@ -25,9 +27,9 @@ def _given(make, save, folder):
 
 
 def _race(title, folder, make, savers, most):
-    """`savers` has ckpt's way and one other. The contender's own process makes the state."""
+    """`savers` has ckpt's way, then the one to beat. The race's process makes the state."""
     contenders = {name: partial(_given, make, save, folder) for name, save in savers.items()}
-    targets = [Target([name for name in savers if name != OURS], most)]
+    targets = [Target([list(savers)[1]], most)]
     return Race(title, contenders, targets, partial(_empty, folder))
 
 
@@ -53,8 +55,25 @@ def _ungrouped():
     return {name.replace("/", "."): array for name, array in _many(10_000).items()}
 
 
+def _save_raw(folder, tensors):
+    """The least that it takes: a file for each core, a copy, its CRC, and no index."""
+    step, arrays = 2 << 20, [array.data.cast("B") for array in tensors.values()]
+    parts = [data[at : at + step] for data in arrays for at in range(0, len(data), step)]
+
+    def write(number):
+        mine, buffer = parts[number :: peers.CORES], np.empty(step, np.uint8)
+        with open(folder / f"raw{number}", "wb", buffering=0) as file:
+            os.posix_fallocate(file.fileno(), 0, sum(map(len, mine)))
+            for part in mine:
+                (copy := buffer[: len(part)])[:] = part
+                crc32c(copy.data)
+                file.write(copy)
+
+    return partial(for_each, write, range(peers.CORES), peers.CORES)
+
+
 def save_bundles(folder, options):
-    savers = {OURS: peers.save_ckpt, "safetensors": peers.save_safetensors}
+    savers = {OURS: peers.save_ckpt, "safetensors": peers.save_safetensors, WITH_CRC: _save_raw}
     yield _race("Save a large bundle of equal layers", folder, _layers, savers, 1 / 1.5)
     yield _race("Save a large bundle of GPT-2 small", folder, _gpt2, savers, 1 / 1.5)
     savers = {OURS: peers.save_ckpt, "TensorFlow SaveV2": peers.save_tensorflow}

@@ -24,15 +24,16 @@ Sink = Callable[[bytes | memoryview], object]
 class BlockSummer:
     """Takes a piece's bytes in order, in runs of any size."""
 
-    def __init__(self) -> None:
+    def __init__(self, block_bytes: int = BLOCK_BYTES) -> None:
+        self.block_bytes = block_bytes
         self.crcs: list[int] = []
         self.size = 0
 
     def update(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            within = self.size % BLOCK_BYTES
-            part, rest = rest[: BLOCK_BYTES - within], rest[BLOCK_BYTES - within :]
+            within = self.size % self.block_bytes
+            part, rest = rest[: self.block_bytes - within], rest[self.block_bytes - within :]
             self.crcs.append(crc32c(part, self.crcs.pop() if within else 0))
             self.size += len(part)
 

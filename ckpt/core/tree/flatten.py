@@ -35,7 +35,7 @@ def flatten(nested: object, unwrap: Unwrap | None = None) -> tuple[dict[str, Any
     for place in walk(top, unwrap):
         node: Node = NONE
         if place.parent and (above := place.parent.roles):  # the outermost object knows best
-            place.roles = above if type(above) is Role else above.get(place.name, place.roles)
+            place.roles = above if isinstance(above, Role) else above.get(place.name, place.roles)
         if not place.is_leaf:
             node = branches[place] = _branch_for(place.value)
             node.types, node.weights = place.types, place.weights
@@ -82,7 +82,7 @@ def _branch_for(container: object) -> Branch:
 
 def _leaf_for(place: Place, key: str) -> Leaf:
     """A list or tuple that is stored as one array is a setting, as each of its items would be."""
-    is_packed = place.types[-1:] in (("list",), ("tuple",))
+    is_packed = place.types and place.types[-1] in ("list", "tuple")
     kind = _kind_of(place.value.item(0) if is_packed else place.value)
     return Leaf(kind, key, place.types, place.roles if type(place.roles) is Role else None)
 

@@ -97,7 +97,7 @@ def _plan(
     """The groups, with the large ones dealt out if no size is asked for, and each shard's size."""
     packer, runs = Packer(max_shard_size), []
     for keys in filter(None, groups):
-        infos = list(map(forms.__getitem__, keys))
+        infos = map(forms.__getitem__, keys)
         if max_shard_size is None:
             sizes = planned_sizes(infos)
             for first, stop in pairwise(accumulate(dealt(sizes), initial=0)):

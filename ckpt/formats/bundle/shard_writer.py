@@ -118,7 +118,7 @@ class ShardWriter:
         self._place(planned_size(info))
         offset = self._size
         if info.dtype.is_numeric:
-            summer = Summer(self.summing)
+            summer = Summer(self.summing, info.nbytes)
             for array in arrays:
                 self._copier.copy(array, summer.update, self._append)
             assert self._size - offset == info.nbytes, "the source gave too few or too many values"

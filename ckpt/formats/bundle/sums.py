@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import xxhash
@@ -56,10 +57,12 @@ class Summing(NamedTuple):
 
 
 class Summer:
-    """Takes one numeric piece's bytes in order."""
+    """Takes one numeric piece's bytes in order. A piece too small for block sums is one block."""
 
-    def __init__(self, summing: Summing) -> None:
-        self._summing, self._blocks = summing, BlockSummer()
+    def __init__(self, summing: Summing, size: float = math.inf) -> None:
+        is_plain = size <= _PLAIN_BYTES and not summing.hashes
+        self._summing = summing
+        self._blocks = BlockSummer(_PLAIN_BYTES if is_plain else BLOCK_BYTES)
         self._hash = new_hash() if summing.hashes else None
 
     def update(self, data: bytes | memoryview) -> None:
@@ -69,7 +72,8 @@ class Summer:
 
     def crc(self) -> int:
         """Masked, as the entry has it."""
-        return int(mask(combine_blocks(self._blocks.crcs, BLOCK_BYTES, self._blocks.size)))
+        blocks = self._blocks
+        return int(mask(combine_blocks(blocks.crcs, blocks.block_bytes, blocks.size)))
 
     def sums(self) -> Sums:
         digest = self._hash.digest() if self._hash else b""
