@@ -1,4 +1,4 @@
-"""Running I/O on several threads.
+"""Running work on several threads.
 
 Threads start per call. A standing pool would be dead in a forked child, and refuses work once the
 interpreter starts to exit, which is when a last background save still needs it.
@@ -11,8 +11,9 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from itertools import islice
 from queue import SimpleQueue
 from typing import TypeVar
@@ -22,7 +23,7 @@ _Result = TypeVar("_Result")
 
 
 class _ThisThread(threading.local):
-    #: Under `on_all_cores`, how many threads share the cores.
+    #: In a `Crew`, how many threads share the cores.
     among = 1
     #: Under `one_ahead`, takes work for the caller to do while it waits.
     idler: SimpleQueue[Callable[[], None] | None] | None = None
@@ -103,18 +104,56 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: i
             failures.clear()  # or a reference cycle would keep the arrays alive
 
 
-def on_all_cores(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
-    """`for_each` for work that keeps a core busy. What it calls starts no threads to no gain."""
-    among = max(_this.among, min(threads, len(items)))
+class _Halted(Exception):
+    """Another job has failed, and its error is the one to raise."""
 
-    def work_alone(item: _Item) -> None:
-        before, _this.among = _this.among, among
+
+class Crew:
+    """Runs jobs that each keep a core busy, so what they call starts no threads to no gain.
+
+    After a failure or Ctrl-C, each stops at its next item.
+    """
+
+    def __init__(self) -> None:
+        self._is_halted = False
+        self._unfinished: set[int] = set()
+
+    def has_spare_core(self) -> bool:
+        """Whether each job could have a second thread, as the last and the largest may."""
+        return 2 * len(self._unfinished) <= cores()
+
+    def taking(self, items: Iterable[_Item]) -> Iterator[_Item]:
+        """The items of a job, for as long as it is wanted."""
+        for item in items:
+            if self._is_halted:
+                raise _Halted
+            yield item
+
+    def run(self, jobs: Sequence[Callable[[], object]], threads: int) -> None:
+        """Each job has the caller's context, so that abandoning a save stops them all."""
+        context, running = copy_context(), [threading.RLock() for _ in jobs]
+        self._unfinished.update(range(len(jobs)))
+        among = max(_this.among, min(threads, len(jobs)))
+
+        def run_one(number: int) -> None:
+            with running[number], suppress(_Halted):
+                before, _this.among = _this.among, among
+                try:
+                    context.copy().run(jobs[number])
+                except BaseException:
+                    self._is_halted = True
+                    raise
+                finally:
+                    _this.among = before
+                self._unfinished.remove(number)
+
         try:
-            work(item)
-        finally:
-            _this.among = before
-
-    for_each(work_alone, items, threads)
+            for_each(run_one, range(len(jobs)), threads)
+        finally:  # Ctrl-C may end the wait for the threads, whose files and arrays are the caller's
+            self._is_halted = True
+            for lock in running:
+                with lock:
+                    pass
 
 
 def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
 from ckpt.tensorflow.object_graph_keys import SAVE_COUNTER
 from ckpt.tensorflow.state_file import STATE_FILE, State, write_state
 from ckpt.variables.variable import Variable
+
+#: A shard size that keeps a bundle in `.data-00000-of-00001`, as scripts for TensorFlow expect.
+ONE_SHARD = 1 << 62
+_save = partial(save, format="bundle", max_shard_size=ONE_SHARD)
 
 
 class Checkpoint(Module):
@@ -56,7 +61,7 @@ class Checkpoint(Module):
     ) -> str:
         """Save under just this prefix, and leave the counter and the state file alone."""
         tensors = tensors_of(self._tops())
-        return save(file_prefix, tensors, format="bundle", storage_options=storage_options)
+        return _save(file_prefix, tensors, storage_options=storage_options)
 
     def save(
         self, file_prefix: PathLike, options: Any = None, *, storage_options: StorageOptions = None
@@ -64,7 +69,7 @@ class Checkpoint(Module):
         """Count up, save as `PREFIX-N`, and name that as the latest in the folder's state file."""
         tensors, count = self._next_step()
         numbered = f"{os.fspath(file_prefix)}-{count}"
-        path = save(numbered, tensors, format="bundle", storage_options=storage_options)
+        path = _save(numbered, tensors, storage_options=storage_options)
         folder, name = posixpath.split(path.replace(os.sep, "/"))
         write_state(resolve(folder or ".", storage_options) / STATE_FILE, State(name, (name,)))
         return path

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckpt.compat._checkpoint import Checkpoint
+from ckpt.compat._checkpoint import ONE_SHARD, Checkpoint
 from ckpt.errors import InvalidArgumentError
 from ckpt.fs.redact import redact_url
 from ckpt.fs.resolving.resolve import PathLike, StorageOptions, resolve
@@ -44,6 +44,7 @@ class CheckpointManager:
             max_to_keep,
             keep_every_n_hours=keep_checkpoint_every_n_hours,
             name=checkpoint_name,
+            max_shard_size=ONE_SHARD,
             storage_options=storage_options,
         )
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -332,28 +332,34 @@ def stream(
     """
     infos = source.infos()
     groups = list(batches(infos, source.order() if keys is None else keys, max_bytes))
+    is_long = len(groups) > 1 or any(infos[group[0]].nbytes > max_bytes for group in groups)
+    looks_ahead = is_long and max_bytes >= CHUNK_BYTES and is_read_ahead(source)
 
-    def is_chunked(key: str) -> bool:
-        return infos[key].nbytes > max_bytes and infos[key].dtype.is_numeric
+    def read(group: list[str]) -> Iterable[Iterable[Chunk]]:
+        first = infos[group[0]]
+        if first.nbytes <= max_bytes or not first.dtype.is_numeric:
+            return ((((0,) * array.ndim, array),) for array in source.borrow(group))
+        begin = partial(source.chunks, group[0], max_bytes // first.dtype.itemsize)
+        return [one_ahead(_begun(begin)) if looks_ahead else begin()]
 
-    def read() -> Iterator[Any]:
-        for group in groups:
-            if is_chunked(key := group[0]):
-                yield from source.chunks(key, max_bytes // infos[key].dtype.itemsize)
-                yield None
-            else:
-                yield source.borrow(group)
+    reads = map(read, groups)
+    for group, tensors in zip(groups, one_ahead(reads) if looks_ahead else reads, strict=True):
+        for key, chunks in zip(group, tensors, strict=True):
+            yield key, infos[key], chunks
 
-    is_long = len(groups) > 1 or any(is_chunked(group[0]) for group in groups)
-    is_read = is_long and source.about.format != "memory" and source.is_private()
-    reads = one_ahead(read()) if is_read and max_bytes >= CHUNK_BYTES else read()
-    for group in groups:
-        if is_chunked(key := group[0]):
-            yield key, infos[key], (chunks := iter(partial(next, reads), None))
-            deque(chunks, 0)
-            continue
-        for key, array in zip(group, next(reads), strict=True):
-            yield key, infos[key], (((0,) * array.ndim, array),)
+
+def is_read_ahead(source: Source) -> bool:
+    """A program's arrays need no reading, and those on a device belong to the caller's thread."""
+    return source.about.format != "memory" and source.is_private()
+
+
+def _begun(begin: Callable[[], Iterator[Chunk]]) -> Iterator[Chunk]:
+    """A pass with its first chunk read. A failure is left for whoever takes the chunks to meet."""
+    try:
+        chunks = begin()
+        return chain(iter([next(chunks)]), chunks)
+    except Error:
+        return begin()
 
 
 def read_through(source: Source, keys: Iterable[str] | None = None) -> None:

@@ -78,6 +78,9 @@ class InMemory(Source):
             if sharers[address] > 1 and self._infos[key].size
         )
 
+    def is_private(self) -> bool:
+        return self.is_captured or len(self.snapshots) == len(self.values)
+
     def fill(self, requests: Sequence[Request], advance: Advance = unobserved) -> None:
         for key, region, out in requests:
             out[...] = borrow(self.values[key], region)

@@ -136,18 +136,15 @@ def _owns_memory(array: Array) -> bool:
 
 def _sinks_in_memory(leaves: list[Any]) -> list[Sink]:
     """A sink for each leaf, or none unless they are all plain tensors and no two are one."""
-    sinks = []
+    sinks: list[Sink] = []
     with suppress(TypeError):
         for leaf in leaves:
-            adapter = adapter_for(type(leaf))
-            if (
-                not adapter
-                or adapter.immutable
-                or form_of(leaf)
-                or adapter.slices(leaf) is not None
-            ):
+            kind: type = type(leaf)
+            if not (adapter := adapter_for(kind)) or form_of(leaf):
                 break
             adapter.describe(leaf)
+            if adapter.slices(leaf) is not None:
+                break
             if not (sink := adapter.sink(leaf)) or sink.memory is None:
                 break
             sinks.append(sink)

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.api.checkpoint import source_of
+from ckpt.core import source as core_source
 from ckpt.fs.resolving.resolve import options_for
 from ckpt.tensorflow.object_graph import build_graph
 from tests.edits.helpers import GRAPH, VALUE, flip
@@ -187,3 +189,18 @@ def test_an_open_source_stays_open_and_progress_is_told(tf1):
 def test_storage_options_do_not_cross_to_another_kind_of_store(src, dst, shared):
     assert options_for(dst, None, src, {"key": 1}) == ({"key": 1} if shared else None)
     assert options_for(dst, {}, src, {"key": 1}) == {}
+
+
+def test_a_stream_that_reads_ahead_leaves_each_tensor_its_own_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(core_source, "CHUNK_BYTES", 64)
+    tensors = {key: np.arange(100, dtype="f4") + at for at, key in enumerate("abc")}
+    path = ckpt.save(tmp_path / "m", tensors)
+    with open(f"{path}.data-00000-of-00001", "r+b") as file:
+        file.seek(400)
+        file.write(b"\xff")
+    with ckpt.open(path) as opened:
+        passes = {key: chunks for key, _, chunks in core_source.stream(source_of(opened), None, 64)}
+        with pytest.raises(ckpt.DataLossError, match="'b'"):
+            list(passes["b"])
+        for key in "ca":
+            assert np.array_equal(np.concatenate([each for _, each in passes[key]]), tensors[key])

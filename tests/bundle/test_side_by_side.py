@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt
+from ckpt.compat import train
 from ckpt.formats.bundle import save as bundle_save
 from ckpt.formats.bundle import side_by_side
 from ckpt.formats.bundle.side_by_side import dealt
@@ -158,3 +159,11 @@ def test_tensorflow_reads_and_merges_the_shards(tmp_path, use_cores, tf):
     tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=[path], destination_prefix=f"{tmp_path}/m")
     reader = tf.train.load_checkpoint(f"{tmp_path}/m")
     assert_same({key: reader.get_tensor(key) for key in state}, state)
+
+
+def test_the_drop_ins_keep_tensorflows_one_data_file(tmp_path, use_cores):
+    state = train.Checkpoint(**{key: ckpt.Variable(value) for key, value in layers().items()})
+    state.write(tmp_path / "written")
+    state.save(tmp_path / "saved")
+    train.CheckpointManager(state, tmp_path, 1).save()
+    assert shard_count(tmp_path) == 3

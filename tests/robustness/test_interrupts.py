@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import ckpt
+import ckpt.ops  # an interrupt in a first import would leave its lock held
 from ckpt.fs.backends.object_stores.base import ObjectStore
 from ckpt.fs.resolving.resolve import resolve
 from tests.manager.helpers import Gate, python

@@ -14,6 +14,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -30,7 +31,7 @@ from ckpt.core.geometry import (
     whole_region,
 )
 from ckpt.core.source import Advance, Chunk, Request, Source, TensorInfo, cut, unobserved
-from ckpt.threads import cores, on_all_cores
+from ckpt.threads import Crew, cores
 
 _Figures = TypeVar("_Figures")
 _Result = TypeVar("_Result")
@@ -177,8 +178,7 @@ def _put_from(first: int, kernel: Kernel, out: Array, block: Block) -> None:
     kernel(block, out.reshape(1, -1)[:, at : at + block.values[0].size])
 
 
-#: Is given an event that says when to give up.
-_Task = Callable[[threading.Event], None]
+_Task = Callable[[Crew], None]
 
 
 def _run(
@@ -209,20 +209,13 @@ def _run(
 
 
 def _spread(tasks: Sequence[_Task]) -> None:
-    failed = threading.Event()
+    crew = Crew()
 
     def run(task: _Task) -> None:
-        try:
-            with np.errstate(all="ignore"):
-                task(failed)
-        except BaseException:
-            failed.set()
-            raise
+        with np.errstate(all="ignore"):
+            task(crew)
 
-    try:
-        on_all_cores(run, tasks, min(cores(), _MOST_THREADS))
-    finally:
-        failed.set()  # Ctrl-C may have ended the wait for the other threads
+    crew.run([partial(run, task) for task in tasks], min(cores(), _MOST_THREADS))
 
 
 def _budget(sources: Sequence[Source]) -> int:
@@ -234,7 +227,7 @@ def _work_together(
     parts: Sequence[_Part],
     use_for: _UseFor,
     advance: Advance,
-    _: threading.Event,
+    _: Crew,
 ) -> None:
     """Whole tensors that are fetched at once."""
     keys, infos = [part.key for part in parts], sources[0].infos()
@@ -290,10 +283,10 @@ class _Pass:
         """One for each thread that there is work for."""
         return [self._work] * min(-((self._at - self.stop) // self._most), _MOST_THREADS)
 
-    def _work(self, failed: threading.Event) -> None:
-        while True:
+    def _work(self, crew: Crew) -> None:
+        for _ in crew.taking(repeat(None)):
             with self._lock:
-                if self._at == self.stop or failed.is_set():
+                if self._at == self.stop:
                     self._use = None  # a kernel may hold much
                     return
                 self._use = self._use or self._use_for(self._part)

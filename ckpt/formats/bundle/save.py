@@ -18,17 +18,15 @@ from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared, 
 from ckpt.formats.bundle.incremental.recheck import are_sound
 from ckpt.formats.bundle.incremental.unchanged import Unchanged, find_unchanged
 from ckpt.formats.bundle.shard_writer import Packer, planned_sizes
-from ckpt.formats.bundle.side_by_side import Crew, dealt
+from ckpt.formats.bundle.side_by_side import dealt
 from ckpt.formats.bundle.slice_writer import slice_infos
 from ckpt.formats.bundle.sums import Summing
 from ckpt.formats.bundle.writer import BundleWriter, stored_form
-from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
 from ckpt.storage.block_sums import SummedCopier
 from ckpt.storage.commit.base import can_rename
 from ckpt.storage.options import SaveOptions
-from ckpt.storage.reading.extent_reader import ExtentSource
-from ckpt.threads import cores
+from ckpt.threads import Crew, cores
 
 #: An incremental save cuts a tensor of over twice this size, so that a local change costs a slice.
 _SLICE_BYTES = 4 << 20
@@ -129,7 +127,7 @@ def _write(
 ) -> None:
     """No two `groups` of keys share a shard."""
     runs, sizes = _plan(groups, forms, options.max_shard_size)
-    private, crew = _is_private(source), Crew()
+    private, crew = source.is_private(), Crew()
     with collector_paused():
         structure = source.about.tree.to_json()
 
@@ -162,19 +160,10 @@ def _write(
             writers = writer.split(sizes, copiers)
             share = max(CHUNK_BYTES // min(len(runs), cores()), _LEAST_BATCH_BYTES)
             largest_first = sorted(range(len(runs)), key=sizes.__getitem__, reverse=True)
-            crew.run([partial(fill, writers[at], runs[at], share) for at in largest_first])
+            crew.run([partial(fill, writers[at], runs[at], share) for at in largest_first], cores())
             for each in writers:
                 each.commit()
         else:
             for keys in runs:
                 fill(writer, keys, CHUNK_BYTES)
         writer.tie(ties)
-
-
-def _is_private(source: Source) -> bool:
-    """Whether no other thread can change what the source lends: a snapshot, or newly read."""
-    if isinstance(source, InMemory):
-        return source.is_captured or len(source.snapshots) == len(source.values)
-    if source.inputs:
-        return all(map(_is_private, source.inputs))
-    return isinstance(source, ExtentSource)

@@ -169,10 +169,10 @@ class Hdf5Source(ExtentSource):
         else:
             yield from self._decoded_chunks(key, box, max_elements)
 
-    def map(self, key: str) -> Array | None:
-        self.check([key])
-        array = super().map(key)
-        return array if array is not None and array.flags.aligned else None
+    def mapped(self, keys: Sequence[str]) -> list[Array | None]:
+        self.check(keys)
+        views = super().mapped(keys)
+        return [view if view is not None and view.flags.aligned else None for view in views]
 
     def close(self) -> None:
         super().close()

@@ -21,6 +21,7 @@ from ckpt.core.source import (
     Source,
     batches,
     has_object_graph,
+    is_read_ahead,
     stream,
 )
 from ckpt.edits.metered import Metered
@@ -212,8 +213,7 @@ def _is_worth_a_spool(source: Source, keys: list[str]) -> bool:
 
 def _copy_data(source: Source, keys: list[str], write: Sink) -> Iterator[list[int]]:
     """Write each tensor, and give the checksums of the very bytes that were written."""
-    private = source.is_private()  # the other cores are then reading ahead
-    copier = SummedCopier(private, lambda: not private)
+    copier = SummedCopier(source.is_private(), lambda: not is_read_ahead(source))
     for chunks in _as_stored(source, keys):
         summer = BlockSummer()
         for _, array in chunks:
