@@ -49,7 +49,7 @@ class SummedCopier:
         self, private: bool = False, has_spare_core: Callable[[], bool] = lambda: True
     ) -> None:
         self._private, self._has_spare_core = private, has_spare_core
-        self._buffers = np.empty((_COPIES, _COPY_BYTES), np.uint8)
+        self._buffers = np.empty((0 if private else _COPIES, _COPY_BYTES), np.uint8)
 
     def copy(self, array: Array, add_to_sum: Sink, write: Sink) -> None:
         if array.nbytes < _SMALL_BYTES:

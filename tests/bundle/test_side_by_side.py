@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt
+from ckpt import threads
 from ckpt.compat import train
 from ckpt.formats.bundle import save as bundle_save
 from ckpt.formats.bundle import side_by_side
@@ -33,7 +34,7 @@ def shard_count(folder):
 @pytest.fixture
 def use_cores(monkeypatch):
     def use(count):
-        for module in side_by_side, bundle_save:
+        for module in threads, bundle_save:
             monkeypatch.setattr(module, "cores", lambda: count)
 
     monkeypatch.setattr(side_by_side, "_LARGE_BYTES", 4 << 10)

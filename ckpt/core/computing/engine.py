@@ -269,7 +269,8 @@ class _Pass:
         infos = [source.infos()[part.key] for source in sources]
         self._part, self._use_for, self._advance = part, use_for, advance
         self._shape = infos[0].shape if part.out is None else part.out.shape
-        self._most = _budget(sources) // max(info.dtype.itemsize or 1 for info in infos)
+        # What is computed from single bytes is wider.
+        self._most = _budget(sources) // max(2, *(info.dtype.itemsize for info in infos))
         region = None if self._shape == infos[0].shape else part.region
         self._chunks = _read(sources, part.key, region, self._most)
         self._at, self._size = 0, math.prod(self._shape)

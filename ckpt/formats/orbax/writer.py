@@ -145,11 +145,12 @@ def _write_arrays(
     infos = source.infos()
     size_hint = sum(infos[key].nbytes + 2 * len(key) + 256 for key in names)
     with new_database(folder, options, size_hint) as database:
-        for key, info, chunks in stream(source, names):
-            name, shape = names[key], _chunk_shape(info)
+        small = stream(source, [key for key in names if infos[key].nbytes <= CHUNK_BYTES])
+        for key, name in names.items():
+            shape = _chunk_shape(info := infos[key])
             database.put_in_node(f"{name}/.zarray", _zarray(info.dtype, info.shape, shape))
-            if info.nbytes > CHUNK_BYTES:
-                chunks = source.chunks(key, math.prod(shape))
+            is_small = info.nbytes <= CHUNK_BYTES
+            chunks = next(small)[2] if is_small else source.chunks(key, math.prod(shape))
             for start, array in chunks if info.size else ():
                 cell = ".".join([str(at // step) for at, step in zip(start, shape, strict=True)])
                 size = math.prod(shape) * info.dtype.itemsize
