@@ -17,7 +17,7 @@ def _write_all(folder, tensors, names=("safetensors", "h5py", "npz", "torch.save
     os.sync()
 
 
-def _empty(folder):
+def empty(folder):
     shutil.rmtree(folder)
     folder.mkdir()
     os.sync()
@@ -38,7 +38,7 @@ def _given(make, function, folder, *arguments):
     return function(folder, make(), *arguments)
 
 
-def _fed(functions, make, *arguments):
+def fed(functions, make, *arguments):
     return {name: partial(_given, make, each, *arguments) for name, each in functions.items()}
 
 
@@ -56,7 +56,7 @@ def load(folder, options):
 
     contenders = {OURS: peers.restore_ckpt, LIMIT: _restore_raw}
     contenders[WITH_CRC] = partial(_restore_raw, checksum=True)
-    contenders = _fed(contenders, workloads.gpt2, folder)
+    contenders = fed(contenders, workloads.gpt2, folder)
     yield Race(
         "Restore it into existing arrays",
         contenders,
@@ -82,22 +82,10 @@ def slices(folder, options):
 def save(folder, options):
     ours = {OURS: peers.save_ckpt, LIMIT: peers.save_raw}
     targets = [Target(["TensorFlow SaveV2"], 1 / 2.5), Target(["safetensors"], 1 / 1.3)]
-    contenders, clear = _fed(ours | peers.SAVERS, workloads.gpt2, folder), partial(_empty, folder)
+    contenders, clear = fed(ours | peers.SAVERS, workloads.gpt2, folder), partial(empty, folder)
     yield Race("Save GPT-2 small, durable=False", contenders, targets, clear)
-    contenders = _fed(ours, workloads.gpt2, folder, True)
+    contenders = fed(ours, workloads.gpt2, folder, True)
     yield Race("Save GPT-2 small, durable", contenders, [Target([LIMIT], 1.1)], clear)
-
-
-def save_hdf5(folder, options):
-    """ckpt's file has HDF5's checksums, and h5py's has none unless it is asked for them."""
-    savers = {OURS: peers.save_hdf5_with_ckpt, "h5py": peers.save_h5py}
-    savers["h5py with checksums"] = partial(peers.save_h5py, fletcher32=True)
-    for title, make in [
-        ("GPT-2 small", workloads.gpt2),
-        ("5,000 tensors of 1 KB", partial(workloads.many, 5000)),
-    ]:
-        contenders, targets = _fed(savers, make, folder), [Target(["h5py"], 1)]
-        yield Race(f"Save {title} as HDF5", contenders, targets, partial(_empty, folder))
 
 
 def many(folder, options):
@@ -110,8 +98,8 @@ def many(folder, options):
     contenders = _bound({OURS: peers.list_ckpt} | rivals, folder)
     yield Race("List their names and shapes", contenders, [Target(list(rivals), 1 / 1.5)])
     rivals = {name: peers.SAVERS[name] for name in ("TensorFlow SaveV2", "safetensors")}
-    contenders = _fed({OURS: peers.save_ckpt} | rivals, partial(workloads.many, 50_000), folder)
-    yield Race("Save them", contenders, [Target(list(rivals), 1)], partial(_empty, folder))
+    contenders = fed({OURS: peers.save_ckpt} | rivals, partial(workloads.many, 50_000), folder)
+    yield Race("Save them", contenders, [Target(list(rivals), 1)], partial(empty, folder))
 
 
 def many_safetensors(folder, options):
@@ -149,4 +137,4 @@ def scaling(folder, options):
             "a tenth": partial(_round_trip, folder, make, size // 10),
         }
         targets = [Target(["a tenth"], 12)]
-        yield Race(f"Save and load {title}", contenders, targets, partial(_empty, folder), 2400)
+        yield Race(f"Save and load {title}", contenders, targets, partial(empty, folder), 2400)

@@ -32,7 +32,6 @@ BENCHMARKS = {
     "load": races.load,
     "slices": races.slices,
     "save": races.save,
-    "save_hdf5": races.save_hdf5,
     "many": races.many,
     "many_safetensors": races.many_safetensors,
     "million": races.million,

@@ -1,8 +1,6 @@
 """Everyday saves, without fsync: large, of many tensors, of a training run, and of 1 MB."""
 
 import os
-import shutil
-import time
 from functools import cache, partial
 
 import numpy as np
@@ -10,27 +8,17 @@ import numpy as np
 import ckpt
 from benchmarks import peers, workloads
 from benchmarks.harness import OURS, WITH_CRC, Race, Target
+from benchmarks.races import empty, fed
 from ckpt.core.crc32c import crc32c
 from ckpt.threads import for_each
 
 _SAFETENSORS = "safetensors", peers.save_safetensors
 
 
-def _empty(folder):
-    shutil.rmtree(folder)
-    folder.mkdir()
-    os.sync()
-
-
-def _given(make, save, folder):
-    return save(folder, make())
-
-
-def _race(title, folder, make, savers, most):
+def _race(title, folder, make, savers, most, extra=None):
     """`savers` has ckpt's way, then the one to beat. The race's process makes the state."""
-    contenders = {name: partial(_given, make, save, folder) for name, save in savers.items()}
-    targets = [Target([list(savers)[1]], most)]
-    return Race(title, contenders, targets, partial(_empty, folder))
+    targets = [Target([list(savers)[1]], most, extra)]
+    return Race(title, fed(savers, make, folder), targets, partial(empty, folder))
 
 
 @cache
@@ -81,9 +69,10 @@ def save_bundles(folder, options):
     yield _race(title, folder, partial(_many, 50_000), savers, 1 / 1.5)
 
 
-def save_hdf5_files(folder, options):
+def save_hdf5(folder, options):
     savers = {OURS: peers.save_hdf5_with_ckpt, "h5py": peers.save_h5py}
-    yield _race("Save HDF5, large", folder, _layers, savers, 1)
+    summed = {"h5py with checksums": partial(peers.save_h5py, fletcher32=True)}
+    yield _race("Save HDF5, large", folder, _layers, savers | summed, 1)
     yield _race("Save HDF5, 10,000 small tensors", folder, partial(_many, 10_000), savers, 1)
     yield _race("Save HDF5, 10,000 small tensors in one group", folder, _ungrouped, savers, 1)
 
@@ -132,19 +121,6 @@ def _save_behind(folder, tensors):
     return lambda: ckpt.save_async(folder / "m", tensors, durable=False).result()
 
 
-def _with_allowance(save, folder, state):
-    """A sleep would take longer than it is asked to."""
-    other = save(folder, state)
-
-    def work():
-        other()
-        until = time.perf_counter() + 0.002
-        while time.perf_counter() < until:
-            pass
-
-    return work
-
-
 def save_small(folder, options):
     small_model = partial(_training, 8, 104)
     for call, make, ours, (name, other) in [
@@ -153,13 +129,12 @@ def save_small(folder, options):
         ("save_async, to its end", _megabyte, _save_behind, _SAFETENSORS),
         ("manager.save", small_model, _save_step, ("torch.save", _save_with_torch)),
     ]:
-        savers = {OURS: ours, f"{name}, and 2 ms": partial(_with_allowance, other)}
-        yield _race(f"1 MB: {call}", folder, make, savers, 1)
+        yield _race(f"1 MB: {call}", folder, make, {OURS: ours, name: other}, 1, extra=0.002)
 
 
 BENCHMARKS = {
     "save_bundles": save_bundles,
-    "save_hdf5_files": save_hdf5_files,
+    "save_hdf5": save_hdf5,
     "save_steps": save_steps,
     "save_small": save_small,
 }
