@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt.core.computing.casts import is_finite
 from ckpt.core.dtypes import Array
 from ckpt.core.source import Source, batches, stream
-from ckpt.core.statistics import is_finite
 from ckpt.core.tree.role import Role
 from ckpt.edits.names.optimizer_keys import containers_above
 from ckpt.edits.names.roles import roles_of
