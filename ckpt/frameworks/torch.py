@@ -6,6 +6,7 @@ PyTorch is imported only inside functions, so that this module can be imported w
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
@@ -65,14 +66,26 @@ class TorchAdapter(Adapter):
 
 
 class DeviceTensor(Tensor):
-    """A tensor off the CPU, brought over one region at a time."""
+    """A tensor off the CPU, brought over one region at a time.
+
+    Any of a save's threads may ask. CUDA's copy must follow the work that the caller has queued,
+    and other devices, such as Apple's, take only one thread at a time.
+    """
+
+    _turn = threading.Lock()
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
+        self._stream = tensor.is_cuda and sys.modules["torch"].cuda.current_stream(tensor.device)
         self.info = TensorInfo(_dtype_of(tensor), tuple(tensor.shape))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceTensor, (self.tensor,)  # a stream does not pickle
+
     def borrow(self, region: Region) -> Array:
-        return torch_as_array(self.tensor[index_of(region)].cpu())
+        on_cuda = self.tensor.is_cuda
+        with sys.modules["torch"].cuda.stream(self._stream) if on_cuda else self._turn:
+            return torch_as_array(self.tensor[index_of(region)].cpu())
 
 
 class _TensorSink(Sink):

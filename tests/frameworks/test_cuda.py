@@ -48,6 +48,17 @@ def test_dtypes_views_and_ties(torch, tmp_path, save):
     assert_equal(torch, into, state)
 
 
+def test_every_shard_has_the_work_queued_on_the_callers_stream(torch, tmp_path):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        state = {name: torch.zeros(1 << 25, device="cuda") for name in "abcd"}
+        busy = torch.randn(8192, 8192, device="cuda")
+        for tensor in state.values():
+            busy @ busy
+            tensor.fill_(1)
+        path = ckpt.save(tmp_path / "m", state, durable=False)
+    assert all(array.all() for array in ckpt.load(path).values())
+
+
 def test_a_snapshot_has_the_queued_work_and_nothing_later(torch, tmp_path):
     w, busy = torch.zeros(1 << 26, device="cuda"), torch.randn(8192, 8192, device="cuda")
     with ckpt.CheckpointManager(tmp_path, None, durable=False) as manager:
