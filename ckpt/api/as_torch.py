@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ckpt.core.dtypes import Array
 from ckpt.core.tree.containers import map_leaves
 from ckpt.errors import InvalidArgumentError, UnimplementedError
 from ckpt.frameworks.torch import array_as_torch
@@ -18,12 +19,20 @@ def as_torch(tree: Any) -> Any:
     They share the arrays' memory where PyTorch can use it. All else is left as it is.
     Those of a load with `mmap` may be written to, which never changes the file.
     """
-    return map_leaves(tree, _as_tensor)
+    tensors: dict[int, Any] = {}
+
+    def once(leaf: Any) -> Any:
+        """Tied keys stay tied even if their array has to be copied."""
+        if not isinstance(leaf, np.ndarray) or leaf.dtype == object:
+            return leaf
+        if id(leaf) not in tensors:
+            tensors[id(leaf)] = leaf, _as_tensor(leaf)
+        return tensors[id(leaf)][1].detach()
+
+    return map_leaves(tree, once)
 
 
-def _as_tensor(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype == object:
-        return leaf
+def _as_tensor(leaf: Array) -> Any:
     if not leaf.flags.writeable and is_privately_mapped(leaf):
         leaf = leaf.view()
         leaf.flags.writeable = True

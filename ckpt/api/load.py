@@ -81,8 +81,8 @@ def load(
     `as_torch` makes tensors of them without a copy, which may be written to.
 
     Scalars are 0-d arrays, strings are object arrays of bytes, and TensorFlow's quantized types are
-    plain integers. A sliced tensor is copied even with `mmap`. So are the shards beyond a quarter
-    of the process's limit on open files, since each map holds one open.
+    plain integers. A sliced tensor is copied even with `mmap`. So is all else once maps take a
+    quarter of the process's limit on open files, since each map holds one open.
     """
     filters = reusable(include), reusable(exclude)
     arrays = read_afresh(

@@ -9,6 +9,7 @@ from typing import Any
 from ckpt.api.load import edited, load_all
 from ckpt.api.opening import Readable, read_afresh
 from ckpt.api.restore import restore_from
+from ckpt.core.dtypes import Array
 from ckpt.core.group import Group
 from ckpt.core.progress import Progress
 from ckpt.core.selection import Patterns, reusable
@@ -42,7 +43,7 @@ def load_tree(
     and `cast`, which is a float type, are those of `open`.
 
     With `mmap`, tensors are views of the file where `load` would give those. They may be written
-    to, which copies the pages concerned and never changes the file.
+    to, which copies the pages concerned and never changes the file. It excludes `like`.
 
     With `like`, the result has that tree's classes, static fields, devices and shardings instead.
     It must fit as for `restore`, whose `rename` and `cast` these then are. `like` stays as it is,
@@ -77,10 +78,7 @@ def tree_reader(
     def as_saved(source: Source) -> Any:
         source = edited(source, *filters, rename, cast)
         arrays = load_all(source, mmap, progress, tied=True)
-        if mmap:  # some stores map their very own memory
-            locked = {id(each): each for each in arrays.values() if not each.flags.writeable}
-            copies = {identity: each.copy() for identity, each in locked.items()}
-            arrays = {key: copies.get(id(each), each) for key, each in arrays.items()}
+        arrays = _usable(arrays) if mmap else arrays
         return source.about.tree.unflatten(arrays, source.name, StateReviver(source.name, native))
 
     if like is None:
@@ -92,3 +90,10 @@ def tree_reader(
         return restoring.result
 
     return as_like
+
+
+def _usable(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Copy what may not be written to, or what a framework would copy once for each tied key."""
+    unfit = {id(each): each for each in arrays.values() if not each.flags.behaved}
+    copies = {identity: each.copy() for identity, each in unfit.items()}
+    return {key: copies.get(id(each), each) for key, each in arrays.items()}

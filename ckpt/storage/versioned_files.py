@@ -31,6 +31,7 @@ from ckpt.errors import (
 from ckpt.fs.contract import Stat
 from ckpt.fs.file_objects import ReadStream
 from ckpt.fs.location import Location
+from ckpt.fs.private_pages import count_maps
 from ckpt.storage.threads import each, thread_count
 
 #: A data file, or several that are read as one, joined end to end.
@@ -40,9 +41,9 @@ _MAX_OPEN = 64
 _HEAD_BYTES = 64 << 10
 
 
-def most_maps() -> int:
-    """For one load: each map holds a descriptor while it is in use."""
-    return _file_limit() // 4
+def spare_maps() -> int:
+    """Each map holds a descriptor while it is in use."""
+    return max(_file_limit() // 4 - count_maps(), 0)
 
 
 def _file_limit() -> int:

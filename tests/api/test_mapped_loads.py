@@ -11,6 +11,7 @@ import ckpt
 from ckpt import errors
 from ckpt.fs import private_pages
 from ckpt.fs.private_pages import is_privately_mapped
+from ckpt.storage import versioned_files
 
 NAMES = ["m", "m.safetensors", "m.pt"]
 VALUES = np.arange(4096, dtype="f4")
@@ -94,6 +95,42 @@ def test_damage_in_any_share_of_a_large_tensor_is_found(tmp_path, blocks):
         file.write(b"\x02")
     with pytest.raises(errors.DataLossError, match=r"'w'.*checksum"):
         ckpt.load_tree(path, mmap=True)
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.npz", "m.safetensors"])
+def test_a_mapped_file_is_not_written_into(tmp_path, name):
+    path = ckpt.save(tmp_path / name, {"w": np.arange(99, dtype="u1")})
+    before, tree = contents(tmp_path), ckpt.load_tree(path, mmap=True)
+    with open(path, "r+b") as file:
+        with pytest.raises(errors.InvalidArgumentError, match=rf"{name}.*give its path"):
+            ckpt.save(file, {"a": VALUES, **tree})
+        assert contents(tmp_path) == before
+        ckpt.save(file, tree := {"a": VALUES, "w": tree.pop("w").copy()})
+    assert list(ckpt.load(path)) == ["a", "w"]
+
+
+def test_loads_are_copied_once_maps_hold_many_descriptors(tmp_path, monkeypatch):
+    monkeypatch.setattr(versioned_files, "_file_limit", lambda: 4 * private_pages.count_maps())
+    path = ckpt.save(tmp_path / "m", {"w": VALUES})
+    array = ckpt.load(path, mmap=True)["w"]
+    assert not is_privately_mapped(array)
+    np.testing.assert_array_equal(array, VALUES)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["m", "m.npz"])
+def test_ties_that_are_not_aligned_stay_tied(tmp_path, name):
+    torch = pytest.importorskip("torch")
+    table = torch.zeros(4, 4)
+    path = ckpt.save(tmp_path / name, {"done": False, "emb": table, "head": table})
+    frozen = np.broadcast_to(np.zeros((4, 4)), (4, 4))
+    for tree in (
+        ckpt.load_tree(path, mmap=True, native=True),
+        ckpt.as_torch(ckpt.load_tree(path, mmap=True)),
+        ckpt.as_torch({"emb": frozen, "head": frozen}),
+    ):
+        tree["emb"] += 1
+        assert tree["head"].sum() == 16
 
 
 def test_a_tree_to_follow_cannot_be_mapped(tmp_path):

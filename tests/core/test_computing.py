@@ -165,6 +165,21 @@ def test_statistics_of_a_large_tensor_keep_their_precision(dtype, mean, scale):
     assert (found.std, found.norm) == expected
 
 
+@pytest.mark.parametrize("size", [1e308, 1e160, 1e-307])
+@pytest.mark.parametrize("block", [1, 8])
+def test_statistics_at_the_ends_of_float64(size, block):
+    source = InMemory({"same": np.array([size, size]), "apart": np.array([size, -size])})
+    with cutting(block):
+        same, apart = statistics_of(source, ["same", "apart"], unobserved).values()
+    assert (same.mean, same.std, apart.mean) == (size, 0, 0)
+    assert apart.std == pytest.approx(size, rel=1e-15, abs=0)
+
+
+def test_an_integer_differs_from_the_float_that_it_would_round_to():
+    a, b = InMemory({"w": np.array([2**53 + 1, 2**60])}), InMemory({"w": 2.0 ** np.array([53, 60])})
+    assert differences.gaps_between(a, b, ["w"], 0, 0, unobserved)["w"][:2] == (1, 1)
+
+
 @given(SEEDS, st.sampled_from(COMMON), st.sampled_from(COMMON), KINDS, KINDS)
 @settings(max_examples=100)
 def test_screening_in_float32_finds_what_float64_does(seed, one, other, first, second):

@@ -111,7 +111,9 @@ def _in_float64(x: Array, y: Array, rtol: float, atol: float) -> Gaps:
     if _is_whole(x) and _is_whole(y):
         if (huge := size >= 2.0**53).any():  # where float64 no longer tells integers apart
             gap[huge] = np.abs(x[huge].astype(object) - y[huge].astype(object))
-    elif (odd := ~np.isfinite(gap)).any():
+    elif _is_whole(x) != _is_whole(y) and (huge := (size >= 2.0**53) & (gap == 0)).any():
+        gap[huge] = [abs(int(a.real) - int(b.real)) for a, b in zip(x[huge], y[huge], strict=True)]
+    if (odd := ~np.isfinite(gap)).any():
         same = (u[odd] == v[odd]) | (np.isnan(u[odd]) & np.isnan(v[odd]))
         gap[odd], size[odd] = np.where(same, 0, np.inf), 1
     counts = ((gap > atol + rtol * size) | np.isinf(gap)).sum(1)

@@ -48,8 +48,7 @@ class _Figures(NamedTuple):
     zeros: Array
     nans: Array
     mean: Array
-    #: The sum of the squared distances from the mean.
-    spread: Array
+    std: Array
     norm: Array
     sample: Array
 
@@ -81,38 +80,43 @@ def _of_block(infos: Mapping[str, TensorInfo], block: Block) -> _Figures:
         first = block.at * _SAMPLE // size
         chances = _chances()[first : first - (-len(kept) * _SAMPLE // size)]
         rows = kept.take((chances * len(kept)).astype(np.intp))[None]
-    moments = moments or _about_the_mean(as_type(values, np.float64), counts, finite)
+    if moments is None:
+        largest = np.abs(np.array([low, high], np.float64)).max(0)
+        moments = _about_the_mean(as_type(values, np.float64), counts, finite, largest)
     return _Figures(low, high, counts, zeros, nans, *moments, rows)
 
 
 def _moments(values: Array, counts: Array) -> tuple[Array, Array, Array] | None:
-    """The mean, spread and norm from one sum of squares, unless that has rounded them away."""
+    """The mean, std and norm from one sum of squares, unless that has rounded them away."""
     mean, squares = sums_of(values) / counts.clip(1), sums_of(values, squared=True)
     spread = squares - counts * mean**2
     is_sound = (are_trusted(squares) & (spread >= squares / 2)).all()
-    return (mean, spread, np.sqrt(squares)) if is_sound else None
+    return (mean, np.sqrt(spread / counts), np.sqrt(squares)) if is_sound else None
 
 
 def _about_the_mean(
-    values: Array, counts: Array, finite: Array | None
+    values: Array, counts: Array, finite: Array | None, largest: Array
 ) -> tuple[Array, Array, Array]:
     """`_moments` of any values, which are zero where they were not finite."""
-    mean = values.sum(1) / counts.clip(1)
-    distances = values - mean[:, None]
+    # A power of two keeps the sums in range, and changes no digit.
+    scales = np.ldexp(0.5, np.frexp(np.where(counts > 0, largest, 1))[1])
+    distances = values / scales[:, None]
+    mean = distances.sum(1) / counts.clip(1)
+    distances -= mean[:, None]
     distances = distances if finite is None else np.where(finite, distances, 0)
-    return mean, sums_of(distances, squared=True), norms_of(values)
+    std = np.sqrt(sums_of(distances, squared=True) / counts.clip(1))
+    return mean * scales, std * scales, norms_of(values)
 
 
 def _of_tensors(
     infos: Mapping[str, TensorInfo], keys: Sequence[str], blocks: list[_Figures]
 ) -> Iterator[Statistics]:
-    """The spreads are joined about the mean: one sum of squares would round them away."""
+    """The blocks are joined about the mean: one sum of squares would round them away."""
     *columns, norms, samples = zip(*blocks, strict=True)
-    lows, highs, counts, zeros, nans, means, spreads = map(np.array, columns)
+    lows, highs, counts, zeros, nans, means, stds = map(np.array, columns)
     low, high, count = lows.min(0), highs.max(0), counts.sum(0)
-    mean = (means * (counts / count)).sum(0)
-    shifts = np.where(counts > 0, means - mean, 0)
-    std = np.sqrt((spreads + shifts * (shifts * counts)).sum(0) / count)
+    mean, weights = (means * (counts / count)).sum(0), np.sqrt(counts / count)
+    std = joined([*np.hypot(stds * weights, means * weights - mean * weights)])
     infs = infos[keys[0]].size - count - nans.sum(0)
     histograms = _histograms(np.concatenate(samples, 1), low, high)
     figures = low, high, mean, std, zeros.sum(0), nans.sum(0), infs, histograms, joined([*norms])

@@ -10,6 +10,7 @@ from ckpt.fs.backends.lent_files import ONE_FILE, LentFile, is_on_disk, name_of,
 from ckpt.fs.backends.local import system
 from ckpt.fs.contract import COPY_BYTES, FileWriter, Stat, WriteOptions
 from ckpt.fs.location import Location
+from ckpt.fs.private_pages import is_mapped
 from ckpt.fs.translate_errors import Translated
 
 
@@ -28,6 +29,11 @@ class _WrittenFile(LentFile):
             raise InvalidArgumentError(
                 f"the file object has {self._old_bytes} bytes after its position, which a reader "
                 "would take for part of the checkpoint; seek to its end, or truncate() it"
+            )
+        if not start and is_mapped(file):
+            raise InvalidArgumentError(
+                "tensors that were loaded with mmap=True still lie in this file, and writing into "
+                "it would destroy them; give its path, so that it is replaced"
             )
 
     def stat(self, path: str) -> Stat:

@@ -13,7 +13,7 @@ from ckpt.core.source import TensorInfo
 from ckpt.fs.private_pages import is_privately_mapped
 from ckpt.storage.reading.checksums import Checksum, Tally
 from ckpt.storage.reading.extents import Extent
-from ckpt.storage.versioned_files import FileSet, most_maps
+from ckpt.storage.versioned_files import FileSet, spare_maps
 from ckpt.threads import cores, for_each
 
 _SHARE_BYTES = 8 << 20
@@ -31,7 +31,7 @@ def mapped(
     #: For each file its maps, with where the last tensor of each ends.
     maps: dict[int, list[memoryview | None]] = defaultdict(list)
     ends: dict[int, list[int]] = defaultdict(list)
-    spare = most_maps()
+    spare = spare_maps()
     for number in sorted(range(len(tensors)), key=starts.__getitem__):
         (info, extent), start = tensors[number], starts[number]
         own, stops = maps[extent.file], ends[extent.file]
