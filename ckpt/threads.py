@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -57,6 +58,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _try_to_start(thread: threading.Thread) -> None:
+    """Where no new threads are to be had, the work is done with fewer."""
+    handled = sys.exc_info()[1]
+    try:
+        thread.start()
+    except RuntimeError as error:
+        # A signal's exception can break a lock in `start`, which then raises this in its place.
+        if error.__context__ and error.__context__ is not handled:
+            raise error.__context__ from None
+
+
 def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: int) -> None:
     """Call `work` on every item. After a failure no more are started, and none is left running."""
     if threads <= _this.among or len(items) < 2:
@@ -85,15 +97,13 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], threads: i
     try:
         if _this.idler:
             _this.idler.put(drain_as_guest)
-        with suppress(RuntimeError):  # no new threads to be had: do with fewer
-            for _ in range(min(threads - bool(_this.idler), len(items)) - 1):
-                helper = threading.Thread(target=drain, name="ckpt-io", daemon=True)
-                helper.start()
-                helpers.append(helper)
+        for _ in range(min(threads - bool(_this.idler), len(items)) - 1):
+            helpers.append(threading.Thread(target=drain, name="ckpt-io", daemon=True))
+            _try_to_start(helpers[-1])
         drain()
     finally:
         waiting.clear()
-        for helper in helpers:
+        for helper in filter(threading.Thread.is_alive, helpers):
             helper.join()
         with visit:
             pass
@@ -178,8 +188,7 @@ def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
         item, helper = [made.pop()], threading.Thread(target=make, name="ckpt-ahead", daemon=True)
         try:
             if _this.among == 1:
-                with suppress(RuntimeError):  # no new threads to be had
-                    helper.start()
+                _try_to_start(helper)
             yield item.pop()
             if not helper.ident:
                 made.extend(islice(items, 1))
@@ -223,8 +232,7 @@ def ahead(
     helper = threading.Thread(target=produce, name="ckpt-ahead", daemon=True)
     try:
         if len(items) > 2 and cores() > 1:
-            with suppress(RuntimeError):  # no new threads to be had
-                helper.start()
+            _try_to_start(helper)
         yield results() if helper.ident else map(work, items)
     finally:
         turns.put(False)

@@ -127,7 +127,8 @@ class _Names:
             names = list(filter(pattern.search, self._keys))
         elif isinstance(pattern, str):
             names = [pattern] if pattern in self._keys else []
-            if wildcard := _WILDCARD.search(pattern):
+            # A tensor called "x[0]" is meant by that name, and "x0" is not.
+            if (not names or "*" in pattern) and (wildcard := _WILDCARD.search(pattern)):
                 fits = re.compile(fnmatch.translate(pattern)).match
                 names += filter(fits, self._likely(pattern[: wildcard.start()]))
         else:

@@ -301,6 +301,8 @@ class NewFile:
     later write, or at `flush` or `commit`. That is for tensors' data, which can also be abandoned.
     """
 
+    _pid: int | None = None  # until `__init__` has ended, which Ctrl-C may prevent
+
     def __init__(self, location: Location, writer: FileWriter, *, gather: bool = False) -> None:
         self.location = location
         self.seekable = hasattr(writer, "write_at")
@@ -361,7 +363,7 @@ class NewFile:
 
     def abort(self) -> None:
         """Drop the file, unless it was committed. Never raises."""
-        if not self._done and self._pid == os.getpid():
+        if self._pid == os.getpid() and not self._done:
             self._done = True
             with suppress(Exception):
                 self._writer.abort()

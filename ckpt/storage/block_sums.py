@@ -9,6 +9,7 @@ import numpy as np
 
 from ckpt.core.crc32c import crc32c
 from ckpt.core.dtypes import Array, bytes_of
+from ckpt.core.source import Source, is_read_ahead
 from ckpt.threads import ahead
 
 #: One read from a local disk. The checksums are then 0.0008% of the data.
@@ -71,6 +72,12 @@ class SummedCopier:
         with ahead(summed_copy, starts, turns) if turns > 1 else in_turn as copies:
             for each in copies:
                 write(each)
+
+
+def copier_for(source: Source) -> SummedCopier:
+    """For one file. Reading ahead leaves no core to spare."""
+    is_spare = not is_read_ahead(source)
+    return SummedCopier(source.is_private(), lambda: is_spare)
 
 
 def pack_crcs(crcs: Sequence[int]) -> bytes:

@@ -18,8 +18,11 @@ import struct
 from collections.abc import Iterable
 from functools import cache
 
+import numpy as np
+
 from ckpt.core.crc32c import crc32
 from ckpt.fs.location import NewFile
+from ckpt.storage.block_sums import SummedCopier
 
 #: The most bytes in the comment, or in a member's name.
 MAX_FIELD_BYTES = 0xFFFF
@@ -38,8 +41,8 @@ _SMALL_BYTES = 64 << 10
 
 
 class ZipWriter:
-    def __init__(self, file: NewFile, alignment: int = 1) -> None:
-        self._file, self._alignment = file, alignment
+    def __init__(self, file: NewFile, copier: SummedCopier, alignment: int = 1) -> None:
+        self._file, self._copier, self._alignment = file, copier, alignment
         self._directory = bytearray()
         self._count = 0
         self.position = 0
@@ -57,10 +60,7 @@ class ZipWriter:
         else:
             flags |= 0 if self._file.seekable else _DEFERRED_CRC
             self.write(self._header(encoded, flags, 0, size))
-            crc = written = 0
-            for chunk in chunks:
-                crc, written = crc32(chunk, crc), written + len(chunk)
-                self.write(chunk)
+            crc, written = self._write_summed(chunks)
             if self._file.seekable:
                 self._file.write_at(start + _CRC_AT, struct.pack("<I", crc))
             else:
@@ -88,6 +88,18 @@ class ZipWriter:
         count = min(count, _MANY_MEMBERS)
         end = struct.pack("<4x2H2IH", count, count, _plain(size), _plain(start), len(comment))
         self.write(b"PK\x05\x06" + end + comment)
+
+    def _write_summed(self, chunks: Iterable[bytes | memoryview]) -> tuple[int, int]:
+        """The CRC and the count of the very bytes that were written."""
+        crc, start = 0, self.position
+
+        def add_to_sum(data: bytes | memoryview) -> None:
+            nonlocal crc
+            crc = crc32(data, crc)
+
+        for chunk in chunks:
+            self._copier.copy(np.frombuffer(chunk, np.uint8), add_to_sum, self.write)
+        return crc, self.position - start
 
     def _header(self, name: bytes, flags: int, crc: int, size: int) -> bytes:
         version, extra = _VERSION, b""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ckpt
+from ckpt.fs.backends.local.writer import LocalWriter
 from fixtures import values
 from tests.support import FIXTURES, assert_same
 
@@ -166,3 +167,25 @@ def test_a_merge_keeps_the_nesting_of_every_part(tmp_path):
     parts = [ckpt.save(tmp_path / f"part-{at}", tree) for at, tree in enumerate(trees)]
     merged = ckpt.load_tree(ckpt.merge(parts, tmp_path / "m"))
     assert merged == {"opt": {"name": "adam", "fused": None, "betas": (0.9, 0.99)}, "step": 3}
+
+
+@pytest.mark.parametrize(
+    "format", ["bundle", "safetensors", "torch", "npz", "hdf5", "flax", "dcp", "orbax"]
+)
+def test_an_array_that_changes_during_a_save_still_loads(tmp_path, monkeypatch, format):
+    array, write_at = np.zeros(1 << 19, "f4"), LocalWriter.write_at
+
+    def changing(self, offset, data):
+        array[::1000] += 1
+        write_at(self, offset, data)
+        array[::1000] += 1
+
+    monkeypatch.setattr(LocalWriter, "write_at", changing)
+    path = ckpt.save(tmp_path / "m", {"w": array}, format=format)
+    assert array[0] and ckpt.load(path)["w"].shape == array.shape
+
+
+def test_a_key_with_brackets_names_only_itself(tmp_path):
+    path = ckpt.save(tmp_path / "m", {"x[0]": np.zeros(1), "x0": np.ones(1), "x1": np.ones(1)})
+    assert list(ckpt.load(path, exclude="x[0]")) == ["x0", "x1"]
+    assert list(ckpt.load(path, include="x[1]")) == ["x1"]

@@ -78,3 +78,15 @@ def test_a_caller_that_stops_early_leaves_no_thread():
     next(items)
     items.close()
     assert threading.active_count() == before
+
+
+def test_an_interrupt_is_not_taken_for_a_lack_of_threads(monkeypatch):
+    def start(self):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            threading.Lock().release()
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        for_each(str, range(4), 2)

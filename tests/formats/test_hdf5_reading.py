@@ -304,3 +304,14 @@ def test_on_s3(s3):
         ckpt.save(url, {"big": -tensors["big"]}, storage_options=s3.options)
         with pytest.raises(ckpt.AbortedError):
             saved["big"]
+
+
+def test_damage_to_a_large_groups_links_is_an_error(tmp_path):
+    """HDF5 itself crashes on this file if it is asked for the links in order."""
+    file = tmp_path / "m.h5"
+    ckpt.save(file, {f"k{number}": np.ones(2, "f4") for number in range(70)})
+    data = bytearray(file.read_bytes())
+    data[data.rfind(b"FHDB") + 30] ^= 16
+    file.write_bytes(data)
+    with pytest.raises(ckpt.DataLossError, match=r"m\.h5"):
+        ckpt.load(file)

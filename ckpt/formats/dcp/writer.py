@@ -22,6 +22,7 @@ from ckpt.formats.torch.named_optimizers import with_named_parameters
 from ckpt.formats.torch.pickler import Call, Instance, Placeholder, TorchName, pickled
 from ckpt.formats.torch.values import NOTES
 from ckpt.fs.location import Location, NewFile
+from ckpt.storage.block_sums import SummedCopier, copier_for
 from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.zip_writer import ZipWriter
@@ -55,7 +56,7 @@ def write_dcp(source: Source, draft: Location, options: SaveOptions) -> None:
     tensors = {keys[int(v.storage)]: names[r] for r, v in items.items() if type(v) is Placeholder}
     size_hint = sum(info.nbytes + 1024 for info in infos.values())
     with new_file(draft / _SHARD, options, size_hint) as file:
-        shard = _Shard(file)
+        shard = _Shard(file, copier_for(source))
         for route, value in items.items():
             if type(value) is not Placeholder:
                 shard.add_value(names[route], value, source, keys)
@@ -100,7 +101,8 @@ def _is_opened(value: Any) -> bool:
 class _Shard:
     """Writes `torch.save` files end to end, and lists them for the metadata."""
 
-    def __init__(self, file: NewFile) -> None:
+    def __init__(self, file: NewFile, copier: SummedCopier) -> None:
+        self._copier = copier
         file.seekable = False  # or a zip would seek back as if it began the file
         self._file, self._position = file, 0
         self.records: dict[str, Instance] = {}
@@ -123,7 +125,7 @@ class _Shard:
     def _add(
         self, index: dict[str, Any], pickle: bytes, storages: Iterable[torch_writer.Storage]
     ) -> None:
-        archive = ZipWriter(self._file)
+        archive = ZipWriter(self._file, self._copier)
         torch_writer.write_archive(archive, pickle, storages)
         place = {"relative_path": _SHARD, "offset": self._position, "length": archive.position}
         piece = Instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", place)

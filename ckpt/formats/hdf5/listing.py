@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5t, h5z
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5t, h5z
 
 from ckpt.core.dtypes import unknown_dtype
 from ckpt.core.geometry import Shape
@@ -119,10 +119,15 @@ class _Tree:
         self._check_depth(depth)
         links: list[tuple[bytes, int, int]] = []
         with self._attempt(f"the group {decode_key(group.path or b'/')!r}"):
-            handle.links.iterate(lambda name, to: links.append((name, to.type, to.u)), info=True)
+            # In any other order, HDF5 first makes a table, and crashes if damage cuts that short.
+            handle.links.iterate(
+                lambda name, to: links.append((name, to.type, to.u)),
+                info=True,
+                order=h5.ITER_NATIVE,
+            )
             self._note_attributes(handle)
         self.link_count += len(links)
-        for name, kind, address in links:
+        for name, kind, address in sorted(links):
             if b"/" in name or name in (b"", b"."):
                 raise ValueError(f"a link is named {name!r}")
             if kind == h5l.TYPE_SOFT or (kind == h5l.TYPE_HARD and address in self.objects):
@@ -149,7 +154,7 @@ class _Tree:
     def _note_attributes(self, handle: Any) -> None:
         names: list[bytes] = []
         if h5a.get_num_attrs(handle):
-            h5a.iterate(handle, names.append)
+            h5a.iterate(handle, names.append, order=h5.ITER_NATIVE)
         if not all(is_carried(h5a.open(handle, name)) for name in names):
             self.simplified.add("attributes of references or ragged arrays")
 

@@ -14,6 +14,7 @@ from ckpt.formats.hdf5.reader import Hdf5Source
 from ckpt.formats.hdf5.writer import encode
 from ckpt.formats.keras.reader import Archived
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import SummedCopier
 from ckpt.storage.commit.single_file import new_file, prepare
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.zip import OTHER_METHOD
@@ -69,7 +70,7 @@ def write_archive(source: Source, target: Location, options: SaveOptions) -> Non
     size, weights = encode(source, *layout_of(source, for_keras3=True), with_trailer=False)
     others = sum(member.size for member in archive.members) - archive.weights.size
     with new_file(target, options, size + others) as file, closing(weights):
-        output = ZipWriter(file)
+        output = ZipWriter(file, SummedCopier(private=True))
         for member in archive.members:
             mode = member.attributes >> 16
             if member is archive.weights:

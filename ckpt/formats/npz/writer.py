@@ -16,6 +16,7 @@ from ckpt.formats.common.notes import BEFORE_CRCS, BLANK_CRC, Notes, sealed, sta
 from ckpt.formats.npz import npy
 from ckpt.formats.npz.reader import POINTER, SUFFIX
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import copier_for
 from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.zip_writer import MAX_FIELD_BYTES, ZipWriter
@@ -47,7 +48,7 @@ def write_npz(source: Source, target: Location, options: SaveOptions) -> None:
     notes.ties = dict(source.ties())
     size_hint = sum(info.nbytes + 2 * len(key) + 256 for key, info in infos.items())
     with new_file(target, options, size_hint) as file:
-        archive = ZipWriter(file)
+        archive = ZipWriter(file, copier_for(source))
         for key, info, chunks in stream(source):
             _add(archive, names.get(key, key) + SUFFIX, info, chunks)
         archive.finish(_comment_for(notes, archive) if notes else b"")

@@ -21,7 +21,6 @@ from ckpt.core.source import (
     Source,
     batches,
     has_object_graph,
-    is_read_ahead,
     stream,
 )
 from ckpt.edits.metered import Metered
@@ -52,7 +51,7 @@ from ckpt.formats.safetensors.header import (
 )
 from ckpt.fs.backends.local import LOCAL
 from ckpt.fs.location import Location, NewFile
-from ckpt.storage.block_sums import BLOCK_BYTES, BlockSummer, Sink, SummedCopier
+from ckpt.storage.block_sums import BLOCK_BYTES, BlockSummer, Sink, copier_for
 from ckpt.storage.commit.begin import commit_single
 from ckpt.storage.commit.numbered_shards import commit_shards
 from ckpt.storage.options import SaveOptions
@@ -213,7 +212,7 @@ def _is_worth_a_spool(source: Source, keys: list[str]) -> bool:
 
 def _copy_data(source: Source, keys: list[str], write: Sink) -> Iterator[list[int]]:
     """Write each tensor, and give the checksums of the very bytes that were written."""
-    copier = SummedCopier(source.is_private(), lambda: not is_read_ahead(source))
+    copier = copier_for(source)
     for chunks in _as_stored(source, keys):
         summer = BlockSummer()
         for _, array in chunks:

@@ -38,6 +38,7 @@ from ckpt.formats.torch.source import COUNTER, flattened, note_counter
 from ckpt.formats.torch.values import NOTES
 from ckpt.frameworks.in_memory import InMemory
 from ckpt.fs.location import Location
+from ckpt.storage.block_sums import copier_for
 from ckpt.storage.commit.single_file import new_file
 from ckpt.storage.options import SaveOptions
 from ckpt.storage.zip_writer import ZipWriter
@@ -69,7 +70,8 @@ def write_torch(source: Source, target: Location, options: SaveOptions) -> None:
     infos, (index, numbers) = source.infos(), _index_of(source)
     size_hint = len(index) + sum(infos[key].nbytes + 256 for key in numbers) + 1024
     with new_file(target, options, size_hint) as file:
-        write_archive(ZipWriter(file, _ALIGNMENT), index, storages_of(source, numbers))
+        archive = ZipWriter(file, copier_for(source), _ALIGNMENT)
+        write_archive(archive, index, storages_of(source, numbers))
 
 
 @collector_paused()
