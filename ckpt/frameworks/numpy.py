@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -40,10 +41,14 @@ class NumPyAdapter(Adapter):
         if data.dtype.kind in "SUT":
             raise TypeError(f"no tensor has dtype {data.dtype}; strings need dtype object")
         array = _numbers(np.asarray(data))
-        shape, strides = array.shape, array.strides
-        refuse_broadcast(shape, strides)
-        address = array.__array_interface__["data"][0] if array.size else id(data)
-        return Sink((address, shape, strides, array.dtype), array)
+        return Sink(identity_in_memory(array, array.__array_interface__["data"][0], data), array)
+
+
+def identity_in_memory(array: Array, address: int, leaf: object) -> Hashable:
+    """`Sink.identity` for a leaf of any framework whose memory is this array."""
+    shape, strides = array.shape, array.strides
+    refuse_broadcast(shape, strides)
+    return (address, shape, strides, array.dtype) if array.size else id(leaf)
 
 
 def _numbers(array: Array) -> Array:

@@ -17,7 +17,7 @@ from ckpt.core.dtypes import BY_NAME, Array, DType
 from ckpt.core.geometry import Box, Region, Shape, index_of, region_of
 from ckpt.core.source import TensorInfo
 from ckpt.frameworks.adapter import Adapter, LocalSlice, Sink, refuse_broadcast
-from ckpt.frameworks.numpy import NumPyAdapter
+from ckpt.frameworks.numpy import identity_in_memory
 from ckpt.frameworks.tensor import Tensor, Value
 
 
@@ -47,8 +47,8 @@ class TorchAdapter(Adapter):
 
     def sink(self, data: Any) -> Sink:
         if data.is_cpu and not (data.is_conj() or data.is_neg()):
-            array = NumPyAdapter().sink(torch_as_array(data))
-            return _TensorSink(array.identity if data.numel() else id(data), array.memory, data)
+            array = torch_as_array(data)
+            return _TensorSink(identity_in_memory(array, data.data_ptr(), data), array, data)
         shape, strides = tuple(data.shape), data.stride()
         refuse_broadcast(shape, strides)
         address = (data.numel() and data.data_ptr()) or id(data)  # XLA's tensors have none
@@ -122,7 +122,8 @@ def rank_among_many() -> int | None:
 def torch_as_array(tensor: Any) -> Array:
     """A CPU tensor's own memory as an array, which holds only until the tensor is resized."""
     torch = sys.modules["torch"]
-    tensor = (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
+    tensor = tensor.wait() if hasattr(tensor, "wait") else tensor
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     dtype = _dtype_of(tensor)

@@ -45,6 +45,10 @@ _CHUNK_BYTES, _ALL_SOURCES_BYTES = 8 << 20, 16 << 20
 #: More would hold more chunks, and only wait for memory.
 _MOST_THREADS = 8
 
+# Once it has freed a block this large, glibc keeps smaller ones for reuse. Until then it gives each
+# block's arrays back to the system, and their page faults take a sixth of the time.
+np.empty(31 << 20, np.uint8)
+
 
 class Block(NamedTuple):
     """The same elements from each source: a stretch of one tensor, or several small tensors."""

@@ -35,6 +35,7 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.delenv("HF_TOKEN", raising=False)
+        ckpt.fs.flush_caches(URL)  # an earlier test's hub may have had this port
         yield hub
 
 
