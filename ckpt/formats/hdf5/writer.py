@@ -36,6 +36,8 @@ from ckpt.threads import one_ahead
 
 #: A second core copies and checksums so much while as much is written.
 _BATCH_BYTES = 4 << 20
+#: Too little for `stream` to read ahead, since the batches already overlap reading and writing.
+_READ_BYTES = 8 << 20
 #: HDF5's cache of headers. Each is needed twice, and one that has left is parsed again.
 _HEADERS_BYTES = 4 << 20
 
@@ -96,7 +98,7 @@ def encode(
 
     def parts() -> Iterator[_Part]:
         given = 0
-        for key, _, chunks in stream(source, cuts):
+        for key, _, chunks in stream(source, cuts, _READ_BYTES):
             for data, offset in zip(_contents(cuts[key], chunks), offsets[key], strict=True):
                 if offset != given:
                     yield from _between(image, given, offset)
