@@ -13,7 +13,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
@@ -210,23 +210,12 @@ def _run(
 
 def _spread(tasks: Sequence[_Task]) -> None:
     crew = Crew()
-    if len(tasks) > 1:
-        _keep_freed_memory()
 
     def run(task: _Task) -> None:
         with np.errstate(all="ignore"):
             task(crew)
 
     crew.run([partial(run, task) for task in tasks], min(cores(), _MOST_THREADS))
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Once it has freed an array this large, glibc keeps smaller ones for reuse.
-
-    Until then it gives each block's back to the system, and page faults take a sixth of the time.
-    """
-    np.empty(24 << 20, np.uint8)
 
 
 def _budget(sources: Sequence[Source]) -> int:
