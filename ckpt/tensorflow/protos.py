@@ -6,7 +6,12 @@ Generated code would be tied to one generator version, and would clash with Tens
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_Field = descriptor_pb2.FieldDescriptorProto
 
 #: For each message, its fields by name: (number, type). "type[]" repeats; "type?" has presence.
 Schema = Mapping[str, Mapping[str, tuple[int, str]]]
@@ -14,46 +19,26 @@ Schema = Mapping[str, Mapping[str, tuple[int, str]]]
 
 def define(schema: Schema) -> Any:
     """The schema's proto3 message classes, as attributes."""
-    return _Classes(schema)
-
-
-class _Classes:
-    """They are built on first use, since protobuf is slow to import."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
-
-    def __getattr__(self, name: str) -> Any:
-        own = vars(self)
-        if name not in own.get("_schema", ()):
-            raise AttributeError(name)
-        own.update(own.setdefault("_first", _built(self._schema)))  # threads may race to here
-        return own[name]
-
-
-def _built(schema: Schema) -> dict[str, Any]:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    codes = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="ckpt.proto", package="ckpt", syntax="proto3")
     for name, fields in schema.items():
         message = file.message_type.add(name=name)
         for field_name, (number, spec) in fields.items():
-            label = codes.LABEL_REPEATED if spec.endswith("[]") else codes.LABEL_OPTIONAL
+            label = _Field.LABEL_REPEATED if spec.endswith("[]") else _Field.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=number, label=label)
             if (kind := spec.rstrip("[]?")) in schema:
-                field.type, field.type_name = codes.TYPE_MESSAGE, f".ckpt.{kind}"
+                field.type, field.type_name = _Field.TYPE_MESSAGE, f".ckpt.{kind}"
             else:
-                field.type = getattr(codes, f"TYPE_{kind.upper()}")
+                field.type = getattr(_Field, f"TYPE_{kind.upper()}")
             if spec.endswith("?"):
                 field.proto3_optional, field.oneof_index = True, len(message.oneof_decl)
                 message.oneof_decl.add(name=f"_{field_name}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return {
+    classes = {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"ckpt.{name}"))
         for name in schema
     }
+    return SimpleNamespace(**classes)
 
 
 #: The messages that bundles and V1 files share.

@@ -14,6 +14,8 @@ import posixpath
 import re
 from dataclasses import dataclass, replace
 
+from google.protobuf import text_format
+
 from ckpt.core.text import decode_text
 from ckpt.errors import DataLossError, InvalidArgumentError
 from ckpt.fs.contract import WriteOptions
@@ -27,7 +29,7 @@ MAX_STATE_BYTES = 16 << 20  # over 100,000 checkpoints
 _LONGEST_PATH = 4096
 
 # Bytes, not strings: a file name need not be UTF-8.
-_messages = define(
+_Message = define(
     {
         "CheckpointState": {
             "model_checkpoint_path": (1, "bytes"),
@@ -36,7 +38,7 @@ _messages = define(
             "last_preserved_timestamp": (4, "double"),
         }
     }
-)
+).CheckpointState
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://")
 _QUOTED_FIELD = re.compile(r'(\s*\w+\s*:\s*)"([^"]*)"\s*')
@@ -72,11 +74,9 @@ def parse_state(data: bytes, where: str) -> State:
 
 
 def _from_protobuf(text: str, where: str) -> State:
-    from google.protobuf import text_format  # slow to import, and seldom needed
-
     if "\0" in text:
         raise _unusable(where, "it is not text" if text.strip("\0") else "it holds only zeros")
-    message = _messages.CheckpointState()
+    message = _Message()
     try:
         text_format.MergeLines(map(_as_protobuf, re.split(r"\r\n?|\n", text)), message)
     except (text_format.ParseError, ValueError) as error:
@@ -102,10 +102,8 @@ def encode_state(state: State) -> bytes:
     names = (state.latest, *state.paths)
     if state.paths and (data := plain_state.encode(names, state.timestamps, state.last_preserved)):
         return data
-    from google.protobuf import text_format
-
     latest, *paths = (name.encode("utf-8", "surrogateescape") for name in names)
-    message = _messages.CheckpointState(
+    message = _Message(
         model_checkpoint_path=latest,
         all_model_checkpoint_paths=paths,
         all_model_checkpoint_timestamps=state.timestamps,

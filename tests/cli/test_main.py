@@ -136,7 +136,7 @@ def test_safetensors_need_no_other_formats_libraries(tmp_path, name, paths):
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], name, *[path] * paths]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert not loaded & {"google.protobuf", "zipfile", "numkong", "fsspec", "h5py", "rich"}
+    assert not loaded & {"zipfile", "numkong", "fsspec", "h5py", "rich"}
 
 
 def test_a_closed_pipe_is_quiet(tmp_path):

@@ -11,7 +11,6 @@ from itertools import accumulate, chain, pairwise
 from ckpt.core.collector import collector_paused
 from ckpt.core.limits import MAX_TIED_KEYS
 from ckpt.core.source import CHUNK_BYTES, Infos, Source, TensorInfo, batches, stream
-from ckpt.formats.bundle.entries import Header, encode_header
 from ckpt.formats.bundle.incremental.base import Base, open_base
 from ckpt.formats.bundle.incremental.compaction import choose_shards, must_purge
 from ckpt.formats.bundle.incremental.inheritance import Inheritance, NotShared, boxes_of, remainder
@@ -32,9 +31,6 @@ from ckpt.threads import Crew, cores
 _SLICE_BYTES = 4 << 20
 _MOST_SLICES = 1 << 14
 _LEAST_BATCH_BYTES = 4 << 20
-
-# This imports protobuf, which a background save must not: a fork meanwhile would hang the child.
-encode_header(Header())
 
 
 def write_bundle(source: Source, target: Location, options: SaveOptions) -> None:
